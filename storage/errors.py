@@ -1,0 +1,13 @@
+"""The errors that are the user's to mend, as opposed to bugs."""
+
+
+class VerituneError(Exception):
+    """The base of every error that veritune raises on purpose."""
+
+
+class InputError(VerituneError, ValueError):
+    """An argument, a setting or a file that cannot be used. The message names it."""
+
+
+class DatabaseError(VerituneError):
+    """A database that cannot be reached, read or written."""

@@ -1,0 +1,1 @@
+"""The places where records are kept, all under one contract."""

@@ -1,0 +1,143 @@
+"""A space of configs: a union of grids, which is never listed unless someone walks it."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any
+
+from veritune.storage.values import Config, Value, key_of
+from veritune.tuner.declare.errors import DeclarationError
+
+Grid = dict[str, tuple[Value, ...]]
+
+
+def pow2(low: int, high: int) -> list[int]:
+    """The powers of two from `low` to `high`, both included."""
+    powers = [1 << n for n in range(max(int(high), 0).bit_length()) if 1 << n >= low]
+    if not powers:
+        raise DeclarationError(f"pow2({low}, {high}) is empty: no power of two lies in that range.")
+    return powers
+
+
+def plain_value(value: object, what: str) -> Value:
+    """`value` as JSON holds it. NumPy's scalars become Python's."""
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        value = value.item()  # type: ignore[attr-defined]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise DeclarationError(f"{what} is {value}, which cannot be stored. Use a finite number.")
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise DeclarationError(
+        f"{what} is {value!r}, a {type(value).__name__}. Use an int, a float, a bool, a string or None."
+    )
+
+
+def frozen_config(config: object, what: str) -> Config:
+    """A read-only copy of a config, with its values checked."""
+    if not isinstance(config, Mapping) or not all(isinstance(name, str) for name in config):
+        raise DeclarationError(f"{what} must be a dict of names to values, not {config!r}.")
+    return MappingProxyType({name: plain_value(v, f'"{name}" in {what}') for name, v in config.items()})
+
+
+def _typed(value: Any) -> tuple[type, Any]:
+    return type(value), value
+
+
+def _grid(grid: object, what: str) -> Grid:
+    if not isinstance(grid, Mapping):
+        raise DeclarationError(f"{what} must be a dict of value lists, or a list of such dicts: got {grid!r}.")
+    if not grid:
+        raise DeclarationError(f"{what} is empty. Give it at least one parameter with one value.")
+    axes = {}
+    for name, values in grid.items():
+        if not isinstance(name, str):
+            raise DeclarationError(f"{what} has the parameter {name!r}. Names must be strings.")
+        if isinstance(values, str | bytes | Mapping | set | frozenset) or not hasattr(values, "__iter__"):
+            raise DeclarationError(f'"{name}" in {what} must be a list of values, not {values!r}.')
+        plain = (plain_value(value, f'A value of "{name}" in {what}') for value in values)
+        axes[name] = tuple(value for _, value in dict.fromkeys(map(_typed, plain)))
+        if not axes[name]:
+            raise DeclarationError(f'"{name}" in {what} has no values, so the space is empty.')
+    return axes
+
+
+def _size(grid: Grid) -> int:
+    return math.prod(map(len, grid.values()))
+
+
+def _holds(grid: Grid, config: Config) -> bool:
+    return grid.keys() == config.keys() and all(
+        _typed(config[name]) in map(_typed, values) for name, values in grid.items()
+    )
+
+
+@dataclass(frozen=True)
+class Space:
+    """The configs in any of `grids` that `legal` admits."""
+
+    grids: tuple[Grid, ...]
+    legal: Callable[[Config], bool] | None = None
+
+    @classmethod
+    def parse(cls, declared: object, what: str) -> "Space":
+        is_union = isinstance(declared, Sequence) and not isinstance(declared, str)
+        grids = list(declared) if is_union else [declared]  # type: ignore[call-overload]
+        if not grids:
+            raise DeclarationError(f"{what} is empty. Give it at least one parameter with one value.")
+        return cls(tuple(_grid(grid, what) for grid in grids))
+
+    def where(self, legal: Callable[[Config], bool]) -> "Space":
+        return replace(self, legal=legal)
+
+    @property
+    def bound(self) -> int:
+        """At least the number of configs: illegal ones, and those in two grids, are counted."""
+        return sum(map(_size, self.grids))
+
+    @property
+    def axes(self) -> dict[str, tuple[Value, ...]]:
+        """Every value of every parameter, in the order declared. A config may lack some parameters."""
+        seen: dict[str, dict[tuple[type, Value], None]] = {}
+        for grid in self.grids:
+            for name, values in grid.items():
+                seen.setdefault(name, {}).update(dict.fromkeys(map(_typed, values)))
+        return {name: tuple(value for _, value in values) for name, values in seen.items()}
+
+    def __contains__(self, config: Config) -> bool:
+        return any(_holds(grid, config) for grid in self.grids) and self._admits(config)
+
+    def __iter__(self) -> Iterator[Config]:
+        """Each legal config once, in the order declared."""
+        seen: set[str] = set()
+        may_overlap = len({frozenset(grid) for grid in self.grids}) < len(self.grids)
+        for grid in self.grids:
+            for values in itertools.product(*grid.values()):
+                config = MappingProxyType(dict(zip(grid, values, strict=True)))
+                if not self._admits(config):
+                    continue
+                if may_overlap:
+                    if (key := key_of(config)) in seen:
+                        continue
+                    seen.add(key)
+                yield config
+
+    def sample(self, count: int, rng: random.Random, attempts: int) -> list[Config]:
+        """Up to `count` distinct legal configs out of `attempts` draws, without listing the space."""
+        # Half the draws go by size and half evenly, so that a small grid beside a vast one is still seen.
+        bound = self.bound
+        weights = list(itertools.accumulate(_size(grid) / bound + 1 / len(self.grids) for grid in self.grids))
+        found: dict[str, Config] = {}
+        for _ in range(attempts):
+            if len(found) >= count:
+                break
+            grid = rng.choices(self.grids, cum_weights=weights)[0]
+            config = MappingProxyType({name: rng.choice(values) for name, values in grid.items()})
+            if self._admits(config):
+                found.setdefault(key_of(config), config)
+        return list(found.values())
+
+    def _admits(self, config: Config) -> bool:
+        return self.legal is None or self.legal(config)

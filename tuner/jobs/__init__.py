@@ -1,0 +1,1 @@
+"""Whole jobs: tuning workloads to stored entries, and checking configs without timing."""

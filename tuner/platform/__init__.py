@@ -1,0 +1,1 @@
+"""Devices, fingerprints of code, and every use of Triton's private interface."""

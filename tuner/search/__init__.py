@@ -1,0 +1,1 @@
+"""Which config to try next. Knows nothing of GPUs or processes: it asks an evaluator."""

@@ -1,0 +1,40 @@
+"""All that the search knows of the world: it hands configs to an evaluator, and gets trials back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from veritune.storage.values import Config, Shape, Status
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One config's outcome on one shape. Only an `ok` trial has a time; every other has a reason."""
+
+    config: Config
+    status: Status
+    time_us: float | None = None
+    reason: str | None = None
+    compile_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Prior:
+    """The trials of the same kernel on another shape, device or compiler. They guide, and prove nothing."""
+
+    shape: Shape
+    trials: Sequence[Trial]
+
+
+class Evaluator(Protocol):
+    """Runs configs, several at a time. Real hardware is one evaluator, and a recorded table another."""
+
+    @property
+    def width(self) -> int:
+        """How many configs should be in flight to keep it busy."""
+
+    def submit(self, config: Config) -> None:
+        """Starts on a config, and returns at once."""
+
+    def collect(self) -> list[Trial]:
+        """Waits until a config has ended and returns all that have. Nothing means that time is up."""

@@ -1,0 +1,1 @@
+"""The GPU's clock, the wall clock, and what their readings allow one to conclude."""

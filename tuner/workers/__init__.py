@@ -1,0 +1,1 @@
+"""The processes that compile, check and time, and the evaluator that uses them."""
