@@ -1,3 +1,57 @@
 """Tune a GPU kernel once, prove the winner right, and use it on every machine of that kind."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+# Names load on first use: `veritune get` must not wait for torch, nor a serving process for Optuna.
+_HOMES = {
+    "storage.database": ["Database"],
+    "storage.errors": ["DatabaseError", "InputError", "VerituneError"],
+    "storage.records": ["Entry"],
+    "tuner.checking.topk": ["compare_topk"],
+    "tuner.declare.call": ["Call"],
+    "tuner.declare.errors": ["DeclarationError", "NotApplicable"],
+    "tuner.declare.space": ["pow2"],
+    "tuner.jobs.api": ["check", "tune"],
+    "tuner.jobs.results": ["Result"],
+    "tuner.lookup.choice": ["Lookup"],
+    "tuner.lookup.kernel": ["Kernel", "MissError", "MissWarning", "tunable"],
+    "tuner.lookup.serving": ["refresh", "use"],
+    "tuner.search.evaluator": ["Trial"],
+    "tuner.workers.spawner": ["prestart"],
+}
+__all__ = [
+    "Call", "Database", "DatabaseError", "DeclarationError", "Entry", "InputError", "Kernel", "Lookup",
+    "MissError", "MissWarning", "NotApplicable", "Result", "Trial", "VerituneError", "check", "compare_topk",
+    "pow2", "prestart", "refresh", "tunable", "tune", "use",
+]  # fmt: skip
+
+if TYPE_CHECKING:
+    from veritune.storage.database import Database
+    from veritune.storage.errors import DatabaseError, InputError, VerituneError
+    from veritune.storage.records import Entry
+    from veritune.tuner.checking.topk import compare_topk
+    from veritune.tuner.declare.call import Call
+    from veritune.tuner.declare.errors import DeclarationError, NotApplicable
+    from veritune.tuner.declare.space import pow2
+    from veritune.tuner.jobs.api import check, tune
+    from veritune.tuner.jobs.results import Result
+    from veritune.tuner.lookup.choice import Lookup
+    from veritune.tuner.lookup.kernel import Kernel, MissError, MissWarning, tunable
+    from veritune.tuner.lookup.serving import refresh, use
+    from veritune.tuner.search.evaluator import Trial
+    from veritune.tuner.workers.spawner import prestart
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name == "kernels":
+            return importlib.import_module("veritune.kernels")
+        for home, names in _HOMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(f"veritune.{home}"), name))
+        raise AttributeError(f"module 'veritune' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "kernels"]

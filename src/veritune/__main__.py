@@ -1,0 +1,3 @@
+from veritune.tuner.cli.app import main
+
+main()

@@ -1,0 +1,42 @@
+"""Every environment variable that veritune reads, and the folders that it uses."""
+
+import os
+from pathlib import Path
+
+from veritune.storage.errors import InputError
+
+
+def _read(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def default_database() -> Path:
+    from platformdirs import user_data_path
+
+    return user_data_path("veritune") / "veritune.db"
+
+
+def log_folder() -> Path:
+    from platformdirs import user_log_path
+
+    return user_log_path("veritune")
+
+
+def database() -> str | None:
+    return _read("VERITUNE_DB")
+
+
+def buckets() -> str | None:
+    return _read("VERITUNE_BUCKETS")
+
+
+def on_miss() -> str:
+    policy = (_read("VERITUNE_ON_MISS") or "warn").lower()
+    if policy not in ("warn", "default", "error"):
+        raise InputError(f'VERITUNE_ON_MISS is "{policy}". Use warn, default or error.')
+    return policy
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels in its interpreter. These are the spellings that Triton accepts."""
+    return (_read("TRITON_INTERPRET") or "").lower() in ("1", "true", "on", "yes", "y")

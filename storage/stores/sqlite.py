@@ -1,0 +1,92 @@
+"""The embedded store: one SQLite file."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from veritune.storage.errors import DatabaseError
+from veritune.storage.records import FORMAT, newer_format
+from veritune.storage.stores.base import Row
+
+_APPLICATION_ID = int.from_bytes(b"VRTN")
+_PAGE = 2000
+_SELECT = "SELECT partition, id, body FROM records"
+
+
+class SqliteStore:
+    """Connects for each operation, which is cheap, and safe across threads and forks.
+
+    It keeps SQLite's rollback journal: a WAL database opens neither in a read-only folder nor over NFS.
+    """
+
+    def __init__(self, path: Path, *, timeout: float, make_folder: bool = False) -> None:
+        self._path, self._timeout, self._make_folder = path.absolute(), timeout, make_folder
+
+    @property
+    def name(self) -> str:
+        return str(self._path)
+
+    def add(self, rows: Sequence[Row]) -> int:
+        with self._errors("written"):
+            if self._make_folder:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._connect("rwc") as db:
+                db.execute("BEGIN IMMEDIATE")
+                if not self._is_set_up(db):
+                    db.execute("CREATE TABLE records (partition TEXT, id TEXT, body BLOB NOT NULL, "
+                               "PRIMARY KEY (partition, id))")  # fmt: skip
+                    db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                # Also when it is set already: a read-only file shows itself only on a write.
+                db.execute(f"PRAGMA user_version = {FORMAT}")
+                added = db.executemany("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", rows).rowcount
+                db.execute("COMMIT")
+                return max(added, 0)
+
+    def read(self, partitions: Sequence[str]) -> list[Row]:
+        return self._select(f"{_SELECT} WHERE partition = ?", [(name,) for name in dict.fromkeys(partitions)])
+
+    def scan(self, prefix: str = "") -> Iterator[Row]:
+        # In pages, so that a slow reader never holds the lock that writers need.
+        query = f"{_SELECT} WHERE (partition, id) > (?, ?) AND partition < ? ORDER BY 1, 2 LIMIT {_PAGE}"
+        after = (prefix, "")
+        while page := self._select(query, [(*after, prefix + "\U0010ffff")]):
+            yield from page
+            after = page[-1][:2]
+
+    def _select(self, query: str, parameters: Sequence[tuple[str, ...]]) -> list[Row]:
+        with self._errors("read"):
+            if not self._path.exists() and (self._make_folder or self._path.parent.is_dir()):
+                return []
+            # "rw" falls back to reading where it may not write, and can roll back a killed writer's journal.
+            with self._connect("rw") as db:
+                db.execute("BEGIN")
+                if not self._is_set_up(db):
+                    return []
+                return [Row(*row) for values in parameters for row in db.execute(query, values)]
+
+    def _connect(self, mode: str) -> closing[sqlite3.Connection]:
+        if self._path.is_dir():
+            raise DatabaseError(f"The database {self.name} is a folder. Name a file in it.")
+        if not self._path.parent.is_dir():
+            raise DatabaseError(f"The database {self.name} cannot be opened: its folder does not exist.")
+        uri = f"{self._path.as_uri()}?mode={mode}"
+        return closing(sqlite3.connect(uri, uri=True, timeout=self._timeout, isolation_level=None))
+
+    def _is_set_up(self, db: sqlite3.Connection) -> bool:
+        (application,) = db.execute("PRAGMA application_id").fetchone()
+        if application != _APPLICATION_ID:
+            if application or db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                raise DatabaseError(f"{self.name} is another program's SQLite file, not a veritune database.")
+            return False
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version != FORMAT:
+            raise newer_format(f"The database {self.name}", version)
+        return True
+
+    @contextmanager
+    def _errors(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            raise DatabaseError(f"The database {self.name} cannot be {verb}: {error}.") from None

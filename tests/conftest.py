@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Before Triton is imported: it decides between compiling and interpreting as each function is decorated.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device():
+    return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def db(tmp_path, monkeypatch):
+    """Every test has a database and folders of its own, and none of the user's settings."""
+    import veritune as vt
+
+    for name in ("VERITUNE_BUCKETS", "VERITUNE_ON_MISS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("VERITUNE_DB", str(tmp_path / "test.db"))
+    vt.use(None)
+    return vt.Database()

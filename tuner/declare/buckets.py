@@ -1,0 +1,81 @@
+"""Bucket rules: which other sizes a winner is meant to cover."""
+
+import bisect
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from veritune.storage import ranges, settings
+from veritune.storage.values import Shape
+from veritune.storage.wording import listing, suggestion
+from veritune.tuner.declare.errors import DeclarationError
+
+Rule = str | tuple[int, ...]
+_NAMED = ("exact", "pow2", "min2", "zero_nonzero")
+_EDGES = {"min2": (1,), "zero_nonzero": ()}
+
+
+def parse_rule(rule: object, what: str) -> Rule:
+    if isinstance(rule, str) and rule in _NAMED:
+        return rule
+    if isinstance(rule, list | tuple | range) and rule and all(ranges.is_size(e) and e >= 0 for e in rule):
+        if list(rule) != sorted(set(rule)):
+            raise DeclarationError(f"{what} has the edges {list(rule)}. They must increase.")
+        return tuple(rule)
+    hint = suggestion(rule, _NAMED) if isinstance(rule, str) else ""
+    raise DeclarationError(
+        f"{what} is {rule!r}, which is no bucket rule. Use {', '.join(_NAMED)} or a list of upper edges.{hint}"
+    )
+
+
+def rule_from_environment() -> Rule | None:
+    text = settings.buckets()
+    if text is None:
+        return None
+    if re.fullmatch(r"[\[(]?\s*\d+([,\s]+\d+)*[,\s]*[\])]?", text):
+        return parse_rule([int(edge) for edge in re.findall(r"\d+", text)], "VERITUNE_BUCKETS")
+    return parse_rule(text.lower(), "VERITUNE_BUCKETS")
+
+
+def range_of(size: int, rule: Rule) -> list[int | None]:
+    if rule == "exact" or size <= 0:
+        return [size, size]
+    if rule == "pow2":
+        return [*ranges.pow2_range(size)]
+    edges = (0, *(_EDGES[rule] if isinstance(rule, str) else rule))
+    above = bisect.bisect_left(edges, size)
+    return [edges[above - 1] + 1, edges[above] if above < len(edges) else None]
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """A rule for each size by name, and one for the rest."""
+
+    named: dict[str, Rule]
+    rest: Rule
+
+    @classmethod
+    def parse(cls, declared: object, kernel: str) -> "Buckets":
+        if isinstance(declared, Mapping):
+            return cls({n: parse_rule(r, f'{kernel}\'s rule for "{n}"') for n, r in declared.items()}, "exact")
+        return cls({}, "exact" if declared is None else parse_rule(declared, f"{kernel}'s buckets"))
+
+    def is_exact(self, size: str) -> bool:
+        return self.named.get(size, self.rest) == "exact"
+
+    def check_names(self, sizes: Iterable[str], kernel: str) -> None:
+        sizes = list(sizes)
+        for name in self.named:
+            if name not in sizes:
+                raise DeclarationError(
+                    f'{kernel} has a bucket rule for "{name}", but no such size. Its sizes are {listing(sizes)}.'
+                )
+
+    def of(self, shape: Shape, override: Rule | None = None) -> dict[str, Any]:
+        """The bucket that holds a shape. `override` replaces every rule but "exact"."""
+        bucket = ranges.exact_bucket(shape)
+        for name, value in shape.items():
+            if ranges.is_size(value) and not self.is_exact(name):
+                bucket[name] = range_of(value, override or self.named.get(name, self.rest))
+        return bucket

@@ -1,0 +1,60 @@
+"""The arguments of one call, and walking the containers that they and results come in."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+class Call:
+    """The arguments of one call to a kernel, for when some are given by keyword: `Call(x, k=8)`."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+    def __repr__(self) -> str:
+        parts = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
+        return f"Call({', '.join(parts)})"
+
+
+Path = tuple[Any, ...]
+
+
+def children(value: object) -> Mapping[Any, Any] | None:
+    """The parts of a tuple, list, dict or dataclass by index or name; None for anything else."""
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    parts = children(value)
+    if parts is None:
+        yield path, value
+    else:
+        for key, part in parts.items():
+            yield from leaves(part, (*path, key))
+
+
+def map_leaves(change: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
+    """`value` in new containers of the same types, with each leaf changed."""
+    parts = children(value)
+    if parts is None:
+        return change(path, value)
+    changed = {key: map_leaves(change, part, (*path, key)) for key, part in parts.items()}
+    if isinstance(value, tuple | list):
+        return getattr(type(value), "_make", type(value))(list(changed.values()))
+    if dataclasses.is_dataclass(value):
+        copy = object.__new__(type(value))
+        for name, part in changed.items():
+            object.__setattr__(copy, name, part)
+        return copy
+    return changed
+
+
+def label(path: Path) -> str:
+    """`xs[0]` for the path ("xs", 0)."""
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])

@@ -1,0 +1,123 @@
+"""Everything that an author said about a kernel, checked, and the questions that it answers."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+import torch
+
+from veritune.storage.ranges import is_size
+from veritune.storage.values import Config, Shape, key_of
+from veritune.tuner.declare.buckets import Buckets
+from veritune.tuner.declare.call import Call, leaves
+from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.declare.signature import Arguments, Signature, call_by_name, parameters_of
+from veritune.tuner.declare.space import Space, frozen_config, plain_value
+
+Function = Callable[..., Any]
+# How far a space is walked in order for a config that applies, before it is sampled instead.
+_WALK = 200_000
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    function: Function
+    signature: Signature
+    space: Space | Function
+    where: Function | None
+    default: dict[str, Any] | Function | None
+    shape: Function | None
+    buckets: Buckets
+    inputs: Function | None
+    reference: Function | None
+    outputs: tuple[str, ...]
+    mutates: tuple[str, ...]
+    scratch: tuple[str, ...]
+    compare: Function | None
+    precision: str | None
+    fallback: tuple[str, ...]
+    version: str | None
+
+    def run(self, arguments: Arguments, config: Config) -> Any:
+        call = self.signature.unbind(arguments)
+        return self.function(*call.args, **call.kwargs, config=config)
+
+    def shape_of(self, arguments: Arguments) -> dict[str, Any]:
+        if self.shape is None:
+            shape = _every_size(arguments)
+        else:
+            parameters = parameters_of(self.shape)
+            named = (
+                self.signature.call(self.shape, arguments)
+                if parameters is None
+                else call_by_name(self.shape, parameters, arguments)
+            )
+            if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
+                raise DeclarationError(f"{self.name}'s shape must return a dict of sizes by name: got {named!r}.")
+            shape = {name: plain_value(v, f'"{name}" in {self.name}\'s shape') for name, v in named.items()}
+        self.buckets.check_names(shape, self.name)
+        return shape
+
+    def size_parameters(self) -> list[Parameter] | None:
+        """The sizes that `inputs` takes; None if it does not name them."""
+        parameters = None if self.inputs is None else parameters_of(self.inputs)
+        return None if parameters is None else [p for p in parameters if p.name not in ("dtype", "device")]
+
+    def make_arguments(self, sizes: Shape, dtype: torch.dtype, device: torch.device) -> Arguments:
+        assert self.inputs is not None
+        given = {**sizes, "dtype": dtype, "device": device}
+        parameters = parameters_of(self.inputs)
+        made = self.inputs(**given) if parameters is None else call_by_name(self.inputs, parameters, given)
+        if isinstance(made, torch.Tensor | tuple | list):
+            made = Call(made) if isinstance(made, torch.Tensor) else Call(*made)
+        if not isinstance(made, Call):
+            kind = type(made).__name__
+            raise DeclarationError(f"{self.name}'s inputs must return a tuple or a vt.Call, not a {kind}.")
+        try:
+            return self.signature.bind(made)
+        except TypeError as error:
+            raise DeclarationError(f"{self.name}'s inputs do not fit its parameters. {error}.") from None
+
+    def applies(self, config: Config, shape: Shape) -> bool:
+        return self.where is None or bool(self.where(config, shape))
+
+    def space_for(self, shape: Shape, device: object) -> Space:
+        """The configs that apply to a shape on a device."""
+        space = self.space
+        if not isinstance(space, Space):
+            space = Space.parse(space(shape, device), f"{self.name}'s space")
+        return space if self.where is None else space.where(lambda config: self.applies(config, shape))
+
+    def untuned(self, shape: Shape, device: object) -> Iterator[Config]:
+        """What runs without a winner, in order: the default, then each config that applies."""
+        default = self.default(shape) if callable(self.default) else self.default
+        skip = None
+        if default is not None:
+            config = frozen_config(default, f"{self.name}'s default")
+            skip = key_of(config)
+            if self.applies(config, shape):
+                yield config
+        yield from (config for config in _walk(self.space_for(shape, device)) if key_of(config) != skip)
+
+
+def _walk(space: Space) -> Iterator[Config]:
+    if space.bound <= _WALK:
+        yield from space
+        return
+    yield from (config for config in itertools.islice(Space(space.grids), _WALK) if config in space)
+    yield from space.sample(1000, random.Random(0), _WALK)
+
+
+def _every_size(arguments: Arguments) -> dict[str, Any]:
+    shape: dict[str, Any] = {}
+    for path, value in leaves(arguments):
+        name = "_".join(map(str, path))
+        if isinstance(value, torch.Tensor):
+            shape.update({f"{name}_{axis}": size for axis, size in enumerate(value.shape)})
+        elif is_size(value):
+            shape[name] = value
+    return shape

@@ -1,0 +1,73 @@
+"""A kernel's parameters, and calling an author's other functions with a call's arguments."""
+
+import inspect
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Any
+
+from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.errors import DeclarationError
+
+Arguments = dict[str, Any]
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def parameters_of(function: Callable[..., Any]) -> list[Parameter] | None:
+    """A function's parameters; None if it takes `*args` or `**kwargs`, or will not say."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    return None if any(parameter.kind in _VARIADIC for parameter in parameters) else parameters
+
+
+def call_by_name(function: Callable[..., Any], parameters: list[Parameter], arguments: Arguments) -> Any:
+    given = [parameter for parameter in parameters if parameter.name in arguments]
+    return function(
+        *(arguments[p.name] for p in given if p.kind is Parameter.POSITIONAL_ONLY),
+        **{p.name: arguments[p.name] for p in given if p.kind is not Parameter.POSITIONAL_ONLY},
+    )
+
+
+class Signature:
+    """The parameters of a kernel, less `config`."""
+
+    def __init__(self, function: Callable[..., Any], kernel: str) -> None:
+        parameters = list(inspect.signature(function).parameters.values())
+        names = [parameter.name for parameter in parameters]
+        if "config" not in names or parameters[names.index("config")].kind is Parameter.POSITIONAL_ONLY:
+            raise DeclarationError(f'{kernel} has no parameter "config". Declare it as `(..., *, config)`.')
+        if any(p.kind is not Parameter.KEYWORD_ONLY and p.kind is not Parameter.VAR_KEYWORD
+               for p in parameters[names.index("config") + 1 :]):  # fmt: skip
+            raise DeclarationError(f'{kernel} has positional parameters after "config". Move it to the end.')
+        # Without annotations, which may not survive the trip to a worker.
+        plain = [p.replace(annotation=Parameter.empty) for p in parameters if p.name != "config"]
+        self._signature, self._kernel = inspect.Signature(plain), kernel
+        self.names = tuple(self._signature.parameters)
+
+    def bind(self, call: Call) -> Arguments:
+        """Every argument by name, defaults included, so that two spellings of a call are one."""
+        try:
+            bound = self._signature.bind(*call.args, **call.kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._kernel}{self._signature}: {error}") from None
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def unbind(self, arguments: Arguments) -> Call:
+        bound = inspect.BoundArguments(self._signature, arguments)  # type: ignore[arg-type]
+        return Call(*bound.args, **bound.kwargs)
+
+    def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+        """Calls a function that takes the kernel's arguments: some of them by name, or all by position."""
+        parameters = parameters_of(function)
+        if parameters is not None and all(parameter.name in self.names for parameter in parameters):
+            return call_by_name(function, parameters, arguments)
+        # Defaults that nobody changed are left out: `reference=torch.sum` does not know the kernel's own.
+        given = dict(arguments)
+        for name, parameter in reversed(self._signature.parameters.items()):
+            if given[name] is not parameter.default or (parameters and len(given) <= len(parameters)):
+                break
+            del given[name]
+        call = self.unbind(given)
+        return function(*call.args, **call.kwargs)

@@ -1,0 +1,104 @@
+"""Turning the arguments of `tunable` into a declaration, and naming each mistake as it is made."""
+
+from collections.abc import Iterable
+from inspect import Parameter
+from typing import Any
+
+from veritune.storage.wording import listing, suggestion
+from veritune.tuner.declare.buckets import Buckets
+from veritune.tuner.declare.declaration import Declaration, Function
+from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.declare.signature import Signature, parameters_of
+from veritune.tuner.declare.space import Space, frozen_config
+
+_FUNCTIONS = ("where", "shape", "inputs", "reference", "compare")
+_ROLES = ("outputs", "mutates", "scratch")
+_TAKES = {
+    "space": ("shape", "device"),
+    "where": ("config", "shape"),
+    "default": ("shape",),
+    "compare": ("got", "expected", "args"),
+}
+
+
+def declare(function: Function, given: dict[str, Any]) -> Declaration:
+    name = getattr(function, "__name__", None) if given["name"] is None else given["name"]
+    if not isinstance(name, str) or not name.strip() or name == "<lambda>":
+        raise DeclarationError(f"A kernel's name must be text, not {name!r}. Pass name= to tunable.")
+    signature = Signature(function, name)
+    _check_functions(name, given)
+    if given["precision"] not in (None, "tf32"):
+        raise DeclarationError(f'{name}\'s precision is {given["precision"]!r}. Use "tf32", or leave it out.')
+
+    space, default = given["space"], given["default"]
+    if not (default is None or callable(default)):
+        default = dict(frozen_config(default, f"{name}'s default"))
+    roles = {role: _choose(given[role], signature.names, f"{name}'s {role}") for role in _ROLES}
+    written = [argument for names in roles.values() for argument in names]
+    if twice := [argument for argument in signature.names if written.count(argument) > 1]:
+        raise DeclarationError(f'{name} has "{twice[0]}" in more than one of {listing(_ROLES)}.')
+
+    declaration = Declaration(
+        name=name,
+        function=function,
+        signature=signature,
+        space=space if callable(space) else Space.parse(space, f"{name}'s space"),
+        default=default,
+        buckets=Buckets.parse(given["buckets"], name),
+        precision=given["precision"],
+        fallback=_choose(given["fallback"], ("nearest", "borrowed"), f"{name}'s fallback"),
+        version=None if given["version"] is None else str(given["version"]),
+        **{argument: given[argument] for argument in _FUNCTIONS},
+        **roles,
+    )
+    _check_shape_parameters(declaration)
+    return declaration
+
+
+def check_size_names(declaration: Declaration, sizes: list[str] | None) -> None:
+    """Checks the bucket rules and `inputs` against the sizes that the source of `shape` names, if it does."""
+    taken = declaration.size_parameters()
+    if sizes is None:
+        if taken is not None and not any(declaration.buckets.is_exact(n) for n in declaration.buckets.named):
+            declaration.buckets.check_names((p.name for p in taken), declaration.name)
+        return
+    declaration.buckets.check_names(sizes, declaration.name)
+    for parameter in taken or ():
+        if parameter.name not in sizes and parameter.default is Parameter.empty:
+            raise DeclarationError(
+                f'{declaration.name}\'s inputs take "{parameter.name}", but it has no such size. '
+                f"Its sizes are {listing(sizes)}."
+            )
+
+
+def _check_functions(name: str, given: dict[str, Any]) -> None:
+    for argument in _FUNCTIONS:
+        if not (given[argument] is None or callable(given[argument])):
+            raise DeclarationError(f"{name}'s {argument} must be a function, not {given[argument]!r}.")
+    for argument, takes in _TAKES.items():
+        parameters = parameters_of(given[argument]) if callable(given[argument]) else None
+        if parameters is not None:
+            required = sum(parameter.default is Parameter.empty for parameter in parameters)
+            if not required <= len(takes) <= len(parameters):
+                raise DeclarationError(f"{name}'s {argument} must be a function of ({', '.join(takes)}).")
+
+
+def _check_shape_parameters(declaration: Declaration) -> None:
+    names = declaration.signature.names
+    for parameter in (parameters_of(declaration.shape) if declaration.shape else None) or ():
+        if parameter.name not in names and parameter.default is Parameter.empty:
+            raise DeclarationError(
+                f'{declaration.name}\'s shape takes "{parameter.name}", but the kernel has no such argument. '
+                f"Its arguments are {listing(names)}."
+            )
+
+
+def _choose(chosen: object, known: tuple[str, ...], what: str) -> tuple[str, ...]:
+    if chosen is None:
+        return ()
+    names = tuple(chosen) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else (chosen,)
+    for name in names:
+        if name not in known:
+            hint = suggestion(str(name), known)
+            raise DeclarationError(f'{what} names "{name}", which is not among {listing(known)}.{hint}')
+    return tuple(dict.fromkeys(map(str, names)))

@@ -1,0 +1,59 @@
+"""How a tensor lies in memory, in the terms that can change which config is right or best."""
+
+from dataclasses import dataclass
+
+import torch
+
+_INT32_MAX = 2**31 - 1
+
+
+def dtype_of(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a view has in common with the views of other sizes that are made the same way."""
+
+    order: tuple[int, ...] = ()  # axes from the outermost in memory; empty for row-major, of any rank
+    density: str = "dense"  # or "padded" (gaps between rows), "strided" (between elements), "overlapping"
+    broadcast: tuple[int, ...] = ()
+    aligned: bool = True
+    large: bool = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        if tensor.layout is not torch.strided or tensor.numel() == 0:
+            return cls()
+        sizes, strides = tensor.shape, tensor.stride()
+        # The stride of an axis of size 1 means nothing, so such an axis keeps its own place.
+        moving = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis]]
+        by_stride = sorted(moving, key=lambda axis: -strides[axis])
+        placed = dict(zip(moving, by_stride, strict=True))
+        density, extent = "dense", 1
+        for axis in reversed(by_stride):
+            if strides[axis] < extent:
+                density = "overlapping"
+            elif strides[axis] > extent and density == "dense":
+                density = "strided" if extent == 1 else "padded"
+            extent += strides[axis] * (sizes[axis] - 1)
+        return cls(
+            order=() if moving == by_stride else tuple(placed.get(axis, axis) for axis in range(len(sizes))),
+            density=density,
+            broadcast=tuple(axis for axis, size in enumerate(sizes) if size > 1 and not strides[axis]),
+            aligned=tensor.data_ptr() % 16 == 0,
+            large=max(extent, tensor.numel()) > _INT32_MAX,
+        )
+
+    def words(self) -> list[str]:
+        def axes(name: str, which: tuple[int, ...]) -> str:
+            return f"{name}={','.join(map(str, which))}" if which else ""
+
+        words = [
+            axes("order", self.order),
+            "" if self.density == "dense" else self.density,
+            axes("broadcast", self.broadcast),
+            "" if self.aligned else "unaligned",
+            "64-bit" if self.large else "",
+        ]
+        return [word for word in words if word]

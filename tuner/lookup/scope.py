@@ -1,0 +1,49 @@
+"""The one function that makes a scope, for tuning and for lookup."""
+
+import enum
+import json
+
+import torch
+
+from veritune.storage.records import Scope
+from veritune.tuner.declare.call import label, leaves
+from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.lookup.layout import Layout, dtype_of
+from veritune.tuner.platform.devices import Device
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def device_of(arguments: Arguments) -> torch.device:
+    """Where a call runs: on the first accelerator that any of its tensors is on, else on the CPU."""
+    return next((t.device for t in tensors_in(arguments) if t.device.type != "cpu"), torch.device("cpu"))
+
+
+def describe_arguments(arguments: Arguments) -> dict[str, str]:
+    """What a scope holds of each argument. Numbers are left out: those that matter are in the shape."""
+    described = {}
+    for path, value in leaves(arguments):
+        if isinstance(value, torch.Tensor):
+            described[label(path)] = " ".join([dtype_of(value), *Layout.of(value).words()])
+        elif isinstance(value, enum.Enum | torch.dtype):
+            described[label(path)] = str(getattr(value, "name", value))
+        elif value is None or isinstance(value, bool | str):
+            described[label(path)] = json.dumps(value)
+    return described
+
+
+def make_scope(kernel: str, code: str, device: Device, arguments: Arguments) -> Scope:
+    tensors = tensors_in(arguments)
+    typical = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
+    return Scope(
+        kernel=kernel,
+        code=code,
+        device=device.name,
+        arch=device.arch,
+        sm_count=device.sm_count if device.is_gpu else 0,
+        compiler=device.compiler,
+        dtype=dtype_of(typical[0]) if typical else None,
+        arguments=describe_arguments(arguments),
+    )

@@ -1,0 +1,129 @@
+"""What kind of device a call runs on, and which compiler makes its code."""
+
+import functools
+import logging
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from veritune.storage import settings
+from veritune.storage.errors import InputError
+
+log = logging.getLogger("veritune")
+
+INTERPRETER = "Triton interpreter"
+# A CPU has no such limit. This is more than any GPU has, so that a space that filters by it keeps its configs.
+_NO_SHARED_MEMORY_LIMIT = 1 << 20
+
+
+@dataclass(frozen=True)
+class Device:
+    """A kind of device. On a CPU, `sm_count` is the number of cores."""
+
+    name: str
+    arch: str
+    sm_count: int
+    shared_memory: int
+    is_gpu: bool
+    compiler: str
+
+
+def describe(device: torch.device) -> Device:
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return _describe(device, settings.interpreting())
+
+
+@functools.cache
+def _describe(device: torch.device, interpreting: bool) -> Device:
+    if device.type == "cuda" and not interpreting:
+        gpu = torch.cuda.get_device_properties(device)
+        arch = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+        shared = getattr(gpu, "shared_memory_per_block_optin", 0) or gpu.shared_memory_per_block
+        return Device(gpu.name, arch, gpu.multi_processor_count, shared, True, _triton_version())
+    cores = os.cpu_count() or 1
+    if interpreting:
+        return Device(INTERPRETER, "interpreter", cores, _NO_SHARED_MEMORY_LIMIT, False, _triton_version())
+    name = _cpu_model() if device.type == "cpu" else device.type
+    return Device(name, platform.machine(), cores, _NO_SHARED_MEMORY_LIMIT, False, _torch_version())
+
+
+def _torch_version() -> str:
+    return f"torch {torch.__version__.partition('+')[0]}"
+
+
+def _triton_version() -> str:
+    try:
+        import triton
+    except ImportError:
+        return _torch_version()
+    return f"triton {triton.__version__}"
+
+
+def _cpu_model() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in reversed(lines))}
+    if "model name" not in fields and "CPU part" in fields:
+        return f"Arm {fields.get('CPU implementer')} {fields['CPU part']}"
+    return fields.get("model name") or platform.processor() or platform.machine()
+
+
+def parse_device(device: object) -> torch.device:
+    """A device that veritune can tune on, by its name. Whether it exists is not asked: that starts CUDA."""
+    try:
+        parsed = torch.device(device)  # type: ignore[arg-type]
+    except (RuntimeError, TypeError):
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise InputError(f'There is no device "{device}". Use cpu, cuda or cuda:N.')
+    return torch.device("cpu") if parsed.type == "cpu" else parsed
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
+    return min(cores, -(-quota[0] // quota[1])) if len(quota) == 2 else cores
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be allocated. On the CPU, asking for more gets a process killed, not an error."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    if (meminfo := Path("/proc/meminfo")).exists():
+        free = int(meminfo.read_text().partition("MemAvailable:")[2].split()[0]) * 1024
+    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    if limit and (statm := Path("/proc/self/statm")).exists():
+        free = min(free, limit[0] - int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
+    return free
+
+
+def _numbers(cgroup_file: str) -> list[int]:
+    try:
+        return [int(word) for word in Path("/sys/fs/cgroup", cgroup_file).read_text().split() if word.isdigit()]
+    except OSError:
+        return []
+
+
+def processes_on(uuid: str) -> int | None:
+    """How many processes have an NVIDIA GPU open; None where the driver will not say."""
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            return len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+        finally:
+            pynvml.nvmlShutdown()
+    except Exception as error:
+        log.debug("Cannot list the GPU's processes: %s", error)
+        return None

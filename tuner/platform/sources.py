@@ -1,0 +1,97 @@
+"""The syntax tree of a function, in a form that does not depend on the version of Python."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+# Files as they were when a kernel was declared. On disk they may since have been edited.
+Snapshot = Mapping[str, str]
+
+
+def read(filename: str, snapshot: Snapshot | None = None) -> str:
+    """A file's text, or a notebook cell's. Empty where there is none, as under `python -c`."""
+    if snapshot and filename in snapshot:
+        return snapshot[filename]
+    linecache.checkcache(filename)
+    return "".join(linecache.getlines(filename))
+
+
+@functools.lru_cache(maxsize=64)
+def parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=64)
+def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
+    found: dict[tuple[str, int], list[Definition]] = {}
+    for node in ast.walk(parse(text)):
+        if isinstance(node, Definition):
+            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+            found.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
+    return found
+
+
+def definition(code: CodeType, snapshot: Snapshot | None = None) -> Definition | None:
+    nodes = _definitions(read(code.co_filename, snapshot)).get((code.co_name, code.co_firstlineno), [])
+    if len(nodes) <= 1:
+        return nodes[0] if nodes else None
+    # Several lambdas on one line: take the innermost whose body holds the most of this code's instructions.
+    starts = [(line, column) for line, _, column, _ in code.co_positions() if line and column is not None]
+
+    def instructions_inside(node: Any) -> int:
+        body = node.body
+        return sum((body.lineno, body.col_offset) <= at < (body.end_lineno, body.end_col_offset) for at in starts)
+
+    return max(reversed(nodes), key=instructions_inside)
+
+
+def assignments(name: str, filename: str, snapshot: Snapshot | None = None) -> list[ast.expr]:
+    """What the top level of a file assigns to a name."""
+    return [
+        statement.value
+        for statement in parse(read(filename, snapshot)).body
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None
+        for target in (statement.targets if isinstance(statement, ast.Assign) else [statement.target])
+        if isinstance(target, ast.Name) and target.id == name
+    ]
+
+
+def returned_keys(code: CodeType) -> list[str] | None:
+    """The keys of the dict that a function returns, if its source spells them out."""
+    node = definition(code)
+    if node is None:
+        return None
+    returned = [n.value for n in ast.walk(node) if isinstance(n, ast.Return)]
+    match [node.body] if isinstance(node, ast.Lambda) else returned:
+        case [ast.Dict(keys=keys)] if all(isinstance(key, ast.Constant) for key in keys):
+            return [str(key.value) for key in keys if isinstance(key, ast.Constant)]
+        case [ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords)] if all(k.arg for k in keywords):
+            return [str(keyword.arg) for keyword in keywords]
+    return None
+
+
+def normal_form(node: object, *, annotations: bool) -> str:
+    """A tree as text, less positions, docstrings, and the empty fields that new Pythons keep adding."""
+    if isinstance(node, list):
+        parts = (normal_form(part, annotations=annotations) for part in node if not _is_inert(part))
+        return f"[{','.join(parts)}]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    ignored = {"ctx", "kind", "type_comment", "returns"} | (set() if annotations else {"annotation"})
+    fields = (
+        f"{name}={normal_form(value, annotations=annotations)}"
+        for name, value in sorted(ast.iter_fields(node), key=lambda field: field[0])
+        if name not in ignored and value is not None and value != []
+    )
+    return f"{type(node).__name__}({','.join(fields)})"
+
+
+def _is_inert(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -1,0 +1,50 @@
+"""Seeing into Triton's function objects, and building them again. This never imports Triton first."""
+
+import sys
+from types import FunctionType
+from typing import Any
+
+_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "launch_metadata")
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(f"triton.{module}"), name, None)
+    return kind is not None and issubclass(type(value), kind)
+
+
+def constexpr_value(value: Any) -> Any:
+    return value.value if _is(value, "language.core", "constexpr") else value
+
+
+def is_jit(value: object) -> bool:
+    """Whether this came from `triton.jit` or `triton.constexpr_function`, compiled or interpreted."""
+    return _is(value, "runtime.jit", "JITCallable") or _is(value, "runtime.interpreter", "InterpretedFunction")
+
+
+def unwrap(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
+    """What one of Triton's decorators wraps, and those of its arguments that change what runs."""
+    if is_jit(value):
+        options = jit_options(value)
+        return value.fn, tuple(tuple(options.get(name) or ()) for name in _JIT_OPTIONS[:2])
+    if _is(value, "runtime.autotuner", "Heuristics"):
+        return value.fn, tuple(value.values.items())
+    if _is(value, "runtime.autotuner", "Autotuner"):
+        return value.fn, tuple(tuple(sorted(config.all_kwargs().items())) for config in value.configs)
+    return None
+
+
+def jit_options(value: Any) -> dict[str, Any]:
+    if _is(value, "runtime.interpreter", "InterpretedFunction"):
+        return dict(value.kwargs)
+    if _is(value, "runtime.jit", "JITFunction"):
+        return {name: getattr(value, name) for name in _JIT_OPTIONS} | {"repr": value._repr}
+    return {}
+
+
+def jit_source(value: Any) -> tuple[int, list[str]] | None:
+    """The first line's number and the lines that a compiled function was made from, decorators included."""
+    return (value.starting_line_number, value.raw_src) if hasattr(value, "raw_src") else None
+
+
+def rebuild_jit(kind: type, function: FunctionType, options: dict[str, Any]) -> Any:
+    return kind(function, **options)
