@@ -1,0 +1,57 @@
+"""What every built-in kernel asks of its arguments."""
+
+import contextlib
+import operator
+from typing import Any
+
+import torch
+import triton
+
+import veritune as vt
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def check_dtype(kernel: str, dtype: torch.dtype) -> None:
+    if dtype not in _DTYPES:
+        raise vt.InputError(f"{kernel} takes float16, bfloat16 or float32, not {dtype}.")
+
+
+def check_tensor(kernel: str, name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise vt.InputError(f"{kernel}'s {name} must be a tensor, not a {type(value).__name__}.")
+    if value.layout is not torch.strided or value.is_nested:
+        raise vt.InputError(f"{kernel}'s {name} must be a dense tensor, not a sparse or nested one.")
+    check_dtype(kernel, value.dtype)
+
+
+def as_int(kernel: str, name: str, value: Any) -> int:
+    # A tensor would convert too, but reading it waits for the GPU.
+    if isinstance(value, bool | torch.Tensor) or not hasattr(value, "__index__"):
+        raise vt.InputError(f"{kernel}'s {name} must be an int, not a {type(value).__name__}.")
+    return operator.index(value)
+
+
+def readable(kernel: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's values where device code can read them: nearly always the tensor itself."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise vt.InputError(
+            f"{kernel} computes no gradients, but {name} requires them. "
+            f"Pass {name}.detach(), or call it under torch.no_grad()."
+        )
+    interpreting = triton.knobs.runtime.interpret
+    if not (tensor.is_cuda or (interpreting and tensor.is_cpu)):
+        raise vt.InputError(
+            f"{kernel} runs on a GPU, but {name} is on {tensor.device}. "
+            "Move it, or set TRITON_INTERPRET=1 to run on the CPU in Triton's interpreter."
+        )
+    if interpreting and tensor.dtype is torch.bfloat16:
+        return tensor.float()  # The interpreter's bfloat16 arithmetic is silently wrong.
+    return tensor.resolve_neg()  # The view `z.conj().imag` keeps its sign in a flag, not in memory.
+
+
+def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    if tensor.is_cuda and tensor.get_device() != torch.cuda.current_device():
+        return torch.cuda.device(tensor.device)
+    return contextlib.nullcontext()

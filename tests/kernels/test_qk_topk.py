@@ -1,0 +1,138 @@
+import itertools
+
+import pytest
+import torch
+
+import veritune as vt
+from veritune.kernels import qk_topk
+
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.filterwarnings("ignore::veritune.MissWarning"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:triton.runtime.interpreter"),
+]
+each_algorithm = pytest.mark.parametrize("algorithm", ["insertion", "bitonic"])
+
+
+def config(algorithm, **changes):
+    return {"algorithm": algorithm, "BLOCK_L": 16, "BLOCK_S": 32, "num_warps": 4, "num_stages": 2} | changes
+
+
+def make(B, L, S, H, D, device, dtype=torch.float16):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(B, size, H, D, generator=generator).to(device, dtype) for size in (L, S)]
+
+
+def assert_right(queries, keys, k, config=None):
+    values, indices = qk_topk(queries, keys, k, config=config)
+    scores = (queries.double()[:, :, None] * keys.double()[:, None]).sum(-1).transpose(2, 3).float()
+    close = {"rtol": 1e-5, "atol": 5e-5, "equal_nan": True}
+    torch.testing.assert_close(values, scores.topk(k).values, **close)
+    torch.testing.assert_close(values, scores.gather(-1, indices.long()), **close)
+    assert indices.dtype == torch.int32
+    assert (indices.sort().values.diff() > 0).all()
+
+
+@each_algorithm
+@pytest.mark.parametrize(
+    ("sizes", "k", "dtype"),
+    [
+        ((2, 17, 45, 2, 20), 5, torch.float16),
+        ((1, 3, 70, 1, 40), 8, torch.float32),
+        ((1, 1, 1, 1, 1), 1, torch.float16),
+        ((1, 2, 33, 1, 256), 1, torch.float16),
+        ((1, 2, 19, 1, 16), 19, torch.float16),
+    ],
+)
+def test_awkward_sizes_match_torch(device, algorithm, sizes, k, dtype):
+    assert_right(*make(*sizes, device, dtype), k, config(algorithm))
+
+
+def test_default_takes_a_k_wider_than_its_tile(device):
+    assert_right(*make(1, 2, 140, 1, 16, device), 130)
+
+
+@each_algorithm
+def test_views_are_read_through_their_strides(device, algorithm):
+    queries, keys = make(2, 9, 41, 2, 25, device)
+    queries = queries.permute(3, 2, 0, 1).contiguous().permute(2, 3, 1, 0)[:, 2:, :, 1:13]
+    assert_right(queries, keys[:1, 1:, :, 1::2].expand(2, -1, -1, -1), 3, config(algorithm))
+
+
+@each_algorithm
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_ties_infinities_and_nan_keep_distinct_indices(device, algorithm):
+    queries = torch.ones(1, 1, 4, 16, dtype=torch.float16, device=device)
+    keys = -torch.ones(1, 37, 4, 16, dtype=torch.float16, device=device)
+    keys[0, 2:, 1, 0] = -torch.inf
+    keys[0, 35, 2, 0], keys[0, 3, 2, 0], keys[0, 9, 2, 0] = torch.nan, -torch.nan, torch.inf
+    keys[0, :, 3, 0] = torch.nan
+    assert_right(queries, keys, 5, config(algorithm))
+
+
+@pytest.mark.parametrize(("sizes", "k"), [((0, 3, 4, 1, 8), 2), ((1, 0, 4, 1, 8), 2), ((1, 3, 0, 2, 8), 0)])
+def test_empty_results_have_their_shape(device, sizes, k):
+    assert_right(*make(*sizes, device), k)
+
+
+def test_vectors_of_no_length_score_zero(device):
+    assert_right(*make(1, 2, 3, 1, 0, device), 2)
+
+
+@each_algorithm
+def test_bfloat16_matches_torch(device, algorithm):
+    assert_right(*make(1, 5, 40, 1, 32, device, torch.bfloat16), 4, config(algorithm))
+
+
+@pytest.mark.gpu
+@each_algorithm
+@pytest.mark.parametrize("rows", [16, 64])  # 64 rows use other instructions on Hopper
+def test_bfloat16_on_many_blocks(device, algorithm, rows):
+    assert_right(*make(1, 300, 517, 2, 128, device, torch.bfloat16), 16, config(algorithm, BLOCK_L=rows))
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits(device):
+    queries, keys = make(1, 5, 40, 1, 32, device, torch.bfloat16)
+    spread = keys.new_empty(1, 40, 1, 2**26)[..., :32].copy_(keys)
+    assert_right(queries, spread, 4, config("insertion"))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda q, keys: (q[0], keys[0], 2), "4 axes"),
+        (lambda q, keys: (q, keys[..., :4], 2), "B, H and D must agree"),
+        (lambda q, keys: (q, keys.float(), 2), "one dtype"),
+        (lambda q, keys: (q, keys.to("meta"), 2), "one device"),
+        (lambda q, keys: (q.int(), keys.int(), 2), "not torch.int32"),
+        (lambda q, keys: (q, None, 2), "keys must be a tensor"),
+        (lambda q, keys: (q, keys, 7), "k=7 of S=6"),
+        (lambda q, keys: (q, keys, -1), "k=-1"),
+        (lambda q, keys: (q, keys, 2.0), "k must be an int"),
+        (lambda q, keys: (q, keys.repeat(1, 200, 1, 1), 1025), "k up to 1024"),
+        (lambda q, keys: (q.repeat(1, 1, 1, 33), keys.repeat(1, 1, 1, 33), 2), "D up to 256"),
+        (lambda q, keys: (q, keys.requires_grad_(), 2), "no gradients, but keys"),
+    ],
+)
+@pytest.mark.parametrize("given", [None, config("insertion")])
+def test_unsupported_input_is_refused_by_cause(device, spoil, message, given):
+    with pytest.raises(vt.InputError, match=message):
+        qk_topk(*spoil(*make(1, 3, 6, 1, 8, device)), config=given)
+
+
+def test_bitonic_declines_a_tile_narrower_than_k(device):
+    with pytest.raises(vt.NotApplicable, match="BLOCK_S of at least 64"):
+        qk_topk(*make(1, 1, 40, 1, 8, device), 33, config=config("bitonic"))
+
+
+def test_inputs_decline_more_than_all_the_keys():
+    with pytest.raises(vt.NotApplicable, match="k=9 of S=8"):
+        qk_topk.declaration.inputs(B=1, L=1, S=8, H=1, D=8, k=9, dtype=torch.float16, device="cpu")
+
+
+def test_default_applies_to_every_shape():
+    lengths = [0, 1, 17, 64, 100, 5000, 2**20]
+    for L, S, D, k in itertools.product(lengths, lengths, [1, 20, 128, 256], [0, 1, 33, 100, 256, 300, 1024]):
+        shape = {"B": 1, "L": L, "S": S, "H": 8, "D": D, "k": min(k, S)}
+        assert qk_topk.declaration.default(shape) in qk_topk.declaration.space_for(shape, None), shape
