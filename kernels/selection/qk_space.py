@@ -35,8 +35,8 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
     scores, kept, loaded = rows * columns // threads, rows * slots / threads, depth * columns // threads
     if scores > 64 or kept > 64 or max(loaded, depth * rows // threads) > 128:
         return False
-    if scores < 4 and kept < 16:
-        return False  # Too little for so many threads.
+    if (scores < 4 and kept < 16) or 16 * columns < slots:
+        return False  # Warps with no scores of their own would only repeat the others' work.
     if config["algorithm"] == "bitonic":
         return bool(columns >= slots and scores * _network_depth(slots) <= 400 and scores <= 32)
     return True
