@@ -1,0 +1,68 @@
+"""Values as the cells of a CSV file: how we write them, and how spreadsheets write them back."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from veritune.storage.values import Value
+
+_WORDS: dict[str, Value] = {"true": True, "false": False, "none": None, "null": None}
+_BARE_TEXT = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
+_SPACES = "' \u00a0\u202f\u2019"  # What else separates thousands.
+
+
+def _pattern(mark: str, separators: str) -> re.Pattern[str]:
+    whole = rf"[0-9]{{1,400}}|[1-9][0-9]{{0,2}}(?:[{separators}][0-9]{{3}}){{1,9}}"
+    return re.compile(rf"[+-]?(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?")
+
+
+_SEPARATORS = {".": "," + _SPACES, ",": "." + _SPACES}
+_NUMBERS = {mark: _pattern(mark, separators) for mark, separators in _SEPARATORS.items()}
+_TO_PYTHON = {
+    mark: str.maketrans({mark: ".", **dict.fromkeys(separators)}) for mark, separators in _SEPARATORS.items()
+}
+
+
+def quoted(text: str) -> str:
+    """Text in JSON's quotes, where no reader takes it for a number, a word such as None, or a formula."""
+    return json.dumps(text)
+
+
+def spell(value: Value) -> str:
+    if not isinstance(value, str):
+        return str(value)
+    return value if _BARE_TEXT.fullmatch(value) and value.lower() not in _WORDS else quoted(value)
+
+
+def unquoted(cell: str) -> str:
+    if cell.startswith('"'):
+        try:
+            return str(json.loads(cell))
+        except ValueError:
+            pass
+    return cell
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark that these numbers show, or None if each of them reads both ways, as 1,234 does."""
+    votes = {".": 0, ",": 0}
+    has_commas = False
+    for cell in cells:
+        marks = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
+        if len(marks) == 1:
+            votes[marks[0]] += 1
+        has_commas |= bool(marks) and "," in cell
+    if not any(votes.values()):
+        return None if has_commas else "."
+    return max(votes, key=votes.__getitem__)
+
+
+def parse(cell: str, mark: str) -> Value:
+    if cell.lower() in _WORDS:
+        return _WORDS[cell.lower()]
+    # A spreadsheet leaves alone the numbers that it took for text, so points turn up among its commas.
+    for tried in dict.fromkeys((mark, ".")):
+        if _NUMBERS[tried].fullmatch(cell):
+            plain = cell.translate(_TO_PYTHON[tried])
+            return int(plain) if plain.lstrip("+-").isdigit() else float(plain)
+    return unquoted(cell)

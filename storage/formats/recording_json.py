@@ -1,0 +1,130 @@
+"""Other tuners' recordings: Kernel Tuner's cache files, and results in the T4 format."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from veritune.storage.errors import InputError
+from veritune.storage.formats.measurement import Measurement, checked_config, checked_time, is_number, shown
+from veritune.storage.values import Status, key_of
+
+_T4_STATUS: dict[str, Status] = {
+    "correct": "ok",
+    "correctness": "wrong",
+    "compile": "failed",
+    "runtime": "failed",
+    "timeout": "timeout",
+    "constraints": "skipped",
+}
+_MICROSECONDS = {
+    **dict.fromkeys(("s", "seconds"), 1e6),
+    **dict.fromkeys(("ms", "milliseconds", "miliseconds"), 1e3),  # Published files have the misspelling.
+    **dict.fromkeys(("us", "microseconds"), 1.0),
+    **dict.fromkeys(("ns", "nanoseconds"), 1e-3),
+}
+
+
+def _document(text: str, source: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        # Kernel Tuner appends an entry and a comma at a time, and closes two braces only when it ends.
+        if '"tune_params_keys"' in text:
+            try:
+                return json.loads(text.rstrip().removesuffix(",") + "}}")
+            except json.JSONDecodeError:
+                pass
+        raise InputError(
+            f"{source}, line {error.lineno}, column {error.colno} is not valid JSON: {error.msg}. "
+            "Is the file cut short?"
+        ) from error
+
+
+def _object(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{where} must be an object, not {shown(value)}.")
+    return value
+
+
+def _seconds(value: Any, to_us: float) -> float | None:
+    return value * (to_us / 1e6) if is_number(value) and value >= 0 else None
+
+
+def _cache(document: dict[str, Any], source: str) -> Iterator[Measurement]:
+    names = document.get("tune_params_keys")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{source}: tune_params_keys must be the list of the parameters' names.")
+    for key, entry in _object(document["cache"], f"{source}: cache").items():
+        where = f"{source}, entry {shown(key)}"
+        if missing := [name for name in names if name not in _object(entry, where)]:
+            raise InputError(f"{where} has no value for the parameter {shown(missing[0])}.")
+        config = checked_config({name: entry[name] for name in names}, where)
+        compile_s = _seconds(entry.get("compile_time"), 1e3)
+        # A failure's name stands in the objective's place, and the objective need not be the time.
+        failure = entry.get(str(document.get("objective")), entry.get("time"))
+        if isinstance(failure, str) and failure.endswith("Config"):
+            yield Measurement(config, "skipped" if failure == "InvalidConfig" else "failed", None, compile_s)
+        else:
+            yield Measurement(config, "ok", checked_time(entry.get("time"), where, "time", 1e3), compile_s)
+
+
+def _unit(name: Any, where: str) -> float:
+    if not isinstance(name, str) or name.lower() not in _MICROSECONDS:
+        raise InputError(f"{where}: the unit of time is {shown(name)}. Use s, ms, us or ns.")
+    return _MICROSECONDS[name.lower()]
+
+
+def _t4_time(result: dict[str, Any], runs: Any, to_us: float, where: str) -> float:
+    measurements = result.get("measurements")
+    for measured in measurements if isinstance(measurements, list) else ():
+        if _object(measured, f"{where}: a measurement").get("name") == "time":
+            scale = _unit(measured["unit"], where) if measured.get("unit") else to_us
+            return checked_time(measured.get("value"), where, "time", scale)
+    if not isinstance(runs, list) or not runs:
+        raise InputError(f'{where} has neither a measurement named "time" nor runtimes.')
+    return sum(checked_time(run, where, "a runtime", to_us) / len(runs) for run in runs)
+
+
+def _t4(document: dict[str, Any], source: str) -> Iterator[Measurement]:
+    metadata = _object(document.get("metadata", {}), f"{source}: metadata")
+    to_us = _unit(metadata.get("timeunit", "ms"), source)
+    for number, result in enumerate(document["results"], 1):
+        where = f"{source}, result {number}"
+        config = checked_config(_object(result, where).get("configuration"), where)
+        invalidity = result.get("invalidity")
+        if not isinstance(invalidity, str) or invalidity not in _T4_STATUS:
+            raise InputError(
+                f"{where}: invalidity is {shown(invalidity)}. Use one of {', '.join(_T4_STATUS)}."
+            )
+        status = _T4_STATUS[invalidity]
+        if status == "ok" and result.get("correctness") == 0:
+            status = "wrong"
+        times = _object(result.get("times", {}), f"{where}: times")
+        # The schema says compilation_time, and Kernel Tuner writes compilation.
+        compile_s = _seconds(times.get("compilation", times.get("compilation_time")), to_us)
+        time_us = _t4_time(result, times.get("runtimes"), to_us, where) if status == "ok" else None
+        yield Measurement(config, status, time_us, compile_s)
+
+
+def parse_json(text: str, source: str) -> list[Measurement]:
+    try:
+        document = _document(text, source)
+    except InputError:
+        raise
+    except RecursionError as error:
+        raise InputError(f"{source} is nested too deeply to be a recording.") from error
+    except ValueError as error:
+        raise InputError(f"{source} holds a number that is too long to read.") from error
+    if isinstance(document, dict) and "cache" in document:
+        rows = _cache(document, source)
+    elif isinstance(document, dict) and isinstance(document.get("results"), list):
+        rows = _t4(document, source)
+    else:
+        raise InputError(
+            f'{source} is not a recording: it has neither Kernel Tuner\'s "cache" nor T4\'s "results".'
+        )
+    # A T4 file logs a search, which may have come back to a config.
+    firsts: dict[str, Measurement] = {}
+    for row in rows:
+        firsts.setdefault(key_of(row.config), row)
+    return list(firsts.values())
