@@ -33,7 +33,9 @@ def pow2_range(size: int) -> list[int]:
 def _covers(outer: Any, inner: Any) -> bool:
     if not (is_range(outer) and is_range(inner)):
         return type(outer) is type(inner) and bool(outer == inner)
-    return bool(outer[0] <= inner[0] and (outer[1] is None or (inner[1] is not None and inner[1] <= outer[1])))
+    return bool(
+        outer[0] <= inner[0] and (outer[1] is None or (inner[1] is not None and inner[1] <= outer[1]))
+    )
 
 
 def encloses(outer: Bucket, inner: Bucket) -> bool:

@@ -143,6 +143,7 @@ class StoredTrial(Record):
     status: Status
     time_us: Time | None = None
     reason: str | None = None
+    traceback: str | None = None
     failed_at: Values | None = None
     compile_s: Time | None = None
     judge: str

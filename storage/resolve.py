@@ -16,7 +16,9 @@ def binding(revocation: Revocation, *judges: str | None) -> bool:
     return revocation.judge is None or revocation.judge in judges
 
 
-def live(entries: Sequence[Entry], revocations: Iterable[Revocation], judge: str | None = None) -> list[Entry]:
+def live(
+    entries: Sequence[Entry], revocations: Iterable[Revocation], judge: str | None = None
+) -> list[Entry]:
     """The entries that are neither replaced nor revoked, best first. `judge` is the asking kernel's check."""
     against = defaultdict(list)
     for revocation in revocations:

@@ -23,7 +23,9 @@ def expect_like(name: str, got: object, expected: torch.Tensor) -> None:
     if not isinstance(got, torch.Tensor):
         raise Mismatch(f"{name} is no tensor", f"got {type(got).__name__}")
     if got.shape != expected.shape:
-        raise Mismatch(f"{name} has the wrong shape", f"got {tuple(got.shape)}, expected {tuple(expected.shape)}")
+        raise Mismatch(
+            f"{name} has the wrong shape", f"got {tuple(got.shape)}, expected {tuple(expected.shape)}"
+        )
     if got.dtype != expected.dtype:
         raise Mismatch(f"{name} has the wrong dtype", f"got {dtype_of(got)}, expected {dtype_of(expected)}")
     if got.device != expected.device:
@@ -39,7 +41,9 @@ class Tally:
     _seen: int = 0
     _worst: tuple[float, int, str] = field(default=(-1.0, 0, ""))
 
-    def add(self, bad: torch.Tensor, error: torch.Tensor, got: torch.Tensor, expected: torch.Tensor | str) -> None:
+    def add(
+        self, bad: torch.Tensor, error: torch.Tensor, got: torch.Tensor, expected: torch.Tensor | str
+    ) -> None:
         if count := int(bad.sum()):
             self.count += count
             errors = torch.where(bad, error.nan_to_num(math.inf, math.inf), -1.0).reshape(-1)
@@ -58,12 +62,16 @@ class Tally:
         for size in reversed(self.shape):
             flat, place = divmod(flat, size)
             index.insert(0, place)
-        raise Mismatch(f"{what} in {self.count} of {self.shape.numel()} elements", f"worst at {index}: {values}")
+        raise Mismatch(
+            f"{what} in {self.count} of {self.shape.numel()} elements", f"worst at {index}: {values}"
+        )
 
 
 def _got_and_expected(got: object, expected: object) -> str:
     for digits in (6, 9, 17):
-        have, want = (f"{value:.{digits}g}" if isinstance(value, float) else str(value) for value in (got, expected))
+        have, want = (
+            f"{value:.{digits}g}" if isinstance(value, float) else str(value) for value in (got, expected)
+        )
         if have != want:
             break
     return f"got {have}, expected {want}"

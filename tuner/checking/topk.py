@@ -33,18 +33,33 @@ class _TopK:
             values, expected_values, scores = values.float(), expected_values.float(), scores.float()
 
         in_order = values.sort(dim, descending=largest).values
-        _expect_close("output 0 (the values, sorted)", in_order, expected_values.sort(dim, descending=largest).values, slack)
+        _expect_close(
+            "output 0 (the values, sorted)",
+            in_order,
+            expected_values.sort(dim, descending=largest).values,
+            slack,
+        )
         if self.ordered:
             _expect_close("output 0 (the values, which must be in order)", values, in_order, 0.0)
 
         size = scores.shape[dim]
         indices = indices.long()
-        _expect_none("output 1 (the indices) is out of range", (indices < 0) | (indices >= size), indices, f"0 to {size - 1}")
+        _expect_none(
+            "output 1 (the indices) is out of range",
+            (indices < 0) | (indices >= size),
+            indices,
+            f"0 to {size - 1}",
+        )
         ascending, places = indices.sort(dim)
         again = ascending.diff(dim=dim, prepend=ascending.narrow(dim, 0, 1) - 1) == 0
         repeats = torch.zeros_like(again).scatter(dim, places, again)
         _expect_none("output 1 (the indices) repeats an index", repeats, indices, "each index once")
-        _expect_close("output 1 (the indices) does not point at its values: the score there", scores.gather(dim, indices), values, slack)
+        _expect_close(
+            "output 1 (the indices) does not point at its values: the score there",
+            scores.gather(dim, indices),
+            values,
+            slack,
+        )
 
 
 def compare_topk(

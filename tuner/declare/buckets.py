@@ -58,7 +58,9 @@ class Buckets:
     @classmethod
     def parse(cls, declared: object, kernel: str) -> "Buckets":
         if isinstance(declared, Mapping):
-            return cls({n: parse_rule(r, f'{kernel}\'s rule for "{n}"') for n, r in declared.items()}, "exact")
+            return cls(
+                {n: parse_rule(r, f'{kernel}\'s rule for "{n}"') for n, r in declared.items()}, "exact"
+            )
         return cls({}, "exact" if declared is None else parse_rule(declared, f"{kernel}'s buckets"))
 
     def is_exact(self, size: str) -> bool:

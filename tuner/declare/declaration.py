@@ -57,7 +57,9 @@ class Declaration:
                 else call_by_name(self.shape, parameters, arguments)
             )
             if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
-                raise DeclarationError(f"{self.name}'s shape must return a dict of sizes by name: got {named!r}.")
+                raise DeclarationError(
+                    f"{self.name}'s shape must return a dict of sizes by name: got {named!r}."
+                )
             shape = {name: plain_value(v, f'"{name}" in {self.name}\'s shape') for name, v in named.items()}
         self.buckets.check_names(shape, self.name)
         return shape

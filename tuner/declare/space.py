@@ -48,7 +48,9 @@ def _typed(value: Any) -> tuple[type, Any]:
 
 def _grid(grid: object, what: str) -> Grid:
     if not isinstance(grid, Mapping):
-        raise DeclarationError(f"{what} must be a dict of value lists, or a list of such dicts: got {grid!r}.")
+        raise DeclarationError(
+            f"{what} must be a dict of value lists, or a list of such dicts: got {grid!r}."
+        )
     if not grid:
         raise DeclarationError(f"{what} is empty. Give it at least one parameter with one value.")
     axes = {}

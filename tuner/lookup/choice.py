@@ -60,7 +60,11 @@ def choices(question: Question, database: Database) -> Iterator[Lookup]:
             miss = f"the stored config {words(config)} does not apply to {question}"
     for config in declaration.untuned(shape, question.device):
         if _known_wrong(question, database, config):
-            miss = f"{miss}, and {words(config)} is known to be wrong there" if "known to be" not in miss else miss
+            miss = (
+                f"{miss}, and {words(config)} is known to be wrong there"
+                if "known to be" not in miss
+                else miss
+            )
         else:
             yield Lookup(config, "default", miss)
 
@@ -107,8 +111,17 @@ def _distance(question: Question, entry: Entry) -> float:
 
 def _lends(other: Scope, scope: Scope) -> bool:
     same_call = (other.code, other.arguments) == (scope.code, scope.arguments)
-    return same_call and (other.device, other.arch, other.sm_count) != (scope.device, scope.arch, scope.sm_count)
+    return same_call and (other.device, other.arch, other.sm_count) != (
+        scope.device,
+        scope.arch,
+        scope.sm_count,
+    )
 
 
 def _unlikeness(other: Scope, scope: Scope) -> tuple[bool, bool, int, str]:
-    return other.arch != scope.arch, other.compiler != scope.compiler, abs(other.sm_count - scope.sm_count), other.id
+    return (
+        other.arch != scope.arch,
+        other.compiler != scope.compiler,
+        abs(other.sm_count - scope.sm_count),
+        other.id,
+    )

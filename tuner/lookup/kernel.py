@@ -70,7 +70,9 @@ class Kernel:
             question = self._question(Call(*args, **kwargs))
             lookup = next(self._memory.choices(question), None)
             if lookup is None:
-                raise NotApplicable(f"No config can run {question}: none applies, or all are known to be wrong.")
+                raise NotApplicable(
+                    f"No config can run {question}: none applies, or all are known to be wrong."
+                )
             if key is not None:
                 self._memory.remember(key, lookup)
         return lookup
@@ -182,6 +184,8 @@ def tunable(
         shape_code = getattr(shape, "__code__", None)
         check_size_names(declaration, sources.returned_keys(shape_code) if shape_code else None)
         codes = [getattr(part, "__code__", None) for part in (function, reference, inputs, compare)]
-        return Kernel(declaration, {code.co_filename: sources.read(code.co_filename) for code in codes if code})
+        return Kernel(
+            declaration, {code.co_filename: sources.read(code.co_filename) for code in codes if code}
+        )
 
     return decorate

@@ -73,7 +73,9 @@ class Memory:
 
     def choices(self, question: Question) -> Iterator[Lookup]:
         url = settings.database()
-        store = _stores.get(url) or _stores.setdefault(url, _chosen[0] if _chosen else open_store(url, timeout=_PATIENCE_S))
+        store = _stores.get(url) or _stores.setdefault(
+            url, _chosen[0] if _chosen else open_store(url, timeout=_PATIENCE_S)
+        )
         database = self._databases.get(url) or self._databases.setdefault(url, Database(CachedStore(store)))
         try:
             yield from choices(question, database)

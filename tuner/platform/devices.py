@@ -68,7 +68,9 @@ def _cpu_model() -> str:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
-    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in reversed(lines))}
+    fields = {
+        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in reversed(lines))
+    }
     if "model name" not in fields and "CPU part" in fields:
         return f"Arm {fields.get('CPU implementer')} {fields['CPU part']}"
     return fields.get("model name") or platform.processor() or platform.machine()
@@ -108,7 +110,9 @@ def free_memory(device: torch.device) -> int:
 
 def _numbers(cgroup_file: str) -> list[int]:
     try:
-        return [int(word) for word in Path("/sys/fs/cgroup", cgroup_file).read_text().split() if word.isdigit()]
+        return [
+            int(word) for word in Path("/sys/fs/cgroup", cgroup_file).read_text().split() if word.isdigit()
+        ]
     except OSError:
         return []
 

@@ -34,7 +34,9 @@ def is_platform(module: str | None) -> bool:
     if f"{name}.".startswith(_PLATFORM) or name == "veritune":
         return True
     file = getattr(sys.modules.get(name), "__file__", None) or _STDLIB
-    return name != "__main__" and name.partition(".")[0] in sys.stdlib_module_names and file.startswith(_STDLIB)
+    return (
+        name != "__main__" and name.partition(".")[0] in sys.stdlib_module_names and file.startswith(_STDLIB)
+    )
 
 
 class Fingerprint:
@@ -65,7 +67,9 @@ class Fingerprint:
             return f"#{self._seen[id(value)][0]}"
         if isinstance(value, list | dict | set):
             # Their contents are state, such as counters and caches, unless they are code to dispatch to.
-            parts = list(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
+            parts = list(
+                value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+            )
             return f"[{','.join(self._value(part) for part in parts if _is_code(part))}]"
         self._seen[id(value)] = len(self._seen), value
         return self._object(value)
@@ -93,7 +97,9 @@ class Fingerprint:
             return self._value((type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))))
         if not is_platform(type(value).__module__):
             return self._value(type(value))
-        return str(_attribute(value, "__name__") or _attribute(value, "name") or "") if _is_named(value) else ""
+        return (
+            str(_attribute(value, "__name__") or _attribute(value, "name") or "") if _is_named(value) else ""
+        )
 
     def _function(self, function: FunctionType, *, jit: bool) -> str:
         if is_platform(function.__globals__.get("__name__")):
@@ -105,9 +111,15 @@ class Fingerprint:
             text, chains = _bytecode(code), [[name] for name in sorted(_variables(code))]
         else:
             # Triton reads annotations: tl.constexpr decides what is compiled in.
-            names = [[arg.arg, arg.annotation if jit else None] for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
+            names = [
+                [arg.arg, arg.annotation if jit else None]
+                for arg in ast.walk(node.args)
+                if isinstance(arg, ast.arg)
+            ]
             text, chains = sources.normal_form([names, node.body], annotations=jit), list(_chains(node))
-        scope = {name: function.__globals__[name] for name in _variables(code) if name in function.__globals__}
+        scope = {
+            name: function.__globals__[name] for name in _variables(code) if name in function.__globals__
+        }
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
                 scope[name] = cell.cell_contents
@@ -170,7 +182,8 @@ def _variables(code: CodeType, use: str = "LOAD") -> set[str]:
         step.argval
         for part in _codes(code)
         for step in dis.get_instructions(part)
-        if step.opname == f"{use}_GLOBAL" or (step.opname == f"{use}_DEREF" and step.argval in code.co_freevars)
+        if step.opname == f"{use}_GLOBAL"
+        or (step.opname == f"{use}_DEREF" and step.argval in code.co_freevars)
         if not step.argval.startswith("__")
     }
 
@@ -215,7 +228,9 @@ def _imports(node: ast.AST, function: FunctionType) -> dict[str, Any]:
                 if is_platform(module):
                     continue
                 if isinstance(statement, ast.ImportFrom):
-                    found[alias.asname or alias.name] = getattr(__import__(module, fromlist=[alias.name]), alias.name)
+                    found[alias.asname or alias.name] = getattr(
+                        __import__(module, fromlist=[alias.name]), alias.name
+                    )
                 elif alias.asname:
                     found[alias.asname] = importlib.import_module(module)
                 else:

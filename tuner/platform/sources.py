@@ -47,7 +47,9 @@ def definition(code: CodeType, snapshot: Snapshot | None = None) -> Definition |
 
     def instructions_inside(node: Any) -> int:
         body = node.body
-        return sum((body.lineno, body.col_offset) <= at < (body.end_lineno, body.end_col_offset) for at in starts)
+        return sum(
+            (body.lineno, body.col_offset) <= at < (body.end_lineno, body.end_col_offset) for at in starts
+        )
 
     return max(reversed(nodes), key=instructions_inside)
 

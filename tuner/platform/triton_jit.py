@@ -1,7 +1,6 @@
-"""Seeing into Triton's function objects, and building them again. This never imports Triton first."""
+"""Seeing into Triton's function objects. This never imports Triton: if nothing else has, there are none."""
 
 import sys
-from types import FunctionType
 from typing import Any
 
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "launch_metadata")
@@ -18,7 +17,9 @@ def constexpr_value(value: Any) -> Any:
 
 def is_jit(value: object) -> bool:
     """Whether this came from `triton.jit` or `triton.constexpr_function`, compiled or interpreted."""
-    return _is(value, "runtime.jit", "JITCallable") or _is(value, "runtime.interpreter", "InterpretedFunction")
+    return _is(value, "runtime.jit", "JITCallable") or _is(
+        value, "runtime.interpreter", "InterpretedFunction"
+    )
 
 
 def unwrap(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
@@ -39,12 +40,3 @@ def jit_options(value: Any) -> dict[str, Any]:
     if _is(value, "runtime.jit", "JITFunction"):
         return {name: getattr(value, name) for name in _JIT_OPTIONS} | {"repr": value._repr}
     return {}
-
-
-def jit_source(value: Any) -> tuple[int, list[str]] | None:
-    """The first line's number and the lines that a compiled function was made from, decorators included."""
-    return (value.starting_line_number, value.raw_src) if hasattr(value, "raw_src") else None
-
-
-def rebuild_jit(kind: type, function: FunctionType, options: dict[str, Any]) -> Any:
-    return kind(function, **options)

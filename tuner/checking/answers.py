@@ -1,0 +1,67 @@
+"""What a run gave, from its result and its written arguments, as named values that can be compared."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from veritune.tuner.checking.copies import same_bits
+from veritune.tuner.declare.call import label, leaves
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.lookup.scope import tensors_in
+
+
+@dataclass(frozen=True)
+class Answer:
+    result: Any
+    written: Arguments
+
+    @classmethod
+    def of(cls, declaration: Declaration, result: Any, arguments: Arguments) -> "Answer":
+        return cls(result, {name: arguments[name] for name in (*declaration.outputs, *declaration.mutates)})
+
+    def parts(self, *, result: bool = True) -> dict[str, Any]:
+        parts = {}
+        if result and self.result is not None:
+            for path, value in leaves(self.result):
+                parts[f"output {label((repr(path[0]), *path[1:])) if path else 0}"] = _comparable(value)
+        for path, value in leaves(self.written):
+            parts[f'argument "{label(path)}"'] = _comparable(value)
+        return parts
+
+    def returns_its_arguments(self) -> bool:
+        """Whether the result is nothing, or only the written arguments again."""
+        written = {id(tensor) for tensor in tensors_in(self.written)}
+        return bool(self.written) and all(
+            leaf is None or id(leaf) in written for _, leaf in leaves(self.result)
+        )
+
+    def whole(self) -> Any:
+        """What a custom `compare` is given: the result, or the written arguments where there is none."""
+        if self.result is not None or not self.written:
+            return self.result
+        values = tuple(self.written.values())
+        return values[0] if len(values) == 1 else values
+
+
+def only_returns(answer: Answer, before: Arguments) -> bool:
+    """Whether a reference returned the values for the written arguments, in place of writing them."""
+    returned, written = tensors_in(answer.result), tensors_in(answer.written)
+    originals = tensors_in([before[name] for name in answer.written])
+    return (
+        bool(written)
+        and [tensor.shape for tensor in returned] == [tensor.shape for tensor in written]
+        and all(map(same_bits, written, originals))
+    )
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, float | np.ndarray | np.floating):
+        value = torch.as_tensor(np.array(value))
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value.detach().resolve_conj().resolve_neg()
+    value = value if value.layout is torch.strided else value.to_dense()
+    return torch.view_as_real(value) if value.is_complex() else value

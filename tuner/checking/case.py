@@ -1,0 +1,88 @@
+"""One set of arguments, and checked runs of a config on it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from veritune.storage.values import Config
+from veritune.tuner.checking.answers import Answer
+from veritune.tuner.checking.arena import Arena
+from veritune.tuner.checking.guards import POISONS, GuardedAllocations
+from veritune.tuner.checking.oracle import Oracle, elect
+from veritune.tuner.declare.call import map_leaves
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.lookup.scope import device_of
+
+# Entered around each run of a config, so that whoever watches knows whose fault a hang or an error is.
+Watch = Callable[[], AbstractContextManager[object]]
+
+
+class Case:
+    """`jury` stands in for the reference where there is none. `recycle` gives its addresses to this case."""
+
+    def __init__(
+        self,
+        declaration: Declaration,
+        arguments: Arguments,
+        watch: Watch = nullcontext,
+        jury: Sequence[Config] = (),
+        recycle: "Case | None" = None,
+    ) -> None:
+        self.declaration, self.arguments, self.jury, self._watch = declaration, arguments, jury, watch
+        self.device = device_of(arguments)
+        self.arena: Arena = Arena(declaration, arguments, recycle.arena if recycle else None)
+
+    @functools.cached_property
+    def oracle(self) -> Oracle:
+        if self.declaration.reference is None:
+            shape = self.declaration.shape_of(self.arguments)
+            return self.vote([juror for juror in self.jury if self.declaration.applies(juror, shape)])[0]
+        return Oracle.from_reference(self.declaration, self.arguments)
+
+    def check(self, config: Config, poison: int | None) -> None:
+        """Runs a config once, and raises a `Mismatch` if it was wrong. With no poison, it runs as it is timed."""
+        oracle = self.oracle
+        self._run(config, poison, oracle.judge, self._watch)
+
+    def check_against_itself(self, config: Config) -> None:
+        """What can be said with no reference: it keeps to its memory, and its answer is not the poison's."""
+        first = Oracle(self.declaration, self.arguments, self._answer(config, POISONS[0], self._watch))
+        self._run(config, POISONS[1], first.judge, self._watch)
+
+    def vote(self, configs: Sequence[Config]) -> tuple[Oracle, list[int]]:
+        voters = [functools.partial(self._answer, config, POISONS[0], nullcontext) for config in configs]
+        return elect(self.declaration, self.arguments, voters)
+
+    def _answer(self, config: Config, poison: int, watch: Watch) -> Answer:
+        kept: list[Answer] = []
+
+        def keep(answer: Answer) -> None:
+            clones: dict[int, torch.Tensor] = {}
+            kept.append(
+                map_leaves(
+                    lambda _, v: clones.setdefault(id(v), v.detach().clone()) if torch.is_tensor(v) else v,
+                    answer,
+                )
+            )
+
+        self._run(config, poison, keep, watch)
+        return kept[0]
+
+    def _run(self, config: Config, poison: int | None, judge: Callable[[Answer], None], watch: Watch) -> None:
+        arguments = self.arena.load(poison)
+        allocations = None if poison is None else GuardedAllocations(poison)
+        with watch():
+            with allocations or nullcontext():
+                result = self.declaration.run(arguments, config)
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()  # An illegal access must surface here, not in the next config's run.
+        try:
+            judge(Answer.of(self.declaration, result, arguments))
+        finally:
+            # A stray write takes the place of a wrong value, as it is more often the cause.
+            self.arena.check()
+            if allocations:
+                allocations.check()

@@ -1,0 +1,97 @@
+"""Arguments for other sizes, and other values, that stay in the scope of the call being tuned."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from veritune.storage.ranges import is_size
+from veritune.tuner.checking.copies import copy_arguments, same_bits, without_repeats
+from veritune.tuner.declare.call import Path, leaves, map_leaves
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.lookup.layout import Layout
+from veritune.tuner.lookup.scope import tensors_in
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**63)
+
+
+def conform(made: Arguments, model: Arguments) -> Arguments:
+    """`made`, with the dtypes, layouts, flags and floats of `model`: `inputs` knows nothing of a real call's."""
+    wanted = dict(leaves(model))
+
+    def leaf(path: Path, value: Any) -> Any:
+        like = wanted.get(path, value)
+        if isinstance(like, torch.Tensor):
+            return _laid_out(value, like) if isinstance(value, torch.Tensor) else value
+        return value if is_size(like) else like
+
+    return map_leaves(leaf, made)  # type: ignore[no-any-return]
+
+
+def _laid_out(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    layout, rank = Layout.of(like), values.dim()
+    if values.dtype == like.dtype and Layout.of(values).words() == layout.words():
+        return values
+    if (layout.order or layout.broadcast) and rank != like.dim():
+        return values
+    strides, step = [0] * rank, 2 if layout.density == "strided" else 1
+    gap = 16 if layout.density == "padded" else 0
+    for axis in reversed(layout.order or range(rank)):
+        if axis not in layout.broadcast:
+            strides[axis] = step
+            step *= max(values.shape[axis], 1)
+            if values.shape[axis] > 1:
+                step, gap = step + gap, 0
+    # An offset too where the model has one, with NaN around: a kernel that ignores it must not be right.
+    offset = (16 if like.storage_offset() else 0) + (not layout.aligned)
+    flat = torch.full(((offset + step) * like.itemsize,), 0xFF, dtype=torch.uint8, device=values.device)
+    view = flat.view(like.dtype).as_strided(values.shape, strides, offset)
+    target = without_repeats(view)
+    target.copy_(values.detach()[tuple(slice(size) for size in target.shape)])
+    return view
+
+
+def same_values(one: Arguments, other: Arguments, declaration: Declaration) -> bool:
+    ones, others = (_read(arguments, declaration) for arguments in (one, other))
+    return len(ones) == len(others) and all(map(same_bits, ones, others))
+
+
+def _read(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:
+    unread = (*declaration.outputs, *declaration.scratch)
+    tensors = tensors_in([value for name, value in arguments.items() if name not in unread])
+    return [tensor for tensor in tensors if tensor.layout is torch.strided]
+
+
+def varied(arguments: Arguments, declaration: Declaration, turn: int) -> Arguments:
+    """Other values, where nothing can make them. They keep what a kernel may rely on: sign, order and zeros."""
+    copies = copy_arguments(arguments)
+    tensors = [without_repeats(tensor.detach()) for tensor in _read(copies, declaration) if tensor.numel()]
+    floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    for tensor in floats or tensors:  # Integers beside floats are indices or lengths, and stay.
+        if Layout.of(tensor).density == "overlapping":
+            continue
+        values = tensor.float() if floats and tensor.itemsize == 1 else tensor
+        if tensor.dim() and _has_no_pattern(values, is_float=bool(floats)):
+            values = values.roll([turn] * tensor.dim(), list(range(tensor.dim())))
+        tensor.copy_(values * (1 - turn % 8 / 16) if floats and not _is_whole(values) else values)
+    return copies
+
+
+def _has_no_pattern(values: torch.Tensor, *, is_float: bool) -> bool:
+    if values.is_complex() or (
+        is_float and not (values.isfinite().all() and values.count_nonzero() > 0.9 * values.numel())
+    ):
+        return False
+    ahead, behind = values[..., 1:], values[..., :-1]
+    return values.shape[-1] == 1 or not ((ahead >= behind).all() or (ahead <= behind).all())
+
+
+def _is_whole(values: torch.Tensor) -> bool:
+    """Floats that hold counts or a mask, of more than one value, which scaling would spoil."""
+    return not values.is_complex() and bool((values == values.round()).all() and values.min() != values.max())

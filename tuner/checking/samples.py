@@ -1,0 +1,75 @@
+"""The shapes on which a winner is checked across its bucket."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from veritune.storage import ranges
+from veritune.storage.values import Shape, key_of
+
+_CORNERS = 16
+_NEIGHBOURS = 128
+
+
+def _top(part: Any, tuned: int) -> int:
+    return int(part[1]) if part[1] is not None else max(4 * tuned, part[0] + 16)
+
+
+def _sizes(low: int, high: int, rng: random.Random) -> list[int]:
+    """Both edges, 1 and 2, and sizes that are odd, even and multiples of 16, which compile differently."""
+    if high - low < 4:
+        return list(range(low, high + 1))
+    middle = rng.randint(low, high)
+    sizes = [low, high, 1, 2, high - 1, middle // 4 * 4 + 2, -(-low // 16) * 16, high // 16 * 16]
+    if high > 4 * low:  # A wide bucket crosses block sizes that its edges say nothing of.
+        sizes += [(high >> shift) | 1 for shift in range(1, high.bit_length(), 2)]
+    return [size for size in dict.fromkeys(sizes) if low <= size <= high]
+
+
+def sample_shapes(
+    shape: Shape, bucket: ranges.Bucket, seed: int, makes_sense: Callable[[Shape], bool]
+) -> list[dict[str, Any]]:
+    """Each size moved alone, then the corners. A shape that makes no sense gives way to one near it."""
+    rng = random.Random(seed)
+    edges = {
+        name: (part[0], _top(part, shape[name]))
+        for name, part in bucket.items()
+        if ranges.is_range(part) and part[0] != part[1]
+    }
+    alone = [{name: size} for name, (low, high) in edges.items() for size in _sizes(low, high, rng)]
+    if 2 ** len(edges) <= _CORNERS:
+        corners: Iterable[Iterable[int]] = itertools.product(*edges.values())
+    else:
+        mixed = ([rng.choice(pair) for pair in edges.values()] for _ in range(_CORNERS - 2))
+        corners = [*zip(*edges.values(), strict=True), *mixed]
+    found = {key_of(shape): dict(shape)}
+    for moved in [*alone, *(dict(zip(edges, corner, strict=True)) for corner in corners)]:
+        for candidate in _towards({**shape, **moved}, shape):
+            if key_of(candidate) in found or makes_sense(candidate):
+                found.setdefault(key_of(candidate), candidate)
+                break
+    return list(found.values())[1:]
+
+
+def _towards(start: dict[str, Any], tuned: Shape) -> Iterator[dict[str, Any]]:
+    """`start`, then shapes nearer to the tuned one, which makes sense: step by step, then by halves."""
+    yield start
+    moved = [name for name in start if start[name] != tuned[name]]
+    for turn in range(_NEIGHBOURS + 8 if moved else 0):
+        start = dict(start)
+        for name in moved:
+            gap = tuned[name] - start[name]
+            start[name] += (gap > 0) - (gap < 0) if turn < _NEIGHBOURS else gap // 2
+        yield start
+
+
+def narrowed(bucket: ranges.Bucket, shape: Shape, unchecked: Iterable[Shape]) -> dict[str, Any]:
+    """The bucket, cut back to the tuned size on each side where a shape could not be checked."""
+    cut = dict(bucket)
+    for sample in sorted(unchecked, key=lambda sample: sum(sample[n] != shape[n] for n in shape)):
+        if ranges.holds(cut, sample):
+            for name in (name for name in shape if sample[name] != shape[name]):
+                low, high = cut[name]
+                cut[name] = [low, shape[name]] if sample[name] > shape[name] else [shape[name], high]
+    return cut

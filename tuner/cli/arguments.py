@@ -1,0 +1,66 @@
+"""The words of a command line: sizes, configs, and the options that several commands share."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from veritune.storage.errors import InputError
+from veritune.storage.values import Value
+
+Sizes = Annotated[
+    list[str] | None, typer.Argument(help="name=value words; commas sweep, as in k=8,16.", show_default=False)
+]
+Db = Annotated[
+    str | None,
+    typer.Option(
+        help="A SQLite file or a Redis URL. [default: VERITUNE_DB, else a file in your data folder]"
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+_WORDS: dict[str, Value] = {"true": True, "false": False, "none": None, "null": None}
+
+
+def parse_value(text: str) -> Value:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if power := re.fullmatch(r"(\d{1,4})(?:\^|\*\*)(\d{1,2})", text):
+        return int(int(power[1]) ** int(power[2]))
+    for number in (int, float):
+        try:
+            value = number(text)
+        except ValueError:
+            continue
+        return value if math.isfinite(value) else text
+    return text
+
+
+def parse_sizes(words: Sequence[str] | None) -> list[dict[str, Value]]:
+    """Every combination of the values given."""
+    sizes: dict[str, list[Value]] = {}
+    for word in words or ():
+        name, is_pair, text = (part.strip() for part in word.partition("="))
+        values = [value.strip() for value in text.split(",")]
+        if "://" in word:
+            raise InputError("A URL is not a size. Give a database with --db.")
+        if not (name and is_pair and all(values)):
+            raise InputError(f'"{word}" is not a size. Write name=value, or name=8,16 to sweep.')
+        if name in sizes:
+            raise InputError(f'The size "{name}" is given twice. Write {name}=8,16 to sweep.')
+        sizes[name] = [parse_value(value) for value in dict.fromkeys(values)]
+    return [dict(zip(sizes, values, strict=True)) for values in itertools.product(*sizes.values())]
+
+
+def parse_config(text: str) -> dict[str, Any]:
+    """JSON, or name=value words."""
+    if not text.lstrip().startswith("{"):
+        return parse_sizes(text.replace(",", " ").split())[0]
+    try:
+        return dict(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--config is not valid JSON: {error}.") from None

@@ -1,0 +1,72 @@
+"""Finding the kernel that a command line names."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from veritune.storage.errors import InputError, VerituneError
+from veritune.storage.wording import listing, suggestion
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.workers.messages import one_line
+
+
+def load_kernel(address: str) -> Kernel:
+    """By a built-in name, `package.module:name` or `file.py:name`."""
+    where, is_own, name = address.rpartition(":")
+    if not is_own and name.endswith(".py"):
+        where, name = name, ""
+    module = _import(where or "veritune.kernels")
+    kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
+    found = kernels.get(name) or next((kernel for kernel in kernels.values() if kernel.name == name), None)
+    if found is not None:
+        return found
+    if not where:
+        hint = suggestion(name, kernels) or " For your own, write package.module:name or file.py:name."
+        raise InputError(f'There is no built-in kernel "{name}". They are {listing(sorted(kernels))}.{hint}')
+    if not name:
+        raise InputError(f"Name a kernel of {where}, as in {where}:{next(iter(kernels), 'name')}.")
+    if hasattr(module, name):
+        raise InputError(f"{address} is not a kernel. Declare it with @vt.tunable.")
+    raise InputError(f'{where} has no kernel "{name}". Its kernels are {listing(sorted(kernels))}.')
+
+
+def _import(where: str) -> ModuleType:
+    try:
+        if where.endswith(".py"):
+            return _import_file(Path(where).expanduser().resolve())
+        if not where.startswith("veritune.") and os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())
+        return importlib.import_module(where)
+    except VerituneError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{where} cannot be imported: {one_line(error)}{_place(error)}.") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").exists():  # Under its package's name, so that relative imports work.
+        root, parts = root.parent, [root.name, *parts]
+    sys.path.insert(0, str(root))
+    name = ".".join(parts)
+    if "." not in path.stem and parts[0] not in sys.modules:
+        return importlib.import_module(name)
+    # The name is taken, as by a file called select.py, or is no module's name.
+    spec = importlib.util.spec_from_file_location(f"_file_{name.replace('.', '_')}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _place(error: BaseException) -> str:
+    frame = error.__traceback__
+    while frame and frame.tb_next:
+        frame = frame.tb_next
+    is_telling = frame and not isinstance(error, ImportError | SyntaxError)
+    return f" ({frame.tb_frame.f_code.co_filename}, line {frame.tb_lineno})" if frame and is_telling else ""

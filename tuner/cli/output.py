@@ -1,0 +1,68 @@
+"""Printing. Text from kernels and databases is printed as text: no markup, no control characters."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub("?", text.encode(errors="replace").decode())
+
+
+def say(text: str) -> None:
+    """To standard error, which is for people even when standard output is for a program."""
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def microseconds(time_us: float | None) -> str:
+    if time_us is None:
+        return "-"
+    return (
+        f"{time_us:.1f} us"
+        if time_us < 1e3
+        else f"{time_us / 1e3:.2f} ms"
+        if time_us < 1e6
+        else f"{time_us / 1e6:.2f} s"
+    )
+
+
+def gain(baseline_us: float | None, time_us: float | None) -> str:
+    return f"{baseline_us / time_us:.2f}x" if baseline_us and time_us else "-"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Wrapped to fit a terminal; elsewhere a line for each row, however long, so that grep finds it."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for name in header:
+        is_number = name == "time" or name.startswith("vs ")
+        table.add_column(name, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """While the user's code runs. What it prints, from Python or from C, must not end up in the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,98 @@
+"""`tune` and `check`. Each starts the workers' imports before its own, so that the two overlap."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from veritune.tuner.jobs.results import CheckFailed, Progress, Report, Result
+from veritune.tuner.workers.spawner import prestart
+
+if TYPE_CHECKING:
+    import optuna
+
+    from veritune.storage.database import Database
+    from veritune.storage.values import Config
+    from veritune.tuner.lookup.kernel import Kernel
+
+
+def tune(
+    kernel: "Kernel",
+    workloads: Iterable[Any],
+    *,
+    dtype: object = None,
+    device: object = None,
+    db: "Database | str | os.PathLike[str] | None" = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    timeout: float | None = None,
+    seed: int = 0,
+    cache: str = "cold",
+    retune: bool = False,
+    exhaustive: bool = False,
+    sampler: "optuna.samplers.BaseSampler | None" = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> list[Result]:
+    """Finds the fastest right config for each workload, stores it, and returns a result for each.
+
+    After Ctrl-C it stores the best checked config so far, and then raises KeyboardInterrupt.
+
+    Args:
+        kernel: A function declared with `tunable`.
+        workloads: Each a dict of sizes, or real arguments as a tuple or a `Call`. These are never changed.
+        dtype: For workloads given by sizes; float32 unless told.
+        device: "cpu", "cuda" or "cuda:N". Left out: that of the real arguments, else a GPU if there is one.
+        db: A database, its path or its URL. Left out: the one that lookups use.
+        trials: Configs per workload, those of earlier runs included. Left out, the search stops by itself.
+        seconds: A limit for the whole job, finalists included.
+        timeout: Seconds that one compile or one run of a config may take; 60 unless `seconds` is short.
+        seed: For the search and the inputs.
+        cache: "cold" flushes the GPU's L2 cache before each timed run; "warm" does not.
+        retune: Measure afresh, in place of going on from stored trials.
+        exhaustive: Try every config.
+        sampler: An Optuna sampler in place of veritune's own.
+        progress: Called with a `Progress` after each trial.
+    """
+    prestart()
+    from veritune.tuner.jobs.options import Options
+    from veritune.tuner.jobs.tuning import run_tuning
+
+    options = Options(
+        dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive, sampler, progress
+    )
+    return run_tuning(kernel, workloads, options, db)
+
+
+def check(
+    kernel: "Kernel",
+    workloads: Iterable[Any],
+    config: "Config | None" = None,
+    *,
+    dtype: object = None,
+    device: object = None,
+    trials: int | None = None,
+    timeout: float | None = None,
+    seed: int = 0,
+    quick: bool = False,
+    progress: Callable[[Progress], None] | None = None,
+) -> list[Report]:
+    """Checks one config, or the default and the whole space, as a finalist is checked. For a test suite.
+
+    It times nothing and stores nothing. Unless all passed it raises AssertionError, with the evidence.
+
+    Args:
+        config: The one config to check.
+        trials: Check a sample of this many configs.
+        quick: Two runs on each workload's own shape, in place of many runs and the whole bucket.
+
+    The other arguments are those of `tune`.
+    """
+    __tracebackhide__ = True
+    prestart()
+    from veritune.tuner.jobs.checking import run_checks
+    from veritune.tuner.jobs.options import Options
+
+    options = Options(dtype, device, trials, timeout=timeout, seed=seed, progress=progress)
+    reports = run_checks(kernel, workloads, options, config, quick=quick)
+    if not all(report.passed for report in reports):
+        raise CheckFailed(reports)
+    return reports

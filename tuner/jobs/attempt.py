@@ -1,0 +1,253 @@
+"""The tuning of one workload: go on from what is stored, search, decide among the finalists, store."""
+
+import contextlib
+import logging
+import math
+import socket
+import statistics
+import time
+
+import optuna
+
+import veritune
+from veritune.storage import ranges, resolve
+from veritune.storage.database import Database
+from veritune.storage.records import Entry, Origin
+from veritune.storage.values import Config, Shape, canonical, digest, key_of, words
+from veritune.tuner.jobs.finals import Finals, Winner, applicable, bucket_shapes
+from veritune.tuner.jobs.ledger import Ledger, as_trial, rejection
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.pace import Pace
+from veritune.tuner.jobs.priors import find_priors, once_compiled
+from veritune.tuner.jobs.progress import Reporter
+from veritune.tuner.jobs.reproduce import with_command
+from veritune.tuner.jobs.results import Result
+from veritune.tuner.jobs.standard import NoStandard, settle
+from veritune.tuner.jobs.workloads import Workload
+from veritune.tuner.platform.devices import INTERPRETER
+from veritune.tuner.platform.fingerprint import Fingerprint
+from veritune.tuner.search.evaluator import Trial
+from veritune.tuner.search.run import search
+from veritune.tuner.workers.evaluator import HardwareEvaluator, Outcome
+from veritune.tuner.workers.messages import Verdict
+from veritune.tuner.workers.process import Cancelled, Stop
+from veritune.tuner.workers.station import RUNS
+
+log = logging.getLogger("veritune")
+
+# A leader that has held for this many trials may well win, so its bucket's binaries are compiled ahead.
+_LIKELY_WINNER = 20
+
+
+class Attempt:
+    def __init__(
+        self, workload: Workload, database: Database, options: Options, pace: Pace, deadline: float
+    ) -> None:
+        self._workload, self._database, self._options, self._pace = workload, database, options, pace
+        self._began, self._station = time.monotonic(), workload.station
+        self._searching, self._finishing = Stop(pace.searching), Stop(pace.finishing, deadline)
+        self._ledger = Ledger(workload, database, options)
+        self._incumbents = database.holding(workload.scope, workload.shape, workload.kernel.judge.digest)
+        self._rivals = [entry.config for entry in self._incumbents if self._ledger.is_eligible(entry.config)]
+        self._settled = next(
+            (e for e in self._incumbents if e.search == self._terms() and not options.retune), None
+        )
+        self._failure: NoStandard | None = None
+        self._was_cut_short = False
+        self._study: optuna.Study | None = None
+        self._seconds: dict[str, float] = {}
+        self._lead, self._shapes = ("", 0), list[Shape]()
+
+    def search(self, reporter: Reporter, number: int) -> None:
+        workload, options, ledger = self._workload, self._options, self._ledger
+        reporter.begin(workload, number, len(ledger.stored))
+
+        def tell(stage: str) -> None:
+            if options.progress:
+                reporter.tell(stage, [as_trial(stored) for stored in ledger.stored], ledger.best)
+
+        def attempt(config: Config) -> Verdict:
+            best_us = None if options.exhaustive else lambda: ledger.best and ledger.best.time_us
+            return known.get(key_of(config)) or self._station.trial(config, best_us, self._searching)
+
+        def record(outcomes: list[Outcome]) -> list[Trial]:
+            trials = ledger.record(outcomes)
+            self._look_ahead(len(trials))
+            tell("search")
+            return trials
+
+        tell("search")
+        known: dict[str, Verdict] = {}
+        rig = self._station.rig
+        evaluator = HardwareEvaluator(
+            attempt, record, rig.compilers.size + 3 if rig.compiles else 1, self._searching
+        )
+        try:
+            if not self._settled:
+                self._station.order([workload.default], [None], self._searching)
+                known = settle(workload, self._searching)
+                self._look_ahead(0)
+            priors = [] if self._settled else find_priors(workload, self._database)
+            maybe_cheap = once_compiled(priors, workload) if rig.compiles else []
+            self._study = search(
+                workload.space,
+                evaluator,
+                shape=workload.shape,
+                first=[]
+                if self._settled
+                else list({key_of(c): c for c in [workload.default, *self._rivals]}.values()),
+                history=ledger.history,
+                priors=priors,
+                cheap=self._station.compiled(maybe_cheap, self._searching),
+                trials=0 if self._settled else options.trials,
+                exhaustive=options.exhaustive and not self._settled,
+                seed=int(options.seed),
+                sampler=options.sampler,
+            )
+        except NoStandard as failure:
+            self._failure = failure
+        except Cancelled:
+            evaluator.was_cut_short = True
+        finally:
+            evaluator.close()
+        self._was_cut_short = evaluator.was_cut_short
+        self._seconds = {
+            "search": time.monotonic() - self._began,
+            "trial_checks": sum(ledger.check_s.values()),
+        }
+        tell("finalists")
+
+    def conclude(self) -> Result:
+        workload, ledger = self._workload, self._ledger
+        entry = self._settled
+        try:
+            if entry is None and self._failure is None:
+                finals = Finals(workload, ledger, self._rivals, self._finishing, self._pace.abort)
+                timed = [stored.config for stored in ledger.stored if stored.time_us is not None]
+                winner = finals.decide(self._database.revocations(workload.scope, timed))
+                self._seconds |= finals.seconds
+                if winner:
+                    ledger.confirm_revocations([workload.shape, *winner.coverage.checked])
+                    self._database.add([entry := self._entry(winner)])
+        finally:
+            self._finishing.request()  # Ends the compiles for finalists that were not needed.
+        self._station.rig.runner.release(self._station.problem)
+        return self._result(entry)
+
+    def _look_ahead(self, ended: int) -> None:
+        """Keeps back the time that the finalists will need, and starts on the likely winner's binaries."""
+        best, rig = self._ledger.best, self._station.rig
+        share = self._finishing.deadline - self._began
+        need = 0.0
+        if best is not None:
+            key = key_of(best.config)
+            run_s = self._ledger.check_s.get(key, 0.0) / 2 or (best.time_us or 0.0) / 1e6
+            need = 1.0 + 2 * RUNS * run_s + (2.0 + 3 * (best.compile_s or 0.0)) * rig.compiles
+            held, self._lead = self._lead, (key, self._lead[1] + ended if self._lead[0] == key else 0)
+            if rig.compiles and held[1] < _LIKELY_WINNER <= self._lead[1] and not self._options.exhaustive:
+                with contextlib.suppress(Cancelled):
+                    self._shapes = self._shapes or bucket_shapes(self._workload, self._searching)
+                    self._station.order(
+                        [best.config], applicable(self._workload, best.config, self._shapes), self._finishing
+                    )
+        if share < math.inf and (self._ledger.stored or best):
+            self._searching.deadline = self._finishing.deadline - min(need, share / 2)
+
+    def _terms(self) -> str:
+        """What a search depends on. An entry that a finished search stored under the same terms is its answer."""
+        workload, options = self._workload, self._options
+        where = Fingerprint(workload.declaration.where, snapshot=workload.kernel.snapshot).digest
+        budget = [options.trials and int(options.trials), options.exhaustive, options.cache, options.timeout]
+        search = [
+            workload.space.grids,
+            where,
+            workload.default,
+            budget,
+            int(options.seed),
+            type(options.sampler).__name__,
+        ]
+        return digest(canonical([workload.shape, workload.bucket, workload.kernel.judge.digest, search]))
+
+    def _entry(self, winner: Winner) -> Entry:
+        workload, ledger = self._workload, self._ledger
+        evidence = "consensus" if workload.declaration.reference is None else "reference"
+        replaced = [
+            entry.id
+            for entry in self._incumbents
+            if ranges.encloses(winner.bucket, entry.bucket)
+            and resolve.EVIDENCE_RANK[entry.evidence] >= resolve.EVIDENCE_RANK[evidence]
+            and (entry.config in ledger or not ledger.is_eligible(entry.config))
+        ]
+        is_finished = not (self._was_cut_short or winner.was_hurried or self._finishing.is_due)
+        return Entry(
+            scope=workload.scope,
+            bucket=winner.bucket,
+            config=dict(winner.config),
+            shape=workload.shape,
+            time_us=winner.time_us,
+            default_us=winner.default_us,
+            reference_us=self._reference_us(),
+            cache=self._options.cache,
+            evidence=evidence,  # type: ignore[arg-type]
+            judge=workload.kernel.judge.digest,
+            checked=[
+                workload.shape,
+                *(dict(s) for s in winner.coverage.checked if ranges.holds(winner.bucket, s)),
+            ],
+            runs=winner.coverage.runs,
+            search=self._terms() if is_finished else None,
+            notes=[*winner.notes, *self._doubts()],
+            origin=Origin(tool=f"veritune {veritune.__version__}", host=socket.gethostname()),
+            replaces=sorted(replaced),
+        )
+
+    def _reference_us(self) -> float | None:
+        if self._workload.declaration.reference is None:
+            return None
+        try:
+            verdict = self._station.race([None], 0.05, 0.3, self._finishing)
+        except Cancelled:
+            return None
+        return statistics.median(verdict.value[0]) if verdict.ok else None
+
+    def _doubts(self) -> list[str]:
+        rig = self._station.rig
+        if rig.device.name == INTERPRETER:
+            return ["These are times in Triton's interpreter, not GPU times."]
+        if strangers := rig.strangers():
+            doubt = f"{'Another process is' if strangers == 1 else f'{strangers} other processes are'} using the GPU, so the times may be off."
+            log.warning("%s", doubt)
+            return [doubt]
+        return []
+
+    def _result(self, entry: Entry | None) -> Result:
+        workload, failure, rig = self._workload, self._failure, self._station.rig
+        trials = [as_trial(stored) for stored in self._ledger.stored]
+        notes, error = list(entry.notes) if entry else [], None
+        if failure:
+            trials = [rejection(config, verdict, workload.shape) for config, verdict in failure.outcomes]
+        if entry is None:
+            why = "Time ran out before any config had passed." if self._was_cut_short else "No config passed."
+            notes, error = [str(failure or why)], failure.trace if failure else self._ledger.first_trace
+            log.warning("%s has no winner at %s. %s", workload.kernel.name, words(workload.shape), notes[0])
+            if rig.device.name == INTERPRETER and workload.scope.dtype == "bfloat16":
+                notes.append("Triton's interpreter computes wrongly in bfloat16. Try float16 or float32.")
+        elif self._settled:
+            notes.append("This search had ended before. Pass retune to measure afresh.")
+        return Result(
+            kernel=workload.kernel.name,
+            shape=workload.shape,
+            dtype=workload.scope.dtype,
+            device=rig.device.name,
+            trials=[with_command(trial, workload) for trial in trials],
+            notes=notes,
+            error=error,
+            log=str(rig.spawner.log),
+            winner=entry and dict(entry.config),
+            time_us=entry and entry.time_us,
+            default_us=entry and entry.default_us,
+            reference_us=entry and entry.reference_us,
+            seconds=self._seconds,
+            entry=entry,
+            study=self._study,
+        )

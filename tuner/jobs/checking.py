@@ -1,0 +1,121 @@
+"""A job that checks configs and times nothing: for a kernel author's test suite, and to reproduce a rejection."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+from veritune.storage.errors import InputError
+from veritune.storage.values import Config, key_of, words
+from veritune.tuner.declare.space import frozen_config
+from veritune.tuner.jobs.finals import applicable, bucket_shapes
+from veritune.tuner.jobs.ledger import rejection
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.progress import Reporter
+from veritune.tuner.jobs.reproduce import with_command
+from veritune.tuner.jobs.results import Report
+from veritune.tuner.jobs.standard import NoStandard, settle
+from veritune.tuner.jobs.workloads import Declined, Workload, describe, make_problems
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.search.evaluator import Trial
+from veritune.tuner.workers.evaluator import HardwareEvaluator, Outcome
+from veritune.tuner.workers.messages import Verdict
+from veritune.tuner.workers.process import Stop
+from veritune.tuner.workers.rig import rig_for
+from veritune.tuner.workers.station import REPEAT_S, Coverage
+
+WHOLE_SPACE_LIMIT = 100_000
+
+
+def run_checks(
+    kernel: Kernel, given: Iterable[Any], options: Options, config: Config | None, *, quick: bool
+) -> list[Report]:
+    problems, device = make_problems(kernel, given, options)
+    stop = Stop()
+    with rig_for(kernel, device, stop) as rig:
+        described = describe(kernel, problems, rig, options, stop)
+        workloads = [workload for workload in described if not isinstance(workload, Declined)]
+        chosen = [_configs(workload, config, options) for workload in workloads]
+        reporter, reports = Reporter(options, len(workloads)), []
+        for number, (workload, configs) in enumerate(zip(workloads, chosen, strict=True), 1):
+            reporter.begin(workload, number, 0, len(configs))
+            reports.append(_check(workload, configs, reporter, Stop(stop), quick=quick))
+            rig.runner.release(workload.station.problem)
+        return reports
+
+
+def _configs(workload: Workload, config: Config | None, options: Options) -> list[Config]:
+    space, name = workload.space, workload.kernel.name
+    if config is not None:
+        config = frozen_config(config, "the config to check")
+        known = {*space.axes, *workload.default}
+        if unknown := [parameter for parameter in config if parameter not in known]:
+            raise InputError(
+                f'{name} has no parameter "{unknown[0]}". Its default is {words(workload.default)}.'
+            )
+        return [config]
+    if options.trials is not None:
+        configs = space.sample(options.trials, random.Random(options.seed), 1000 + 200 * options.trials)
+    elif space.bound > WHOLE_SPACE_LIMIT:
+        raise InputError(
+            f"{name} has up to {space.bound} configs, and {WHOLE_SPACE_LIMIT} is the most to check whole. Pass trials for a sample."
+        )
+    else:
+        configs = list(space)
+    return list({key_of(each): each for each in [workload.default, *configs]}.values())[: options.trials]
+
+
+def _check(
+    workload: Workload, configs: list[Config], reporter: Reporter, stop: Stop, *, quick: bool
+) -> Report:
+    station, rig = workload.station, workload.station.rig
+    trials: dict[str, Trial] = {}
+    notes: dict[str, None] = {}
+    traces: list[str | None] = []
+
+    def attempt(config: Config) -> Verdict:
+        coverage, others = Coverage(), applicable(workload, config, shapes)
+        station.order([config], [None, *others], stop)
+        verdict = station.run(config, "check", dict(config), None, stop=stop)
+        if verdict.ok and not quick and (verdict := station.repeat(config, coverage, REPEAT_S, stop)).ok:
+            verdict = station.sweep(config, others, coverage, stop)
+        notes.update(
+            (f"{words(v.shape or {})} could not be checked: {v.reason}.", None) for v in coverage.unchecked
+        )
+        return verdict
+
+    def record(outcomes: list[Outcome]) -> list[Trial]:
+        ended = [
+            Trial(c, "ok") if verdict.ok else rejection(c, verdict, workload.shape) for c, verdict in outcomes
+        ]
+        trials.update((key_of(trial.config), trial) for trial in ended)
+        traces.extend(verdict.trace for _, verdict in outcomes)
+        reporter.tell("check", list(trials.values()), None)
+        return ended
+
+    evaluator = HardwareEvaluator(attempt, record, rig.compilers.size if rig.compiles else 1, stop)
+    try:
+        settle(workload, stop)
+        shapes = [] if quick else bucket_shapes(workload, stop)
+        for config in configs:
+            evaluator.submit(config)
+        while len(trials) < len(configs):
+            evaluator.collect()
+    except NoStandard as failure:
+        traces.append(failure.trace)
+        notes[str(failure)] = None
+        record(failure.outcomes)
+    finally:
+        evaluator.close()
+    if trials and all(trial.status == "skipped" for trial in trials.values()):
+        notes["Every config declined, so nothing was checked."] = None
+    in_order = [trials[key] for key in map(key_of, configs) if key in trials]
+    return Report(
+        kernel=workload.kernel.name,
+        shape=workload.shape,
+        dtype=workload.scope.dtype,
+        device=rig.device.name,
+        trials=[with_command(trial, workload) for trial in in_order],
+        notes=list(notes),
+        error=next(filter(None, traces), None),
+        log=str(rig.spawner.log),
+    )

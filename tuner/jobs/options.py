@@ -1,0 +1,47 @@
+"""A job's options, checked before anything runs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from veritune.storage.errors import InputError
+from veritune.tuner.jobs.results import Progress
+
+_TIMEOUT_S = 60.0
+
+
+@dataclass(frozen=True)
+class Options:
+    dtype: object = None
+    device: object = None
+    trials: int | None = None
+    seconds: float | None = None
+    timeout: float | None = None
+    seed: int = 0
+    cache: Any = "cold"
+    retune: bool = False
+    exhaustive: bool = False
+    sampler: Any = None
+    progress: Callable[[Progress], None] | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind in (("trials", Integral), ("seconds", Real), ("timeout", Real)):
+            value: Any = getattr(self, name)
+            is_number = isinstance(value, kind) and not isinstance(value, bool)
+            if value is not None and not (is_number and 0 < value < math.inf):
+                whole = "whole " if kind is Integral else ""
+                raise InputError(f"{name} must be a positive {whole}number, not {value!r}.")
+        seed: Any = self.seed
+        if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
+            raise InputError(f"seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
+        if self.cache not in ("cold", "warm"):
+            raise InputError(f'cache must be "cold" or "warm", not {self.cache!r}.')
+        if self.exhaustive and self.trials is not None:
+            raise InputError("exhaustive tries every config, so it cannot be given with trials.")
+
+    @property
+    def timeout_s(self) -> float:
+        """One hang, which is waited for twice, must not use up a short job."""
+        return float(self.timeout or min(_TIMEOUT_S, max(2.0, (self.seconds or math.inf) / 5)))

@@ -1,0 +1,52 @@
+"""The command that shows a rejection again."""
+
+import json
+import shlex
+import sys
+from dataclasses import replace
+
+from veritune.storage.values import Config
+from veritune.tuner.jobs.results import REPRODUCE
+from veritune.tuner.jobs.workloads import Workload
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.search.evaluator import Trial
+
+
+def with_command(trial: Trial, workload: Workload) -> Trial:
+    """A trial as a user is given it. The command is not stored: its paths are this machine's."""
+    trial = replace(trial, config=dict(trial.config))
+    if trial.status in ("ok", "skipped"):
+        return trial
+    return replace(
+        trial, reason=f"{str(trial.reason).rstrip('.')}.{REPRODUCE}{_command(workload, trial.config)}"
+    )
+
+
+def _command(workload: Workload, config: Config) -> str:
+    problem, rig = workload.station.problem, workload.station.rig
+    seed = problem.seed
+    if problem.sizes is None:
+        return f"vt.check({workload.kernel.name}, workloads, {dict(config)!r}, seed={seed})"
+    # The tuned sizes, not those that failed: the check walks the same bucket, after the same calls.
+    sizes = problem.sizes
+    if (address := _address(workload.kernel)) is None:
+        options = f"dtype={problem.dtype!r}, device={rig.device_name!r}, seed={seed}"
+        return f"vt.check({workload.kernel.name}, [{sizes!r}], {dict(config)!r}, {options})"
+    options = f"--dtype {problem.dtype} --device {rig.device_name}" + (f" --seed {seed}" if seed else "")
+    options += f" --timeout {workload.station.timeout:g}" if workload.station.timeout != 60 else ""
+    words = [address, *(f"{name}={value}" for name, value in sizes.items()), *options.split()]
+    return shlex.join(["veritune", "check", *words, "--config", json.dumps(dict(config))])
+
+
+def _address(kernel: Kernel) -> str | None:
+    """What the command line calls a kernel; None for a closure or a notebook's."""
+    function = kernel.declaration.function
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    file = getattr(module, "__file__", None)
+    name = next((name for name, value in vars(module).items() if value is kernel), None) if file else None
+    if module is None or name is None:
+        return None
+    if module.__name__.startswith("veritune.kernels."):
+        return name
+    is_in_package = "." in module.__name__ and hasattr(sys.modules.get(module.__package__ or ""), "__file__")
+    return f"{module.__name__ if is_in_package else file}:{name}"

@@ -1,0 +1,105 @@
+"""What a job tells its caller, while it runs and when it ends."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from veritune.storage.values import Config, Shape, words
+from veritune.tuner.search.evaluator import Trial
+
+if TYPE_CHECKING:
+    import optuna
+
+    from veritune.storage.records import Entry
+
+REPRODUCE = " Reproduce with: "
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a job stands. `expected` and `seconds_left` are estimates where the search stops by itself."""
+
+    kernel: str
+    shape: Shape
+    number: int
+    workloads: int
+    stage: str  # "search", "finalists" or "check"
+    done: int
+    expected: int
+    rejected: int
+    best: Trial | None
+    seconds_left: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Outcome:
+    kernel: str
+    shape: Shape
+    dtype: str | None
+    device: str
+    trials: list[Trial] = field(repr=False)
+    notes: list[str]
+    error: str | None = field(default=None, repr=False)
+    log: str | None = field(default=None, repr=False)
+
+    @property
+    def rejected(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.status not in ("ok", "skipped")]
+
+    def to_json(self) -> dict[str, Any]:
+        trials = [vars(trial) | {"config": dict(trial.config)} for trial in self.trials]
+        return vars(self) | {"shape": dict(self.shape), "trials": trials}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(_Outcome):
+    """How the tuning of one workload ended.
+
+    `winner` is None if no config passed; `notes` then say why, and `error` is the first real traceback.
+    `notes` also say where an entry covers less than its bucket, or a time deserves doubt. `seconds` gives
+    the wall time of each stage, and `study` is Optuna's.
+    """
+
+    winner: Config | None = None
+    time_us: float | None = None
+    default_us: float | None = None
+    reference_us: float | None = None
+    seconds: dict[str, float] = field(default_factory=dict, repr=False)
+    entry: "Entry | None" = field(default=None, repr=False)
+    study: "optuna.Study | None" = field(default=None, repr=False, compare=False)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in super().to_json().items() if name != "study"}
+        return fields | {"entry": self.entry and self.entry.to_json()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(_Outcome):
+    """How the configs of one workload fared in `check`. Its trials have no times."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.rejected and any(trial.status == "ok" for trial in self.trials)
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"passed": self.passed}
+
+
+class CheckFailed(AssertionError):
+    def __init__(self, reports: list[Report]) -> None:
+        lines = []
+        for report in (report for report in reports if not report.passed):
+            count = f"{len(report.rejected)} of {len(report.trials)} configs rejected"
+            lines.append(f"{report.kernel} at {words(report.shape)}: {count}.")
+            lines += [f"  {words(trial.config)}: {trial.reason}" for trial in report.rejected[:20]]
+            lines += [f"  {note}" for note in report.notes]
+            lines += [report.error] if report.error else []
+        super().__init__("\n".join(lines))
+        self.reports = reports
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the results of the workloads that were begun."""
+
+    def __init__(self, results: list[Result]) -> None:
+        super().__init__()
+        self.results = results

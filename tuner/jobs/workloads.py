@@ -1,0 +1,179 @@
+"""From the workloads that a user gave to ones that a worker has built and named, before any tuning."""
+
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+import torch
+
+from veritune.storage.dtypes import dtype_name
+from veritune.storage.errors import InputError
+from veritune.storage.records import Scope
+from veritune.storage.values import words
+from veritune.storage.wording import listing
+from veritune.tuner.declare.buckets import rule_from_environment
+from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.declare.space import Space, plain_value
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.scope import device_of, tensors_in
+from veritune.tuner.platform import sources
+from veritune.tuner.platform.devices import INTERPRETER, parse_device
+from veritune.tuner.workers import shipping
+from veritune.tuner.workers.messages import Problem, one_line
+from veritune.tuner.workers.process import Stop
+from veritune.tuner.workers.rig import Rig
+from veritune.tuner.workers.station import Station
+
+
+@dataclass(frozen=True)
+class Workload:
+    kernel: Kernel
+    station: Station
+    shape: dict[str, Any]
+    scope: Scope
+    bucket: dict[str, Any]
+    space: Space
+    default: dict[str, Any]
+    size: int  # bytes
+
+    @property
+    def declaration(self) -> Declaration:
+        return self.kernel.declaration
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A workload of a sweep whose sizes make no sense, such as a k above the number of keys."""
+
+    sizes: dict[str, Any]
+    reason: str
+
+
+def make_problems(
+    kernel: Kernel, workloads: Iterable[Any], options: Options
+) -> tuple[list[Problem], str | None]:
+    """The workloads as they travel, and the device that they ask for, if any."""
+    if not isinstance(kernel, Kernel):
+        raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
+    rule_from_environment()
+    dtype = dtype_name(options.dtype or "float32")
+    devices = {parse_device(options.device)} if options.device is not None else set()
+    if isinstance(workloads, Mapping | Call):
+        workloads = [workloads]
+    problems = []
+    for workload in workloads:
+        sizes, packed = None, None
+        if isinstance(workload, Mapping):
+            sizes = _sizes(kernel.declaration, workload)
+        else:
+            arguments = _arguments(kernel.declaration, workload)
+            devices |= {parse_device(device_of(arguments))} if tensors_in(arguments) else set()
+            try:
+                packed = shipping.pack(arguments, shipping.own_modules(kernel, importable=False))
+            except Exception as error:
+                raise InputError(
+                    f"{kernel.name}'s arguments cannot be sent to a worker: {one_line(error)}."
+                ) from error
+        problems.append(
+            Problem(uuid.uuid4().hex, sizes, packed, dtype, int(options.seed), options.cache == "cold")
+        )
+    if not problems:
+        raise InputError(
+            f"There are no workloads for {kernel.name}. Give a dict of sizes, or real arguments."
+        )
+    return problems, _one_device(devices)
+
+
+def _one_device(devices: set[torch.device]) -> str | None:
+    if any(device.index is not None for device in devices):
+        devices = devices - {torch.device("cuda")}
+    if len(devices) > 1:
+        raise InputError(
+            f"One job runs on one device, but this one names {listing(sorted(map(str, devices)))}."
+        )
+    if torch.cuda.is_initialized() and devices <= {torch.device("cuda")}:
+        return f"cuda:{torch.cuda.current_device()}"
+    return str(devices.pop()) if devices else None
+
+
+def _arguments(declaration: Declaration, workload: object) -> dict[str, Any]:
+    if not isinstance(workload, tuple | list | Call):
+        raise InputError(
+            f"A workload is a dict of sizes, a tuple of arguments or a vt.Call, not a {type(workload).__name__}. "
+            f"For one argument write [(x,)]."
+        )
+    try:
+        return declaration.signature.bind(workload if isinstance(workload, Call) else Call(*workload))
+    except TypeError as error:
+        raise InputError(f"A workload does not fit {error}.") from None
+
+
+def _sizes(declaration: Declaration, given: Mapping[str, Any]) -> dict[str, Any]:
+    name = declaration.name
+    if declaration.inputs is None:
+        raise InputError(
+            f"{name} declares no inputs, so it cannot be tuned by sizes. Give it real arguments."
+        )
+    taken = declaration.size_parameters()
+    if taken is not None:
+        code = getattr(declaration.shape, "__code__", None)
+        known = list(
+            dict.fromkeys([*(p.name for p in taken), *((code and sources.returned_keys(code)) or ())])
+        )
+        _refuse_unknown(name, given, known)
+        if missing := [p.name for p in taken if p.name not in given and p.default is Parameter.empty]:
+            raise InputError(f"{name} needs a value for {listing(missing)}. Its sizes are {listing(known)}.")
+    return {size: plain_value(value, f'The size "{size}"') for size, value in given.items()}
+
+
+def _refuse_unknown(kernel: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for size in given:
+        if size not in known:
+            raise InputError(f'{kernel} has no size "{size}". Its sizes are {listing(known)}.')
+
+
+def describe(
+    kernel: Kernel, problems: Sequence[Problem], rig: Rig, options: Options, stop: Stop
+) -> list[Workload | Declined]:
+    """Has a worker build each workload once, so that a mistake in the last is not found an hour later."""
+    wants_gpu = kernel.code.has_triton and options.device is None and problems[0].sizes is not None
+    if wants_gpu and not rig.device.is_gpu and rig.device.name != INTERPRETER:
+        raise InputError(
+            f"{kernel.name} launches Triton kernels, and torch sees no GPU. "
+            "Set TRITON_INTERPRET=1 to run them in Triton's interpreter, at small sizes."
+        )
+    workloads = []
+    for problem in problems:
+        workloads.append(_describe(kernel, Station(rig, problem, options.timeout_s), stop))
+        if len(problems) > 1:
+            rig.runner.release(problem)
+    if isinstance(first := workloads[0], Declined) and all(isinstance(each, Declined) for each in workloads):
+        raise InputError(first.reason)
+    return workloads
+
+
+def _describe(kernel: Kernel, station: Station, stop: Stop) -> Workload | Declined:
+    declaration, sizes, device = kernel.declaration, station.problem.sizes or {}, station.rig.device
+    verdict = station.ask("describe", stop=stop)
+    if verdict.status == "skipped":
+        return Declined(sizes, f"{kernel.name} declines {words(sizes)}: {str(verdict.reason).rstrip('.')}.")
+    if not verdict.ok:
+        cause = str(verdict.reason).removeprefix("the inputs or the reference raised ").rstrip(".")
+        raise verdict.value or InputError(
+            f"{kernel.name} has no call for {words(sizes) or 'these arguments'}: {cause}."
+        )
+    shape, scope, size = verdict.value
+    if declaration.size_parameters() is None:
+        _refuse_unknown(kernel.name, sizes, list(shape))
+    default = next(declaration.untuned(shape, device), None)
+    if default is None:
+        raise DeclarationError(f"{kernel.name}'s space is empty at {words(shape)}: `where` admits no config.")
+    bucket = declaration.buckets.of(shape, rule_from_environment())
+    return Workload(
+        kernel, station, shape, scope, bucket, declaration.space_for(shape, device), dict(default), size
+    )

@@ -1,0 +1,109 @@
+"""Finding out what a kernel would compile without launching it, and compiling that in another process.
+
+The processes meet in Triton's own cache on disk. If they ever disagree about a key, the launch compiles
+for itself: slower, never wrong.
+"""
+
+import contextlib
+import hashlib
+import logging
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+log = logging.getLogger("veritune")
+
+
+@dataclass(frozen=True)
+class Binary:
+    """One specialisation of one JIT function, by the key that Triton caches it under."""
+
+    key: str
+    function: Any
+    recipe: tuple[Any, ...]
+
+
+@dataclass
+class Trace:
+    missing: list[Binary]
+    launches: int = 0
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[Trace]:
+    """While active, Triton neither compiles nor launches, and notes the binaries that its cache lacks."""
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.cache import get_cache_key, get_cache_manager
+    from triton.runtime.jit import JITFunction
+
+    trace = Trace([])
+    originals = JITFunction.run, JITFunction._do_compile, Autotuner.run
+
+    def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        trace.launches += 1
+        return originals[0](self, *args, grid=grid, warmup=True, **kwargs)
+
+    def note(
+        self: Any, _: Any, signature: Any, device: Any, constexprs: Any, options: Any, attrs: Any, *rest: Any
+    ) -> None:
+        _, _, target, backend, _ = self.device_caches[device]
+        source = self.ASTSource(self, signature, constexprs, attrs)
+        key = get_cache_key(source, backend, options, get_cache_invalidating_env_vars())
+        key = hashlib.sha256(key.encode()).hexdigest()
+        if not get_cache_manager(key).get_group(f"{source.name[:150]}.json"):
+            recipe = (type(source), signature, constexprs, attrs, target, dict(options.__dict__))
+            trace.missing.append(Binary(key, self, recipe))
+
+    def skip(*args: Any, **kwargs: Any) -> None:
+        trace.launches += 1  # Triton's own tuner would time launches that do nothing, and keep the winner.
+
+    JITFunction.run, JITFunction._do_compile, Autotuner.run = run, note, skip
+    try:
+        yield trace
+    finally:
+        JITFunction.run, JITFunction._do_compile, Autotuner.run = originals
+
+
+def build(function: Any, recipe: tuple[Any, ...]) -> str:
+    """Compiles into Triton's cache, with no GPU, and returns the key."""
+    import triton
+
+    source, signature, constexprs, attrs, target, options = recipe
+    return str(
+        triton.compile(source(function, signature, constexprs, attrs), target=target, options=options).hash
+    )
+
+
+def warm_up() -> None:
+    """Does once, before workers are forked, what each would do before its first compile. Starts no CUDA."""
+    try:
+        from triton.runtime.cache import triton_key
+
+        triton_key()  # Hashes Triton's library of several hundred megabytes.
+        from triton.backends.nvidia.compiler import get_ptxas_version
+
+        get_ptxas_version(90)
+    except Exception as error:
+        log.debug("Triton was not warmed up: %s", error)
+
+
+def build_driver_stub() -> None:
+    """Has the C compiler build Triton's binding to the driver, if its cache lacks that. Starts no CUDA."""
+    try:
+        from triton.backends.nvidia.driver import CudaUtils
+
+        CudaUtils()
+    except Exception as error:
+        log.debug("Triton's driver stub was not built: %s", error)
+
+
+def is_own_fault(error: BaseException) -> bool:
+    """Whether Triton refused to compile or load a config, which nothing that ran earlier can have caused."""
+    errors = sys.modules.get("triton.errors")
+    return (
+        errors is not None
+        and isinstance(error, errors.TritonError)
+        and type(error).__name__ != "InterpreterError"
+    )

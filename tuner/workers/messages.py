@@ -1,0 +1,72 @@
+"""What passes between a job and its workers."""
+
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from veritune.storage.values import Status
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A workload as a worker needs it: sizes for `inputs`, or packed real arguments."""
+
+    key: str
+    sizes: dict[str, Any] | None
+    packed: bytes | None = field(repr=False)
+    dtype: str
+    seed: int
+    cold: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a request about one config ended.
+
+    "unchecked" is no status of a trial. It says that the inputs, the reference or the check itself failed,
+    which is nothing against the config, and nothing for it.
+    """
+
+    status: Status | Literal["unchecked"] = "ok"
+    reason: str | None = None
+    value: Any = None
+    trace: str | None = None
+    shape: dict[str, Any] | None = None
+    is_certain: bool = False  # Nothing that ran earlier in the worker can have caused it.
+    ends_worker: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+
+@dataclass(frozen=True)
+class Tick:
+    """A sign of life, which starts the timeout again and says whose code runs now."""
+
+    in_config: bool
+
+
+@dataclass(frozen=True)
+class Order:
+    """A binary for the compile pool to build."""
+
+    key: str
+    function: bytes = field(repr=False)
+    recipe: bytes = field(repr=False)
+
+
+def one_line(error: BaseException) -> str:
+    """The kind of an error and the line that says most. Triton's messages begin with pages of source."""
+    cause = error
+    while type(cause).__name__ in ("CompilationError", "InterpreterError") and cause.__cause__:
+        cause = cause.__cause__
+    text = getattr(cause, "error_message", None) or str(cause)
+    lines = [line.strip() for line in str(text).splitlines() if line.strip()]
+    telling = [line for line in lines if line.startswith("ptxas") and ("fatal" in line or "error" in line)]
+    return ": ".join([type(cause).__name__, *(telling or lines)[:1]])[:300]
+
+
+def trace_of(error: BaseException) -> str:
+    text = "".join(traceback.format_exception(error))
+    return text if len(text) < 8000 else f"{text[:5000]}\n...\n{text[-3000:]}"

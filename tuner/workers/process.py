@@ -1,0 +1,123 @@
+"""One worker as its parent sees it: a request ends in a verdict, whatever becomes of the process."""
+
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from veritune.tuner.workers.messages import Tick, Verdict
+from veritune.tuner.workers.spawner import Spawner, search_path
+
+# Imports, inputs and references are not the config's doing, so its timeout does not hold for them.
+_OWN_WORK_S = 600.0
+
+
+class Cancelled(Exception):
+    """Nobody wants the answer any longer."""
+
+
+@dataclass
+class Stop:
+    """Says when work should end: at a deadline, on request, or when its parent does."""
+
+    parent: "Stop | None" = None
+    deadline: float = math.inf
+
+    def request(self) -> None:
+        self.deadline = -math.inf
+
+    @property
+    def seconds_left(self) -> float:
+        return min(self.deadline - time.monotonic(), self.parent.seconds_left if self.parent else math.inf)
+
+    @property
+    def is_due(self) -> bool:
+        return self.seconds_left <= 0
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a worker takes over from the calling process."""
+
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    folder: str = field(default_factory=os.getcwd)
+    path: list[str] = field(default_factory=search_path)
+
+
+class Worker:
+    def __init__(self, spawner: Spawner, surroundings: Surroundings, niceness: int = 0) -> None:
+        self._spawner = spawner
+        self._token, self._channel = spawner.spawn()
+        self._unread = 0
+        self.is_alive, self.is_paused = True, False
+        self.post("adopt", surroundings.environment, surroundings.folder, surroundings.path, niceness)
+
+    def post(self, request: str, *arguments: Any) -> None:
+        """Sends a request whose answer nobody waits for."""
+        self._unread += 1
+        with contextlib.suppress(OSError):  # The worker's death shows when its answer is read.
+            self._channel.send((request, arguments))
+
+    def ask(self, request: str, *arguments: Any, timeout: float, cancelled: Callable[[], bool]) -> Verdict:
+        """`timeout` is for each stretch of the config's own code. A cancelled request kills the worker."""
+        try:
+            self.post(request, *arguments)
+            verdict = self._wait(timeout, cancelled)
+        except BaseException:
+            self.kill()
+            raise
+        if verdict.ends_worker:
+            self.kill()
+        return verdict
+
+    def pause(self, paused: bool) -> None:
+        self.is_paused = paused
+        self._spawner.signal(self._token, "SIGSTOP" if paused else "SIGCONT")
+
+    def kill(self) -> None:
+        if self.is_alive:
+            self.is_alive = False
+            self._spawner.signal(self._token, "SIGKILL")
+            self._channel.close()
+
+    def _wait(self, timeout: float, cancelled: Callable[[], bool]) -> Verdict:
+        in_config, waited = False, 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                message = self._channel.recv() if self._channel.poll(0.02) else None
+            except (EOFError, OSError):
+                return self._lost(in_config, "crashed", _cause_of_death(self._spawner.exit_code(self._token)))
+            if isinstance(message, Verdict):
+                self._unread -= 1
+                if not self._unread:
+                    return message
+            elif isinstance(message, Tick):
+                in_config, waited = message.in_config, 0.0
+            elif not self.is_paused:
+                waited += min(time.monotonic() - began, 1.0)  # Not the time for which the job was suspended.
+            limit = timeout if in_config else max(timeout, _OWN_WORK_S)
+            if waited > limit:
+                return self._lost(in_config, "timeout", f"did not end within {limit:g} s")
+            if cancelled():
+                raise Cancelled
+
+    def _lost(self, in_config: bool, status: Any, cause: str) -> Verdict:
+        if in_config:
+            return Verdict(status, f"it {cause}", ends_worker=True)
+        where = f"; see {self._spawner.log}" if status == "crashed" else ""
+        return Verdict(
+            "unchecked", f"outside the config's own code, the worker {cause}{where}", ends_worker=True
+        )
+
+
+def _cause_of_death(code: int | None) -> str:
+    if code is None or code >= 0:
+        return "exited" if code is None else f"exited with status {code}"
+    hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    return f"was killed by {name}{hint}"

@@ -1,0 +1,84 @@
+"""The processes that serve one device. They are kept from one job of a process to the next."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from veritune.storage.errors import InputError
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.platform import devices
+from veritune.tuner.workers import shipping, spawner
+from veritune.tuner.workers.compilers import Compilers
+from veritune.tuner.workers.process import Stop, Surroundings
+from veritune.tuner.workers.runner import Runner
+
+
+class Rig:
+    def __init__(self, device: str | None, stop: Stop) -> None:
+        self.spawner, self._surroundings, self._wanted = spawner.current(), Surroundings(), device
+        self._modules: dict[str, object] = {}
+        self.runner = Runner(self.spawner, self._surroundings, device)
+        self.compilers = Compilers(self.spawner, self._surroundings, devices.usable_cores())
+        self.device_name, self.device, self._uuid = self.runner.open(stop)
+
+    def suits(self, kernel: Kernel, device: str | None) -> bool:
+        """Whether nothing that the workers took over has changed."""
+        modules = shipping.own_modules(kernel)
+        return (self.spawner, self._surroundings, self._wanted) == (
+            spawner.current(),
+            Surroundings(),
+            device,
+        ) and all(
+            self._modules.get(name, module.__spec__) is module.__spec__ for name, module in modules.items()
+        )
+
+    def load(self, kernel: Kernel, stop: Stop) -> None:
+        # A reloaded module has a new spec, and the worker would still have the old module.
+        self._modules |= {name: module.__spec__ for name, module in shipping.own_modules(kernel).items()}
+        self.compiles = self.device.is_gpu and kernel.code.has_triton
+        if self.compiles:
+            self.compilers.start()
+        self.compilers.forget()
+        self.runner.load(kernel, stop)
+
+    def strangers(self) -> int:
+        """How many processes other than this one and its worker have the GPU open."""
+        count = devices.processes_on(self._uuid) if self._uuid else None
+        return max(0, (count or 0) - 1 - torch.cuda.is_initialized())
+
+    def close(self) -> None:
+        self.runner.close()
+        self.compilers.close()
+
+
+_kept: list[Rig] = []
+_one_job_at_a_time = threading.Lock()
+os.register_at_fork(after_in_child=_kept.clear)
+
+
+@contextlib.contextmanager
+def rig_for(kernel: Kernel, device: str | None, stop: Stop) -> Iterator[Rig]:
+    """Workers that have the kernel loaded. Jobs from several threads take turns: each would spoil the other's times."""
+    if os.environ.get("VERITUNE_WORKER"):
+        raise InputError(
+            "A worker cannot tune. Is there a call to vt.tune at the top level of the kernel's module?"
+        )
+    with _one_job_at_a_time:
+        if _kept and not _kept[0].suits(kernel, device):
+            _kept.pop().close()
+        rig = _kept.pop() if _kept else Rig(device, stop)
+        try:
+            rig.load(kernel, stop)
+            yield rig
+        except BaseException:
+            stop.request()
+            rig.close()
+            raise
+        if rig.device.is_gpu:
+            rig.runner.release(None)
+            _kept.append(rig)
+        else:
+            rig.close()  # A new one costs only a fork.

@@ -1,0 +1,162 @@
+"""The one worker that checks and times, replaced whenever it dies or its word is in doubt."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from veritune.storage.errors import InputError, VerituneError
+from veritune.storage.values import Config, key_of
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.platform.devices import Device
+from veritune.tuner.workers import shipping
+from veritune.tuner.workers.messages import Problem, Verdict, one_line
+from veritune.tuner.workers.process import Cancelled, Stop, Surroundings, Worker
+from veritune.tuner.workers.spawner import Spawner
+
+Ask = Callable[..., Verdict]
+# A request that is no longer wanted may go on this long, because killing the worker costs more.
+_GRACE_S = 0.3
+
+
+class Runner:
+    def __init__(self, spawner: Spawner, surroundings: Surroundings, device: str | None) -> None:
+        self._spawner, self._surroundings, self._wanted = spawner, surroundings, device
+        self._lock = threading.RLock()
+        self._load: tuple[Any, ...] = ()
+        self._juries: dict[str, list[dict[str, Any]]] = {}
+        self._start()
+
+    def open(self, stop: Stop) -> tuple[str, Device, str | None]:
+        """The device that the worker took: its name, its kind and its UUID."""
+        with self._lock:
+            if not self._worker.is_alive:
+                self._start()
+            verdict = self._send(stop, 0.0, "open", self._wanted)
+            if not verdict.ok:
+                self._worker.kill()
+                raise verdict.value or VerituneError(f"No worker could be started: {verdict.reason}.")
+            return verdict.value  # type: ignore[no-any-return]
+
+    def load(self, kernel: Kernel, stop: Stop) -> None:
+        """Gives the worker a kernel, and makes sure that it has the very code that this process has."""
+        flags = {
+            "matmul": torch.backends.cuda.matmul.fp32_precision,
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+        }
+        causes = []
+        with self._lock:
+            self._juries.clear()
+            for by_value in (False, True):
+                try:
+                    packed = shipping.pack_kernel(kernel, by_value=by_value)
+                except Exception as error:
+                    causes.append(one_line(error))
+                    continue
+                self._load = packed, torch.get_num_threads(), torch.get_default_dtype(), flags
+                if not self._worker.is_alive:
+                    self._start()
+                verdict = self._send(stop, 0.0, "load", *self._load)
+                if verdict.value == (kernel.code.digest, kernel.judge.digest):
+                    self._is_loaded = True
+                    self._admitted.clear()
+                    return
+                causes.append(
+                    (verdict.reason or "its code differs there").removeprefix(
+                        "the inputs or the reference raised "
+                    )
+                )
+                self._worker.kill()
+        raise InputError(
+            f"{kernel.name} cannot be sent to a worker process: {causes[-1]}. "
+            "Define it, and what it refers to, at the top level of a module that can be imported."
+        )
+
+    def seat(self, problem: Problem, jury: Sequence[Config]) -> None:
+        with self._lock:
+            self._juries[problem.key] = [dict(config) for config in jury]
+            self._admitted.discard(problem.key)
+
+    def jury(self, problem: Problem) -> list[dict[str, Any]]:
+        return self._juries.get(problem.key, [])
+
+    def release(self, problem: Problem | None) -> None:
+        with self._lock:
+            self._admitted -= {problem.key} if problem else set(self._admitted)
+            self._worker.post("release", problem and problem.key)
+
+    @contextlib.contextmanager
+    def turn(self, problem: Problem, configs: Sequence[Config], timeout: float, stop: Stop) -> Iterator[Ask]:
+        """Has the worker to oneself, to run `configs` on a problem."""
+
+        def ask(request: str, *arguments: Any) -> Verdict:
+            if stop.is_due:
+                raise Cancelled
+            if not (ready := self._make_ready(problem, stop)).ok:
+                return ready
+            self._has_run.update(map(key_of, configs))
+            return self._send(stop, timeout, request, problem.key, *arguments)
+
+        with self._lock:
+            yield ask
+
+    def confirmed(
+        self,
+        problem: Problem,
+        config: Config,
+        steps: Callable[[Ask, bool], Verdict],
+        timeout: float,
+        stop: Stop,
+    ) -> Verdict:
+        """The verdict of `steps`. A failure counts only from a worker that ran no other config.
+
+        Otherwise they are taken again in a new one, and told that this is a second look.
+        """
+        with self.turn(problem, [config], timeout, stop) as ask:
+            is_shared = self._worker.is_alive and bool(self._has_run - {key_of(config)})
+            verdict = steps(ask, False)
+            if verdict.ok or verdict.is_certain or not is_shared:
+                return verdict
+            self._worker.kill()
+            second = steps(ask, True)
+            return (
+                replace(second, reason=f"passed alone, after this in a shared worker: {verdict.reason}")
+                if second.ok
+                else second
+            )
+
+    def close(self) -> None:
+        self._worker.kill()
+
+    def _start(self) -> None:
+        self._worker = Worker(self._spawner, self._surroundings)
+        self._worker.post("open", self._wanted)
+        self._is_loaded = False
+        self._admitted: set[str] = set()
+        self._has_run: set[str] = set()
+
+    def _make_ready(self, problem: Problem, stop: Stop) -> Verdict:
+        if not self._worker.is_alive:
+            self._start()
+        if not self._is_loaded:
+            if not (verdict := self._send(stop, 0.0, "load", *self._load)).ok:
+                return verdict
+            self._is_loaded = True
+        if problem.key not in self._admitted:
+            self._worker.post("admit", problem, self.jury(problem))
+            self._admitted.add(problem.key)
+        return Verdict()
+
+    def _send(self, stop: Stop, timeout: float, request: str, *arguments: Any) -> Verdict:
+        due: list[float] = []
+
+        def cancelled() -> bool:
+            if not due and stop.is_due:
+                due.append(time.monotonic())
+            return bool(due) and time.monotonic() - due[0] > _GRACE_S
+
+        return self._worker.ask(request, *arguments, timeout=timeout, cancelled=cancelled)

@@ -1,0 +1,176 @@
+"""Sending kernels and arguments to a worker, from a module, a script, a closure or a notebook cell.
+
+These pickles only ever pass between a process and its own children.
+"""
+
+import ast
+import contextlib
+import importlib
+import io
+import linecache
+import pickle
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from veritune.tuner.checking.copies import Storage, bytes_of, storage_from, storage_key
+from veritune.tuner.declare.space import Space
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.platform import sources, triton_jit
+from veritune.tuner.platform.fingerprint import is_platform
+
+
+class _Memory:
+    """A storage, pickled once however many tensors view it."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        storage = self._storage
+        return _storage, (bytes_of(storage).cpu().numpy(), storage.device, storage.data_ptr() % 16)
+
+
+def _storage(data: Any, device: torch.device, misalignment: int) -> Storage:
+    return storage_from(torch.from_numpy(data), device, misalignment)
+
+
+def _tensor(storage: Storage, dtype: torch.dtype, *view: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
+
+
+def _named(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _jit(kind: type, function: FunctionType, options: dict[str, Any], names: dict[str, Any]) -> Any:
+    function.__globals__.update(names)
+    return kind(function, **options)
+
+
+def _is_importable(module: str) -> bool:
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    # A module that is still being imported is a script in all but name: importing it would tune again.
+    return module != "__main__" and spec is not None and not getattr(spec, "_initializing", False)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self, file: io.BytesIO, by_value: set[str], snapshot: sources.Snapshot, jit_by_value: bool
+    ) -> None:
+        super().__init__(file)
+        self._by_value, self._snapshot, self._jit_by_value = by_value, dict(snapshot), jit_by_value
+        self._memories: dict[int, _Memory] = {}
+        self.files: dict[str, str] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized:
+            # Pickle alone loses aliasing, and torch.save refuses two dtypes on one storage.
+            value = value.detach().resolve_conj().resolve_neg()
+            memory = self._memories.setdefault(storage_key(value), _Memory(value.untyped_storage()))
+            return _tensor, (memory, value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
+        if isinstance(value, Kernel):
+            self._snapshot |= value.snapshot
+            return self._by_name(value, value.declaration.function) or (
+                Kernel,
+                (value.declaration, value.snapshot),
+            )
+        if triton_jit.is_jit(value):
+            may_name = not self._jit_by_value or is_platform(value.fn.__module__)
+            return (may_name and self._by_name(value, value.fn)) or self._rebuilt(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            # Triton compiles from source, and fingerprints are taken of it.
+            file = value.__code__.co_filename
+            if file not in self.files:
+                self.files[file] = sources.read(file, self._snapshot)
+        return reduced
+
+    def _by_name(self, value: object, function: Any) -> tuple[Any, ...] | None:
+        module, name = getattr(function, "__module__", None) or "__main__", getattr(function, "__name__", "")
+        if module in self._by_value or not _is_importable(module):
+            return None
+        return (_named, (module, name)) if getattr(sys.modules[module], name, None) is value else None
+
+    def _rebuilt(self, value: Any) -> tuple[Any, ...]:
+        """A JIT function holds a lock, so it is made again. Its signature may name globals that its code does not."""
+        function = value.fn
+        node = sources.definition(function.__code__, self._snapshot)
+        names = {part.id for part in ast.walk(node.args) if isinstance(part, ast.Name)} if node else set()
+        used = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        return _jit, (type(value), function, triton_jit.jit_options(value), used)
+
+
+@contextlib.contextmanager
+def _pickled_by_value(modules: Iterable[str]) -> Iterator[None]:
+    added = [
+        sys.modules[m]
+        for m in modules
+        if m in sys.modules and m not in cloudpickle.list_registry_pickle_by_value()
+    ]
+    for module in added:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in added:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def pack(
+    value: object,
+    by_value: Iterable[str] = (),
+    snapshot: sources.Snapshot | None = None,
+    *,
+    jit_by_value: bool = False,
+) -> bytes:
+    """Code from the modules in `by_value` travels itself. Other modules are imported on arrival."""
+    file, modules = io.BytesIO(), set(by_value)
+    pickler = _Pickler(file, modules, snapshot or {}, jit_by_value)
+    with _pickled_by_value(modules):
+        pickler.dump(value)
+    return pickle.dumps(pickler.files) + file.getbuffer()
+
+
+def unpack(packed: bytes) -> Any:
+    file = io.BytesIO(packed)
+    for name, text in pickle.load(file).items():
+        if text:  # With no time of modification, linecache never looks at the disk again.
+            linecache.cache[name] = len(text), None, io.StringIO(text).readlines(), name
+    return pickle.load(file)
+
+
+def own_modules(kernel: Kernel, *, importable: bool = True) -> dict[str, ModuleType]:
+    """The modules that a kernel's code and checks come from, less installed packages, and those that can be imported unless `importable`."""
+    functions = [
+        *kernel.code.functions,
+        *kernel.judge.functions,
+        kernel.declaration.shape,
+        kernel.declaration.where,
+    ]
+    names = {getattr(function, "__module__", None) or "__main__" for function in functions} - {"__main__"}
+    modules = {
+        name: sys.modules[name] for name in sorted(names) if name in sys.modules and not is_platform(name)
+    }
+    modules = {name: module for name, module in modules.items() if importable or not _is_importable(name)}
+    return {n: m for n, m in modules.items() if "-packages" not in (getattr(m, "__file__", None) or "")}
+
+
+def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:
+    """By name where it has one, so that its module's set-up runs in the worker too; or else by value."""
+    modules = own_modules(kernel, importable=by_value)
+    function = kernel.declaration.function
+    home = sys.modules.get(function.__module__)
+    if (
+        function.__module__ in modules
+        or not _is_importable(function.__module__)
+        or getattr(home, kernel.__name__, None) is not kernel
+    ):  # type: ignore[attr-defined]
+        # The space stays here, with whatever it refers to.
+        kernel = Kernel(replace(kernel.declaration, space=Space(()), default=None), kernel.snapshot)
+    return pack(kernel, modules, kernel.snapshot)

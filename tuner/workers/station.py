@@ -1,0 +1,153 @@
+"""One workload on real hardware: compiling, checking and timing its configs, each safely."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from veritune.storage.values import Config, Shape, key_of
+from veritune.tuner.workers.messages import Order, Problem, Verdict
+from veritune.tuner.workers.process import Cancelled, Stop
+from veritune.tuner.workers.rig import Rig
+from veritune.tuner.workers.runner import Ask
+
+# A fault that shows in one run of five escapes this many with a chance below one in a million.
+RUNS = 64
+REPEAT_S = 20.0
+
+
+@dataclass(frozen=True)
+class Measured:
+    time_us: float
+    check_s: float
+    compile_s: float
+
+
+@dataclass
+class Coverage:
+    """How far a config's check got."""
+
+    runs: int = 0
+    checked: list[Shape] = field(default_factory=list)
+    unchecked: list[Verdict] = field(default_factory=list)
+
+
+class Station:
+    def __init__(self, rig: Rig, problem: Problem, timeout: float) -> None:
+        self.rig, self.problem, self.timeout = rig, problem, timeout
+        self._synchronises = False
+        self._orders: dict[tuple[str, str], list[Order]] = {}
+
+    def ask(self, request: str, *arguments: Any, stop: Stop, configs: Sequence[Config] = ()) -> Verdict:
+        with self.rig.runner.turn(self.problem, configs, self.timeout, stop) as ask:
+            return ask(request, *arguments)
+
+    def compiled(self, configs: Sequence[Config], stop: Stop) -> list[Config]:
+        """Those of `configs` that need no compile on this shape."""
+        return [config for config in configs if not self._trace(config, None, stop)]
+
+    def order(
+        self, configs: Sequence[Config], shapes: Sequence[Shape | None], stop: Stop
+    ) -> list[Future[Verdict]]:
+        """Starts the compiles that these configs need on these shapes. None is the tuned shape."""
+        orders = (
+            order for config in configs for shape in shapes for order in self._trace(config, shape, stop)
+        )
+        return [self.rig.compilers.build(order, self.timeout, stop) for order in orders]
+
+    def compile(self, config: Config, shape: Shape | None, stop: Stop) -> Verdict:
+        """Waits for a config's binaries. The value is the seconds that they took."""
+        futures = self.order([config], [shape], stop)
+        while wait(futures, timeout=0.02).not_done:
+            if stop.is_due:
+                raise Cancelled
+        verdicts = [future.result() for future in futures]
+        return next((v for v in verdicts if not v.ok), Verdict(value=sum(v.value for v in verdicts if v.ok)))
+
+    def trial(self, config: Config, best_us: Callable[[], float | None] | None, stop: Stop) -> Verdict:
+        """Compiles, checks and times a config. The value is a `Measured`."""
+        if not (compiled := self.compile(config, None, stop)).ok:
+            return compiled
+
+        def steps(ask: Ask, is_second_look: bool) -> Verdict:
+            # What was seen once may be a rare fault of its own, so one clean run does not clear it.
+            if is_second_look and not (repeated := ask("repeat", dict(config), RUNS, REPEAT_S)).ok:
+                return repeated
+            was_quiet = self._synchronises
+            with self._quiet():
+                verdict = ask("trial", dict(config), best_us and best_us())
+            if verdict.ok and verdict.value[2] and not was_quiet:
+                self._synchronises = True
+                return steps(ask, False)
+            return (
+                replace(verdict, value=Measured(*verdict.value[:2], compiled.value))
+                if verdict.ok
+                else verdict
+            )
+
+        return self.rig.runner.confirmed(self.problem, config, steps, self.timeout, stop)
+
+    def run(self, config: Config, request: str, *arguments: Any, stop: Stop) -> Verdict:
+        """One request about one config, compiled first and confirmed if it fails."""
+        if not (compiled := self.compile(config, None, stop)).ok:
+            return compiled
+        return self.rig.runner.confirmed(
+            self.problem, config, lambda ask, _: ask(request, *arguments), self.timeout, stop
+        )
+
+    def race(self, configs: Sequence[Config | None], seconds: float, limit: float, stop: Stop) -> Verdict:
+        """Interleaved times of configs; None is the reference."""
+        real = [config for config in configs if config is not None]
+        for config in real:
+            self.compile(config, None, stop)
+        with self.rig.runner.turn(self.problem, real, self.timeout, stop) as ask, self._quiet():
+            return ask(
+                "race", [None if config is None else dict(config) for config in configs], seconds, limit
+            )
+
+    def race_alone(self, config: Config, seconds: float, stop: Stop) -> Verdict:
+        return self.run(config, "race", [dict(config)], seconds, 3 * seconds, stop=stop)
+
+    def repeat(self, config: Config, coverage: Coverage, seconds: float, stop: Stop) -> Verdict:
+        """Many checked runs on the tuned shape, with fresh inputs."""
+        verdict = self.run(config, "repeat", dict(config), RUNS, min(seconds, REPEAT_S), stop=stop)
+        coverage.runs = verdict.value if verdict.ok else 0
+        return verdict
+
+    def sweep(self, config: Config, shapes: Sequence[Shape], coverage: Coverage, stop: Stop) -> Verdict:
+        """Checks a config on other shapes, up to the first on which it fails."""
+        self.order([config, *self.rig.runner.jury(self.problem)], shapes, stop)
+        for shape in shapes:
+            if not (compiled := self.compile(config, shape, stop)).ok:
+                return replace(compiled, shape=dict(shape))
+
+        def steps(ask: Ask, is_second_look: bool) -> Verdict:
+            coverage.checked, coverage.unchecked = [], []
+            # The same history as before: the fault may be something that it keeps from one call to the next.
+            if is_second_look and not (first := ask("check", dict(config), None)).ok:
+                return first
+            for shape in shapes:
+                verdict = replace(ask("check", dict(config), dict(shape)), shape=dict(shape))
+                if verdict.status == "unchecked":
+                    coverage.unchecked.append(verdict)
+                elif verdict.ok and verdict.value:
+                    coverage.checked.append(shape)
+                elif verdict.status not in ("ok", "skipped"):
+                    return verdict
+            return Verdict()
+
+        return self.rig.runner.confirmed(self.problem, config, steps, self.timeout, stop)
+
+    def _trace(self, config: Config, shape: Shape | None, stop: Stop) -> list[Order]:
+        if not self.rig.compiles:
+            return []
+        key = key_of(config), key_of(shape or {})
+        if key not in self._orders:
+            # A trace that fails orders nothing: the run itself then shows what is wrong.
+            verdict = self.ask("trace", dict(config), shape and dict(shape), stop=stop, configs=[config])
+            self._orders[key] = verdict.value if verdict.ok else []
+        return self._orders[key]
+
+    def _quiet(self) -> contextlib.AbstractContextManager[None]:
+        return self.rig.compilers.paused() if self._synchronises else contextlib.nullcontext()
