@@ -8,9 +8,18 @@ _NAMES = """
     int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool complex64 complex128
 """
 _ALIASES = {
-    "fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16",
-    "fp32": "float32", "f32": "float32", "float": "float32",
-    "fp64": "float64", "f64": "float64", "double": "float64", "int": "int32", "long": "int64",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+    "fp64": "float64",
+    "f64": "float64",
+    "double": "float64",
+    "int": "int32",
+    "long": "int64",
 }
 
 

@@ -18,7 +18,7 @@ class Store(Protocol):
         """What to call the store in messages. It never holds a password."""
 
     def add(self, rows: Sequence[Row]) -> int:
-        """Adds the rows that are absent, all or none, and counts them. With no rows it proves that it could."""
+        """Adds the absent rows, all or none, and counts them. With no rows, it proves that it could."""
 
     def read(self, partitions: Sequence[str]) -> list[Row]:
         """The rows of these partitions. Reading creates nothing."""

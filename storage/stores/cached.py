@@ -8,7 +8,7 @@ _LIMIT = 4096
 
 
 class CachedStore:
-    """Remembers what it read, empty partitions included, so that a new size in a known bucket costs no I/O."""
+    """Remembers what it read, empty partitions included, so a new size in a known bucket costs no I/O."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

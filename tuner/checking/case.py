@@ -43,7 +43,7 @@ class Case:
         return Oracle.from_reference(self.declaration, self.arguments)
 
     def check(self, config: Config, poison: int | None) -> None:
-        """Runs a config once, and raises a `Mismatch` if it was wrong. With no poison, it runs as it is timed."""
+        """Runs a config once, and raises a `Mismatch` if it was wrong. No poison: just as it is timed."""
         oracle = self.oracle
         self._run(config, poison, oracle.judge, self._watch)
 

@@ -40,7 +40,7 @@ def storage_from(data: torch.Tensor, device: torch.device, misalignment: int) ->
     buffer = torch.empty(misalignment + data.numel(), dtype=torch.uint8, device=device)
     buffer[misalignment:].copy_(data)
     storage = buffer.untyped_storage()
-    return storage[misalignment:] if misalignment else storage  # type: ignore[no-any-return]
+    return storage[misalignment:] if misalignment else storage
 
 
 def rehouse(arguments: Arguments, move: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:

@@ -13,7 +13,7 @@ from veritune.tuner.checking.copies import Storage, bytes_of, view_of
 from veritune.tuner.checking.evidence import Mismatch
 from veritune.tuner.checking.modes import Mode
 
-# All ones is NaN in every float, and -1, which can be right. The other is large and finite, which max() keeps.
+# All ones is NaN in every float, and -1, which can be right. The other is large, which max() keeps.
 POISONS = (0xFF, 0x7B)
 BAND = 4096  # bytes; a multiple of every allocator's alignment
 

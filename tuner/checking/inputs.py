@@ -22,7 +22,7 @@ def seed_everything(seed: int) -> None:
 
 
 def conform(made: Arguments, model: Arguments) -> Arguments:
-    """`made`, with the dtypes, layouts, flags and floats of `model`: `inputs` knows nothing of a real call's."""
+    """`made`, with the dtypes, layouts, flags and floats of `model`, of which `inputs` knows nothing."""
     wanted = dict(leaves(model))
 
     def leaf(path: Path, value: Any) -> Any:
@@ -69,7 +69,7 @@ def _read(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:
 
 
 def varied(arguments: Arguments, declaration: Declaration, turn: int) -> Arguments:
-    """Other values, where nothing can make them. They keep what a kernel may rely on: sign, order and zeros."""
+    """Other values, where nothing can make them. A kernel may rely on sign, order and zeros: those stay."""
     copies = copy_arguments(arguments)
     tensors = [without_repeats(tensor.detach()) for tensor in _read(copies, declaration) if tensor.numel()]
     floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]

@@ -22,7 +22,7 @@ class NoMajority(Exception):
 
 
 class Oracle:
-    """Judges answers to `arguments` by `answer`. `evaluate` gives the answer to other arguments, if it can."""
+    """Judges answers to `arguments` by `answer`. `evaluate` answers other arguments, if given."""
 
     def __init__(
         self,

@@ -70,7 +70,7 @@ class Truth:
         self._start()
 
     def sharpen(self) -> bool:
-        """Doubles the jittered runs. The sensitivity only grows, so what passes early would pass at the end."""
+        """Doubles the jittered runs. The sensitivity only grows, so an early pass is final."""
         if self._runs >= _RUNS or not self.values:
             return False
         try:

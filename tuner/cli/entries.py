@@ -29,10 +29,10 @@ def get(
     from veritune.storage.database import Database
 
     database, name = Database(db), name.rpartition(":")[2] if ".py:" in name else name
-    shape, *others = parse_sizes(sizes)
+    given, *others = parse_sizes(sizes)
     if others:
         raise InputError("get takes one value for each size.")
-    shape = _completed(shape, name, database)
+    shape = _completed(given, name, database)
     entry = database.best(name, shape, dtype, device)
     if as_json:
         print_json(entry and entry.to_json())

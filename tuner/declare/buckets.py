@@ -25,7 +25,8 @@ def parse_rule(rule: object, what: str) -> Rule:
         return tuple(rule)
     hint = suggestion(rule, _NAMED) if isinstance(rule, str) else ""
     raise DeclarationError(
-        f"{what} is {rule!r}, which is no bucket rule. Use {', '.join(_NAMED)} or a list of upper edges.{hint}"
+        f"{what} is {rule!r}, which is no bucket rule. "
+        f"Use {', '.join(_NAMED)} or a list of upper edges.{hint}"
     )
 
 
@@ -71,7 +72,8 @@ class Buckets:
         for name in self.named:
             if name not in sizes:
                 raise DeclarationError(
-                    f'{kernel} has a bucket rule for "{name}", but no such size. Its sizes are {listing(sizes)}.'
+                    f'{kernel} has a bucket rule for "{name}", but no such size. '
+                    f"Its sizes are {listing(sizes)}."
                 )
 
     def of(self, shape: Shape, override: Rule | None = None) -> dict[str, Any]:

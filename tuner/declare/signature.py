@@ -55,7 +55,7 @@ class Signature:
         return dict(bound.arguments)
 
     def unbind(self, arguments: Arguments) -> Call:
-        bound = inspect.BoundArguments(self._signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, arguments)
         return Call(*bound.args, **bound.kwargs)
 
     def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -65,7 +65,7 @@ class Signature:
             return call_by_name(function, parameters, arguments)
         # Defaults that nobody changed are left out: `reference=torch.sum` does not know the kernel's own.
         given = dict(arguments)
-        for name, parameter in reversed(self._signature.parameters.items()):
+        for name, parameter in reversed([*self._signature.parameters.items()]):
             if given[name] is not parameter.default or (parameters and len(given) <= len(parameters)):
                 break
             del given[name]

@@ -33,7 +33,9 @@ def declare(function: Function, given: dict[str, Any]) -> Declaration:
     space, default = given["space"], given["default"]
     if not (default is None or callable(default)):
         default = dict(frozen_config(default, f"{name}'s default"))
-    roles = {role: _choose(given[role], signature.names, f"{name}'s {role}") for role in _ROLES}
+    roles: dict[str, Any] = {
+        role: _choose(given[role], signature.names, f"{name}'s {role}") for role in _ROLES
+    }
     written = [argument for names in roles.values() for argument in names]
     if twice := [argument for argument in signature.names if written.count(argument) > 1]:
         raise DeclarationError(f'{name} has "{twice[0]}" in more than one of {listing(_ROLES)}.')

@@ -67,7 +67,7 @@ class Attempt:
                 reporter.tell(stage, [as_trial(stored) for stored in ledger.stored], ledger.best)
 
         def attempt(config: Config) -> Verdict:
-            best_us = None if options.exhaustive else lambda: ledger.best and ledger.best.time_us
+            best_us = None if options.exhaustive else lambda: ledger.best.time_us if ledger.best else None
             return known.get(key_of(config)) or self._station.trial(config, best_us, self._searching)
 
         def record(outcomes: list[Outcome]) -> list[Trial]:
@@ -154,7 +154,7 @@ class Attempt:
             self._searching.deadline = self._finishing.deadline - min(need, share / 2)
 
     def _terms(self) -> str:
-        """What a search depends on. An entry that a finished search stored under the same terms is its answer."""
+        """What a search depends on. The entry of a finished search on the same terms is its answer."""
         workload, options = self._workload, self._options
         where = Fingerprint(workload.declaration.where, snapshot=workload.kernel.snapshot).digest
         budget = [options.trials and int(options.trials), options.exhaustive, options.cache, options.timeout]
@@ -214,8 +214,8 @@ class Attempt:
         rig = self._station.rig
         if rig.device.name == INTERPRETER:
             return ["These are times in Triton's interpreter, not GPU times."]
-        if strangers := rig.strangers():
-            doubt = f"{'Another process is' if strangers == 1 else f'{strangers} other processes are'} using the GPU, so the times may be off."
+        if rig.strangers():
+            doubt = "Another process is using the GPU, so the times may be off."
             log.warning("%s", doubt)
             return [doubt]
         return []
@@ -243,10 +243,10 @@ class Attempt:
             notes=notes,
             error=error,
             log=str(rig.spawner.log),
-            winner=entry and dict(entry.config),
-            time_us=entry and entry.time_us,
-            default_us=entry and entry.default_us,
-            reference_us=entry and entry.reference_us,
+            winner=dict(entry.config) if entry else None,
+            time_us=entry.time_us if entry else None,
+            default_us=entry.default_us if entry else None,
+            reference_us=entry.reference_us if entry else None,
             seconds=self._seconds,
             entry=entry,
             study=self._study,

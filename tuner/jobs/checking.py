@@ -1,4 +1,4 @@
-"""A job that checks configs and times nothing: for a kernel author's test suite, and to reproduce a rejection."""
+"""A job that checks configs and times nothing: for a test suite, and to reproduce a rejection."""
 
 import random
 from collections.abc import Iterable
@@ -57,7 +57,8 @@ def _configs(workload: Workload, config: Config | None, options: Options) -> lis
         configs = space.sample(options.trials, random.Random(options.seed), 1000 + 200 * options.trials)
     elif space.bound > WHOLE_SPACE_LIMIT:
         raise InputError(
-            f"{name} has up to {space.bound} configs, and {WHOLE_SPACE_LIMIT} is the most to check whole. Pass trials for a sample."
+            f"{name} has up to {space.bound} configs, and {WHOLE_SPACE_LIMIT} is the most to check whole. "
+            "Pass trials for a sample."
         )
     else:
         configs = list(space)

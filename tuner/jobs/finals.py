@@ -225,7 +225,8 @@ class Finals:
         if unchecked:
             winner.notes.append(
                 f"The entry covers {ranges.describe(winner.bucket)}, not its whole bucket: "
-                f"{words(unchecked[0].shape or {})} could not be checked, as {str(unchecked[0].reason).rstrip('.')}."
+                f"{words(unchecked[0].shape or {})} could not be checked, "
+                f"as {str(unchecked[0].reason).rstrip('.')}."
             )
         return winner
 

@@ -75,7 +75,7 @@ class Ledger:
             self._save([_as_passed(stored)])
 
     def confirm_revocations(self, passed: Iterable[Shape]) -> None:
-        """A check that some config passed on a shape is sound there, so its rejections hold against any check."""
+        """A check that some config passed on a shape is sound there, so its rejections hold for good."""
         if self._workload.declaration.reference is not None:
             sound = {key_of(shape) for shape in passed}
             found = (self._revocation(stored, None) for stored in self._stored.values())

@@ -24,7 +24,7 @@ class Pace:
         self.is_interrupted = False
 
     def workers_are_ready(self) -> None:
-        """A budget that loading torch has used up would leave no winner at all, so a little is always left."""
+        """A budget that loading torch has used up would give no winner, so a little is always left."""
         self._deadline = max(self._deadline, time.monotonic() + min(self._seconds / 2, 3.0))
 
     def share(self, workloads_left: int) -> float:

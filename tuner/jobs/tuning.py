@@ -84,10 +84,8 @@ def _tune_all(
             _wait(results)
         finally:
             pace.abort.request()
-    first, *others = [future.result() for future in results] or [None]
-    return (
-        [replace(first, seconds={"start": start_s, **first.seconds}), *filter(None, others)] if first else []
-    )
+    ended = [future.result() for future in results]
+    return [replace(first, seconds={"start": start_s, **first.seconds}) for first in ended[:1]] + ended[1:]
 
 
 def _independent(one: Workload, other: Workload) -> bool:

@@ -74,7 +74,7 @@ def make_problems(
             arguments = _arguments(kernel.declaration, workload)
             devices |= {parse_device(device_of(arguments))} if tensors_in(arguments) else set()
             try:
-                packed = shipping.pack(arguments, shipping.own_modules(kernel, importable=False))
+                packed = shipping.pack(arguments)
             except Exception as error:
                 raise InputError(
                     f"{kernel.name}'s arguments cannot be sent to a worker: {one_line(error)}."
@@ -104,8 +104,8 @@ def _one_device(devices: set[torch.device]) -> str | None:
 def _arguments(declaration: Declaration, workload: object) -> dict[str, Any]:
     if not isinstance(workload, tuple | list | Call):
         raise InputError(
-            f"A workload is a dict of sizes, a tuple of arguments or a vt.Call, not a {type(workload).__name__}. "
-            f"For one argument write [(x,)]."
+            f"A workload is a dict of sizes, a tuple of arguments or a vt.Call, "
+            f"not a {type(workload).__name__}. For one argument write [(x,)]."
         )
     try:
         return declaration.signature.bind(workload if isinstance(workload, Call) else Call(*workload))

@@ -45,7 +45,7 @@ def choices(question: Question, database: Database) -> Iterator[Lookup]:
     declaration, shape = question.declaration, question.shape
     miss = f"{question} is not tuned in {database.store.name}"
     for source, entry in _entries(question, database):
-        config = MappingProxyType(entry.config)
+        config: Config = MappingProxyType(entry.config)
         try:
             applies = declaration.applies(config, shape)
         except KeyError:

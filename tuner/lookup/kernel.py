@@ -38,6 +38,7 @@ class Kernel:
     """A function made tunable. Calling it launches the stored winner, else the default; it never tunes."""
 
     __wrapped__: Function
+    __qualname__: str
 
     def __init__(self, declaration: Declaration, snapshot: sources.Snapshot) -> None:
         functools.update_wrapper(self, declaration.function, updated=())
@@ -48,7 +49,7 @@ class Kernel:
         return f"<veritune kernel {self.name}>"
 
     def __reduce__(self) -> str:
-        return str(self.__qualname__)  # type: ignore[attr-defined]  # By name, as a function is pickled.
+        return self.__qualname__  # By name, as a function is pickled.
 
     def __call__(self, /, *args: Any, config: Config | None = None, **kwargs: Any) -> Any:
         if config is not None:
@@ -123,7 +124,7 @@ class Kernel:
 
 def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """Something cheap that is equal only for calls of one scope and shape; None if there is no such thing."""
-    key: list[Hashable] = [*kwargs]
+    key: list[object] = [*kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
             key.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15))

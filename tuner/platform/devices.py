@@ -15,7 +15,7 @@ from veritune.storage.errors import InputError
 log = logging.getLogger("veritune")
 
 INTERPRETER = "Triton interpreter"
-# A CPU has no such limit. This is more than any GPU has, so that a space that filters by it keeps its configs.
+# More than any GPU has, so that a space that filters by it keeps its configs on a CPU.
 _NO_SHARED_MEMORY_LIMIT = 1 << 20
 
 
@@ -79,7 +79,7 @@ def _cpu_model() -> str:
 def parse_device(device: object) -> torch.device:
     """A device that veritune can tune on, by its name. Whether it exists is not asked: that starts CUDA."""
     try:
-        parsed = torch.device(device)  # type: ignore[arg-type]
+        parsed = torch.device(device)  # type: ignore[call-overload]
     except (RuntimeError, TypeError):
         parsed = None
     if parsed is None or parsed.type not in ("cpu", "cuda"):

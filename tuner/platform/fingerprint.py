@@ -93,7 +93,7 @@ class Fingerprint:
         for attribute in ("__wrapped__", "fget", "_init_fn"):  # decorators, properties, torch's custom ops
             if (wrapped := _attribute(value, attribute)) is not None:
                 return self._value(wrapped)
-        if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
             return self._value((type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))))
         if not is_platform(type(value).__module__):
             return self._value(type(value))

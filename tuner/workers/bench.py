@@ -37,7 +37,7 @@ class Bench:
         self._clock: Clock = WallClock()
 
     def open(self, name: str | None) -> tuple[str, devices.Device, str | None]:
-        """Takes a device: the one named, else a GPU if there is one. Gives its name, its kind and its UUID."""
+        """Takes a device: the one named, else a GPU if there is one. Gives its name, kind and UUID."""
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         uuid = None
         if device.type == "cuda":
@@ -56,7 +56,7 @@ class Bench:
     def load(
         self, packed: bytes, threads: int, default_dtype: torch.dtype, flags: dict[str, Any]
     ) -> tuple[str, str]:
-        """Takes a kernel, and torch's settings in the calling process. Gives its fingerprints as seen here."""
+        """Takes a kernel, and torch's settings in the calling process. Gives its fingerprints here."""
         self.release(None)
         torch.set_num_threads(threads)
         torch.set_default_dtype(default_dtype)
@@ -112,7 +112,7 @@ class Bench:
         return self._case(key).vote([MappingProxyType(config) for config in configs])[1]
 
     def repeat(self, key: str, config: Config, runs: int, seconds: float) -> int:
-        """Many checked runs, on the tuned values and then on fresh ones. Gives how many there was time for."""
+        """Many checked runs, on the tuned values and then fresh ones. Gives how many there was time for."""
         config, began, done = MappingProxyType(config), time.monotonic(), 1
         self._case(key).check(config, POISONS[0])
         for turn in range(1, _FRESH_SETS + 1):
@@ -126,7 +126,7 @@ class Bench:
         return done
 
     def trial(self, key: str, config: Config, best_us: float | None) -> tuple[float, float, bool]:
-        """Checks, then times. Gives the time, the seconds that the check took, and whether it synchronises."""
+        """Checks, then times. Gives the time, the check's seconds, and whether it synchronises."""
         began = time.monotonic()
         self.check(key, config, None)
         check_s = time.monotonic() - began

@@ -71,7 +71,7 @@ class _Child:
         at, line, trace = self._bench.at, one_line(error), trace_of(error)
         is_dead = _cuda_is_dead()
         if isinstance(error, Mismatch):
-            cause = error.__cause__ and trace_of(error.__cause__)
+            cause = trace_of(error.__cause__) if error.__cause__ else None
             return Verdict("wrong", error.at(words(at or {})), trace=cause, shape=at, ends_worker=is_dead)
         if isinstance(error, NotApplicable):
             return Verdict("skipped", str(error) or "it declined", shape=at, is_certain=True)

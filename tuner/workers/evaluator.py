@@ -1,4 +1,4 @@
-"""The evaluator that uses real hardware. Each config goes its own way, so nothing waits for a round to end."""
+"""The evaluator that uses real hardware. Each config goes its own way, so there are no rounds."""
 
 import queue
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Outcome = tuple[Config, Verdict]
 
 
 class HardwareEvaluator:
-    """Runs `attempt` on threads, `width` at a time. `record` makes trials of the outcomes, and stores them."""
+    """Runs `attempt` on threads, `width` at a time. `record` stores the outcomes as trials."""
 
     def __init__(
         self,

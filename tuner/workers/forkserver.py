@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
@@ -57,8 +58,8 @@ def _import_everything(parent: int) -> None:
     gc.enable()
 
 
-def _started(target: object) -> threading.Thread:
-    thread = threading.Thread(target=target)  # type: ignore[arg-type]
+def _started(target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target)
     thread.start()
     return thread
 
@@ -93,7 +94,8 @@ class _Server:
                 message, channels, _, _ = socket.recv_fds(self._control, 64, 1)
                 if not message:
                     return
-                self._obey(*json.loads(message), channels)
+                order, token = json.loads(message)
+                self._obey(order, token, channels)
 
     def _obey(self, order: str, token: int, channels: list[int]) -> None:
         if order == "spawn":

@@ -61,7 +61,7 @@ os.register_at_fork(after_in_child=_kept.clear)
 
 @contextlib.contextmanager
 def rig_for(kernel: Kernel, device: str | None, stop: Stop) -> Iterator[Rig]:
-    """Workers that have the kernel loaded. Jobs from several threads take turns: each would spoil the other's times."""
+    """Workers that have the kernel loaded. Jobs from several threads take turns, for true times."""
     if os.environ.get("VERITUNE_WORKER"):
         raise InputError(
             "A worker cannot tune. Is there a call to vt.tune at the top level of the kernel's module?"

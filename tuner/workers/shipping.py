@@ -8,11 +8,12 @@ import contextlib
 import importlib
 import io
 import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -59,6 +60,14 @@ def _is_importable(module: str) -> bool:
     return module != "__main__" and spec is not None and not getattr(spec, "_initializing", False)
 
 
+def _by_name(value: object, function: Any, by_value: set[str]) -> tuple[Any, ...] | None:
+    """How to find again what a decorator made of `function`, if it stands in its module under that name."""
+    module, name = getattr(function, "__module__", None) or "__main__", getattr(function, "__name__", "")
+    if module in by_value or not _is_importable(module):
+        return None
+    return (_named, (module, name)) if getattr(sys.modules[module], name, None) is value else None
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self, file: io.BytesIO, by_value: set[str], snapshot: sources.Snapshot, jit_by_value: bool
@@ -74,15 +83,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             value = value.detach().resolve_conj().resolve_neg()
             memory = self._memories.setdefault(storage_key(value), _Memory(value.untyped_storage()))
             return _tensor, (memory, value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the name of its file.
         if isinstance(value, Kernel):
             self._snapshot |= value.snapshot
-            return self._by_name(value, value.declaration.function) or (
+            return _by_name(value, value.declaration.function, self._by_value) or (
                 Kernel,
                 (value.declaration, value.snapshot),
             )
         if triton_jit.is_jit(value):
             may_name = not self._jit_by_value or is_platform(value.fn.__module__)
-            return (may_name and self._by_name(value, value.fn)) or self._rebuilt(value)
+            return (may_name and _by_name(value, value.fn, self._by_value)) or self._rebuilt(value)
         reduced = super().reducer_override(value)
         if isinstance(value, FunctionType) and reduced is not NotImplemented:
             # Triton compiles from source, and fingerprints are taken of it.
@@ -91,14 +102,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.files[file] = sources.read(file, self._snapshot)
         return reduced
 
-    def _by_name(self, value: object, function: Any) -> tuple[Any, ...] | None:
-        module, name = getattr(function, "__module__", None) or "__main__", getattr(function, "__name__", "")
-        if module in self._by_value or not _is_importable(module):
-            return None
-        return (_named, (module, name)) if getattr(sys.modules[module], name, None) is value else None
-
     def _rebuilt(self, value: Any) -> tuple[Any, ...]:
-        """A JIT function holds a lock, so it is made again. Its signature may name globals that its code does not."""
+        """A JIT function holds a lock, so it is made again, with the globals that its signature names."""
         function = value.fn
         node = sources.definition(function.__code__, self._snapshot)
         names = {part.id for part in ast.walk(node.args) if isinstance(part, ast.Name)} if node else set()
@@ -145,32 +150,19 @@ def unpack(packed: bytes) -> Any:
     return pickle.load(file)
 
 
-def own_modules(kernel: Kernel, *, importable: bool = True) -> dict[str, ModuleType]:
-    """The modules that a kernel's code and checks come from, less installed packages, and those that can be imported unless `importable`."""
-    functions = [
-        *kernel.code.functions,
-        *kernel.judge.functions,
-        kernel.declaration.shape,
-        kernel.declaration.where,
-    ]
+def own_modules(kernel: Kernel) -> dict[str, ModuleType]:
+    """The modules that a kernel's code and checks come from, less installed packages."""
+    declaration = kernel.declaration
+    functions = [*kernel.code.functions, *kernel.judge.functions, declaration.shape, declaration.where]
     names = {getattr(function, "__module__", None) or "__main__" for function in functions} - {"__main__"}
-    modules = {
-        name: sys.modules[name] for name in sorted(names) if name in sys.modules and not is_platform(name)
-    }
-    modules = {name: module for name, module in modules.items() if importable or not _is_importable(name)}
+    modules = {n: sys.modules[n] for n in sorted(names) if n in sys.modules and not is_platform(n)}
     return {n: m for n, m in modules.items() if "-packages" not in (getattr(m, "__file__", None) or "")}
 
 
 def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:
     """By name where it has one, so that its module's set-up runs in the worker too; or else by value."""
-    modules = own_modules(kernel, importable=by_value)
-    function = kernel.declaration.function
-    home = sys.modules.get(function.__module__)
-    if (
-        function.__module__ in modules
-        or not _is_importable(function.__module__)
-        or getattr(home, kernel.__name__, None) is not kernel
-    ):  # type: ignore[attr-defined]
+    modules = {name for name in own_modules(kernel) if by_value or not _is_importable(name)}
+    if _by_name(kernel, kernel.declaration.function, modules) is None:
         # The space stays here, with whatever it refers to.
         kernel = Kernel(replace(kernel.declaration, space=Space(()), default=None), kernel.snapshot)
     return pack(kernel, modules, kernel.snapshot)

@@ -52,7 +52,7 @@ class Spawner:
         self._lock, self._tokens = threading.Lock(), itertools.count()
         self._control, theirs = socket.socketpair()
         with theirs, self.log.open("ab") as log:
-            # Not multiprocessing: callers hold CUDA, which a fork breaks, or lack the guard that a spawn needs.
+            # Not multiprocessing: a fork breaks the caller's CUDA, and a spawn needs a __main__ guard.
             self._process = subprocess.Popen(
                 [
                     sys.executable,

@@ -81,7 +81,7 @@ class Station:
                 self._synchronises = True
                 return steps(ask, False)
             return (
-                replace(verdict, value=Measured(*verdict.value[:2], compiled.value))
+                replace(verdict, value=Measured(verdict.value[0], verdict.value[1], compiled.value))
                 if verdict.ok
                 else verdict
             )
