@@ -1,14 +1,20 @@
 """The search: keeps an evaluator busy with the configs most worth trying."""
 
-import random
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 
 import optuna
 
-from veritune.storage.values import Config, Shape, key_of
+from veritune.storage.values import Config, Shape
 from veritune.tuner.declare.space import Space
+from veritune.tuner.search.blas import one_thread
 from veritune.tuner.search.evaluator import Evaluator, Prior, Trial
-from veritune.tuner.search.study import Params, new_study, restore
+from veritune.tuner.search.foreign import Constrained
+from veritune.tuner.search.pool import Pool
+from veritune.tuner.search.sampler import ConfigSampler, ModelSampler
+from veritune.tuner.search.stopping import Stopping
+from veritune.tuner.search.study import Params, abandon, new_study, restore, suggest, tell
 
 
 def search(
@@ -25,28 +31,99 @@ def search(
     seed: int = 0,
     sampler: optuna.samplers.BaseSampler | None = None,
 ) -> optuna.Study:
-    """Tries configs of `space` on `evaluator`, and returns the study of their trials."""
+    """Tries configs of `space` on `evaluator`, none twice, and returns the study of their trials.
+
+    `first` are tried before any other, and need not be in the space. `history` holds earlier trials on
+    this workload, and `priors` those on others, nearest first. `cheap` configs are already compiled.
+    It ends after all configs if `exhaustive`; else after `trials`, those of `history` included; else when
+    more are unlikely to pay, perhaps with some still in flight, which the caller cancels.
+    """
+    pool = Pool(space, seed)
     params = Params(space.axes, [*first, *(trial.config for trial in history)])
-    study = new_study(sampler or optuna.samplers.RandomSampler(seed))
-    for trial in history:
+    firsts = dict.fromkeys(pool.index(first))
+    earlier = dict(zip(pool.index(trial.config for trial in history), history, strict=True))
+    stops_itself = trials is None and not exhaustive
+    free = pool.offer(config for config in cheap if config in space) if stops_itself else []
+    pool.take([*firsts, *earlier])
+    left = math.inf
+    if trials is not None and not exhaustive:
+        left = trials - sum(index in firsts or trial.config in space for index, trial in earlier.items())
+
+    chooser: ConfigSampler
+    if sampler is None:
+        guides = priors if left > 0 and not exhaustive else ()
+        with one_thread():
+            chooser = ModelSampler(pool, params, seed, guides, free, trials)
+    else:
+        chooser = Constrained(pool, params, seed, sampler)
+    study = new_study(chooser, shape)
+    for index, trial in earlier.items():
         restore(study, params, trial)
-    rng = random.Random(seed)
-    pool = list(space) if exhaustive or space.bound <= 4096 else space.sample(4096, rng, 40_000)
-    rng.shuffle(pool)
-    configs = {key_of(config): config for config in [*first, *pool]}
-    known = {key_of(trial.config) for trial in history}
-    queue = [config for key, config in configs.items() if key not in known]
-    if not exhaustive:
-        queue = queue[: max((64 if trials is None else trials) - len(known & configs.keys()), 0)]
-    queue.reverse()
-    flying = 0
-    while queue or flying:
-        while queue and flying < evaluator.width:
-            evaluator.submit(queue.pop())
-            flying += 1
-        if not (ended := evaluator.collect()):
-            break
-        flying -= len(ended)
-        for trial in ended:
-            restore(study, params, trial)
+        chooser.end(index, trial)
+
+    queue = itertools.chain((i for i in firsts if i not in earlier), pool.rest() if exhaustive else ())
+    stopping = Stopping(chooser, free) if stops_itself else None
+    asker = _Asker(study, chooser, queue, stopping)
+    _drive(evaluator, asker, left)
+    for asked in asker.flying.values():
+        abandon(study, asked)
+    study.sampler = sampler or chooser
     return study
+
+
+class _Asker:
+    """Ask and tell, in configs: those of `queue` first, then the sampler's until it is time to stop."""
+
+    def __init__(
+        self, study: optuna.Study, sampler: ConfigSampler, queue: Iterator[int], stopping: Stopping | None
+    ) -> None:
+        self._study, self._sampler, self._queue, self._stopping = study, sampler, queue, stopping
+        self._owed: set[int] = set()
+        self.flying: dict[int, optuna.Trial] = {}
+
+    def ask(self) -> Config | None:
+        sampler = self._sampler
+        index = next(self._queue, None)
+        if index is not None:
+            self._owed.add(index)
+        elif not len(sampler.pool.open()):
+            return None
+        elif self._stopping and self._stopping.is_settled():
+            index = self._stopping.leftover()
+            if index is None:
+                return None
+        asked = self._study.ask()
+        if index is None:
+            index = sampler.choose(self._study)
+        sampler.start(index)
+        suggest(asked, sampler.params, sampler.pool.configs[index])
+        self.flying[index] = asked
+        return sampler.pool.configs[index]
+
+    def tell(self, trial: Trial) -> None:
+        [index] = self._sampler.pool.index([trial.config])
+        tell(self._study, self.flying.pop(index), trial)
+        self._sampler.end(index, trial)
+        self._owed.discard(index)
+
+    def is_done(self) -> bool:
+        """Whether the configs still in flight can be left."""
+        # The default and earlier winners are always waited for: the new winner is measured against them.
+        return self._stopping is not None and not self._owed and self._stopping.can_leave()
+
+
+def _drive(evaluator: Evaluator, asker: _Asker, left: float) -> None:
+    while True:
+        while left > 0 and len(asker.flying) < max(evaluator.width, 1):
+            with one_thread():
+                config = asker.ask()
+                if config is None and asker.is_done():
+                    return
+            if config is None:
+                break
+            evaluator.submit(config)
+            left -= 1
+        if not asker.flying or not (ended := evaluator.collect()):
+            return
+        for trial in ended:
+            asker.tell(trial)

@@ -1,34 +1,27 @@
 """Configs and trials in Optuna's terms."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import optuna
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from veritune.storage.values import Config, Value, canonical
+from veritune.storage.values import Config, Shape, Value, canonical
 from veritune.tuner.search.evaluator import Trial
 
 
 def _distribution(values: Sequence[Any]) -> BaseDistribution:
-    """Numbers keep their order and their scale, which plots and other samplers make use of."""
-    kinds = set(map(type, values))
-    if kinds == {int} and max(map(abs, values)) < 2**53:  # Optuna holds ints as floats.
+    """Ints keep their order and their scale, which plots and other samplers make use of."""
+    if set(map(type, values)) == {int} and max(map(abs, values)) < 2**53:  # Optuna holds ints as floats.
         ordered = sorted(values)
         steps = {high - low for low, high in itertools.pairwise(ordered)}
         if len(steps) == 1:
             return IntDistribution(ordered[0], ordered[-1], step=steps.pop())
         return IntDistribution(ordered[0], ordered[-1], log=ordered[0] > 0)
-    if kinds == {float}:
-        return FloatDistribution(min(values), max(values), log=min(values) > 0)
     return CategoricalDistribution(values)
 
 
@@ -41,7 +34,7 @@ class Params:
         for config in others:
             for name, value in config.items():
                 typed.setdefault(name, {})[type(value), value] = None
-        choices = {name: [value for _, value in pairs] for name, pairs in typed.items()}
+        self._choices = choices = {name: [value for _, value in pairs] for name, pairs in typed.items()}
         # Optuna takes 1, 1.0 and True for one choice, so a parameter that has two of them is held as JSON.
         self._as_json = {name for name, values in choices.items() if len(set(values)) < len(values)}
         self._values = {name: {self._spell(name, v): v for v in choices[name]} for name in self._as_json}
@@ -53,6 +46,10 @@ class Params:
     def of(self, config: Config) -> dict[str, Any]:
         return {name: self._spell(name, value) for name, value in config.items()}
 
+    def only(self, name: str) -> Value:
+        """The param of a parameter that has one value."""
+        return self._spell(name, self._choices[name][0])
+
     def value(self, name: str, param: Any) -> Any:
         return self._values[name][param] if name in self._as_json else param
 
@@ -60,18 +57,23 @@ class Params:
         return canonical(value).decode() if name in self._as_json else value
 
 
-def new_study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
-    # The only line that Optuna logs under ask and tell. A filter leaves the user's verbosity alone.
-    logger = logging.getLogger(optuna.storages.InMemoryStorage.__module__)
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    logger.addFilter(drop)
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Silences Optuna's log for a moment, and puts the user's level back."""
+    logger = logging.getLogger(optuna.__name__)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
     try:
-        return optuna.create_study(direction="minimize", sampler=sampler)
+        yield
     finally:
-        logger.removeFilter(drop)
+        logger.setLevel(level)
+
+
+def new_study(sampler: optuna.samplers.BaseSampler, shape: Shape) -> optuna.Study:
+    with quiet():
+        study = optuna.create_study(direction="minimize", sampler=sampler)
+    study.set_user_attr("shape", dict(shape))
+    return study
 
 
 def _attributes(trial: Trial) -> dict[str, Any]:
@@ -97,8 +99,6 @@ def suggest(asked: optuna.Trial, params: Params, config: Config) -> None:
         match params.distributions[name]:
             case IntDistribution(low=low, high=high, step=step, log=log):
                 asked.suggest_int(name, low, high, step=step, log=log)
-            case FloatDistribution(low=low, high=high, log=log):
-                asked.suggest_float(name, low, high, log=log)
             case CategoricalDistribution(choices=choices):
                 asked.suggest_categorical(name, choices)
 
@@ -110,3 +110,8 @@ def tell(study: optuna.Study, asked: optuna.Trial, trial: Trial) -> None:
         study.tell(asked, trial.time_us)
     else:
         study.tell(asked, state=TrialState.FAIL)
+
+
+def abandon(study: optuna.Study, asked: optuna.Trial) -> None:
+    """Ends a trial that the search did not wait for."""
+    study.tell(asked, state=TrialState.PRUNED)
