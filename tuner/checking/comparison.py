@@ -36,6 +36,14 @@ class Expected:
             if not same_bits(value, reference):
                 self._differences(name, value, reference).expect_none(f"{name} differs")
 
+    def prepare(self) -> None:
+        """Does now what the first result that is not the reference's to the bit would need."""
+        if self._truth is None and self._make_truth is not None:
+            self._truth = self._make_truth()
+            self._truth.sharpen()
+            for name in self._truth.values:
+                self._by_the_rule(name, self._parts[name], self._parts[name])
+
     def _differences(self, name: str, got: torch.Tensor, reference: torch.Tensor) -> Tally:
         tally = Tally(got.shape)
         if not got.is_floating_point():

@@ -61,6 +61,10 @@ class Oracle:
             return cls(declaration, arguments, as_written(answer), lambda copies: as_written(run(copies)))
         return cls(declaration, arguments, answer, run)
 
+    def prepare(self) -> None:
+        if self._declaration.compare is None:
+            self._expected.prepare()
+
     def judge(self, got: Answer) -> None:
         """Raises a `Mismatch` unless `got` is right."""
         expected = self._answer

@@ -26,7 +26,7 @@ def tune(
     device: Device = None,
     trials: Annotated[
         int | None,
-        typer.Option(help="Configs per shape, earlier runs too. [default: while it pays]"),
+        typer.Option(help="Configs per shape. [default: while more pay]"),
     ] = None,
     seconds: Annotated[float | None, typer.Option(help="A limit for the whole job.")] = None,
     timeout: Timeout = None,

@@ -1,42 +1,30 @@
 """The tuning of one workload: go on from what is stored, search, decide among the finalists, store."""
 
-import contextlib
 import logging
-import math
 import socket
 import statistics
 import time
-
-import optuna
 
 import veritune
 from veritune.storage import ranges, resolve
 from veritune.storage.database import Database
 from veritune.storage.records import Entry, Origin
-from veritune.storage.values import Config, Shape, canonical, digest, key_of, words
-from veritune.tuner.jobs.finals import Finals, Winner, applicable, bucket_shapes
+from veritune.storage.values import canonical, digest, words
+from veritune.tuner.jobs.finals import Finals, Winner
 from veritune.tuner.jobs.ledger import Ledger, as_trial, rejection
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.pace import Pace
-from veritune.tuner.jobs.priors import find_priors, once_compiled
+from veritune.tuner.jobs.priors import find_priors
 from veritune.tuner.jobs.progress import Reporter
 from veritune.tuner.jobs.reproduce import with_command
 from veritune.tuner.jobs.results import Result
-from veritune.tuner.jobs.standard import NoStandard, settle
+from veritune.tuner.jobs.searching import Searched, Searcher, recall
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.platform.fingerprint import Fingerprint
-from veritune.tuner.search.evaluator import Trial
-from veritune.tuner.search.run import search
-from veritune.tuner.workers.evaluator import HardwareEvaluator, Outcome
-from veritune.tuner.workers.messages import Verdict
 from veritune.tuner.workers.process import Cancelled, Stop
-from veritune.tuner.workers.station import RUNS
 
 log = logging.getLogger("veritune")
-
-# A leader that has held for this many trials may well win, so its bucket's binaries are compiled ahead.
-_LIKELY_WINNER = 20
 
 
 class Attempt:
@@ -44,84 +32,36 @@ class Attempt:
         self, workload: Workload, database: Database, options: Options, pace: Pace, deadline: float
     ) -> None:
         self._workload, self._database, self._options, self._pace = workload, database, options, pace
-        self._began, self._station = time.monotonic(), workload.station
-        self._searching, self._finishing = Stop(pace.searching), Stop(pace.finishing, deadline)
+        self._station = workload.station
+        self._finishing = Stop(pace.finishing, deadline)
         self._ledger = Ledger(workload, database, options)
         self._incumbents = database.holding(workload.scope, workload.shape, workload.kernel.judge.digest)
         self._rivals = [entry.config for entry in self._incumbents if self._ledger.is_eligible(entry.config)]
         self._settled = next(
             (e for e in self._incumbents if e.search == self._terms() and not options.retune), None
         )
-        self._failure: NoStandard | None = None
-        self._was_cut_short = False
-        self._study: optuna.Study | None = None
+        self._searched = Searched()
         self._seconds: dict[str, float] = {}
-        self._lead, self._shapes = ("", 0), list[Shape]()
 
     def search(self, reporter: Reporter, number: int) -> None:
-        workload, options, ledger = self._workload, self._options, self._ledger
+        workload, ledger = self._workload, self._ledger
         reporter.begin(workload, number, len(ledger.stored))
-
-        def tell(stage: str) -> None:
-            if options.progress:
-                reporter.tell(stage, [as_trial(stored) for stored in ledger.stored], ledger.best)
-
-        def attempt(config: Config) -> Verdict:
-            best_us = None if options.exhaustive else lambda: ledger.best.time_us if ledger.best else None
-            return known.get(key_of(config)) or self._station.trial(config, best_us, self._searching)
-
-        def record(outcomes: list[Outcome]) -> list[Trial]:
-            trials = ledger.record(outcomes)
-            self._look_ahead(len(trials))
-            tell("search")
-            return trials
-
-        tell("search")
-        known: dict[str, Verdict] = {}
-        rig = self._station.rig
-        evaluator = HardwareEvaluator(
-            attempt, record, rig.compilers.size + 3 if rig.compiles else 1, self._searching
-        )
-        try:
-            if not self._settled:
-                self._station.order([workload.default], [None], self._searching)
-                known = settle(workload, self._searching)
-                self._look_ahead(0)
-            priors = [] if self._settled else find_priors(workload, self._database)
-            maybe_cheap = once_compiled(priors, workload) if rig.compiles else []
-            self._study = search(
-                workload.space,
-                evaluator,
-                shape=workload.shape,
-                first=[]
-                if self._settled
-                else list({key_of(c): c for c in [workload.default, *self._rivals]}.values()),
-                history=ledger.history,
-                priors=priors,
-                cheap=self._station.compiled(maybe_cheap, self._searching),
-                trials=0 if self._settled else options.trials,
-                exhaustive=options.exhaustive and not self._settled,
-                seed=int(options.seed),
-                sampler=options.sampler,
-            )
-        except NoStandard as failure:
-            self._failure = failure
-        except Cancelled:
-            evaluator.was_cut_short = True
-        finally:
-            evaluator.close()
-        self._was_cut_short = evaluator.was_cut_short
-        self._seconds = {
-            "search": time.monotonic() - self._began,
-            "trial_checks": sum(ledger.check_s.values()),
-        }
-        tell("finalists")
+        if self._settled:
+            self._searched = Searched(study=recall(workload, ledger))
+            return
+        began = time.monotonic()
+        priors = find_priors(workload, self._database)
+        stop = Stop(self._pace.searching)
+        self._searched = Searcher(
+            workload, ledger, self._options, reporter, stop, self._finishing.deadline
+        ).run(self._rivals, priors)
+        self._seconds = {"search": time.monotonic() - began, "trial_checks": sum(ledger.check_s.values())}
 
     def conclude(self) -> Result:
         workload, ledger = self._workload, self._ledger
         entry = self._settled
         try:
-            if entry is None and self._failure is None:
+            if entry is None and self._searched.failure is None:
                 finals = Finals(workload, ledger, self._rivals, self._finishing, self._pace.abort)
                 timed = [stored.config for stored in ledger.stored if stored.time_us is not None]
                 winner = finals.decide(self._database.revocations(workload.scope, timed))
@@ -133,25 +73,6 @@ class Attempt:
             self._finishing.request()  # Ends the compiles for finalists that were not needed.
         self._station.rig.runner.release(self._station.problem)
         return self._result(entry)
-
-    def _look_ahead(self, ended: int) -> None:
-        """Keeps back the time that the finalists will need, and starts on the likely winner's binaries."""
-        best, rig = self._ledger.best, self._station.rig
-        share = self._finishing.deadline - self._began
-        need = 0.0
-        if best is not None:
-            key = key_of(best.config)
-            run_s = self._ledger.check_s.get(key, 0.0) / 2 or (best.time_us or 0.0) / 1e6
-            need = 1.0 + 2 * RUNS * run_s + (2.0 + 3 * (best.compile_s or 0.0)) * rig.compiles
-            held, self._lead = self._lead, (key, self._lead[1] + ended if self._lead[0] == key else 0)
-            if rig.compiles and held[1] < _LIKELY_WINNER <= self._lead[1] and not self._options.exhaustive:
-                with contextlib.suppress(Cancelled):
-                    self._shapes = self._shapes or bucket_shapes(self._workload, self._searching)
-                    self._station.order(
-                        [best.config], applicable(self._workload, best.config, self._shapes), self._finishing
-                    )
-        if share < math.inf and (self._ledger.stored or best):
-            self._searching.deadline = self._finishing.deadline - min(need, share / 2)
 
     def _terms(self) -> str:
         """What a search depends on. The entry of a finished search on the same terms is its answer."""
@@ -178,7 +99,7 @@ class Attempt:
             and resolve.EVIDENCE_RANK[entry.evidence] >= resolve.EVIDENCE_RANK[evidence]
             and (entry.config in ledger or not ledger.is_eligible(entry.config))
         ]
-        is_finished = not (self._was_cut_short or winner.was_hurried or self._finishing.is_due)
+        is_finished = not (self._searched.was_cut_short or winner.was_hurried or self._finishing.is_due)
         return Entry(
             scope=workload.scope,
             bucket=winner.bucket,
@@ -221,13 +142,17 @@ class Attempt:
         return []
 
     def _result(self, entry: Entry | None) -> Result:
-        workload, failure, rig = self._workload, self._failure, self._station.rig
+        workload, failure, rig = self._workload, self._searched.failure, self._station.rig
         trials = [as_trial(stored) for stored in self._ledger.stored]
         notes, error = list(entry.notes) if entry else [], None
         if failure:
             trials = [rejection(config, verdict, workload.shape) for config, verdict in failure.outcomes]
         if entry is None:
-            why = "Time ran out before any config had passed." if self._was_cut_short else "No config passed."
+            why = (
+                "Time ran out before any config had passed."
+                if self._searched.was_cut_short
+                else "No config passed."
+            )
             notes, error = [str(failure or why)], failure.trace if failure else self._ledger.first_trace
             log.warning("%s has no winner at %s. %s", workload.kernel.name, words(workload.shape), notes[0])
             if rig.device.name == INTERPRETER and workload.scope.dtype == "bfloat16":
@@ -249,5 +174,5 @@ class Attempt:
             reference_us=entry.reference_us if entry else None,
             seconds=self._seconds,
             entry=entry,
-            study=self._study,
+            study=self._searched.study,
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from veritune.storage.errors import InputError
-from veritune.storage.values import Config, key_of, words
+from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.declare.space import frozen_config
 from veritune.tuner.jobs.finals import applicable, bucket_shapes
 from veritune.tuner.jobs.ledger import rejection
@@ -72,6 +72,11 @@ def _check(
     trials: dict[str, Trial] = {}
     notes: dict[str, None] = {}
     traces: list[str | None] = []
+    shapes: list[Shape] = []
+
+    def prepare(_: list[Config]) -> None:
+        settle(workload, stop)
+        shapes.extend([] if quick else bucket_shapes(workload, stop))
 
     def attempt(config: Config) -> Verdict:
         coverage, others = Coverage(), applicable(workload, config, shapes)
@@ -93,10 +98,8 @@ def _check(
         reporter.tell("check", list(trials.values()), None)
         return ended
 
-    evaluator = HardwareEvaluator(attempt, record, rig.compilers.size if rig.compiles else 1, stop)
+    evaluator = HardwareEvaluator(prepare, attempt, record, rig.compilers.size if rig.compiles else 1, stop)
     try:
-        settle(workload, stop)
-        shapes = [] if quick else bucket_shapes(workload, stop)
         for config in configs:
             evaluator.submit(config)
         while len(trials) < len(configs):

@@ -33,7 +33,7 @@ class _Rules:
     floor: float  # the least gain over the default that counts
 
 
-_GPU, _CPU = _Rules(8, 1.06, 0.5, 0.01), _Rules(6, 1.6, 1.5, 0.03)
+_GPU, _CPU = _Rules(8, 1.06, 0.3, 0.01), _Rules(6, 1.6, 1.5, 0.03)
 
 
 @dataclass
@@ -124,8 +124,6 @@ class Finals:
                 if k not in self._failed_elsewhere and (is_patient or k in self._rivals)
             ]
 
-        for key in left()[:3]:  # These compile while the race is run.
-            self._order(key, self._shapes)
         return self._first_that_passes(left, self._in_the_bucket)
 
     def _first_that_passes(

@@ -24,7 +24,7 @@ def settle(workload: Workload, stop: Stop) -> dict[str, Verdict]:
     """Runs the reference, or has a panel of configs vote. Gives the verdicts on those that failed to."""
     station = workload.station
     if workload.declaration.reference is not None:
-        if not (verdict := station.ask("prepare", stop=stop)).ok:
+        if not (verdict := station.ask("prepare", station.rig.compiles, stop=stop)).ok:
             raise NoStandard(verdict, [])
         return {}
 

@@ -6,13 +6,16 @@ for itself: slower, never wrong.
 
 import contextlib
 import hashlib
+import importlib
 import logging
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 log = logging.getLogger("veritune")
+_signatures: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ def tracing() -> Iterator[Trace]:
         if not get_cache_manager(key).get_group(f"{source.name[:150]}.json"):
             recipe = (type(source), signature, constexprs, attrs, target, dict(options.__dict__))
             trace.missing.append(Binary(key, self, recipe))
+            if str(signature) not in _signatures:
+                _signatures.add(str(signature))
+                threading.Thread(target=_build_launcher, args=(source,), daemon=True).start()
 
     def skip(*args: Any, **kwargs: Any) -> None:
         trace.launches += 1  # Triton's own tuner would time launches that do nothing, and keep the winner.
@@ -87,6 +93,19 @@ def warm_up() -> None:
         get_ptxas_version(90)
     except Exception as error:
         log.debug("Triton was not warmed up: %s", error)
+
+
+def import_compiler() -> None:
+    """What Triton imports only when it first compiles."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("triton.compiler.code_generator")
+        importlib.import_module("triton.language.extra.cuda.libdevice")
+
+
+def _build_launcher(source: Any) -> None:
+    """Triton 3.6 has the C compiler build a launcher for each signature, which takes as long as a compile."""
+    with contextlib.suppress(Exception):  # It is in the cache before the lack of metadata is noticed.
+        sys.modules["triton.runtime"].driver.active.launcher_cls(source, None)
 
 
 def build_driver_stub() -> None:

@@ -25,14 +25,16 @@ def measure(read: Read, best_us: float | None) -> float:
 
 
 def interleave(reads: Sequence[Read], seconds: float, limit: float) -> list[list[float]]:
-    """Each one's time in each round. The order is shuffled, so that drift and neighbours favour none.
+    """Each one's time in each round. Orders are shuffled and then reversed, so that drift favours none.
 
     It takes about `seconds`, or longer if that leaves too few rounds, but stops after `limit`.
     """
     began, rng = time.monotonic(), random.Random(0)
     times: list[list[float]] = [[] for _ in reads]
+    order = list(range(len(reads)))
     for done in range(1, _ROUNDS + 1):
-        for at in rng.sample(range(len(reads)), len(reads)):
+        order = rng.sample(order, len(order)) if done % 2 else order[::-1]
+        for at in order:
             count = min(_PER_ROUND, max(1, int(_ROUND_US / max(times[at][-1], 1.0)))) if times[at] else 1
             times[at].append(statistics.median(reads[at](count)))
         next_end = (time.monotonic() - began) * (done + 1) / done

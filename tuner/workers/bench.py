@@ -27,6 +27,7 @@ from veritune.tuner.workers.messages import Order, Problem
 
 _FRESH_SETS = 4
 _FEWEST_RUNS = 8
+_SMALL_BYTES = 1 << 28
 
 
 class Bench:
@@ -84,9 +85,12 @@ class Bench:
         scope = make_scope(kernel.name, kernel.code.digest, self._kind, cases.tuned.arguments)
         return cases.shape, scope, bytes_in(cases.tuned.arguments)
 
-    def prepare(self, key: str) -> None:
+    def prepare(self, key: str, is_idle: bool) -> None:
         """Runs the reference, so that its failure is never taken for a config's."""
-        _ = self._case(key).oracle
+        case = self._case(key)
+        oracle = case.oracle
+        if is_idle and bytes_in(case.arguments) < _SMALL_BYTES:
+            oracle.prepare()  # The first compiles leave the time for it.
 
     def samples(self, key: str, bucket: Bucket) -> list[dict[str, Any]]:
         cases = self._cases[key]

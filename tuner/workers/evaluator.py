@@ -13,10 +13,14 @@ Outcome = tuple[Config, Verdict]
 
 
 class HardwareEvaluator:
-    """Runs `attempt` on threads, `width` at a time. `record` stores the outcomes as trials."""
+    """Runs `attempt` on threads, `width` at a time. `record` stores the outcomes as trials.
+
+    `prepare` is given the first configs, and ends before any is attempted.
+    """
 
     def __init__(
         self,
+        prepare: Callable[[list[Config]], None],
         attempt: Callable[[Config], Verdict],
         record: Callable[[list[Outcome]], list[Trial]],
         width: int,
@@ -25,14 +29,27 @@ class HardwareEvaluator:
         self.width, self._attempt, self._record, self._stop = width, attempt, record, stop
         self._threads = ThreadPoolExecutor(width, "veritune-trial")
         self._ended: queue.SimpleQueue[tuple[Config, Future[Verdict]]] = queue.SimpleQueue()
+        self._prepare = prepare
+        self._held: list[Config] | None = []
         self.was_cut_short = False
 
     def submit(self, config: Config) -> None:
+        if self._held is not None:
+            self._held.append(config)
+            return
         self._threads.submit(self._attempt, config).add_done_callback(
             lambda done: self._ended.put((config, done))
         )
 
+    def start(self) -> None:
+        if (held := self._held) is not None:
+            self._held = None
+            self._prepare(held)
+            for config in held:
+                self.submit(config)
+
     def collect(self) -> list[Trial]:
+        self.start()
         while not self._stop.is_due:
             if trials := self._drain(0.02):
                 return trials

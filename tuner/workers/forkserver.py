@@ -49,6 +49,7 @@ def _import_everything(parent: int) -> None:
             if not settings.interpreting() and (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()):
                 # These wait for the disk and the C compiler, so they cost nothing beside torch's import.
                 threads += map(_started, (triton_compile.warm_up, triton_compile.build_driver_stub))
+            triton_compile.import_compiler()
         importlib.import_module("veritune.tuner.workers.child")
     finally:
         done.set()

@@ -1,6 +1,7 @@
 """One worker as its parent sees it: a request ends in a verdict, whatever becomes of the process."""
 
 import contextlib
+import logging
 import math
 import os
 import signal
@@ -11,6 +12,8 @@ from typing import Any
 
 from veritune.tuner.workers.messages import Tick, Verdict
 from veritune.tuner.workers.spawner import Spawner, search_path
+
+log = logging.getLogger("veritune")
 
 # Imports, inputs and references are not the config's doing, so its timeout does not hold for them.
 _OWN_WORK_S = 600.0
@@ -64,12 +67,14 @@ class Worker:
 
     def ask(self, request: str, *arguments: Any, timeout: float, cancelled: Callable[[], bool]) -> Verdict:
         """`timeout` is for each stretch of the config's own code. A cancelled request kills the worker."""
+        began = time.monotonic()
         try:
             self.post(request, *arguments)
             verdict = self._wait(timeout, cancelled)
         except BaseException:
             self.kill()
             raise
+        log.debug("%s: %s after %.4f s", request, verdict.status, time.monotonic() - began)
         if verdict.ends_worker:
             self.kill()
         return verdict

@@ -5,14 +5,16 @@ These pickles only ever pass between a process and its own children.
 
 import ast
 import contextlib
+import functools
 import importlib
 import io
 import linecache
 import marshal
 import pickle
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
+from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -54,10 +56,23 @@ def _jit(kind: type, function: FunctionType, options: dict[str, Any], names: dic
     return kind(function, **options)
 
 
-def _is_importable(module: str) -> bool:
-    spec = getattr(sys.modules.get(module), "__spec__", None)
+def _is_importable(name: str) -> bool:
+    """Whether a worker would get this very module by importing its name."""
+    module, top = sys.modules.get(name), name.partition(".")[0]
     # A module that is still being imported is a script in all but name: importing it would tune again.
-    return module != "__main__" and spec is not None and not getattr(spec, "_initializing", False)
+    if name == "__main__" or module is None or getattr(module.__spec__, "_initializing", False):
+        return False
+    found = _find(top, tuple(sys.path))
+    return found is not None and found.origin == getattr(
+        getattr(sys.modules.get(top), "__spec__", None), "origin", ""
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _find(package: str, _path: tuple[str, ...]) -> ModuleSpec | None:
+    # Not importlib.util.find_spec, which answers from sys.modules.
+    specs = (finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return next(filter(None, specs), None)
 
 
 def _by_name(value: object, function: Any, by_value: set[str]) -> tuple[Any, ...] | None:
@@ -76,6 +91,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._by_value, self._snapshot, self._jit_by_value = by_value, dict(snapshot), jit_by_value
         self._memories: dict[int, _Memory] = {}
         self.files: dict[str, str] = {}
+        self.registrations = contextlib.ExitStack()
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized:
@@ -94,6 +110,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if triton_jit.is_jit(value):
             may_name = not self._jit_by_value or is_platform(value.fn.__module__)
             return (may_name and _by_name(value, value.fn, self._by_value)) or self._rebuilt(value)
+        if isinstance(value, type | FunctionType | ModuleType):
+            self._choose_way(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         reduced = super().reducer_override(value)
         if isinstance(value, FunctionType) and reduced is not NotImplemented:
             # Triton compiles from source, and fingerprints are taken of it.
@@ -101,6 +119,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if file not in self.files:
                 self.files[file] = sources.read(file, self._snapshot)
         return reduced
+
+    def _choose_way(self, name: str) -> None:
+        module = sys.modules.get(name)
+        if module is None or is_platform(name) or name in cloudpickle.list_registry_pickle_by_value():
+            return
+        if name in self._by_value or (hasattr(module, "__file__") and not _is_importable(name)):
+            cloudpickle.register_pickle_by_value(module)
+            self.registrations.callback(cloudpickle.unregister_pickle_by_value, module)
 
     def _rebuilt(self, value: Any) -> tuple[Any, ...]:
         """A JIT function holds a lock, so it is made again, with the globals that its signature names."""
@@ -111,22 +137,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _jit, (type(value), function, triton_jit.jit_options(value), used)
 
 
-@contextlib.contextmanager
-def _pickled_by_value(modules: Iterable[str]) -> Iterator[None]:
-    added = [
-        sys.modules[m]
-        for m in modules
-        if m in sys.modules and m not in cloudpickle.list_registry_pickle_by_value()
-    ]
-    for module in added:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in added:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
 def pack(
     value: object,
     by_value: Iterable[str] = (),
@@ -134,10 +144,10 @@ def pack(
     *,
     jit_by_value: bool = False,
 ) -> bytes:
-    """Code from the modules in `by_value` travels itself. Other modules are imported on arrival."""
-    file, modules = io.BytesIO(), set(by_value)
-    pickler = _Pickler(file, modules, snapshot or {}, jit_by_value)
-    with _pickled_by_value(modules):
+    """Code travels itself if its module is in `by_value`, or could not be imported on arrival."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, set(by_value), snapshot or {}, jit_by_value)
+    with pickler.registrations:
         pickler.dump(value)
     return pickle.dumps(pickler.files) + file.getbuffer()
 
@@ -161,7 +171,7 @@ def own_modules(kernel: Kernel) -> dict[str, ModuleType]:
 
 def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:
     """By name where it has one, so that its module's set-up runs in the worker too; or else by value."""
-    modules = {name for name in own_modules(kernel) if by_value or not _is_importable(name)}
+    modules = set(own_modules(kernel) if by_value else ())
     if _by_name(kernel, kernel.declaration.function, modules) is None:
         # The space stays here, with whatever it refers to.
         kernel = Kernel(replace(kernel.declaration, space=Space(()), default=None), kernel.snapshot)

@@ -65,7 +65,7 @@ class Station:
         verdicts = [future.result() for future in futures]
         return next((v for v in verdicts if not v.ok), Verdict(value=sum(v.value for v in verdicts if v.ok)))
 
-    def trial(self, config: Config, best_us: Callable[[], float | None] | None, stop: Stop) -> Verdict:
+    def trial(self, config: Config, best_us: Callable[[], float | None], stop: Stop) -> Verdict:
         """Compiles, checks and times a config. The value is a `Measured`."""
         if not (compiled := self.compile(config, None, stop)).ok:
             return compiled
@@ -76,7 +76,7 @@ class Station:
                 return repeated
             was_quiet = self._synchronises
             with self._quiet():
-                verdict = ask("trial", dict(config), best_us and best_us())
+                verdict = ask("trial", dict(config), best_us())
             if verdict.ok and verdict.value[2] and not was_quiet:
                 self._synchronises = True
                 return steps(ask, False)

@@ -1,0 +1,58 @@
+import ast
+
+import pytest
+from programs import ROOT
+
+import veritune as vt
+
+LAYERS = [
+    "storage",
+    *(
+        f"tuner/{name}"
+        for name in [
+            "declare",
+            "platform",
+            "lookup",
+            "checking",
+            "timing",
+            "search",
+            "workers",
+            "jobs",
+            "cli",
+        ]
+    ),
+]
+
+
+def imports(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    later = tuple(
+        f"veritune.{name.replace('/', '.')}." for name in [*LAYERS[LAYERS.index(layer) + 1 :], "kernels"]
+    )
+    barred = (*later, "torch", "triton") if layer in ("storage", "tuner/search") else later
+    assert [name for name in imports(layer) if name.startswith(barred)] == []
+
+
+def test_only_the_platform_touches_triton():
+    assert [layer for layer in LAYERS if any(name.startswith("triton") for name in imports(layer))] == [
+        "tuner/platform"
+    ]
+
+
+def test_built_in_kernels_use_the_public_interface_alone():
+    assert [
+        name for name in imports("kernels") if name.startswith(("veritune.tuner", "veritune.storage"))
+    ] == []
+
+
+def test_every_public_name_loads_and_has_a_docstring():
+    assert [name for name in vt.__all__ if not getattr(vt, name).__doc__] == []

@@ -1,0 +1,125 @@
+import ast
+
+import pytest
+from programs import load
+
+from veritune.tuner.platform import sources
+
+SOURCE = '''
+    import functools, torch, triton, triton.language as tl, veritune as vt
+
+    SCALE, CALLS, LOG = 2, [], __file__ + ".log"
+    TILES = {"small": 16}
+    count, act = 0, torch.sin
+
+    class Plan:
+        def size(self):
+            return 64
+
+    @triton.jit
+    def device_helper(v):
+        return v + 1
+
+    @triton.jit
+    def device_code(x, N: tl.constexpr):
+        tl.store(x, device_helper(N))
+
+    @vt.tunable(space={"BLOCK": [1, 2]}, reference=lambda x: x * 2, version=1)
+    def kernel(x: torch.Tensor, *, config):
+        """Doubles."""
+        global count
+        count += 1
+        CALLS.append(LOG)
+        return WAYS["one"](x) * TILES["small"] + Plan().size(), device_code
+
+    @functools.cache
+    def later(x, shift=0):
+        return act(x) * SCALE + shift
+
+    WAYS = {"one": lambda x: later(x), "two": lambda x: x - 3}
+
+    def unused():
+        return 5
+'''
+
+
+def code(tmp_path, old="", new="", name="first"):
+    assert old in SOURCE
+    return load(tmp_path / name / f"{name}.py", SOURCE.replace(old, new, 1)).kernel.code.digest
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", ""),
+        ("    SCALE,", "\n\n    # A comment.\n    SCALE,"),
+        ("v + 1", "(v  +  1)  # in device code"),
+        ("Doubles.", "Other words."),
+        ("[1, 2]", "[4, 8, 16]"),
+        ("x * 2", "x + x"),
+        ("x: torch.Tensor", "x"),
+        ("return 5", "return 6"),
+        ("    def unused", "    count = 9; CALLS.append(1); TILES['cached'] = 1\n    def unused"),
+    ],
+)
+def test_what_does_not_change_the_code_does_not_change_its_fingerprint(tmp_path, old, new):
+    assert code(tmp_path) == code(tmp_path, old, new, "second")
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("+ Plan", "- Plan"),
+        ("v + 1", "v + 2"),
+        ("N: tl.constexpr", "N"),
+        ("* SCALE +", "/ SCALE +"),
+        ("shift=0", "shift=1"),
+        ("= 2, []", "= 3, []"),
+        ("torch.sin", "torch.cos"),
+        ('"small": 16', '"small": 32'),
+        ("x - 3", "x - 4"),
+        ("return 64", "return 32"),
+        ("version=1", "version=2"),
+    ],
+)
+def test_a_change_to_anything_that_runs_changes_the_fingerprint(tmp_path, old, new):
+    assert code(tmp_path) != code(tmp_path, old, new, "second")
+
+
+def test_a_helper_in_another_module_counts_however_it_is_imported(tmp_path):
+    def digests(factor):
+        load(tmp_path / "fp_helpers.py", f"def times(x): return x * {factor}")
+        module = load(
+            tmp_path / "fp_user.py",
+            """
+            import fp_helpers, veritune as vt
+
+            @vt.tunable(space={"a": [1]})
+            def by_module(x, *, config):
+                return fp_helpers.times(x)
+
+            @vt.tunable(space={"a": [1]})
+            def in_its_body(x, *, config):
+                from fp_helpers import times
+                return times(x)
+            """,
+        )
+        return {module.by_module.code.digest, module.in_its_body.code.digest}
+
+    assert not digests(2) & digests(30)
+
+
+def test_a_file_edited_after_the_import_does_not_lend_its_fingerprint_to_the_running_code(tmp_path):
+    running = load(tmp_path / "fp_edited.py", SOURCE).kernel
+    (tmp_path / "fp_edited.py").write_text("# gone\n")
+    assert running.code.digest == code(tmp_path)
+
+
+def test_the_normal_form_is_pinned_because_stored_entries_depend_on_it():
+    tree = ast.parse("def f(x): return g(x, k=None)[1:]").body[0].body
+    assert sources.normal_form(tree, annotations=False) == (
+        "[Return(value=Subscript(slice=Slice(lower=Constant(value=1)),value=Call(args=[Name(id='x')],"
+        "func=Name(id='g'),keywords=[keyword(arg='k',value=Constant())])))]"
+    )
