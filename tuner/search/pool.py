@@ -47,8 +47,8 @@ class Pool:
         self._taken: set[int] = set()
         self._rng = random.Random(seed)
         self._grids = [_ordered(grid) for grid in space.grids]
-        self._walk = iter(space)
         listed = list(itertools.islice(space, _WHOLE + 1)) if space.bound <= _LISTED else None
+        # Whether every config that can be found is here.
         self.is_whole = listed is not None and len(listed) <= _WHOLE
         self.offer((listed or []) if self.is_whole else space.sample(_SAMPLE, self._rng, _ATTEMPTS))
         self.size = len(self.configs) if self.is_whole else space.bound  # At most.
@@ -127,10 +127,9 @@ class Pool:
         if self.offer(self.space.sample(_SAMPLE, self._rng, _ATTEMPTS)):
             return
         if self.space.bound <= _WALKABLE:
-            while not self._open.any() and (configs := list(itertools.islice(self._walk, _SAMPLE))):
-                self.offer(configs)
-        else:
-            self.explore(self._rng.sample(sorted(self._taken), min(len(self._taken), 64)))
-            if not self._open.any():
-                self.offer(self.space.sample(_SAMPLE, self._rng, 10 * _ATTEMPTS))
-        self.is_whole = not self._open.any()
+            untaken = (config for config in self.space if self._index.get(key_of(config)) not in self._taken)
+            self.is_whole = len(self.offer(itertools.islice(untaken, _SAMPLE))) < _SAMPLE
+            return
+        self.explore(self._rng.sample(sorted(self._taken), min(len(self._taken), 64)))
+        if not self._open.any():
+            self.is_whole = not self.offer(self.space.sample(_SAMPLE, self._rng, 10 * _ATTEMPTS))

@@ -133,7 +133,7 @@ class ModelSampler(ConfigSampler):
     def _merits(self, forecast: Forecast) -> Array:
         count = len(self.ended)
         horizon = _HORIZON if self._budget is None else max(min(self._budget - _BLIND, _HORIZON), 1)
-        margin = 0.0 if len(self.transfer) else _MARGIN * max(1 - count / horizon, 0)
+        margin = _MARGIN * max(1 - count / horizon, 0)
         oddness = self.pool.oddness[forecast.indices] * np.clip(2 - 2 * count / _ODD_FADES_BY, 0, 1)
         merits: Array = forecast.log_gain(margin) - _ODD * oddness
         if self._budget is None:  # A budget counts trials. Without one, the cost is the time spent compiling.

@@ -12,6 +12,7 @@ from veritune.tuner.search.transfer import time_of
 _SMALL = 32  # Configs. A space no larger is tried whole.
 # With no priors it tries at least this many times the root of the space's size, up to a limit.
 _PER_ROOT, _MOST_NEEDED = 3.2, 192
+_PER_PRIOR, _MOST_SAVED = 1.5, 8  # Priors divide that by one more than this much each, up to a limit.
 _QUIET = 0.3  # The share of the least number of trials for which the best must have stood.
 # Expected gains, as shares of the best's speed: what is worth a trial, and what is worth a wait.
 _WORTH_TRYING, _WORTH_WAITING = math.log(1e-4), math.log(1e-3)
@@ -28,7 +29,7 @@ class Stopping:
         # A model is surest when it has seen least, so its word alone is not enough.
         self._cold = min(max(_PER_ROOT * math.sqrt(sampler.pool.size), _SMALL), _MOST_NEEDED)
         guiding = sampler.transfer.strength if isinstance(sampler, ModelSampler) else 0
-        self._needed = self._cold / (1 + min(guiding, 4))
+        self._needed = self._cold / (1 + min(_PER_PRIOR * guiding, _MOST_SAVED))
 
     def _forecast(self) -> Forecast | None:
         return self._sampler.forecast() if isinstance(self._sampler, ModelSampler) else None
