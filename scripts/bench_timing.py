@@ -5,9 +5,9 @@ import statistics
 import tempfile
 
 import torch
-from baselines.timer import timed
 
 import veritune as vt
+from baselines.timer import timed
 from veritune.kernels import qk_topk, reduce
 
 

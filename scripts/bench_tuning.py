@@ -24,9 +24,8 @@ Run = dict[str, Any]
 
 
 def veritune_job(shapes: list[tuple[int, int, int]], seed: int, **options: Any) -> Run:
-    from baselines.plain import plain_matmul
-
     import veritune as vt
+    from baselines.plain import plain_matmul
 
     curve: list[tuple[float, float]] = []
     began = time.monotonic()
@@ -92,6 +91,7 @@ def shares(
 ) -> tuple[list[float], float]:
     """Each winner's share of the best config's speed, and the best time. With no candidates it tries all."""
     import torch
+
     from baselines.plain import plain_matmul
     from baselines.timer import timed
 
@@ -141,6 +141,7 @@ def main() -> None:
 
 def report(runs: list[Run]) -> None:
     import torch
+
     from baselines.plain import MATMUL_SHAPES
 
     every = runs[-1]

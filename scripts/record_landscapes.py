@@ -13,7 +13,6 @@ import veritune as vt
 def main(folder: Path) -> None:
     vt.prestart()
     from baselines.more_kernels import attention, softmax, transpose
-
     from veritune.kernels import reduce
     from veritune.storage.formats.recording_csv import write_recording
 

@@ -63,8 +63,8 @@ def tune(
         try:
             results = api.tune(
                 load_kernel(address), workloads, dtype=dtype, device=device, db=database, trials=trials,
-                seconds=seconds, timeout=timeout, seed=seed, cache=cache, retune=retune, exhaustive=exhaustive,
-                progress=progress,
+                seconds=seconds, timeout=timeout, seed=seed, cache=cache, retune=retune,
+                exhaustive=exhaustive, progress=progress,
             )  # fmt: skip
         except Interrupted as interrupted:
             results, status = interrupted.results, 130

@@ -21,7 +21,7 @@ def measure(read: Read, best_us: float | None) -> float:
     if best_us is None or min(readings) < _FAR_BEHIND * best_us:
         wanted = min(_READINGS, max(3, int(_TRIAL_US / max(min(readings), 1.0))))
         readings += read(wanted - len(readings))
-    return statistics.median(readings)
+    return round(statistics.median(readings), 3)
 
 
 def interleave(reads: Sequence[Read], seconds: float, limit: float) -> list[list[float]]:
@@ -36,7 +36,7 @@ def interleave(reads: Sequence[Read], seconds: float, limit: float) -> list[list
         order = rng.sample(order, len(order)) if done % 2 else order[::-1]
         for at in order:
             count = min(_PER_ROUND, max(1, int(_ROUND_US / max(times[at][-1], 1.0)))) if times[at] else 1
-            times[at].append(statistics.median(reads[at](count)))
+            times[at].append(round(statistics.median(reads[at](count)), 3))
         next_end = (time.monotonic() - began) * (done + 1) / done
         if next_end > (seconds if done >= _FEWEST_ROUNDS else limit):
             break

@@ -60,37 +60,88 @@ def changed(tensor, at, by):
 
 SPECIAL = torch.tensor([1.0, 0.0, -1.0, float("inf"), float("nan"), 3.0])
 RIGHT = {
-    **{f"another order of summation in {d}": (lambda x: in_chunks(x, 64, torch.promote_types(x.dtype, F32)), row_sum, randn(64, 8192, dtype=d)) for d in (F16, BF16, F32, F64)},
-    "split-K over 32768": (split_k, lambda a, b: (a.float() @ b.float()).half(), randn(16, 32768, dtype=F16), randn(32768, 24, dtype=F16)),
-    "atomics in any order": (lambda x: torch.zeros(8).index_add_(0, (p := torch.randperm(x.numel())) % 8, x[p]), lambda x: x.view(-1, 8).sum(0), randn(16384)),
+    **{
+        f"another order of summation in {d}": (
+            lambda x: in_chunks(x, 64, torch.promote_types(x.dtype, F32)),
+            row_sum,
+            randn(64, 8192, dtype=d),
+        )
+        for d in (F16, BF16, F32, F64)
+    },
+    "split-K over 32768": (
+        split_k,
+        lambda a, b: (a.float() @ b.float()).half(),
+        randn(16, 32768, dtype=F16),
+        randn(32768, 24, dtype=F16),
+    ),
+    "atomics in any order": (
+        lambda x: torch.zeros(8).index_add_(0, (p := torch.randperm(x.numel())) % 8, x[p]),
+        lambda x: x.view(-1, 8).sum(0),
+        randn(16384),
+    ),
     "a softmax by other steps": (softmax_by_parts, lambda x: x.softmax(-1), randn(32, 1000, dtype=BF16) * 4),
-    "a reference with casts of its own": (lambda x: (x.double() / x.double().square().mean(-1, keepdim=True).sqrt()).to(x.dtype), norm, randn(32, 999)),
-    "more precise than its reference": (lambda x: x.double().sum(-1).to(BF16), lambda x: in_chunks(x, 64, BF16), randn(64, 4096, dtype=BF16)),
+    "a reference with casts of its own": (
+        lambda x: (x.double() / x.double().square().mean(-1, keepdim=True).sqrt()).to(x.dtype),
+        norm,
+        randn(32, 999),
+    ),
+    "more precise than its reference": (
+        lambda x: x.double().sum(-1).to(BF16),
+        lambda x: in_chunks(x, 64, BF16),
+        randn(64, 4096, dtype=BF16),
+    ),
     "NaN and infinity where the reference has them": (lambda x: x.double().log().float(), torch.log, SPECIAL),
-    "fp8 rounded from another sum": (lambda x: in_chunks(x, 7, F32).to(FP8), lambda x: x.sum(-1).to(FP8), randn(4096, 70)),
-    "a reference that reads bits": (lambda x: tf32(x).flip(-1).sum(-1), lambda x: tf32(x).sum(-1), randn(64, 512)),
-    "nested results": (lambda x: [x + 0, {"n": 3, "sum": float(x.flip(0).sum())}], lambda x: (x, {"sum": float(x.sum()), "n": 3}), randn(999)),
-    "complex numbers": (lambda x: x.flip(-1).sum(-1), row_sum, torch.complex(randn(8, 999), randn(9, 999)[1:])),
+    "fp8 rounded from another sum": (
+        lambda x: in_chunks(x, 7, F32).to(FP8),
+        lambda x: x.sum(-1).to(FP8),
+        randn(4096, 70),
+    ),
+    "a reference that reads bits": (
+        lambda x: tf32(x).flip(-1).sum(-1),
+        lambda x: tf32(x).sum(-1),
+        randn(64, 512),
+    ),
+    "nested results": (
+        lambda x: [x + 0, {"n": 3, "sum": float(x.flip(0).sum())}],
+        lambda x: (x, {"sum": float(x.sum()), "n": 3}),
+        randn(999),
+    ),
+    "complex numbers": (
+        lambda x: x.flip(-1).sum(-1),
+        row_sum,
+        torch.complex(randn(8, 999), randn(9, 999)[1:]),
+    ),
     "an empty result": (lambda x: torch.empty(0), row_sum, randn(0, 4)),
-}  # fmt: skip
+}
 WRONG = {
     "one element of a million": (lambda x: changed(x * 2, 777_777, 0.01), lambda x: x * 2, randn(1 << 20)),
     "zeros for values near 1e-4": (lambda x: torch.zeros_like(x), lambda x: x * 1e-4, randn(999, dtype=F16)),
-    **{f"accumulating in {d}": (lambda x: in_chunks(x, 512, x.dtype), row_sum, randn(64, 32768, dtype=d)) for d in (F16, BF16)},
+    **{
+        f"accumulating in {d}": (lambda x: in_chunks(x, 512, x.dtype), row_sum, randn(64, 32768, dtype=d))
+        for d in (F16, BF16)
+    },
     "float32 inside float64": (lambda x: x.float().sum(-1).double(), row_sum, randn(64, 999, dtype=F64)),
     "float16 inside float32": (lambda x: x.half().float().sum(-1), row_sum, randn(64, 999)),
     "a dropped column": (lambda x: x[:, :-1].sum(-1), row_sum, randn(64, 4096, dtype=BF16)),
     "TF32 that was not declared": (lambda a: tf32(a) @ tf32(a), lambda a: a @ a, randn(128, 128)),
     "round for floor": (lambda x: changed(x.floor(), 5, 1), torch.floor, torch.arange(9.0)),
     "a number for NaN": (lambda x: x.log().nan_to_num(0, float("inf"), -float("inf")), torch.log, SPECIAL),
-    "the other infinity": (lambda x: x.log().nan_to_num(float("nan"), float("inf"), float("inf")), torch.log, SPECIAL),
-    "a small value beside a mask": (lambda x: changed(x.clone(), 1, 1), torch.clone, torch.tensor([torch.finfo(F32).min, 1.0])),
+    "the other infinity": (
+        lambda x: x.log().nan_to_num(float("nan"), float("inf"), float("inf")),
+        torch.log,
+        SPECIAL,
+    ),
+    "a small value beside a mask": (
+        lambda x: changed(x.clone(), 1, 1),
+        torch.clone,
+        torch.tensor([torch.finfo(F32).min, 1.0]),
+    ),
     "fp8 of another scale": (lambda x: (x * 1.5).to(FP8), lambda x: x.to(FP8), randn(999)),
     "an integer that is one off": (lambda x: changed(x + 0, 3, 1), torch.clone, torch.full((9,), 2**60)),
     "a wrong number beside the tensors": (lambda x: (x, 3), lambda x: (x, 4), randn(2)),
     "a missing output": (lambda x: (x,), lambda x: (x, x), randn(2)),
     "no result": (lambda x: None, torch.clone, randn(2)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", RIGHT)

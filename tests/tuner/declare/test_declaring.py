@@ -58,7 +58,7 @@ def test_a_kernel_must_take_a_config():
 
 
 def test_a_rule_for_a_size_that_only_a_call_reveals_is_named_at_that_call():
-    with pytest.raises(vt.DeclarationError, match='"rows", but no such size. Its sizes are x_0 and x_1'):
+    with pytest.raises(vt.DeclarationError, match=r'"rows", but no such size\. Its sizes are x_0 and x_1'):
         declare(buckets={"rows": "pow2"})(torch.ones(2, 2))
 
 

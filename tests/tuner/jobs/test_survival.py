@@ -136,12 +136,13 @@ def test_old_trials_count_when_the_space_gains_and_loses_values(tmp_path):
 SLOW_JOB = """
     import os, subprocess, sys, time, torch, veritune as vt
 
-    @vt.tunable(space={"n": range(12)}, shape=lambda x: {"size": len(x)}, buckets="pow2", reference=lambda x: x * 2,
-                inputs=lambda size, dtype, device: (torch.randn(size),))
+    @vt.tunable(space={"n": range(12)}, shape=lambda x: {"size": len(x)}, buckets="pow2",
+                reference=lambda x: x * 2, inputs=lambda size, dtype, device: (torch.randn(size),))
     def slow(x, *, config):
         with open("runs", "a") as runs:
             runs.write(f"{config['n']}\\n")
-        if len(set(open("runs").read().split())) > 5 and os.path.exists("stall") and not os.path.exists("stalled"):
+        is_sixth = len(set(open("runs").read().split())) > 5
+        if is_sixth and os.path.exists("stall") and not os.path.exists("stalled"):
             subprocess.Popen([sys.executable, "-c", "import time; time.sleep(90)"], start_new_session=True)
             open("stalled", "w").close()
             while os.path.exists("stall"):

@@ -43,13 +43,22 @@ def wrong_if(condition):
 
 
 FAULTS = {
-    "only in the last row": (lambda x: torch.cat([x[:-1].sum(-1), x[-1:, 1:].sum(-1)]), "in 1 of 16 elements"),
+    "only in the last row": (
+        lambda x: torch.cat([x[:-1].sum(-1), x[-1:, 1:].sum(-1)]),
+        "in 1 of 16 elements",
+    ),
     "half written": (half_written, "got nan"),
     "half written into a buffer that it keeps": (half_written_into_a_kept_buffer, "differs in 8 of 16"),
     "adds into what it never cleared": (lambda x: torch.empty(len(x)).add_(x.sum(-1)), "got nan"),
-    "takes a maximum with what it never cleared": (lambda x: torch.fmax(torch.empty(len(x)), x.sum(-1)), "e+36"),
+    "takes a maximum with what it never cleared": (
+        lambda x: torch.fmax(torch.empty(len(x)), x.sum(-1)),
+        "e+36",
+    ),
     "changes its input": (lambda x: x.cumsum_(-1)[:, -1].clone(), 'changes argument "x"'),
-    "writes past its output": (lambda x: scribbles(torch.zeros(len(x)), 0).add_(x.sum(-1)), "past the end of a tensor"),
+    "writes past its output": (
+        lambda x: scribbles(torch.zeros(len(x)), 0).add_(x.sum(-1)),
+        "past the end of a tensor",
+    ),
     "writes before its output": (lambda x: scribbles(x.sum(-1).clone(), -4), "before the start of a tensor"),
     "writes past its input": (lambda x: scribbles(x, 256).sum(-1), 'past the end of argument "x"'),
     "writes before its input": (lambda x: scribbles(x, -4).sum(-1), 'before the start of argument "x"'),
@@ -58,13 +67,16 @@ FAULTS = {
     "the wrong dtype": (lambda x: x.sum(-1).double(), "got float64, expected float32"),
     "one run in five": (one_run_in_five, "differs"),
     "keeps its first result by shape": (lambda x: STATE.setdefault(x.shape, x.sum(-1)).clone(), "differs"),
-    "keeps results by address": (lambda x: STATE.setdefault((x.data_ptr(), x.shape), x.sum(-1)).clone(), "differs"),
+    "keeps results by address": (
+        lambda x: STATE.setdefault((x.data_ptr(), x.shape), x.sum(-1)).clone(),
+        "differs",
+    ),
     "keeps its first input": (lambda x: STATE.setdefault(x.shape, x).sum(-1), "differs"),
     "at the low edge": (wrong_if(lambda rows, cols: cols == 33), "at rows=16 cols=33"),
     "at the high edge": (wrong_if(lambda rows, cols: cols == 64), "cols=64"),
     "at odd sizes": (wrong_if(lambda rows, cols: rows % 2), "at rows=9"),
     "where two sizes are odd at once": (wrong_if(lambda rows, cols: rows * cols % 2), "at rows=9 cols=33"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -1,0 +1,51 @@
+"""Installed outside the checkout, the package runs the main job."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+from programs import ROOT, python
+from servers import RedisServer
+
+PIP = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target"]
+SERVE = """
+import sys, torch, veritune.kernels
+assert veritune.kernels.__file__.startswith(sys.argv[1])
+queries, keys = torch.randn(2, 1, 16, 1, 16, device="cuda" if torch.cuda.is_available() else "cpu")
+veritune.kernels.qk_topk(queries, keys, 4)
+print(veritune.kernels.qk_topk.lookup(queries, keys, 4).entry.id)
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_tunes_into_redis_and_serves_from_it(tmp_path, source):
+    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    shutil.copytree(ROOT, checkout, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
+    if source == "wheel":
+        built = python("-m", "build", "--no-isolation", checkout)  # By way of the sdist.
+        assert built.returncode == 0, built.stderr
+        [package] = (checkout / "dist").glob("*.whl")
+    else:
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+            subprocess.run(["git", *command.split()], cwd=checkout, check=True, capture_output=True)
+        package = f"git+{checkout.as_uri()}"
+    installed = python(*PIP, site, package)
+    assert installed.returncode == 0, installed.stderr
+    shutil.rmtree(checkout)
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "veritune"}
+    assert (site / "veritune/py.typed").exists()
+
+    with RedisServer(tmp_path) as server:
+        environment = {
+            "VERITUNE_DB": server.url,
+            "TRITON_INTERPRET": None if torch.cuda.is_available() else "1",
+        }
+        ahead = f"import sys; sys.path.insert(0, {str(site)!r})\n"
+        command = ahead + (site / "bin/veritune").read_text()
+        words = ["tune", "qk_topk", "B=1", "L=16", "S=16", "H=1", "D=16", "k=4", "--trials", "2", "--json"]
+        tuned = python("-c", command, *words, env=environment, cwd=tmp_path)
+        assert tuned.returncode == 0, tuned.stderr
+        served = python("-c", ahead + SERVE, site, env=environment, cwd=tmp_path)
+    assert served.stdout.strip() == json.loads(tuned.stdout)[0]["entry"]["id"], served.stderr
