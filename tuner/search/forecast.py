@@ -12,7 +12,7 @@ from veritune.tuner.search.pool import Pool
 from veritune.tuner.search.transfer import Transfer, time_of
 
 _LEARN_FROM = 256  # Trials. This bounds the cost of a long search.
-_STEPS = 6  # Of the fit, which goes on from where the last forecast left it.
+_STEPS = 4  # Of the fit, which goes on from where the last forecast left it.
 # The priors' total weight is expected to be this share of the best score, give or take so many units.
 _TRUST, _DOUBT = 0.5, 1.5
 # A config in flight is assumed to disappoint by this many deviations, which spreads a batch out.

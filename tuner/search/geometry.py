@@ -17,7 +17,7 @@ _ABSENT = object()
 # A number's coordinate lies near 0 to 1. Any other value, and a parameter's absence, gets a label from here.
 _FIRST_LABEL = 2
 # Adjacent values differ more than a smooth curve would have it: kernels have cliffs.
-_ROUGHNESS = 0.1
+_ROUGHNESS = 0.25
 
 
 def is_numeric(value: object) -> bool:

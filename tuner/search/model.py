@@ -7,7 +7,7 @@ import numpy as np
 
 from veritune.tuner.search.geometry import Array, Indices, distances, gaps
 
-_WEIGHT, _NOISE = 1.4, 0.003  # Where a fit starts, with a variance of 1.
+_WEIGHT, _NOISE = 1.1, 0.003  # Where a fit starts, with a variance of 1.
 # How far the logarithms of the weights, the variance and the noise are expected to stray from there.
 _SPREADS = (1.2, 0.7, 0.7)
 _LEAST_NOISE = 1e-3  # Keeps single precision stable.
