@@ -1,14 +1,33 @@
 """Whether veritune's times are true: each beside an independent timer's, for the same config. Needs a GPU."""
 
 import functools
+import itertools
+import os
 import statistics
 import tempfile
+import time
+from pathlib import Path
 
 import torch
 
 import veritune as vt
 from baselines.timer import timed
 from veritune.kernels import qk_topk, reduce
+
+
+def restart_seconds() -> float:
+    """The time between the runs of configs that each take their worker down."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        @vt.tunable(space={"n": range(6)}, reference=torch.neg)
+        def crashing(x: torch.Tensor, *, config: object) -> None:
+            with open(f"{folder}/times", "a") as times:
+                print(time.monotonic(), file=times)
+            os.abort()
+
+        vt.tune(crashing, [(torch.ones(1000, device="cuda"),)], db=f"{folder}/bench.db")
+        times = map(float, Path(folder, "times").read_text().split())
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
 
 
 def main() -> None:
@@ -34,6 +53,7 @@ def main() -> None:
                     f"{len(result.rejected)} of {len(result.trials)} rejected\n"
                     f"    {result.winner} {result.notes or ''}"
                 )
+    print(f"a new worker, from the crash of the last to its first run: {restart_seconds():.2f} s")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
     python scripts/bench_tuning.py [--out FOLDER] [PART ...]
 
-Each tuner runs in a new process with an empty compile cache and database. "process" is the whole life of that
-process, imports and the start of every worker included; "call" is the part spent in the call that tunes.
-Winners are then timed side by side with the best of all 1,692 configs, by an independent timer.
+Each tuner runs in a new process with an empty compile cache and database. "process" runs from the start of
+that process to the winner, imports and the start of every worker included; "call" is the part spent in the
+call that tunes. Winners are then timed side by side with the best of all 1,692 configs, by an independent
+timer.
 """
 
 import argparse
@@ -37,6 +38,7 @@ def veritune_job(shapes: list[tuple[int, int, int]], seed: int, **options: Any) 
     workloads = [dict(zip("MNK", shape, strict=True)) for shape in shapes]
     results = vt.tune(plain_matmul, workloads, dtype="bfloat16", seed=seed, progress=note, **options)
     return {
+        "began": began,
         "seconds": time.monotonic() - began,
         "winners": [result.winner for result in results],
         "stages": [result.seconds for result in results],
@@ -76,7 +78,8 @@ def run(part: str, seed: int, folder: Path) -> Run:
     began, file = time.monotonic(), folder / "run.json"
     command = [sys.executable, __file__, "--child", part, str(seed), str(file)]
     subprocess.run(command, env=os.environ | caches, check=True)
-    found: Run = json.loads(file.read_text()) | {"process": time.monotonic() - began, "part": part}
+    found: Run = json.loads(file.read_text()) | {"part": part}
+    found["process"] = found["began"] + found["seconds"] - began  # The monotonic clock is the system's.
     stages = {
         name: round(sum(each.get(name, 0) for each in found["stages"]), 1) for name in found["stages"][0]
     }
@@ -119,7 +122,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all unless told")
-    parser.add_argument("--out", type=Path, help="a folder for the runs as JSON, and the plot")
+    parser.add_argument("--out", type=Path, help="a folder for the runs as JSON, which plot_tuning.py draws")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
@@ -167,7 +170,7 @@ def report(runs: list[Run]) -> None:
             line += f"  {name} {each[key]:5.1f} s" + (
                 f" ({each[key] / helion[key]:.2f} of Helion's)" if helion else ""
             )
-        print(line + (f"  checks {checks / each['process']:.0%}" if each["part"] == "single" else ""))
+        print(line + (f"  checks {checks / each['seconds']:.0%}" if each["part"] == "single" else ""))
     print("targets: single in 0.25 of Helion's time at 0.98, with checks under 25%; ten in 45 s at 0.99")
 
 

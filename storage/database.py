@@ -76,12 +76,12 @@ class Database:
         """The scopes that have entries."""
         return self._scan(EntryIndex, "entry-index", kernel)
 
-    def holding(self, scope: Scope, shape: Shape, judge: str | None = None) -> list[Entry]:
+    def holding(self, scope: Scope, shape: Shape, judge: resolve.Judge = None) -> list[Entry]:
         """The live entries of a scope whose buckets hold a shape, best first."""
         indexes = self._read(EntryIndex, [partitions.of_scope("entry-index", scope)])
         return self._live(self._holding(indexes, shape), judge)
 
-    def in_scope(self, scope: Scope, judge: str | None = None) -> list[Entry]:
+    def in_scope(self, scope: Scope, judge: resolve.Judge = None) -> list[Entry]:
         """Every live entry of a scope, best first."""
         return self._live(self._parse(Entry, self.store.scan(partitions.of_scope("entry", scope))), judge)
 
@@ -101,7 +101,7 @@ class Database:
         names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
         return [entry for entry in self._read(Entry, names) if ranges.holds(entry.bucket, shape)]
 
-    def _live(self, entries: Sequence[Entry], judge: str | None = None) -> list[Entry]:
+    def _live(self, entries: Sequence[Entry], judge: resolve.Judge = None) -> list[Entry]:
         names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
         return resolve.live(entries, self._read(Revocation, names), judge)
 

@@ -2,23 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from veritune.storage import ranges
 from veritune.storage.records import Entry, Revocation
 from veritune.storage.values import key_of
 
+# Gives the fingerprint of a kernel's check. It is seldom needed, and may import what the reference imports.
+Judge = Callable[[], str] | None
 EVIDENCE_RANK = {"reference": 0, "consensus": 1, "imported": 2}
 
 
-def binding(revocation: Revocation, *judges: str | None) -> bool:
-    """Whether a revocation holds against any of these checks."""
-    return revocation.judge is None or revocation.judge in judges
+def binding(revocation: Revocation, judge: Judge) -> bool:
+    """Whether a revocation holds against a check."""
+    return revocation.judge is None or (judge is not None and revocation.judge == judge())
 
 
-def live(
-    entries: Sequence[Entry], revocations: Iterable[Revocation], judge: str | None = None
-) -> list[Entry]:
+def live(entries: Sequence[Entry], revocations: Iterable[Revocation], judge: Judge = None) -> list[Entry]:
     """The entries that are neither replaced nor revoked, best first. `judge` is the asking kernel's check."""
     against = defaultdict(list)
     for revocation in revocations:
@@ -27,7 +27,8 @@ def live(
 
     def revoked(entry: Entry) -> bool:
         return any(
-            binding(revocation, judge, entry.judge) and ranges.holds(entry.bucket, revocation.shape)
+            ranges.holds(entry.bucket, revocation.shape)
+            and (revocation.judge == entry.judge or binding(revocation, judge))
             for revocation in against.get((entry.scope.id, key_of(entry.config)), ())
         )
 

@@ -54,6 +54,7 @@ def on_the_plain_kernel() -> dict[str, Any]:
         curve.append((at, min([time_us, *(earlier for _, earlier in curve[-1:])])))
     winner = {name: best[name] for name in MATMUL_SPACE}
     return {
+        "began": began,
         "seconds": seconds,
         "winners": [winner],
         "trials": [len(tried)],
@@ -82,4 +83,4 @@ def in_its_own_language() -> dict[str, Any]:
     kernel(*operands)
     seconds = time.monotonic() - began
     time_us = statistics.median(timed(functools.partial(kernel, *operands)) for _ in range(9))
-    return {"seconds": seconds, "time_us": time_us, "trials": [], "stages": [{}], "notes": []}
+    return {"began": began, "seconds": seconds, "time_us": time_us, "trials": [], "stages": [{}], "notes": []}

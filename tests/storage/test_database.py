@@ -84,8 +84,8 @@ def test_a_revocation_ends_past_and_future_entries_of_its_bucket_alone(db):
 
 def test_a_revocation_by_a_check_that_nothing_passed_holds_against_that_check_alone(db):
     db.add([entry(1, judge="sound"), revocation(1, 300, judge="doubtful")])
-    assert len(db.holding(SCOPE, {"n": 300}, "sound")) == 1
-    assert db.holding(SCOPE, {"n": 300}, "doubtful") == []
+    assert len(db.holding(SCOPE, {"n": 300}, lambda: "sound")) == 1
+    assert db.holding(SCOPE, {"n": 300}, lambda: "doubtful") == []
 
 
 def test_several_scopes_give_the_newest_and_say_so(db, caplog):

@@ -35,7 +35,7 @@ class Attempt:
         self._station = workload.station
         self._finishing = Stop(pace.finishing, deadline)
         self._ledger = Ledger(workload, database, options)
-        self._incumbents = database.holding(workload.scope, workload.shape, workload.kernel.judge.digest)
+        self._incumbents = database.holding(workload.scope, workload.shape, workload.kernel.judge_id)
         self._rivals = [entry.config for entry in self._incumbents if self._ledger.is_eligible(entry.config)]
         self._settled = next(
             (e for e in self._incumbents if e.search == self._terms() and not options.retune), None
@@ -63,11 +63,10 @@ class Attempt:
         try:
             if entry is None and self._searched.failure is None:
                 finals = Finals(workload, ledger, self._rivals, self._finishing, self._pace.abort)
-                timed = [stored.config for stored in ledger.stored if stored.time_us is not None]
-                winner = finals.decide(self._database.revocations(workload.scope, timed))
+                winner = finals.decide(self._database.revocations(workload.scope, finals.configs.values()))
                 self._seconds |= finals.seconds
                 if winner:
-                    ledger.confirm_revocations([workload.shape, *winner.coverage.checked])
+                    ledger.confirm_revocations([workload.shape, *winner.checked])
                     self._database.add([entry := self._entry(winner)])
         finally:
             self._finishing.request()  # Ends the compiles for finalists that were not needed.
@@ -111,11 +110,8 @@ class Attempt:
             cache=self._options.cache,
             evidence=evidence,  # type: ignore[arg-type]
             judge=workload.kernel.judge.digest,
-            checked=[
-                workload.shape,
-                *(dict(s) for s in winner.coverage.checked if ranges.holds(winner.bucket, s)),
-            ],
-            runs=winner.coverage.runs,
+            checked=[dict(shape) for shape in (workload.shape, *winner.checked)],
+            runs=winner.runs,
             search=self._terms() if is_finished else None,
             notes=[*winner.notes, *self._doubts()],
             origin=Origin(tool=f"veritune {veritune.__version__}", host=socket.gethostname()),
@@ -135,7 +131,7 @@ class Attempt:
         rig = self._station.rig
         if rig.device.name == INTERPRETER:
             return ["These are times in Triton's interpreter, not GPU times."]
-        if rig.strangers():
+        if rig.is_shared():
             doubt = "Another process is using the GPU, so the times may be off."
             log.warning("%s", doubt)
             return [doubt]

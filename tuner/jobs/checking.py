@@ -21,7 +21,7 @@ from veritune.tuner.workers.evaluator import HardwareEvaluator, Outcome
 from veritune.tuner.workers.messages import Verdict
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import rig_for
-from veritune.tuner.workers.station import REPEAT_S, Coverage
+from veritune.tuner.workers.station import REPEAT_S
 
 WHOLE_SPACE_LIMIT = 100_000
 
@@ -79,14 +79,14 @@ def _check(
         shapes.extend([] if quick else bucket_shapes(workload, stop))
 
     def attempt(config: Config) -> Verdict:
-        coverage, others = Coverage(), applicable(workload, config, shapes)
+        others = applicable(workload, config, shapes)
         station.order([config], [None, *others], stop)
         verdict = station.run(config, "check", dict(config), None, stop=stop)
-        if verdict.ok and not quick and (verdict := station.repeat(config, coverage, REPEAT_S, stop)).ok:
-            verdict = station.sweep(config, others, coverage, stop)
-        notes.update(
-            (f"{words(v.shape or {})} could not be checked: {v.reason}.", None) for v in coverage.unchecked
-        )
+        if quick or not verdict.ok or not (verdict := station.repeat(config, REPEAT_S, stop)).ok:
+            return verdict
+        if (verdict := station.sweep(config, others, stop)).ok:
+            for shape, reason in verdict.value.unchecked:
+                notes[f"{words(shape)} could not be checked ({reason})."] = None
         return verdict
 
     def record(outcomes: list[Outcome]) -> list[Trial]:

@@ -19,6 +19,7 @@ from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.scope import device_of, tensors_in
 from veritune.tuner.platform import sources
@@ -60,6 +61,7 @@ def make_problems(
     """The workloads as they travel, and the device that they ask for, if any."""
     if not isinstance(kernel, Kernel):
         raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
+    serving.refresh()  # The job is for the code as it is now.
     rule_from_environment()
     dtype = dtype_name(options.dtype or "float32")
     devices = {parse_device(options.device)} if options.device is not None else set()
@@ -159,7 +161,7 @@ def describe(
 
 def _describe(kernel: Kernel, station: Station, stop: Stop) -> Workload | Declined:
     declaration, sizes, device = kernel.declaration, station.problem.sizes or {}, station.rig.device
-    verdict = station.ask("describe", stop=stop)
+    verdict = station.ask("describe", kernel.code.digest, stop=stop)
     if verdict.status == "skipped":
         return Declined(sizes, f"{kernel.name} declines {words(sizes)}: {str(verdict.reason).rstrip('.')}.")
     if not verdict.ok:

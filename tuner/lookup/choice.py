@@ -31,7 +31,7 @@ class Question:
     """One call, as a database sees it."""
 
     declaration: Declaration
-    judge: str
+    judge: resolve.Judge
     device: Device
     scope: Scope
     shape: Shape

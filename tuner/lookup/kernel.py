@@ -20,7 +20,7 @@ from veritune.tuner.lookup.choice import Lookup, Question
 from veritune.tuner.lookup.scope import device_of, make_scope
 from veritune.tuner.lookup.serving import Memory
 from veritune.tuner.platform import devices, sources
-from veritune.tuner.platform.fingerprint import Fingerprint
+from veritune.tuner.platform.fingerprint import Fingerprint, snapshot_of
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum)
 _Grid = Mapping[str, Sequence[Any]]
@@ -78,25 +78,34 @@ class Kernel:
                 self._memory.remember(key, lookup)
         return lookup
 
-    # Fingerprints are taken on first use, when the helpers defined below the kernel exist too.
-    @functools.cached_property
+    @property
     def code(self) -> Fingerprint:
         """The fingerprint of what runs."""
-        return Fingerprint(self.declaration.function, self.declaration.version, snapshot=self.snapshot)
+        return self._fingerprint("code", self.declaration.function, self.declaration.version)
 
-    @functools.cached_property
+    @property
     def judge(self) -> Fingerprint:
         """The fingerprint of all that decides whether a run was right."""
         d = self.declaration
-        parts = (d.reference, d.compare, d.precision, d.inputs, d.outputs, d.mutates, d.scratch)
-        return Fingerprint(*parts, snapshot=self.snapshot)
+        return self._fingerprint(
+            "judge", d.reference, d.compare, d.precision, d.inputs, d.outputs, d.mutates, d.scratch
+        )
+
+    def judge_id(self) -> str:
+        return self.judge.digest
+
+    def _fingerprint(self, name: str, *roots: object) -> Fingerprint:
+        # On first use, when the helpers defined below the kernel exist too; and again after a refresh,
+        # as a notebook may have defined them anew.
+        known = self._memory.fingerprints
+        return known.get(name) or known.setdefault(name, Fingerprint(*roots, snapshot=self.snapshot))
 
     def _question(self, call: Call) -> Question:
         arguments = self.declaration.signature.bind(call)
         shape = MappingProxyType(self.declaration.shape_of(arguments))
         device = devices.describe(device_of(arguments))
         scope = make_scope(self.name, self.code.digest, device, arguments)
-        return Question(self.declaration, self.judge.digest, device, scope, shape)
+        return Question(self.declaration, self.judge_id, device, scope, shape)
 
     def _after_declining(self, call: Call, first: Lookup, error: NotApplicable) -> Any:
         question = self._question(call)
@@ -184,9 +193,6 @@ def tunable(
         declaration = declare(function, given)
         shape_code = getattr(shape, "__code__", None)
         check_size_names(declaration, sources.returned_keys(shape_code) if shape_code else None)
-        codes = [getattr(part, "__code__", None) for part in (function, reference, inputs, compare)]
-        return Kernel(
-            declaration, {code.co_filename: sources.read(code.co_filename) for code in codes if code}
-        )
+        return Kernel(declaration, snapshot_of(function, reference, inputs, compare))
 
     return decorate

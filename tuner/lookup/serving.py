@@ -12,6 +12,7 @@ from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.cached import CachedStore
 from veritune.storage.stores.urls import open_store
 from veritune.tuner.lookup.choice import Lookup, Question, choices
+from veritune.tuner.platform.fingerprint import Fingerprint
 
 log = logging.getLogger("veritune")
 
@@ -60,11 +61,12 @@ class Memory:
 
     def __init__(self) -> None:
         self.calls: dict[Hashable, Lookup] = {}
+        self.fingerprints: dict[str, Fingerprint] = {}
         self._databases: dict[str | None, Database] = {}
         _memories.add(self)
 
     def forget(self) -> None:
-        self.calls, self._databases = {}, {}
+        self.calls, self.fingerprints, self._databases = {}, {}, {}
 
     def remember(self, key: Hashable, lookup: Lookup) -> None:
         if len(self.calls) >= _LIMIT:

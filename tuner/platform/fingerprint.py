@@ -39,6 +39,23 @@ def is_platform(module: str | None) -> bool:
     )
 
 
+def snapshot_of(*functions: object) -> sources.Snapshot:
+    """The files of these functions, and of the helpers and modules that they name, as they are now."""
+    files = set()
+    for function in (function for function in functions if isinstance(function, FunctionType)):
+        named = [
+            function.__globals__.get(name) for code in _codes(function.__code__) for name in code.co_names
+        ]
+        for value in (function, *named):
+            while wrapper := triton_jit.unwrap(value):
+                value = wrapper[0]
+            if isinstance(value, FunctionType) and not is_platform(value.__module__):
+                files.add(value.__code__.co_filename)
+            elif isinstance(value, ModuleType) and not is_platform(value.__name__):
+                files |= {file for file in [_attribute(value, "__file__")] if str(file).endswith(".py")}
+    return {file: sources.read(file) for file in files}
+
+
 class Fingerprint:
     """Walks `roots`. Afterwards it has their `digest`, and knows which `functions` they reach."""
 

@@ -79,10 +79,10 @@ class Bench:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def describe(self, key: str) -> tuple[dict[str, Any], Scope, int]:
+    def describe(self, key: str, code: str) -> tuple[dict[str, Any], Scope, int]:
         """A workload's shape, its scope, and the bytes of its tensors."""
         cases, kernel = self._cases[key], self._kernel
-        scope = make_scope(kernel.name, kernel.code.digest, self._kind, cases.tuned.arguments)
+        scope = make_scope(kernel.name, code, self._kind, cases.tuned.arguments)
         return cases.shape, scope, bytes_in(cases.tuned.arguments)
 
     def prepare(self, key: str, is_idle: bool) -> None:

@@ -36,6 +36,10 @@ class Verdict:
     ends_worker: bool = False
 
     @property
+    def is_out_of_memory(self) -> bool:
+        return self.status == "failed" and str(self.reason).startswith(("OutOfMemoryError", "MemoryError"))
+
+    @property
     def ok(self) -> bool:
         return self.status == "ok"
 

@@ -29,12 +29,15 @@ class Stop:
 
     parent: "Stop | None" = None
     deadline: float = math.inf
+    _is_requested: bool = False
 
     def request(self) -> None:
-        self.deadline = -math.inf
+        self._is_requested = True
 
     @property
     def seconds_left(self) -> float:
+        if self._is_requested:
+            return 0.0
         return min(self.deadline - time.monotonic(), self.parent.seconds_left if self.parent else math.inf)
 
     @property

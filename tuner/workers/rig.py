@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterator
 
 import torch
@@ -44,10 +45,14 @@ class Rig:
         self.compilers.forget()
         self.runner.load(kernel, stop)
 
-    def strangers(self) -> int:
-        """How many processes other than this one and its worker have the GPU open."""
-        count = devices.processes_on(self._uuid) if self._uuid else None
-        return max(0, (count or 0) - 1 - torch.cuda.is_initialized())
+    def is_shared(self) -> bool:
+        """Whether a process other than this one and its worker has the GPU open."""
+        for _ in range(10):  # A worker that was just killed takes a moment to let go.
+            count = devices.processes_on(self._uuid) if self._uuid else None
+            if (count or 0) <= 1 + torch.cuda.is_initialized():
+                return False
+            time.sleep(0.05)
+        return True
 
     def close(self) -> None:
         self.runner.close()

@@ -61,7 +61,8 @@ class Runner:
                 if not self._worker.is_alive:
                     self._start()
                 verdict = self._send(stop, 0.0, "load", *self._load)
-                if verdict.value == (kernel.code.digest, kernel.judge.digest):
+                # By value it is the same code, even if the state of an installed package differs there.
+                if verdict.ok and (by_value or verdict.value == (kernel.code.digest, kernel.judge.digest)):
                     self._is_loaded = True
                     self._admitted.clear()
                     return

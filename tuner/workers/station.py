@@ -26,11 +26,10 @@ class Measured:
 
 @dataclass
 class Coverage:
-    """How far a config's check got."""
+    """The shapes on which a config passed, and those that could not be checked, with the reason."""
 
-    runs: int = 0
     checked: list[Shape] = field(default_factory=list)
-    unchecked: list[Verdict] = field(default_factory=list)
+    unchecked: list[tuple[Shape, str]] = field(default_factory=list)
 
 
 class Station:
@@ -109,33 +108,31 @@ class Station:
     def race_alone(self, config: Config, seconds: float, stop: Stop) -> Verdict:
         return self.run(config, "race", [dict(config)], seconds, 3 * seconds, stop=stop)
 
-    def repeat(self, config: Config, coverage: Coverage, seconds: float, stop: Stop) -> Verdict:
-        """Many checked runs on the tuned shape, with fresh inputs."""
-        verdict = self.run(config, "repeat", dict(config), RUNS, min(seconds, REPEAT_S), stop=stop)
-        coverage.runs = verdict.value if verdict.ok else 0
-        return verdict
+    def repeat(self, config: Config, seconds: float, stop: Stop) -> Verdict:
+        """Many checked runs on the tuned shape, with fresh inputs. The value is their number."""
+        return self.run(config, "repeat", dict(config), RUNS, min(seconds, REPEAT_S), stop=stop)
 
-    def sweep(self, config: Config, shapes: Sequence[Shape], coverage: Coverage, stop: Stop) -> Verdict:
-        """Checks a config on other shapes, up to the first on which it fails."""
+    def sweep(self, config: Config, shapes: Sequence[Shape], stop: Stop) -> Verdict:
+        """Checks a config on other shapes, up to the first on which it fails. The value is a `Coverage`."""
         self.order([config, *self.rig.runner.jury(self.problem)], shapes, stop)
         for shape in shapes:
             if not (compiled := self.compile(config, shape, stop)).ok:
                 return replace(compiled, shape=dict(shape))
 
         def steps(ask: Ask, is_second_look: bool) -> Verdict:
-            coverage.checked, coverage.unchecked = [], []
+            coverage = Coverage()
             # The same history as before: the fault may be something that it keeps from one call to the next.
             if is_second_look and not (first := ask("check", dict(config), None)).ok:
                 return first
             for shape in shapes:
                 verdict = replace(ask("check", dict(config), dict(shape)), shape=dict(shape))
-                if verdict.status == "unchecked":
-                    coverage.unchecked.append(verdict)
+                if verdict.status == "unchecked" or verdict.is_out_of_memory:
+                    coverage.unchecked.append((shape, str(verdict.reason).rstrip(".")))
                 elif verdict.ok and verdict.value:
                     coverage.checked.append(shape)
                 elif verdict.status not in ("ok", "skipped"):
                     return verdict
-            return Verdict()
+            return Verdict(value=coverage)
 
         return self.rig.runner.confirmed(self.problem, config, steps, self.timeout, stop)
 

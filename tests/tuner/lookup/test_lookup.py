@@ -185,3 +185,12 @@ def test_serving_imports_no_further_than_lookup():
         " *{'optuna', 'redis', 'triton', 'typer'} & set(sys.modules))",
     )
     assert done.stdout == "declare lookup platform\n", done.stderr
+
+
+def test_a_helper_that_is_defined_anew_ends_the_entry_at_the_next_refresh():
+    helper = row_sum
+    tune(kernel := contest(lambda x: helper(x)))
+    assert kernel.lookup(X).source == "exact"
+    helper = torch.neg
+    vt.refresh()
+    assert kernel.lookup(X).source == "default"
