@@ -17,6 +17,22 @@ def check_dtype(kernel: str, dtype: torch.dtype) -> None:
         raise vt.InputError(f"{kernel} takes float16, bfloat16 or float32, not {dtype}.")
 
 
+def _check_device(kernel: str, name: str, device: torch.device | str) -> None:
+    kind = torch.device(device).type
+    if not (kind == "cuda" or (kind == "cpu" and triton.knobs.runtime.interpret)):
+        raise vt.InputError(
+            f"{kernel} runs on a GPU, but {name} is on {device}. "
+            "Move it, or set TRITON_INTERPRET=1 to run on the CPU in Triton's interpreter."
+        )
+
+
+def check_job(kernel: str, dtype: torch.dtype, device: torch.device | str) -> None:
+    """For `inputs`, so that a job which cannot work is refused before its first trial."""
+    check_dtype(kernel, dtype)
+    if torch.device(device).type == "cpu":
+        _check_device(kernel, "the job", device)
+
+
 def check_tensor(kernel: str, name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise vt.InputError(f"{kernel}'s {name} must be a tensor, not a {type(value).__name__}.")
@@ -39,13 +55,8 @@ def readable(kernel: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
             f"{kernel} computes no gradients, but {name} requires them. "
             f"Pass {name}.detach(), or call it under torch.no_grad()."
         )
-    interpreting = triton.knobs.runtime.interpret
-    if not (tensor.is_cuda or (interpreting and tensor.is_cpu)):
-        raise vt.InputError(
-            f"{kernel} runs on a GPU, but {name} is on {tensor.device}. "
-            "Move it, or set TRITON_INTERPRET=1 to run on the CPU in Triton's interpreter."
-        )
-    if interpreting and tensor.dtype is torch.bfloat16:
+    _check_device(kernel, name, tensor.device)
+    if triton.knobs.runtime.interpret and tensor.dtype is torch.bfloat16:
         return tensor.float()  # The interpreter's bfloat16 arithmetic is silently wrong.
     return tensor.resolve_neg()  # The view `z.conj().imag` keeps its sign in a flag, not in memory.
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from veritune.storage import partitions, ranges, resolve
+from veritune.storage import partitions, ranges, resolve, settings
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import DatabaseError
 from veritune.storage.records import Entry, EntryIndex, Record, Revocation, Scope, StoredTrial, TrialIndex
@@ -38,6 +38,7 @@ class Database:
         match, it returns the newest and logs that it did. `device` is a model's name, "cuda", "cpu" or
         "interpreter".
         """
+        shape = {name: size.item() if hasattr(size, "item") else size for name, size in shape.items()}
         dtype = None if dtype is None else dtype_name(dtype)
         indexes = [
             index
@@ -128,6 +129,6 @@ def _on(scope: Scope, device: object) -> bool:
     if word.partition(":")[0] in ("cuda", "gpu"):
         return scope.sm_count > 0
     if word == "cpu":
-        return scope.sm_count == 0
+        return scope.sm_count == 0 and (scope.arch == "interpreter") == settings.interpreting()
     name = scope.device.lower()
     return word in (name, name.removeprefix("nvidia ").removeprefix("amd "), scope.arch.lower())

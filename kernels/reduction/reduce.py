@@ -45,7 +45,7 @@ def _inputs(
     outer: int, n: int, inner: int, dtype: torch.dtype, device: torch.device, op: str = "sum"
 ) -> tuple[torch.Tensor, int, str]:
     _check_op(op)
-    arguments.check_dtype("reduce", dtype)
+    arguments.check_job("reduce", dtype, device)
     return torch.randn(outer, n, inner, dtype=dtype, device=device), 1, op
 
 

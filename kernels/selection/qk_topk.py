@@ -67,7 +67,7 @@ def _mismatch(queries: torch.Tensor, keys: torch.Tensor, cause: str) -> Exceptio
 def _inputs(
     B: int, L: int, S: int, H: int, D: int, k: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor, int]:
-    arguments.check_dtype("qk_topk", dtype)
+    arguments.check_job("qk_topk", dtype, device)
     if objection := _objection(S, D, k):
         raise vt.NotApplicable(objection)
     queries = torch.randn(B, L, H, D, dtype=dtype, device=device)

@@ -31,8 +31,9 @@ class RedisStore:
             self._redis: Any = redis.Redis.from_url(url, socket_connect_timeout=wait, socket_timeout=wait)
             self._redis.set_retry(Retry(ExponentialBackoff(), 1, (redis.ConnectionError,)))
             pool = self._redis.connection_pool
+            pool.connection_kwargs["decode_responses"] = False  # Records are bytes.
             pool.connection_class(**pool.connection_kwargs)  # refuses unknown options, without connecting
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, redis.RedisError):
             raise InputError(
                 f"{self._name} is not a Redis URL such as redis://user:password@host:6379/0. "
                 "In a password, percent-encode / ? # [ and ]."

@@ -12,7 +12,13 @@ from veritune.storage.stores.base import Store
 def redact(url: str) -> str:
     """A URL with its passwords hidden, also where it is too malformed to parse."""
     url = re.sub(r"(?i)(password=)[^&]*", r"\1***", url)
+    url = re.sub(r"(?s)^([\w+.-]+://[\w.-]*:)(?!\d+(?:[/?]|$))[^@]+$", r"\1***", url)  # Its @ is missing.
     return re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([\w.-]*):)?.*@", _hide, url)
+
+
+def redact_text(text: str) -> str:
+    """A message with the passwords of its URLs hidden, whatever the user typed them in place of."""
+    return re.sub(r"[A-Za-z][\w+-]*://\S*[^\s.,:;\"')]", lambda url: redact(url[0]), text)
 
 
 def _hide(match: re.Match[str]) -> str:
@@ -33,7 +39,9 @@ def open_store(location: str | os.PathLike[str] | None, *, timeout: float) -> St
 
         return RedisStore(f"{scheme.lower()}://{rest}", timeout=timeout)
     if is_url and scheme.lower() in ("sqlite", "file"):
-        text = re.sub("^/+", "/", rest)
+        # As in SQLAlchemy, three slashes start a relative path, unless it is plainly an absolute one.
+        is_absolute = scheme.lower() == "file" or (len(Path(rest).parts) > 2 and Path(rest).parent.is_dir())
+        text = re.sub("^/+", "/", rest if is_absolute else rest.removeprefix("/"))
     elif is_url or not text or re.match(r"(?i)rediss?:|[^/]*:.*@|[\w.-]+:\d+(/\d*)?$", text):
         raise InputError(f'"{redact(text)}" is not a database. Give a file\'s path, or redis://host:port.')
     if text.lower().endswith(".json"):

@@ -22,14 +22,20 @@ class Answer:
     def of(cls, declaration: Declaration, result: Any, arguments: Arguments) -> "Answer":
         return cls(result, {name: arguments[name] for name in (*declaration.outputs, *declaration.mutates)})
 
-    def parts(self, *, result: bool = True) -> dict[str, Any]:
-        parts = {}
+    def parts(self, *, result: bool = True, but: object = None) -> dict[str, Any]:
+        """Less the written arguments that are in `but`."""
+        parts, left_out = {}, {id(tensor) for tensor in tensors_in(but)}
         if result and self.result is not None:
             for path, value in leaves(self.result):
                 parts[f"output {label((repr(path[0]), *path[1:])) if path else 0}"] = _comparable(value)
         for path, value in leaves(self.written):
-            parts[f'argument "{label(path)}"'] = _comparable(value)
+            if id(value) not in left_out:
+                parts[f'argument "{label(path)}"'] = _comparable(value)
         return parts
+
+    def versions(self) -> list[int]:
+        """Torch counts each write to a tensor, even one that changes no value."""
+        return [tensor._version for tensor in tensors_in(self.written)]
 
     def returns_its_arguments(self) -> bool:
         """Whether the result is nothing, or only the written arguments again."""
@@ -38,9 +44,9 @@ class Answer:
             leaf is None or id(leaf) in written for _, leaf in leaves(self.result)
         )
 
-    def whole(self) -> Any:
+    def whole(self, has_result: bool) -> Any:
         """What a custom `compare` is given: the result, or the written arguments where there is none."""
-        if self.result is not None or not self.written:
+        if has_result:
             return self.result
         values = tuple(self.written.values())
         return values[0] if len(values) == 1 else values

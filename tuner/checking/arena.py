@@ -56,7 +56,7 @@ class Arena:
             name: role for role in ("outputs", "mutates", "scratch") for name in getattr(declaration, role)
         }
         for path, tensor in leaves(source):
-            if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided:
+            if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and _has_memory(tensor):
                 name = f'argument "{label(path)}"'
                 block = self._blocks.get(storage_key(tensor)) or self._add_block(name, tensor, spares)
                 role = roles.get(path[0], "inputs")
@@ -85,7 +85,12 @@ class Arena:
                         view.restore()
         self._is_intact = False
         # New tensor objects each time: a kernel may have reshaped the last ones in place.
-        return rehouse(self._source, lambda t: view_of(self._blocks[storage_key(t)].storage, t))
+        return rehouse(self._source, self._view)
+
+    def _view(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not _has_memory(tensor):
+            return torch.empty_like(tensor)  # A kernel may resize it, as `out=` does.
+        return view_of(self._blocks[storage_key(tensor)].storage, tensor)
 
     def stateful_views(self) -> list[_View]:
         """What one run leaves changed for the next."""
@@ -107,6 +112,10 @@ class Arena:
             if not same_bits(block.memory.body, block.source):
                 _explain(block)
         self._is_intact = True
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() > 0
 
 
 def _explain(block: _Block) -> None:

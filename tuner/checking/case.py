@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
 
 import torch
 
-from veritune.storage.values import Config
+from veritune.storage.values import Config, key_of
 from veritune.tuner.checking.answers import Answer
 from veritune.tuner.checking.arena import Arena
 from veritune.tuner.checking.guards import POISONS, GuardedAllocations
@@ -14,10 +15,15 @@ from veritune.tuner.checking.oracle import Oracle, elect
 from veritune.tuner.declare.call import map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.scope import device_of
+from veritune.tuner.lookup.scope import device_of, tensors_in
 
-# Entered around each run of a config, so that whoever watches knows whose fault a hang or an error is.
-Watch = Callable[[], AbstractContextManager[object]]
+_Judge = Callable[[Answer], None]
+
+
+class Watch(Protocol):
+    """Entered around each run of a config, so that whoever watches knows whose fault a hang or a crash is."""
+
+    def __call__(self, *, juror: str | None = None) -> AbstractContextManager[object]: ...
 
 
 class Case:
@@ -27,7 +33,7 @@ class Case:
         self,
         declaration: Declaration,
         arguments: Arguments,
-        watch: Watch = nullcontext,
+        watch: Watch = lambda juror=None: nullcontext(),
         jury: Sequence[Config] = (),
         recycle: "Case | None" = None,
     ) -> None:
@@ -45,18 +51,37 @@ class Case:
     def check(self, config: Config, poison: int | None) -> None:
         """Runs a config once, and raises a `Mismatch` if it was wrong. No poison: just as it is timed."""
         oracle = self.oracle
-        self._run(config, poison, oracle.judge, self._watch)
+        self._run(config, poison, oracle.judge)
+
+    def check_on_used_scratch(self, config: Config) -> None:
+        """Callers keep a workspace from call to call, so a config must cope with what it left there."""
+        left: list[torch.Tensor] = []
+
+        def scratch(arguments: Arguments) -> list[torch.Tensor]:
+            return tensors_in([arguments[name] for name in self.declaration.scratch])
+
+        first, oracle = self.arena.load(POISONS[0]), self.oracle
+        self._run_on(first, config, None, lambda _: left.extend(tensor.clone() for tensor in scratch(first)))
+        second = self.arena.load(POISONS[0])
+        for tensor, contents in zip(scratch(second), left, strict=True):
+            if tensor.numel():
+                tensor.detach().copy_(contents)
+        self._run_on(second, config, None, oracle.judge)
 
     def check_against_itself(self, config: Config) -> None:
         """What can be said with no reference: it keeps to its memory, and its answer is not the poison's."""
-        first = Oracle(self.declaration, self.arguments, self._answer(config, POISONS[0], self._watch))
-        self._run(config, POISONS[1], first.judge, self._watch)
+        first = Oracle(self.declaration, self.arguments, self._answer(config, POISONS[0]))
+        self._run(config, POISONS[1], first.judge)
 
     def vote(self, configs: Sequence[Config]) -> tuple[Oracle, list[int]]:
-        voters = [functools.partial(self._answer, config, POISONS[0], nullcontext) for config in configs]
+        voters = [functools.partial(self._answer, config, POISONS[0], key_of(config)) for config in configs]
         return elect(self.declaration, self.arguments, voters)
 
-    def _answer(self, config: Config, poison: int, watch: Watch) -> Answer:
+    def synchronise(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def _answer(self, config: Config, poison: int, juror: str | None = None) -> Answer:
         kept: list[Answer] = []
 
         def keep(answer: Answer) -> None:
@@ -68,17 +93,25 @@ class Case:
                 )
             )
 
-        self._run(config, poison, keep, watch)
+        self._run(config, poison, keep, juror)
         return kept[0]
 
-    def _run(self, config: Config, poison: int | None, judge: Callable[[Answer], None], watch: Watch) -> None:
-        arguments = self.arena.load(poison)
+    def _run(self, config: Config, poison: int | None, judge: _Judge, juror: str | None = None) -> None:
+        self._run_on(self.arena.load(poison), config, poison, judge, juror)
+
+    def _run_on(
+        self,
+        arguments: Arguments,
+        config: Config,
+        poison: int | None,
+        judge: _Judge,
+        juror: str | None = None,
+    ) -> None:
         allocations = None if poison is None else GuardedAllocations(poison)
-        with watch():
+        with self._watch(juror=juror):
             with allocations or nullcontext():
                 result = self.declaration.run(arguments, config)
-            if self.device.type == "cuda":
-                torch.cuda.synchronize()  # An illegal access must surface here, not in the next config's run.
+            self.synchronise()  # An illegal access must surface here, not in the next config's run.
         try:
             judge(Answer.of(self.declaration, result, arguments))
         finally:

@@ -1,15 +1,16 @@
 """The built-in comparison. docs/checks.md gives the rule and its limits."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
 from veritune.tuner.checking.copies import same_bits
 from veritune.tuner.checking.evidence import Mismatch, Tally, expect_like
+from veritune.tuner.checking.scale import pieces, typical_size
 from veritune.tuner.checking.truth import Parts, Truth
 
-_PIECE = 1 << 24  # elements compared at a time, so that a huge result needs no huge temporaries
+# However sensitive an element is, 16-bit rounding may move it by no more than this many epsilons of its size.
+_MOST_EPSILONS = 32
 
 
 class Expected:
@@ -47,7 +48,7 @@ class Expected:
     def _differences(self, name: str, got: torch.Tensor, reference: torch.Tensor) -> Tally:
         tally = Tally(got.shape)
         if not got.is_floating_point():
-            for have, want in _pieces(got, reference):
+            for have, want in pieces(got, reference):
                 tally.add(have != want, (have.double() - want.double()).abs(), have, want)
             return tally
         if self._truth is None and self._make_truth is not None:
@@ -64,8 +65,8 @@ class Expected:
         """So close to the reference as written that the rule passes it, whatever the truth is."""
         relative, _ = self._rates(got.dtype, is_all_float64=True)
         work = torch.float64 if got.dtype is torch.float64 else torch.float32
-        pieces = ((have.to(work), want.to(work)) for have, want in _pieces(got, reference))
-        return all(torch.allclose(have, want, relative, 0.0, equal_nan=True) for have, want in pieces)
+        pairs = ((have.to(work), want.to(work)) for have, want in pieces(got, reference))
+        return all(torch.allclose(have, want, relative, 0.0, equal_nan=True) for have, want in pairs)
 
     def _rates(self, dtype: torch.dtype, *, is_all_float64: bool) -> tuple[float, float]:
         """The tolerance relative to an element, and relative to its sensitivity."""
@@ -84,9 +85,12 @@ class Expected:
         is_all_float64 = self._truth.is_all_float64 if self._truth and truth is not None else True
         relative, sensitive = self._rates(got.dtype, is_all_float64=is_all_float64)
         if name not in self._rms:
-            self._rms[name] = _rms(reference)
+            self._rms[name] = typical_size(reference)
         info, rms = torch.finfo(got.dtype), self._rms[name]
-        floor = min(relative, 2.0**-14) / 64 * rms + info.smallest_normal * info.eps
+        # Beside a kink, such as ReLU's, an element shows no sensitivity, and TF32 still moves it.
+        floor = (
+            2.0**-8 if self._tf32 else min(relative, 2.0**-14) / 64
+        ) * rms + info.smallest_normal * info.eps
         if truth is None:
             # Both sides are rounded, and the typical size must stand in for each element's sensitivity.
             relative, floor = 2 * relative, floor + 2 * sensitive * rms
@@ -94,8 +98,8 @@ class Expected:
         tally = Tally(got.shape)
         work = torch.float64 if got.dtype is torch.float64 else torch.float32
         known = [part for part in (truth, slopes) if part is not None]
-        for pieces in _pieces(got, reference, *known):
-            have, want, *rest = (piece.to(work) for piece in pieces)
+        for parts in pieces(got, reference, *known):
+            have, want, *rest = (piece.to(work) for piece in parts)
             true = torch.where(rest[0].isfinite(), rest[0], want) if rest else want
             allowed = (
                 (want - true)
@@ -106,24 +110,13 @@ class Expected:
                 .add_(floor)
             )
             if slopes is not None:
-                allowed.add_(rest[1], alpha=sensitive)
+                most = true.abs().add_(rms).mul_(_MOST_EPSILONS * sensitive)
+                allowed += torch.minimum(rest[1] * sensitive, most).clamp_(
+                    min=rest[1] * min(sensitive, 2.0**-14)
+                )
             error = (have - true).abs_()
             good = (error <= allowed) & true.isfinite()
             if not good.all():
                 good |= (have == want) | (have.isnan() & want.isnan())
             tally.add(good.logical_not_(), error, have, want)
         return tally
-
-
-def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    return zip(*(tensor.reshape(-1).split(_PIECE) for tensor in tensors), strict=True)
-
-
-def _rms(tensor: torch.Tensor) -> float:
-    """Of the finite elements, less those near the dtype's limit: a mask of `finfo.min` is no typical size."""
-    limit = torch.finfo(tensor.dtype).max / 4 if tensor.itemsize > 1 else math.inf
-    norms = []
-    for (piece,) in _pieces(tensor):
-        size = piece.double().abs()
-        norms.append(float(torch.linalg.vector_norm(torch.where(size < min(limit, 1e150), size, 0.0))))
-    return math.hypot(*norms) / math.sqrt(max(tensor.numel(), 1))

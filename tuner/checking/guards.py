@@ -86,6 +86,8 @@ class GuardedAllocations(Mode):
         self._fault: Mismatch | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.resize_.default and not args[0].untyped_storage().resizable():
+            args[0].set_(args[0].clone())  # It cannot grow between its bands, so it leaves them.
         made = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         if (name not in _UNINITIALISED and name not in _INITIALISED) or not _can_guard(made, kwargs):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from veritune.storage.ranges import is_size
 from veritune.tuner.checking.copies import copy_arguments, same_bits, without_repeats
 from veritune.tuner.declare.call import Path, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
@@ -21,15 +20,27 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed % 2**63)
 
 
-def conform(made: Arguments, model: Arguments) -> Arguments:
-    """`made`, with the dtypes, layouts, flags and floats of `model`, of which `inputs` knows nothing."""
+def departures(made: Arguments, real: Arguments) -> dict[Path, Any]:
+    """The arguments of a real call, other than tensors, for which `inputs` makes another value."""
+    usual = dict(leaves(made))
+
+    def departs(path: Path, value: Any) -> bool:
+        other = usual.get(path, value)
+        return isinstance(other, torch.Tensor) or type(other) is not type(value) or bool(other != value)
+
+    return {
+        p: value for p, value in leaves(real) if not isinstance(value, torch.Tensor) and departs(p, value)
+    }
+
+
+def conform(made: Arguments, model: Arguments, replacements: dict[Path, Any]) -> Arguments:
+    """`made`, with the dtypes and layouts of `model`, of which `inputs` knows nothing."""
     wanted = dict(leaves(model))
 
     def leaf(path: Path, value: Any) -> Any:
-        like = wanted.get(path, value)
-        if isinstance(like, torch.Tensor):
-            return _laid_out(value, like) if isinstance(value, torch.Tensor) else value
-        return value if is_size(like) else like
+        if isinstance(like := wanted.get(path), torch.Tensor) and isinstance(value, torch.Tensor):
+            return _laid_out(value, like)
+        return replacements.get(path, value)
 
     return map_leaves(leaf, made)  # type: ignore[no-any-return]
 

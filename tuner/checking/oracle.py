@@ -11,7 +11,7 @@ from veritune.tuner.checking.comparison import Expected
 from veritune.tuner.checking.copies import copy_arguments
 from veritune.tuner.checking.evidence import Mismatch
 from veritune.tuner.checking.truth import Truth
-from veritune.tuner.declare.call import map_leaves
+from veritune.tuner.declare.call import children, map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup.scope import tensors_in
@@ -47,7 +47,9 @@ class Oracle:
     def from_reference(cls, declaration: Declaration, arguments: Arguments) -> "Oracle":
         def run(copies: Arguments) -> Answer:
             assert declaration.reference is not None
-            return Answer.of(declaration, declaration.signature.call(declaration.reference, copies), copies)
+            return Answer.of(
+                declaration, declaration.signature.prepare(declaration.reference, copies)(), copies
+            )
 
         def as_written(answer: Answer) -> Answer:
             returned = iter(tensors_in(answer.result))
@@ -56,9 +58,10 @@ class Oracle:
             )
             return Answer(answer.result, written)
 
-        answer = run(copy_arguments(arguments))
-        if only_returns(answer, arguments):
-            return cls(declaration, arguments, as_written(answer), lambda copies: as_written(run(copies)))
+        before = Answer.of(declaration, None, copies := copy_arguments(arguments)).versions()
+        answer = run(copies)
+        if answer.versions() == before and only_returns(answer, arguments):
+            return cls(declaration, arguments, as_written(answer), lambda other: as_written(run(other)))
         return cls(declaration, arguments, answer, run)
 
     def prepare(self) -> None:
@@ -69,12 +72,15 @@ class Oracle:
         """Raises a `Mismatch` unless `got` is right."""
         expected = self._answer
         # One of the two may return the arguments that it wrote, and the other nothing.
-        has_result = not (got.returns_its_arguments() and expected.returns_its_arguments())
+        is_in_place = got.returns_its_arguments() and expected.returns_its_arguments()
+        has_result = not is_in_place or not (got.result is None or expected.result is None)
         if self._declaration.compare is not None:
-            self._custom(got.whole(), expected.whole())
-            if has_result:
-                self._expected.match(got.parts(result=False))
+            self._custom(whole := got.whole(has_result), expected.whole(has_result))
+            self._expected.match(got.parts(result=False, but=whole))
             return
+        if has_result and (children(got.result) is None) != (children(expected.result) is None):
+            kinds = f"got a {type(got.result).__name__}, expected a {type(expected.result).__name__}"
+            raise Mismatch("its result has the wrong structure", kinds)
         parts = got.parts(result=has_result)
         if missing := [name for name in expected.parts(result=has_result) if name not in parts]:
             raise Mismatch(f"it does not return {missing[0]}")

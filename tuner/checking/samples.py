@@ -1,6 +1,7 @@
 """The shapes on which a winner is checked across its bucket."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from veritune.storage import ranges
 from veritune.storage.values import Shape, key_of
 
 _CORNERS = 16
-_NEIGHBOURS = 128
+_STEPS, _HALVINGS, _DIVISORS_UP_TO = 4, 8, 8192
 
 
 def _top(part: Any, tuned: int) -> int:
@@ -28,9 +29,9 @@ def _sizes(low: int, high: int, rng: random.Random) -> list[int]:
 
 
 def sample_shapes(
-    shape: Shape, bucket: ranges.Bucket, seed: int, makes_sense: Callable[[Shape], bool]
+    shape: Shape, bucket: ranges.Bucket, seed: int, realise: Callable[[Shape], dict[str, Any] | None]
 ) -> list[dict[str, Any]]:
-    """Each size moved alone, then the corners. A shape that makes no sense gives way to one near it."""
+    """Each size moved alone, then the corners. One that `realise` refuses gives way to one near it."""
     rng = random.Random(seed)
     edges = {
         name: (part[0], _top(part, shape[name]))
@@ -45,23 +46,41 @@ def sample_shapes(
         corners = [*zip(*edges.values(), strict=True), *mixed]
     found = {key_of(shape): dict(shape)}
     for moved in [*alone, *(dict(zip(edges, corner, strict=True)) for corner in corners)]:
-        for candidate in _towards({**shape, **moved}, shape):
-            if key_of(candidate) in found or makes_sense(candidate):
-                found.setdefault(key_of(candidate), candidate)
+        for candidate in towards({**shape, **moved}, shape):
+            if real := found.get(key_of(candidate)) or realise(candidate):
+                found.setdefault(key_of(real), real)
                 break
     return list(found.values())[1:]
 
 
-def _towards(start: dict[str, Any], tuned: Shape) -> Iterator[dict[str, Any]]:
-    """`start`, then shapes nearer to the tuned one, which makes sense: step by step, then by halves."""
-    yield start
-    moved = [name for name in start if start[name] != tuned[name]]
-    for turn in range(_NEIGHBOURS + 8 if moved else 0):
-        start = dict(start)
-        for name in moved:
-            gap = tuned[name] - start[name]
-            start[name] += (gap > 0) - (gap < 0) if turn < _NEIGHBOURS else gap // 2
-        yield start
+def towards(start: Shape, tuned: Shape) -> Iterator[dict[str, Any]]:
+    """`start`, then shapes between it and the tuned one, which is known to make sense.
+
+    Most conditions on a size are a bound, or a divisor, which the tuned size then has too.
+    """
+
+    def rounded(name: str, divisor: int) -> int:
+        size: int = start[name]
+        return size + -size % divisor if size < tuned[name] else size - size % divisor
+
+    def stepped(name: str, step: int) -> int:
+        return int(start[name] + max(-step, min(step, tuned[name] - start[name])))
+
+    moved = [name for name in start if start[name] != tuned[name] and ranges.is_size(start[name])]
+    divisors = [d for d in range(2, _DIVISORS_UP_TO) if any(tuned[name] % d == 0 for name in moved)]
+    changes = itertools.chain(
+        ({name: stepped(name, step) for name in moved} for step in range(_STEPS + 1)),
+        ({name: rounded(name, math.gcd(d, tuned[name])) for name in moved} for d in divisors),
+        (
+            {name: tuned[name] + (start[name] - tuned[name] >> n) for name in moved}
+            for n in range(1, _HALVINGS)
+        ),
+    )
+    seen = {key_of(tuned)}
+    for shape in ({**start, **change} for change in changes):
+        if key_of(shape) not in seen:
+            seen.add(key_of(shape))
+            yield shape
 
 
 def narrowed(bucket: ranges.Bucket, shape: Shape, unchecked: Iterable[Shape]) -> dict[str, Any]:

@@ -7,7 +7,12 @@ from typing import Any
 import torch
 
 from veritune.tuner.checking.evidence import Tally, expect_like
+from veritune.tuner.checking.scale import ordinary_limit
 from veritune.tuner.lookup.scope import tensors_in
+
+# A relative tolerance, and the size that it is relative to where a value is smaller.
+_Slack = tuple[float, Any]
+_EXACT: _Slack = (0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -21,14 +26,14 @@ class _TopK:
         values, indices = _pair(got, "the kernel")
         expected_values, expected_indices = _pair(expected, "the reference")
         expect_like("output 0 (the values)", values, expected_values)
-        if indices.shape != expected_indices.shape:
+        if indices.shape != expected_indices.shape or indices.itemsize < min(4, expected_indices.itemsize):
             expect_like("output 1 (the indices)", indices, expected_indices)
         if values.numel() == 0:
             return
         dim = self.dim(*args) if callable(self.dim) else self.dim
         largest = self.largest(*args) if callable(self.largest) else self.largest
         scores = tensors_in(args)[0] if self.scores is None else self.scores(*args)
-        slack = 0.0 if self.scores is None else _rounding(scores, values.dtype, dim)
+        slack = _EXACT if self.scores is None else _rounding(scores, values.dtype, dim)
         if values.dtype.itemsize == 1 and values.is_floating_point():  # fp8 can neither sort nor gather
             values, expected_values, scores = values.float(), expected_values.float(), scores.float()
 
@@ -40,7 +45,7 @@ class _TopK:
             slack,
         )
         if self.ordered:
-            _expect_close("output 0 (the values, which must be in order)", values, in_order, 0.0)
+            _expect_close("output 0 (the values, which must be in order)", values, in_order, _EXACT)
 
         size = scores.shape[dim]
         indices = indices.long()
@@ -92,18 +97,23 @@ def _pair(result: Any, who: str) -> tuple[torch.Tensor, torch.Tensor]:
     return tensors[0], tensors[1]
 
 
-def _rounding(scores: torch.Tensor, dtype: torch.dtype, dim: int) -> torch.Tensor | float:
+def _rounding(scores: torch.Tensor, dtype: torch.dtype, dim: int) -> _Slack:
     """How far computed scores may differ: by another order of summation, and by the result's own rounding."""
     if not dtype.is_floating_point:
-        return 0.0
-    magnitude = scores.abs().nan_to_num_(0.0, 0.0, 0.0).amax(dim, keepdim=True).double()
-    return magnitude * max(torch.finfo(dtype).eps, 2.0**-16 if dtype.itemsize < 8 else 2.0**-40)
+        return _EXACT
+    sizes = scores.abs().nan_to_num_(0.0, 0.0, 0.0)
+    largest = sizes.masked_fill_(sizes >= ordinary_limit(scores), 0.0).amax(dim, keepdim=True).double()
+    return max(torch.finfo(dtype).eps, 2.0**-16 if dtype.itemsize < 8 else 2.0**-40), largest
 
 
-def _expect_close(what: str, got: torch.Tensor, expected: torch.Tensor, slack: torch.Tensor | float) -> None:
+def _expect_close(what: str, got: torch.Tensor, expected: torch.Tensor, slack: _Slack) -> None:
     error = (got.double() - expected.double()).abs()
     same = (got == expected) | (got.isnan() & expected.isnan())
-    close = same | (error <= slack) if got.is_floating_point() else same
+    close = (
+        same | (error <= slack[0] * expected.double().abs().nan_to_num_(0.0, 0.0).clamp_(min=slack[1]))
+        if got.is_floating_point()
+        else same
+    )
     tally = Tally(got.shape)
     tally.add(~close, error, got, expected)
     tally.expect_none(f"{what} differs")

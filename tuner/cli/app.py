@@ -12,6 +12,9 @@ from veritune.storage.errors import VerituneError
 from veritune.tuner.cli import entries, jobs, replay
 from veritune.tuner.cli.output import say
 
+# Typer does not export the base of its usage errors.
+_UsageError: type[Exception] = typer.BadParameter.__mro__[1]
+
 app = typer.Typer(
     help=veritune.__doc__,
     add_completion=False,
@@ -51,7 +54,10 @@ def main() -> None:
     logging.getLogger("veritune").addHandler(_Warnings(logging.WARNING))
     logging.getLogger("veritune").propagate = False
     try:
-        app(prog_name="veritune")
-    except VerituneError as error:
-        say(f"error: {' '.join(str(error).split())}")
+        sys.exit(app(prog_name="veritune", standalone_mode=not sys.argv[1:]))
+    except (VerituneError, _UsageError) as error:
+        message = getattr(error, "format_message", error.__str__)()
+        say(f"error: {' '.join(message.split())}")
         sys.exit(2)
+    except typer.Abort:
+        sys.exit(130)

@@ -27,6 +27,8 @@ _WORDS: dict[str, Value] = {"true": True, "false": False, "none": None, "null": 
 
 
 def parse_value(text: str) -> Value:
+    if len(text) > 1 and text[0] == text[-1] == '"':
+        return text[1:-1]
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if power := re.fullmatch(r"(\d{1,4})(?:\^|\*\*)(\d{1,2})", text):
@@ -40,14 +42,18 @@ def parse_value(text: str) -> Value:
     return text
 
 
+def refuse_url(word: str | None, what: str) -> None:
+    if word and "://" in word:
+        raise InputError(f"A URL is not {what}. Give a database with --db.")
+
+
 def parse_sizes(words: Sequence[str] | None) -> list[dict[str, Value]]:
     """Every combination of the values given."""
     sizes: dict[str, list[Value]] = {}
     for word in words or ():
         name, is_pair, text = (part.strip() for part in word.partition("="))
         values = [value.strip() for value in text.split(",")]
-        if "://" in word:
-            raise InputError("A URL is not a size. Give a database with --db.")
+        refuse_url(word, "a size")
         if not (name and is_pair and all(values)):
             raise InputError(f'"{word}" is not a size. Write name=value, or name=8,16 to sweep.')
         if name in sizes:

@@ -8,7 +8,7 @@ from veritune.storage import ranges
 from veritune.storage.errors import InputError
 from veritune.storage.values import Shape, words
 from veritune.storage.wording import listing, suggestion
-from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes
+from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, refuse_url
 from veritune.tuner.cli.output import gain, microseconds, plain, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -28,7 +28,10 @@ def get(
     """Print the best stored config for a shape."""
     from veritune.storage.database import Database
 
-    database, name = Database(db), name.rpartition(":")[2] if ".py:" in name else name
+    refuse_url(name, "a kernel")
+    database = Database(db)
+    if ":" in name and not database.indexes(name):
+        name = name.rpartition(":")[2]  # As `tune` names a kernel.
     given, *others = parse_sizes(sizes)
     if others:
         raise InputError("get takes one value for each size.")
@@ -76,6 +79,7 @@ def list_entries(
     """List the winning entries."""
     from veritune.storage.database import Database
 
+    refuse_url(name, "a kernel")
     database = Database(db)
     entries = database.entries(name)
     if as_json:

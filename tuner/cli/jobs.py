@@ -13,7 +13,7 @@ from veritune.tuner.cli.output import print_json, stdout_to_stderr
 Address = Annotated[
     str, typer.Argument(metavar="KERNEL", help="A built-in name, package.module:name or file.py:name.")
 ]
-Dtype = Annotated[str, typer.Option(help="Such as bfloat16 or bf16.")]
+Dtype = Annotated[str | None, typer.Option(help="Such as bfloat16 or bf16. [default: float32]")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
 Timeout = Annotated[float | None, typer.Option(help="Seconds for one compile or one run. [default: 60]")]
 Seed = Annotated[int, typer.Option(help="For the search and the inputs.")]
@@ -22,7 +22,7 @@ Seed = Annotated[int, typer.Option(help="For the search and the inputs.")]
 def tune(
     address: Address,
     sizes: Sizes = None,
-    dtype: Dtype = "float32",
+    dtype: Dtype = None,
     device: Device = None,
     trials: Annotated[
         int | None,
@@ -52,7 +52,7 @@ def tune(
     from veritune.tuner.jobs import api
     from veritune.tuner.jobs.results import Interrupted
 
-    workloads, dtype, database = parse_sizes(sizes), dtype_name(dtype), Database(db)
+    workloads, dtype, database = parse_sizes(sizes), dtype and dtype_name(dtype), Database(db)
     if record is not None and (record.is_dir() or not record.parent.is_dir()):
         raise InputError(f"--record cannot write {record}: name a file in a folder that exists.")
     database.store.read([])  # Before the seconds that importing torch takes.
@@ -84,7 +84,7 @@ def check(
     config: Annotated[
         str | None, typer.Option(help="One config, as JSON or name=value words. [default: the whole space]")
     ] = None,
-    dtype: Dtype = "float32",
+    dtype: Dtype = None,
     device: Device = None,
     trials: Annotated[int | None, typer.Option(help="Check a sample of this many configs.")] = None,
     timeout: Timeout = None,
@@ -105,7 +105,7 @@ def check(
 
     workloads, dtype, chosen = (
         parse_sizes(sizes),
-        dtype_name(dtype),
+        dtype and dtype_name(dtype),
         None if config is None else parse_config(config),
     )
     with stdout_to_stderr(), progress_line() as progress:

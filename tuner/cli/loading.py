@@ -9,12 +9,14 @@ from types import ModuleType
 
 from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.wording import listing, suggestion
+from veritune.tuner.cli.arguments import refuse_url
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.workers.messages import one_line
 
 
 def load_kernel(address: str) -> Kernel:
     """By a built-in name, `package.module:name` or `file.py:name`."""
+    refuse_url(address, "a kernel")
     where, is_own, name = address.rpartition(":")
     if not is_own and name.endswith(".py"):
         where, name = name, ""

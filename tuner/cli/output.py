@@ -7,11 +7,13 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
+from veritune.storage.stores.urls import redact_text
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: str) -> str:
-    return _CONTROL.sub("?", text.encode(errors="replace").decode())
+    return _CONTROL.sub("?", redact_text(text).encode(errors="replace").decode())
 
 
 def say(text: str) -> None:

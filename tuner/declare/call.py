@@ -1,8 +1,12 @@
 """The arguments of one call, and walking the containers that they and results come in."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
+
+import torch
 
 
 class Call:
@@ -20,14 +24,23 @@ Path = tuple[Any, ...]
 
 
 def children(value: object) -> Mapping[Any, Any] | None:
-    """The parts of a tuple, list, dict or dataclass by index or name; None for anything else."""
+    """The parts of a tuple, list, dict or dataclass, or another object's own tensors; else None."""
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
+    if isinstance(value, torch.Tensor | type | ModuleType) or not hasattr(value, "__dict__"):
+        return None
+    return {name: part for name, part in vars(value).items() if _is_tensors(part)} or None
+
+
+def _is_tensors(value: object) -> bool:
+    parts = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]
+    )
+    return any(isinstance(part, torch.Tensor) for part in parts)
 
 
 def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -47,12 +60,12 @@ def map_leaves(change: Callable[[Path, Any], Any], value: Any, path: Path = ()) 
     changed = {key: map_leaves(change, part, (*path, key)) for key, part in parts.items()}
     if isinstance(value, tuple | list):
         return getattr(type(value), "_make", type(value))(list(changed.values()))
-    if dataclasses.is_dataclass(value):
-        copy = object.__new__(type(value))
-        for name, part in changed.items():
-            object.__setattr__(copy, name, part)
-        return copy
-    return changed
+    if isinstance(value, Mapping):
+        return changed
+    other = copy.copy(value)
+    for name, part in changed.items():
+        object.__setattr__(other, name, part)
+    return other
 
 
 def label(path: Path) -> str:

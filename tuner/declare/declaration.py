@@ -5,12 +5,13 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
+from numbers import Integral
 from typing import Any
 
 import torch
 
-from veritune.storage.ranges import is_size
 from veritune.storage.values import Config, Shape, key_of
+from veritune.storage.wording import listing
 from veritune.tuner.declare.buckets import Buckets
 from veritune.tuner.declare.call import Call, leaves
 from veritune.tuner.declare.errors import DeclarationError
@@ -19,7 +20,7 @@ from veritune.tuner.declare.space import Space, frozen_config, plain_value
 
 Function = Callable[..., Any]
 # How far a space is walked in order for a config that applies, before it is sampled instead.
-_WALK = 200_000
+WALK = 200_000
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,7 @@ class Declaration:
         if self.shape is None:
             shape = _every_size(arguments)
         else:
-            parameters = parameters_of(self.shape)
-            named = (
-                self.signature.call(self.shape, arguments)
-                if parameters is None
-                else call_by_name(self.shape, parameters, arguments)
-            )
+            named = self.signature.prepare(self.shape, arguments, by_name=True)()
             if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
                 raise DeclarationError(
                     f"{self.name}'s shape must return a dict of sizes by name: got {named!r}."
@@ -85,18 +81,18 @@ class Declaration:
             raise DeclarationError(f"{self.name}'s inputs do not fit its parameters. {error}.") from None
 
     def applies(self, config: Config, shape: Shape) -> bool:
-        return self.where is None or bool(self.where(config, shape))
+        return self.where is None or bool(self._ask("where", self.where, config, shape))
 
     def space_for(self, shape: Shape, device: object) -> Space:
         """The configs that apply to a shape on a device."""
         space = self.space
         if not isinstance(space, Space):
-            space = Space.parse(space(shape, device), f"{self.name}'s space")
+            space = Space.parse(self._ask("space", space, shape, device), f"{self.name}'s space")
         return space if self.where is None else space.where(lambda config: self.applies(config, shape))
 
     def untuned(self, shape: Shape, device: object) -> Iterator[Config]:
         """What runs without a winner, in order: the default, then each config that applies."""
-        default = self.default(shape) if callable(self.default) else self.default
+        default = self._ask("default", self.default, shape) if callable(self.default) else self.default
         skip = None
         if default is not None:
             config = frozen_config(default, f"{self.name}'s default")
@@ -105,13 +101,22 @@ class Declaration:
                 yield config
         yield from (config for config in _walk(self.space_for(shape, device)) if key_of(config) != skip)
 
+    def _ask(self, argument: str, function: Function, *given: Any) -> Any:
+        try:
+            return function(*given)
+        except KeyError as error:
+            names = [name for each in given if isinstance(each, Mapping) for name in each]
+            raise DeclarationError(
+                f"{self.name}'s {argument} reads {error}, but is given only {listing(names)}."
+            ) from error
+
 
 def _walk(space: Space) -> Iterator[Config]:
-    if space.bound <= _WALK:
+    if space.bound <= WALK:
         yield from space
         return
-    yield from (config for config in itertools.islice(Space(space.grids), _WALK) if config in space)
-    yield from space.sample(1000, random.Random(0), _WALK)
+    yield from (config for config in itertools.islice(Space(space.grids), WALK) if config in space)
+    yield from space.sample(1000, random.Random(0), WALK)
 
 
 def _every_size(arguments: Arguments) -> dict[str, Any]:
@@ -120,6 +125,6 @@ def _every_size(arguments: Arguments) -> dict[str, Any]:
         name = "_".join(map(str, path))
         if isinstance(value, torch.Tensor):
             shape.update({f"{name}_{axis}": size for axis, size in enumerate(value.shape)})
-        elif is_size(value):
-            shape[name] = value
+        elif isinstance(value, Integral) and not isinstance(value, bool):
+            shape[name] = int(value)
     return shape

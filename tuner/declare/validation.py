@@ -54,12 +54,21 @@ def declare(function: Function, given: dict[str, Any]) -> Declaration:
         **roles,
     )
     _check_shape_parameters(declaration)
+    _check_reference(declaration)
     return declaration
 
 
 def check_size_names(declaration: Declaration, sizes: list[str] | None) -> None:
     """Checks the bucket rules and `inputs` against the sizes that the source of `shape` names, if it does."""
     taken = declaration.size_parameters()
+    if declaration.shape is None:
+        arguments = declaration.signature.names
+        for name in declaration.buckets.named:
+            if not any(f"{name}_".startswith(f"{argument}_") for argument in arguments):
+                raise DeclarationError(
+                    f'{declaration.name} has a bucket rule for "{name}", but no such size. With no `shape`, '
+                    f"sizes are named after arguments, as {arguments[0] if arguments else 'x'}_0 is."
+                )
     if sizes is None:
         if taken is not None and not any(declaration.buckets.is_exact(n) for n in declaration.buckets.named):
             declaration.buckets.check_names((p.name for p in taken), declaration.name)
@@ -81,7 +90,8 @@ def _check_functions(name: str, given: dict[str, Any]) -> None:
         parameters = parameters_of(given[argument]) if callable(given[argument]) else None
         if parameters is not None:
             required = sum(parameter.default is Parameter.empty for parameter in parameters)
-            if not required <= len(takes) <= len(parameters):
+            positional = sum(parameter.kind is not Parameter.KEYWORD_ONLY for parameter in parameters)
+            if not required <= len(takes) <= positional:
                 raise DeclarationError(f"{name}'s {argument} must be a function of ({', '.join(takes)}).")
 
 
@@ -93,6 +103,16 @@ def _check_shape_parameters(declaration: Declaration) -> None:
                 f'{declaration.name}\'s shape takes "{parameter.name}", but the kernel has no such argument. '
                 f"Its arguments are {listing(names)}."
             )
+
+
+def _check_reference(declaration: Declaration) -> None:
+    parameters = (parameters_of(declaration.reference) if declaration.reference else None) or []
+    signature, required = declaration.signature, [p.name for p in parameters if p.default is Parameter.empty]
+    if len(required) > len(signature.names) and not signature.is_variadic:
+        raise DeclarationError(
+            f"{declaration.name}'s reference takes {listing(required)}, "
+            f"but the kernel's arguments are {listing(signature.names)}."
+        )
 
 
 def _choose(chosen: object, known: tuple[str, ...], what: str) -> tuple[str, ...]:

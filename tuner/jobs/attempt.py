@@ -8,6 +8,7 @@ import time
 import veritune
 from veritune.storage import ranges, resolve
 from veritune.storage.database import Database
+from veritune.storage.dtypes import dtype_name
 from veritune.storage.records import Entry, Origin
 from veritune.storage.values import canonical, digest, words
 from veritune.tuner.jobs.finals import Finals, Winner
@@ -46,6 +47,8 @@ class Attempt:
     def search(self, reporter: Reporter, number: int) -> None:
         workload, ledger = self._workload, self._ledger
         reporter.begin(workload, number, len(ledger.stored))
+        if self._settled and not self._still_passes(self._settled):
+            self._settled = None
         if self._settled:
             self._searched = Searched(study=recall(workload, ledger))
             return
@@ -72,6 +75,14 @@ class Attempt:
             self._finishing.request()  # Ends the compiles for finalists that were not needed.
         self._station.rig.runner.release(self._station.problem)
         return self._result(entry)
+
+    def _still_passes(self, entry: Entry) -> bool:
+        """Real arguments are not those that the entry was tuned on, so its config is run on them."""
+        if self._station.problem.sizes is not None:
+            return True
+        if self._workload.declaration.reference is None:
+            return False
+        return self._station.run(entry.config, "check", dict(entry.config), stop=self._pace.abort).ok
 
     def _terms(self) -> str:
         """What a search depends on. The entry of a finished search on the same terms is its answer."""
@@ -153,6 +164,8 @@ class Attempt:
             log.warning("%s has no winner at %s. %s", workload.kernel.name, words(workload.shape), notes[0])
             if rig.device.name == INTERPRETER and workload.scope.dtype == "bfloat16":
                 notes.append("Triton's interpreter computes wrongly in bfloat16. Try float16 or float32.")
+        elif self._options.dtype and not workload.has_dtype(asked := dtype_name(self._options.dtype)):
+            notes.append(f"The call has no tensor of {asked}: the entry is for {workload.scope.dtype}.")
         elif self._settled:
             notes.append("This search had ended before. Pass retune to measure afresh.")
         return Result(

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from veritune.storage.errors import InputError
-from veritune.storage.values import Config, Shape, key_of, words
+from veritune.storage.values import Config, key_of, words
 from veritune.tuner.declare.space import frozen_config
-from veritune.tuner.jobs.finals import applicable, bucket_shapes
+from veritune.tuner.jobs.finals import bucket_shapes
 from veritune.tuner.jobs.ledger import rejection
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.progress import Reporter
@@ -72,19 +72,17 @@ def _check(
     trials: dict[str, Trial] = {}
     notes: dict[str, None] = {}
     traces: list[str | None] = []
-    shapes: list[Shape] = []
 
     def prepare(_: list[Config]) -> None:
         settle(workload, stop)
-        shapes.extend([] if quick else bucket_shapes(workload, stop))
 
     def attempt(config: Config) -> Verdict:
-        others = applicable(workload, config, shapes)
-        station.order([config], [None, *others], stop)
-        verdict = station.run(config, "check", dict(config), None, stop=stop)
+        station.order([config], [None], stop)
+        others = [] if quick else bucket_shapes(workload, config, stop)
+        verdict = station.run(config, "check", dict(config), stop=stop)
         if quick or not verdict.ok or not (verdict := station.repeat(config, REPEAT_S, stop)).ok:
             return verdict
-        if (verdict := station.sweep(config, others, stop)).ok:
+        if (verdict := station.sweep(config, others, workload.bucket, stop)).ok:
             for shape, reason in verdict.value.unchecked:
                 notes[f"{words(shape)} could not be checked ({reason})."] = None
         return verdict
@@ -120,6 +118,7 @@ def _check(
         device=rig.device.name,
         trials=[with_command(trial, workload) for trial in in_order],
         notes=list(notes),
+        is_complete=not notes,
         error=next(filter(None, traces), None),
         log=str(rig.spawner.log),
     )

@@ -34,17 +34,18 @@ class Winner:
     was_hurried: bool = False
 
 
-def bucket_shapes(workload: Workload, stop: Stop) -> list[Shape]:
-    """Where a winner is checked besides the tuned shape."""
-    if workload.declaration.inputs is None or workload.bucket == ranges.exact_bucket(workload.shape):
+def has_other_shapes(workload: Workload) -> bool:
+    return workload.declaration.inputs is not None and workload.bucket != ranges.exact_bucket(workload.shape)
+
+
+def bucket_shapes(workload: Workload, config: Config, stop: Stop) -> list[Shape]:
+    """Where a config is checked besides the tuned shape. Their binaries start to compile."""
+    if not has_other_shapes(workload):
         return []
-    verdict = workload.station.ask("samples", workload.bucket, stop=stop)
-    return list(verdict.value) if verdict.ok else []
-
-
-def applicable(workload: Workload, config: Config, shapes: Sequence[Shape]) -> list[Shape]:
-    """Lookup asks `where` again for each shape, so a config is never run on the others."""
-    return [shape for shape in shapes if workload.declaration.applies(config, shape)]
+    verdict = workload.station.ask("samples", dict(config), workload.bucket, stop=stop)
+    shapes: list[Shape] = verdict.value if verdict.ok else []
+    workload.station.order([config], shapes, stop)
+    return shapes
 
 
 class Finals:
@@ -64,7 +65,6 @@ class Finals:
         self._failed_elsewhere = {key: str(t.reason) for key, t in timed.items() if t.status != "ok"}
         self._race = Race(self._station, self.configs, stop, abort)
         self._runs: dict[str, int] = {}
-        self._shapes: list[Shape] = []
         self._hard_shapes: list[Shape] = []
         self.seconds: dict[str, float] = {}
 
@@ -84,8 +84,11 @@ class Finals:
             return key not in self._failed_elsewhere and (is_patient or key in self._rivals)
 
         began = time.monotonic()
-        self._shapes = bucket_shapes(self._workload, self._stop) if self._left else []
-        return self._fastest_that_passes(may_hold, self._check_bucket) if self._shapes else None
+        return (
+            self._fastest_that_passes(may_hold, self._check_bucket)
+            if has_other_shapes(self._workload)
+            else None
+        )
 
     def _for_the_tuned_shape(self, *, is_hurried: bool) -> Winner | None:
         workload = self._workload
@@ -97,8 +100,6 @@ class Finals:
             why = "without `inputs` nothing can make the bucket's other shapes"
         elif is_hurried:
             why = "time ran out before the bucket was checked"
-        elif not self._shapes:
-            why = "`inputs` makes no other shape of the bucket"
         else:
             evidence = self._failed_elsewhere.get(key_of(winner.config), "not tried").rstrip(".")
             why = f"no config holds across the bucket ({words(winner.config)}: {evidence})"
@@ -115,7 +116,7 @@ class Finals:
                 rivals = (key for key in self._left if key in self._rivals)
                 keys = list(dict.fromkeys([*race.finalists(admitted), *rivals]))
                 for key in keys:
-                    self._order(key, self._hard_shapes)
+                    self._order(key)
                 for key, verdict in race.run(keys).items():
                     self._passed(key, verdict)
                 continue
@@ -142,17 +143,21 @@ class Finals:
 
     def _check_bucket(self, key: str) -> Winner | None:
         def sweep(shapes: Sequence[Shape]) -> Verdict:
-            return self._station.sweep(config, applicable(workload, config, shapes), self._stop)
+            return self._station.sweep(config, shapes, workload.bucket, self._stop)
 
         workload, config = self._workload, self.configs[key]
-        self._order(key, self._hard_shapes or self._shapes)
         # Where the last ones failed, this one is likely to: that is the cheapest place to look first.
-        if not self._passed(key, sweep(self._hard_shapes)) or not (winner := self._check_tuned_shape(key)):
+        if not self._passed(key, sweep(self._hard_shapes)):
             return None
-        if not self._passed(key, verdict := sweep(self._shapes)):
+        shapes = bucket_shapes(workload, config, self._stop)
+        if not (winner := self._check_tuned_shape(key)) or not self._passed(key, verdict := sweep(shapes)):
             return None
         coverage: Coverage = verdict.value
-        winner.bucket = narrowed(workload.bucket, workload.shape, (shape for shape, _ in coverage.unchecked))
+        if coverage.checked:
+            winner.bucket = narrowed(workload.bucket, workload.shape, (s for s, _ in coverage.unchecked))
+        elif not coverage.unchecked:
+            why = "no other shape of the bucket was found that `inputs` and the config both take"
+            winner.notes.append(f"The entry covers {words(workload.shape)} alone: {why}.")
         winner.checked = [shape for shape in coverage.checked if ranges.holds(winner.bucket, shape)]
         for shape, reason in coverage.unchecked[:1]:
             winner.notes.append(
@@ -185,7 +190,11 @@ class Finals:
                 reason = _REVOKED + revocation.reason.removeprefix(_REVOKED)
                 self._passed(key, Verdict("wrong", reason, shape=dict(shape)))
 
-    def _order(self, key: str, shapes: Sequence[Shape]) -> None:
+    def _order(self, key: str) -> None:
         config = self.configs[key]
         with contextlib.suppress(Cancelled):
-            self._station.order([config], applicable(self._workload, config, shapes), self._stop)
+            self._station.order(
+                [config],
+                [s for s in self._hard_shapes if self._workload.declaration.applies(config, s)],
+                self._stop,
+            )

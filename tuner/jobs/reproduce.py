@@ -26,7 +26,7 @@ def _command(workload: Workload, config: Config) -> str:
     problem, rig = workload.station.problem, workload.station.rig
     seed = problem.seed
     if problem.sizes is None:
-        return f"vt.check({workload.kernel.name}, workloads, {dict(config)!r}, seed={seed})"
+        return f"vt.check({workload.kernel.name}, [the_same_arguments], {dict(config)!r}, seed={seed})"
     # The tuned sizes, not those that failed: the check walks the same bucket, after the same calls.
     sizes = problem.sizes
     if (address := _address(workload.kernel)) is None:

@@ -76,9 +76,11 @@ class Result(_Outcome):
 class Report(_Outcome):
     """How the configs of one workload fared in `check`. Its trials have no times."""
 
+    is_complete: bool  # False if some shape of the bucket could not be checked; `notes` say which.
+
     @property
     def passed(self) -> bool:
-        return not self.rejected and any(trial.status == "ok" for trial in self.trials)
+        return self.is_complete and not self.rejected and any(trial.status == "ok" for trial in self.trials)
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"passed": self.passed}

@@ -62,6 +62,7 @@ class Searcher:
         self._workload, self._station, self._ledger = workload, workload.station, ledger
         self._options, self._reporter, self._stop, self._deadline = options, reporter, stop, deadline
         self._share_s = deadline - time.monotonic()
+        stop.deadline = deadline + options.timeout_s
         self._known: dict[str, Verdict] = {}
 
     def run(self, rivals: Sequence[Config], priors: list[Prior]) -> Searched:
@@ -116,7 +117,7 @@ class Searcher:
         return trials
 
     def _keep_time_back(self) -> None:
-        """The first trial is always waited for: with none, the time spent would all be lost."""
+        """The first trial is waited for a little longer: with none, the time spent would all be lost."""
         best, need = self._ledger.best, 0.0
         if best is not None:
             run_s = self._ledger.check_s.get(key_of(best.config), 0.0) / 2 or (best.time_us or 0.0) / 1e6

@@ -15,7 +15,7 @@ from veritune.storage.values import words
 from veritune.storage.wording import listing
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
-from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.declaration import WALK, Declaration
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.jobs.options import Options
@@ -45,6 +45,9 @@ class Workload:
     @property
     def declaration(self) -> Declaration:
         return self.kernel.declaration
+
+    def has_dtype(self, name: str) -> bool:
+        return any(name in described.split() for described in self.scope.arguments.values())
 
 
 @dataclass(frozen=True)
@@ -174,7 +177,13 @@ def _describe(kernel: Kernel, station: Station, stop: Stop) -> Workload | Declin
         _refuse_unknown(kernel.name, sizes, list(shape))
     default = next(declaration.untuned(shape, device), None)
     if default is None:
-        raise DeclarationError(f"{kernel.name}'s space is empty at {words(shape)}: `where` admits no config.")
+        size = declaration.space_for(shape, device).bound
+        sampled = f" of the {2 * WALK} tried among {size}. Give it a default, or split it into grids" * (
+            size > WALK
+        )
+        raise DeclarationError(
+            f"{kernel.name}'s space is empty at {words(shape)}: `where` admits no config{sampled}."
+        )
     bucket = declaration.buckets.of(shape, rule_from_environment())
     return Workload(
         kernel, station, shape, scope, bucket, declaration.space_for(shape, device), dict(default), size

@@ -11,6 +11,7 @@ from veritune.storage.database import Database
 from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.platform.devices import Device
 
 Source = Literal["exact", "nearest", "borrowed", "default"]
@@ -48,7 +49,7 @@ def choices(question: Question, database: Database) -> Iterator[Lookup]:
         config: Config = MappingProxyType(entry.config)
         try:
             applies = declaration.applies(config, shape)
-        except KeyError:
+        except DeclarationError:
             applies = False  # `where` asks for a parameter that the space has gained since.
         if applies and (source == "exact" or not _known_wrong(question, database, config)):
             where = f"{ranges.describe(entry.bucket)} on {entry.device}"

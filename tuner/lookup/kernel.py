@@ -4,7 +4,7 @@ import enum
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import MappingProxyType
+from types import BuiltinFunctionType, MappingProxyType, MethodType
 from typing import Any
 
 import torch
@@ -17,12 +17,13 @@ from veritune.tuner.declare.declaration import Declaration, Function
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.declare.validation import check_size_names, declare
 from veritune.tuner.lookup.choice import Lookup, Question
+from veritune.tuner.lookup.layout import misalignment
 from veritune.tuner.lookup.scope import device_of, make_scope
 from veritune.tuner.lookup.serving import Memory
 from veritune.tuner.platform import devices, sources
 from veritune.tuner.platform.fingerprint import Fingerprint, snapshot_of
 
-_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum)
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, BuiltinFunctionType)
 _Grid = Mapping[str, Sequence[Any]]
 
 
@@ -47,6 +48,9 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<veritune kernel {self.name}>"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str:
         return self.__qualname__  # By name, as a function is pickled.
@@ -136,7 +140,7 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     key: list[object] = [*kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            key.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15))
+            key.append((value.shape, value.stride(), value.dtype, value.device, misalignment(value)))
         elif isinstance(value, _PLAIN):
             key.append((type(value), value))
         elif isinstance(value, tuple | list) and (inner := _key(tuple(value), {})) is not None:

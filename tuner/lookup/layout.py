@@ -11,6 +11,13 @@ def dtype_of(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def misalignment(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.data_ptr() & 15
+    except RuntimeError:  # Under vmap or grad, a tensor has no address.
+        return 0
+
+
 @dataclass(frozen=True)
 class Layout:
     """What a view has in common with the views of other sizes that are made the same way."""
@@ -41,7 +48,7 @@ class Layout:
             order=() if moving == by_stride else tuple(placed.get(axis, axis) for axis in range(len(sizes))),
             density=density,
             broadcast=tuple(axis for axis, size in enumerate(sizes) if size > 1 and not strides[axis]),
-            aligned=tensor.data_ptr() % 16 == 0,
+            aligned=misalignment(tensor) == 0,
             large=max(extent, tensor.numel()) > _INT32_MAX,
         )
 

@@ -17,8 +17,12 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 
 
 def device_of(arguments: Arguments) -> torch.device:
-    """Where a call runs: on the first accelerator that any of its tensors is on, else on the CPU."""
-    return next((t.device for t in tensors_in(arguments) if t.device.type != "cpu"), torch.device("cpu"))
+    """Where a call runs: on the first accelerator that its tensors are on, or else that it names."""
+    devices = [tensor.device for tensor in tensors_in(arguments)]
+    devices = devices or [leaf for _, leaf in leaves(arguments) if isinstance(leaf, torch.device)]
+    if not devices and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def describe_arguments(arguments: Arguments) -> dict[str, str]:
@@ -31,6 +35,8 @@ def describe_arguments(arguments: Arguments) -> dict[str, str]:
             described[label(path)] = str(getattr(value, "name", value))
         elif value is None or isinstance(value, bool | str):
             described[label(path)] = json.dumps(value)
+        elif callable(value):
+            described[label(path)] = getattr(value, "__name__", type(value).__name__)
     return described
 
 

@@ -1,51 +1,33 @@
 """A fingerprint of functions, with the helpers that they call and the constants that they read.
 
-Paths, comments, docstrings, line numbers and the version of Python do not change it.
+Paths, comments, docstrings, line numbers and the version of Python do not change it. Nor does state: a
+variable that this very code assigns or fills, such as a counter or a cache, counts as it was written.
 """
 
 import ast
-import contextlib
 import dataclasses
-import dis
 import enum
 import functools
-import importlib
-import importlib.util
 import os
 import sys
-import sysconfig
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 from veritune.storage.values import digest
-from veritune.tuner.platform import sources, triton_jit
+from veritune.tuner.platform import references, sources, triton_jit
+from veritune.tuner.platform.references import Variable, is_platform
 
-# The compiler's version stands for these.
-_PLATFORM = ("torch.", "triton.", "numpy.", "veritune.tuner.", "veritune.storage.")
-_STDLIB = sysconfig.get_path("stdlib")
-
-
-def is_platform(module: str | None) -> bool:
-    """Whether a module belongs to Python, torch, Triton or veritune, and so is not the author's code."""
-    name = module or "__main__"
-    if f"{name}.".startswith(_PLATFORM) or name == "veritune":
-        return True
-    file = getattr(sys.modules.get(name), "__file__", None) or _STDLIB
-    return (
-        name != "__main__" and name.partition(".")[0] in sys.stdlib_module_names and file.startswith(_STDLIB)
-    )
+_CONTAINERS = (list, dict, set)
 
 
 def snapshot_of(*functions: object) -> sources.Snapshot:
     """The files of these functions, and of the helpers and modules that they name, as they are now."""
     files = set()
     for function in (function for function in functions if isinstance(function, FunctionType)):
-        named = [
-            function.__globals__.get(name) for code in _codes(function.__code__) for name in code.co_names
-        ]
+        named = [function.__globals__.get(name) for name in references.names(function.__code__, "LOAD")]
         for value in (function, *named):
             while wrapper := triton_jit.unwrap(value):
                 value = wrapper[0]
@@ -61,13 +43,25 @@ class Fingerprint:
 
     def __init__(self, *roots: object, snapshot: sources.Snapshot | None = None) -> None:
         self._snapshot = snapshot
+        self._state: set[Hashable] = set()
+        text = self._walk(roots)
+        # Only the whole walk shows what is state: the helper that fills a cache may come after its reader.
+        self.digest = digest((self._walk(roots) if self._state else text).encode())
+
+    def _walk(self, roots: tuple[object, ...]) -> str:
         self._seen: dict[int, tuple[int, object]] = {}
+        self._registered: list[object] = []
         self.functions: list[FunctionType] = []
         self.has_triton = False
-        self.digest = digest(";".join(map(self._value, roots)).encode())
+        parts = [self._value(root) for root in roots]
+        # A registry's functions count. A cache's were reached above, or were made by code that was.
+        parts += [self._value(value) for value in self._registered if id(value) not in self._seen]
+        return ";".join(parts)
 
-    def _value(self, value: Any) -> str:
+    def _value(self, value: Any, wrappers: int = 0) -> str:
         value = triton_jit.constexpr_value(value)
+        if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+            value = value.item()
         if isinstance(value, str) and os.path.isabs(value):
             return "None"  # Where a log or a cache is kept says nothing about the code.
         if isinstance(value, enum.Enum):
@@ -76,89 +70,105 @@ class Fingerprint:
             return ascii(value)
         if isinstance(value, tuple):
             return f"({','.join(map(self._value, value))})"
-        if isinstance(value, frozenset):
-            return f"{{{','.join(sorted(map(self._value, value)))}}}"
         if isinstance(value, ModuleType):
             return value.__name__ if is_platform(value.__name__) else "module"
+        if id(value) in self._state:
+            self._registered += _written_code_in(value, depth=3)
+            return "state"
         if id(value) in self._seen:
             return f"#{self._seen[id(value)][0]}"
-        if isinstance(value, list | dict | set):
-            # Their contents are state, such as counters and caches, unless they are code to dispatch to.
-            parts = list(
-                value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-            )
-            return f"[{','.join(self._value(part) for part in parts if _is_code(part))}]"
         self._seen[id(value)] = len(self._seen), value
-        return self._object(value)
+        if isinstance(value, set | frozenset):
+            return f"{{{','.join(sorted(map(self._value, value)))}}}"
+        if isinstance(value, list | dict):
+            return self._value(tuple(value.items() if isinstance(value, dict) else value))
+        return self._object(value, wrappers)
 
-    def _object(self, value: Any) -> str:
+    def _object(self, value: Any, wrappers: int) -> str:
         if (wrapper := triton_jit.unwrap(value)) is not None:
             self.has_triton = True
             inner, extras = wrapper
             text = self._function(inner, jit=True) if isinstance(inner, FunctionType) else self._value(inner)
             return f"triton({text},{self._value(extras)})"
         if isinstance(value, FunctionType) and not is_platform(value.__globals__.get("__name__")):
-            return self._function(value, jit=False)
+            return self._function(value, decorators=wrappers)
         if isinstance(value, functools.partial):
-            return self._value((value.func, value.args, tuple(sorted(value.keywords.items()))))
+            return self._value((value.func, value.args, value.keywords))
         if isinstance(value, MethodType):
             return self._value((value.__func__, value.__self__))
         if isinstance(value, type):
-            own = [base for base in value.__mro__ if not is_platform(base.__module__)]
-            members = [(name, part) for base in own for name, part in sorted(vars(base).items())]
-            return value.__name__ + self._value(tuple(m for m in members if _is_written_member(*m)))
+            return self._class(value)
+        if isinstance(value, torch.jit.ScriptFunction):
+            return str(value.code)
+        if isinstance(value, FunctionType) and hasattr(value, "registry"):  # functools.singledispatch
+            return self._value(tuple(value.registry.items()))
         for attribute in ("__wrapped__", "fget", "_init_fn"):  # decorators, properties, torch's custom ops
             if (wrapped := _attribute(value, attribute)) is not None:
-                return self._value(wrapped)
+                return self._value(wrapped, wrappers + isinstance(value, FunctionType))
         if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
             return self._value((type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))))
         if not is_platform(type(value).__module__):
             return self._value(type(value))
-        return (
-            str(_attribute(value, "__name__") or _attribute(value, "name") or "") if _is_named(value) else ""
-        )
+        # Functions of the platform, and Triton's dtypes: `op = torch.sin` differs from `op = torch.cos`.
+        is_named = callable(value) or type(value).__module__.startswith("triton.")
+        return str(_attribute(value, "__name__") or _attribute(value, "name") or "") if is_named else ""
 
-    def _function(self, function: FunctionType, *, jit: bool) -> str:
+    def _function(self, function: FunctionType, *, jit: bool = False, decorators: int = 0) -> str:
+        """`decorators` is how many of the innermost ones belong to it, as `torch.autocast(...)` does."""
         if is_platform(function.__globals__.get("__name__")):
             return function.__name__
         self.functions.append(function)
         code = function.__code__
         node = sources.definition(code, self._snapshot)
+        known, defaults = references.variables(function, node), references.defaults(function)
+        self._state |= {known[name].place for name in references.names(code, "STORE") if name in known}
         if node is None:
-            text, chains = _bytecode(code), [[name] for name in sorted(_variables(code))]
+            text, chains = _bytecode(code), [[name] for name in sorted(known)]
         else:
             # Triton reads annotations: tl.constexpr decides what is compiled in.
-            names = [
-                [arg.arg, arg.annotation if jit else None]
-                for arg in ast.walk(node.args)
-                if isinstance(arg, ast.arg)
-            ]
-            text, chains = sources.normal_form([names, node.body], annotations=jit), list(_chains(node))
-        scope = {
-            name: function.__globals__[name] for name in _variables(code) if name in function.__globals__
-        }
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                scope[name] = cell.cell_contents
-        for name in _variables(code, "STORE"):
-            scope.pop(name, None)  # What the function itself assigns is state, not a constant.
-        scope |= _imports(node, function) if node else {}
-        used = [self._named(chain, scope[chain[0]], function) for chain in chains if chain[0] in scope]
-        defaults = (function.__defaults__, tuple(sorted((function.__kwdefaults__ or {}).items())))
-        return f"{text}{self._value(defaults)}{used}"
+            arguments = [arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
+            head = [[arg.arg, arg.annotation if jit else None] for arg in arguments]
+            worn = getattr(node, "decorator_list", [])[::-1][:decorators]
+            text = sources.normal_form([head, worn, node.body], annotations=jit)
+            chains = list(references.chains(node))
+            for name, *rest in references.changed_chains(node):
+                changed = known[name].follow(rest).value if name in known else defaults.get(name)
+                self._state |= {id(changed)} if isinstance(changed, _CONTAINERS) else set()
+        used = [self._variable(known[name].follow(rest), code) for name, *rest in chains if name in known]
+        return f"{text}{self._value(tuple(defaults.items()))}{used}"
 
-    def _named(self, chain: list[str], value: Any, function: FunctionType) -> str:
-        name, file = chain[0], function.__code__.co_filename
-        for attribute in chain[1:]:
-            if not isinstance(value, ModuleType) or is_platform(value.__name__):
-                break
-            name, file = attribute, getattr(value, "__file__", None) or ""
-            value = getattr(value, attribute, None)
-        if not isinstance(value, list | dict | set):
+    def _variable(self, variable: Variable, user: CodeType) -> str:
+        value, home = variable.value, variable.home
+        if variable.place not in self._state and not isinstance(value, _CONTAINERS):
             return self._value(value)
-        # A table counts as it was written, whatever has been put in it since.
-        written = sources.assignments(name, file, self._snapshot)
-        return sources.normal_form(written, annotations=False) + self._value(value)
+        file = home.get("__file__", user.co_filename) if home is not None else None
+        written = sources.assignments(variable.name, file, self._snapshot) if file else []
+        if isinstance(value, _CONTAINERS) and written and all(map(sources.is_empty, written)):
+            self._state.add(id(value))  # Whoever fills it, it is a cache or a registry.
+        if variable.place not in self._state and id(value) not in self._state:
+            return self._value(value)
+        contents = self._value(value) if variable.place not in self._state else ""
+        return self._written(written, home or {}, but=variable.name) + contents
+
+    def _written(self, nodes: list[Any], home: dict[str, Any], but: str = "") -> str:
+        """Code at the top level of a module or a class, with what it names."""
+        chains = [chain for node in nodes for chain in references.chains(node) if chain[0] in home]
+        named = (Variable.among(home, name).follow(rest) for name, *rest in chains if name != but)
+        values = [self._value(each.value) for each in named if each.place not in self._state]
+        return f"{sources.normal_form(nodes, annotations=False)}{values}"
+
+    def _class(self, kind: type) -> str:
+        """By its source, and its methods that have one: what Python generates differs by version."""
+        parts = [kind.__name__, str(getattr(kind, "_fields", ""))]
+        for base in (base for base in kind.__mro__ if not is_platform(base.__module__)):
+            members = [_attribute(m, "__func__") or _attribute(m, "fget") or m for m in vars(base).values()]
+            methods = [member for member in members if _has_source(member, self._snapshot)]
+            home = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
+            files = (method.__code__.co_filename for method in methods if isinstance(method, FunctionType))
+            file = home.get("__file__") or next(files, "")
+            parts.append(self._written(sources.class_attributes(base.__name__, file, self._snapshot), home))
+            parts += map(self._value, methods)
+        return ",".join(parts)
 
 
 def _attribute(value: object, name: str) -> Any:
@@ -168,41 +178,30 @@ def _attribute(value: object, name: str) -> Any:
         return None
 
 
-def _is_named(value: object) -> bool:
-    """Functions of the platform, and Triton's dtypes: `op = torch.sin` differs from `op = torch.cos`."""
-    return callable(value) or type(value).__module__.startswith("triton.")
+def _innermost(value: object) -> object:
+    for _ in range(8):
+        wrapper = triton_jit.unwrap(value)
+        value = wrapper[0] if wrapper else _attribute(value, "__wrapped__") or value
+    return value
 
 
-def _is_code(value: object) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_code, value))
-    return isinstance(value, FunctionType | functools.partial) or triton_jit.unwrap(value) is not None
+def _has_source(member: object, snapshot: sources.Snapshot | None) -> bool:
+    function = _innermost(member)
+    return (
+        isinstance(function, FunctionType)
+        and not is_platform(function.__globals__.get("__name__"))
+        and sources.definition(function.__code__, snapshot) is not None
+    )
 
 
-def _is_written_member(name: str, member: object) -> bool:
-    """Methods that have source, and constants. What Python generates for a class differs by version."""
-    if isinstance(member, FunctionType):
-        return not member.__code__.co_filename.startswith(("<string>", _STDLIB + os.sep + "dataclasses"))
-    return name.isupper() or isinstance(member, staticmethod | classmethod | property) or _is_code(member)
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _variables(code: CodeType, use: str = "LOAD") -> set[str]:
-    """The globals and enclosing variables that a function loads, or stores."""
-    return {
-        step.argval
-        for part in _codes(code)
-        for step in dis.get_instructions(part)
-        if step.opname == f"{use}_GLOBAL"
-        or (step.opname == f"{use}_DEREF" and step.argval in code.co_freevars)
-        if not step.argval.startswith("__")
-    }
+def _written_code_in(value: object, depth: int) -> Iterator[object]:
+    """The functions and classes in a container that stand at the top level of a module."""
+    if isinstance(value, list | tuple | dict):
+        for part in list(value.values() if isinstance(value, dict) else value) if depth else ():
+            yield from _written_code_in(part, depth - 1)
+    elif isinstance(inner := _innermost(value), FunctionType | type):
+        is_authors = not is_platform(inner.__module__)
+        yield from [value] if is_authors and "<locals>" not in inner.__qualname__ else ()
 
 
 def _bytecode(code: CodeType) -> str:
@@ -212,44 +211,4 @@ def _bytecode(code: CodeType) -> str:
         plain = (c for c in part.co_consts if not isinstance(c, CodeType))
         return [ascii(sorted(c, key=ascii) if isinstance(c, frozenset) else c) for c in plain]
 
-    return str([(part.co_code.hex(), part.co_names, constants(part)) for part in _codes(code)])
-
-
-def _chains(node: ast.AST) -> Iterator[list[str]]:
-    """Each `a.b.c` in a function's body, in the order written."""
-    chain: list[str] = []
-    while isinstance(node, ast.Attribute):
-        chain.insert(0, node.attr)
-        node = node.value
-    if isinstance(node, ast.Name):
-        yield [node.id, *chain]
-        return
-    for field, value in ast.iter_fields(node):
-        if field not in ("decorator_list", "annotation", "returns"):
-            for child in value if isinstance(value, list) else [value]:
-                if isinstance(child, ast.AST):
-                    yield from _chains(child)
-
-
-def _imports(node: ast.AST, function: FunctionType) -> dict[str, Any]:
-    """The author's modules and helpers that a function imports in its body."""
-    found = {}
-    for statement in ast.walk(node):
-        for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
-            module = alias.name
-            # An optional import may fail in any way. The function will meet that itself, if it gets there.
-            with contextlib.suppress(Exception):
-                if isinstance(statement, ast.ImportFrom):
-                    relative = "." * statement.level + (statement.module or "")
-                    module = importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
-                if is_platform(module):
-                    continue
-                if isinstance(statement, ast.ImportFrom):
-                    found[alias.asname or alias.name] = getattr(
-                        __import__(module, fromlist=[alias.name]), alias.name
-                    )
-                elif alias.asname:
-                    found[alias.asname] = importlib.import_module(module)
-                else:
-                    found[module.partition(".")[0]] = __import__(module)
-    return found
+    return str([(part.co_code.hex(), part.co_names, constants(part)) for part in references.codes(code)])

@@ -3,7 +3,7 @@
 import ast
 import functools
 import linecache
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -54,15 +54,42 @@ def definition(code: CodeType, snapshot: Snapshot | None = None) -> Definition |
     return max(reversed(nodes), key=instructions_inside)
 
 
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """What runs at a module's top level, also under `if` and `try`."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, Definition | ast.ClassDef | ast.expr):
+            yield from _statements(child)
+
+
 def assignments(name: str, filename: str, snapshot: Snapshot | None = None) -> list[ast.expr]:
     """What the top level of a file assigns to a name."""
     return [
         statement.value
-        for statement in parse(read(filename, snapshot)).body
+        for statement in _statements(parse(read(filename, snapshot)))
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None
         for target in (statement.targets if isinstance(statement, ast.Assign) else [statement.target])
         if isinstance(target, ast.Name) and target.id == name
     ]
+
+
+def is_empty(node: ast.expr) -> bool:
+    """Whether this makes a container with nothing in it, as `{}` and `defaultdict(list)` do."""
+    match node:
+        case ast.Dict(keys=[]) | ast.List(elts=[]):
+            return True
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args, keywords=[]):
+            return name == "defaultdict" or (
+                not args and name in ("dict", "list", "set", "OrderedDict", "Counter")
+            )
+    return False
+
+
+def class_attributes(name: str, filename: str, snapshot: Snapshot | None = None) -> list[ast.stmt]:
+    """The assignments in the body of a file's class."""
+    classes = (node for node in ast.walk(parse(read(filename, snapshot))) if isinstance(node, ast.ClassDef))
+    bodies = (node.body for node in classes if node.name == name)
+    return [part for body in bodies for part in body if isinstance(part, ast.Assign | ast.AnnAssign)]
 
 
 def returned_keys(code: CodeType) -> list[str] | None:
@@ -86,6 +113,8 @@ def normal_form(node: object, *, annotations: bool) -> str:
         return f"[{','.join(parts)}]"
     if not isinstance(node, ast.AST):
         return ascii(node)
+    if isinstance(node, ast.JoinedStr):  # Some versions put empty strings between an f-string's parts.
+        node = ast.JoinedStr([part for part in node.values if getattr(part, "value", None) != ""])
     ignored = {"ctx", "kind", "type_comment", "returns"} | (set() if annotations else {"annotation"})
     fields = (
         f"{name}={normal_form(value, annotations=annotations)}"

@@ -31,7 +31,6 @@ class GpuClock:
         if time.monotonic() - self._last_used > _IDLE_S:
             self._wake()
         if launch.host_s is None:
-            self._queue(launch, 1)  # The first run may load code or grow the allocator.
             launch.host_s = self._queue(launch, 1)
         readings: list[float] = []
         while len(readings) < count:

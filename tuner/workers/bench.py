@@ -1,5 +1,7 @@
 """What a worker does with a kernel: the requests that check and time it. Each raises where a config fails."""
 
+import contextlib
+import functools
 import gc
 import time
 from collections.abc import Sequence
@@ -12,26 +14,37 @@ from veritune.storage.errors import InputError
 from veritune.storage.ranges import Bucket
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, Shape
-from veritune.tuner.checking.case import Case, Watch
+from veritune.tuner.checking.case import Case
 from veritune.tuner.checking.guards import POISONS
-from veritune.tuner.checking.samples import sample_shapes
+from veritune.tuner.checking.samples import sample_shapes, towards
+from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.scope import make_scope
 from veritune.tuner.platform import devices
+from veritune.tuner.platform.torch_settings import TorchSettings
 from veritune.tuner.timing.clock import Clock, Launch, WallClock
 from veritune.tuner.timing.gpu import GpuClock
 from veritune.tuner.timing.measure import Read, interleave, measure
 from veritune.tuner.workers import shipping, tracing
 from veritune.tuner.workers.cases import Cases, bytes_in
 from veritune.tuner.workers.messages import Order, Problem
+from veritune.tuner.workers.watcher import Watcher
 
 _FRESH_SETS = 4
-_FEWEST_RUNS = 8
 _SMALL_BYTES = 1 << 28
 
 
+def _check_often(case: Case, config: Config, runs: int, deadline: float) -> int:
+    """Under each poison at least once, and then as often as there is time for."""
+    done = 0
+    while done < len(POISONS) or (done < runs and time.monotonic() < deadline):
+        case.check(config, POISONS[done % len(POISONS)])
+        done += 1
+    return done
+
+
 class Bench:
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watcher) -> None:
         self.at: dict[str, Any] | None = None  # The shape being run, for the evidence.
         self._watch = watch
         self._cases: dict[str, Cases] = {}
@@ -54,16 +67,10 @@ class Bench:
             self._clock = GpuClock(cold=True)
         return str(device), self._kind, uuid
 
-    def load(
-        self, packed: bytes, threads: int, default_dtype: torch.dtype, flags: dict[str, Any]
-    ) -> tuple[str, str]:
+    def load(self, packed: bytes, settings: TorchSettings) -> tuple[str, str]:
         """Takes a kernel, and torch's settings in the calling process. Gives its fingerprints here."""
         self.release(None)
-        torch.set_num_threads(threads)
-        torch.set_default_dtype(default_dtype)
-        torch.backends.cuda.matmul.fp32_precision = flags["matmul"]
-        if flags["deterministic"] != torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(flags["deterministic"])
+        settings.apply()
         self._kernel: Kernel = shipping.unpack(packed)
         return self._kernel.code.digest, self._kernel.judge.digest
 
@@ -82,7 +89,7 @@ class Bench:
     def describe(self, key: str, code: str) -> tuple[dict[str, Any], Scope, int]:
         """A workload's shape, its scope, and the bytes of its tensors."""
         cases, kernel = self._cases[key], self._kernel
-        scope = make_scope(kernel.name, code, self._kind, cases.tuned.arguments)
+        scope = make_scope(kernel.name, code, devices.describe(cases.tuned.device), cases.tuned.arguments)
         return cases.shape, scope, bytes_in(cases.tuned.arguments)
 
     def prepare(self, key: str, is_idle: bool) -> None:
@@ -92,22 +99,42 @@ class Bench:
         if is_idle and bytes_in(case.arguments) < _SMALL_BYTES:
             oracle.prepare()  # The first compiles leave the time for it.
 
-    def samples(self, key: str, bucket: Bucket) -> list[dict[str, Any]]:
+    def samples(self, key: str, config: Config, bucket: Bucket) -> list[dict[str, Any]]:
+        """Shapes across the bucket to which a config applies."""
+
+        def realise(shape: Shape) -> dict[str, Any] | None:
+            try:
+                served = cases.serving(config, shape, bucket)
+            except Exception:  # It is a real shape, then, and its check will say why it cannot be made.
+                return dict(shape)
+            return served[1] if served else None
+
         cases = self._cases[key]
-        return sample_shapes(cases.shape, bucket, cases.problem.seed, cases.makes_sense)
+        return sample_shapes(cases.shape, bucket, cases.problem.seed, realise)
 
     def trace(self, key: str, config: Config, shape: Shape | None) -> list[Order]:
         case = self._cases[key].at(shape)
         with self._watch():
-            return tracing.orders_for(case, MappingProxyType(config)) if case else []
+            return tracing.orders_for(case, MappingProxyType(config))
 
-    def check(self, key: str, config: Config, shape: Shape | None) -> bool:
-        """One run under each poison. False if the shape is not in this scope, and so needs no check."""
-        self.at = dict(shape or self._cases[key].shape)
-        if case := self._cases[key].at(shape):
-            for poison in POISONS:
-                case.check(MappingProxyType(config), poison)
-        return case is not None
+    def check(self, key: str, config: Config) -> None:
+        for poison in POISONS:
+            self._case(key).check(MappingProxyType(config), poison)
+
+    def check_near(
+        self, key: str, config: Config, shape: Shape, bucket: Bucket, runs: int, seconds: float
+    ) -> dict[str, Any] | None:
+        """Checks a config on a shape, or on the nearest one that it does not decline, and gives that."""
+        cases = self._cases[key]
+        for candidate in towards(shape, cases.shape):
+            self.at = candidate
+            self._watch.rest()
+            if served := cases.serving(config, candidate, bucket):
+                case, self.at = served
+                with contextlib.suppress(NotApplicable):
+                    _check_often(case, MappingProxyType(config), runs, time.monotonic() + seconds)
+                    return self.at
+        return None
 
     def check_alone(self, key: str, config: Config) -> None:
         self._case(key).check_against_itself(MappingProxyType(config))
@@ -117,22 +144,21 @@ class Bench:
 
     def repeat(self, key: str, config: Config, runs: int, seconds: float) -> int:
         """Many checked runs, on the tuned values and then fresh ones. Gives how many there was time for."""
-        config, began, done = MappingProxyType(config), time.monotonic(), 1
-        self._case(key).check(config, POISONS[0])
+        config, began, tuned = MappingProxyType(config), time.monotonic(), self._case(key)
+        tuned.check(config, POISONS[0])
+        done = 0
         for turn in range(1, _FRESH_SETS + 1):
-            case = self._cases[key].fresh(turn)
-            for run in range(-(-runs // _FRESH_SETS)):
-                is_late = time.monotonic() - began > seconds * turn / _FRESH_SETS
-                if is_late and run >= _FEWEST_RUNS // _FRESH_SETS:
-                    break
-                case.check(config, (*POISONS, None)[run % 3])
-                done += 1
+            deadline = began + seconds * turn / _FRESH_SETS
+            done += _check_often(self._cases[key].fresh(turn), config, runs // _FRESH_SETS, deadline)
+        tuned.check(config, None)  # Once without guards, just as it is timed.
+        if tuned.declaration.scratch:
+            tuned.check_on_used_scratch(config)
         return done
 
     def trial(self, key: str, config: Config, best_us: float | None) -> tuple[float, float, bool]:
         """Checks, then times. Gives the time, the check's seconds, and whether it synchronises."""
         began = time.monotonic()
-        self.check(key, config, None)
+        self.check(key, config)
         check_s = time.monotonic() - began
         [(launch, read)] = self._readers(key, [config])
         return measure(read, best_us), check_s, launch.synchronises
@@ -163,18 +189,23 @@ class Bench:
                 view.restore()
 
         def reader(config: Config | None) -> tuple[Launch, Read]:
-            frozen = MappingProxyType(config or {})
-
-            def run() -> object:
-                if config is None and declaration.reference:
-                    return declaration.signature.call(declaration.reference, arguments)
-                return declaration.function(*call.args, **call.kwargs, config=frozen)
+            if config is None and declaration.reference:
+                run = declaration.signature.prepare(declaration.reference, arguments)
+            else:
+                frozen = MappingProxyType(config or {})
+                run = functools.partial(declaration.function, *call.args, **call.kwargs, config=frozen)
+            launch, began = Launch(run, reset if stateful else None), time.monotonic()
+            with self._watch():  # The first run may load code or grow the allocator.
+                reset()
+                run()
+                case.synchronise()
+            run_s = time.monotonic() - began
 
             def read(count: int) -> list[float]:
-                with self._watch():
+                # The timeout is for one run. A clock takes several, and may take them again.
+                with self._watch(extra_s=6 * count * run_s):
                     return self._clock.read(launch, count)
 
-            launch = Launch(run, reset if stateful else None)
             return launch, read
 
         return [reader(config) for config in configs]

@@ -3,13 +3,15 @@
 import functools
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from veritune.storage.ranges import Bucket, holds
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.checking.case import Case, Watch
-from veritune.tuner.checking.inputs import conform, same_values, seed_everything, varied
-from veritune.tuner.declare.call import label, leaves
+from veritune.tuner.checking.inputs import conform, departures, same_values, seed_everything, varied
+from veritune.tuner.declare.call import Path, label, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.declare.signature import Arguments
@@ -51,7 +53,7 @@ class Cases:
         return self._case(arguments)
 
     @functools.cached_property
-    def shape(self) -> dict[str, object]:
+    def shape(self) -> dict[str, Any]:
         return self._declaration.shape_of(self.tuned.arguments)
 
     def seat(self, jury: Sequence[Config]) -> None:
@@ -72,27 +74,27 @@ class Cases:
             return self._keep(key, self._case(arguments, tuned if turn % 2 else None), is_kept=turn % 2 == 0)
         return self._others[key][0]
 
-    def at(self, shape: Shape | None) -> Case | None:
-        """The case for another shape; None if calls of that shape fall in another scope."""
+    def at(self, shape: Shape | None) -> Case:
+        """The case for another shape. It declines one that makes no sense, or falls in another scope."""
         if shape is None:
             return self.tuned
         key = key_of(shape)
         if key not in self._others:
-            arguments = self._remake(shape, 0)
-            return None if arguments is None else self._keep(key, self._case(arguments), is_kept=True)
+            return self._keep(key, self._case(self._remake(shape, 0)), is_kept=True)
         return self._others[key][0]
 
-    def makes_sense(self, shape: Shape) -> bool:
+    def serving(self, config: Config, shape: Shape, bucket: Bucket) -> tuple[Case, dict[str, Any]] | None:
+        """The case that `inputs` makes for these sizes, with its shape, if an entry would be served there."""
+        declaration, taken = self._declaration, self._declaration.size_parameters()
+        has_derived_sizes = taken is not None and not shape.keys() <= {p.name for p in taken}
+        if not (has_derived_sizes or declaration.applies(config, shape)):
+            return None
         try:
-            self.at(shape)
+            case = self.at(shape)
         except NotApplicable:
-            return False
-        except Exception:  # It is a real shape, then, and its check will say why it cannot be made.
-            return True
-        return True
-
-    def forget_others(self) -> None:
-        self._others.clear()
+            return None
+        real = declaration.shape_of(case.arguments)
+        return (case, real) if holds(bucket, real) and declaration.applies(config, real) else None
 
     @functools.cached_property
     def _dtype(self) -> torch.dtype:
@@ -114,21 +116,38 @@ class Cases:
         seed_everything(zlib.crc32(f"{self.problem.seed} {turn}".encode()))
         return self._declaration.make_arguments(sizes, dtype, self._device)
 
-    def _remake(self, shape: Shape, turn: int) -> Arguments | None:
-        model = self.tuned.arguments
-        arguments = conform(self._make({**(self.problem.sizes or {}), **shape}, self._dtype, turn), model)
-        self._expect_shape(arguments, shape)
+    @functools.cached_property
+    def _replacements(self) -> dict[Path, Any]:
+        """What a real call passes that `inputs` would not, less the ints by which its shape is named."""
+        if self.problem.sizes is not None:
+            return {}
+        made, model = self._make(self.shape, self._dtype, 0), self.tuned.arguments
+
+        def keeps_the_shape(path: Path, value: Any) -> bool:
+            try:
+                return self._declaration.shape_of(conform(made, model, {path: value})) == self.shape
+            except Exception:  # Such as an axis that the made tensor lacks.
+                return False
+
+        return {path: v for path, v in departures(made, model).items() if keeps_the_shape(path, v)}
+
+    def _remake(self, shape: Shape, turn: int) -> Arguments:
+        model, replacements = self.tuned.arguments, self._replacements
+        sizes = {**(self.problem.sizes or {}), **shape}
+        arguments = conform(self._make(sizes, self._dtype, turn), model, replacements)
+        taken = self._declaration.size_parameters()
+        self._expect_shape(
+            arguments, sizes if taken is None else {p.name: sizes[p.name] for p in taken if p.name in sizes}
+        )
         made, wanted = describe_arguments(arguments), describe_arguments(model)
-        differing = {name for name in {*made, *wanted} if made.get(name) != wanted.get(name)}
-        if not differing:
-            return arguments
+        differing = sorted(name for name in {*made, *wanted} if made.get(name) != wanted.get(name))
         tensors, models = ({label(path): leaf for path, leaf in leaves(each)} for each in (arguments, model))
-        for name in sorted(differing):
+        for name in differing:
             if not _differs_by_size_alone(tensors.get(name), models.get(name)):
-                raise Unchecked(
-                    f'inputs cannot make "{name}" as {wanted.get(name)}, as it is in the tuned call'
-                )
-        return None
+                raise Unchecked(f'inputs cannot make "{name}" as {wanted.get(name)}, as in the tuned call')
+        if differing:
+            raise NotApplicable("calls of this shape are in another scope")
+        return arguments
 
     def _expect_shape(self, arguments: Arguments, asked: Shape) -> None:
         made = self._declaration.shape_of(arguments)
@@ -140,9 +159,9 @@ class Cases:
 
 
 def _differs_by_size_alone(tensor: object, model: object) -> bool:
-    """An axis of size 1 has no stride to speak of, and offsets outgrow 32 bits at some size."""
+    """An axis of size 1 has no stride, offsets outgrow 32 bits, and a flag may follow from a size."""
     if not (isinstance(tensor, torch.Tensor) and isinstance(model, torch.Tensor)):
-        return False
+        return isinstance(tensor, bool | str) and type(tensor) is type(model)
     layout, wanted = Layout.of(tensor), Layout.of(model)
     has_lost_an_axis = tensor.dim() == model.dim() and any(
         a <= 1 < b for a, b in zip(tensor.shape, model.shape, strict=True)

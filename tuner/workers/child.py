@@ -1,13 +1,11 @@
-"""A worker's main loop: take a request, answer with a verdict, and say meanwhile whose code is running."""
+"""A worker's main loop: take a request, answer with a verdict."""
 
-import contextlib
 import faulthandler
 import functools
 import os
 import resource
 import sys
 import time
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -22,19 +20,19 @@ from veritune.tuner.platform import triton_compile
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.bench import Bench
 from veritune.tuner.workers.cases import Unchecked
-from veritune.tuner.workers.messages import Order, Tick, Verdict, one_line, trace_of
+from veritune.tuner.workers.messages import Order, Verdict, one_line, trace_of
+from veritune.tuner.workers.watcher import Watcher
 
 _unpack_function = functools.lru_cache(maxsize=64)(shipping.unpack)
 
 
 class _Child:
     def __init__(self, channel: Connection) -> None:
-        self._channel = channel
-        self._in_config = False
+        self._watch = Watcher(channel)
         self._bench = Bench(self._watch)
 
     def answer(self, request: str, arguments: tuple[Any, ...]) -> Verdict:
-        self._in_config, self._bench.at = False, None
+        self._watch.in_config, self._bench.at = False, None
         try:
             handler = getattr(self, request, None) or getattr(self._bench, request)
             return Verdict(value=handler(*arguments))
@@ -58,15 +56,6 @@ class _Child:
             key = triton_compile.build(function, recipe)
         return key, time.perf_counter() - began
 
-    @contextlib.contextmanager
-    def _watch(self) -> Iterator[None]:
-        self._in_config = True
-        self._channel.send(Tick(in_config=True))
-        yield
-        # Not on an exception, which is then still the config's when it reaches `answer`.
-        self._in_config = False
-        self._channel.send(Tick(in_config=False))
-
     def _verdict(self, error: BaseException) -> Verdict:
         at, line, trace = self._bench.at, one_line(error), trace_of(error)
         is_dead = _cuda_is_dead()
@@ -78,7 +67,7 @@ class _Child:
         if isinstance(error, Unchecked | NoMajority):
             return Verdict("unchecked", str(error), shape=at, is_certain=True, ends_worker=is_dead)
         print(trace, file=sys.stderr, flush=True)
-        if not self._in_config:
+        if not self._watch.in_config:
             if isinstance(error, InputError):
                 return Verdict("unchecked", str(error), value=error, shape=at, is_certain=True)
             return Verdict(

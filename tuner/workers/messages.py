@@ -34,6 +34,7 @@ class Verdict:
     shape: dict[str, Any] | None = None
     is_certain: bool = False  # Nothing that ran earlier in the worker can have caused it.
     ends_worker: bool = False
+    juror: str | None = None  # The key of the config that hung or crashed, if it ran only to vote.
 
     @property
     def is_out_of_memory(self) -> bool:
@@ -49,6 +50,8 @@ class Tick:
     """A sign of life, which starts the timeout again and says whose code runs now."""
 
     in_config: bool
+    extra_s: float = 0.0
+    juror: str | None = None
 
 
 @dataclass(frozen=True)

@@ -92,31 +92,35 @@ class Worker:
             self._spawner.signal(self._token, "SIGKILL")
             self._channel.close()
 
+    def join(self) -> None:
+        """Waits for a killed worker to be gone, and its memory with it."""
+        self._spawner.exit_code(self._token)
+
     def _wait(self, timeout: float, cancelled: Callable[[], bool]) -> Verdict:
-        in_config, waited = False, 0.0
+        tick, waited = Tick(False), 0.0
         while True:
             began = time.monotonic()
             try:
                 message = self._channel.recv() if self._channel.poll(0.02) else None
             except (EOFError, OSError):
-                return self._lost(in_config, "crashed", _cause_of_death(self._spawner.exit_code(self._token)))
+                return self._lost(tick, "crashed", _cause_of_death(self._spawner.exit_code(self._token)))
             if isinstance(message, Verdict):
                 self._unread -= 1
                 if not self._unread:
                     return message
             elif isinstance(message, Tick):
-                in_config, waited = message.in_config, 0.0
+                tick, waited = message, -message.extra_s
             elif not self.is_paused:
                 waited += min(time.monotonic() - began, 1.0)  # Not the time for which the job was suspended.
-            limit = timeout if in_config else max(timeout, _OWN_WORK_S)
+            limit = timeout if tick.in_config else max(timeout, _OWN_WORK_S)
             if waited > limit:
-                return self._lost(in_config, "timeout", f"did not end within {limit:g} s")
+                return self._lost(tick, "timeout", f"did not end within {limit:g} s")
             if cancelled():
                 raise Cancelled
 
-    def _lost(self, in_config: bool, status: Any, cause: str) -> Verdict:
-        if in_config:
-            return Verdict(status, f"it {cause}", ends_worker=True)
+    def _lost(self, tick: Tick, status: Any, cause: str) -> Verdict:
+        if tick.in_config:
+            return Verdict(status, f"it {cause}", ends_worker=True, juror=tick.juror)
         where = f"; see {self._spawner.log}" if status == "crashed" else ""
         return Verdict(
             "unchecked", f"outside the config's own code, the worker {cause}{where}", ends_worker=True

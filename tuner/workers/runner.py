@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.values import Config, key_of
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.platform.devices import Device
+from veritune.tuner.platform.torch_settings import TorchSettings
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.messages import Problem, Verdict, one_line
 from veritune.tuner.workers.process import Cancelled, Stop, Surroundings, Worker
@@ -44,10 +43,6 @@ class Runner:
 
     def load(self, kernel: Kernel, stop: Stop) -> None:
         """Gives the worker a kernel, and makes sure that it has the very code that this process has."""
-        flags = {
-            "matmul": torch.backends.cuda.matmul.fp32_precision,
-            "deterministic": torch.are_deterministic_algorithms_enabled(),
-        }
         causes = []
         with self._lock:
             self._juries.clear()
@@ -57,7 +52,7 @@ class Runner:
                 except Exception as error:
                     causes.append(one_line(error))
                     continue
-                self._load = packed, torch.get_num_threads(), torch.get_default_dtype(), flags
+                self._load = packed, TorchSettings.current()
                 if not self._worker.is_alive:
                     self._start()
                 verdict = self._send(stop, 0.0, "load", *self._load)
@@ -99,8 +94,14 @@ class Runner:
                 raise Cancelled
             if not (ready := self._make_ready(problem, stop)).ok:
                 return ready
-            self._has_run.update(map(key_of, configs))
-            return self._send(stop, timeout, request, problem.key, *arguments)
+            own = set(map(key_of, configs))
+            # A trace launches nothing, and may leave a table that the kernel caches unfilled.
+            self._has_run |= own | ({request} if request == "trace" else set())
+            verdict = self._send(stop, timeout, request, problem.key, *arguments)
+            if verdict.juror is None or verdict.juror in own:
+                return verdict
+            self.seat(problem, [juror for juror in self.jury(problem) if key_of(juror) != verdict.juror])
+            return ask(request, *arguments)
 
         with self._lock:
             yield ask
@@ -141,8 +142,9 @@ class Runner:
         self._has_run: set[str] = set()
 
     def _make_ready(self, problem: Problem, stop: Stop) -> Verdict:
-        if not self._worker.is_alive:
+        if not (last := self._worker).is_alive:
             self._start()
+            last.join()
         if not self._is_loaded:
             if not (verdict := self._send(stop, 0.0, "load", *self._load)).ok:
                 return verdict

@@ -25,7 +25,7 @@ from veritune.tuner.checking.copies import Storage, bytes_of, storage_from, stor
 from veritune.tuner.declare.space import Space
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.platform import sources, triton_jit
-from veritune.tuner.platform.fingerprint import is_platform
+from veritune.tuner.platform.references import is_platform
 
 
 class _Memory:

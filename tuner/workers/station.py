@@ -6,6 +6,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from veritune.storage.ranges import Bucket
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.workers.messages import Order, Problem, Verdict
 from veritune.tuner.workers.process import Cancelled, Stop
@@ -15,6 +16,7 @@ from veritune.tuner.workers.runner import Ask
 # A fault that shows in one run of five escapes this many with a chance below one in a million.
 RUNS = 64
 REPEAT_S = 20.0
+_ELSEWHERE = (10, 0.1)  # runs and seconds on each other shape of the bucket
 
 
 @dataclass(frozen=True)
@@ -112,26 +114,31 @@ class Station:
         """Many checked runs on the tuned shape, with fresh inputs. The value is their number."""
         return self.run(config, "repeat", dict(config), RUNS, min(seconds, REPEAT_S), stop=stop)
 
-    def sweep(self, config: Config, shapes: Sequence[Shape], stop: Stop) -> Verdict:
+    def sweep(self, config: Config, shapes: Sequence[Shape], bucket: Bucket, stop: Stop) -> Verdict:
         """Checks a config on other shapes, up to the first on which it fails. The value is a `Coverage`."""
         self.order([config, *self.rig.runner.jury(self.problem)], shapes, stop)
         for shape in shapes:
             if not (compiled := self.compile(config, shape, stop)).ok:
                 return replace(compiled, shape=dict(shape))
 
+        suspects: list[Shape] = []
+
         def steps(ask: Ask, is_second_look: bool) -> Verdict:
             coverage = Coverage()
             # The same history as before: the fault may be something that it keeps from one call to the next.
-            if is_second_look and not (first := ask("check", dict(config), None)).ok:
+            if is_second_look and not (first := ask("check", dict(config))).ok:
                 return first
             for shape in shapes:
-                verdict = replace(ask("check", dict(config), dict(shape)), shape=dict(shape))
+                effort = (RUNS, REPEAT_S) if shape in suspects else _ELSEWHERE
+                verdict = ask("check_near", dict(config), dict(shape), bucket, *effort)
+                verdict = replace(verdict, shape=verdict.shape or dict(shape))
                 if verdict.status == "unchecked" or verdict.is_out_of_memory:
                     coverage.unchecked.append((shape, str(verdict.reason).rstrip(".")))
-                elif verdict.ok and verdict.value:
-                    coverage.checked.append(shape)
-                elif verdict.status not in ("ok", "skipped"):
+                elif not verdict.ok:
+                    suspects.append(shape)
                     return verdict
+                elif verdict.value and verdict.value not in coverage.checked:
+                    coverage.checked.append(verdict.value)
             return Verdict(value=coverage)
 
         return self.rig.runner.confirmed(self.problem, config, steps, self.timeout, stop)

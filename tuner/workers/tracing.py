@@ -50,8 +50,7 @@ def orders_for(case: Case, config: Config) -> list[Order]:
                 case.declaration.run(case.arena.load(None), config)
         except (Exception, _NeedsResults) as error:
             log.debug("The trace ended early: %r", error)  # The real run will meet this, if it is real.
-    if case.device.type == "cuda":
-        torch.cuda.synchronize()
+    case.synchronise()
     try:
         return [
             Order(b.key, _packed(b.function), shipping.pack(b.recipe, jit_by_value=True))

@@ -53,6 +53,10 @@ def norm(x):
     return (wide * wide.square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
 
 
+def masked(x):
+    return x.masked_fill(torch.ones_like(x).triu(1) > 0, -1e9)
+
+
 def changed(tensor, at, by):
     tensor.view(-1)[at] += by
     return tensor
@@ -139,6 +143,13 @@ WRONG = {
     "fp8 of another scale": (lambda x: (x * 1.5).to(FP8), lambda x: x.to(FP8), randn(999)),
     "an integer that is one off": (lambda x: changed(x + 0, 3, 1), torch.clone, torch.full((9,), 2**60)),
     "a wrong number beside the tensors": (lambda x: (x, 3), lambda x: (x, 4), randn(2)),
+    "zeros beside a mask of -1e9": (lambda x: masked(x * 0), masked, randn(64, 64)),
+    "zeros where float32 inputs cancel": (
+        lambda x: torch.zeros_like(x, dtype=BF16),
+        lambda x: (x - x.mean()).to(BF16),
+        randn(999) + 1000,
+    ),
+    "a tuple for a tensor": (lambda x: (x,), torch.clone, randn(2)),
     "a missing output": (lambda x: (x,), lambda x: (x, x), randn(2)),
     "no result": (lambda x: None, torch.clone, randn(2)),
 }
@@ -157,6 +168,16 @@ def test_a_wrong_result_is_rejected(name):
 
 def test_tf32_passes_where_it_is_declared():
     check(*WRONG["TF32 that was not declared"], precision="tf32")
+
+
+def test_tf32_passes_beside_a_kink():
+    check(lambda a: (tf32(a) @ tf32(a)).relu(), lambda a: (a @ a).relu(), randn(256, 256), precision="tf32")
+
+
+def test_a_mask_does_not_loosen_top_k():
+    zeros = torch.zeros(8, 1), torch.zeros(8, 1, dtype=torch.int64)
+    with pytest.raises(AssertionError):
+        check(lambda x: zeros, lambda x: masked(x).topk(1), randn(8, 8), compare=vt.compare_topk(masked))
 
 
 def test_a_rejection_names_the_result_the_count_and_the_worst():

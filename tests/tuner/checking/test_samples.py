@@ -14,7 +14,7 @@ from veritune.tuner.declare.buckets import Buckets
 def test_each_size_is_checked_at_both_edges_and_on_both_sides_of_16(sizes, rule):
     shape = {f"n{axis}": size for axis, size in enumerate(sizes)}
     bucket = Buckets.parse(rule, "k").of(shape)
-    samples = [shape, *sample_shapes(shape, bucket, 0, lambda _: True)]
+    samples = [shape, *sample_shapes(shape, bucket, 0, dict)]
     assert all(ranges.holds(bucket, sample) for sample in samples)
     for name, (low, high) in bucket.items():
         seen = {sample[name] for sample in samples}
@@ -23,7 +23,7 @@ def test_each_size_is_checked_at_both_edges_and_on_both_sides_of_16(sizes, rule)
 
 
 def test_an_edge_that_makes_no_sense_gives_way_to_the_nearest_size_that_does():
-    samples = sample_shapes({"n": 96}, {"n": [65, 128]}, 0, lambda shape: shape["n"] % 8 == 0)
+    samples = sample_shapes({"n": 96}, {"n": [65, 128]}, 0, lambda shape: None if shape["n"] % 8 else shape)
     assert {72, 128} <= {sample["n"] for sample in samples} <= set(range(72, 129, 8))
 
 

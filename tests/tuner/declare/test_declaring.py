@@ -44,6 +44,9 @@ def declare(**declared):
         ({"precision": "fp16"}, "precision"),
         ({"reference": 3}, "reference must be a function"),
         ({"where": lambda config: True}, r"where must be a function of \(config, shape\)"),
+        ({"buckets": {"rows": "pow2"}}, '"rows", but no such size. With no `shape`'),
+        ({"reference": lambda a, b, c: a}, "reference takes a, b and c"),
+        ({"compare": torch.testing.assert_close}, r"compare must be a function of \(got, expected, args\)"),
         ({"name": ""}, "name must be text"),
     ],
 )
@@ -58,8 +61,8 @@ def test_a_kernel_must_take_a_config():
 
 
 def test_a_rule_for_a_size_that_only_a_call_reveals_is_named_at_that_call():
-    with pytest.raises(vt.DeclarationError, match=r'"rows", but no such size\. Its sizes are x_0 and x_1'):
-        declare(buckets={"rows": "pow2"})(torch.ones(2, 2))
+    with pytest.raises(vt.DeclarationError, match=r'"x_2", but no such size\. Its sizes are x_0 and x_1'):
+        declare(buckets={"x_2": "pow2"})(torch.ones(2, 2))
 
 
 @pytest.mark.parametrize(

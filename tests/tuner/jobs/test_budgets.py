@@ -104,6 +104,12 @@ def test_sizes_of_a_sweep_that_make_no_sense_get_no_winner_and_stop_nothing():
             "rows=16 cols=64 gave rows=64 cols=16",
         ),
         ({"where": lambda config, shape: False}, SHAPE, {}, "space is empty at rows=16"),
+        (
+            {"where": lambda config, shape: config["BLOK"]},
+            SHAPE,
+            {},
+            "where reads 'BLOK', but is given only way",
+        ),
         ({}, SHAPE, {"dtype": "bfloat"}, 'Did you mean "bfloat16"'),
         ({}, SHAPE, {"device": "gpu"}, 'no device "gpu"'),
         ({}, SHAPE, {"device": "cuda:99"}, 'no device "cuda:99"'),
@@ -127,3 +133,13 @@ def test_check_is_one_call_that_raises_with_the_evidence_and_stores_nothing(tmp_
     assert [(trial.status, trial.time_us) for trial in report.trials] == [("ok", None)]
     assert vt.check(kernel, [SHAPE], device="cpu", quick=True)[0].passed
     assert not (tmp_path / "test.db").exists()
+
+
+def test_check_does_not_pass_what_it_could_not_check():
+    with pytest.raises(AssertionError, match="could not be checked"):
+        vt.check(contest(row_sum, lambda x: x.view(16, 64).sum(-1), slow=row_sum), [SHAPE], device="cpu")
+
+
+def test_a_limit_in_seconds_also_ends_a_reference_that_hangs():
+    result = tune(contest(row_sum, lambda x: time.sleep(300), slow=row_sum), seconds=0.5, timeout=0.5)
+    assert result.winner is None and "Time ran out" in result.notes[0]

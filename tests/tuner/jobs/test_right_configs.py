@@ -113,3 +113,57 @@ def test_a_winner_that_is_no_faster_gives_way_to_the_default():
         return x.sum(-1)
 
     assert passes(alike, (torch.ones(2, 2),)).winner == {"copy": 9}
+
+
+def test_sizes_and_flags_that_follow_from_other_sizes_keep_the_bucket():
+    @vt.tunable(
+        space={"a": [0, 1]},
+        shape=lambda x, **_: {"n": len(x), "half": len(x) // 2},
+        buckets="pow2",
+        inputs=lambda n, dtype, device: (torch.randn(n), n % 2 == 0),
+        reference=lambda x, **rest: x * rest["alpha"],
+    )
+    def derived(x, is_even, *, alpha=2.0, config):
+        assert is_even == (len(x) % 2 == 0)
+        return x * alpha
+
+    entry = passes(derived, {"n": 100}).entry
+    assert entry.bucket == {"n": (65, 128), "half": (33, 64)}
+    assert {"n": 66, "half": 33} in entry.checked
+
+
+def test_the_timeout_is_for_one_run_and_not_for_all_that_a_timing_takes():
+    @vt.tunable(space={"a": [0]}, reference=torch.neg)
+    def slow(x, *, config):
+        time.sleep(0.06)
+        return -x
+
+    assert tune(slow, (torch.ones(2),), timeout=0.11, seconds=2).winner == {"a": 0}
+
+
+def test_outputs_may_be_resized():
+    @vt.tunable(space={"a": [0]}, outputs="out", reference=lambda x, out: torch.mul(x, 2, out=out))
+    def doubled(x, out, *, config):
+        return torch.add(x, torch.empty(1).resize_(len(x)).copy_(x), out=out)
+
+    passes(doubled, (torch.randn(5000), torch.empty(0)))
+
+
+def test_a_reference_in_place_that_changes_no_value_is_still_in_place():
+    def sort(x):
+        values, order = x.sort()
+        x.copy_(values)
+        return order
+
+    @vt.tunable(space={"a": [0]}, mutates="x", reference=sort)
+    def sorting(x, *, config):
+        return sort(x)
+
+    passes(sorting, (torch.ones(1),))
+
+
+def test_the_callers_autocast_holds_in_the_worker():
+    with torch.autocast("cpu"):
+        passes(
+            contest(lambda x: x @ x.bfloat16(), lambda x: x.bfloat16() @ x, inputs=None), (torch.randn(4, 4),)
+        )

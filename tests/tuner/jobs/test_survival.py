@@ -129,7 +129,7 @@ def test_old_trials_count_when_the_space_gains_and_loses_values(tmp_path):
     assert ran == {1, 7}
     assert sorted(trial.config["n"] for trial in result.trials) == [1, 5, 6, 7]
     assert result.winner == kernel.lookup(*workload).config == {"n": 1}
-    assert runs_of(log, lambda: tune(kernel, workload))[1] == set()
+    assert runs_of(log, lambda: tune(kernel, workload))[1] == {1}
     assert runs_of(log, lambda: tune(kernel, workload, retune=True))[1] == {1, 5, 6, 7}
 
 

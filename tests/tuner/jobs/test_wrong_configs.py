@@ -1,6 +1,7 @@
 """A wrong config must not win. In each test it is the fastest."""
 
 import ctypes
+import os
 import time
 
 import pytest
@@ -230,8 +231,6 @@ def test_a_shape_that_could_not_be_checked_is_not_covered():
 
 
 def test_a_revoked_config_stays_out_though_it_passes_today(monkeypatch):
-    import os
-
     kernel = contest(lambda x: x.sum(-1) + ("FAULTY" in os.environ))
     assert tune(kernel).winner == {"way": "fast"}
     monkeypatch.setenv("FAULTY", "1")
@@ -270,3 +269,83 @@ def test_with_no_reference_an_even_split_or_a_lone_config_gives_no_winner(ways, 
     result = tune(voters(*ways))
     assert result.winner is None and db.entries() == []
     assert "there is no reference" in result.notes[0]
+
+
+@pytest.mark.parametrize("way", ["where", "declining"])
+def test_a_config_for_multiples_of_its_block_is_checked_on_other_multiples(way):
+    def blocks_in_pairs(x):
+        if x.shape[1] % 96:
+            raise vt.NotApplicable
+        return x[:, : x.shape[1] // 192 * 192].sum(-1)
+
+    where = (lambda config, shape: shape["cols"] % 96 == 0) if way == "where" else None
+    result = tune(contest(blocks_in_pairs, where=where), {"rows": 1, "cols": 768})
+    assert trial_of(result, "fast").status == "wrong"
+
+
+def test_a_bucket_is_checked_with_the_ints_of_the_real_call():
+    @vt.tunable(
+        space={"a": [0]},
+        shape=lambda x: {"n": len(x)},
+        buckets="pow2",
+        inputs=lambda n, dtype, device: (torch.randn(n), n, 0),
+        reference=lambda x, shift: x.roll(shift),
+    )
+    def rolled(x, n, shift, *, config):
+        assert n == len(x)
+        return x.roll(shift * (n % 2 == 0))
+
+    assert "output 0 differs" in tune(rolled, (torch.randn(100), 100, 1)).notes[0]
+
+
+def test_a_stored_winner_is_run_on_new_real_arguments():
+    kernel = contest(lambda x: x.sum(-1).clamp(max=1000))
+    assert tune(kernel).winner == {"way": "fast"}
+    assert tune(kernel, (torch.full((16, 64), 99.0),)).winner == {"way": "slow"}
+
+
+def test_a_fault_in_one_run_of_five_on_other_shapes_alone_is_caught():
+    result = tune(contest(lambda x: one_run_in_five(x) if x.shape[1] == 33 else x.sum(-1)))
+    assert trial_of(result, "fast").status == "wrong"
+
+
+def test_a_config_must_cope_with_the_workspace_that_it_left():
+    @vt.tunable(space={"way": ["slow", "fast"]}, scratch="work", reference=lambda x: x + 0)
+    def staged(x, work, *, config):
+        if config["way"] == "slow":
+            time.sleep(0.002)
+            work.zero_()
+        return work.add_(x).clone()
+
+    assert trial_of(tune(staged, (torch.randn(4), torch.zeros(4))), "fast").status == "wrong"
+
+
+@pytest.mark.parametrize("fault", ["forgets an update", "returns the other"])
+def test_written_arguments_and_the_result_are_both_checked(fault):
+    def right(x, out, total):
+        total += x
+        return out.copy_(x)
+
+    def compare(got, expected, args):
+        torch.testing.assert_close(got, expected)
+
+    @vt.tunable(space={"way": ["fast"]}, outputs="out", mutates="total", reference=right, compare=compare)
+    def both(x, out, total, *, config):
+        if fault == "forgets an update":
+            return out.copy_(x)
+        right(x, out, total)
+        return total
+
+    assert trial_of(tune(both, (torch.randn(4), torch.empty(4), torch.ones(4))), "fast").status == "wrong"
+
+
+def test_a_voter_that_crashes_on_another_shape_only_loses_its_vote():
+    @vt.tunable(space={"n": range(4)}, shape=rows_and_cols, inputs=matrix, buckets="pow2")
+    def unreferenced(x, *, config):
+        if config["n"] == 3:
+            time.sleep(0.002)
+            if len(x) % 2:
+                os.abort()
+        return x.sum(-1)
+
+    assert tune(unreferenced).entry.bucket == {"rows": (9, 16), "cols": (33, 64)}

@@ -1,4 +1,5 @@
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -194,3 +195,23 @@ def test_a_helper_that_is_defined_anew_ends_the_entry_at_the_next_refresh():
     helper = torch.neg
     vt.refresh()
     assert kernel.lookup(X).source == "default"
+
+
+def test_tensors_inside_objects_and_functions_are_in_the_scope():
+    @vt.tunable(space={"a": [1, 2]}, reference=lambda held, act: act(held.weight))
+    def activated(held, act, *, config):
+        return act(held.weight)
+
+    tune(activated, (SimpleNamespace(weight=X), torch.relu))
+    calls = [(X + 1, torch.relu), (X.half(), torch.relu), (X, torch.sin)]
+    sources = [activated.lookup(SimpleNamespace(weight=x), act).source for x, act in calls]
+    assert sources == ["exact", "default", "default"]
+
+
+def test_a_kernel_works_as_a_method_and_under_vmap():
+    class Layer:
+        @vt.tunable(space={"a": [3]})
+        def forward(self, x, *, config):
+            return x * config["a"]
+
+    assert torch.equal(torch.vmap(Layer().forward)(X), X * 3)

@@ -60,7 +60,7 @@ def code(tmp_path, old="", new="", name="first"):
         ("x * 2", "x + x"),
         ("x: torch.Tensor", "x"),
         ("return 5", "return 6"),
-        ("    def unused", "    count = 9; CALLS.append(1); TILES['cached'] = 1\n    def unused"),
+        ("    def unused", "    globals().update(count=9); CALLS.append(1)\n    def unused"),
     ],
 )
 def test_what_does_not_change_the_code_does_not_change_its_fingerprint(tmp_path, old, new):
@@ -123,3 +123,45 @@ def test_the_normal_form_is_pinned_because_stored_entries_depend_on_it():
         "[Return(value=Subscript(slice=Slice(lower=Constant(value=1)),value=Call(args=[Name(id='x')],"
         "func=Name(id='g'),keywords=[keyword(arg='k',value=Constant())])))]"
     )
+
+
+def digest_of(tmp_path, preamble, body, run=False):
+    source = f"import functools, numpy, torch, veritune as vt\n{preamble}\n"
+    source += f"@vt.tunable(space={{'a': [1]}})\ndef kernel(x, *, config):\n    return {body}\n"
+    kernel = load(tmp_path / "fp_case.py", source).kernel
+    if run:
+        kernel(1, config={})
+    return kernel.code.digest
+
+
+@pytest.mark.parametrize(
+    ("preamble", "body"),
+    [
+        ("def h(x): return x + 111\nT = {'a': {'b': [h]}}", "T"),
+        ("N = 111\nif True:\n    T = [N, 2]", "T"),
+        ("N = 111\nT = {'calls': 0, 'n': N}", "T.update(calls=1)"),
+        ("T = {}\ndef h(): return 111\nT['h'] = h", "T"),
+        ("class C:\n    tile = 111\nT = {'c': C}", "T"),
+        ("def make(t): return lambda: t\nh = make([111])", "h"),
+        ("def h(t=[111]): return t", "h"),
+        ("N = numpy.float32(111)", "N"),
+        ("@functools.singledispatch\ndef h(x): pass\n@h.register(int)\ndef _(x): return 111", "h"),
+        ("@torch.autocast('cpu', enabled=111 > 200)\ndef h(x): pass", "h"),
+    ],
+)
+def test_tables_classes_and_wrappers_are_seen_through(tmp_path, preamble, body):
+    assert digest_of(tmp_path, preamble, body) != digest_of(tmp_path, preamble.replace("111", "2222"), body)
+
+
+@pytest.mark.parametrize(
+    ("preamble", "body"),
+    [
+        ("W = None\ndef fill():\n    global W\n    W = 3", "W, fill()"),
+        ("C = {}\ndef h(): pass", "C.setdefault(x, h), C.setdefault(2, lambda: x)"),
+        ("C = {}\ndef put(cache): cache[1] = 2", "put(C)"),
+        ("def h(seen=[]): seen.append(1)", "h()"),
+        ("def make(calls): return lambda: calls.append(1)\nh = make([])", "h()"),
+    ],
+)
+def test_having_run_does_not_change_the_fingerprint(tmp_path, preamble, body):
+    assert digest_of(tmp_path, preamble, body) == digest_of(tmp_path, preamble, body, run=True)

@@ -1,0 +1,139 @@
+"""Which outside names a function uses, what they stand for, and which of them it changes."""
+
+import ast
+import contextlib
+import dis
+import importlib
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+# The compiler's version stands for these.
+_PLATFORM = ("torch.", "triton.", "numpy.", "veritune.tuner.", "veritune.storage.")
+_STDLIB = sysconfig.get_path("stdlib")
+_MUTATORS = {
+    *("append", "appendleft", "extend", "insert", "add", "update", "setdefault"),
+    *("pop", "popitem", "remove", "discard", "clear", "sort", "reverse"),
+}
+
+
+def is_platform(module: str | None) -> bool:
+    """Whether a module belongs to Python, torch, Triton or veritune, and so is not the author's code."""
+    name = module or "__main__"
+    if f"{name}.".startswith(_PLATFORM) or name == "veritune":
+        return True
+    file = getattr(sys.modules.get(name), "__file__", None) or _STDLIB
+    is_standard = name.partition(".")[0] in sys.stdlib_module_names and file.startswith(_STDLIB)
+    return is_standard and name != "__main__"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A name with its value. `home` is the globals that hold it, if any do; `place` identifies it."""
+
+    name: str
+    value: Any
+    home: dict[str, Any] | None
+    place: Hashable
+
+    @classmethod
+    def among(cls, home: dict[str, Any], name: str) -> "Variable":
+        return cls(name, home.get(name), home, (id(home), name))
+
+    def follow(self, attributes: list[str]) -> "Variable":
+        """What `module.a.b` leads to, through the author's modules."""
+        found = self
+        for attribute in attributes:
+            if not isinstance(found.value, ModuleType) or is_platform(found.value.__name__):
+                break
+            getattr(found.value, attribute, None)  # A lazy module loads it now.
+            found = Variable.among(vars(found.value), attribute)
+        return found
+
+
+def codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes(constant)
+
+
+def names(code: CodeType, use: str) -> set[str]:
+    """The globals and enclosing variables that a function loads ("LOAD") or assigns ("STORE")."""
+    return {
+        step.argval
+        for part in codes(code)
+        for step in dis.get_instructions(part)
+        if step.opname == f"{use}_GLOBAL"
+        or (step.opname == f"{use}_DEREF" and step.argval in code.co_freevars)
+        if not step.argval.startswith("__")
+    }
+
+
+def variables(function: FunctionType, node: ast.AST | None) -> dict[str, Variable]:
+    """The globals, enclosing variables and imports that a function's body refers to."""
+    code, home = function.__code__, function.__globals__
+    used = names(code, "LOAD") | names(code, "STORE")
+    found = {name: Variable.among(home, name) for name in used if name in home}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            found[name] = Variable(name, cell.cell_contents, None, id(cell))
+    return found | (_imports(node, home) if node else {})
+
+
+def defaults(function: FunctionType) -> dict[str, Any]:
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    given = zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
+    return dict(sorted([*given, *(function.__kwdefaults__ or {}).items()], key=lambda pair: pair[0]))
+
+
+def chains(node: ast.AST) -> Iterator[list[str]]:
+    """Each `a.b.c` in a piece of code, in the order written."""
+    chain: list[str] = []
+    while isinstance(node, ast.Attribute):
+        chain.insert(0, node.attr)
+        node = node.value
+    if isinstance(node, ast.Name):
+        yield [node.id, *chain]
+        return
+    for field, value in ast.iter_fields(node):
+        if field not in ("decorator_list", "annotation", "returns"):
+            for child in value if isinstance(value, list) else [value]:
+                if isinstance(child, ast.AST):
+                    yield from chains(child)
+
+
+def changed_chains(node: ast.AST) -> Iterator[list[str]]:
+    """Each `a.b` whose contents are changed in place, as by `a.b[key] = 1` or `a.b.append(1)`."""
+    for part in ast.walk(node):
+        match part:
+            case ast.Subscript(value=target, ctx=ast.Store() | ast.Del()):
+                pass
+            case ast.Call(func=ast.Attribute(value=target, attr=method)) if method in _MUTATORS:
+                pass
+            case _:
+                continue
+        yield next(chains(target), [""])
+
+
+def _imports(node: ast.AST, home: dict[str, Any]) -> dict[str, Variable]:
+    found = {}
+    for statement in ast.walk(node):
+        for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
+            # An optional import may fail in any way. The function will meet that itself, if it gets there.
+            with contextlib.suppress(Exception):
+                if isinstance(statement, ast.ImportFrom):
+                    relative = "." * statement.level + (statement.module or "")
+                    module = importlib.util.resolve_name(relative, home.get("__package__"))
+                    if not is_platform(module):
+                        source = __import__(module, fromlist=[alias.name])
+                        found[alias.asname or alias.name] = Variable.among(vars(source), alias.name)
+                elif not is_platform(alias.name):
+                    name = alias.asname or alias.name.partition(".")[0]
+                    value = importlib.import_module(alias.name) if alias.asname else __import__(alias.name)
+                    found[name] = Variable(name, value, None, id(value))
+    return found

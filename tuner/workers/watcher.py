@@ -1,0 +1,25 @@
+"""Telling the parent whose code a worker is running, so that a hang or a death is laid at the right door."""
+
+import contextlib
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+
+from veritune.tuner.workers.messages import Tick
+
+
+class Watcher:
+    def __init__(self, channel: Connection) -> None:
+        self._channel = channel
+        self.in_config = False
+
+    @contextlib.contextmanager
+    def __call__(self, extra_s: float = 0.0, *, juror: str | None = None) -> Iterator[None]:
+        """Around a config's own code, which may take the timeout and `extra_s`."""
+        self.in_config = juror is None  # A juror's exception only means that it abstains.
+        self._channel.send(Tick(True, extra_s, juror))
+        yield
+        self.rest()  # Not on an exception, which is then still the config's when a verdict is made of it.
+
+    def rest(self) -> None:
+        self.in_config = False
+        self._channel.send(Tick(False))
