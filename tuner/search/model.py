@@ -58,7 +58,7 @@ class Covariance:
         return max(math.exp(self.logs[-1]), _LEAST_NOISE)
 
     def between(self, a: Array, b: Array) -> Array:
-        return np.exp(distances(a, b, np.exp(self.logs[:-2]) / -2)) * self.variance
+        return np.asarray(np.exp(distances(a, b, np.exp(self.logs[:-2]) / -2)) * self.variance)
 
     def fitted(self, points: Array, values: Array, steps: int, extra: Array | None = None) -> "Covariance":
         """Some steps nearer the most probable. `extra` are features with weights of unit variance."""

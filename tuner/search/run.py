@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import optuna
 
+from veritune.storage.errors import InputError
 from veritune.storage.values import Config, Shape
 from veritune.tuner.declare.space import Space
 from veritune.tuner.search.blas import one_thread
@@ -38,6 +39,10 @@ def search(
     It ends after all configs if `exhaustive`; else after `trials`, those of `history` included; else when
     more are unlikely to pay, perhaps with some still in flight, which the caller cancels.
     """
+    if not isinstance(sampler, optuna.samplers.BaseSampler | None):
+        raise InputError(
+            f"sampler must be an instance of an Optuna sampler, such as TPESampler(), not {sampler!r}."
+        )
     pool = Pool(space, seed)
     params = Params(space.axes, [*first, *(trial.config for trial in history)])
     firsts = dict.fromkeys(pool.index(first))
@@ -67,7 +72,8 @@ def search(
     _drive(evaluator, asker, left)
     for asked in asker.flying.values():
         abandon(study, asked)
-    study.sampler = sampler or chooser
+    # Ours holds the space and the user's `where`, with which the study could be neither pickled nor copied.
+    study.sampler = sampler or optuna.samplers.RandomSampler(seed % 2**32)
     return study
 
 

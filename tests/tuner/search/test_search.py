@@ -1,12 +1,14 @@
 import heapq
 import logging
 import math
+import pickle
 import random
 
 import optuna
 import pytest
 from optuna.trial import TrialState
 
+from veritune.storage.errors import InputError
 from veritune.storage.values import key_of
 from veritune.tuner.declare.space import Space, pow2
 from veritune.tuner.search.evaluator import Prior, Trial
@@ -216,6 +218,18 @@ def test_another_samplers_choices_are_followed_in_a_vast_space():
     space = Space.parse({name: pow2(1, 512) for name in "abcdefgh"}, "space")
     submitted = run(space, Simulated(arbitrary), sampler=Fixed(), trials=5).submitted
     assert [sum(value != 8 for value in config.values()) for config in submitted] == [0, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("sampler", ["tpe", optuna.samplers.TPESampler], ids=["name", "class"])
+def test_what_is_not_a_sampler_is_refused(sampler):
+    with pytest.raises(InputError, match="instance of an Optuna sampler"):
+        run(sampler=sampler)
+
+
+@pytest.mark.parametrize("sampler", [lambda: None, SAMPLERS["tpe"]], ids=["ours", "tpe"])
+def test_a_study_can_be_pickled(sampler):
+    study = run(MIXED, Simulated(arbitrary), sampler=sampler(), trials=12).study
+    assert pickle.loads(pickle.dumps(study)).trials == study.trials
 
 
 def test_another_sampler_stops_by_itself():
