@@ -25,7 +25,7 @@ def ordinary_limit(tensor: torch.Tensor) -> float:
         return max((float(size.max()) for size in _sizes_below(tensor, limit) if size.numel()), default=0.0)
 
     top = largest(math.inf)
-    return 0.9 * top if 8 * largest(0.9 * top) < top else math.inf
+    return 0.9 * top if 0 < 8 * largest(0.9 * top) < top else math.inf
 
 
 def typical_size(tensor: torch.Tensor) -> float:

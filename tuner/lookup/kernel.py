@@ -102,7 +102,9 @@ class Kernel:
         # On first use, when the helpers defined below the kernel exist too; and again after a refresh,
         # as a notebook may have defined them anew.
         known = self._memory.fingerprints
-        return known.get(name) or known.setdefault(name, Fingerprint(*roots, snapshot=self.snapshot))
+        return known.get(name) or known.setdefault(
+            name, Fingerprint(*roots, package=self.__module__ or "", snapshot=self.snapshot)
+        )
 
     def _question(self, call: Call) -> Question:
         arguments = self.declaration.signature.bind(call)

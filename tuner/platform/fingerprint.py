@@ -10,6 +10,7 @@ import enum
 import functools
 import os
 import sys
+from collections import deque
 from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -41,8 +42,9 @@ def snapshot_of(*functions: object) -> sources.Snapshot:
 class Fingerprint:
     """Walks `roots`. Afterwards it has their `digest`, and knows which `functions` they reach."""
 
-    def __init__(self, *roots: object, snapshot: sources.Snapshot | None = None) -> None:
-        self._snapshot = snapshot
+    def __init__(self, *roots: object, package: str = "", snapshot: sources.Snapshot | None = None) -> None:
+        """`package` is the author's own. Of other installed packages, only what is called directly counts."""
+        self._package, self._snapshot = package.partition(".")[0], sources.Files(snapshot or {})
         self._state: set[Hashable] = set()
         text = self._walk(roots)
         # Only the whole walk shows what is state: the helper that fills a cache may come after its reader.
@@ -50,13 +52,21 @@ class Fingerprint:
 
     def _walk(self, roots: tuple[object, ...]) -> str:
         self._seen: dict[int, tuple[int, object]] = {}
-        self._registered: list[object] = []
+        self._waiting: deque[tuple[object, int]] = deque()
+        self._registered: deque[object] = deque()
         self.functions: list[FunctionType] = []
         self.has_triton = False
-        parts = [self._value(root) for root in roots]
-        # A registry's functions count. A cache's were reached above, or were made by code that was.
-        parts += [self._value(value) for value in self._registered if id(value) not in self._seen]
+        parts = [self._value(roots)]
+        while self._waiting or self._registered:
+            if self._waiting:
+                parts.append(self._object(*self._waiting.popleft()))
+            else:  # A registry's functions count. A cache's were reached already, and add nothing.
+                self._value(self._registered.popleft())
         return ";".join(parts)
+
+    def _is_foreign(self, module: str) -> bool:
+        """All that a library such as SciPy can reach would take minutes to read, and change as it runs."""
+        return module.partition(".")[0] != self._package and references.is_installed(module)
 
     def _value(self, value: Any, wrappers: int = 0) -> str:
         value = triton_jit.constexpr_value(value)
@@ -82,7 +92,8 @@ class Fingerprint:
             return f"{{{','.join(sorted(map(self._value, value)))}}}"
         if isinstance(value, list | dict):
             return self._value(tuple(value.items() if isinstance(value, dict) else value))
-        return self._object(value, wrappers)
+        self._waiting.append((value, wrappers))
+        return f"#{len(self._seen) - 1}"
 
     def _object(self, value: Any, wrappers: int) -> str:
         if (wrapper := triton_jit.unwrap(value)) is not None:
@@ -120,7 +131,16 @@ class Fingerprint:
         self.functions.append(function)
         code = function.__code__
         node = sources.definition(code, self._snapshot)
-        known, defaults = references.variables(function, node), references.defaults(function)
+        is_foreign = not jit and self._is_foreign(function.__globals__.get("__name__", ""))
+        known, defaults = (
+            references.variables(function, None if is_foreign else node),
+            references.defaults(function),
+        )
+        if is_foreign:
+            known, defaults = (
+                {name: each for name, each in known.items() if triton_jit.unwrap(each.value)},
+                {},
+            )
         self._state |= {known[name].place for name in references.names(code, "STORE") if name in known}
         if node is None:
             text, chains = _bytecode(code), [[name] for name in sorted(known)]
@@ -160,7 +180,11 @@ class Fingerprint:
     def _class(self, kind: type) -> str:
         """By its source, and its methods that have one: what Python generates differs by version."""
         parts = [kind.__name__, str(getattr(kind, "_fields", ""))]
-        for base in (base for base in kind.__mro__ if not is_platform(base.__module__)):
+        for base in (
+            base
+            for base in kind.__mro__
+            if not (is_platform(base.__module__) or self._is_foreign(base.__module__))
+        ):
             members = [_attribute(m, "__func__") or _attribute(m, "fget") or m for m in vars(base).values()]
             methods = [member for member in members if _has_source(member, self._snapshot)]
             home = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}

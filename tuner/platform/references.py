@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dis
+import functools
 import importlib
 import importlib.util
 import sys
@@ -29,6 +30,10 @@ def is_platform(module: str | None) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None) or _STDLIB
     is_standard = name.partition(".")[0] in sys.stdlib_module_names and file.startswith(_STDLIB)
     return is_standard and name != "__main__"
+
+
+def is_installed(module: str) -> bool:
+    return "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ def codes(code: CodeType) -> Iterator[CodeType]:
             yield from codes(constant)
 
 
+@functools.lru_cache(maxsize=4096)
 def names(code: CodeType, use: str) -> set[str]:
     """The globals and enclosing variables that a function loads ("LOAD") or assigns ("STORE")."""
     return {

@@ -12,15 +12,20 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Snapshot = Mapping[str, str]
 
 
+class Files(dict[str, str]):
+    """A snapshot that takes in each other file when it is first read."""
+
+
 def read(filename: str, snapshot: Snapshot | None = None) -> str:
     """A file's text, or a notebook cell's. Empty where there is none, as under `python -c`."""
     if snapshot and filename in snapshot:
         return snapshot[filename]
     linecache.checkcache(filename)
-    return "".join(linecache.getlines(filename))
+    text = "".join(linecache.getlines(filename))
+    return snapshot.setdefault(filename, text) if isinstance(snapshot, Files) else text
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def parse(text: str) -> ast.Module:
     try:
         return ast.parse(text)
@@ -28,7 +33,7 @@ def parse(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
     found: dict[tuple[str, int], list[Definition]] = {}
     for node in ast.walk(parse(text)):
@@ -85,10 +90,14 @@ def is_empty(node: ast.expr) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=256)
+def _classes(text: str) -> list[ast.ClassDef]:
+    return [node for node in ast.walk(parse(text)) if isinstance(node, ast.ClassDef)]
+
+
 def class_attributes(name: str, filename: str, snapshot: Snapshot | None = None) -> list[ast.stmt]:
     """The assignments in the body of a file's class."""
-    classes = (node for node in ast.walk(parse(read(filename, snapshot))) if isinstance(node, ast.ClassDef))
-    bodies = (node.body for node in classes if node.name == name)
+    bodies = (node.body for node in _classes(read(filename, snapshot)) if node.name == name)
     return [part for body in bodies for part in body if isinstance(part, ast.Assign | ast.AnnAssign)]
 
 

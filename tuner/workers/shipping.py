@@ -25,7 +25,7 @@ from veritune.tuner.checking.copies import Storage, bytes_of, storage_from, stor
 from veritune.tuner.declare.space import Space
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.platform import sources, triton_jit
-from veritune.tuner.platform.references import is_platform
+from veritune.tuner.platform.references import is_installed, is_platform
 
 
 class _Memory:
@@ -166,7 +166,7 @@ def own_modules(kernel: Kernel) -> dict[str, ModuleType]:
     functions = [*kernel.code.functions, *kernel.judge.functions, declaration.shape, declaration.where]
     names = {getattr(function, "__module__", None) or "__main__" for function in functions} - {"__main__"}
     modules = {n: sys.modules[n] for n in sorted(names) if n in sys.modules and not is_platform(n)}
-    return {n: m for n, m in modules.items() if "-packages" not in (getattr(m, "__file__", None) or "")}
+    return {n: m for n, m in modules.items() if not is_installed(n)}
 
 
 def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:

@@ -165,3 +165,9 @@ def test_tables_classes_and_wrappers_are_seen_through(tmp_path, preamble, body):
 )
 def test_having_run_does_not_change_the_fingerprint(tmp_path, preamble, body):
     assert digest_of(tmp_path, preamble, body) == digest_of(tmp_path, preamble, body, run=True)
+
+
+def test_a_large_library_is_not_read_whole(tmp_path):
+    source = "import sympy, veritune as vt\n"
+    source += "k = vt.tunable(space={'a': [1]}, name='k')(lambda *, config: sympy.simplify(1))"
+    assert len(load(tmp_path / "fp_library.py", source).k.code.functions) < 5
