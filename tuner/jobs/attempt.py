@@ -38,8 +38,9 @@ class Attempt:
         self._ledger = Ledger(workload, database, options)
         self._incumbents = database.holding(workload.scope, workload.shape, workload.kernel.judge_id)
         self._rivals = [entry.config for entry in self._incumbents if self._ledger.is_eligible(entry.config)]
+        may_be_settled = not options.retune and options.sampler is None
         self._settled = next(
-            (e for e in self._incumbents if e.search == self._terms() and not options.retune), None
+            (e for e in self._incumbents if may_be_settled and e.search == self._terms()), None
         )
         self._searched = Searched()
         self._seconds: dict[str, float] = {}
@@ -95,7 +96,6 @@ class Attempt:
             workload.default,
             budget,
             int(options.seed),
-            type(options.sampler).__name__,
         ]
         return digest(canonical([workload.shape, workload.bucket, workload.kernel.judge.digest, search]))
 
@@ -177,7 +177,7 @@ class Attempt:
             notes=notes,
             error=error,
             log=str(rig.spawner.log),
-            winner=dict(entry.config) if entry else None,
+            winner=workload.in_order(entry.config) if entry else None,
             time_us=entry.time_us if entry else None,
             default_us=entry.default_us if entry else None,
             reference_us=entry.reference_us if entry else None,

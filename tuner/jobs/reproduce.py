@@ -14,7 +14,7 @@ from veritune.tuner.search.evaluator import Trial
 
 def with_command(trial: Trial, workload: Workload) -> Trial:
     """A trial as a user is given it. The command is not stored: its paths are this machine's."""
-    trial = replace(trial, config=dict(trial.config))
+    trial = replace(trial, config=workload.in_order(trial.config))
     if trial.status in ("ok", "skipped"):
         return trial
     return replace(

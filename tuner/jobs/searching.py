@@ -79,9 +79,7 @@ class Searcher:
                 first=[workload.default, *rivals],
                 history=self._ledger.history,
                 priors=priors,
-                cheap=self._station.compiled(once_compiled(priors, workload), self._stop)
-                if rig.compiles
-                else [],
+                cheap=self._cheap(priors),
                 trials=options.trials,
                 exhaustive=options.exhaustive,
                 seed=int(options.seed),
@@ -97,6 +95,12 @@ class Searcher:
         searched.was_cut_short |= evaluator.was_cut_short
         self._tell("finalists")
         return searched
+
+    def _cheap(self, priors: list[Prior]) -> list[Config]:
+        """The configs that need no compile here. That counts only where the search sets its own budget."""
+        if not self._station.rig.compiles or self._options.trials or self._options.exhaustive:
+            return []
+        return self._station.compiled(once_compiled(priors, self._workload), self._stop)
 
     def _prepare(self, first: list[Config]) -> None:
         self._station.order(first, [None], self._stop)  # These compile while the reference runs.

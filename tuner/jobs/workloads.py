@@ -1,5 +1,6 @@
 """From the workloads that a user gave to ones that a worker has built and named, before any tuning."""
 
+import functools
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.records import Scope
-from veritune.storage.values import words
+from veritune.storage.values import Config, words
 from veritune.storage.wording import listing
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
@@ -45,6 +46,14 @@ class Workload:
     @property
     def declaration(self) -> Declaration:
         return self.kernel.declaration
+
+    def in_order(self, config: Config) -> dict[str, Any]:
+        """With its parameters as they were declared. Records have them sorted."""
+        return {name: config[name] for name in (*self._parameters, *config) if name in config}
+
+    @functools.cached_property
+    def _parameters(self) -> list[str]:
+        return list(dict.fromkeys(name for grid in self.space.grids for name in grid))
 
     def has_dtype(self, name: str) -> bool:
         return any(name in described.split() for described in self.scope.arguments.values())
