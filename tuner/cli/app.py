@@ -1,7 +1,5 @@
 """The `veritune` command. Exit status: 0 done, 1 no winner or no entry, 2 bad input."""
 
-import atexit
-import gc
 import logging
 import sys
 
@@ -50,7 +48,6 @@ class _Warnings(logging.Handler):
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Collecting every module on the way out is a fifth of what `get` takes.
     logging.getLogger("veritune").addHandler(_Warnings(logging.WARNING))
     logging.getLogger("veritune").propagate = False
     try:

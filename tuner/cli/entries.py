@@ -1,5 +1,7 @@
 """The commands that read a database. They import neither torch nor any kernel."""
 
+import atexit
+import gc
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -28,6 +30,7 @@ def get(
     """Print the best stored config for a shape."""
     from veritune.storage.database import Database
 
+    atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
     refuse_url(name, "a kernel")
     database = Database(db)
     if ":" in name and not database.indexes(name):
