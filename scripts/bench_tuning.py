@@ -170,7 +170,10 @@ def report(runs: list[Run]) -> None:
             line += f"  {name} {each[key]:5.1f} s" + (
                 f" ({each[key] / helion[key]:.2f} of Helion's)" if helion else ""
             )
-        print(line + (f"  checks {checks / each['seconds']:.0%}" if each["part"] == "single" else ""))
+        if each["part"] == "single":
+            line += f"  checks {checks / each['process']:.0%} of the process"
+            line += f", {checks / each['seconds']:.0%} of the call"
+        print(line)
     print("targets: single in 0.25 of Helion's time at 0.98, with checks under 25%; ten in 45 s at 0.99")
 
 

@@ -126,9 +126,9 @@ def test_bitonic_declines_a_tile_narrower_than_k(device):
         qk_topk(*make(1, 1, 40, 1, 8, device), 33, config=config("bitonic"))
 
 
-def test_inputs_decline_more_than_all_the_keys():
+def test_inputs_decline_more_than_all_the_keys(device):
     with pytest.raises(vt.NotApplicable, match="k=9 of S=8"):
-        qk_topk.declaration.inputs(B=1, L=1, S=8, H=1, D=8, k=9, dtype=torch.float16, device="cpu")
+        qk_topk.declaration.inputs(B=1, L=1, S=8, H=1, D=8, k=9, dtype=torch.float16, device=device)
 
 
 def test_default_applies_to_every_shape():

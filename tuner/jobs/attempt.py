@@ -155,8 +155,9 @@ class Attempt:
         if failure:
             trials = [rejection(config, verdict, workload.shape) for config, verdict in failure.outcomes]
         if entry is None:
+            cause = "It was interrupted" if self._pace.is_interrupted else "Time ran out"
             why = (
-                "Time ran out before any config had passed."
+                f"{cause} before any config had passed."
                 if self._searched.was_cut_short
                 else "No config passed."
             )
