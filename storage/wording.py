@@ -14,7 +14,3 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence to append when `word` looks like a misspelling, else nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f' Did you mean "{close[0]}"?' if close else ""
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

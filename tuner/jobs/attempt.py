@@ -1,5 +1,6 @@
 """The tuning of one workload: go on from what is stored, search, decide among the finalists, store."""
 
+import functools
 import logging
 import socket
 import statistics
@@ -40,7 +41,7 @@ class Attempt:
         self._rivals = [entry.config for entry in self._incumbents if self._ledger.is_eligible(entry.config)]
         may_be_settled = not options.retune and options.sampler is None
         self._settled = next(
-            (e for e in self._incumbents if may_be_settled and e.search == self._terms()), None
+            (e for e in self._incumbents if may_be_settled and e.search == self._terms), None
         )
         self._searched = Searched()
         self._seconds: dict[str, float] = {}
@@ -85,6 +86,7 @@ class Attempt:
             return False
         return self._station.run(entry.config, "check", dict(entry.config), stop=self._pace.abort).ok
 
+    @functools.cached_property
     def _terms(self) -> str:
         """What a search depends on. The entry of a finished search on the same terms is its answer."""
         workload, options = self._workload, self._options
@@ -123,7 +125,7 @@ class Attempt:
             judge=workload.kernel.judge.digest,
             checked=[dict(shape) for shape in (workload.shape, *winner.checked)],
             runs=winner.runs,
-            search=self._terms() if is_finished else None,
+            search=self._terms if is_finished else None,
             notes=[*winner.notes, *self._doubts()],
             origin=Origin(tool=f"veritune {veritune.__version__}", host=socket.gethostname()),
             replaces=sorted(replaced),
