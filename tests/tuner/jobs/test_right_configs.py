@@ -135,10 +135,10 @@ def test_sizes_and_flags_that_follow_from_other_sizes_keep_the_bucket():
 def test_the_timeout_is_for_one_run_and_not_for_all_that_a_timing_takes():
     @vt.tunable(space={"a": [0]}, reference=torch.neg)
     def slow(x, *, config):
-        time.sleep(0.3)
+        time.sleep(0.5)
         return -x
 
-    assert tune(slow, (torch.ones(2),), timeout=0.55, seconds=7).winner == {"a": 0}
+    assert tune(slow, (torch.ones(2),), timeout=0.95, seconds=12).winner == {"a": 0}
 
 
 def test_outputs_may_be_resized():

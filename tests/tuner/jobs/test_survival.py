@@ -25,14 +25,19 @@ def hang_with_a_child():
     ctypes.PyDLL(None).sleep(60)  # Holding the GIL.
 
 
+def fail_at_length():
+    raise AssertionError("Scalars differ.\n\nExpected 2, got 1.")
+
+
+# All but the hang must end at once, even in a new worker: a lazy import alone can outlast the timeout.
 DISASTERS = {
     "segfault": (lambda: ctypes.string_at(0), "crashed", "SIGSEGV"),
     "abort": (os.abort, "crashed", "SIGABRT"),
     "hard exit": (lambda: os._exit(3), "crashed", "status 3"),
-    "hang": (hang_with_a_child, "timeout", "within 1 s"),
+    "hang": (hang_with_a_child, "timeout", "within 3 s"),
     "exit": (sys.exit, "failed", "SystemExit"),
     "memory": (lambda: torch.empty(2**50), "failed", "allocate"),
-    "assertion": (lambda: torch.testing.assert_close(1, 2), "failed", "AssertionError"),
+    "assertion": (fail_at_length, "failed", "AssertionError"),
 }
 
 
@@ -47,7 +52,7 @@ def test_each_disaster_costs_one_trial_and_leaves_no_process(monkeypatch):
     vt.prestart()
     monkeypatch.setenv("MARK", marker := uuid.uuid4().hex)
     kernel = vt.tunable(space={"way": [*DISASTERS, "declines", "fine"]}, reference=row_sum)(disastrous)
-    result = tune(kernel, (torch.ones(2, 2),), timeout=1)
+    result = tune(kernel, (torch.ones(2, 2),), timeout=3)
 
     assert result.winner == {"way": "fine"}
     assert (trial_of(result, "declines").status, trial_of(result, "declines").reason) == (
@@ -56,7 +61,8 @@ def test_each_disaster_costs_one_trial_and_leaves_no_process(monkeypatch):
     )
     for way, (_, status, evidence) in DISASTERS.items():
         trial = trial_of(result, way)
-        assert trial.status == status and evidence in trial.reason and "\n" not in trial.reason
+        assert trial.status == status, (way, trial.reason)
+        assert evidence in trial.reason and "\n" not in trial.reason
     wait_for(lambda: not processes_with(marker), 5)
 
 
@@ -85,11 +91,11 @@ def test_a_finalist_that_crashes_on_another_shape_gives_way():
 
 def test_a_slow_reference_is_no_configs_timeout():
     def reference(x):
-        time.sleep(0.6 * (not STATE))
+        time.sleep(2 * (not STATE))
         STATE["is warm"] = True
         return x.sum(-1)
 
-    assert tune(contest(row_sum, reference, slow=row_sum), timeout=0.3).winner == {"way": "fast"}
+    assert tune(contest(row_sum, reference, slow=row_sum), timeout=1).winner == {"way": "fast"}
 
 
 def test_a_reference_that_raises_gives_no_entry_and_its_traceback(db):
