@@ -67,7 +67,8 @@ def towards(start: Shape, tuned: Shape) -> Iterator[dict[str, Any]]:
         return int(start[name] + max(-step, min(step, tuned[name] - start[name])))
 
     moved = [name for name in start if start[name] != tuned[name] and ranges.is_size(start[name])]
-    divisors = [d for d in range(2, _DIVISORS_UP_TO) if any(tuned[name] % d == 0 for name in moved)]
+    # Lazily: finding them takes milliseconds, and `start` itself nearly always serves.
+    divisors = (d for d in range(2, _DIVISORS_UP_TO) if any(tuned[name] % d == 0 for name in moved))
     changes = itertools.chain(
         ({name: stepped(name, step) for name in moved} for step in range(_STEPS + 1)),
         ({name: rounded(name, math.gcd(d, tuned[name])) for name in moved} for d in divisors),
