@@ -9,6 +9,12 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests that share a GPU would disturb each other's timings, so there they run one at a time."""
+    return 0 if HAS_GPU else min(4, len(os.sched_getaffinity(0)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
