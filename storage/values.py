@@ -10,6 +10,8 @@ Value = bool | int | float | str | None
 Config = Mapping[str, Any]
 Shape = Mapping[str, Any]
 Status = Literal["ok", "wrong", "failed", "crashed", "timeout", "skipped"]
+# Bare words that are not strings, on a command line and in a CSV cell.
+LITERALS: dict[str, Value] = {"true": True, "false": False, "none": None, "null": None}
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 

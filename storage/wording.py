@@ -1,7 +1,9 @@
-"""Pieces of error messages."""
+"""Error messages, and pieces of them, that several layers share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from veritune.storage.errors import InputError
 
 
 def listing(names: Iterable[object]) -> str:
@@ -14,3 +16,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence to append when `word` looks like a misspelling, else nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f' Did you mean "{close[0]}"?' if close else ""
+
+
+def refuse_unknown_sizes(kernel: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for size in given:
+        if size not in known:
+            raise InputError(f'{kernel} has no size "{size}". Its sizes are {listing(known)}.')

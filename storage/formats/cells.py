@@ -4,9 +4,8 @@ import json
 import re
 from collections.abc import Iterable
 
-from veritune.storage.values import Value
+from veritune.storage.values import LITERALS, Value
 
-_WORDS: dict[str, Value] = {"true": True, "false": False, "none": None, "null": None}
 _BARE_TEXT = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
 _SPACES = "' \u00a0\u202f\u2019"  # What else separates thousands.
 
@@ -31,7 +30,7 @@ def quoted(text: str) -> str:
 def spell(value: Value) -> str:
     if not isinstance(value, str):
         return str(value)
-    return value if _BARE_TEXT.fullmatch(value) and value.lower() not in _WORDS else quoted(value)
+    return value if _BARE_TEXT.fullmatch(value) and value.lower() not in LITERALS else quoted(value)
 
 
 def unquoted(cell: str) -> str:
@@ -58,8 +57,8 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def parse(cell: str, mark: str) -> Value:
-    if cell.lower() in _WORDS:
-        return _WORDS[cell.lower()]
+    if cell.lower() in LITERALS:
+        return LITERALS[cell.lower()]
     # A spreadsheet leaves alone the numbers that it took for text, so points turn up among its commas.
     for tried in dict.fromkeys((mark, ".")):
         if _NUMBERS[tried].fullmatch(cell):

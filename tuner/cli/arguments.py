@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from veritune.storage.errors import InputError
-from veritune.storage.values import Value
+from veritune.storage.values import LITERALS, Value
 
 Sizes = Annotated[
     list[str] | None, typer.Argument(help="name=value words; commas sweep, as in k=8,16.", show_default=False)
@@ -23,14 +23,12 @@ Db = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
-_WORDS: dict[str, Value] = {"true": True, "false": False, "none": None, "null": None}
-
 
 def parse_value(text: str) -> Value:
     if len(text) > 1 and text[0] == text[-1] == '"':
         return text[1:-1]
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
+    if text.lower() in LITERALS:
+        return LITERALS[text.lower()]
     if power := re.fullmatch(r"(\d{1,4})(?:\^|\*\*)(\d{1,2})", text):
         return int(int(power[1]) ** int(power[2]))
     for number in (int, float):

@@ -9,7 +9,7 @@ import typer
 from veritune.storage import ranges
 from veritune.storage.errors import InputError
 from veritune.storage.values import Shape, words
-from veritune.storage.wording import listing, suggestion
+from veritune.storage.wording import listing, refuse_unknown_sizes, suggestion
 from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, refuse_url
 from veritune.tuner.cli.output import gain, microseconds, plain, print_json, print_table, say
 
@@ -63,8 +63,7 @@ def _completed(shape: Shape, name: str, database: "Database") -> Shape:
     if not known or any(set(sizes) == set(shape) for sizes in known):
         return shape
     sizes = max(known, key=lambda sizes: len(set(sizes) & set(shape)))
-    if unknown := [size for size in shape if size not in sizes]:
-        raise InputError(f'{name} has no size "{unknown[0]}". Its sizes are {listing(sizes)}.')
+    refuse_unknown_sizes(name, shape, sizes)
     entries, completed = database.entries(name), dict(shape)
     for size in (size for size in sizes if size not in shape):
         values = {entry.shape.get(size) for entry in entries}

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from veritune.tuner.cli.arguments import Json
+
 
 def replay(
     files: Annotated[
@@ -23,7 +25,7 @@ def replay(
     transfer: Annotated[
         bool, typer.Option("--transfer", help="Start each file from the trials on the files before it.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Run the search on recorded timings, with no GPU, and show how near it came to the best config."""
     # Optuna takes a while to import, and other commands should not wait for it.

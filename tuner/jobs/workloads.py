@@ -13,7 +13,7 @@ from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, words
-from veritune.storage.wording import listing
+from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.declaration import WALK, Declaration
@@ -139,16 +139,10 @@ def _sizes(declaration: Declaration, given: Mapping[str, Any]) -> dict[str, Any]
         known = list(
             dict.fromkeys([*(p.name for p in taken), *((code and sources.returned_keys(code)) or ())])
         )
-        _refuse_unknown(name, given, known)
+        refuse_unknown_sizes(name, given, known)
         if missing := [p.name for p in taken if p.name not in given and p.default is Parameter.empty]:
             raise InputError(f"{name} needs a value for {listing(missing)}. Its sizes are {listing(known)}.")
     return {size: plain_value(value, f'The size "{size}"') for size, value in given.items()}
-
-
-def _refuse_unknown(kernel: str, given: Iterable[str], known: Sequence[str]) -> None:
-    for size in given:
-        if size not in known:
-            raise InputError(f'{kernel} has no size "{size}". Its sizes are {listing(known)}.')
 
 
 def describe(
@@ -183,7 +177,7 @@ def _describe(kernel: Kernel, station: Station, stop: Stop) -> Workload | Declin
         )
     shape, scope, size = verdict.value
     if declaration.size_parameters() is None:
-        _refuse_unknown(kernel.name, sizes, list(shape))
+        refuse_unknown_sizes(kernel.name, sizes, list(shape))
     default = next(declaration.untuned(shape, device), None)
     if default is None:
         size = declaration.space_for(shape, device).bound
