@@ -136,3 +136,9 @@ def test_default_applies_to_every_shape():
     for L, S, D, k in itertools.product(lengths, lengths, [1, 20, 128, 256], [0, 1, 33, 100, 256, 300, 1024]):
         shape = {"B": 1, "L": L, "S": S, "H": 8, "D": D, "k": min(k, S)}
         assert qk_topk.declaration.default(shape) in qk_topk.declaration.space_for(shape, None), shape
+
+
+@each_algorithm
+def test_compiles(compiled, algorithm, target):
+    sizes = {"B": 1, "L": 512, "S": 512, "H": 1, "D": 128, "k": 8}
+    assert compiled("qk_topk", sizes, config=config(algorithm), target=target)

@@ -1,0 +1,28 @@
+"""What a launcher needs to know of the GPU that it launches on."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    shared_memory: int  # The most that one program may use, in bytes.
+    capability: int  # NVIDIA's, as 90 for sm_90; 0 on any other GPU.
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return _without_gpu()
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Gpu(found.multi_processor_count, 64 * 1024, 0)
+    shared = found.shared_memory_per_block_optin
+    return Gpu(found.multi_processor_count, shared, 10 * found.major + found.minor)
+
+
+def _without_gpu() -> Gpu:
+    """For the interpreter: able to run everything, and so small that persistent programs have to loop."""
+    return Gpu(4, 227 * 1024, 90)

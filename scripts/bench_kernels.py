@@ -1,0 +1,126 @@
+"""The built-in kernels beside PyTorch and the hardware's floor. Needs a GPU.
+
+    python scripts/bench_kernels.py [--nearby] [--out FOLDER] [KERNEL | KERNEL:0,2 ...]
+
+Each workload is tuned with default settings into an empty database. PyTorch, the default and the winner
+are then timed in turns by an independent timer. The floor is the time of an empty launch, plus the longer of
+moving the arguments and results once, and doing the operations, at this GPU's measured rates.
+"""
+
+import argparse
+import functools
+import importlib
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import veritune as vt
+
+# Speed over PyTorch's: the geometric mean, and the worst workload.
+TARGETS = {"qk_topk": (4, 2), "topk": (3, 1), "reduce": (1.5, 0.97), "matmul": (1, 0.9), "conv2d": (1.7, 0.9)}
+ROUNDS = 5
+
+
+def in_turns(*launches: Callable[[], object]) -> list[float]:
+    from baselines.timer import timed
+
+    for launch in launches:
+        launch()
+    rounds = [[timed(launch, 9) for launch in launches] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+@functools.cache
+def ceilings() -> tuple[float, float, float]:
+    """The time of an empty launch; and the bytes, and the 16-bit operations, of one microsecond."""
+    from workloads import randn
+
+    tiny, large, square = randn(1), randn(2**29), randn(4096, 4096)
+    empty, read, product = in_turns(tiny.neg_, large.sum, lambda: square @ square)
+    rates = large.nbytes / (read - empty), 2 * 4096**3 / (product - empty)
+    print(f"An empty launch {empty:.1f} us, {rates[0] / 1e6:.2f} TB/s, {rates[1] / 1e6:.0f} TFLOP/s.")
+    return empty, *rates
+
+
+def measure(kernel: vt.Kernel, workload: Any, db: str) -> dict[str, Any]:
+    import torch
+
+    arguments, began = workload.make(), time.monotonic()
+    [result] = vt.tune(kernel, [arguments], db=db)
+    found = {"kernel": kernel.name, "workload": workload.label, "seconds": time.monotonic() - began}
+    if result.winner is None:
+        raise SystemExit(f"{workload.label} has no winner: {result.notes}\n{result.error}")
+    launch = functools.partial(kernel, *arguments)
+    times = in_turns(
+        lambda: workload.pytorch(*arguments),
+        functools.partial(launch, config=kernel.declaration.default(result.shape)),
+        functools.partial(launch, config=result.winner),
+    )
+    results = launch(config=result.winner)
+    tensors = [*arguments, *(results if isinstance(results, tuple) else [results])]
+    moved = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
+    empty, byte_rate, operation_rate = ceilings()
+    floor = empty + max(moved / byte_rate, workload.operations / operation_rate)
+    found |= dict(zip(("pytorch", "default", "tuned"), times, strict=True))
+    return found | {"floor": floor, "is_nearby": workload.is_nearby, "result": result.to_json()}
+
+
+def report(row: dict[str, Any]) -> None:
+    result = row["result"]
+    times = " ".join(f"{row[name]:8.1f}" for name in ("pytorch", "default", "tuned", "floor"))
+    ratios = f"{row['pytorch'] / row['tuned']:7.2f}x {row['tuned'] / row['floor']:7.2f}x"
+    print(f"{'~' * row['is_nearby'] + row['workload']:42} {times} {ratios}")
+    config = " ".join(f"{name}={value}" for name, value in result["winner"].items())
+    print(f"    {config}; {len(result['trials'])} trials in {row['seconds']:.1f} s")
+    rejected = [trial for trial in result["trials"] if trial["status"] not in ("ok", "skipped")]
+    if rejected or result["notes"]:
+        print(f"    {len(rejected)} rejected {str(rejected[:1])[:500]} {result['notes']}")
+
+
+def summarise(name: str, rows: list[dict[str, Any]]) -> None:
+    for title, is_nearby in (("", False), (", nearby (~)", True)):
+        if speeds := [row["pytorch"] / row["tuned"] for row in rows if row["is_nearby"] == is_nearby]:
+            mean, (mean_target, worst_target) = statistics.geometric_mean(speeds), TARGETS[name]
+            targets = "" if is_nearby else f" (targets {mean_target}x and {worst_target}x)"
+            print(f"{name}{title}: geometric mean {mean:.2f}x, worst {min(speeds):.2f}x{targets}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("kernels", nargs="*", help=f"any of {', '.join(TARGETS)}; all unless told")
+    parser.add_argument("--nearby", action="store_true", help="also the workloads outside the targets")
+    parser.add_argument("--out", type=Path, help="a folder for kernels.jsonl, with every trial")
+    arguments = parser.parse_args()
+    vt.prestart()
+    import torch
+
+    from veritune import kernels
+
+    print(f"{torch.cuda.get_device_name()}; times in us.")
+    ceilings()
+    for name, _, numbers in (each.partition(":") for each in arguments.kernels or TARGETS):
+        workloads = importlib.import_module(f"workloads.{name}").WORKLOADS
+        if numbers:
+            workloads = [workloads[int(number)] for number in numbers.split(",")]
+        elif not arguments.nearby:
+            workloads = [workload for workload in workloads if not workload.is_nearby]
+        print(f"\n{name:42}  PyTorch  default    tuned    floor    speed of floor")
+        rows = []
+        with tempfile.TemporaryDirectory() as folder:
+            for workload in workloads:
+                rows.append(measure(getattr(kernels, name), workload, f"{folder}/bench.db"))
+                report(rows[-1])
+                if arguments.out:
+                    with (arguments.out / "kernels.jsonl").open("a") as file:
+                        print(json.dumps(rows[-1]), file=file)
+        summarise(name, rows)
+
+
+if __name__ == "__main__":
+    main()
