@@ -1,6 +1,7 @@
 """The built-in Triton kernels. They use veritune's public interface only, as a user's would."""
 
 from veritune.kernels.reduction.reduce import reduce
-from veritune.kernels.selection.qk_topk import qk_topk
+from veritune.kernels.scores.qk_topk import qk_topk
+from veritune.kernels.selection.topk import topk
 
-__all__ = ["qk_topk", "reduce"]
+__all__ = ["qk_topk", "reduce", "topk"]

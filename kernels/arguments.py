@@ -48,6 +48,16 @@ def as_int(kernel: str, name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def as_axis(kernel: str, x: torch.Tensor, dim: Any) -> int:
+    """Counted from the first. As in torch, a scalar has one axis."""
+    dim, rank = as_int(kernel, "dim", dim), max(x.ndim, 1)
+    if not -rank <= dim < rank:
+        raise vt.InputError(
+            f"{kernel} got dim={dim} for x of shape {tuple(x.shape)}. dim must be from {-rank} to {rank - 1}."
+        )
+    return int(dim % rank)
+
+
 def readable(kernel: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's values where device code can read them: nearly always the tensor itself."""
     if tensor.requires_grad and torch.is_grad_enabled():

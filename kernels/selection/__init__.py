@@ -1,1 +1,1 @@
-"""Kernels that select the largest values, and the device code that they share."""
+"""topk, and the device code for selecting that qk_topk shares with it."""

@@ -1,7 +1,8 @@
 """Device code: floats as integers of the same order, alone or packed with their indices.
 
-A rank is an int32 that orders as torch.topk orders floats, with NaN on top. One rank is left below -inf to
-mark an empty slot, so a real -inf is still selected, with an index of its own.
+A rank is an int32 that orders as torch.topk orders floats, with NaN above infinity. That of a 16-bit float lies
+in the upper half. No float has the rank EMPTY, so a real -inf is still selected, with an index of its own.
+A pair is an int64 of a rank and an index. No two of a row are equal, so pairs need no rule for ties.
 """
 
 import triton
@@ -10,22 +11,60 @@ import triton.language as tl
 EMPTY = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)
 EMPTY_PAIR = tl.constexpr(-(2**63))
+_NAN = tl.constexpr(0x7FFEFFFF)  # NaN in all three dtypes, and not EMPTY when the order is reversed.
 
 
 @triton.jit
-def rank_of(values: tl.tensor) -> tl.tensor:
-    bits = values.to(tl.int32, bitcast=True)
-    return tl.where(values != values, HIGHEST, bits ^ ((bits >> 31) & HIGHEST))
+def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+    return bits ^ ((bits >> 31) & HIGHEST)
+
+
+@triton.jit
+def rank_of(values: tl.tensor, LARGEST: tl.constexpr = True) -> tl.tensor:
+    if values.dtype == tl.float32:
+        bits = values.to(tl.int32, bitcast=True)
+    else:
+        bits = values.to(tl.int16, bitcast=True).to(tl.int32) << 16
+    ranks = tl.where(values != values, _NAN, _flip_negatives(bits))
+    return ranks if LARGEST else ranks ^ -1
+
+
+@triton.jit
+def value_of(ranks: tl.tensor, DTYPE: tl.constexpr, LARGEST: tl.constexpr = True) -> tl.tensor:
+    bits = _flip_negatives(ranks if LARGEST else ranks ^ -1)
+    if DTYPE.primitive_bitwidth == 16:
+        bits = (bits >> 16).to(tl.int16)
+    return bits.to(DTYPE, bitcast=True)
 
 
 @triton.jit
 def pack(ranks: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    """int64 pairs that order by rank, and among equal ranks put the lower index on top."""
-    return (ranks.to(tl.int64) << 32) | (indices ^ HIGHEST).to(tl.uint32).to(tl.int64)
+    """Among equal ranks, the lower index is on top. Indices are below 2^32."""
+    return (ranks.to(tl.int64) << 32) | (indices.to(tl.int32) ^ -1).to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
-def store_pairs(values: tl.tensor, indices: tl.tensor, pairs: tl.tensor, mask: tl.tensor) -> None:
-    ranks = (pairs >> 32).to(tl.int32)
-    tl.store(values, (ranks ^ ((ranks >> 31) & HIGHEST)).to(tl.float32, bitcast=True), mask)
-    tl.store(indices, pairs.to(tl.int32) ^ HIGHEST, mask)
+def rank_in(pairs: tl.tensor) -> tl.tensor:
+    return (pairs >> 32).to(tl.int32)
+
+
+@triton.jit
+def index_in(pairs: tl.tensor) -> tl.tensor:
+    return (pairs.to(tl.int32) ^ -1).to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def store_pairs(
+    values: tl.tensor,
+    indices: tl.tensor,
+    offsets: tl.tensor,
+    pairs: tl.tensor,
+    mask: tl.tensor,
+    LARGEST: tl.constexpr = True,
+) -> None:
+    """Writes values and indices; or, where `indices` is None, the pairs as they are for a later launch."""
+    if indices is None:
+        tl.store(values + offsets, pairs, mask)
+    else:
+        tl.store(values + offsets, value_of(rank_in(pairs), values.dtype.element_ty, LARGEST), mask)
+        tl.store(indices + offsets, index_in(pairs).to(indices.dtype.element_ty), mask)

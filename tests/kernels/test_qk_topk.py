@@ -5,17 +5,26 @@ import torch
 
 import veritune as vt
 from veritune.kernels import qk_topk
+from veritune.kernels.scores import threshold, written
 
 pytestmark = [
     pytest.mark.triton,
     pytest.mark.filterwarnings("ignore::veritune.MissWarning"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning:triton.runtime.interpreter"),
 ]
-each_algorithm = pytest.mark.parametrize("algorithm", ["insertion", "bitonic"])
+BLOCKS = {"BLOCK_L": 16, "BLOCK_S": 32, "num_warps": 4, "num_stages": 3}
+CONFIGS = {
+    "insertion": {"algorithm": "insertion", **BLOCKS},
+    "bitonic": {"algorithm": "bitonic", **BLOCKS},
+    "split": {"algorithm": "insertion", **BLOCKS, "SPLIT": 4},
+    "threshold": {"algorithm": "threshold", **BLOCKS, "BLOCK_L": 64, "BLOCK_S": 64},
+    "written": {"algorithm": "written", "BLOCK_L": 16, "BLOCK_S": 32, "num_warps": 4},
+}
+each_algorithm = pytest.mark.parametrize("algorithm", CONFIGS)
 
 
 def config(algorithm, **changes):
-    return {"algorithm": algorithm, "BLOCK_L": 16, "BLOCK_S": 32, "num_warps": 4, "num_stages": 2} | changes
+    return CONFIGS[algorithm] | changes
 
 
 def make(B, L, S, H, D, device, dtype=torch.float16):
@@ -36,25 +45,46 @@ def assert_right(queries, keys, k, config=None):
 @each_algorithm
 @pytest.mark.parametrize(
     ("sizes", "k", "dtype"),
-    [
-        ((2, 17, 45, 2, 20), 5, torch.float16),
-        ((1, 3, 70, 1, 40), 8, torch.float32),
-        ((1, 1, 1, 1, 1), 1, torch.float16),
-        ((1, 2, 33, 1, 256), 1, torch.float16),
-        ((1, 2, 19, 1, 16), 19, torch.float16),
-    ],
+    [((2, 17, 67, 2, 20), 3, torch.float16), ((1, 3, 200, 1, 40), 8, torch.float32)],
 )
 def test_awkward_sizes_match_torch(device, algorithm, sizes, k, dtype):
     assert_right(*make(*sizes, device, dtype), k, config(algorithm))
 
 
-def test_default_takes_a_k_wider_than_its_tile(device):
-    assert_right(*make(1, 2, 140, 1, 16, device), 130)
+@pytest.mark.parametrize("algorithm", ["insertion", "bitonic", "written"])
+@pytest.mark.parametrize(("sizes", "k"), [((1, 1, 1, 1, 1), 1), ((1, 2, 19, 1, 256), 19)])
+def test_all_the_keys(device, algorithm, sizes, k):
+    assert_right(*make(*sizes, device), k, config(algorithm))
+
+
+def test_default_takes_a_k_beyond_registers(device):
+    assert_right(*make(1, 1, 1100, 1, 16, device), 1030)
+
+
+def test_written_scores_go_in_slabs(device, monkeypatch):
+    for slab in (64, 400):  # Part of a batch, and two batches.
+        monkeypatch.setattr(written, "SLAB", slab)
+        assert_right(*make(3, 5, 20, 1, 16, device), 2, config("written"))
+
+
+def test_a_threshold_with_wide_tiles_and_several_warps(device):
+    wide = config("threshold", BLOCK_L=128, BLOCK_S=128, num_stages=2)
+    assert_right(*make(1, 130, 403, 1, 16, device), 20, wide)
+
+
+def test_a_threshold_redoes_only_queries_whose_scores_tie(device, monkeypatch):
+    queries, keys = make(1, 40, 300, 1, 16, device)
+    queries[0, 21], marks = 0, []
+    monkeypatch.setattr(threshold, "in_one_pass", lambda *given, redo: marks.append(redo))
+    qk_topk(queries, keys, 8, config=config("threshold"))
+    assert marks[0].nonzero().tolist() == [[21]]
+    monkeypatch.undo()
+    assert_right(queries, keys, 8, config("threshold"))
 
 
 @each_algorithm
 def test_views_are_read_through_their_strides(device, algorithm):
-    queries, keys = make(2, 9, 41, 2, 25, device)
+    queries, keys = make(2, 9, 71, 2, 25, device)
     queries = queries.permute(3, 2, 0, 1).contiguous().permute(2, 3, 1, 0)[:, 2:, :, 1:13]
     assert_right(queries, keys[:1, 1:, :, 1::2].expand(2, -1, -1, -1), 3, config(algorithm))
 
@@ -63,7 +93,7 @@ def test_views_are_read_through_their_strides(device, algorithm):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_ties_infinities_and_nan_keep_distinct_indices(device, algorithm):
     queries = torch.ones(1, 1, 4, 16, dtype=torch.float16, device=device)
-    keys = -torch.ones(1, 37, 4, 16, dtype=torch.float16, device=device)
+    keys = -torch.ones(1, 69, 4, 16, dtype=torch.float16, device=device)
     keys[0, 2:, 1, 0] = -torch.inf
     keys[0, 35, 2, 0], keys[0, 3, 2, 0], keys[0, 9, 2, 0] = torch.nan, -torch.nan, torch.inf
     keys[0, :, 3, 0] = torch.nan
@@ -81,7 +111,7 @@ def test_vectors_of_no_length_score_zero(device):
 
 @each_algorithm
 def test_bfloat16_matches_torch(device, algorithm):
-    assert_right(*make(1, 5, 40, 1, 32, device, torch.bfloat16), 4, config(algorithm))
+    assert_right(*make(1, 5, 80, 1, 32, device, torch.bfloat16), 4, config(algorithm))
 
 
 @pytest.mark.gpu
@@ -110,7 +140,6 @@ def test_offsets_past_32_bits(device):
         (lambda q, keys: (q, keys, 7), "k=7 of S=6"),
         (lambda q, keys: (q, keys, -1), "k=-1"),
         (lambda q, keys: (q, keys, 2.0), "k must be an int"),
-        (lambda q, keys: (q, keys.repeat(1, 200, 1, 1), 1025), "k up to 1024"),
         (lambda q, keys: (q.repeat(1, 1, 1, 33), keys.repeat(1, 1, 1, 33), 2), "D up to 256"),
         (lambda q, keys: (q, keys.requires_grad_(), 2), "no gradients, but keys"),
     ],
@@ -133,7 +162,7 @@ def test_inputs_decline_more_than_all_the_keys(device):
 
 def test_default_applies_to_every_shape():
     lengths = [0, 1, 17, 64, 100, 5000, 2**20]
-    for L, S, D, k in itertools.product(lengths, lengths, [1, 20, 128, 256], [0, 1, 33, 100, 256, 300, 1024]):
+    for L, S, D, k in itertools.product(lengths, lengths, [1, 20, 128, 256], [0, 1, 33, 100, 256, 300, 5000]):
         shape = {"B": 1, "L": L, "S": S, "H": 8, "D": D, "k": min(k, S)}
         assert qk_topk.declaration.default(shape) in qk_topk.declaration.space_for(shape, None), shape
 

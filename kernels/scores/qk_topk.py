@@ -1,20 +1,27 @@
-"""The k best keys of each query by dot product, without the matrix of scores."""
+"""The k best keys of each query by dot product."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 import veritune as vt
 from veritune.kernels import arguments
-from veritune.kernels.selection import qk_space
-from veritune.kernels.selection.qk_device import qk_topk_kernel
-from veritune.kernels.sizes import cdiv, ceil_pow2, grid_size
+from veritune.kernels.scores import space
+from veritune.kernels.scores.fused import in_one_pass
+from veritune.kernels.scores.problem import Problem
+from veritune.kernels.scores.threshold import by_threshold
+from veritune.kernels.scores.written import by_written_scores
 
-# A block's queries and its running top k live in registers, and indices are int32.
+# A program holds whole queries, and indices are int32.
 MAX_D = 256
-MAX_K = 1024
 MAX_S = 2**30
+ALGORITHMS: dict[str, Callable[[Problem, Mapping[str, Any]], None]] = {
+    "insertion": in_one_pass,
+    "bitonic": in_one_pass,
+    "threshold": by_threshold,
+    "written": by_written_scores,
+}
 
 
 def scores(queries: torch.Tensor, keys: torch.Tensor, k: int) -> torch.Tensor:
@@ -29,7 +36,7 @@ def reference(queries: torch.Tensor, keys: torch.Tensor, k: int) -> tuple[torch.
 def _objection(S: int, D: int, k: int) -> str | None:
     if not 0 <= k <= S:
         return f"qk_topk cannot select k={k} of S={S} keys. k must be from 0 to S."
-    for name, size, limit in (("k", k, MAX_K), ("D", D, MAX_D), ("S", S, MAX_S)):
+    for name, size, limit in (("D", D, MAX_D), ("S", S, MAX_S)):
         if size > limit:
             return f"qk_topk takes {name} up to {limit}, not {name}={size}."
     return None
@@ -75,9 +82,9 @@ def _inputs(
 
 
 @vt.tunable(
-    space=qk_space.SPACE,
-    where=qk_space.applies,
-    default=qk_space.default,
+    space=space.SPACE,
+    where=space.applies,
+    default=space.default,
     shape=_shape,
     buckets={"B": "pow2", "L": "pow2", "S": "pow2", "H": "pow2"},
     inputs=_inputs,
@@ -97,40 +104,15 @@ def qk_topk(
     Returns:
         The scores, float32 and descending, and the int32 indices of their keys. Both are (B, L, H, k).
     """
-    B, L, S, H, D, k = _shape(queries, keys, k).values()
+    B, L, _, H, _, k = _shape(queries, keys, k).values()
     queries = arguments.readable("qk_topk", "queries", queries)
     keys = arguments.readable("qk_topk", "keys", keys)
-    algorithm, slots = config["algorithm"], ceil_pow2(k)
-    if algorithm not in qk_space.ALGORITHMS:
-        raise vt.InputError(
-            f"qk_topk has no algorithm {algorithm!r}. Use {' or '.join(qk_space.ALGORITHMS)}."
-        )
-    if algorithm == "bitonic" and config["BLOCK_S"] < slots:
-        raise vt.NotApplicable(f"The bitonic merge needs a BLOCK_S of at least {slots} for k={k}.")
-
-    values = torch.empty((B, L, H, k), dtype=torch.float32, device=queries.device)
-    indices = torch.empty((B, L, H, k), dtype=torch.int32, device=queries.device)
-    if values.numel() == 0:
-        return values, indices
-    with arguments.on_device_of(queries):
-        qk_topk_kernel[(grid_size(B * H * cdiv(L, config["BLOCK_L"])),)](
-            queries,
-            keys,
-            values,
-            indices,
-            L,
-            S,
-            H,
-            *queries.stride(),
-            *keys.stride(),
-            D=D,
-            K=k,
-            ALGORITHM=algorithm,
-            BLOCK_L=config["BLOCK_L"],
-            BLOCK_D=qk_space.block_d(D),
-            LOG_BLOCK_S=config["BLOCK_S"].bit_length() - 1,
-            LOG_SLOTS=slots.bit_length() - 1,
-            num_warps=config["num_warps"],
-            num_stages=config["num_stages"],
-        )
+    algorithm = ALGORITHMS.get(config["algorithm"])
+    if algorithm is None:
+        raise vt.InputError(f"qk_topk has no algorithm {config['algorithm']!r}. Use {', '.join(ALGORITHMS)}.")
+    values = queries.new_empty((B, L, H, k), dtype=torch.float32)
+    indices = queries.new_empty((B, L, H, k), dtype=torch.int32)
+    if values.numel():
+        with arguments.on_device_of(queries):
+            algorithm(Problem(queries, keys, values, indices), config)
     return values, indices

@@ -1,0 +1,1 @@
+"""qk_topk: the best dot products of queries with keys."""

@@ -1,0 +1,52 @@
+"""What every algorithm of qk_topk is given."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+import veritune as vt
+from veritune.kernels.gpus import gpu_of
+from veritune.kernels.sizes import cdiv, ceil_pow2
+
+
+class Problem(NamedTuple):
+    queries: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+    indices: torch.Tensor
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int, int, int]:
+        """B, L, S, H, D and k."""
+        (B, L, H, D), S = self.queries.shape, self.keys.shape[1]
+        return B, L, S, H, D, self.values.shape[3]
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """The first arguments of each kernel that makes scores."""
+        _, L, S, H, _, _ = self.sizes
+        return self.queries, self.keys, L, S, H, *self.queries.stride(), *self.keys.stride()
+
+    def blocks(self, block_l: int) -> int:
+        B, L, _, H, _, _ = self.sizes
+        return B * H * cdiv(L, block_l)
+
+    def launch_options(self, config: Mapping[str, Any]) -> dict[str, int]:
+        """With no more stages than this GPU's shared memory holds."""
+        D, room, stages = self.queries.shape[3], gpu_of(self.keys.device).shared_memory, config["num_stages"]
+        while shared_memory(config["BLOCK_L"], config["BLOCK_S"], D, stages) > room:
+            if (stages := stages - 1) == 0:
+                raise vt.NotApplicable(
+                    f"These blocks need more than the GPU's {room} bytes of shared memory."
+                )
+        return {"num_warps": config["num_warps"], "num_stages": stages}
+
+
+def depth(D: int) -> int:
+    return max(ceil_pow2(D), 16)
+
+
+def shared_memory(block_l: int, block_s: int, D: int, stages: int) -> int:
+    """For 16-bit inputs. float32 goes through in slices of D, which need less."""
+    return 2 * depth(D) * (block_l + stages * block_s) + 2048

@@ -1,0 +1,116 @@
+"""The configs of qk_topk: which there are, which suit a shape, and which runs untuned."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import veritune as vt
+from veritune.kernels.scores import threshold
+from veritune.kernels.scores.problem import depth, shared_memory
+from veritune.kernels.sizes import ceil_pow2, clamp
+
+_BLOCKS: dict[str, list[Any]] = {
+    "BLOCK_L": vt.pow2(16, 128),
+    "BLOCK_S": vt.pow2(16, 256),
+    "num_warps": [1, 2, 4, 8],
+}
+_ONE_PASS = {"algorithm": ["insertion", "bitonic"], **_BLOCKS, "num_stages": [1, 3]}
+SPACE: list[dict[str, list[Any]]] = [
+    _ONE_PASS,
+    {**_ONE_PASS, "SPLIT": vt.pow2(2, 256)},
+    {
+        "algorithm": ["threshold"],
+        "BLOCK_L": [64, 128, 256],
+        "BLOCK_S": [64, 128],
+        "num_warps": [4, 8, 16],
+        "num_stages": [1, 2, 3, 4],
+    },
+    {"algorithm": ["written"], **_BLOCKS},
+]
+_MOST_SHARED_MEMORY = 227 * 1024
+# From about one program for each multiprocessor of a large GPU, to so many that more cannot help.
+_FEW_PROGRAMS = 128
+_MANY_PROGRAMS = 512
+# So few scores that writing them out takes next to no memory: 16 MB.
+_FEW_SCORES = 2**22
+
+
+def _tops(shape: Mapping[str, Any]) -> tuple[int, int, int, int]:
+    """Heads of all batches, queries, keys and slots, at the top of a shape's bucket."""
+    B, H, L, S, slots = (ceil_pow2(shape[name]) for name in ("B", "H", "L", "S", "k"))
+    return B * H, L, S, slots
+
+
+def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
+    if config == default(shape):
+        return True
+    heads, L, S, slots = _tops(shape)
+    rows, columns, threads = config["BLOCK_L"], config["BLOCK_S"], 32 * config["num_warps"]
+    if rows > max(L, 16) or columns > max(S, 16):
+        return False
+    if shared_memory(rows, columns, shape["D"], config.get("num_stages", 1)) > _MOST_SHARED_MEMORY:
+        return False
+    # Code is unrolled over a thread's elements, so these bound both its registers and the time in ptxas.
+    scores, loaded = rows * columns // threads, depth(shape["D"]) * max(rows, columns) // threads
+    if loaded > 128:
+        return False
+    programs = heads * max(L // rows, 1)
+    if config["algorithm"] == "threshold":
+        fits = slots <= threshold.MAX_K and threshold.fewest_groups(slots) <= columns <= S // 4
+        return bool(fits and threads // 2 <= rows <= threads and 4 * programs >= _FEW_PROGRAMS)
+    is_small = heads * L * S <= _FEW_SCORES
+    if config["algorithm"] == "written":
+        is_tall = rows >= min(L, 64) and columns >= min(S, 64)
+        return bool(
+            4 <= scores <= 128 and threads >= 64 and (is_small or is_tall) and scores * 4 >= min(rows, 64)
+        )
+    return _one_pass_applies(config, S, slots, programs, scores) and (is_small or rows >= min(L, 32))
+
+
+def _one_pass_applies(config: Mapping[str, Any], S: int, slots: int, programs: int, scores: int) -> bool:
+    rows, columns, split = config["BLOCK_L"], config["BLOCK_S"], config.get("SPLIT", 1)
+    warps, tiles = config["num_warps"], max(S // split // columns, 1)
+    if slots > 128 or not 4 <= scores <= 64 or rows * slots > 64 * 32 * warps or columns < min(S, 32):
+        return False
+    if (config["num_stages"] > 1) != (tiles >= 4):
+        return False
+    if split > 1 and not (
+        _FEW_PROGRAMS <= programs * split <= _MANY_PROGRAMS and S >= split * max(columns, slots)
+    ):
+        return False
+    if split == 1 and programs < _FEW_PROGRAMS // 4 and tiles > 4:
+        return False
+    if config["algorithm"] == "bitonic":
+        return bool(columns >= slots and scores * _network_depth(slots) <= 240 and tiles <= 16)
+    return bool(rows >= 16 * warps or rows == 16)  # Or a query's scores lie in several warps.
+
+
+def _network_depth(slots: int) -> int:
+    """About how many exchanges an element of a tile goes through."""
+    log = slots.bit_length() - 1
+    return log * (log + 1) // 2 + log
+
+
+def default(shape: Mapping[str, Any]) -> dict[str, Any]:
+    heads, L, S, slots = _tops(shape)
+    # A tile of keys takes 32 KB at most, and so fits the shared memory of any GPU.
+    widest = min(128, 16384 // depth(shape["D"]))
+    is_small = heads * L * S <= _FEW_SCORES
+    if is_small or slots > threshold.MAX_K:
+        rows, columns = (
+            clamp(L, 16, min(widest // 2, 32 if is_small else 64)),
+            clamp(S, 16, min(widest, 64 if is_small else 128)),
+        )
+        return {"algorithm": "written", "BLOCK_L": rows, "BLOCK_S": columns, "num_warps": 4}
+    columns = threshold.fewest_groups(slots)
+    if (
+        L >= 64
+        and heads * L >= 32 * _FEW_PROGRAMS
+        and S >= 8 * columns
+        and columns <= widest
+        and depth(shape["D"]) <= 128
+    ):
+        return {"algorithm": "threshold", "BLOCK_L": 64, "BLOCK_S": columns, "num_warps": 4, "num_stages": 3}
+    rows = clamp(L, 16, widest // 2)
+    config = {"BLOCK_L": rows, "BLOCK_S": clamp(S, 16, 64), "num_warps": 4, "num_stages": 3}
+    split = min(_MANY_PROGRAMS // (heads * max(L // rows, 1)), S // 512, 256)
+    return {"algorithm": "insertion", **config} | ({"SPLIT": split} if split > 1 else {})

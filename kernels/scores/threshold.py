@@ -1,0 +1,159 @@
+"""Two passes over the keys, neither of which does more than a few operations for a score.
+
+The first deals a query's scores into groups, and keeps each group's maximum. The k-th largest of those is a
+lower bound on its k-th score, and few more than k reach it. The second pass makes the scores again and
+collects those: k in the results, and the rest in a spare buffer. Another launch sorts them. A query with too
+many, as where many scores tie, is done again by insertion.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+import veritune as vt
+from veritune.kernels.scores.fused import in_one_pass
+from veritune.kernels.scores.hits import by_thread, count_bits, hit_bits, lowest_hit, prefix_sums
+from veritune.kernels.scores.problem import Problem
+from veritune.kernels.scores.tiles import hold_queries, locate, score_tile
+from veritune.kernels.selection.bisection import bisect
+from veritune.kernels.selection.bitonic import best_descending
+from veritune.kernels.selection.ranks import EMPTY_PAIR, pack, rank_of, store_pairs, value_of
+from veritune.kernels.sizes import cdiv, ceil_pow2, clamp, grid_size
+
+MAX_K = 64
+_REDO = {"algorithm": "insertion", "BLOCK_L": 16, "BLOCK_S": 64, "num_warps": 4, "num_stages": 1}
+
+
+def fewest_groups(k: int) -> int:
+    """With these, under one query in a million has too many candidates by chance."""
+    return clamp(4 * ceil_pow2(k), 64, 128)
+
+
+def by_threshold(problem: Problem, config: Mapping[str, Any]) -> None:
+    B, L, S, H, D, k = problem.sizes
+    block_l, block_s = config["BLOCK_L"], config["BLOCK_S"]
+    if k > MAX_K or not fewest_groups(k) <= block_s <= min(S, 128):
+        raise vt.NotApplicable(
+            f"A threshold needs k up to {MAX_K}, and a BLOCK_S from {fewest_groups(k)} to 128 that is within S."
+        )
+    rows, room = B * L * H, max(ceil_pow2(k), 8) * 2
+    spare = min(room - k, max(k, 8))
+    spare_values, spare_indices = (
+        problem.values.new_empty(rows, spare),
+        problem.indices.new_empty(rows, spare),
+    )
+    counts = problem.indices.new_empty(rows)
+    buffers = problem.values, problem.indices, spare_values, spare_indices, counts
+    collect_kernel[(grid_size(problem.blocks(block_l)),)](
+        *problem.operands,
+        *buffers,
+        D=D,
+        K=k,
+        SPARE=spare,
+        GROUPS=min(block_s, max(8 * ceil_pow2(k), 64)),
+        BLOCK_L=block_l,
+        BLOCK_S=block_s,
+        WARPS=config["num_warps"],
+        **problem.launch_options(config),
+    )
+    sort_kernel[(grid_size(cdiv(rows, 1024 // room)),)](*buffers, rows, k, spare, room, 1024 // room)
+    in_one_pass(problem, _REDO, redo=counts)
+
+
+@triton.jit(do_not_specialize=["L", "S", "H"])
+def collect_kernel(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    L: tl.tensor,
+    S: tl.tensor,
+    H: tl.tensor,
+    query_stride_b: tl.tensor,
+    query_stride_l: tl.tensor,
+    query_stride_h: tl.tensor,
+    query_stride_d: tl.tensor,
+    key_stride_b: tl.tensor,
+    key_stride_s: tl.tensor,
+    key_stride_h: tl.tensor,
+    key_stride_d: tl.tensor,
+    values: tl.tensor,
+    indices: tl.tensor,
+    spare_values: tl.tensor,
+    spare_indices: tl.tensor,
+    counts: tl.tensor,
+    D: tl.constexpr,
+    K: tl.constexpr,
+    SPARE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    batch, head, first = locate(tl.program_id(0), L, H, BLOCK_L)
+    rows = first + tl.arange(0, BLOCK_L)
+    queries += batch * query_stride_b + head * query_stride_h + rows * query_stride_l
+    keys += batch * key_stride_b + head * key_stride_h
+    held = hold_queries(queries, rows < L, query_stride_d, D)
+    every_key = tl.full((BLOCK_S,), True, tl.int1)
+
+    maxima = tl.full((BLOCK_L, GROUPS), float("-inf"), tl.float32)
+    for start in range(0, S, BLOCK_S):
+        # Past the end, the key one tile back stands in. It is in the same group, so the maximum is unchanged.
+        columns = start + tl.arange(0, BLOCK_S)
+        starts = keys + tl.where(columns < S, columns, columns - BLOCK_S).to(tl.int64) * key_stride_s
+        scores = score_tile(held, queries, rows < L, query_stride_d, starts, every_key, key_stride_d, D)
+        maxima = tl.maximum(maxima, tl.max(tl.reshape(scores, (BLOCK_L, BLOCK_S // GROUPS, GROUPS)), 1))
+    threshold = value_of(bisect(rank_of(maxima), K, K + K // 16), tl.float32)
+
+    # From here on a query has four shares of each tile's columns, and a vector has an element for each.
+    share, query = by_thread(tl.arange(0, 4 * BLOCK_L), BLOCK_L, WARPS)
+    results = (batch * L + first + query) * H + head
+    count = tl.where(first + query < L, 0, K + SPARE + 1)
+    for start in range(0, S, BLOCK_S):
+        columns = start + tl.arange(0, BLOCK_S)
+        starts = keys + columns.to(tl.int64) * key_stride_s
+        scores = score_tile(held, queries, rows < L, query_stride_d, starts, columns < S, key_stride_d, D)
+        shares, bits = hit_bits(scores, threshold, share, S - start, WARPS)
+        bits = tl.where(count <= K + SPARE, bits, 0)
+        hits = count_bits(bits)
+        before, total = prefix_sums(hits, share)
+        place, count = count + before, count + total
+        most = tl.max(hits)
+        if most > 0:  # Triton does not pipeline the loads of a loop that directly holds another.
+            for _ in range(most):
+                score, column = lowest_hit(shares, bits, share)
+                offsets = tl.where(place < K, results * K + place, results * SPARE + (place - K))
+                is_kept = (bits != 0) & (place < K + SPARE)
+                tl.store(tl.where(place < K, values, spare_values) + offsets, score, is_kept)
+                tl.store(tl.where(place < K, indices, spare_indices) + offsets, start + column, is_kept)
+                bits, place = bits & (bits - 1), place + 1
+    tl.store(counts + results, count, (first + query < L) & (share == 0))
+
+
+@triton.jit(do_not_specialize=["count"])
+def sort_kernel(
+    values: tl.tensor,
+    indices: tl.tensor,
+    spare_values: tl.tensor,
+    spare_indices: tl.tensor,
+    counts: tl.tensor,
+    count: tl.tensor,
+    K: tl.constexpr,
+    SPARE: tl.constexpr,
+    ROOM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sorts each query's candidates into the results, and leaves in `counts` whether it must be done again."""
+    rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    found, places = tl.load(counts + rows, rows < count, other=0), tl.arange(0, ROOM)[None, :]
+    is_candidate = (places < found) & (places < K + SPARE)
+    offsets = tl.where(places < K, rows * K + places, rows * SPARE + (places - K))
+    scores = tl.load(tl.where(places < K, values, spare_values) + offsets, is_candidate)
+    columns = tl.load(tl.where(places < K, indices, spare_indices) + offsets, is_candidate)
+    best = best_descending(tl.where(is_candidate, pack(rank_of(scores), columns), EMPTY_PAIR), ROOM // 2)
+    tl.debug_barrier()  # Every thread has read what is now overwritten.
+    places = tl.arange(0, ROOM // 2)[None, :]
+    store_pairs(values, indices, rows * K + places, best, (rows < count) & (places < K))
+    tl.store(counts + rows, ((found < K) | (found > K + SPARE)).to(tl.int32), rows < count)

@@ -1,0 +1,174 @@
+"""Narrowing each row to a few more than its best k, for any k.
+
+A random sample of a row gives a threshold, and one pass collects what reaches it. Pairs never tie, so how
+many do depends on the draw and not on the data. For under one row in a million they are too few or too many,
+and that row is done again by bisection over all of it.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from veritune.kernels.selection.bisection import bisect, midpoint
+from veritune.kernels.selection.ranks import EMPTY_PAIR
+from veritune.kernels.selection.rows import Rows, load_pairs, row_starts
+from veritune.kernels.sizes import cdiv, ceil_pow2, clamp, grid_size
+
+_DEVIATIONS = 5.0
+
+
+def _plan(k: int, every: int) -> tuple[int, int, int]:
+    """How many of the samples must reach the threshold, how many may, and the room for a row's candidates."""
+    spread = _DEVIATIONS * math.sqrt(1 - 1 / every)
+    least = math.ceil(k / every + spread * math.sqrt(k / every) + spread**2 / 4)
+    most = least + least // 32
+    if every == 1:
+        return least, min(most, ceil_pow2(k)), min(most, ceil_pow2(k))
+    return least, most, math.ceil(every * (spread / 2 + math.sqrt(spread**2 / 4 + most + 1)) ** 2)
+
+
+def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Rows:
+    """Rows of pairs, in any order, that hold the best k of `source`; or `source`, if that saves little."""
+    every = cdiv(source.n, samples)
+    least, most, room = _plan(k, every)
+    if room >= source.n:
+        return source
+    empty = source.data.new_empty
+    thresholds, lengths = (empty(source.rows, dtype=torch.int64) for _ in range(2))
+    candidates, rows = empty((source.rows, room), dtype=torch.int64), grid_size(source.rows)
+    row = (*source.layout, source.n)
+    threshold_kernel[(rows,)](
+        *row,
+        thresholds,
+        lengths,
+        every,
+        least,
+        most,
+        largest,
+        samples,
+        num_warps=clamp(samples // 512, 1, 16),
+    )
+    blocks = cdiv(source.n, block)
+    collect_kernel[(grid_size(rows * blocks),)](
+        *row,
+        thresholds,
+        lengths,
+        candidates,
+        room,
+        blocks,
+        largest,
+        block,
+        num_warps=clamp(block // 512, 1, 8),
+    )
+    if every > 1:
+        repair_kernel[(rows,)](*row, lengths, candidates, room, k, largest, 2048, num_warps=8)
+    return Rows.of(candidates, lengths)
+
+
+@triton.jit
+def _draw(counter: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Numbers below `size` that look random, so that no period in the data lines up with the sample."""
+    bits = counter.to(tl.uint32) * 0x2C1B3C6D
+    bits = (bits ^ (bits >> 15)) * 0x297A2D39
+    bits = (bits ^ (bits >> 13)) * 0x5BD1E995
+    return (bits.to(tl.int64) * size) >> 32
+
+
+@triton.jit(do_not_specialize=["n", "every", "least", "most"])
+def threshold_kernel(
+    x: tl.tensor,
+    inner: tl.tensor,
+    stride_outer: tl.tensor,
+    stride_inner: tl.tensor,
+    stride: tl.tensor,
+    n: tl.tensor,
+    thresholds: tl.tensor,
+    lengths: tl.tensor,
+    every: tl.tensor,
+    least: tl.tensor,
+    most: tl.tensor,
+    LARGEST: tl.constexpr,
+    SAMPLES: tl.constexpr,
+) -> None:
+    row, draws = tl.program_id(0).to(tl.int64), tl.arange(0, SAMPLES)[None, :]
+    columns = draws.to(tl.int64) * every + _draw(draws + 1, every)
+    start = row_starts(x, inner, stride_outer, stride_inner, row)
+    threshold = bisect(load_pairs(start, stride, columns, columns < n, LARGEST), least, most)
+    tl.store(thresholds + row, tl.max(threshold))
+    tl.store(lengths + row, 0)
+
+
+@triton.jit
+def _append(
+    candidates: tl.tensor, room: tl.tensor, length: tl.tensor, pairs: tl.tensor, is_taken: tl.tensor
+) -> None:
+    places = length - 1 + tl.cumsum(is_taken.to(tl.int32), 0)
+    tl.store(candidates + places, pairs, is_taken & (places < room))
+
+
+@triton.jit(do_not_specialize=["room", "blocks"])
+def collect_kernel(
+    x: tl.tensor,
+    inner: tl.tensor,
+    stride_outer: tl.tensor,
+    stride_inner: tl.tensor,
+    stride: tl.tensor,
+    n: tl.tensor,
+    thresholds: tl.tensor,
+    lengths: tl.tensor,
+    candidates: tl.tensor,
+    room: tl.tensor,
+    blocks: tl.tensor,
+    LARGEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    start = row_starts(x, inner, stride_outer, stride_inner, row)
+    pairs = load_pairs(start, stride, columns, columns < n, LARGEST)
+    is_taken = pairs >= tl.maximum(tl.load(thresholds + row), EMPTY_PAIR + 1)
+    taken = tl.sum(is_taken.to(tl.int32)).to(tl.int64)
+    if taken > 0:
+        length = tl.atomic_add(lengths + row, taken, sem="relaxed")
+        _append(candidates + row * room, room, length, pairs, is_taken)
+
+
+@triton.jit(do_not_specialize=["n", "room", "k"])
+def repair_kernel(
+    x: tl.tensor,
+    inner: tl.tensor,
+    stride_outer: tl.tensor,
+    stride_inner: tl.tensor,
+    stride: tl.tensor,
+    n: tl.tensor,
+    lengths: tl.tensor,
+    candidates: tl.tensor,
+    room: tl.tensor,
+    k: tl.tensor,
+    LARGEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    length = tl.load(lengths + row)
+    if (length >= k) & (length <= room):
+        return
+    start, within = row_starts(x, inner, stride_outer, stride_inner, row), tl.arange(0, BLOCK).to(tl.int64)
+    low, high = tl.full((), EMPTY_PAIR + 1, tl.int64), tl.full((), -(EMPTY_PAIR + 1), tl.int64)
+    length = n.to(tl.int64)
+    while length > room:
+        middle, counts = midpoint(low, high), tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, n.to(tl.int64), BLOCK):
+            pairs = load_pairs(start, stride, first + within, first + within < n, LARGEST)
+            counts += (pairs >= middle).to(tl.int32)
+        count = tl.sum(counts.to(tl.int64))
+        low, high = tl.where(count >= k, middle, low), tl.where(count >= k, high, middle - 1)
+        length = tl.where(count >= k, count, length)
+    tl.store(lengths + row, length)
+
+    length = tl.zeros((), tl.int64)
+    for first in range(0, n.to(tl.int64), BLOCK):
+        pairs = load_pairs(start, stride, first + within, first + within < n, LARGEST)
+        _append(candidates + row * room, room, length, pairs, pairs >= low)
+        length += tl.sum((pairs >= low).to(tl.int32))

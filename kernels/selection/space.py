@@ -1,0 +1,110 @@
+"""The configs of topk: which there are, which suit a shape, and which runs untuned."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import veritune as vt
+from veritune.kernels.selection.segments import MAX_SEGMENT
+from veritune.kernels.sizes import ceil_pow2, clamp
+
+_MAX_GROUPED_K = 256
+_MAX_RUN = 4096
+_MAX_SAMPLES = 8192
+_WARPS = [1, 2, 4, 8, 16]
+_SORTING: dict[str, list[Any]] = {"RUN": vt.pow2(256, _MAX_RUN), "num_warps": _WARPS}
+SPACE: list[dict[str, list[Any]]] = [
+    {
+        "algorithm": ["groups"],
+        "GROUPS": vt.pow2(1, 2048),
+        "MEMBERS": vt.pow2(1, 32),
+        "BLOCK_ROWS": vt.pow2(1, 256),
+        "num_warps": _WARPS,
+    },
+    {"algorithm": ["sample"], "SAMPLES": vt.pow2(256, _MAX_SAMPLES), "BLOCK": [256, 512, 2048], **_SORTING},
+    {"algorithm": ["sort"], **_SORTING},
+]
+
+
+def _tops(shape: Mapping[str, Any]) -> tuple[int, int, int]:
+    return ceil_pow2(shape["rows"]), ceil_pow2(shape["cols"]), ceil_pow2(shape["k"])
+
+
+def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
+    if config == default(shape):
+        return True
+    if config["algorithm"] == "groups":
+        return _groups_apply(config, *_tops(shape), is_across="across" in shape)
+    _, cols, slots = _tops(shape)
+    # A network is unrolled over a thread's elements, so they bound its time in ptxas.
+    if config["RUN"] // (32 * config["num_warps"]) not in (4, 8):
+        return False
+    if config["algorithm"] == "sort":
+        return bool(cols <= 8 * slots and config["RUN"] <= max(cols, 256))
+    samples = min(cols, _MAX_SAMPLES)
+    return bool(
+        slots >= 32
+        and cols >= max(2 * slots, 512)
+        and samples // 4 <= config["SAMPLES"] <= samples
+        and min(cols // 2, 512) <= config["BLOCK"] <= cols
+        and slots // 4 <= config["RUN"] * max(slots // _MAX_RUN, 1)
+        and config["RUN"] <= max(2 * slots, 512)
+    )
+
+
+def _groups_apply(config: Mapping[str, Any], rows: int, cols: int, slots: int, is_across: bool) -> bool:
+    groups, members, block_rows = config["GROUPS"], config["MEMBERS"], config["BLOCK_ROWS"]
+    segment, warps = groups * members, config["num_warps"]
+    if slots > min(groups, _MAX_GROUPED_K) or segment > min(cols, MAX_SEGMENT) or block_rows > rows:
+        return False
+    # Two networks run, over the maxima and over the chosen members. Their sum is least where they are alike.
+    chosen = slots * members
+    if members == 1:
+        if groups > max(8 * slots, 64):
+            return False
+    elif groups < 2 * slots or not groups // (16 if members == 32 else 4) <= chosen <= 2 * groups:
+        return False
+    each = block_rows * max(groups, chosen) // (32 * warps)
+    is_large = rows * cols >= 2**22
+    if not (4 if is_large else 2) <= each <= (16 if is_large else 8):
+        return False
+    # Rows share a program only to fill a warp or two, or because they share cache lines.
+    if block_rows > 1 and not is_across and warps > 2:
+        return False
+    if is_across and block_rows < min(rows, 8):
+        return False
+    # Splitting a row costs a merge, which pays only to fill the GPU or where a row is too long for a program.
+    programs = rows // block_rows * (cols // segment)
+    return bool(segment == cols or (segment >= 16 * slots and (programs * warps <= 8192 or segment >= 8192)))
+
+
+def default(shape: Mapping[str, Any]) -> dict[str, Any]:
+    rows, cols, slots = _tops(shape)
+    if slots > _MAX_GROUPED_K // 2:
+        run = clamp(min(slots, cols), 256, 1024)
+        sorting = {"RUN": run, "num_warps": run // 256}
+        if cols <= 2 * slots:
+            return {"algorithm": "sort", **sorting}
+        return {
+            "algorithm": "sample",
+            "SAMPLES": min(cols, 4096),
+            "BLOCK": 2048 if cols > 1024 else 512,
+            **sorting,
+        }
+
+    # As long as a program can take, unless that leaves too few programs for a GPU.
+    block_rows = min(rows, 8) if "across" in shape else 1
+    segment = min(cols, clamp(rows * cols // 256, max(1024, 32 * slots), 16384 // block_rows))
+    members = 1 if segment <= 4 * slots else min(1 << (segment // slots).bit_length() // 2, 32)
+    members = min(members, segment // (2 * slots)) if members > 1 else 1
+    groups = segment // members
+    width = max(groups, slots * members)
+    each = 8 if rows * cols >= 2**22 else 4
+    block_rows = clamp(32 * each // width, block_rows, rows)
+    warps = clamp(block_rows * width // (32 * each), 1, 16)
+    return {
+        "algorithm": "groups",
+        "GROUPS": groups,
+        "MEMBERS": members,
+        "BLOCK_ROWS": block_rows,
+        "num_warps": warps,
+    }
