@@ -1,0 +1,152 @@
+"""Copies of images and filters with their channels innermost, which is how tensor cores read them fastest."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from veritune.kernels.convolution.geometry import last_offset, moving_strides
+from veritune.kernels.products.tiles import multiple
+from veritune.kernels.sizes import INT32_MAX, cdiv, ceil_pow2, grid_size
+
+_TILE = 4096
+
+
+@triton.jit
+def _pack_tile(
+    program: tl.tensor,
+    source: tl.tensor,
+    packed: tl.tensor,
+    pixels: tl.tensor,
+    plane: tl.tensor,
+    stride_n: tl.tensor,
+    stride_c: tl.tensor,
+    stride_pixel: tl.tensor,
+    VECTOR: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PITCH: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+) -> None:
+    """From (n, CHANNELS, plane) to (n, plane, PITCH), padded with zeros. VECTOR is for contiguous planes."""
+    BLOCKS: tl.constexpr = (PITCH + BLOCK_C - 1) // BLOCK_C
+    channels = program % BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C)
+    at = program // BLOCKS * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    pixels, plane = multiple(pixels, VECTOR), multiple(plane, VECTOR)
+    starts = at // plane * multiple(stride_n, VECTOR) + (
+        at % plane if VECTOR > 1 else at % plane * stride_pixel
+    )
+    offsets = (channels * multiple(stride_c, VECTOR))[:, None] + starts[None, :]
+    is_pixel = (at < pixels)[None, :]
+    values = tl.load(source + offsets, (channels < CHANNELS)[:, None] & is_pixel, other=0.0)
+    tl.store(
+        packed + (channels[:, None] + at[None, :] * PITCH), values, (channels < PITCH)[:, None] & is_pixel
+    )
+
+
+@triton.jit(
+    do_not_specialize=[
+        "split",
+        "a_pixels",
+        "a_plane",
+        "a_n",
+        "a_c",
+        "a_pixel",
+        "b_pixels",
+        "b_plane",
+        "b_n",
+        "b_c",
+        "b_pixel",
+    ]
+)
+def pack_kernel(
+    a: tl.tensor,
+    a_packed: tl.tensor,
+    a_pixels: tl.tensor,
+    a_plane: tl.tensor,
+    a_n: tl.tensor,
+    a_c: tl.tensor,
+    a_pixel: tl.tensor,
+    A_VECTOR: tl.constexpr,
+    b: tl.tensor,
+    b_packed: tl.tensor,
+    b_pixels: tl.tensor,
+    b_plane: tl.tensor,
+    b_n: tl.tensor,
+    b_c: tl.tensor,
+    b_pixel: tl.tensor,
+    B_VECTOR: tl.constexpr,
+    split: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PITCH: tl.constexpr,
+    WIDE: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    SIGNAL: tl.constexpr,
+) -> None:
+    """Two tensors in one launch: the first `split` programs pack a, and the others b."""
+    if SIGNAL:
+        tl.extra.cuda.gdc_launch_dependents()
+    program = tl.program_id(0).to(tl.int64 if WIDE else tl.int32)
+    if program < split:
+        _pack_tile(
+            program,
+            a,
+            a_packed,
+            a_pixels,
+            a_plane,
+            a_n,
+            a_c,
+            a_pixel,
+            A_VECTOR,
+            CHANNELS,
+            PITCH,
+            BLOCK_C,
+            BLOCK_PIXELS,
+        )
+    else:
+        _pack_tile(
+            program - split,
+            b,
+            b_packed,
+            b_pixels,
+            b_plane,
+            b_n,
+            b_c,
+            b_pixel,
+            B_VECTOR,
+            CHANNELS,
+            PITCH,
+            BLOCK_C,
+            BLOCK_PIXELS,
+        )
+
+
+def pack(tensors: list[torch.Tensor], pitch: int, signal: bool) -> list[torch.Tensor]:
+    """One or two (n, c, h, w) tensors of the same c, each as a dense (n, h, w, pitch) one."""
+    channels, widest = tensors[0].shape[1], 16 // tensors[0].element_size()
+    block_c = min(ceil_pow2(pitch), 64)
+    block_pixels = min(_TILE // block_c, 512)
+    results, jobs, programs, reach = [], [], [], 0
+    for tensor in tensors:
+        n, _, h, w = tensor.shape
+        source, packed = tensor.flatten(2), tensor.new_empty((n, h, w, pitch))
+        stride_n, stride_c, stride_pixel = moving_strides(source)
+        vector = math.gcd(widest, h * w, stride_n, stride_c) if stride_pixel == 1 else 1
+        results.append(packed)
+        jobs.append((source, packed, n * h * w, h * w, stride_n, stride_c, stride_pixel, vector))
+        programs.append(cdiv(n * h * w, block_pixels) * cdiv(pitch, block_c))
+        reach = max(reach, last_offset(source), packed.numel() + _TILE)
+    pack_kernel[(grid_size(sum(programs)),)](
+        *jobs[0],
+        *jobs[-1],
+        programs[0],
+        CHANNELS=channels,
+        PITCH=pitch,
+        WIDE=reach > INT32_MAX,
+        BLOCK_C=block_c,
+        BLOCK_PIXELS=block_pixels,
+        SIGNAL=signal,
+    )
+    return results

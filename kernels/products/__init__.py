@@ -1,0 +1,1 @@
+"""Matrix products, and what other kernels that multiply tiles share with them."""

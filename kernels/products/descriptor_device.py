@@ -1,0 +1,98 @@
+"""Device code of matmul whose tiles are moved by the copy engine (TMA), through tensor descriptors."""
+
+import triton
+import triton.language as tl
+
+from veritune.kernels.products.tiles import batch_offset, locate, store_tile
+
+
+@triton.jit
+def _load(
+    source: tl.tensor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, FLIPPED: tl.constexpr
+) -> tl.tensor:
+    """A tile of a matrix. With FLIPPED, `source` describes the transpose."""
+    block = source.load([matrix, column, row] if FLIPPED else [matrix, row, column])
+    tile = block.reshape(block.shape[1], block.shape[2])
+    return tile.T if FLIPPED else tile
+
+
+@triton.jit
+def _store(
+    c: tl.tensor,
+    values: tl.tensor,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    VECTOR: tl.constexpr,
+) -> None:
+    """Through a pointer if VECTOR is given. Else in strips as wide as the descriptor's block."""
+    HEIGHT: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[1]
+    if VECTOR is not None:
+        store_tile(c, values, matrix, row, column, m, n, VECTOR)
+    elif c.block_shape[2] == WIDTH:
+        c.store([matrix, row, column], values.to(c.dtype).reshape(1, HEIGHT, WIDTH))
+    else:
+        left, right = values.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
+        _store(c, left, matrix, row, column, m, n, VECTOR)
+        _store(c, right, matrix, row, column + WIDTH // 2, m, n, VECTOR)
+
+
+@triton.jit(do_not_specialize=["tiles", "m", "n", "k"])
+def persistent_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    b_extra: tl.tensor,
+    c: tl.tensor,
+    c_extra: tl.tensor,
+    tiles: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    batch_sizes: tl.tuple,
+    a_batch: tl.tuple,
+    b_batch: tl.tuple,
+    A_FLIPPED: tl.constexpr,
+    B_FLIPPED: tl.constexpr,
+    C_VECTOR: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EXTRA_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LOOP: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    """Programs take turns through the tiles of c. The copy engine fills and clips at the edges.
+
+    A tile has BLOCK_N + EXTRA_N columns, in two accumulators because each must be a power of two wide.
+    """
+    tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N + EXTRA_N)
+    trips = tl.cdiv(k, BLOCK_K)
+    tl.assume(trips > 0)
+    for turn in tl.range(
+        tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if LOOP else 1, flatten=FLATTEN
+    ):
+        tile = tl.program_id(0) + turn * tl.num_programs(0)
+        matrix = tile // (tiles_m * tiles_n)
+        tile_m, tile_n = locate(tile % (tiles_m * tiles_n), tiles_m, tiles_n)
+        row, column = tile_m * BLOCK_M, tile_n * (BLOCK_N + EXTRA_N)
+        a_matrix = batch_offset(matrix, batch_sizes, a_batch)
+        b_matrix = batch_offset(matrix, batch_sizes, b_batch)
+
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        if EXTRA_N:
+            extra = tl.zeros((BLOCK_M, EXTRA_N), tl.float32)
+        for trip in range(trips):
+            left = _load(a, a_matrix, row, trip * BLOCK_K, A_FLIPPED)
+            right = _load(b, b_matrix, trip * BLOCK_K, column, B_FLIPPED)
+            if EXTRA_N:
+                beside = _load(b_extra, b_matrix, trip * BLOCK_K, column + BLOCK_N, B_FLIPPED)
+                extra = tl.dot(left, beside, extra, input_precision=PRECISION)
+            total = tl.dot(left, right, total, input_precision=PRECISION)
+
+        _store(c, total, matrix, row, column, m, n, C_VECTOR)
+        if EXTRA_N:
+            _store(c_extra, extra, matrix, row, column + BLOCK_N, m, n, C_VECTOR)

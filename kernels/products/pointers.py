@@ -1,0 +1,75 @@
+"""The plain and the split-K product. Each takes a problem with no size of 0."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from veritune.kernels.gpus import gpu_of
+from veritune.kernels.products.pipeline import block_depth, early_launch, stages_that_fit
+from veritune.kernels.products.pointer_device import add_parts_kernel, product_kernel
+from veritune.kernels.products.precision import allows_tf32
+from veritune.kernels.products.problem import Problem
+from veritune.kernels.sizes import INT32_MAX, cdiv, ceil_pow2, grid_size
+
+Config = Mapping[str, Any]
+
+
+def plain(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
+    c = a.new_empty(problem.result_shape)
+    _launch(a, b, c, problem, config, parts=1)
+    return c
+
+
+def split_k(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
+    parts = min(config["SPLIT"], cdiv(problem.k, block_depth(config["BLOCK_K"], a.dtype)))
+    if parts == 1:
+        return plain(a, b, problem, config)
+    count = problem.batch * problem.m * problem.n
+    partial, c = a.new_empty((parts, count), dtype=torch.float32), a.new_empty(problem.result_shape)
+    _launch(a, b, partial, problem, config, parts)
+    rows = ceil_pow2(config["SPLIT"])
+    block = max(4, min(512, 4096 // rows))
+    add_parts_kernel[(grid_size(cdiv(count, block)),)](
+        partial, c, count, parts, PARTS=rows, BLOCK=block, **(early_launch(a) if config.get("PDL") else {})
+    )
+    return c
+
+
+def _launch(
+    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, problem: Problem, config: Config, parts: int
+) -> None:
+    _, batch_sizes, batch, m, n, k, left, right = problem
+    block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], block_depth(config["BLOCK_K"], a.dtype)
+    stage_bytes = (block_m + block_n) * block_k * a.element_size()
+    stages = stages_that_fit(config["num_stages"], stage_bytes, gpu_of(a.device).shared_memory)
+    reach = max(left.last, right.last, m + block_m, n + block_n, k + (stages + 1) * parts * block_k)
+    product_kernel[(grid_size(batch * cdiv(m, block_m) * cdiv(n, block_n)), parts)](
+        a,
+        b,
+        c,
+        batch,
+        m,
+        n,
+        k,
+        left.stride_row,
+        left.stride_k,
+        right.stride_row,
+        right.stride_k,
+        batch_sizes[:-1],
+        left.batch_strides,
+        right.batch_strides,
+        A_CONTIGUOUS=left.contiguous,
+        A_VECTOR=left.vector,
+        B_CONTIGUOUS=right.contiguous,
+        B_VECTOR=right.vector,
+        C_VECTOR=math.gcd(16 // c.element_size(), n),
+        WIDE=reach > INT32_MAX,
+        PRECISION="tf32" if allows_tf32(a) else "ieee",
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        num_warps=config["num_warps"],
+        num_stages=stages,
+    )

@@ -1,0 +1,180 @@
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+
+import veritune as vt
+from veritune.kernels import conv2d
+
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.filterwarnings("ignore::veritune.MissWarning"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:triton.runtime.interpreter"),
+    pytest.mark.filterwarnings("ignore:Using padding='same'"),
+]
+TILES = {"BLOCK_K": 16, "BLOCK_PIXELS": 64, "BLOCK_C": 16, "num_warps": 4, "num_stages": 2}
+CONFIGS = {
+    "in place": {"algorithm": "implicit_gemm", "REPACK": False, **TILES},
+    "repacked": {"algorithm": "implicit_gemm", "REPACK": True, **TILES},
+    "direct": {"algorithm": "direct", "BLOCK_K": 8, "BLOCK_STRIPS": 64, "ROWS": 2, "num_warps": 4},
+}
+each_algorithm = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+
+
+def make(sizes, device, dtype=torch.float16):
+    return torch.randn(sizes, generator=torch.Generator().manual_seed(sum(sizes))).to(device, dtype)
+
+
+def channels_last(tensor):
+    return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def assert_right(x, weight, bias=None, config=None, **options):
+    got = conv2d(x, weight, bias, **options, config=config)
+    exact = [None if tensor is None else tensor.cpu().double() for tensor in (x, weight, bias)]
+    expected = functional.conv2d(*exact, **options).to(x)
+    torch.testing.assert_close(got, expected, rtol=torch.finfo(x.dtype).eps, atol=1e-4, equal_nan=True)
+    return got
+
+
+@each_algorithm
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        pytest.param((2, 1, 4, 20), (1, 1, 3, 1), {}, id="3 x 1"),
+        pytest.param(
+            (2, 3, 9, 11),
+            (19, 3, 3, 2),
+            {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 3)},
+            id="pairs",
+        ),
+        pytest.param((1, 6, 5, 6), (4, 3, 2, 2), {"padding": "same", "groups": 2}, id="same, even filter"),
+        pytest.param(
+            (2, 3, 7, 8), (6, 1, 3, 3), {"stride": 2, "padding": "valid", "groups": 3}, id="depthwise"
+        ),
+        pytest.param((3, 5, 4, 6), (3, 5, 1, 1), {}, id="1 x 1"),
+        pytest.param((2, 1, 1), (1, 2, 1, 1), {"padding": 2}, id="unbatched, mostly padding"),
+    ],
+)
+def test_options_match_torch(device, config, x, weight, options):
+    assert_right(make(x, device), make(weight, device), make(weight[:1], device), config, **options)
+
+
+@each_algorithm
+@pytest.mark.parametrize("groups", [1, 32])
+def test_channels_last_gives_channels_last(device, config, groups):
+    x, weight = (
+        make((1, 32 if groups > 1 else 16, 4, 5), device),
+        make((32, 16 // min(groups, 16), 2, 1), device),
+    )
+    got = assert_right(channels_last(x), channels_last(weight), None, config, padding=1, groups=groups)
+    assert got.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(("channels", "size", "taps"), [(2, 3, 2), (1, 3, 2), (2, 3, 1), (2, 1, 1)])
+def test_the_layout_of_the_result_is_torchs(device, monkeypatch, channels, size, taps):
+    monkeypatch.setitem(conv2d.__wrapped__.__globals__["ALGORITHMS"], "direct", lambda *_: None)
+    x, weight = make((2, channels, size, size), device), make((4, channels, taps, taps), device)
+    for layouts in itertools.product([torch.contiguous_format, torch.channels_last], repeat=2):
+        laid_out = [torch.empty_like(t, memory_format=f) for t, f in zip((x, weight), layouts, strict=True)]
+        got, expected = conv2d(*laid_out, config=CONFIGS["direct"]), functional.conv2d(*laid_out)
+        assert got.is_contiguous() == expected.is_contiguous(), layouts
+
+
+@each_algorithm
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(lambda t: t[1:, 1:, 1:, 1:], id="offset"),
+        pytest.param(lambda t: t[:, ::2].mT, id="stepped and transposed"),
+        pytest.param(lambda t: t[:, :1].expand(-1, 2, -1, -1), id="broadcast"),
+    ],
+)
+def test_views_are_read_through_their_strides(device, config, view):
+    x, weight = view(make((3, 3, 6, 7), device)), view(make((4, 3, 3, 2), device))
+    assert_right(x, weight, make((2 * len(weight),), device)[::2], config)
+
+
+@each_algorithm
+def test_float32_keeps_its_precision(device, config):
+    assert_right(
+        make((1, 3, 6, 7), device, torch.float32), make((5, 3, 2, 2), device, torch.float32), None, config
+    )
+
+
+@each_algorithm
+def test_sums_accumulate_in_float32(device, config):
+    x = torch.ones(1, 40, 1, 1, dtype=torch.bfloat16, device=device)
+    weight = x.clone()
+    x[:, 0], x[:, -1] = 4096, -4096  # A 16-bit total that holds these drops every 1.
+    got = conv2d(x, weight, config=config)
+    assert got.dtype is torch.bfloat16 and got.item() == 38
+
+
+@each_algorithm
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_reaches_only_the_results_that_see_it(device, config):
+    x, weight = make((2, 1, 4, 20), device), make((1, 1, 3, 1), device)
+    x[0, 0, 3, 19], x[1, 0, 0, 0] = torch.nan, torch.inf
+    assert_right(x, weight, make((1,), device), config)
+
+
+@pytest.mark.parametrize(("x", "weight"), [((0, 3, 5, 5), (4, 3, 3, 3)), ((2, 0, 5, 5), (4, 0, 3, 3))])
+def test_empty_input_gives_torchs_empty_result(device, x, weight):
+    assert_right(make(x, device), make(weight, device))
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_default_matches_torch(device, groups):
+    assert_right(make((2, 4, 7, 6), device), make((8, 4 // groups, 3, 3), device), padding=1, groups=groups)
+
+
+def test_autocast_chooses_the_dtype_as_in_torch(device):
+    x, weight = make((2, 1, 4, 20), device), make((1, 1, 3, 1), device, torch.float32)
+    with torch.autocast(device, torch.float16):
+        torch.testing.assert_close(conv2d(x, weight, config=CONFIGS["direct"]), functional.conv2d(x, weight))
+
+
+@each_algorithm
+def test_64_bit_arithmetic_gives_the_same_result(device, config, monkeypatch):
+    for module in ("direct", "implicit_gemm", "packing"):
+        monkeypatch.setattr(f"veritune.kernels.convolution.{module}.INT32_MAX", 0)
+    assert_right(make((2, 4, 5, 6), device), make((4, 2, 2, 2), device), None, config, padding=1, groups=2)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x, w: (x[0, 0], w), r"x must be \(N, C, H, W\)"),
+        (lambda x, w: (x, w[0]), "weight must be"),
+        (lambda x, w: (x, w, w[0, 0, 0]), r"bias must be \(6,\)"),
+        (lambda x, w: (x[:, :3], w), "it needs 4 channels, and x has 3"),
+        (lambda x, w: (x, w[:, :1], None, 1, 0, 1, 4), "equal share of the 6 filters"),
+        (lambda x, w: (x, w, None, 1, 0, 1, 0), "groups=0 must be positive"),
+        (lambda x, w: (x, w, None, 1, 0, 3), "the filter spans 7 x 7"),
+        (lambda x, w: (x[..., :0], w, None, 1, 2), "only the batch or the channels"),
+        (lambda x, w: (x, w, None, 0), "stride must be at least 1"),
+        (lambda x, w: (x, w, None, 1.0), "stride must be an int"),
+        (lambda x, w: (x, w, None, (1, 1, 1)), "an int or a pair"),
+        (lambda x, w: (x, w, None, 1, -1), "padding must be at least 0"),
+        (lambda x, w: (x, w, None, 1, "full"), "no padding 'full'"),
+        (lambda x, w: (x, w, None, 2, "same"), "needs a stride of 1"),
+        (lambda x, w: (x, w.float()), "but weight is torch.float32"),
+    ],
+)
+def test_what_torch_refuses_is_refused_by_cause(device, spoil, message):
+    arguments = spoil(make((2, 4, 5, 5), device), make((6, 4, 3, 3), device))
+    with pytest.raises((RuntimeError, TypeError)):
+        functional.conv2d(*arguments)
+    for config in (None, CONFIGS["direct"]):
+        with pytest.raises(vt.InputError, match=message):
+            conv2d(*arguments, config=config)
+
+
+def test_parameters_are_taken_only_where_no_gradient_is_wanted(device):
+    layer, x = torch.nn.Conv2d(1, 1, (3, 1)).to(device, torch.float16), make((2, 1, 4, 20), device)
+    with pytest.raises(vt.InputError, match="no gradients"):
+        conv2d(x, layer.weight.detach(), layer.bias)
+    with torch.no_grad():
+        assert_right(x, layer.weight, layer.bias, CONFIGS["direct"], stride=layer.stride)

@@ -1,0 +1,166 @@
+import pytest
+import torch
+
+import veritune as vt
+from veritune.kernels import matmul
+from veritune.kernels.products import persistent, pointers
+
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.filterwarnings("ignore::veritune.MissWarning"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:triton.runtime.interpreter"),
+]
+TILES = {"BLOCK_M": 16, "BLOCK_N": 32, "BLOCK_K": 32, "num_warps": 4, "num_stages": 2}
+CONFIGS = {
+    "plain": {"algorithm": "plain", **TILES},
+    "split_k": {"algorithm": "split_k", **TILES, "SPLIT": 4},
+    "persistent": {
+        "algorithm": "persistent",
+        **TILES,
+        "BLOCK_M": 64,
+        "BLOCK_N": 48,
+        "PER_SM": 1,
+        "STRIP": 16,
+    },
+}
+each_algorithm = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+
+
+def make(sizes, device, dtype=torch.float16):
+    return torch.randn(sizes, generator=torch.Generator().manual_seed(sum(sizes))).to(device, dtype)
+
+
+def assert_right(a, b, config=None):
+    got = matmul(a, b, config=config)
+    expected = (a.double() @ b.double()).to(a.dtype)
+    torch.testing.assert_close(got, expected, rtol=torch.finfo(a.dtype).eps, atol=1e-4, equal_nan=True)
+    assert got.is_contiguous()
+
+
+@each_algorithm
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (37, 45, 77), (72, 104, 40), (136, 8, 168)])
+def test_awkward_sizes_match_torch(device, config, m, n, k):
+    assert_right(make((m, k), device), make((k, n), device), config)
+
+
+@each_algorithm
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((40,), (40,)),
+        ((40,), (3, 40, 8)),
+        ((3, 5, 40), (40,)),
+        ((2, 3, 5, 40), (40, 8)),
+        ((5, 40), (3, 40, 8)),
+        ((2, 1, 2, 5, 40), (3, 1, 40, 8)),
+    ],
+)
+def test_vectors_and_batches_broadcast_as_in_torch(device, config, a, b):
+    assert_right(make(a, device), make(b, device), config)
+
+
+@each_algorithm
+def test_keys_by_queries_over_a_batch_and_on_its_views(device, config):
+    k, q = make((2, 2, 3, 40, 24), device)
+    assert_right(k.mT, q, config)
+    assert_right(k[1, 2].mT, q[1, 2], config)
+
+
+@each_algorithm
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(lambda x: x[:, 8:, 8:].mT, id="transposed"),
+        pytest.param(lambda x: x[1:, 3:, 3:], id="unaligned"),
+        pytest.param(lambda x: x[:, ::2, ::2], id="stepped"),
+        pytest.param(lambda x: x[:, :1].expand(-1, 48, -1), id="broadcast rows"),
+        pytest.param(lambda x: x.view(48, 3, 48).transpose(0, 1), id="batch inside rows"),
+    ],
+)
+def test_views_are_read_through_their_strides(device, config, view):
+    a, b = make((2, 3, 48, 48), device)
+    assert_right(view(a), view(b), config)
+
+
+def test_a_broadcast_operand_is_not_copied(device, monkeypatch):
+    seen = []
+    monkeypatch.setattr(pointers, "_launch", lambda a, b, *_, **__: seen.extend([a, b]))
+    a, b = make((4, 1, 5, 8), device), make((3, 8, 6), device)
+    assert matmul(a, b, config=CONFIGS["plain"]).shape == (4, 3, 5, 6)
+    assert [tensor.data_ptr() for tensor in seen] == [a.data_ptr(), b.data_ptr()]
+
+
+def test_a_batch_that_meets_one_matrix_is_one_tall_product(device):
+    arguments = {"a": make((2, 3, 5, 8), device), "b": make((8, 7), device)}
+    assert matmul.declaration.shape_of(arguments) == {"batch": 1, "M": 30, "N": 7, "K": 8}
+
+
+def test_large_unaligned_operands_are_padded_for_descriptors(device, monkeypatch):
+    monkeypatch.setattr(persistent, "_WORTH_A_COPY", 32)
+    monkeypatch.delattr(persistent, "plain")
+    a, b = make((2, 35, 37), device).mT, make((35, 51), device).expand(2, -1, -1)
+    assert_right(a, b, CONFIGS["persistent"])
+
+
+@each_algorithm
+def test_float32_keeps_its_precision(device, config):
+    assert_right(make((24, 72), device, torch.float32), make((72, 40), device, torch.float32), config)
+
+
+@each_algorithm
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_products_accumulate_in_float32(device, config, dtype):
+    a = torch.ones(8, 136, dtype=dtype, device=device)
+    b = a.T.contiguous()
+    a[:, :8], a[:, -8:] = 4096, -4096  # A 16-bit total that holds these drops every 1.
+    got = matmul(a, b, config=config)
+    assert got.dtype is dtype and got.eq(120).all()
+
+
+@each_algorithm
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_infinities_and_nan_stay_in_their_rows_and_columns(device, config):
+    a, b = make((24, 40), device), make((40, 24), device)
+    a[0, 39], a[23, 0], b[3, 23] = torch.inf, torch.nan, -torch.inf
+    assert_right(a, b, config)
+
+
+@pytest.mark.parametrize(("a", "b"), [((3, 0), (0, 4)), ((0, 3), (3, 4)), ((0, 2, 3), (3, 4)), ((0,), (0,))])
+def test_empty_operands_give_zeros(device, a, b):
+    assert_right(make(a, device), make(b, device))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(70, 90, 50), (3, 5, 4500)])
+def test_default_matches_torch(device, m, n, k):
+    assert_right(make((m, k), device), make((k, n), device))
+
+
+def test_autocast_chooses_the_dtype_as_in_torch(device):
+    a, b = make((24, 40), device, torch.float32), make((40, 24), device)
+    with torch.autocast(device, torch.float16):
+        torch.testing.assert_close(matmul(a, b, config=CONFIGS["plain"]), a @ b)
+
+
+def test_64_bit_arithmetic_gives_the_same_product(device, monkeypatch):
+    monkeypatch.setattr(pointers, "INT32_MAX", 0)
+    assert_right(make((2, 37, 77), device), make((2, 77, 45), device), CONFIGS["split_k"])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda a: (a, a), "a has 4 columns, but b has 3 rows"),
+        (lambda a: (a.expand(2, 3, 4), a.T.expand(3, 4, 3)), "batch sizes 2 and 3"),
+        (lambda a: (a, a[0, 0]), "at least one axis"),
+        (lambda a: (a, a.T.float()), "a is torch.float16, but b is torch.float32"),
+        (lambda a: (a, a.T.to("meta")), "b is on meta"),
+        (lambda a: (a.double(), a.T.double()), "not torch.float64"),
+        (lambda a: (a.to_sparse(), a.T), "dense tensor"),
+        (lambda a: (a, 2.0), "b must be a tensor"),
+        (lambda a: (a, a.T.requires_grad_()), "no gradients"),
+    ],
+)
+@pytest.mark.parametrize("given", [None, CONFIGS["plain"]])
+def test_unsupported_input_is_refused_by_cause(device, spoil, message, given):
+    with pytest.raises(vt.InputError, match=message):
+        matmul(*spoil(make((3, 4), device)), config=given)
