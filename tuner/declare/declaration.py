@@ -38,6 +38,7 @@ class Declaration:
     outputs: tuple[str, ...]
     mutates: tuple[str, ...]
     scratch: tuple[str, ...]
+    unscoped: tuple[str, ...]
     compare: Function | None
     precision: str | None
     fallback: tuple[str, ...]
@@ -59,6 +60,14 @@ class Declaration:
             shape = {name: plain_value(v, f'"{name}" in {self.name}\'s shape') for name, v in named.items()}
         self.buckets.check_names(shape, self.name)
         return shape
+
+    def scoped(self, arguments: Arguments) -> Arguments:
+        """The arguments that a scope describes. One that holds a tensor is never left out."""
+        return {
+            name: value
+            for name, value in arguments.items()
+            if name not in self.unscoped or any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(value))
+        }
 
     def size_parameters(self) -> list[Parameter] | None:
         """The sizes that `inputs` takes; None if it does not name them."""

@@ -47,6 +47,7 @@ def declare(function: Function, given: dict[str, Any]) -> Declaration:
         space=space if callable(space) else Space.parse(space, f"{name}'s space"),
         default=default,
         buckets=Buckets.parse(given["buckets"], name),
+        unscoped=_choose(given["unscoped"], signature.names, f"{name}'s unscoped"),
         precision=given["precision"],
         fallback=_choose(given["fallback"], ("nearest", "borrowed"), f"{name}'s fallback"),
         version=None if given["version"] is None else str(given["version"]),

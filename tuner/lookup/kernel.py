@@ -110,7 +110,7 @@ class Kernel:
         arguments = self.declaration.signature.bind(call)
         shape = MappingProxyType(self.declaration.shape_of(arguments))
         device = devices.describe(device_of(arguments))
-        scope = make_scope(self.name, self.code.digest, device, arguments)
+        scope = make_scope(self.name, self.code.digest, device, self.declaration.scoped(arguments))
         return Question(self.declaration, self.judge_id, device, scope, shape)
 
     def _after_declining(self, call: Call, first: Lookup, error: NotApplicable) -> Any:
@@ -139,7 +139,8 @@ class Kernel:
 
 def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """Something cheap that is equal only for calls of one scope and shape; None if there is no such thing."""
-    key: list[object] = [*kwargs]
+    # A config may decline in deterministic mode, and must come back when that ends.
+    key: list[object] = [torch.are_deterministic_algorithms_enabled(), *kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
             key.append((value.shape, value.stride(), value.dtype, value.device, misalignment(value)))
@@ -166,6 +167,7 @@ def tunable(
     outputs: str | Sequence[str] = (),
     mutates: str | Sequence[str] = (),
     scratch: str | Sequence[str] = (),
+    unscoped: str | Sequence[str] = (),
     compare: Callable[[Any, Any, Any], object] | None = None,
     precision: str | None = None,
     fallback: str | Sequence[str] = (),
@@ -185,6 +187,7 @@ def tunable(
         outputs: Arguments that the kernel fills.
         mutates: Arguments that it updates in place.
         scratch: Arguments that it uses as workspace.
+        unscoped: Arguments that are not tensors, and whose every value one winner serves.
         compare: `(got, expected, args)`, raising AssertionError, in place of the built-in comparison.
         precision: "tf32" loosens the built-in comparison.
         fallback: What a miss may use before the default: "nearest", "borrowed" or both.

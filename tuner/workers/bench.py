@@ -89,7 +89,8 @@ class Bench:
     def describe(self, key: str, code: str) -> tuple[dict[str, Any], Scope, int]:
         """A workload's shape, its scope, and the bytes of its tensors."""
         cases, kernel = self._cases[key], self._kernel
-        scope = make_scope(kernel.name, code, devices.describe(cases.tuned.device), cases.tuned.arguments)
+        arguments = kernel.declaration.scoped(cases.tuned.arguments)
+        scope = make_scope(kernel.name, code, devices.describe(cases.tuned.device), arguments)
         return cases.shape, scope, bytes_in(cases.tuned.arguments)
 
     def prepare(self, key: str, is_idle: bool) -> None:

@@ -39,6 +39,7 @@ def declare(**declared):
         ({"shape": lambda y: {}}, 'shape takes "y", but the kernel has no such argument'),
         ({"shape": lambda x: {"n": 1}, "inputs": matrix}, 'inputs take "rows", but it has no such size'),
         ({"outputs": "output"}, 'outputs names "output".*Did you mean "out"'),
+        ({"unscoped": "keepdim"}, 'unscoped names "keepdim"'),
         ({"outputs": ["out"], "mutates": ["out"]}, '"out" in more than one'),
         ({"fallback": ["closest"]}, 'fallback names "closest"'),
         ({"precision": "fp16"}, "precision"),

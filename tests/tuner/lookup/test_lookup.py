@@ -52,6 +52,35 @@ def test_flags_strings_and_none_are_in_the_scope_however_the_call_is_spelt():
     } == {"default"}
 
 
+def test_one_winner_serves_every_value_of_an_unscoped_argument_but_a_tensor():
+    @vt.tunable(
+        space={"a": [1, 2]}, shape=rows_and_cols, reference=lambda x: x + 0, unscoped=["keep", "bias"]
+    )
+    def flagged(x, keep=False, bias=None, causal=False, *, config):
+        return x + 0
+
+    tune(flagged, (X, True))
+    assert {flagged.lookup(X, keep).source for keep in (True, False, None, "yes")} == {"exact"}
+    assert {flagged.lookup(X, **other).source for other in ({"bias": X}, {"causal": True})} == {"default"}
+
+
+def test_a_config_that_declined_in_deterministic_mode_comes_back_after_it():
+    @vt.tunable(space={"way": ["racy", "steady"]})
+    def kernel(x, *, config):
+        if config["way"] == "racy" and torch.are_deterministic_algorithms_enabled():
+            raise vt.NotApplicable
+        return config["way"]
+
+    ways = []
+    try:
+        for mode in (False, True, False, True):
+            torch._C._set_deterministic_algorithms(mode)  # The public function imports Inductor, slowly.
+            ways.append(kernel(X))
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+    assert ways == ["racy", "steady"] * 2
+
+
 @pytest.mark.parametrize(
     ("tensor", "words"),
     [
