@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import veritune as vt
 from veritune.kernels.gpus import gpu_of
@@ -31,6 +32,19 @@ class Problem(NamedTuple):
     def blocks(self, block_l: int) -> int:
         B, L, _, H, _, _ = self.sizes
         return B * H * cdiv(L, block_l)
+
+    def key_tiles(self, block_s: int) -> TensorDescriptor | None:
+        """The keys as (B, H, S, D) for the GPU's copy engine, if it has one and can read them."""
+        keys = self.keys
+        (B, S, H, D), (stride_b, stride_s, stride_h, stride_d) = keys.shape, keys.stride()
+        strides = [
+            stride if size > 1 else 8 for size, stride in ((B, stride_b), (H, stride_h), (S, stride_s))
+        ]
+        if gpu_of(keys.device).capability < 90 or keys.element_size() != 2 or stride_d != 1 or D == 0:
+            return None
+        if keys.data_ptr() % 16 or any(stride % 8 or not 0 < stride < 2**39 for stride in strides):
+            return None
+        return TensorDescriptor(keys, [B, H, S, D], [*strides, 1], [1, 1, block_s, depth(D)])
 
     def launch_options(self, config: Mapping[str, Any]) -> dict[str, int]:
         """With no more stages than this GPU's shared memory holds."""

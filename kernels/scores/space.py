@@ -22,7 +22,8 @@ SPACE: list[dict[str, list[Any]]] = [
         "BLOCK_L": [64, 128, 256],
         "BLOCK_S": [64, 128],
         "num_warps": [4, 8, 16],
-        "num_stages": [1, 2, 3, 4],
+        "num_stages": [2, 3, 4],
+        "descriptors": [False, True],
     },
     {"algorithm": ["written"], **_BLOCKS},
 ]
@@ -55,7 +56,7 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
         return False
     programs = heads * max(L // rows, 1)
     if config["algorithm"] == "threshold":
-        fits = slots <= threshold.MAX_K and threshold.fewest_groups(slots) <= columns <= S // 4
+        fits = slots <= threshold.MAX_K and S >= 512 and shape["H"] <= threshold.MAX_H
         return bool(fits and threads // 2 <= rows <= threads and 4 * programs >= _FEW_PROGRAMS)
     is_small = heads * L * S <= _FEW_SCORES
     if config["algorithm"] == "written":
@@ -101,15 +102,10 @@ def default(shape: Mapping[str, Any]) -> dict[str, Any]:
             clamp(S, 16, min(widest, 64 if is_small else 128)),
         )
         return {"algorithm": "written", "BLOCK_L": rows, "BLOCK_S": columns, "num_warps": 4}
-    columns = threshold.fewest_groups(slots)
-    if (
-        L >= 64
-        and heads * L >= 32 * _FEW_PROGRAMS
-        and S >= 8 * columns
-        and columns <= widest
-        and depth(shape["D"]) <= 128
-    ):
-        return {"algorithm": "threshold", "BLOCK_L": 64, "BLOCK_S": columns, "num_warps": 4, "num_stages": 3}
+    if L >= 64 and heads * L >= 32 * _FEW_PROGRAMS and S >= 512 and shape["H"] <= threshold.MAX_H:
+        rows = 128 if heads * L >= 128 * _FEW_PROGRAMS and L >= 128 and widest == 128 else 64
+        blocks = {"BLOCK_L": rows, "BLOCK_S": 64, "num_warps": rows // 16, "num_stages": 3}
+        return {"algorithm": "threshold", **blocks, "descriptors": True}
     rows = clamp(L, 16, widest // 2)
     config = {"BLOCK_L": rows, "BLOCK_S": clamp(S, 16, 64), "num_warps": 4, "num_stages": 3}
     split = min(_MANY_PROGRAMS // (heads * max(L // rows, 1)), S // 512, 256)

@@ -33,6 +33,7 @@ def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Row
     """Rows of pairs, in any order, that hold the best k of `source`; or `source`, if that saves little."""
     every = cdiv(source.n, samples)
     least, most, room = _plan(k, every)
+    room = cdiv(room, 16) * 16
     if room >= source.n:
         return source
     empty = source.data.new_empty

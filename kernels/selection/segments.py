@@ -45,6 +45,7 @@ def select_by_segments(
         GROUPS=groups,
         MEMBERS=members,
         SLOTS=ceil_pow2(kept),
+        EACH=max(groups // (32 * warps), 1),
         num_warps=warps,
     )
     if parts > 1:
@@ -74,6 +75,15 @@ def _column_in(keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _by_thread(pairs: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
+    """Makes neighbours of the pairs that a thread loaded, two at a time: most exchanges are then its own."""
+    if EACH > 2:
+        loads = tl.reshape(pairs, (pairs.shape[0], EACH // 2, pairs.shape[1] // EACH, 2))
+        pairs = tl.reshape(tl.permute(loads, (0, 2, 1, 3)), pairs.shape)
+    return pairs
+
+
+@triton.jit
 def _group_maxima(
     starts: tl.tensor,
     stride: tl.tensor,
@@ -85,7 +95,7 @@ def _group_maxima(
     best = tl.full((starts.shape[0], GROUPS), float("-inf"), tl.float32)
     if not LARGEST:
         best = tl.full(best.shape, EMPTY, tl.int32)
-    for member in tl.static_range(MEMBERS):
+    for member in range(MEMBERS):  # LLVM unrolls it. Unrolled any earlier, it takes seconds to compile.
         columns = member * GROUPS + tl.arange(0, GROUPS)[None, :]
         pointers = starts + columns.to(tl.int64) * stride
         if LARGEST:  # Floats are cheaper to compare than ranks are to make.
@@ -118,6 +128,7 @@ def segments_kernel(
     GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr,
     SLOTS: tl.constexpr,
+    EACH: tl.constexpr,
 ) -> None:
     """Writes the best `kept` of one segment of each of a block of rows, in order."""
     IS_NARROW: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 16
@@ -143,7 +154,7 @@ def segments_kernel(
 
     found = tl.load(starts + columns.to(tl.int64) * stride, columns < length)
     if found.dtype == tl.int64:
-        pairs = best_descending(tl.where(columns < length, found, EMPTY_PAIR), SLOTS)
+        pairs = best_descending(_by_thread(tl.where(columns < length, found, EMPTY_PAIR), EACH), SLOTS)
     else:
         keys = best_descending(_keys(rank_of(found, LARGEST), columns, columns < length, IS_NARROW), SLOTS)
         ranks = keys | _LOW_HALF if IS_NARROW else (keys >> 32).to(tl.int32)

@@ -17,7 +17,7 @@ CONFIGS = {
     "insertion": {"algorithm": "insertion", **BLOCKS},
     "bitonic": {"algorithm": "bitonic", **BLOCKS},
     "split": {"algorithm": "insertion", **BLOCKS, "SPLIT": 4},
-    "threshold": {"algorithm": "threshold", **BLOCKS, "BLOCK_L": 64, "BLOCK_S": 64},
+    "threshold": {"algorithm": "threshold", **BLOCKS, "BLOCK_L": 64, "BLOCK_S": 64, "descriptors": True},
     "written": {"algorithm": "written", "BLOCK_L": 16, "BLOCK_S": 32, "num_warps": 4},
 }
 each_algorithm = pytest.mark.parametrize("algorithm", CONFIGS)
@@ -67,9 +67,11 @@ def test_written_scores_go_in_slabs(device, monkeypatch):
         assert_right(*make(3, 5, 20, 1, 16, device), 2, config("written"))
 
 
-def test_a_threshold_with_wide_tiles_and_several_warps(device):
-    wide = config("threshold", BLOCK_L=128, BLOCK_S=128, num_stages=2)
-    assert_right(*make(1, 130, 403, 1, 16, device), 20, wide)
+@pytest.mark.parametrize(("columns", "k"), [(128, 9), (64, 20)])
+def test_a_threshold_with_more_or_fewer_groups_than_columns(device, monkeypatch, columns, k):
+    monkeypatch.setattr(threshold, "in_one_pass", lambda *given, redo: None)  # It would hide a fault.
+    queries, keys = make(2, 70, 403, 2, 24, device)
+    assert_right(queries.abs(), -keys.abs(), k, config("threshold", BLOCK_L=128, BLOCK_S=columns))
 
 
 def test_a_threshold_redoes_only_queries_whose_scores_tie(device, monkeypatch):
