@@ -11,6 +11,7 @@ from veritune.storage.ranges import Bucket, holds
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.checking.case import Case, Watch
 from veritune.tuner.checking.inputs import conform, departures, same_values, seed_everything, varied
+from veritune.tuner.checking.ranks import Grouping, groupings, regrouped
 from veritune.tuner.declare.call import Path, label, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
@@ -117,11 +118,21 @@ class Cases:
         return self._declaration.make_arguments(sizes, dtype, self._device)
 
     @functools.cached_property
-    def _replacements(self) -> dict[Path, Any]:
-        """What a real call passes that `inputs` would not, less the ints by which its shape is named."""
+    def _recipes(self) -> list[tuple[Grouping, dict[Path, Any]]]:
+        """Ways from what `inputs` makes to the like of a real call, the most faithful first."""
         if self.problem.sizes is not None:
-            return {}
-        made, model = self._make(self.shape, self._dtype, 0), self.tuned.arguments
+            return [({}, {})]
+        made, recipes = self._make(self.shape, self._dtype, 0), []
+        for grouping in groupings(made, self.tuned.arguments):
+            replacements = self._replacements(regrouped(made, grouping))
+            # An axis may keep the tuned shape only because two of its sizes are equal.
+            without_ints = {path: value for path, value in replacements.items() if type(value) is not int}
+            recipes += [(grouping, replacements), (grouping, without_ints)]
+        return recipes
+
+    def _replacements(self, made: Arguments) -> dict[Path, Any]:
+        """What a real call passes that `inputs` would not, less the ints by which its shape is named."""
+        model = self.tuned.arguments
 
         def keeps_the_shape(path: Path, value: Any) -> bool:
             try:
@@ -132,13 +143,26 @@ class Cases:
         return {path: v for path, v in departures(made, model).items() if keeps_the_shape(path, v)}
 
     def _remake(self, shape: Shape, turn: int) -> Arguments:
-        model, replacements = self.tuned.arguments, self._replacements
-        sizes = {**(self.problem.sizes or {}), **shape}
-        arguments = conform(self._make(sizes, self._dtype, turn), model, replacements)
-        taken = self._declaration.size_parameters()
-        self._expect_shape(
-            arguments, sizes if taken is None else {p.name: sizes[p.name] for p in taken if p.name in sizes}
-        )
+        sizes, taken = {**(self.problem.sizes or {}), **shape}, self._declaration.size_parameters()
+        asked = sizes if taken is None else {p.name: sizes[p.name] for p in taken if p.name in sizes}
+        *others, last = self._recipes
+        made = self._make(sizes, self._dtype, turn)
+
+        def by(grouping: Grouping, replacements: dict[Path, Any]) -> Arguments:
+            arguments = conform(regrouped(made, grouping), self.tuned.arguments, replacements)
+            self._expect_shape(arguments, asked)
+            return arguments
+
+        for recipe in others:
+            try:
+                arguments = by(*recipe)
+            except Exception:  # The last recipe changes least, and raises for them all.
+                continue
+            return self._in_scope(arguments)
+        return self._in_scope(by(*last))
+
+    def _in_scope(self, arguments: Arguments) -> Arguments:
+        model = self.tuned.arguments
         made, wanted = describe_arguments(arguments), describe_arguments(model)
         differing = sorted(name for name in {*made, *wanted} if made.get(name) != wanted.get(name))
         tensors, models = ({label(path): leaf for path, leaf in leaves(each)} for each in (arguments, model))
