@@ -21,7 +21,7 @@ MAX_K = 1024
 
 
 def in_one_pass(problem: Problem, config: Mapping[str, Any], redo: torch.Tensor | None = None) -> None:
-    """With SPLIT, that many programs share a query's keys. With `redo`, only queries marked there are done."""
+    """With SPLIT, that many programs share a query's keys. With `redo`, only queries marked there run."""
     B, L, S, H, D, k = problem.sizes
     block_s, slots = config["BLOCK_S"], ceil_pow2(k)
     if k > MAX_K:

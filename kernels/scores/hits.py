@@ -1,8 +1,8 @@
 """Device code: finding the few scores of a tile that reach their query's threshold.
 
 NVIDIA's tensor cores leave a query's scores with four threads: two of every eight columns with each, which is
-called a share here. Shares are numbered as those threads hold them, so that a thread works on its own registers
-and nothing moves between warps. Any other layout gives the same results, more slowly.
+called a share here. Shares are numbered as those threads hold them, so that a thread works on its own
+registers and nothing moves between warps. Any other layout gives the same results, more slowly.
 """
 
 import triton
@@ -59,7 +59,7 @@ def prefix_sums(hits: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 @triton.jit
 def lowest_hit(shares: tl.tensor, bits: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The score of each share's lowest bit, and its column. Registers cannot be indexed, only chosen between."""
+    """The score of each share's lowest bit, and its column. A tree picks it: registers have no index."""
     at = count_bits((bits - 1) & (bits ^ -1))
     for level in tl.static_range(log2(shares.shape[1])):
         even, odd = tl.split(tl.reshape(shares, (shares.shape[0], shares.shape[1] // 2, 2)))

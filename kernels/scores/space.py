@@ -75,7 +75,7 @@ def _one_pass_applies(config: Mapping[str, Any], S: int, slots: int, programs: i
     if (config["num_stages"] > 1) != (tiles >= 4):
         return False
     if split > 1 and not (
-        _FEW_PROGRAMS <= programs * split <= _MANY_PROGRAMS and S >= split * max(columns, slots)
+        _FEW_PROGRAMS <= programs * split <= _MANY_PROGRAMS and split * max(columns, slots) <= S
     ):
         return False
     if split == 1 and programs < _FEW_PROGRAMS // 4 and tiles > 4:

@@ -29,7 +29,7 @@ _REDO = {"algorithm": "insertion", "BLOCK_L": 16, "BLOCK_S": 64, "num_warps": 4,
 
 
 def by_threshold(problem: Problem, config: Mapping[str, Any]) -> None:
-    B, L, S, H, D, k = problem.sizes
+    B, L, _, H, D, k = problem.sizes
     block_l, block_s = config["BLOCK_L"], config["BLOCK_S"]
     if k > MAX_K or H > MAX_H or block_s not in (64, 128) or block_l > 256:
         raise vt.NotApplicable(

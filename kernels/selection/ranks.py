@@ -1,7 +1,7 @@
 """Device code: floats as integers of the same order, alone or packed with their indices.
 
-A rank is an int32 that orders as torch.topk orders floats, with NaN above infinity. That of a 16-bit float lies
-in the upper half. No float has the rank EMPTY, so a real -inf is still selected, with an index of its own.
+A rank is an int32 that orders as torch.topk orders floats, with NaN above infinity. That of a 16-bit float
+lies in the upper half. None is EMPTY, so a real -inf is still selected, with an index of its own.
 A pair is an int64 of a rank and an index. No two of a row are equal, so pairs need no rule for ties.
 """
 
