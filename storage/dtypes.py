@@ -1,5 +1,7 @@
 """Names of dtypes, without importing torch."""
 
+import re
+
 from veritune.storage.errors import InputError
 from veritune.storage.wording import listing, suggestion
 
@@ -20,12 +22,15 @@ _ALIASES = {
     "double": "float64",
     "int": "int32",
     "long": "int64",
+    **{f"{sign[0]}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
+# As torch, its C++ profiler, Triton, NumPy and JAX print a dtype in a log.
+_PREFIX = re.compile(r"^(?:torch\.|c10::|tl\.|np\.|numpy\.|jnp\.)")
 
 
 def dtype_name(dtype: object) -> str:
     """Torch's own name for a `torch.dtype`, or for a spelling such as "bf16" or "torch.bfloat16"."""
-    word = str(dtype).strip().lower().removeprefix("torch.")
+    word = _PREFIX.sub("", str(dtype).strip().lower())
     name, names = _ALIASES.get(word, word), _NAMES.split()
     if name not in names and type(dtype).__module__ != "torch":
         hint = suggestion(word, names) or f" The usual ones are {listing(names[:3])}."

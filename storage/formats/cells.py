@@ -60,8 +60,17 @@ def parse(cell: str, mark: str) -> Value:
     if cell.lower() in LITERALS:
         return LITERALS[cell.lower()]
     # A spreadsheet leaves alone the numbers that it took for text, so points turn up among its commas.
-    for tried in dict.fromkeys((mark, ".")):
+    for tried in (mark, "."):
         if _NUMBERS[tried].fullmatch(cell):
-            plain = cell.translate(_TO_PYTHON[tried])
-            return int(plain) if plain.lstrip("+-").isdigit() else float(plain)
+            return _number(cell, tried)
     return unquoted(cell)
+
+
+def readings(cell: str) -> dict[str, int | float]:
+    """The number in a cell under each decimal mark that fits it: 4,096 has two readings, and 4096,0 one."""
+    return {mark: _number(cell, mark) for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)}
+
+
+def _number(cell: str, mark: str) -> int | float:
+    plain = cell.translate(_TO_PYTHON[mark])
+    return int(plain) if plain.lstrip("+-").isdigit() else float(plain)

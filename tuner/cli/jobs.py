@@ -1,27 +1,29 @@
 """The commands that run kernels."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
-from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_config, parse_sizes
+from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_config
 from veritune.tuner.cli.output import print_json, stdout_to_stderr
+from veritune.tuner.cli.requests import Address, DryRun, Job, Shapes, planned, read_request
 
-Address = Annotated[
-    str, typer.Argument(metavar="KERNEL", help="A built-in name, package.module:name or file.py:name.")
-]
-Dtype = Annotated[str | None, typer.Option(help="Such as bfloat16 or bf16. [default: float32]")]
+if TYPE_CHECKING:
+    from veritune.tuner.jobs.request import Request
+
+Dtype = Annotated[str | None, typer.Option(help="Such as bfloat16 or bf16; commas sweep. [default: float32]")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
 Timeout = Annotated[float | None, typer.Option(help="Seconds for one compile or one run. [default: 60]")]
-Seed = Annotated[int, typer.Option(help="For the search and the inputs.")]
+Seed = Annotated[int | None, typer.Option(help="For the search and the inputs. [default: 0]")]
 
 
 def tune(
-    address: Address,
+    address: Address = None,
     sizes: Sizes = None,
+    shapes: Shapes = None,
+    job: Job = None,
     dtype: Dtype = None,
     device: Device = None,
     trials: Annotated[
@@ -30,42 +32,47 @@ def tune(
     ] = None,
     seconds: Annotated[float | None, typer.Option(help="A limit for the whole job.")] = None,
     timeout: Timeout = None,
-    seed: Seed = 0,
-    cache: Annotated[str, typer.Option(help="Time with the GPU's L2 cache cold, or warm.")] = "cold",
+    seed: Seed = None,
+    cache: Annotated[
+        str | None, typer.Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")
+    ] = None,
     retune: Annotated[
-        bool, typer.Option("--retune", help="Measure afresh, in place of going on from stored trials.")
-    ] = False,
-    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every config.")] = False,
+        bool | None, typer.Option(help="Measure afresh, in place of going on from stored trials.")
+    ] = None,
+    exhaustive: Annotated[bool | None, typer.Option(help="Try every config.")] = None,
     record: Annotated[
         Path | None, typer.Option(help="Write the trials to a CSV file for replay; one for each shape.")
     ] = None,
     db: Db = None,
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Find the fastest right config for each shape, and store it."""
+    request = read_request(
+        address, sizes, shapes, job, dtype=dtype, device=device, db=db, trials=trials, seconds=seconds,
+        timeout=timeout, seed=seed, cache=cache, retune=retune, exhaustive=exhaustive,
+    )  # fmt: skip
+    if record is not None and (record.is_dir() or not record.parent.is_dir()):
+        raise InputError(f"--record cannot write {record}: name a file in a folder that exists.")
+    if dry_run:
+        _list_workloads(request, job, as_json)
     from veritune.tuner.workers.spawner import prestart
 
     prestart()
     from veritune.storage.database import Database
     from veritune.tuner.cli import summary
     from veritune.tuner.cli.progress import progress_line
-    from veritune.tuner.jobs import api
     from veritune.tuner.jobs.results import Interrupted
 
-    workloads, dtype, database = parse_sizes(sizes), dtype and dtype_name(dtype), Database(db)
-    if record is not None and (record.is_dir() or not record.parent.is_dir()):
-        raise InputError(f"--record cannot write {record}: name a file in a folder that exists.")
+    database = Database(request.db)
     database.store.read([])  # Before the seconds that importing torch takes.
     status = 0
     with stdout_to_stderr(), progress_line() as progress:
-        from veritune.tuner.cli.loading import load_kernel
+        tasks = planned(request, job)
+        from veritune.tuner.jobs.running import tune_job
 
         try:
-            results = api.tune(
-                load_kernel(address), workloads, dtype=dtype, device=device, db=database, trials=trials,
-                seconds=seconds, timeout=timeout, seed=seed, cache=cache, retune=retune,
-                exhaustive=exhaustive, progress=progress,
-            )  # fmt: skip
+            results = tune_job(request, tasks, database, progress)
         except Interrupted as interrupted:
             results, status = interrupted.results, 130
     if as_json:
@@ -79,8 +86,10 @@ def tune(
 
 
 def check(
-    address: Address,
+    address: Address = None,
     sizes: Sizes = None,
+    shapes: Shapes = None,
+    job: Job = None,
     config: Annotated[
         str | None, typer.Option(help="One config, as JSON or name=value words. [default: the whole space]")
     ] = None,
@@ -88,39 +97,60 @@ def check(
     device: Device = None,
     trials: Annotated[int | None, typer.Option(help="Check a sample of this many configs.")] = None,
     timeout: Timeout = None,
-    seed: Seed = 0,
+    seed: Seed = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="Two runs on the shape itself, not the whole bucket.")
     ] = False,
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Check configs against the reference. Times nothing, and stores nothing."""
+    request = read_request(
+        address, sizes, shapes, job, dtype=dtype, device=device, trials=trials, timeout=timeout, seed=seed
+    )
+    chosen = None if config is None else parse_config(config)
+    if chosen is not None and len({part.address for part in request.parts}) > 1:
+        raise InputError(f"--config is for one kernel, and {job} has several. Name one before --job.")
+    if dry_run:
+        _list_workloads(request, job, as_json)
     from veritune.tuner.workers.spawner import prestart
 
     prestart()
     from veritune.tuner.cli import summary
     from veritune.tuner.cli.progress import progress_line
-    from veritune.tuner.jobs import api
-    from veritune.tuner.jobs.results import CheckFailed
 
-    workloads, dtype, chosen = (
-        parse_sizes(sizes),
-        dtype and dtype_name(dtype),
-        None if config is None else parse_config(config),
-    )
     with stdout_to_stderr(), progress_line() as progress:
-        from veritune.tuner.cli.loading import load_kernel
+        tasks = planned(request, job)
+        from veritune.tuner.jobs.running import check_job
 
-        try:
-            reports = api.check(
-                load_kernel(address), workloads, chosen, dtype=dtype, device=device, trials=trials,
-                timeout=timeout, seed=seed, quick=quick, progress=progress,
-            )  # fmt: skip
-        except CheckFailed as failure:
-            reports = failure.reports
+        reports = check_job(request, tasks, chosen, progress, quick=quick)
     if as_json:
         print_json([report.to_json() for report in reports])
     else:
         summary.print_reports(reports)
     summary.print_first_error([report for report in reports if not report.passed])
     raise typer.Exit(int(not all(report.passed for report in reports)))
+
+
+def _list_workloads(request: "Request", job: str | None, as_json: bool) -> NoReturn:
+    from veritune.tuner.cli import summary
+    from veritune.tuner.jobs.running import check_device
+
+    with stdout_to_stderr():
+        tasks = planned(request, job)
+    check_device(request)
+    workloads = [
+        {
+            "kernel": task.kernel.name,
+            "shape": each.sizes,
+            "dtype": each.dtype or "float32",
+            "from": each.place,
+        }
+        for task in tasks
+        for each in task.workloads
+    ]
+    if as_json:
+        print_json(workloads)
+    else:
+        summary.print_workloads(workloads)
+    raise typer.Exit

@@ -1,16 +1,17 @@
 """From the workloads that a user gave to ones that a worker has built and named, before any tuning."""
 
 import functools
+import itertools
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from inspect import Parameter
 from typing import Any
 
 import torch
 
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
+from veritune.storage.formats.places import located
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
@@ -20,10 +21,10 @@ from veritune.tuner.declare.declaration import WALK, Declaration
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.sizes import sizes_of
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.scope import device_of, tensors_in
-from veritune.tuner.platform import sources
 from veritune.tuner.platform.devices import INTERPRETER, parse_device
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.messages import Problem, one_line
@@ -81,9 +82,10 @@ def make_problems(
         workloads = [workloads]
     problems = []
     for workload in workloads:
-        sizes, packed = None, None
+        sizes, packed, own_dtype = None, None, dtype
         if isinstance(workload, Mapping):
-            sizes = _sizes(kernel.declaration, workload)
+            own_dtype = dtype_name(workload.get("dtype") or dtype)
+            sizes = _sizes(kernel.declaration, {n: v for n, v in workload.items() if n != "dtype"})
         else:
             arguments = _arguments(kernel.declaration, workload)
             devices |= {parse_device(device_of(arguments))} if tensors_in(arguments) else set()
@@ -94,7 +96,7 @@ def make_problems(
                     f"{kernel.name}'s arguments cannot be sent to a worker: {one_line(error)}."
                 ) from error
         problems.append(
-            Problem(uuid.uuid4().hex, sizes, packed, dtype, int(options.seed), options.cache == "cold")
+            Problem(uuid.uuid4().hex, sizes, packed, own_dtype, int(options.seed), options.cache == "cold")
         )
     if not problems:
         raise InputError(
@@ -128,27 +130,22 @@ def _arguments(declaration: Declaration, workload: object) -> dict[str, Any]:
 
 
 def _sizes(declaration: Declaration, given: Mapping[str, Any]) -> dict[str, Any]:
-    name = declaration.name
-    if declaration.inputs is None:
-        raise InputError(
-            f"{name} declares no inputs, so it cannot be tuned by sizes. Give it real arguments."
-        )
-    taken = declaration.size_parameters()
-    if taken is not None:
-        code = getattr(declaration.shape, "__code__", None)
-        known = list(
-            dict.fromkeys([*(p.name for p in taken), *((code and sources.returned_keys(code)) or ())])
-        )
-        refuse_unknown_sizes(name, given, known)
-        if missing := [p.name for p in taken if p.name not in given and p.default is Parameter.empty]:
-            raise InputError(f"{name} needs a value for {listing(missing)}. Its sizes are {listing(known)}.")
+    sizes_of(declaration).check(given)
     return {size: plain_value(value, f'The size "{size}"') for size, value in given.items()}
 
 
 def describe(
-    kernel: Kernel, problems: Sequence[Problem], rig: Rig, options: Options, stop: Stop
+    kernel: Kernel,
+    problems: Sequence[Problem],
+    rig: Rig,
+    options: Options,
+    stop: Stop,
+    places: Sequence[str] = (),
 ) -> list[Workload | Declined]:
-    """Has a worker build each workload once, so that a mistake in the last is not found an hour later."""
+    """Has a worker build each workload once, so that a mistake in the last is not found an hour later.
+
+    `places` say where in a file each was given, for the errors.
+    """
     wants_gpu = kernel.code.has_triton and options.device is None and problems[0].sizes is not None
     if wants_gpu and not rig.device.is_gpu and rig.device.name != INTERPRETER:
         raise InputError(
@@ -156,12 +153,14 @@ def describe(
             "Set TRITON_INTERPRET=1 to run them in Triton's interpreter, at small sizes."
         )
     workloads = []
-    for problem in problems:
-        workloads.append(_describe(kernel, Station(rig, problem, options.timeout_s), stop))
+    for problem, place in itertools.zip_longest(problems, places):
+        with located(place):
+            workloads.append(_describe(kernel, Station(rig, problem, options.timeout_s), stop))
         if len(problems) > 1:
             rig.runner.release(problem)
     if isinstance(first := workloads[0], Declined) and all(isinstance(each, Declined) for each in workloads):
-        raise InputError(first.reason)
+        with located(next(iter(places), None)):
+            raise InputError(first.reason)
     return workloads
 
 

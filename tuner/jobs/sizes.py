@@ -1,0 +1,38 @@
+"""What a kernel's declaration says of its sizes."""
+
+from inspect import Parameter
+
+from veritune.storage.errors import InputError
+from veritune.storage.formats.shape_sizes import DTYPE, Sizes
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.platform import sources
+
+_KINDS = (bool, int, float, str)
+
+
+def sizes_of(declaration: Declaration) -> Sizes:
+    if declaration.inputs is None:
+        raise InputError(
+            f"{declaration.name} declares no inputs, so it cannot be tuned by sizes. Give it real arguments."
+        )
+    taken, code = declaration.size_parameters(), getattr(declaration.shape, "__code__", None)
+    parameters, returned = taken or [], code and sources.returned_keys(code)
+    names = tuple(n for n in dict.fromkeys([*(p.name for p in parameters), *(returned or ())]) if n != DTYPE)
+    return Sizes(
+        declaration.name,
+        None if taken is None and not returned else names,
+        required=tuple(p.name for p in parameters if p.default is Parameter.empty),
+        defaults={p.name: p.default for p in parameters if p.default is not Parameter.empty},
+        kinds={p.name: kind for p in parameters if (kind := _kind(p))},
+        bucketed=[name for name, rule in declaration.buckets.named.items() if rule != "exact"],
+        is_closed=taken is not None,
+    )
+
+
+def _kind(parameter: Parameter) -> type | None:
+    """By its annotation, or a default that is a float or a bool. One of 0 may give way to "same" or 0.5."""
+    for kind in _KINDS:
+        if parameter.annotation is kind or parameter.annotation == kind.__name__:
+            return kind
+    is_telling = parameter.annotation is Parameter.empty and isinstance(parameter.default, bool | float)
+    return type(parameter.default) if is_telling else None
