@@ -56,14 +56,26 @@ def _import_file(path: Path) -> ModuleType:
         root, parts = root.parent, [root.name, *parts]
     sys.path.insert(0, str(root))
     name = ".".join(parts)
-    if "." not in path.stem and parts[0] not in sys.modules:
+    top = root / parts[0] / "__init__.py" if root != path.parent else path
+    if "." not in path.stem and _is_free_for(parts[0], top):
         return importlib.import_module(name)
     # The name is taken, as by a file called select.py, or is no module's name.
-    spec = importlib.util.spec_from_file_location(f"_file_{name.replace('.', '_')}", path)
+    alias = f"_file_{name.replace('.', '_')}"
+    while not _is_free_for(alias, path):
+        alias += "_"
+    if alias in sys.modules:
+        return sys.modules[alias]
+    spec = importlib.util.spec_from_file_location(alias, path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _is_free_for(name: str, path: Path) -> bool:
+    """Whether no other file has this module's name. An earlier kernel of a job may have imported this one."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name not in sys.modules or (file is not None and Path(file).resolve() == path.resolve())
 
 
 def _place(error: BaseException) -> str:
