@@ -3,29 +3,46 @@
 import logging
 import os
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from veritune.storage import partitions, ranges, resolve, settings
+from veritune.storage import partitions, ranges, resolve
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import DatabaseError
-from veritune.storage.records import Entry, EntryIndex, Record, Revocation, Scope, StoredTrial, TrialIndex
+from veritune.storage.records import (
+    Entry,
+    EntryIndex,
+    Fact,
+    Record,
+    Replacement,
+    Revocation,
+    Scope,
+    StoredTrial,
+    TrialIndex,
+)
+from veritune.storage.selection import Selection, is_on
 from veritune.storage.stores.base import Row, Store
-from veritune.storage.stores.urls import open_store
-from veritune.storage.values import Config, Shape, key_of
+from veritune.storage.stores.urls import Location, existing_store, open_store
+from veritune.storage.values import Config, Shape
+
+if TYPE_CHECKING:
+    from veritune.storage.sharing.comparing import Difference
+    from veritune.storage.sharing.delivery import Counts
+    from veritune.storage.sharing.pruning import Pruned
 
 log = logging.getLogger("veritune")
 R = TypeVar("R", bound=Record)
 
 
 class Database:
-    """Tuned configs, in a SQLite file or on a Redis server.
+    """Tuned configs, in a SQLite file, on a Redis server, or in an exported JSON file, which is read-only.
 
-    `url` is a path or a Redis URL. Left out, it is VERITUNE_DB, else a file in the user's data folder.
+    `url` is a path, a Redis URL, or a package's file from `importlib.resources`. Left out, it is
+    VERITUNE_DB, else a file in the user's data folder.
     Nothing is opened or created until it is needed.
     """
 
-    def __init__(self, url: "str | os.PathLike[str] | Store | None" = None, *, timeout: float = 60.0) -> None:
-        is_location = url is None or isinstance(url, str | os.PathLike)
+    def __init__(self, url: "Location | Store | None" = None, *, timeout: float = 60.0) -> None:
+        is_location = not hasattr(url, "scan")
         self.store: Store = open_store(url, timeout=timeout) if is_location else url  # type: ignore[arg-type, assignment]
 
     def __repr__(self) -> str:
@@ -43,7 +60,7 @@ class Database:
         indexes = [
             index
             for index in self.indexes(kernel)
-            if (dtype is None or index.scope.dtype in (dtype, None)) and _on(index.scope, device)
+            if (dtype is None or index.scope.dtype in (dtype, None)) and is_on(index.scope, device)
         ]
         by_scope: dict[str, Entry] = {}
         for entry in filter(resolve.served, self._live(self._holding(indexes, shape))):
@@ -59,19 +76,105 @@ class Database:
 
     def entries(self, kernel: str | None = None) -> list[Entry]:
         """The winning entry of each scope and bucket."""
-        winners: dict[tuple[str, str], Entry] = {}
-        for entry in self._live(self._scan(Entry, "entry", kernel)):
-            winners.setdefault((entry.scope.id, key_of(entry.bucket)), entry)
+        return sorted(resolve.winners(self.live(kernel)).values(), key=resolve.reading_order)
 
-        def order(entry: Entry) -> tuple[object, ...]:
-            sizes = [(n, v, "") if ranges.is_size(v) else (n, 0, str(v)) for n, v in entry.shape.items()]
-            return entry.kernel, entry.device, entry.dtype or "", sizes, entry.id
+    def export(
+        self,
+        file: str | os.PathLike[str],
+        *,
+        kernel: str | None = None,
+        device: str | None = None,
+        trials: bool = False,
+        format: str | None = None,
+    ) -> "Counts":
+        """Writes a JSON file that serves as a database, or adds to the database that `file` names.
 
-        return sorted(winners.values(), key=order)
+        `kernel` and `device` choose what goes. `format` is "json", "csv", "vllm" or "sglang"; for the last
+        two `file` is a folder.
+        """
+        from veritune.storage.sharing.exporting import export
 
-    def add(self, records: Iterable[Entry | Revocation | StoredTrial]) -> None:
+        return export(self, file, Selection(kernel, device, trials), format)
+
+    def import_(
+        self,
+        *sources: "Location | Database",
+        kernel: str | None = None,
+        device: str | None = None,
+        format: str | None = None,
+        dtype: object = None,
+        sizes: Sequence[str] | Shape | None = None,
+        dry_run: bool = False,
+    ) -> "Counts":
+        """Adds the records of files, folders or other databases: all of them, or after an error none.
+
+        `kernel` and `device` choose what comes. Other tools' files say less, so for those `kernel` is the
+        name to store under, `device` and `dtype` fill in what is missing, and `sizes` gives the shape, or the
+        names of the file's unnamed sizes. `format` is found from the contents unless it is given.
+        """
+        from veritune.storage.formats.imported import Labels
+        from veritune.storage.sharing.importing import import_all
+
+        labels = Labels(kernel, device, None if dtype is None else dtype_name(dtype), sizes)
+        return import_all(self, sources, Selection(kernel, device), labels, format, dry_run)
+
+    def sync(
+        self,
+        other: "Location | Database",
+        *,
+        kernel: str | None = None,
+        device: str | None = None,
+        trials: bool | None = None,
+        dry_run: bool = False,
+    ) -> tuple["Counts", "Counts"]:
+        """Gives each database what the other has. Returns what this one received, and what the other did.
+
+        Left to itself, it moves trials into any database but a JSON file.
+        """
+        from veritune.storage.sharing.syncing import sync
+
+        store = (other if isinstance(other, Database) else Database(other)).store
+        return sync(self.store, store, Selection(kernel, device), trials, dry_run)
+
+    def diff(
+        self, other: "Location | Database", *, kernel: str | None = None, device: str | None = None
+    ) -> list["Difference"]:
+        """The buckets in which the two databases have different winners, and revocations that one lacks."""
+        from veritune.storage.sharing.comparing import diff
+
+        store = other.store if isinstance(other, Database) else existing_store(other)
+        return diff(self.store, store, Selection(kernel, device))
+
+    def prune(
+        self,
+        *,
+        days: float = 30,
+        kernel: str | None = None,
+        device: str | None = None,
+        stale: bool = False,
+        imported: bool = False,
+        dry_run: bool = False,
+    ) -> "Pruned":
+        """Drops trials older than `days`, and scopes whose entries have all had successors for as long.
+
+        `stale` also drops superseded scopes with entries that have no successor, and `imported` what came
+        from other tools. What is revoked or replaced stays so.
+        """
+        from veritune.storage.sharing.pruning import prune
+
+        return prune(
+            self.store, Selection(kernel, device), days, stale=stale, imported=imported, dry_run=dry_run
+        )
+
+    def add(self, records: Iterable[Fact]) -> None:
         """Stores records, all or none. With no records, it proves that the database can be written."""
-        self.store.add(list(dict.fromkeys(row for record in records for row in partitions.rows(record))))
+        self.store.add(list(partitions.rows(*records)))
+
+    def live(self, kernel: str | None = None, judge: resolve.Judge = None) -> list[Entry]:
+        """Every entry that is neither replaced nor revoked, best first."""
+        entries = self._scan(Entry, "entry", kernel)
+        revocations = self._scan(Revocation, "revocation", kernel)
+        return resolve.live(entries, [*revocations, *self._scan(Replacement, "replacement", kernel)], judge)
 
     def indexes(self, kernel: str | None = None) -> list[EntryIndex]:
         """The scopes that have entries."""
@@ -104,7 +207,15 @@ class Database:
 
     def _live(self, entries: Sequence[Entry], judge: resolve.Judge = None) -> list[Entry]:
         names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
-        return resolve.live(entries, self._read(Revocation, names), judge)
+        names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
+        rows = self.store.read(names) if names else []
+        revocations = self._parse(
+            Revocation, (row for row in rows if row.partition.startswith("revocation/"))
+        )
+        replacements = self._parse(
+            Replacement, (row for row in rows if row.partition.startswith("replacement/"))
+        )
+        return resolve.live(entries, [*revocations, *replacements], judge)
 
     def _read(self, kind: type[R], names: Sequence[str]) -> list[R]:
         return self._parse(kind, self.store.read(names)) if names else []
@@ -119,16 +230,3 @@ class Database:
             return [kind.parse(row.id, row.body) for row in found]
         except DatabaseError as error:
             raise DatabaseError(f"The database {self.store.name} cannot be read. {error}") from None
-
-
-def _on(scope: Scope, device: object) -> bool:
-    """Whether a scope is on the device that a user named. A model's name matches whole: H20 is not H200."""
-    if device is None:
-        return True
-    word = str(device).strip().lower()
-    if word.partition(":")[0] in ("cuda", "gpu"):
-        return scope.sm_count > 0
-    if word == "cpu":
-        return scope.sm_count == 0 and (scope.arch == "interpreter") == settings.interpreting()
-    name = scope.device.lower()
-    return word in (name, name.removeprefix("nvidia ").removeprefix("amd "), scope.arch.lower())

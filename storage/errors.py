@@ -11,3 +11,7 @@ class InputError(VerituneError, ValueError):
 
 class DatabaseError(VerituneError):
     """A database that cannot be reached, read or written."""
+
+
+class NewerFormat(DatabaseError):
+    """A database, file or record of a format version that this veritune does not know."""

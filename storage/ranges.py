@@ -15,7 +15,7 @@ def is_size(value: object) -> bool:
 
 
 def is_range(part: object) -> bool:
-    return isinstance(part, list | tuple)
+    return isinstance(part, (list, tuple))
 
 
 def exact_bucket(shape: Shape) -> dict[str, Any]:
@@ -55,15 +55,21 @@ def width(bucket: Bucket) -> tuple[int, int]:
     return topless, count
 
 
-def grains(bucket: Bucket) -> dict[str, Grain]:
-    """How finely each size of a bucket can be filed, so that every shape in it leads to the same place."""
-
-    def grain(part: Any) -> Grain:
-        if not is_range(part) or part[0] == part[1]:
-            return "exact"
-        return "pow2" if _covers(pow2_range(part[0]), part) else "wide"
-
-    return {name: grain(part) for name, part in bucket.items()}
+def filing(bucket: Bucket) -> tuple[dict[str, Grain], dict[str, Any]]:
+    """How finely each size of a bucket can be filed, so that every shape in it leads to the same place,
+    and the `cell` that they all have at that grain."""
+    grain: dict[str, Grain] = {}
+    place = {}
+    for name, part in bucket.items():
+        if not is_range(part):
+            grain[name], place[name] = "exact", part
+        elif part[0] == part[1]:
+            grain[name], place[name] = "exact", part[0]
+        elif part[1] is not None and part[1] <= (around := pow2_range(part[0]))[1]:
+            grain[name], place[name] = "pow2", around
+        else:
+            grain[name] = "wide"
+    return grain, place
 
 
 def cell(shape: Shape, grain: Mapping[str, Grain]) -> dict[str, Any] | None:
@@ -75,11 +81,6 @@ def cell(shape: Shape, grain: Mapping[str, Grain]) -> dict[str, Any] | None:
         for name, value in shape.items()
         if grain[name] != "wide"
     }
-
-
-def lowest(bucket: Bucket) -> dict[str, Any]:
-    """The smallest shape in a bucket."""
-    return {name: part[0] if is_range(part) else part for name, part in bucket.items()}
 
 
 def describe(bucket: Bucket) -> str:

@@ -1,19 +1,24 @@
 """The immutable records that a database is a set of. docs/format.md specifies them."""
 
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
-from veritune.storage.errors import DatabaseError
+from veritune.storage.errors import DatabaseError, NewerFormat
 from veritune.storage.ranges import Grain
 from veritune.storage.values import Status, Value, canonical, digest
 
 FORMAT: Final = 1
+# The `arch` of a scope that came from another tool's file, which says little of the device or the code.
+IMPORTED: Final = "imported"
 
-Values = dict[str, Value]
+# Nearly all values are ints. Trying that alone first halves the time that an entry takes to read.
+_Value = Annotated[StrictInt | Annotated[Value, Field()], Field(union_mode="left_to_right")]
+Values = dict[str, _Value]
 Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 Evidence = Literal["reference", "consensus", "imported"]
 
 
@@ -21,15 +26,15 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
-def newer_format(what: str, found: object) -> DatabaseError:
-    return DatabaseError(
+def newer_format(what: str, found: object) -> NewerFormat:
+    return NewerFormat(
         f"{what} has format version {found}, and this veritune reads version {FORMAT}. Upgrade veritune."
     )
 
 
 class _Model(BaseModel):
     # Schemas are built on first use: `veritune get` would otherwise pay for records that it never reads.
-    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, allow_inf_nan=False)
 
     @cached_property
     def body(self) -> bytes:
@@ -52,6 +57,22 @@ class Scope(_Model):
     dtype: str | None
     arguments: dict[str, str]
 
+    @cached_property
+    def id(self) -> str:
+        if self.model_extra:
+            return digest(self.body)
+        fields = self.kernel, self.code, self.device, self.arch, self.sm_count, self.compiler, self.dtype
+        return _scope_id(fields, tuple(self.arguments.items()))
+
+    @property
+    def is_imported(self) -> bool:
+        return self.arch == IMPORTED
+
+
+@lru_cache(maxsize=4096)  # Thousands of records share a scope, and each has its own copy.
+def _scope_id(fields: tuple[object, ...], arguments: tuple[tuple[str, str], ...]) -> str:
+    return digest(canonical(dict(zip(Scope.model_fields, (*fields, dict(arguments)), strict=True))))
+
 
 class Record(_Model):
     format: Literal[1] = FORMAT
@@ -68,10 +89,16 @@ class Record(_Model):
             first = error.errors()[0]
             if first["loc"] == ("format",):
                 raise newer_format(f"Record {id}", first["input"]) from None
-            where = ".".join(map(str, first["loc"]))
+            where = ".".join(map(str, first["loc"][:2])) or "its bytes"
             raise DatabaseError(f"Record {id} is not valid: {where}: {first['msg']}.") from None
         record.__dict__.update(body=body, id=id)
         return record
+
+    def to_json(self) -> dict[str, Any]:
+        """The record, with its id and the fields that people search by at the top."""
+        scope = self.scope
+        headline = {"id": self.id, "kernel": scope.kernel, "device": scope.device, "dtype": scope.dtype}
+        return headline | self.model_dump(mode="json")
 
 
 class Origin(_Model):
@@ -86,7 +113,7 @@ class Entry(Record):
     """A config that was checked across `bucket`, and won there."""
 
     kind: Literal["entry"] = "entry"
-    bucket: dict[str, tuple[int, int | None] | Value]
+    bucket: dict[str, Annotated[tuple[int, int | None] | _Value, Field(union_mode="left_to_right")]]
     config: Values
     shape: Values
     time_us: Time | None
@@ -100,7 +127,7 @@ class Entry(Record):
     search: str | None = None
     notes: list[str] = []
     origin: Origin
-    replaces: list[str] = []
+    replaces: list[Id] = []
 
     @property
     def kernel(self) -> str:
@@ -113,11 +140,6 @@ class Entry(Record):
     @property
     def dtype(self) -> str | None:
         return self.scope.dtype
-
-    def to_json(self) -> dict[str, Any]:
-        """The record, with its id and the fields that people search by at the top."""
-        headline = {"id": self.id, "kernel": self.kernel, "device": self.device, "dtype": self.dtype}
-        return headline | self.model_dump(mode="json")
 
 
 class Revocation(Record):
@@ -132,6 +154,13 @@ class Revocation(Record):
     shape: Values
     reason: str
     judge: str | None = None
+
+
+class Replacement(Record):
+    """Ends the entry with this id, where no entry that names it in `replaces` is there to."""
+
+    kind: Literal["replacement"] = "replacement"
+    entry: Id
 
 
 class StoredTrial(Record):
@@ -164,3 +193,18 @@ class TrialIndex(Record):
 
     kind: Literal["trial-index"] = "trial-index"
     shape: Values
+
+
+class Unknown(Record):
+    """A record of a kind that a later veritune added. It is carried along, and never acted on."""
+
+    kind: str
+
+
+Fact = Entry | Revocation | Replacement | StoredTrial
+FACTS: dict[str, type[Fact]] = {
+    "entry": Entry,
+    "revocation": Revocation,
+    "replacement": Replacement,
+    "trial": StoredTrial,
+}

@@ -22,6 +22,12 @@ def log_folder() -> Path:
     return user_log_path("veritune")
 
 
+def sources_folder() -> Path:
+    from platformdirs import user_state_path
+
+    return user_state_path("veritune") / "sources"
+
+
 def database() -> str | None:
     return _read("VERITUNE_DB")
 

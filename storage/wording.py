@@ -12,6 +12,11 @@ def listing(names: Iterable[object]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 entry`, `2 entries`."""
+    return f"{count} {noun if count == 1 else noun[:-1] + 'ies' if noun.endswith('y') else noun + 's'}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence to append when `word` looks like a misspelling, else nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)

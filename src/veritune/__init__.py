@@ -14,7 +14,7 @@ _HOMES = {
     "tuner.declare.call": ["Call"],
     "tuner.declare.errors": ["DeclarationError", "NotApplicable"],
     "tuner.declare.space": ["pow2"],
-    "tuner.jobs.api": ["check", "tune"],
+    "tuner.jobs.api": ["check", "tune", "verify"],
     "tuner.jobs.results": ["Result"],
     "tuner.lookup.choice": ["Lookup"],
     "tuner.lookup.kernel": ["Kernel", "MissError", "MissWarning", "tunable"],
@@ -25,7 +25,7 @@ _HOMES = {
 __all__ = [
     "Call", "Database", "DatabaseError", "DeclarationError", "Entry", "InputError", "Kernel", "Lookup",
     "MissError", "MissWarning", "NotApplicable", "Result", "Trial", "VerituneError", "check", "compare_topk",
-    "pow2", "prestart", "refresh", "tunable", "tune", "use",
+    "pow2", "prestart", "refresh", "tunable", "tune", "use", "verify",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from veritune.tuner.declare.call import Call
     from veritune.tuner.declare.errors import DeclarationError, NotApplicable
     from veritune.tuner.declare.space import pow2
-    from veritune.tuner.jobs.api import check, tune
+    from veritune.tuner.jobs.api import check, tune, verify
     from veritune.tuner.jobs.results import Result
     from veritune.tuner.lookup.choice import Lookup
     from veritune.tuner.lookup.kernel import Kernel, MissError, MissWarning, tunable

@@ -4,13 +4,12 @@ import csv
 import io
 import os
 import re
-import uuid
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Protocol, cast, get_args
 
 from veritune.storage.errors import InputError
 from veritune.storage.formats import cells
+from veritune.storage.formats.files import replacing
 from veritune.storage.formats.measurement import Measurement, checked_config, checked_time, is_number, shown
 from veritune.storage.values import Config, Status, key_of
 
@@ -47,19 +46,8 @@ def write_recording(path: str | os.PathLike[str], rows: Iterable[Row]) -> None:
         values = [cells.spell(row.config[name]) if name in row.config else "" for name in names]
         times = [None if time is None else f"{time:.12g}" for time in (row.time_us, row.compile_s)]
         writer.writerow([*values, row.status, *times])
-    target = Path(path).resolve()
-    partial = target.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        try:
-            with partial.open("x", encoding="utf-8", newline="") as file:
-                file.write(text.getvalue())
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    with replacing(path) as file:
+        file.write(text.getvalue().encode())
 
 
 def _find_header(lines: list[str], source: str) -> tuple[int, str]:

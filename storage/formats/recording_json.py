@@ -1,10 +1,10 @@
 """Other tuners' recordings: Kernel Tuner's cache files, and results in the T4 format."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from veritune.storage.errors import InputError
+from veritune.storage.formats.files import load_json
 from veritune.storage.formats.measurement import Measurement, checked_config, checked_time, is_number, shown
 from veritune.storage.values import Status, key_of
 
@@ -24,20 +24,10 @@ _MICROSECONDS = {
 }
 
 
-def _document(text: str, source: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        # Kernel Tuner appends an entry and a comma at a time, and closes two braces only when it ends.
-        if '"tune_params_keys"' in text:
-            try:
-                return json.loads(text.rstrip().removesuffix(",") + "}}")
-            except json.JSONDecodeError:
-                pass
-        raise InputError(
-            f"{source}, line {error.lineno}, column {error.colno} is not valid JSON: {error.msg}. "
-            "Is the file cut short?"
-        ) from error
+def load_document(text: str, source: str) -> Any:
+    # Kernel Tuner appends an entry and a comma at a time, and closes two braces only when it ends.
+    mended = text.rstrip().removesuffix(",") + "}}" if '"tune_params_keys"' in text else None
+    return load_json(text, source, mended=mended)
 
 
 def _object(value: Any, where: str) -> dict[str, Any]:
@@ -75,8 +65,8 @@ def _unit(name: Any, where: str) -> float:
 
 
 def _t4_time(result: dict[str, Any], runs: Any, to_us: float, where: str) -> float:
-    measurements = result.get("measurements")
-    for measured in measurements if isinstance(measurements, list) else ():
+    listed = result.get("measurements")
+    for measured in listed if isinstance(listed, list) else ():
         if _object(measured, f"{where}: a measurement").get("name") == "time":
             scale = _unit(measured["unit"], where) if measured.get("unit") else to_us
             return checked_time(measured.get("value"), where, "time", scale)
@@ -107,14 +97,10 @@ def _t4(document: dict[str, Any], source: str) -> Iterator[Measurement]:
 
 
 def parse_json(text: str, source: str) -> list[Measurement]:
-    try:
-        document = _document(text, source)
-    except InputError:
-        raise
-    except RecursionError as error:
-        raise InputError(f"{source} is nested too deeply to be a recording.") from error
-    except ValueError as error:
-        raise InputError(f"{source} holds a number that is too long to read.") from error
+    return measurements(load_document(text, source), source)
+
+
+def measurements(document: Any, source: str) -> list[Measurement]:
     if isinstance(document, dict) and "cache" in document:
         rows = _cache(document, source)
     elif isinstance(document, dict) and isinstance(document.get("results"), list):

@@ -10,9 +10,10 @@ from typing import Any
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.formats import cells, shapes_json
+from veritune.storage.formats.files import is_json
 from veritune.storage.formats.measurement import shown
 from veritune.storage.formats.places import located
-from veritune.storage.formats.saved_text import is_json, read_saved
+from veritune.storage.formats.saved_text import read_saved
 from veritune.storage.formats.shape_sizes import DTYPE, KERNEL, Sizes
 from veritune.storage.formats.shapes_csv import Table
 from veritune.storage.values import Value

@@ -1,7 +1,9 @@
-"""The contract of a store: a set of rows that only grows."""
+"""The contract of a store: a set of rows that only grows, unless it is pruned."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+Key = tuple[str, str]  # a partition and an id
 
 
 class Row(NamedTuple):
@@ -25,3 +27,51 @@ class Store(Protocol):
 
     def scan(self, prefix: str = "") -> Iterator[Row]:
         """The rows of every partition whose name starts with `prefix`."""
+
+
+class Tally(NamedTuple):
+    """Stands for a set of rows: how many they are, and the sum of their ids. Ids are hashes."""
+
+    rows: int = 0
+    total: int = 0
+
+
+@runtime_checkable
+class Listing(Protocol):
+    """A store that can say what it holds without sending it. For any other, `scan` is used."""
+
+    def keys(self, prefix: str) -> Iterator[Key]:
+        """The keys of the rows that `scan` gives."""
+
+    def tallies(self, prefix: str, depth: int) -> dict[str, Tally]:
+        """Those rows, grouped by the first `depth` segments of their partitions' names."""
+
+
+@runtime_checkable
+class Prunable(Protocol):
+    def exchange(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
+        """Removes some rows and adds others, all or none."""
+
+
+def keys(store: Store, prefix: str) -> Iterator[Key]:
+    return store.keys(prefix) if isinstance(store, Listing) else (row[:2] for row in store.scan(prefix))
+
+
+def tallies(store: Store, prefix: str, depth: int) -> dict[str, Tally]:
+    return store.tallies(prefix, depth) if isinstance(store, Listing) else tally(keys(store, prefix), depth)
+
+
+def tally(found: Iterable[Key], depth: int) -> dict[str, Tally]:
+    groups: dict[str, list[int]] = {}
+    inside, sums = "\0", [0, 0]
+    for partition, id in found:
+        if not partition.startswith(inside):
+            group = "/".join(partition.split("/", depth)[:depth])
+            inside = f"{group}/" if group.count("/") == depth - 1 else "\0"
+            sums = groups.setdefault(group, [0, 0])
+        sums[0] += 1
+        try:
+            sums[1] += int(id, 16)
+        except ValueError:
+            continue  # A damaged row. It shows when it is read.
+    return {group: Tally(*sums) for group, sums in groups.items()}

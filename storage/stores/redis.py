@@ -2,56 +2,85 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import redis
 from redis.backoff import ExponentialBackoff
 from redis.retry import Retry
 
-from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.errors import DatabaseError
 from veritune.storage.records import FORMAT, newer_format
-from veritune.storage.stores.base import Row
-from veritune.storage.stores.urls import redact
+from veritune.storage.stores.base import Key, Row, Tally, tally
+from veritune.storage.stores.redis_address import Address
+from veritune.storage.stores.redis_tally import tally_on_server
 
 log = logging.getLogger("veritune")
 
-_FORMAT_KEY, _PARTITIONS_KEY, _RECORDS = "veritune:format", "veritune:partitions", "veritune:records:"
 _PAGE = 500
+# A server says nothing while it runs a transaction. This many rows earn it another second.
+_ROWS_A_SECOND = 2000
 
 
 class RedisStore:
     def __init__(self, url: str, *, timeout: float) -> None:
-        self._name, self._timeout, self._has_written = redact(url), timeout, False
-        wait = min(timeout, 5.0)
-        try:
-            # Redis would take the start of such a password for the host, and name it in its errors.
-            if any(mark in url.partition("://")[2].rpartition("@")[0] for mark in "/?#"):
-                raise ValueError
-            self._redis: Any = redis.Redis.from_url(url, socket_connect_timeout=wait, socket_timeout=wait)
-            self._redis.set_retry(Retry(ExponentialBackoff(), 1, (redis.ConnectionError,)))
-            pool = self._redis.connection_pool
-            pool.connection_kwargs["decode_responses"] = False  # Records are bytes.
-            pool.connection_class(**pool.connection_kwargs)  # refuses unknown options, without connecting
-        except (ValueError, TypeError, redis.RedisError):
-            raise InputError(
-                f"{self._name} is not a Redis URL such as redis://user:password@host:6379/0. "
-                "In a password, percent-encode / ? # [ and ]."
-            ) from None
+        self._address, self._timeout, self._has_written = Address(url), timeout, False
+        self._name, self._redis = self._address.name, self._address.client(min(timeout, 5.0))
+        self._format, self._partitions, self._records = (
+            f"{self._address.prefix}:{key}" for key in ("format", "partitions", "records:")
+        )
 
     @property
     def name(self) -> str:
         return self._name
 
     def add(self, rows: Sequence[Row]) -> int:
+        return self._write([], rows)
+
+    def exchange(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
+        self._write(removed, added)
+        for names in _pages(list(dict.fromkeys(partition for partition, _ in removed))):
+            # The name of an empty partition does no harm, so it stays if a writer comes in between.
+            with self._errors("written"), suppress(redis.WatchError), self._redis.pipeline() as transaction:
+                transaction.watch(*(self._records + name for name in names))
+                if empty := [name for name, size in self._each("hlen", names) if not size]:
+                    transaction.multi()
+                    transaction.zrem(self._partitions, *empty).execute()
+
+    def read(self, partitions: Sequence[str]) -> list[Row]:
+        found = self._each("hgetall", list(dict.fromkeys(partitions)))
+        return [
+            Row(name, id.decode(errors="replace"), body) for name, rows in found for id, body in rows.items()
+        ]
+
+    def scan(self, prefix: str = "") -> Iterator[Row]:
+        for names in self._names(prefix):
+            yield from self.read(names)
+
+    def keys(self, prefix: str) -> Iterator[Key]:
+        for names in self._names(prefix):
+            for name, ids in self._each("hkeys", names):
+                yield from ((name, id.decode(errors="replace")) for id in ids)
+
+    def tallies(self, prefix: str, depth: int) -> dict[str, Tally]:
+        self.read([])
+        # Redis 6 refuses, as does any server to a user who may not run scripts.
+        with self._errors("read"), suppress(redis.ResponseError):
+            return tally_on_server(self._redis, self._partitions, self._records, _span(prefix), depth)
+        return tally(self.keys(prefix), depth)
+
+    def _write(self, removed: Sequence[Key], rows: Sequence[Row]) -> int:
         with self._errors("written"):
-            self._check(self._redis.get(_FORMAT_KEY))
-            transaction = self._redis.pipeline(transaction=True)
+            self._check(self._redis.get(self._format))
+            extra_s = (len(rows) + len(removed)) // _ROWS_A_SECOND
+            transaction = (self._address.client(5.0 + extra_s) if extra_s else self._redis).pipeline()
             for row in rows:
-                transaction.hsetnx(_RECORDS + row.partition, row.id, row.body)
-            if rows:
-                transaction.zadd(_PARTITIONS_KEY, {row.partition: 0 for row in rows})
-            transaction.set(_FORMAT_KEY, FORMAT, nx=True)
+                transaction.hsetnx(self._records + row.partition, row.id, row.body)
+            for partition, id in removed:
+                transaction.hdel(self._records + partition, id)
+            for names in _pages(list(dict.fromkeys(row.partition for row in rows))):
+                transaction.zadd(self._partitions, dict.fromkeys(names, 0))
+            transaction.set(self._format, FORMAT, nx=True)
             added = sum(transaction.execute()[: len(rows)])
             if not self._has_written:
                 self._has_written = True
@@ -61,27 +90,23 @@ class RedisStore:
                 self._redis.set_retry(Retry(ExponentialBackoff(cap=1.0, base=0.25), tries))
             return int(added)
 
-    def read(self, partitions: Sequence[str]) -> list[Row]:
-        names = list(dict.fromkeys(partitions))
+    def _each(self, command: str, names: Sequence[str]) -> list[tuple[str, Any]]:
+        """One command's answer for each partition, in one round trip."""
         with self._errors("read"):
             pipeline = self._redis.pipeline(transaction=False)
-            pipeline.get(_FORMAT_KEY)
+            pipeline.get(self._format)
             for name in names:
-                pipeline.hgetall(_RECORDS + name)
-            version, *hashes = pipeline.execute()
+                getattr(pipeline, command)(self._records + name)
+            version, *answers = pipeline.execute()
         self._check(version)
-        return [
-            Row(name, id.decode(errors="replace"), body)
-            for name, rows in zip(names, hashes, strict=True)
-            for id, body in rows.items()
-        ]
+        return list(zip(names, answers, strict=True))
 
-    def scan(self, prefix: str = "") -> Iterator[Row]:
-        start, end = b"[" + prefix.encode(), b"(" + prefix.encode() + b"\xff"
+    def _names(self, prefix: str) -> Iterator[list[str]]:
+        start, end = _span(prefix)
         while True:
             with self._errors("read"):
-                names = self._redis.zrangebylex(_PARTITIONS_KEY, start, end, start=0, num=_PAGE)
-            yield from self.read([name.decode() for name in names])
+                names = self._redis.zrangebylex(self._partitions, start, end, start=0, num=_PAGE)
+            yield [name.decode(errors="replace") for name in names]
             if len(names) < _PAGE:
                 return
             start = b"(" + names[-1]
@@ -106,7 +131,12 @@ class RedisStore:
         try:
             yield
         except (redis.RedisError, OSError, UnicodeError) as error:
-            if isinstance(error, redis.ConnectionError | redis.TimeoutError):
-                verb = "reached"
-            cause = " ".join(str(error).split()).rpartition("caused error: ")[2].rstrip(".")
-            raise DatabaseError(f"The database {self._name} cannot be {verb}: {cause}.") from None
+            raise DatabaseError(self._address.explain(error, verb)) from None
+
+
+def _span(prefix: str) -> tuple[bytes, bytes]:
+    return b"[" + prefix.encode(), b"(" + prefix.encode() + b"\xff"
+
+
+def _pages(names: list[str]) -> Iterator[list[str]]:
+    return (names[start : start + _PAGE] for start in range(0, len(names), _PAGE))

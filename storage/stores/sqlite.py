@@ -2,16 +2,28 @@
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from veritune.storage.errors import DatabaseError
 from veritune.storage.records import FORMAT, newer_format
-from veritune.storage.stores.base import Row
+from veritune.storage.stores.base import Key, Row, Tally, tally
 
 _APPLICATION_ID = int.from_bytes(b"VRTN")
 _PAGE = 2000
-_SELECT = "SELECT partition, id, body FROM records"
+_ROW = "partition, id, CAST(body AS BLOB)"  # An edit by hand leaves text.
+MAGIC = b"SQLite format 3\0"
+
+
+def is_named(path: Path) -> bool:
+    """Whether a path is a SQLite file, or is plainly meant for one."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(MAGIC)) == MAGIC:
+                    return True
+    return path.suffix.lower() in (".db", ".sqlite", ".sqlite3")
 
 
 class SqliteStore:
@@ -28,10 +40,21 @@ class SqliteStore:
         return str(self._path)
 
     def add(self, rows: Sequence[Row]) -> int:
+        return self._write([], rows)
+
+    def exchange(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
+        self._write(removed, added)
+        # The rows are gone either way; only giving the space back needs room on the disk, and a quiet moment.
+        with suppress(sqlite3.Error), self._connect("rw") as db:
+            db.execute("VACUUM")
+
+    def _write(self, removed: Sequence[Key], rows: Sequence[Row]) -> int:
         with self._errors("written"):
             if self._make_folder:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._connect("rwc") as db:
+                # Spilling would lock readers out for all of a large import, and not just for its commit.
+                db.execute("PRAGMA cache_spill = OFF")
                 db.execute("BEGIN IMMEDIATE")
                 if not self._is_set_up(db):
                     db.execute("CREATE TABLE records (partition TEXT, id TEXT, body BLOB NOT NULL, "
@@ -39,22 +62,34 @@ class SqliteStore:
                     db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 # Also when it is set already: a read-only file shows itself only on a write.
                 db.execute(f"PRAGMA user_version = {FORMAT}")
+                db.executemany("DELETE FROM records WHERE partition = ? AND id = ?", removed)
                 added = db.executemany("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", rows).rowcount
                 db.execute("COMMIT")
                 return max(added, 0)
 
     def read(self, partitions: Sequence[str]) -> list[Row]:
-        return self._select(f"{_SELECT} WHERE partition = ?", [(name,) for name in dict.fromkeys(partitions)])
+        query = f"SELECT {_ROW} FROM records WHERE partition = ?"
+        return [Row(*row) for row in self._select(query, [(name,) for name in dict.fromkeys(partitions)])]
 
     def scan(self, prefix: str = "") -> Iterator[Row]:
+        return map(Row._make, self._pages(_ROW, prefix))
+
+    def keys(self, prefix: str) -> Iterator[Key]:
+        return self._pages("partition, id", prefix)
+
+    def tallies(self, prefix: str, depth: int) -> dict[str, Tally]:
+        return tally(self.keys(prefix), depth)
+
+    def _pages(self, columns: str, prefix: str) -> Iterator[Any]:
         # In pages, so that a slow reader never holds the lock that writers need.
-        query = f"{_SELECT} WHERE (partition, id) > (?, ?) AND partition < ? ORDER BY 1, 2 LIMIT {_PAGE}"
+        where = "(partition, id) > (?, ?) AND partition < ?"
+        query = f"SELECT {columns} FROM records WHERE {where} ORDER BY 1, 2 LIMIT {_PAGE}"
         after = (prefix, "")
         while page := self._select(query, [(*after, prefix + "\U0010ffff")]):
             yield from page
             after = page[-1][:2]
 
-    def _select(self, query: str, parameters: Sequence[tuple[str, ...]]) -> list[Row]:
+    def _select(self, query: str, parameters: Sequence[tuple[str, ...]]) -> list[Any]:
         with self._errors("read"):
             if not self._path.exists() and (self._make_folder or self._path.parent.is_dir()):
                 return []
@@ -63,7 +98,7 @@ class SqliteStore:
                 db.execute("BEGIN")
                 if not self._is_set_up(db):
                     return []
-                return [Row(*row) for values in parameters for row in db.execute(query, values)]
+                return [row for values in parameters for row in db.execute(query, values)]
 
     def _connect(self, mode: str) -> closing[sqlite3.Connection]:
         if self._path.is_dir():

@@ -3,10 +3,17 @@
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.storage.stores.base import Store
+
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
+
+Location: TypeAlias = "str | os.PathLike[str] | Traversable"
+JSON_SUFFIXES = (".json", ".json.gz")
 
 
 def redact(url: str) -> str:
@@ -26,10 +33,12 @@ def _hide(match: re.Match[str]) -> str:
     return f"{scheme or ''}{'' if user is None else user + ':'}***@"
 
 
-def open_store(location: str | os.PathLike[str] | None, *, timeout: float) -> Store:
+def open_store(location: "Location | None", *, timeout: float) -> Store:
     """The store at a Redis URL or a file's path; else at VERITUNE_DB, else in the user's data folder."""
     from veritune.storage.stores.sqlite import SqliteStore
 
+    if not (location is None or isinstance(location, str | os.PathLike)):
+        return _json_store(location)
     text = settings.database() if location is None else os.fspath(location).strip()
     if text is None:
         return SqliteStore(settings.default_database(), timeout=timeout, make_folder=True)
@@ -44,6 +53,22 @@ def open_store(location: str | os.PathLike[str] | None, *, timeout: float) -> St
         text = re.sub("^/+", "/", rest if is_absolute else rest.removeprefix("/"))
     elif is_url or not text or re.match(r"(?i)rediss?:|[^/]*:.*@|[\w.-]+:\d+(/\d*)?$", text):
         raise InputError(f'"{redact(text)}" is not a database. Give a file\'s path, or redis://host:port.')
-    if text.lower().endswith(".json"):
-        raise InputError(f"{text} is named like a JSON file. A database file is SQLite: name it *.db.")
+    if text.lower().endswith(JSON_SUFFIXES):
+        return _json_store(Path(text).expanduser().absolute())
     return SqliteStore(Path(text).expanduser(), timeout=timeout)
+
+
+def existing_store(location: Location) -> Store:
+    """A store to read. A SQLite file that is absent would read as empty, and a misspelt name go unseen."""
+    from veritune.storage.stores.sqlite import SqliteStore
+
+    store = open_store(location, timeout=60)
+    if isinstance(store, SqliteStore) and not Path(store.name).exists():
+        raise InputError(f"There is no file {store.name}.")
+    return store
+
+
+def _json_store(file: "Traversable") -> Store:
+    from veritune.storage.stores.json_file import JsonStore
+
+    return JsonStore(file)

@@ -1,39 +1,14 @@
 import json
 
 import pytest
+from facts import SCOPE, best, entry, revocation
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import veritune as vt
 from veritune.storage import partitions, ranges, resolve
-from veritune.storage.records import Entry, Origin, Revocation, Scope
+from veritune.storage.records import Entry, Revocation
 from veritune.storage.values import canonical, digest
-
-SCOPE = Scope(
-    kernel="k",
-    code="c",
-    device="NVIDIA H200",
-    arch="sm_90",
-    sm_count=132,
-    compiler="triton 3.6.0",
-    dtype="bfloat16",
-    arguments={},
-)
-
-
-def entry(block, low=257, high=512, created="2026-01-01", **fields):
-    usual = {"scope": SCOPE, "time_us": 10, "default_us": 20, "evidence": "reference", "shape": {"n": low}}
-    origin = Origin(tool="test", host="here", created=created)
-    return Entry(**usual | {"bucket": {"n": [low, high]}} | fields, config={"BLOCK": block}, origin=origin)
-
-
-def revocation(block, n, **fields):
-    return Revocation(scope=SCOPE, config={"BLOCK": block}, shape={"n": n}, reason="wrong", **fields)
-
-
-def best(db, n=300, **fields):
-    found = db.best("k", {"n": n}, **fields)
-    return found and found.config["BLOCK"]
 
 
 def test_an_entry_is_found_only_inside_its_bucket(db):

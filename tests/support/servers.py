@@ -51,3 +51,16 @@ class RedisServer:
 
     def __exit__(self, *_):
         self.stop()
+
+
+def tls_server(folder, *options):
+    """A server that also speaks TLS, on `tls_port`, and wants a client's certificate. Both sides use the
+    self-signed `certificate` and its `key`."""
+    certificate, key, port = str(folder / "cert.pem"), str(folder / "key.pem"), free_port()
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(["openssl", *request.split(), *names], check=True, capture_output=True)
+    files = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-ca-cert-file", certificate]
+    server = RedisServer(folder, "--appendonly", "yes", "--tls-port", str(port), *files, *options)
+    server.tls_port, server.certificate, server.key = port, certificate, key
+    return server

@@ -7,7 +7,7 @@ import typer
 
 import veritune
 from veritune.storage.errors import VerituneError
-from veritune.tuner.cli import entries, jobs, replay
+from veritune.tuner.cli import entries, jobs, replay, sharing, verify
 from veritune.tuner.cli.output import say
 
 # Typer does not export the base of its usage errors.
@@ -24,6 +24,12 @@ app.command()(jobs.tune)
 app.command()(jobs.check)
 app.command()(entries.get)
 app.command("list")(entries.list_entries)
+app.command()(verify.verify)
+app.command()(sharing.export)
+app.command("import")(sharing.import_files)
+app.command()(sharing.sync)
+app.command()(sharing.diff)
+app.command()(sharing.prune)
 app.command()(replay.replay)
 
 

@@ -1,20 +1,31 @@
-"""The commands that read a database. They import neither torch nor any kernel."""
+"""The commands that read a database. They import neither torch nor a kernel, unless `list` is given one."""
 
 import atexit
 import gc
-from typing import TYPE_CHECKING, Annotated
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from veritune.storage import ranges
 from veritune.storage.errors import InputError
 from veritune.storage.values import Shape, words
-from veritune.storage.wording import listing, refuse_unknown_sizes, suggestion
+from veritune.storage.wording import counted, listing, refuse_unknown_sizes, suggestion
 from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, refuse_url
-from veritune.tuner.cli.output import gain, microseconds, plain, print_json, print_table, say
+from veritune.tuner.cli.output import (
+    device_and_compiler,
+    gain,
+    microseconds,
+    plain,
+    print_json,
+    print_table,
+    say,
+    stdout_to_stderr,
+)
 
 if TYPE_CHECKING:
     from veritune.storage.database import Database
+    from veritune.storage.records import Entry
 
 
 def get(
@@ -29,6 +40,7 @@ def get(
 ) -> None:
     """Print the best stored config for a shape."""
     from veritune.storage.database import Database
+    from veritune.tuner.lookup.staleness import Staleness
 
     atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
     refuse_url(name, "a kernel")
@@ -40,8 +52,9 @@ def get(
         raise InputError("get takes one value for each size.")
     shape = _completed(given, name, database)
     entry = database.best(name, shape, dtype, device)
+    stale = Staleness().reason(entry) if entry else None
     if as_json:
-        print_json(entry and entry.to_json())
+        print_json(entry and _as_json(entry, stale))
     if entry is None:
         known = {index.scope.kernel for index in database.indexes()}
         hint = "" if name in known else suggestion(name, known)
@@ -54,6 +67,12 @@ def get(
         say(
             f"{microseconds(entry.time_us)} at {words(entry.shape)}; checked by {entry.evidence} for {where}."
         )
+        if stale:
+            say(f"It is stale here: {stale}.")
+
+
+def _as_json(entry: "Entry", stale: str | None) -> dict[str, Any]:
+    return entry.to_json() | {"stale": stale is not None, "stale_reason": stale}
 
 
 def _completed(shape: Shape, name: str, database: "Database") -> Shape:
@@ -74,27 +93,49 @@ def _completed(shape: Shape, name: str, database: "Database") -> Shape:
 
 
 def list_entries(
-    name: Annotated[str | None, typer.Argument(help="Only this kernel's.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(help="Only this kernel's. As file.py:name it is loaded, to be sure of what is stale."),
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="Only this device's.")] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """List the winning entries."""
+    """List the winning entries, and say which are stale."""
     from veritune.storage.database import Database
+    from veritune.storage.selection import Selection
+    from veritune.tuner.lookup.staleness import Staleness
 
     refuse_url(name, "a kernel")
-    database = Database(db)
-    entries = database.entries(name)
+    database, code = Database(db), None
+    if name and ":" in name and not database.indexes(name):
+        with stdout_to_stderr():
+            from veritune.tuner.cli.loading import load_kernel
+
+            kernel = load_kernel(name)
+            name, code = kernel.name, kernel.code.digest
+    selection, entries = Selection(name, device), database.entries(name)
+    staleness = Staleness(entries, code)
+    shown = [(entry, staleness.reason(entry)) for entry in entries if selection.admits(entry.scope)]
     if as_json:
-        print_json([entry.to_json() for entry in entries])
-    elif not entries:
-        say(f"There are no entries{f' for {name}' if name else ''} in {database.store.name}.")
+        print_json([_as_json(entry, stale) for entry, stale in shown])
+    elif shown:
+        _print_entries(shown)
     else:
-        rows = [
-            [
-                *(entry.kernel, f"{entry.device}, {entry.scope.compiler}", str(entry.dtype)),
-                *(ranges.describe(entry.bucket), words(entry.config), microseconds(entry.time_us)),
-                *(gain(entry.default_us, entry.time_us), entry.evidence),
-            ]
-            for entry in entries
+        say(f"There are no entries{selection} in {database.store.name}.")
+
+
+def _print_entries(shown: list[tuple["Entry", str | None]]) -> None:
+    rows = [
+        [
+            *(entry.kernel, device_and_compiler(entry.scope), entry.dtype or "-"),
+            *(ranges.describe(entry.bucket), words(entry.config), microseconds(entry.time_us)),
+            *(gain(entry.default_us, entry.time_us), entry.evidence + (", stale" if stale else "")),
         ]
-        print_table(["kernel", "device", "dtype", "bucket", "config", "time", "vs default", "evidence"], rows)
+        for entry, stale in shown
+    ]
+    print_table(["kernel", "device", "dtype", "bucket", "config", "time", "vs default", "evidence"], rows)
+    for (kernel, stale), count in Counter((entry.kernel, stale) for entry, stale in shown if stale).items():
+        say(f"{kernel} has {counted(count, 'stale entry')}: {stale}.")
+    if any(stale or entry.evidence == "imported" for entry, stale in shown):
+        say("Stale and imported entries are served once they pass `veritune verify KERNEL`.")

@@ -6,8 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from veritune.storage.stores.urls import redact_text
+
+if TYPE_CHECKING:
+    from veritune.storage.records import Scope
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -39,6 +43,10 @@ def microseconds(time_us: float | None) -> str:
 
 def gain(baseline_us: float | None, time_us: float | None) -> str:
     return f"{baseline_us / time_us:.2f}x" if baseline_us and time_us else "-"
+
+
+def device_and_compiler(scope: "Scope") -> str:
+    return ", ".join(filter(None, [scope.device, scope.compiler])) or "-"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -1,17 +1,17 @@
-"""`tune` and `check`. Each starts the workers' imports before its own, so that the two overlap."""
+"""`tune`, `check` and `verify`. Each starts the workers' imports before its own, so that the two overlap."""
 
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from veritune.tuner.jobs.results import CheckFailed, Progress, Report, Result
+from veritune.tuner.jobs.results import CheckFailed, Progress, Report, Result, Verification
 from veritune.tuner.workers.spawner import prestart
 
 if TYPE_CHECKING:
     import optuna
 
     from veritune.storage.database import Database
-    from veritune.storage.values import Config
+    from veritune.storage.values import Config, Shape
     from veritune.tuner.lookup.kernel import Kernel
 
 
@@ -96,3 +96,37 @@ def check(
     if not all(report.passed for report in reports):
         raise CheckFailed(reports)
     return reports
+
+
+def verify(
+    kernel: "Kernel",
+    *,
+    check: bool = False,
+    sizes: "Shape | None" = None,
+    calls: Iterable[Any] = (),
+    dtype: object = None,
+    device: object = None,
+    db: "Database | str | os.PathLike[str] | None" = None,
+    timeout: float | None = None,
+    seed: int = 0,
+    progress: Callable[[Progress], None] | None = None,
+) -> list[Verification]:
+    """Checks a kernel's stored entries on this machine, each across its bucket, and searches nothing.
+
+    It adopts those that are stale, after a change of code or compiler, and those from other tools. It
+    revokes those that are wrong. Entries that have a successor here are left out.
+
+    Args:
+        check: Write nothing, and only say what was found.
+        sizes: Values for sizes that the kernel needs and an entry lacks.
+        calls: Real arguments, each a tuple or a `Call`, for entries that `inputs` cannot make a call for.
+        dtype: For imported entries that name none; float32 unless told.
+
+    The other arguments are those of `tune`.
+    """
+    prestart()
+    from veritune.tuner.jobs.options import Options
+    from veritune.tuner.jobs.verifying import run_verify
+
+    options = Options(dtype, device, timeout=timeout, seed=seed, retune=True, progress=progress)
+    return run_verify(kernel, options, db, sizes or {}, list(calls), is_rehearsal=check)

@@ -2,17 +2,13 @@
 
 import functools
 import logging
-import socket
 import statistics
 import time
 
-import veritune
-from veritune.storage import ranges, resolve
 from veritune.storage.database import Database
-from veritune.storage.dtypes import dtype_name
-from veritune.storage.records import Entry, Origin
+from veritune.storage.records import Entry
 from veritune.storage.values import canonical, digest, words
-from veritune.tuner.jobs.finals import Finals, Winner
+from veritune.tuner.jobs.finals import Finals
 from veritune.tuner.jobs.ledger import Ledger, as_trial, rejection
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.pace import Pace
@@ -21,6 +17,8 @@ from veritune.tuner.jobs.progress import Reporter
 from veritune.tuner.jobs.reproduce import with_command
 from veritune.tuner.jobs.results import Result
 from veritune.tuner.jobs.searching import Searched, Searcher, recall
+from veritune.tuner.jobs.seeds import imported_configs
+from veritune.tuner.jobs.winner import Winner, make_entry
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.platform.fingerprint import Fingerprint
@@ -39,6 +37,7 @@ class Attempt:
         self._ledger = Ledger(workload, database, options)
         self._incumbents = database.holding(workload.scope, workload.shape, workload.kernel.judge_id)
         self._rivals = [entry.config for entry in self._incumbents if self._ledger.is_eligible(entry.config)]
+        self._seeds = imported_configs(workload, database)
         may_be_settled = not options.retune and options.sampler is None
         self._settled = next(
             (e for e in self._incumbents if may_be_settled and e.search == self._terms), None
@@ -59,7 +58,7 @@ class Attempt:
         stop = Stop(self._pace.searching)
         self._searched = Searcher(
             workload, ledger, self._options, reporter, stop, self._finishing.deadline
-        ).run(self._rivals, priors)
+        ).run([*self._rivals, *self._seeds], priors)
         self._seconds = {"search": time.monotonic() - began, "trial_checks": sum(ledger.check_s.values())}
 
     def conclude(self) -> Result:
@@ -98,38 +97,16 @@ class Attempt:
             workload.default,
             budget,
             int(options.seed),
+            *self._seeds,
         ]
         return digest(canonical([workload.shape, workload.bucket, workload.kernel.judge.digest, search]))
 
     def _entry(self, winner: Winner) -> Entry:
-        workload, ledger = self._workload, self._ledger
-        evidence = "consensus" if workload.declaration.reference is None else "reference"
-        replaced = [
-            entry.id
-            for entry in self._incumbents
-            if ranges.encloses(winner.bucket, entry.bucket)
-            and resolve.EVIDENCE_RANK[entry.evidence] >= resolve.EVIDENCE_RANK[evidence]
-            and (entry.config in ledger or not ledger.is_eligible(entry.config))
-        ]
+        ledger = self._ledger
+        outrun = [e for e in self._incumbents if e.config in ledger or not ledger.is_eligible(e.config)]
         is_finished = not (self._searched.was_cut_short or winner.was_hurried or self._finishing.is_due)
-        return Entry(
-            scope=workload.scope,
-            bucket=winner.bucket,
-            config=dict(winner.config),
-            shape=workload.shape,
-            time_us=winner.time_us,
-            default_us=winner.default_us,
-            reference_us=self._reference_us(),
-            cache=self._options.cache,
-            evidence=evidence,  # type: ignore[arg-type]
-            judge=workload.kernel.judge.digest,
-            checked=[dict(shape) for shape in (workload.shape, *winner.checked)],
-            runs=winner.runs,
-            search=self._terms if is_finished else None,
-            notes=[*winner.notes, *self._doubts()],
-            origin=Origin(tool=f"veritune {veritune.__version__}", host=socket.gethostname()),
-            replaces=sorted(replaced),
-        )
+        search = self._terms if is_finished else None
+        return make_entry(self._workload, winner, outrun, reference_us=self._reference_us(), search=search)
 
     def _reference_us(self) -> float | None:
         if self._workload.declaration.reference is None:
@@ -140,20 +117,12 @@ class Attempt:
             return None
         return statistics.median(verdict.value[0]) if verdict.ok else None
 
-    def _doubts(self) -> list[str]:
-        rig = self._station.rig
-        if rig.device.name == INTERPRETER:
-            return ["These are times in Triton's interpreter, not GPU times."]
-        if rig.is_shared():
-            doubt = "Another process is using the GPU, so the times may be off."
-            log.warning("%s", doubt)
-            return [doubt]
-        return []
-
     def _result(self, entry: Entry | None) -> Result:
         workload, failure, rig = self._workload, self._searched.failure, self._station.rig
         trials = [as_trial(stored) for stored in self._ledger.stored]
         notes, error = list(entry.notes) if entry else [], None
+        asked = self._station.problem.dtype
+        was_asked = self._options.dtype or asked != "float32"
         if failure:
             trials = [rejection(config, verdict, workload.shape) for config, verdict in failure.outcomes]
         if entry is None:
@@ -167,7 +136,7 @@ class Attempt:
             log.warning("%s has no winner at %s. %s", workload.kernel.name, words(workload.shape), notes[0])
             if rig.device.name == INTERPRETER and workload.scope.dtype == "bfloat16":
                 notes.append("Triton's interpreter computes wrongly in bfloat16. Try float16 or float32.")
-        elif self._options.dtype and not workload.has_dtype(asked := dtype_name(self._options.dtype)):
+        elif was_asked and not workload.has_dtype(asked):
             notes.append(f"The call has no tensor of {asked}: the entry is for {workload.scope.dtype}.")
         elif self._settled:
             notes.append("This search had ended before. Pass retune to measure afresh.")

@@ -7,13 +7,13 @@ from typing import Any
 from veritune.storage.errors import InputError
 from veritune.storage.values import Config, key_of, words
 from veritune.tuner.declare.space import frozen_config
-from veritune.tuner.jobs.finals import bucket_shapes
 from veritune.tuner.jobs.ledger import rejection
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.progress import Reporter
 from veritune.tuner.jobs.reproduce import with_command
 from veritune.tuner.jobs.results import Report
 from veritune.tuner.jobs.standard import NoStandard, settle
+from veritune.tuner.jobs.winner import bucket_shapes
 from veritune.tuner.jobs.workloads import Declined, Workload, describe, make_problems
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.search.evaluator import Trial

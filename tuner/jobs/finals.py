@@ -3,49 +3,20 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from veritune.storage import ranges, resolve
 from veritune.storage.records import Revocation
 from veritune.storage.values import Config, Shape, key_of, words
-from veritune.tuner.checking.samples import narrowed
 from veritune.tuner.jobs.ledger import Ledger
 from veritune.tuner.jobs.race import Race
+from veritune.tuner.jobs.winner import Winner, bucket_shapes, cover, has_other_shapes, on_the_tuned_shape
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.workers.messages import Verdict
 from veritune.tuner.workers.process import Cancelled, Stop
-from veritune.tuner.workers.station import RUNS, Coverage
 
 # How long finalists may go on failing on other shapes before only the default is still tried there.
 _PATIENCE_S = 90.0
 _REVOKED = "it is revoked until the kernel's code or version changes: "
-
-
-@dataclass
-class Winner:
-    config: Config
-    time_us: float
-    default_us: float | None
-    bucket: dict[str, Any]
-    runs: int
-    checked: list[Shape] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    was_hurried: bool = False
-
-
-def has_other_shapes(workload: Workload) -> bool:
-    return workload.declaration.inputs is not None and workload.bucket != ranges.exact_bucket(workload.shape)
-
-
-def bucket_shapes(workload: Workload, config: Config, stop: Stop) -> list[Shape]:
-    """Where a config is checked besides the tuned shape. Their binaries start to compile."""
-    if not has_other_shapes(workload):
-        return []
-    verdict = workload.station.ask("samples", dict(config), workload.bucket, stop=stop)
-    shapes: list[Shape] = verdict.value if verdict.ok else []
-    workload.station.order([config], shapes, stop)
-    return shapes
 
 
 class Finals:
@@ -135,11 +106,7 @@ class Finals:
                 return None
             self._runs[key] = verdict.value
         default_us = race.time_us(self._default) if self._default in self._left else None
-        bucket = ranges.exact_bucket(self._workload.shape)
-        winner = Winner(config, race.time_us(key), default_us, bucket, runs := self._runs[key])
-        if runs < RUNS:
-            winner.notes.append(f"There was time for {runs} checked runs of the winner, not {RUNS}.")
-        return winner
+        return on_the_tuned_shape(self._workload, config, race.time_us(key), default_us, self._runs[key])
 
     def _check_bucket(self, key: str) -> Winner | None:
         def sweep(shapes: Sequence[Shape]) -> Verdict:
@@ -152,18 +119,7 @@ class Finals:
         shapes = bucket_shapes(workload, config, self._stop)
         if not (winner := self._check_tuned_shape(key)) or not self._passed(key, verdict := sweep(shapes)):
             return None
-        coverage: Coverage = verdict.value
-        if coverage.checked:
-            winner.bucket = narrowed(workload.bucket, workload.shape, (s for s, _ in coverage.unchecked))
-        elif not coverage.unchecked:
-            why = "no other shape of the bucket was found that `inputs` and the config both take"
-            winner.notes.append(f"The entry covers {words(workload.shape)} alone: {why}.")
-        winner.checked = [shape for shape in coverage.checked if ranges.holds(winner.bucket, shape)]
-        for shape, reason in coverage.unchecked[:1]:
-            winner.notes.append(
-                f"The entry covers {ranges.describe(winner.bucket)}, not its whole bucket: "
-                f"{words(shape)} could not be checked ({reason})."
-            )
+        cover(winner, verdict.value, workload)
         return winner
 
     def _passed(self, key: str, verdict: Verdict) -> bool:

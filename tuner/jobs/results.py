@@ -1,7 +1,7 @@
 """What a job tells its caller, while it runs and when it ends."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from veritune.storage.values import Config, Shape, words
 from veritune.tuner.search.evaluator import Trial
@@ -84,6 +84,36 @@ class Report(_Outcome):
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"passed": self.passed}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """How one stored `entry` fared in `verify`. `config` is its config with the kernel's present parameters.
+
+    `status` is "ok" (it is served, and still right), "adopted" (it was stale or imported, and is served
+    now), "slower" (the default beat it, and is served), "revoked", "failed" or "unchecked". With `check`,
+    which writes nothing, "stale" stands for "adopted" and "slower", and "wrong" for "revoked". `stored` is
+    the new entry, if there is one.
+    """
+
+    entry: "Entry" = field(repr=False)
+    status: Literal["ok", "adopted", "slower", "stale", "revoked", "wrong", "failed", "unchecked"]
+    shape: Shape
+    config: Config
+    reason: str | None = None
+    time_us: float | None = None
+    default_us: float | None = None
+    stored: "Entry | None" = field(default=None, repr=False)
+
+    @property
+    def passed(self) -> bool:
+        """Whether its shape is served a checked config on this machine."""
+        return self.status in ("ok", "adopted", "slower")
+
+    def to_json(self) -> dict[str, Any]:
+        entry, stored = self.entry.to_json(), self.stored and self.stored.to_json()
+        plain = {"shape": dict(self.shape), "config": dict(self.config), "entry": entry, "stored": stored}
+        return {"kernel": self.entry.kernel, "passed": self.passed} | vars(self) | plain
 
 
 class CheckFailed(AssertionError):

@@ -65,7 +65,7 @@ class Searcher:
         stop.deadline = deadline + options.timeout_s
         self._known: dict[str, Verdict] = {}
 
-    def run(self, rivals: Sequence[Config], priors: list[Prior]) -> Searched:
+    def run(self, first: Sequence[Config], priors: list[Prior]) -> Searched:
         workload, options, rig = self._workload, self._options, self._station.rig
         width = rig.compilers.size + _AT_THE_GPU if rig.compiles else 1
         evaluator = HardwareEvaluator(self._prepare, self._attempt, self._record, width, self._stop)
@@ -76,7 +76,7 @@ class Searcher:
                 workload.space,
                 evaluator,
                 shape=workload.shape,
-                first=[workload.default, *rivals],
+                first=[workload.default, *first],
                 history=self._ledger.history,
                 priors=priors,
                 cheap=self._cheap(priors),

@@ -15,7 +15,7 @@ from veritune.tuner.jobs.pace import Pace
 from veritune.tuner.jobs.progress import Reporter
 from veritune.tuner.jobs.results import Interrupted, Result
 from veritune.tuner.jobs.workloads import Declined, Workload, describe, make_problems
-from veritune.tuner.lookup import serving
+from veritune.tuner.lookup import edits, serving
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.workers.process import Cancelled
 from veritune.tuner.workers.rig import Rig, rig_for
@@ -31,13 +31,14 @@ def run_tuning(
 ) -> list[Result]:
     pace = Pace(options.seconds)
     problems, device = make_problems(kernel, given, options)
-    database = db if isinstance(db, Database) else serving.process_database() if db is None else Database(db)
+    database = serving.job_database(db)
     database.add([])
     results: list[Result] = []
     try:
         with pace.catching_ctrl_c(), rig_for(kernel, device, pace.searching) as rig:
             workloads = describe(kernel, problems, rig, options, pace.searching)
             pace.workers_are_ready()
+            edits.note(kernel.name, kernel.code.digest, kernel.code.functions, kernel.snapshot)
             results = _tune_all(kernel, workloads, rig, database, options, pace)
     except Cancelled:
         if not pace.is_interrupted:

@@ -1,5 +1,6 @@
 """How a tensor lies in memory, in the terms that can change which config is right or best."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -64,3 +65,19 @@ class Layout:
             "64-bit" if self.large else "",
         ]
         return [word for word in words if word]
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> "Layout":
+        named = dict(word.partition("=")[::2] for word in words)
+        order, broadcast = (
+            tuple(map(int, filter(None, named.get(n, "").split(",")))) for n in ("order", "broadcast")
+        )
+        density = next((word for word in ("padded", "strided", "overlapping") if word in named), "dense")
+        return cls(order, density, broadcast, "unaligned" not in named, "64-bit" in named)
+
+    def example(self, rank: int, dtype: torch.dtype) -> torch.Tensor:
+        """A tiny tensor that lies like this, as far as a tiny one can."""
+        strides, step = [0] * rank, 1 + (self.density == "strided")
+        for axis in (axis for axis in reversed(self.order or range(rank)) if axis not in self.broadcast):
+            strides[axis], step = step, 2 * step + (self.density == "padded")
+        return torch.empty(step + 1, dtype=dtype).as_strided([2] * rank, strides, int(not self.aligned))

@@ -1,7 +1,6 @@
 """What a process remembers between lookups, and making it forget."""
 
 import logging
-import os
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -10,7 +9,7 @@ from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.cached import CachedStore
-from veritune.storage.stores.urls import open_store
+from veritune.storage.stores.urls import Location, open_store
 from veritune.tuner.lookup.choice import Lookup, Question, choices
 from veritune.tuner.platform.fingerprint import Fingerprint
 
@@ -30,14 +29,15 @@ def refresh() -> None:
         memory.forget()
 
 
-def use(db: Database | str | os.PathLike[str] | None) -> None:
+def use(db: "Database | Location | None") -> None:
     """Names the database of this process, in place of VERITUNE_DB. None goes back to that."""
     _chosen[:] = [] if db is None else [(db if isinstance(db, Database) else Database(db)).store]
     refresh()
 
 
-def process_database() -> Database:
-    return Database(_chosen[0] if _chosen else None)
+def job_database(db: "Database | Location | None") -> Database:
+    """The one that a job was given, else the one that lookups use."""
+    return db if isinstance(db, Database) else Database(_chosen[0] if _chosen and db is None else db)
 
 
 class _Unavailable:

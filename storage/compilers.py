@@ -1,0 +1,36 @@
+"""A scope's `compiler`, such as "triton 3.6.0": which is the later, and which is installed."""
+
+import functools
+import re
+import sys
+from pathlib import Path
+
+_VERSION_FILES = {"triton": "__init__.py", "torch": "version.py"}
+
+
+def release(compiler: str) -> tuple[int, ...]:
+    """A sort key."""
+    return tuple(map(int, re.findall(r"\d{1,9}", compiler.partition("+")[0])[:3]))
+
+
+def installed(package: str) -> str | None:
+    """What a scope made by this Python would hold. It imports nothing: torch alone takes seconds."""
+    if package not in _VERSION_FILES:
+        return None
+    version = getattr(sys.modules.get(package), "__version__", None) or _written_version(package)
+    return version and f"{package} {version.partition('+')[0] if package == 'torch' else version}"
+
+
+@functools.cache
+def _written_version(package: str) -> str | None:
+    from importlib.util import find_spec
+
+    try:
+        spec = find_spec(package)
+        text = (
+            Path(spec.origin).with_name(_VERSION_FILES[package]).read_text() if spec and spec.origin else ""
+        )
+    except (ImportError, OSError, ValueError):
+        return None
+    found = re.search(r"""^__version__\s*=\s*['"]([^'"]+)""", text, re.MULTILINE)
+    return found[1] if found else None

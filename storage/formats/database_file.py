@@ -1,0 +1,117 @@
+"""A database as one JSON file, with a record on each line. docs/format.md specifies it."""
+
+import codecs
+import hashlib
+import io
+import re
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from veritune.storage.errors import DatabaseError
+from veritune.storage.formats import files
+from veritune.storage.partitions import PARTITION
+from veritune.storage.records import FORMAT, newer_format
+from veritune.storage.stores.base import Row
+from veritune.storage.values import canonical, digest
+
+KIND = "veritune-database"
+# As we lay it out, a file is read line by line. Any other layout is parsed whole, under files.MAX_BYTES.
+MAX_BYTES, MAX_LINE = 4 << 30, 16 << 20
+_HEAD = b'{"format":%d,"kind":"%s","records":[' % (FORMAT, KIND.encode())
+_LINE = re.compile(rb'\{"id":"([0-9a-f]{32})","partition":"(%s)","record":' % PARTITION.pattern.encode())
+_TAIL = re.compile(rb'\],"checksum":"([0-9a-f]{64})"\}\s*')
+_VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,9})\s*,\s*"kind"\s*:\s*"%s"' % KIND.encode())
+
+
+def _checksum(rows: Iterable[Row]) -> str:
+    """Ids vouch for the records that are there. This shows that none is missing."""
+    hashed = hashlib.sha256()
+    for row in rows:
+        hashed.update(f"{row.partition} {row.id}\n".encode())
+    return hashed.hexdigest()
+
+
+def lines(rows: Iterable[Row]) -> Iterator[bytes]:
+    """The file's bytes. The same rows give the same bytes, in whatever order they come."""
+    ordered = sorted(set(rows))
+    yield _HEAD + b"\n"
+    for number, (partition, id, body) in enumerate(ordered, 1):
+        comma = b"," if number < len(ordered) else b""
+        yield b'{"id":"%s","partition":"%s","record":%s}%s\n' % (id.encode(), partition.encode(), body, comma)
+    yield b'],"checksum":"%s"}\n' % _checksum(ordered).encode()
+
+
+def starts_one(start: bytes) -> bool:
+    return _VERSION.match(start.removeprefix(codecs.BOM_UTF8)) is not None
+
+
+def is_one(document: Any) -> bool:
+    return isinstance(document, dict) and document.get("kind") == KIND
+
+
+def read(file: IO[bytes], source: str) -> list[Row]:
+    """The rows of a file, sorted, if none is damaged or missing. Their fields are not looked at."""
+    size = file.seek(0, io.SEEK_END)
+    if size > MAX_BYTES:
+        raise files.too_large(source, MAX_BYTES)
+    file.seek(0)
+    is_packed = file.read(2) == files.GZIP
+    file.seek(0)
+    if is_packed:
+        file = io.BytesIO(files.contents(file, source))
+    found = _as_written(file, source)
+    if found is None:
+        if size > files.MAX_BYTES:
+            raise files.too_large(source, files.MAX_BYTES)
+        file.seek(0)
+        found = _reformatted(files.load_json(files.decode(file.read()), source), source)
+    rows, checksum = sorted(found[0]), found[1]
+    for row in rows:
+        if digest(row.body) != row.id:
+            raise _damaged(source, f"record {row.id} does not match its id")
+    if _checksum(rows) != checksum:
+        raise _damaged(source, "its checksum does not match, so records were added, moved or removed")
+    return rows
+
+
+def _damaged(source: str, how: str) -> DatabaseError:
+    return DatabaseError(f"{source} is damaged or was edited: {how}. Export it again.")
+
+
+def _as_written(file: IO[bytes], source: str) -> tuple[list[Row], object] | None:
+    head = file.readline(4096).removeprefix(codecs.BOM_UTF8)
+    if (version := _VERSION.match(head)) and int(version[1]) != FORMAT:
+        raise newer_format(source, int(version[1]))
+    if head.rstrip() != _HEAD:
+        return None
+    start, end = file.tell(), file.seek(0, io.SEEK_END)
+    file.seek(max(end - 4096, 0))
+    if b'"checksum"' not in file.read():
+        raise _damaged(source, "it is cut short")
+    file.seek(start)
+    rows = []
+    while found := _LINE.match(line := file.readline(MAX_LINE)):
+        rest = line[found.end() :].rstrip().removesuffix(b",")
+        if not rest.endswith(b"}}"):
+            return None
+        rows.append(Row(found[2].decode(), found[1].decode(), rest[:-1]))
+    tail = _TAIL.fullmatch(line + file.read(4096))
+    return None if tail is None else (rows, tail[1].decode())
+
+
+def _reformatted(document: Any, source: str) -> tuple[list[Row], object]:
+    """After an editor or a formatter, each record's bytes are made again from its value."""
+    if not is_one(document):
+        raise DatabaseError(
+            f"{source} is not a database that `veritune export` wrote. "
+            "For another tool's file, use `veritune import`."
+        )
+    if document.get("format") != FORMAT:
+        raise newer_format(source, str(document.get("format"))[:20])
+    try:
+        rows = [Row(item["partition"], item["id"], canonical(item["record"])) for item in document["records"]]
+        if not all(PARTITION.fullmatch(row.partition) and PARTITION.fullmatch(row.id) for row in rows):
+            raise ValueError
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise _damaged(source, 'its "records" do not each have an id, a partition and a record') from None
+    return rows, document.get("checksum")

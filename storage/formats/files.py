@@ -1,0 +1,118 @@
+"""Reading files as people save them, within limits, and writing them whole or not at all."""
+
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from veritune.storage.errors import InputError
+
+MAX_BYTES = 256 << 20
+GZIP = b"\x1f\x8b"
+_ANY = "such a file"
+_JSON = re.compile(r'\s*(\{|\[\s*[]["{])')  # A CSV file's title may start with a bracket.
+
+
+def too_large(source: str, limit: int, what: str = _ANY) -> InputError:
+    return InputError(f"{source} holds more than {limit >> 20} MB, which is the limit for {what}.")
+
+
+def contents(file: IO[bytes], source: str, limit: int = MAX_BYTES, what: str = _ANY) -> bytes:
+    """All of a file, unpacked if it is gzip. No more than `limit` bytes are ever read or unpacked."""
+    try:
+        data = file.read(limit + 1)
+        if data.startswith(GZIP) and len(data) <= limit:
+            with gzip.GzipFile(fileobj=io.BytesIO(data)) as packed:
+                data = packed.read(limit + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{source} is a gzip file that is damaged or cut short: {error}.") from error
+    if len(data) > limit:
+        raise too_large(source, limit, what)
+    return data
+
+
+def decode(data: bytes) -> str:
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")  # What Excel saves unless told otherwise.
+
+
+def read_bytes(path: str | os.PathLike[str], limit: int = MAX_BYTES, what: str = _ANY) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > limit:
+                raise too_large(str(path), limit, what)
+            return contents(file, str(path), limit, what)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES, what: str = _ANY) -> str:
+    text = decode(read_bytes(path, limit, what))
+    if not text or text.isspace():
+        raise InputError(f"{path} is empty.")
+    return text
+
+
+def is_json(text: str) -> bool:
+    return _JSON.match(text) is not None
+
+
+def load_json(text: str, source: str, *, mended: str | None = None) -> Any:
+    """`mended` is tried if `text` is not valid, for a tool that leaves its files unfinished."""
+    try:
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError:
+            if mended is not None:
+                with suppress(json.JSONDecodeError):
+                    return json.loads(mended)
+            raise
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{source}, line {error.lineno}, column {error.colno} is not valid JSON: {error.msg}. "
+            "Is the file cut short?"
+        ) from error
+    except RecursionError as error:
+        raise InputError(f"{source} is nested too deeply to read.") from error
+    except ValueError as error:
+        raise InputError(f"{source} holds a number that is too long to read.") from error
+
+
+def is_replaceable(path: Path) -> bool:
+    """A rename would also replace a device, or a file that its owner made read-only."""
+    return not path.exists() or (path.is_file() and bool(path.stat().st_mode & 0o222))
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` when the block ends well. A reader sees the old or the new."""
+    target = Path(path).resolve()
+    partial = target.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        if not is_replaceable(target):
+            what = "a folder" if target.is_dir() else "read-only" if target.is_file() else "not a plain file"
+            raise InputError(f"Cannot write {path}: it is {what}.")
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, partial)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,59 @@
+"""Telling other tools' files apart, and reading Kernel Tuner's and T4's."""
+
+from pathlib import Path
+from typing import Any
+
+from veritune.storage import ranges
+from veritune.storage.errors import InputError
+from veritune.storage.formats import moe_tables, triton_cache
+from veritune.storage.formats.imported import Imported, Labels
+from veritune.storage.formats.recording_json import measurements
+
+FORMATS = ("vllm", "sglang", "triton", "kernel-tuner", "t4")
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those that their names give away: a cache or a checkout is full of other JSON files."""
+    found = (path for path in folder.rglob("*.json") if path.is_file())
+    return sorted(
+        p for p in found if p.name.endswith(triton_cache.SUFFIX) or moe_tables.NAME.fullmatch(p.name)
+    )
+
+
+def read(document: Any, path: Path, labels: Labels, format: str | None) -> Imported:
+    found = _format_of(document, path)
+    if found is None:
+        raise InputError(
+            f"{path} is not a file that veritune reads: an export of its own, a mixture-of-experts table, "
+            "Triton's autotune cache, a Kernel Tuner cache or T4 results."
+        )
+    if format not in (None, found) and {format, found} != {"vllm", "sglang"}:
+        raise InputError(f"{path} is in the format {found}, not {format}.")
+    if found in ("vllm", "sglang"):
+        return moe_tables.read(document, path, labels, format or found)
+    if found == "triton":
+        return triton_cache.read(document, path, labels)
+    # T4 has no place for any of these three.
+    kernel, device, size = (document.get(key) for key in ("kernel_name", "device_name", "problem_size"))
+    sizes = size if isinstance(size, list) else [size]
+    shape = labels.shape(sizes if all(map(ranges.is_size, sizes)) else [], str(path))
+    scope = labels.scope(found, _text(kernel) or path.name.partition(".")[0], _text(device))
+    return Imported.measured(str(path), scope, shape, measurements(document, str(path)))
+
+
+def _text(value: object) -> str:
+    return value.strip() if isinstance(value, str) else ""
+
+
+def _format_of(document: Any, path: Path) -> str | None:
+    if not isinstance(document, dict):
+        return None
+    if "configs_timings" in document:
+        return "triton"
+    if "cache" in document and "tune_params_keys" in document:
+        return "kernel-tuner"
+    if isinstance(document.get("results"), list):
+        return "t4"
+    if moe_tables.NAME.fullmatch(path.name) or any(key.isdigit() for key in document):
+        return moe_tables.tool_of(document, path)
+    return None

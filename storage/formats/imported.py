@@ -1,0 +1,119 @@
+"""What another tool's file becomes: entries that are not served, and trials that guide a search."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from veritune.storage import ranges
+from veritune.storage.errors import InputError
+from veritune.storage.formats.measurement import Measurement, checked_config
+from veritune.storage.records import IMPORTED, Entry, Origin, Scope, StoredTrial
+from veritune.storage.values import Shape, Value
+from veritune.storage.wording import listing
+
+_UNNAMED = re.compile(r"size_(\d{1,4})")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the user says of a file, where the file does not."""
+
+    kernel: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    sizes: Sequence[str] | Shape | None = None
+
+    def scope(
+        self,
+        tool: str,
+        kernel: str,
+        device: str = "",
+        dtype: str | None = None,
+        compiler: str = "",
+        **arguments: str,
+    ) -> Scope:
+        is_a_model = self.device and not re.fullmatch(r"(?i)(cuda|gpu)(:\d+)?|cpu", self.device)
+        return Scope(
+            kernel=self.kernel or kernel,
+            code=tool,
+            device=device or (str(self.device) if is_a_model else ""),
+            arch=IMPORTED,
+            sm_count=0,
+            compiler=compiler,
+            dtype=dtype or self.dtype,
+            arguments=arguments,
+        )
+
+    @property
+    def given(self) -> Shape:
+        return (
+            checked_config(dict(self.sizes), "sizes")
+            if isinstance(self.sizes, Mapping) and self.sizes
+            else {}
+        )
+
+    def shape(self, values: Sequence[Value], source: str) -> dict[str, Value]:
+        """The shape of a file that has these sizes, and no names for them."""
+        if self.given:
+            return dict(self.given)
+        names = [self.sizes] if isinstance(self.sizes, str) else list(self.sizes or ())
+        if names and len(set(names)) != len(values):
+            raise InputError(
+                f"{source} has {len(values)} sizes ({listing(values)}), which do not fit the names "
+                f"{listing(names)}. Name each once, or give the whole shape as name=value words."
+            )
+        return dict(zip(names or (f"size_{n}" for n in range(len(values))), values, strict=True))
+
+
+def size_names(shape: Shape, known: Sequence[str]) -> dict[str, str]:
+    """What a kernel with the sizes `known` calls those of an entry. Unnamed ones go by their order."""
+    numbers = {name: int(found[1]) for name in shape if (found := _UNNAMED.fullmatch(name))}
+    if len(numbers) == len(shape) == len(known) and not set(shape) & set(known):
+        return dict(zip(sorted(numbers, key=numbers.__getitem__), known, strict=True))
+    return {name: name for name in shape}
+
+
+@dataclass(frozen=True)
+class Imported:
+    source: str
+    entries: list[Entry]
+    trials: list[StoredTrial] = field(default_factory=list)
+
+    @property
+    def scope(self) -> Scope:
+        return self.entries[0].scope
+
+    @classmethod
+    def measured(
+        cls, source: str, scope: Scope, shape: dict[str, Value], rows: Sequence[Measurement]
+    ) -> "Imported":
+        """A search on one shape. Its fastest config is the entry."""
+        best = min(
+            (row for row in rows if row.status == "ok"), key=lambda row: row.time_us or 0.0, default=None
+        )
+        if best is None:
+            raise InputError(f"{source} holds no config that ran.")
+        entry = Entry(
+            scope=scope,
+            bucket=ranges.exact_bucket(shape),
+            config=dict(best.config),
+            shape=shape,
+            time_us=best.time_us,
+            evidence="imported",
+            origin=Origin(tool=scope.code, host=""),
+        )
+        trials = [
+            StoredTrial(
+                scope=scope,
+                shape=shape,
+                config=dict(row.config),
+                status=row.status,
+                time_us=row.time_us,
+                reason=None if row.status == "ok" else f"recorded as {row.status}",
+                compile_s=row.compile_s,
+                judge=IMPORTED,
+                created="",
+            )
+            for row in rows
+        ]
+        return cls(source, [entry], trials)

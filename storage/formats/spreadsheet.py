@@ -1,0 +1,57 @@
+"""Winners as a CSV file for a spreadsheet, in which no cell can be taken for a formula."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from veritune.storage import ranges
+from veritune.storage.formats.files import replacing
+from veritune.storage.records import Entry
+from veritune.storage.values import Value
+
+# Also the full-width forms, which some locales convert.
+_FORMULA = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+
+
+def write(path: Path, entries: Sequence[Entry]) -> None:
+    rows = [_row(entry) for entry in entries]
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = sorted(names, key=lambda name: (name.startswith("config."), name.startswith("shape.")))
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column, "")) for column in columns] for row in rows)
+    with replacing(path) as file:
+        file.write(
+            text.getvalue().encode("utf-8-sig")
+        )  # Without the BOM, Excel takes it for a legacy code page.
+
+
+def _row(entry: Entry) -> dict[str, Value]:
+    times = {"time_us": entry.time_us, "default_us": entry.default_us, "reference_us": entry.reference_us}
+    return {
+        "kernel": entry.kernel,
+        "device": entry.device,
+        "compiler": entry.scope.compiler,
+        "dtype": entry.dtype or "",
+        "arguments": "; ".join(f"{name}: {words}" for name, words in entry.scope.arguments.items()),
+        "bucket": ranges.describe(entry.bucket),
+        **{name: "" if time is None else time for name, time in times.items()},
+        "evidence": entry.evidence,
+        "created": entry.origin.created,
+        "code": entry.scope.code,
+        "id": entry.id,
+        **{f"shape.{name}": value for name, value in entry.shape.items()},
+        **{f"config.{name}": value for name, value in entry.config.items()},
+    }
+
+
+def _cell(value: Value) -> str | float:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    text = "".join(letter if letter.isprintable() else " " for letter in str(value))
+    # Where the list separator is a semicolon, a spreadsheet starts a new cell after one, quotes or not.
+    return ";".join(
+        f"'{part}" if part.lstrip(' "').startswith(_FORMULA) else part for part in text.split(";")
+    )

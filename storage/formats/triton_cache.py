@@ -1,0 +1,58 @@
+"""The `*.autotune.json` files that `triton.autotune` keeps under `cache_results=True`.
+
+One holds the values of a `key` without their names, then the tensors' dtypes, and each config's times in ms.
+"""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from veritune.storage.dtypes import dtype_name
+from veritune.storage.errors import InputError
+from veritune.storage.formats.imported import Imported, Labels
+from veritune.storage.formats.measurement import Measurement, checked_config, checked_time, is_number
+from veritune.storage.values import Value, key_of
+
+SUFFIX = ".autotune.json"
+
+
+def read(document: dict[str, Any], path: Path, labels: Labels) -> Imported:
+    key, timings = document.get("key"), document["configs_timings"]
+    if not isinstance(key, list) or not isinstance(timings, list):
+        raise InputError(f'{path}: "key" and "configs_timings" must be lists.')
+    dtypes = [
+        part.removeprefix("torch.") for part in key if isinstance(part, str) and part.startswith("torch.")
+    ]
+    values = [_plain(part) for part in key if not (isinstance(part, str) and part.startswith("torch."))]
+    dtype = None
+    with suppress(InputError):
+        dtype = dtype_name(next((name for name in dtypes if "float" in name), dtypes[0] if dtypes else ""))
+    rows: dict[str, Measurement] = {}
+    for number, pair in enumerate(timings, 1):
+        if row := _measurement(pair, f"{path}, config {number}"):
+            rows.setdefault(key_of(row.config), row)
+    scope = labels.scope("triton", path.name.partition(".")[0], dtype=dtype, dtypes=" ".join(dtypes))
+    return Imported.measured(str(path), scope, labels.shape(values, str(path)), list(rows.values()))
+
+
+def _plain(part: Any) -> Value:
+    return part if part is None or isinstance(part, bool | str) or is_number(part) else json.dumps(part)
+
+
+def _measurement(pair: Any, where: str) -> Measurement | None:
+    match pair:
+        case [{"kwargs": dict(kwargs), **options}, times]:
+            pass
+        case _:
+            raise InputError(f"{where} must be a pair of a config, with its kwargs, and its times.")
+    if options.pop("ir_override", None):
+        return None  # Its time is that of code in a file which is not here.
+    config = checked_config(
+        kwargs | {name: value for name, value in options.items() if value is not None}, where
+    )
+    median = times[0] if isinstance(times, list) and times else times
+    if median == math.inf:
+        return Measurement(config, "failed")
+    return Measurement(config, "ok", checked_time(median, where, "its time", 1e3))

@@ -1,0 +1,45 @@
+"""Choosing scopes by kernel and device. No record acts outside its scope, so no choice revives an entry."""
+
+import re
+from dataclasses import dataclass
+
+from veritune.storage import settings
+from veritune.storage.errors import InputError
+from veritune.storage.records import Scope
+
+
+@dataclass(frozen=True)
+class Selection:
+    kernel: str | None = None
+    device: str | None = None
+    trials: bool = True
+
+    def __post_init__(self) -> None:
+        if "://" in f"{self.kernel} {self.device}":
+            raise InputError("A URL is neither a kernel nor a device. Give a database with --db.")
+
+    def __str__(self) -> str:
+        """To append to a noun."""
+        return f"{f' for {self.kernel}' if self.kernel else ''}{f' on {self.device}' if self.device else ''}"
+
+    def admits(self, scope: Scope) -> bool:
+        return self.kernel in (None, scope.kernel) and is_on(scope, self.device)
+
+
+def model_name(device: object) -> str:
+    """One spelling of a device's model. Other tools put underscores in, and people leave the maker out."""
+    words = re.sub(r"[\s_]+", " ", str(device).lower()).strip()
+    return words.removeprefix("nvidia ").removeprefix("amd ")
+
+
+def is_on(scope: Scope, device: object) -> bool:
+    """Whether a scope is on the device that a user named. A model's name matches whole: H20 is not H200."""
+    if device is None:
+        return True
+    word = str(device).strip().lower()
+    is_gpu = scope.sm_count > 0 or scope.is_imported
+    if word.partition(":")[0] in ("cuda", "gpu"):
+        return is_gpu
+    if word == "cpu" and not is_gpu:
+        return (scope.arch == "interpreter") == settings.interpreting()
+    return model_name(word) == model_name(scope.device) or word == scope.arch.lower()

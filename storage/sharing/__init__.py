@@ -1,0 +1,1 @@
+"""Moving records between databases and files, comparing databases, and pruning them."""

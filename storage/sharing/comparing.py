@@ -1,0 +1,61 @@
+"""Where two databases would serve differently."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from veritune.storage import partitions, resolve
+from veritune.storage.records import Entry, Revocation
+from veritune.storage.selection import Selection
+from veritune.storage.sharing.standing import DECIDING, Standing
+from veritune.storage.stores.base import Store, tallies
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The winner of one scope and bucket in each database, or a revocation that only one has.
+
+    `a` is this database's record and `b` the other's; None where it has none.
+    """
+
+    a: Entry | Revocation | None
+    b: Entry | Revocation | None
+
+    @property
+    def record(self) -> Entry | Revocation:
+        record = self.a or self.b
+        assert record is not None
+        return record
+
+    @property
+    def change(self) -> str:
+        """From `a` to `b`: "added", "removed", "changed", or "retimed" if the config is the same."""
+        if self.a is None or self.b is None:
+            return "added" if self.a is None else "removed"
+        return "retimed" if self.a.config == self.b.config else "changed"
+
+    def to_json(self) -> dict[str, Any]:
+        scope = self.record.scope
+        headline = {"kernel": scope.kernel, "device": scope.device, "dtype": scope.dtype}
+        sides = {"a": self.a and self.a.to_json(), "b": self.b and self.b.to_json()}
+        return {"kind": self.record.kind, "change": self.change, **headline, **sides}
+
+
+def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:
+    places = set()
+    for kind in DECIDING:
+        prefix = partitions.of_kernel(kind, selection.kernel)
+        ours, theirs = (tallies(store, prefix, partitions.SCOPE).items() for store in (a, b))
+        places |= {partitions.place_of(group) for group, _ in ours ^ theirs}
+    found: list[Difference] = []
+    for place in places:
+        one, other = (_shown(Standing.of(store, place)) for store in (a, b))
+        pairs = ((one.get(key), other.get(key)) for key in {*one, *other})
+        found += (Difference(x, y) for x, y in pairs if not (x and y and x.id == y.id))
+    found = [difference for difference in found if selection.admits(difference.record.scope)]
+    return sorted(found, key=lambda each: (each.record.kind, resolve.reading_order(each.record)))
+
+
+def _shown(standing: Standing) -> dict[object, Entry | Revocation]:
+    shown: dict[object, Entry | Revocation] = {each.id: each for each in standing.revocations}
+    shown.update(standing.winners.items())
+    return shown

@@ -1,0 +1,65 @@
+"""Which scopes later code or a later compiler has taken over from."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from veritune.storage import partitions, ranges, resolve
+from veritune.storage.compilers import release
+from veritune.storage.ranges import Grain
+from veritune.storage.records import Entry, Scope
+from veritune.storage.sharing.standing import Standing
+from veritune.storage.stores.base import Store
+from veritune.storage.values import Shape, key_of
+
+
+def superseded(store: Store, scopes: Iterable[Scope], cutoff: str, *, is_lenient: bool) -> Iterator[Standing]:
+    """Those whose live entries all had successors by `cutoff`, for later code or a later compiler.
+
+    Leniently, it is enough that the kernel was tuned for those at all.
+    """
+    lineages = defaultdict(list)
+    for scope in scopes:
+        lineages[scope.kernel, scope.device, scope.arch, scope.sm_count].append(scope)
+    for lineage in (each for each in lineages.values() if len({(s.code, s.compiler) for s in each}) > 1):
+        standings = [Standing.of(store, partitions.place(scope)) for scope in lineage]
+        settled = [e for standing in standings for e in standing.live if e.origin.created <= cutoff]
+        shelf = _Shelf(settled)
+        for standing in (standing for standing in standings if standing.entries):
+            last = max(standing.entries, key=lambda entry: entry.origin.created)
+            is_behind = is_lenient and any(_is_later(heir, last) for heir in settled)
+            if is_behind or all(
+                any(_succeeds(heir, e) for heir in shelf.near(e.shape)) for e in standing.live
+            ):
+                yield standing
+
+
+class _Shelf:
+    """Entries, filed as a store files them, so that those which may hold a shape are found at once."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._cells: dict[tuple[tuple[str, Grain], ...], dict[str, list[Entry]]] = defaultdict(dict)
+        for entry in entries:
+            grain, cell = ranges.filing(entry.bucket)
+            self._cells[tuple(grain.items())].setdefault(key_of(cell), []).append(entry)
+
+    def near(self, shape: Shape) -> Iterator[Entry]:
+        for grain, cells in self._cells.items():
+            yield from cells.get(key_of(ranges.cell(shape, dict(grain)) or {}), ())
+
+
+def _is_later(heir: Entry, entry: Entry) -> bool:
+    return (
+        (heir.scope.code, heir.scope.compiler) != (entry.scope.code, entry.scope.compiler)
+        and heir.origin.created > entry.origin.created
+        and release(heir.scope.compiler) >= release(entry.scope.compiler)
+    )
+
+
+def _succeeds(heir: Entry, entry: Entry) -> bool:
+    is_same_call = (heir.dtype, heir.scope.arguments) == (entry.dtype, entry.scope.arguments)
+    return (
+        is_same_call
+        and resolve.served(heir)
+        and _is_later(heir, entry)
+        and ranges.holds(heir.bucket, entry.shape)
+    )

@@ -1,0 +1,94 @@
+"""Reading files and other databases into a database, all or nothing."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from veritune.storage.database import Database
+from veritune.storage.errors import InputError
+from veritune.storage.formats import database_file, files, foreign
+from veritune.storage.formats.imported import Imported, Labels
+from veritune.storage.formats.recording_json import load_document
+from veritune.storage.selection import Selection
+from veritune.storage.sharing.delivery import Counts, Delivery, contents
+from veritune.storage.sharing.superseding import as_news
+from veritune.storage.stores import sqlite
+from veritune.storage.stores.base import Store
+from veritune.storage.stores.json_file import JsonStore
+from veritune.storage.stores.urls import Location, existing_store
+from veritune.storage.wording import listing
+
+log = logging.getLogger("veritune")
+
+FORMATS = ("json", *foreign.FORMATS)
+
+
+def import_all(
+    database: Database,
+    sources: Sequence["Location | Database"],
+    selection: Selection,
+    labels: Labels,
+    format: str | None,
+    dry_run: bool,
+) -> Counts:
+    if format not in (None, *FORMATS):
+        raise InputError(f'There is no format "{format}" to import. There are {listing(FORMATS)}.')
+    if not sources:
+        raise InputError("There is nothing to import. Name a file, a folder or a database.")
+    delivery, imported = Delivery(database.store), list[Imported]()
+    for source in sources:
+        for found in _read(source, labels, format):
+            if not isinstance(found, Imported):
+                delivery.take(found, selection)
+            elif not found.scope.device or replace(selection, kernel=None).admits(found.scope):
+                imported.append(found)
+    if imported:
+        delivery.take(as_news(imported, Database(contents(database.store))), Selection())
+    counts = delivery.counts()
+    if counts == Counts():
+        log.warning("There are no entries%s to import.", selection)
+    if not dry_run:
+        delivery.write()
+    return counts
+
+
+def _read(source: "Location | Database", labels: Labels, format: str | None) -> Iterator[Store | Imported]:
+    if isinstance(source, Database):
+        yield source.store
+    elif not isinstance(source, str | os.PathLike) or "://" in os.fspath(source):
+        yield existing_store(source)
+    elif (path := Path(source).expanduser()).is_dir():
+        if not (inside := foreign.files_in(path)):
+            raise InputError(f"The folder {path} has no mixture-of-experts table and no *.autotune.json.")
+        yield from (_read_file(file, labels, format) for file in inside)
+    else:
+        yield _read_file(path, labels, format)
+
+
+def _read_file(path: Path, labels: Labels, format: str | None) -> Store | Imported:
+    if not path.exists():
+        return existing_store(path)  # It may be in a zip file.
+    try:
+        with path.open("rb") as file:
+            start = file.read(4096) if path.is_file() else b""
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if format is None and start.startswith(sqlite.MAGIC):
+        return sqlite.SqliteStore(path, timeout=60)
+    if format == "json" or (format is None and database_file.starts_one(start)):
+        return JsonStore(path.absolute()).load()
+    text = files.read_text(path)
+    if not files.is_json(text):
+        raise InputError(f"{path} is neither JSON nor a SQLite database. A CSV file cannot be imported.")
+    document = load_document(text, str(path))
+    if format is None and database_file.is_one(document):
+        return JsonStore(path.absolute()).load()
+    if re.search(r"(?i)\\ud[89a-f]", text) and re.search(
+        "[\ud800-\udfff]", json.dumps(document, ensure_ascii=False)
+    ):
+        raise InputError(f"{path} holds half of a surrogate pair, which is not text.")
+    return foreign.read(document, path, labels, format)

@@ -1,0 +1,91 @@
+"""Dropping what no longer earns its room, and keeping all that stops an entry from coming back."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime, timedelta
+
+from veritune.storage import partitions
+from veritune.storage.database import Database
+from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.records import Entry, Replacement, StoredTrial, TrialIndex
+from veritune.storage.selection import Selection
+from veritune.storage.sharing.dead_scopes import superseded
+from veritune.storage.sharing.standing import Standing
+from veritune.storage.stores.base import Key, Prunable, Row, Store
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """How many dead scopes were dropped, with how many entries, and how many trials."""
+
+    scopes: int = 0
+    entries: int = 0
+    trials: int = 0
+
+    def to_json(self) -> dict[str, int]:
+        return asdict(self)
+
+
+def prune(
+    store: Store, selection: Selection, days: float, *, stale: bool, imported: bool, dry_run: bool
+) -> Pruned:
+    if isinstance(days, bool) or not isinstance(days, int | float) or not 0 <= days < math.inf:
+        raise InputError(f"days must be a number from 0 up, not {days!r}.")
+    if not isinstance(store, Prunable):
+        raise DatabaseError(f"{store.name} cannot be pruned. Prune its source, and export that again.")
+    cutoff = (datetime.now(UTC) - timedelta(days=min(days, 36500))).isoformat(timespec="microseconds")
+    scopes = {
+        i.scope.id: i.scope for i in Database(store).indexes(selection.kernel) if selection.admits(i.scope)
+    }
+    dead = list(
+        superseded(store, [s for s in scopes.values() if not s.is_imported], cutoff, is_lenient=stale)
+    )
+    foreign = (
+        Standing.of(store, partitions.place(scope))
+        for scope in scopes.values()
+        if imported and scope.is_imported
+    )
+    dead += [each for each in foreign if each.entries and _newest(each.entries) <= cutoff]
+    trials, emptied = _old_trials(store, selection, cutoff)
+    entries = [entry for standing in dead for entry in standing.entries]
+    emptied += store.read([partitions.of_scope("entry-index", each.entries[0].scope) for each in dead])
+    if (entries or trials) and not dry_run:
+        # An entry is ended by the one that replaced it. With that one gone, an old copy would bring it back.
+        ended = (Replacement(scope=entry.scope, entry=id) for entry in entries for id in entry.replaces)
+        rows = [*map(partitions.Filer().row, entries), *emptied]
+        store.exchange([*(row[:2] for row in rows), *trials], list(partitions.rows(*ended)))
+        _restore_indexes(store, emptied)
+    return Pruned(len(dead), len(entries), len(trials))
+
+
+def _old_trials(store: Store, selection: Selection, cutoff: str) -> tuple[list[Key], list[Row]]:
+    """Also the indexes of the workloads that lose all their trials."""
+    old, emptied = list[Key](), []
+    for row in store.scan(partitions.of_kernel("trial-index", selection.kernel)):
+        index = TrialIndex.parse(row.id, row.body)
+        if selection.admits(index.scope):
+            # An imported trial has no time of its own, so that importing it again adds nothing.
+            imported = (
+                Standing.of(store, partitions.place(index.scope)).entries if index.scope.is_imported else []
+            )
+            undated = _newest(imported)
+            rows = store.read([partitions.of_trials(index.scope, index.shape)])
+            going = [r[:2] for r in rows if (StoredTrial.parse(r.id, r.body).created or undated) <= cutoff]
+            old += going
+            emptied += [row] if len(going) == len(rows) else []
+    return old, emptied
+
+
+def _restore_indexes(store: Store, removed: Sequence[Row]) -> None:
+    """For what a job stored while the prune was deciding: lookups would not find it."""
+    filer = partitions.Filer()
+    for name in {index.partition for index in removed}:
+        for row in store.scan(name.replace("-index", "", 1) + "/"):
+            filer.check(row)
+    if indexes := filer.indexes():
+        store.add(indexes)
+
+
+def _newest(entries: Iterable[Entry]) -> str:
+    return max((entry.origin.created for entry in entries), default="")

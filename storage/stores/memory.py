@@ -1,0 +1,44 @@
+"""Stores in memory: rows that were read from a file, and writes that are only rehearsed."""
+
+import bisect
+from collections.abc import Iterable, Iterator, Sequence
+
+from veritune.storage.stores.base import Row, Store
+
+
+class MemoryStore:
+    def __init__(self, name: str, rows: Iterable[Row] = ()) -> None:
+        self.name, self._rows = name, sorted(rows)
+
+    def add(self, rows: Sequence[Row]) -> int:
+        before = self._rows
+        self._rows = sorted({row[:2]: row for row in (*rows, *before)}.values())
+        return len(self._rows) - len(before)
+
+    def read(self, partitions: Sequence[str]) -> list[Row]:
+        return [row for name in dict.fromkeys(partitions) for row in self._between(name, name + "\0")]
+
+    def scan(self, prefix: str = "") -> Iterator[Row]:
+        return iter(self._between(prefix, prefix + "\U0010ffff"))
+
+    def _between(self, first: str, beyond: str) -> list[Row]:
+        rows = self._rows
+        return rows[bisect.bisect_left(rows, (first,)) : bisect.bisect_left(rows, (beyond,))]
+
+
+class Rehearsal:
+    """Reads as `store` would after the writes, and never writes to it."""
+
+    def __init__(self, store: Store) -> None:
+        self.name, self._store, self._added = store.name, store, MemoryStore(store.name)
+
+    def add(self, rows: Sequence[Row]) -> int:
+        stored = {row[:2] for row in self._store.read([row.partition for row in rows])}
+        return self._added.add([row for row in rows if row[:2] not in stored])
+
+    def read(self, partitions: Sequence[str]) -> list[Row]:
+        return [*self._store.read(partitions), *self._added.read(partitions)]
+
+    def scan(self, prefix: str = "") -> Iterator[Row]:
+        yield from self._store.scan(prefix)
+        yield from self._added.scan(prefix)

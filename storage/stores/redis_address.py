@@ -1,0 +1,68 @@
+"""A Redis URL: its server, its credentials and its key prefix. Nothing that this says holds a password."""
+
+import re
+from typing import Any
+from urllib.parse import parse_qsl, urlencode
+
+import redis
+from redis.backoff import ExponentialBackoff
+from redis.retry import Retry
+
+from veritune.storage.errors import InputError
+from veritune.storage.stores.urls import redact
+
+_PREFIX = re.compile(r"[\w.:{}/-]{1,200}")
+
+
+class Address:
+    def __init__(self, url: str) -> None:
+        self.name = redact(url)
+        self._secrets: list[str] = []
+        # Redis would take the start of such a password for the host, and name it in its errors.
+        if any(mark in url.partition("://")[2].rpartition("@")[0] for mark in "/?#"):
+            raise self._malformed()
+        server, _, query = url.partition("?")
+        options = parse_qsl(query, keep_blank_values=True)
+        self.prefix = dict(options).get("prefix", "veritune").removesuffix(":")
+        if not _PREFIX.fullmatch(self.prefix):
+            raise InputError(f"The prefix of {self.name} must be letters, digits and any of _ - . : / {{ }}.")
+        self._url = f"{server}?{urlencode([option for option in options if option[0] != 'prefix'])}"
+
+    def client(self, wait: float) -> Any:
+        """It connects when it is first used."""
+        try:
+            client: Any = redis.Redis.from_url(self._url, socket_connect_timeout=wait, socket_timeout=wait)
+            client.set_retry(Retry(ExponentialBackoff(), 1, (redis.ConnectionError,)))
+            pool = client.connection_pool
+            pool.connection_kwargs["decode_responses"] = False  # Records are bytes.
+            pool.connection_class(**pool.connection_kwargs)  # refuses unknown options, without connecting
+        except (ValueError, TypeError, redis.RedisError):
+            raise self._malformed() from None
+        self._secrets = [
+            value for name, value in pool.connection_kwargs.items() if "password" in name and value
+        ]
+        return client
+
+    def explain(self, error: Exception, verb: str) -> str:
+        cause = str(error)
+        for secret in self._secrets:  # A server that does not know a command quotes its arguments.
+            cause = re.sub(rf"(?<![\w.]){re.escape(secret)}(?![\w.])", "***", cause)
+        cause = " ".join(cause.split()).rpartition("caused error: ")[2].rstrip(".")
+        hint = ""
+        if isinstance(error, redis.AuthenticationError):
+            verb, hint = "opened", " Give the user and the password as in redis://user:password@host:6379."
+        elif isinstance(error, redis.exceptions.NoPermissionError):
+            hint = f" These credentials are read-only, or not for the keys {self.prefix}:*."
+        elif isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            verb = "reached"
+            if "CERTIFICATE_VERIFY_FAILED" in cause:
+                hint = " Name its authority's certificate, as in rediss://host:6379?ssl_ca_certs=ca.pem."
+            elif self.name.startswith("redis:") and re.search("reset by peer|closed by server", cause):
+                hint = " If the server speaks TLS, write rediss://."
+        return f"The database {self.name} cannot be {verb}: {cause}.{hint}"
+
+    def _malformed(self) -> InputError:
+        return InputError(
+            f"{self.name} is not a Redis URL such as redis://user:password@host:6379/0. "
+            "In a password, percent-encode / ? # [ and ]."
+        )

@@ -1,0 +1,133 @@
+import json
+import re
+import sys
+
+import pytest
+from facts import entry, revocation, scope, trial
+from programs import load, python, write
+from servers import RedisServer
+from toys import tune
+
+from veritune.tuner.cli.app import app
+from veritune.tuner.lookup.staleness import Staleness
+
+# Several commands in one process, which fails if any of them imported torch.
+COMMANDS = """
+import shlex, sys
+from veritune.tuner.cli.app import main
+
+for line in sys.argv[1:]:
+    sys.argv[1:] = shlex.split(line)
+    try:
+        main()
+    except SystemExit as end:
+        print(f"#{end.code or 0}", flush=True)
+sys.exit("torch" in sys.modules)
+"""
+
+
+def run(*lines, **options):
+    """The exit statuses, what each command printed, and all that they said on standard error."""
+    done = python("-c", COMMANDS, *lines, **options)
+    assert done.returncode == 0, done.stderr
+    parts = re.split(r"(?m)^#(\d+)\n", done.stdout)
+    return [int(status) for status in parts[1::2]], parts[:-1:2], done.stderr
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_database_is_shared_with_no_torch_and_no_password_shown(db, tmp_path):
+    db.add([entry(1), entry(2, 1, 8), revocation(2, 5), trial(1, created="2020-01-01")])
+    with RedisServer(tmp_path, password="hunter2") as server:
+        url = server.url
+        statuses, printed, said = run(
+            "export a.json --json",
+            f"import a.json --db {url} --dry-run",
+            f"diff a.json {url}",
+            f"sync test.db {url}",
+            f"diff {url} a.json --json",
+            f"import {url} a.json --db b.db --json",
+            f"export {url} --kernel k",
+            f"prune --db {url}",
+            "get k n=300 --db a.json",
+            "export a.csv --db a.json",
+            f"import {url.replace('hunter2', 'hunter22')}",
+            f"export a.json --kernel {url}",
+            "import a.csv",
+        )
+    assert statuses == [0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 2, 2, 2], said
+    assert "hunter2" not in "".join(printed) + said
+    assert (json.loads(printed[0])["added"], json.loads(printed[4])) == (2, [])
+    assert printed[1].endswith(
+        ": would add 2 entries and 1 revocation; 0 winners replaced, 0 revoked; already had 0 entries.\n"
+    )
+    assert [line.split()[0] for line in printed[2].splitlines()] == ["change", "removed", "removed"]
+    assert "added 2 entries, 1 revocation and 1 trial" in printed[3]
+    assert json.loads(printed[5]).items() >= {"added": 2, "already_had": 2, "trials": 1}.items()
+    assert "dropped 1 trial," in printed[7] and printed[8] == "BLOCK=1\n"
+
+
+def test_list_goes_by_the_triton_that_is_installed_and_by_the_newest_code(db, tmp_path):
+    write(tmp_path / "triton/__init__.py", "raise ImportError\n__version__ = '3.6.0'")
+    db.add(
+        [
+            entry(1, 1, 1, scope=scope(compiler="triton 3.5.0")),
+            entry(2, 2, 2, scope=scope(code="older"), created="2025-01-01"),
+            entry(3, 3, 3),
+        ]
+    )
+    _, (listed, table), said = run("list --json", "list k")
+    reasons = ["triton 3.6.0 is installed", "newer code was tuned", None]
+    assert [(each["stale"], each["stale_reason"]) for each in json.loads(listed)] == [
+        (bool(r), r) for r in reasons
+    ]
+    assert table.count("stale") == 2 and "veritune verify" in said
+
+
+SOURCE = """
+import torch, veritune as vt
+
+SCALE = 1
+
+def helper(x):
+    return x * SCALE
+
+@vt.tunable(space={"a": [1]}, inputs=lambda x_0: (torch.ones(x_0),), reference=lambda x: x, version=1)
+def copy(x, *, config):
+    return helper(x)
+"""
+
+
+def test_an_edit_shows_as_stale_before_any_job_has_run_the_new_code(tmp_path):
+    stored = tune(load(tmp_path / "edited.py", SOURCE).copy, {"x_0": 4}).entry
+    for old, new, changed in [
+        ("def helper(x):\n", '# Why.\ndef helper(x):\n    """What."""\n', None),
+        ('"a": [1]', '"a": [1, 2]', None),
+        ("x * SCALE", "SCALE * x", "helper"),
+        ("SCALE = 1", "SCALE = 2", "SCALE"),
+        ("version=1", "version=2", "copy"),
+    ]:
+        kernel = load(tmp_path / "edited.py", SOURCE.replace(old, new)).copy
+        assert (kernel.code.digest != stored.scope.code) == bool(changed)
+        assert Staleness([stored]).reason(stored) == (
+            changed and f"{changed} in {tmp_path / 'edited.py'} has changed"
+        )
+
+
+def test_verify_check_fails_a_gate_until_verify_has_run(tmp_path, monkeypatch, capfd):
+    def command(line):
+        return app(line.split(), standalone_mode=False) or 0, capfd.readouterr().out
+
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    tune(load(tmp_path / "gated.py", SOURCE).copy, {"x_0": 4})
+    write(tmp_path / "gated.py", SOURCE.replace("x * SCALE", "x * SCALE * 1"))
+    assert "stale" in command("list gated.py:copy")[1]
+    status, printed = command("verify gated.py:copy --device cpu --check --json")
+    assert (status, [each["status"] for each in json.loads(printed)]) == (1, ["stale"])
+    status, printed = command("verify gated.py:copy --device cpu")
+    assert (status, printed.splitlines()[-1]) == (0, "1 adopted.")
+    assert command("verify gated.py:copy --device cpu --check")[0] == 0
+    assert command("verify gated.py:copy --db empty.db --json") == (1, "[]\n")

@@ -1,0 +1,178 @@
+"""What `verify` does with each entry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from veritune.storage import ranges, resolve
+from veritune.storage.database import Database
+from veritune.storage.errors import InputError
+from veritune.storage.records import Entry, Revocation
+from veritune.storage.selection import model_name
+from veritune.storage.values import Config, key_of, words
+from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.jobs.examining import Examination
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.progress import Reporter
+from veritune.tuner.jobs.rebuilding import Rebuilder
+from veritune.tuner.jobs.reproduce import with_command
+from veritune.tuner.jobs.results import Verification
+from veritune.tuner.jobs.seeds import fitted
+from veritune.tuner.jobs.standard import NoStandard
+from veritune.tuner.jobs.winner import Winner, make_entry
+from veritune.tuner.jobs.workloads import Workload
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.workers.process import Stop
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    entry: Entry
+    workload: Workload
+    config: Config | None  # None if the entry's cannot run here
+
+    @property
+    def is_served(self) -> bool:
+        return self.entry.scope.id == self.workload.scope.id and resolve.served(self.entry)
+
+    def ended(self, status: Any, reason: str | None = None, **fields: Any) -> Verification:
+        config = self.workload.in_order(self.config or self.entry.config)
+        return Verification(
+            entry=self.entry, status=status, shape=self.workload.shape, config=config, reason=reason, **fields
+        )
+
+
+class Verifier:
+    def __init__(
+        self, kernel: Kernel, database: Database, options: Options, stored: Sequence[Entry], stop: Stop
+    ) -> None:
+        self._kernel, self._database, self._options, self._stop = kernel, database, options, stop
+        others = (e for e in stored if e.scope.code != kernel.code.digest and not e.scope.is_imported)
+        self._other_code_tuned = max((entry.origin.created for entry in others), default="")
+        self._adopted: dict[str, ranges.Bucket] = {}  # By id, the bucket that each was meant to cover.
+
+    def verify(self, entries: Sequence[Entry], rebuilder: Rebuilder) -> list[Verification]:
+        found, candidates, compiling = [], [], set()
+        for entry in entries:
+            try:
+                candidates.append(candidate := _candidate(entry, rebuilder.workload(entry)))
+            except (InputError, DeclarationError) as error:
+                if not _has_successor(entry, entries):
+                    found.append(
+                        Verification(
+                            entry=entry,
+                            status="unchecked",
+                            shape=entry.shape,
+                            config=entry.config,
+                            reason=str(error),
+                        )
+                    )
+                continue
+            workload = candidate.workload
+            place = workload.scope.id, key_of(workload.bucket)
+            if candidate.config and place not in compiling and self._is_due(candidate):
+                compiling.add(place)  # All compile side by side, while the first are checked.
+                default = [] if candidate.is_served else [workload.default]
+                workload.station.order([candidate.config, *default], [None], self._stop)
+                workload.station.rig.runner.release(workload.station.problem)
+        reporter, number = Reporter(self._options, len(compiling)), 0
+        for candidate in filter(self._is_due, candidates):
+            workload, number = candidate.workload, min(number + 1, len(compiling)) or 1
+            reporter.begin(workload, number, 0, 1)
+            reporter.tell("check", [], None)
+            found.append(self._examine(candidate))
+            workload.station.rig.runner.release(workload.station.problem)
+        return found
+
+    def _is_due(self, candidate: _Candidate) -> bool:
+        """Not if it is known to be wrong here, nor if another entry has taken its place."""
+        workload = candidate.workload
+        if candidate.config and self._is_revoked(candidate.config, workload):
+            return False
+        return candidate.is_served or not any(
+            entry.id not in self._adopted or ranges.encloses(self._adopted[entry.id], workload.bucket)
+            for entry in self._database.holding(workload.scope, workload.shape, self._kernel.judge_id)
+            if resolve.served(entry)
+        )
+
+    def _is_revoked(self, config: Config, workload: Workload) -> bool:
+        return any(
+            resolve.binding(revocation, self._kernel.judge_id)
+            and ranges.holds(workload.bucket, revocation.shape)
+            for revocation in self._database.revocations(workload.scope, [config])
+        )
+
+    def _examine(self, candidate: _Candidate) -> Verification:
+        entry, workload, config = candidate.entry, candidate.workload, candidate.config
+        if config is None:
+            return candidate.ended(
+                "failed", f"It does not fit the kernel, whose default is {words(workload.default)}."
+            )
+        try:
+            examination = Examination(workload, self._database, self._options, self._stop)
+        except NoStandard as failure:
+            return candidate.ended("unchecked", str(failure))
+        if isinstance(outcome := examination.check(config), Winner):
+            return (self._confirm if candidate.is_served else self._adopt)(candidate, examination, outcome)
+        if examination.is_check_sound and entry.scope.is_imported and _is_as_imported(candidate):
+            # Or it would go out again in a table.
+            why = str(outcome.reason)
+            self._database.add(
+                [Revocation(scope=entry.scope, config=entry.config, shape=entry.shape, reason=why)]
+            )
+        status = "revoked" if self._is_revoked(config, workload) else "failed"
+        return candidate.ended(status, with_command(outcome, workload).reason)
+
+    def _adopt(self, candidate: _Candidate, examination: Examination, winner: Winner) -> Verification:
+        workload, best, status, notes = candidate.workload, winner, "adopted", []
+        is_beaten = examination.loses_to_the_default(winner) and not self._is_revoked(
+            workload.default, workload
+        )
+        if is_beaten and isinstance(default := examination.check(workload.default), Winner):
+            default.time_us = default.default_us = winner.default_us or default.time_us
+            best, status, notes = default, "slower", ["The default is faster, and takes its place."]
+        self._database.add([stored := make_entry(workload, best)])
+        self._adopted[stored.id] = workload.bucket
+        reason = " ".join([*notes, *stored.notes]) or None
+        return candidate.ended(
+            status, reason, time_us=winner.time_us, default_us=winner.default_us, stored=stored
+        )
+
+    def _confirm(self, candidate: _Candidate, examination: Examination, winner: Winner) -> Verification:
+        entry, stored = candidate.entry, None
+        for shape, reason in examination.unchecked:
+            return candidate.ended("unchecked", f"{words(shape)} could not be checked ({reason}).")
+        if entry.origin.created < self._other_code_tuned:
+            # The code has gone back to what it was. `list` and `prune` go by dates, so they are told.
+            examination.loses_to_the_default(winner)
+            self._database.add(
+                [stored := make_entry(candidate.workload, winner, [entry], search=entry.search)]
+            )
+        return candidate.ended("ok", time_us=winner.time_us, default_us=winner.default_us, stored=stored)
+
+
+def _candidate(entry: Entry, workload: Workload) -> _Candidate:
+    config = entry.config if entry.scope.id == workload.scope.id else fitted(entry.config, workload)
+    try:
+        applies = config is not None and workload.declaration.applies(config, workload.shape)
+    except DeclarationError:
+        applies = False  # `where` asks for a parameter that the space has gained since.
+    return _Candidate(entry, workload, config if applies else None)
+
+
+def _is_as_imported(candidate: _Candidate) -> bool:
+    """Whether what ran is what the file said, on the device that it named."""
+    entry, scope = candidate.entry, candidate.workload.scope
+    return candidate.config == entry.config and model_name(entry.device) == model_name(scope.device)
+
+
+def _has_successor(entry: Entry, entries: Sequence[Entry]) -> bool:
+    """For an entry with no call to go by: whether it was tuned again since, for other code or compiler."""
+    return any(
+        other.scope.id != entry.scope.id
+        and other.origin.created > entry.origin.created
+        and (other.dtype, other.scope.arguments) == (entry.dtype, entry.scope.arguments)
+        and resolve.served(other)
+        and ranges.holds(other.bucket, entry.shape)
+        for other in entries
+    )

@@ -1,0 +1,88 @@
+"""A job that checks stored entries here: it adopts the stale and the imported, and revokes the wrong."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from veritune.storage import resolve
+from veritune.storage.database import Database
+from veritune.storage.errors import InputError
+from veritune.storage.records import Entry
+from veritune.storage.selection import model_name
+from veritune.storage.stores.memory import Rehearsal
+from veritune.storage.stores.urls import Location
+from veritune.storage.values import Shape
+from veritune.storage.wording import listing, refuse_unknown_sizes
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.rebuilding import Rebuilder
+from veritune.tuner.jobs.results import Verification
+from veritune.tuner.jobs.verifier import Verifier
+from veritune.tuner.jobs.workloads import make_problems
+from veritune.tuner.lookup import edits, serving
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.platform.devices import Device, parse_device
+from veritune.tuner.workers.process import Stop
+from veritune.tuner.workers.rig import rig_for
+
+log = logging.getLogger("veritune")
+
+
+def run_verify(
+    kernel: Kernel,
+    options: Options,
+    db: "Database | Location | None",
+    sizes: Shape,
+    calls: Sequence[Any],
+    *,
+    is_rehearsal: bool,
+) -> list[Verification]:
+    if not isinstance(kernel, Kernel):
+        raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
+    if (taken := kernel.declaration.size_parameters()) is not None:
+        refuse_unknown_sizes(kernel.name, sizes, [parameter.name for parameter in taken])
+    serving.refresh()  # The job is for the code as it is now.
+    database = serving.job_database(db)
+    database = Database(Rehearsal(database.store)) if is_rehearsal else database
+    database.add([])
+    if not (stored := database.live(kernel.name, kernel.judge_id)):
+        log.warning("%s has no entries in %s.", kernel.name, database.store.name)
+        return []
+    device = None if options.device is None else str(parse_device(options.device))
+    device, stop = make_problems(kernel, calls, options)[1] if calls else device, Stop()
+    try:
+        with rig_for(kernel, device, stop) as rig:
+            if not is_rehearsal:
+                edits.note(kernel.name, kernel.code.digest, kernel.code.functions, kernel.snapshot)
+            verifier = Verifier(kernel, database, options, stored, stop)
+            rebuilder = Rebuilder(kernel, rig, options, sizes, calls, stop)
+            entries = _for_this_device(stored, kernel, rig.device)
+            if not (found := verifier.verify(entries, rebuilder)) and entries:
+                log.warning("All of %s's entries are known to be wrong here. Tune it.", kernel.name)
+    finally:
+        serving.refresh()
+    found.sort(key=lambda verification: resolve.reading_order(verification.entry))
+    return [_rehearsed(verification) for verification in found] if is_rehearsal else found
+
+
+def _for_this_device(stored: list[Entry], kernel: Kernel, device: Device) -> list[Entry]:
+    """In the order to go by: what is served, then the stale from the newest scope on, then the imported."""
+    here = device.name, device.arch, device.sm_count if device.is_gpu else 0
+    own = [e for e in stored if (e.scope.device, e.scope.arch, e.scope.sm_count) == here]
+    newest = {entry.scope.id: entry.origin.created for entry in sorted(own, key=lambda e: e.origin.created)}
+    own.sort(key=lambda entry: newest[entry.scope.id], reverse=True)
+    own.sort(
+        key=lambda entry: (entry.scope.code, entry.scope.compiler) != (kernel.code.digest, device.compiler)
+    )
+    imported = [entry for entry in stored if entry.scope.is_imported]
+    # Another device's are a fair start, where this one has none: they are checked like any other.
+    imported = [e for e in imported if model_name(e.device) in ("", model_name(device.name))] or imported
+    if not own and not imported:
+        devices = listing(sorted({entry.device for entry in stored}))
+        log.warning("%s has no entries for %s, only for %s.", kernel.name, device.name, devices)
+    return own + imported
+
+
+def _rehearsed(verification: Verification) -> Verification:
+    status: Any = {"adopted": "stale", "slower": "stale", "revoked": "wrong"}.get(verification.status)
+    return replace(verification, status=status or verification.status, stored=None)

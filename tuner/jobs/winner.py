@@ -1,0 +1,116 @@
+"""A config that passed, how much of its bucket it was checked on, and the entry that says so."""
+
+import logging
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import veritune
+from veritune.storage import ranges, resolve
+from veritune.storage.records import Entry, Evidence, Origin
+from veritune.storage.values import Config, Shape, words
+from veritune.tuner.checking.samples import narrowed
+from veritune.tuner.jobs.workloads import Workload
+from veritune.tuner.platform.devices import INTERPRETER
+from veritune.tuner.workers.process import Stop
+from veritune.tuner.workers.station import RUNS, Coverage
+
+log = logging.getLogger("veritune")
+
+
+@dataclass
+class Winner:
+    config: Config
+    time_us: float
+    default_us: float | None
+    bucket: dict[str, Any]
+    runs: int
+    checked: list[Shape] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    was_hurried: bool = False
+
+
+def has_other_shapes(workload: Workload) -> bool:
+    return workload.declaration.inputs is not None and workload.bucket != ranges.exact_bucket(workload.shape)
+
+
+def bucket_shapes(workload: Workload, config: Config, stop: Stop) -> list[Shape]:
+    """Where a config is checked besides the tuned shape. Their binaries start to compile."""
+    if not has_other_shapes(workload):
+        return []
+    verdict = workload.station.ask("samples", dict(config), workload.bucket, stop=stop)
+    shapes: list[Shape] = verdict.value if verdict.ok else []
+    workload.station.order([config], shapes, stop)
+    return shapes
+
+
+def cover(winner: Winner, coverage: Coverage, workload: Workload) -> None:
+    """Widens a winner from the tuned shape to as much of the bucket as was checked."""
+    if coverage.checked:
+        winner.bucket = narrowed(workload.bucket, workload.shape, (s for s, _ in coverage.unchecked))
+    elif not coverage.unchecked:
+        why = "no other shape of the bucket was found that `inputs` and the config both take"
+        winner.notes.append(f"The entry covers {words(workload.shape)} alone: {why}.")
+    winner.checked = [shape for shape in coverage.checked if ranges.holds(winner.bucket, shape)]
+    for shape, reason in coverage.unchecked[:1]:
+        winner.notes.append(
+            f"The entry covers {ranges.describe(winner.bucket)}, not its whole bucket: "
+            f"{words(shape)} could not be checked ({reason})."
+        )
+
+
+def on_the_tuned_shape(
+    workload: Workload, config: Config, time_us: float, default_us: float | None, runs: int
+) -> Winner:
+    winner = Winner(config, time_us, default_us, ranges.exact_bucket(workload.shape), runs)
+    if runs < RUNS:
+        winner.notes.append(f"There was time for {runs} checked runs of the winner, not {RUNS}.")
+    return winner
+
+
+def make_entry(
+    workload: Workload,
+    winner: Winner,
+    outrun: Iterable[Entry] = (),
+    *,
+    reference_us: float | None = None,
+    search: str | None = None,
+) -> Entry:
+    """It replaces those of `outrun` that it covers whole, and with evidence as good."""
+    evidence: Evidence = "consensus" if workload.declaration.reference is None else "reference"
+    replaced = [
+        entry.id
+        for entry in outrun
+        if ranges.encloses(winner.bucket, entry.bucket)
+        and resolve.EVIDENCE_RANK[entry.evidence] >= resolve.EVIDENCE_RANK[evidence]
+    ]
+    return Entry(
+        scope=workload.scope,
+        bucket=winner.bucket,
+        config=dict(winner.config),
+        shape=workload.shape,
+        time_us=winner.time_us,
+        default_us=winner.default_us,
+        reference_us=reference_us,
+        cache="cold" if workload.station.problem.cold else "warm",
+        evidence=evidence,
+        judge=workload.kernel.judge.digest,
+        checked=[dict(shape) for shape in (workload.shape, *winner.checked)],
+        runs=winner.runs,
+        search=search,
+        notes=[*winner.notes, *_doubts(workload)],
+        origin=Origin(tool=f"veritune {veritune.__version__}", host=socket.gethostname()),
+        replaces=sorted(replaced),
+    )
+
+
+def _doubts(workload: Workload) -> list[str]:
+    rig = workload.station.rig
+    if rig.device.name == INTERPRETER:
+        return ["These are times in Triton's interpreter, not GPU times."]
+    if rig.is_shared():
+        doubt = "Another process is using the GPU, so the times may be off."
+        log.warning("%s", doubt)
+        return [doubt]
+    return []
