@@ -124,6 +124,7 @@ def test_verify_check_fails_a_gate_until_verify_has_run(tmp_path, monkeypatch, c
     monkeypatch.setattr(sys, "path", [*sys.path])
     tune(load(tmp_path / "gated.py", SOURCE).copy, {"x_0": 4})
     write(tmp_path / "gated.py", SOURCE.replace("x * SCALE", "x * SCALE * 1"))
+    del sys.modules["gated"]
     assert "stale" in command("list gated.py:copy")[1]
     status, printed = command("verify gated.py:copy --device cpu --check --json")
     assert (status, [each["status"] for each in json.loads(printed)]) == (1, ["stale"])
