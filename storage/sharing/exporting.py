@@ -40,10 +40,10 @@ def export(
         delivery.write()
         return counts
     format = format or ("csv" if path.suffix.lower() == ".csv" else "json")
+    if path.resolve() == Path(database.store.name).resolve():
+        raise InputError(f"{path} is the database itself. Name another file.")
     if format == "json":
         return _write_json(database, JsonStore(path), selection)
-    if str(path) == database.store.name:
-        raise InputError(f"{path} is the database itself. Name another file.")
     winners = [entry for entry in database.entries(selection.kernel) if selection.admits(entry.scope)]
     if format == "csv":
         _expect_some(len(winners), database, selection, path)
@@ -65,11 +65,11 @@ def _write_json(database: Database, file: JsonStore, selection: Selection) -> Co
 
 def _earlier(file: JsonStore) -> Store | None:
     try:
-        return file.load()
+        return file.load() if file.path.is_file() else None
     except NewerFormat:
         raise
     except DatabaseError:
-        return None  # Absent, or damaged, as by a merge conflict: exporting again is the cure.
+        return None  # Damaged, as by a merge conflict: exporting again is the cure.
 
 
 def _refuse_to_revive(old: Store, new: Store, database: Database) -> None:

@@ -1,5 +1,6 @@
 """Reading files and other databases into a database, all or nothing."""
 
+import io
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from veritune.storage.sharing.superseding import as_news
 from veritune.storage.stores import sqlite
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.json_file import JsonStore
+from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.stores.urls import Location, existing_store
 from veritune.storage.wording import listing
 
@@ -86,7 +88,7 @@ def _read_file(path: Path, labels: Labels, format: str | None) -> Store | Import
         raise InputError(f"{path} is neither JSON nor a SQLite database. A CSV file cannot be imported.")
     document = load_document(text, str(path))
     if format is None and database_file.is_one(document):
-        return JsonStore(path.absolute()).load()
+        return MemoryStore(str(path), database_file.read(io.BytesIO(text.encode()), str(path)))
     if re.search(r"(?i)\\ud[89a-f]", text) and re.search(
         "[\ud800-\udfff]", json.dumps(document, ensure_ascii=False)
     ):

@@ -10,6 +10,7 @@ from veritune.storage.selection import Selection
 from veritune.storage.stores.base import Row, Store, keys, tallies
 
 _PAGE = 500
+_ENDINGS = ("replacement", "revocation")
 
 
 class Lacking:
@@ -28,8 +29,12 @@ class Lacking:
         # The kinds are those that the source has, so that a later veritune's are among them.
         ours = tallies(self._source, "", KIND)
         theirs = tallies(self._target, "", KIND) if ours else {}
-        # Entries before what ends them: with writers at work, an ending is never missed for its entry.
-        for kind in sorted(ours.keys() - {*INDEXES, *(() if self._selection.trials else ["trial"])}):
+        left_out = {*INDEXES, *(() if self._selection.trials else ["trial"])}
+        for kind in sorted({*ours, *_ENDINGS} - left_out) if ours else ():
+            if kind in _ENDINGS:  # Afresh, and after the entries: a job or a prune may be at work.
+                ours |= tallies(self._source, f"{kind}/", KIND)
+            if kind not in ours:
+                continue
             if (kernel, device) != (None, None) or theirs.get(kind) not in (None, ours[kind]):
                 yield from self._by_scope(kind, partitions.of_kernel(kind, kernel))
                 continue

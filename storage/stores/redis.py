@@ -70,8 +70,8 @@ class RedisStore:
         return tally(self.keys(prefix), depth)
 
     def _write(self, removed: Sequence[Key], rows: Sequence[Row]) -> int:
+        self.read([])
         with self._errors("written"):
-            self._check(self._redis.get(self._format))
             extra_s = (len(rows) + len(removed)) // _ROWS_A_SECOND
             transaction = (self._address.client(5.0 + extra_s) if extra_s else self._redis).pipeline()
             for row in rows:

@@ -54,11 +54,14 @@ class Address:
         elif isinstance(error, redis.exceptions.NoPermissionError):
             hint = f" These credentials are read-only, or not for the keys {self.prefix}:*."
         elif isinstance(error, redis.ConnectionError | redis.TimeoutError):
-            verb = "reached"
+            was_writing, verb = verb == "written", "reached"
             if "CERTIFICATE_VERIFY_FAILED" in cause:
                 hint = " Name its authority's certificate, as in rediss://host:6379?ssl_ca_certs=ca.pem."
-            elif self.name.startswith("redis:") and re.search("reset by peer|closed by server", cause):
-                hint = " If the server speaks TLS, write rediss://."
+            elif re.search("reset by peer|closed by server|Broken pipe", cause):
+                if was_writing:
+                    hint = " A server does that to an import larger than its client-query-buffer-limit."
+                elif self.name.startswith("redis:"):
+                    hint = " If the server speaks TLS, write rediss://."
         return f"The database {self.name} cannot be {verb}: {cause}.{hint}"
 
     def _malformed(self) -> InputError:

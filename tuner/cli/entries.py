@@ -58,6 +58,8 @@ def get(
     if entry is None:
         known = {index.scope.kernel for index in database.indexes()}
         hint = "" if name in known else suggestion(name, known)
+        if any(index.scope.is_imported for index in database.indexes(name)):
+            hint = " Imported entries are served once they pass `veritune verify`."
         asked = " ".join(filter(None, [words(shape), dtype and f"in {dtype}", device and f"on {device}"]))
         say(f"{name} has no entry for {asked or 'no sizes'} in {database.store.name}.{hint}")
         raise typer.Exit(1)
@@ -78,12 +80,12 @@ def _as_json(entry: "Entry", stale: str | None) -> dict[str, Any]:
 def _completed(shape: Shape, name: str, database: "Database") -> Shape:
     """Refuses sizes that the stored entries lack. One that is left out is taken from them, if it is a word
     on which they all agree, such as op=sum."""
-    known = [list(index.grain) for index in database.indexes(name)]
+    known = [list(index.grain) for index in database.indexes(name) if not index.scope.is_imported]
     if not known or any(set(sizes) == set(shape) for sizes in known):
         return shape
     sizes = max(known, key=lambda sizes: len(set(sizes) & set(shape)))
     refuse_unknown_sizes(name, shape, sizes)
-    entries, completed = database.entries(name), dict(shape)
+    entries, completed = [e for e in database.entries(name) if not e.scope.is_imported], dict(shape)
     for size in (size for size in sizes if size not in shape):
         values = {entry.shape.get(size) for entry in entries}
         if len(values) != 1 or not isinstance(value := values.pop(), str):

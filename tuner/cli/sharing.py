@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from veritune.storage import ranges
+from veritune.storage.stores.urls import redact
 from veritune.storage.values import words
 from veritune.storage.wording import counted, listing
 from veritune.tuner.cli.arguments import Db, DryRun, Json, parse_sizes
@@ -39,7 +40,7 @@ def export(
     if as_json:
         print_json(counts.to_json())
     else:
-        print(plain(f"{file}: {_summary(counts, 'wrote')}"))
+        print(plain(f"{redact(file) if '://' in file else file}: {_summary(counts, 'wrote')}"))
 
 
 def import_files(

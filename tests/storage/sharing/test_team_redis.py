@@ -85,12 +85,14 @@ def test_the_servers_tallies_are_the_clients_with_or_without_scripts(team, monke
             assert store.tallies("", depth) == tally(sorted(keys(db.store, "")), depth)
 
 
-def test_an_import_that_a_full_server_refuses_leaves_nothing(new, tmp_path):
-    source = new("sqlite", *(entry(n, n, n, notes=["x" * 5000]) for n in range(500)))
+@pytest.mark.parametrize("limit", ["maxmemory", "client-query-buffer-limit"])
+def test_an_import_past_a_servers_limit_leaves_nothing(new, tmp_path, limit):
+    source = new("sqlite", *(entry(n, n, n, notes=["x" * 6000 * (n or 500)]) for n in range(20)))
     with RedisServer(tmp_path) as server:
         (db := vt.Database(server.url)).add([entry(1)])
         before, client = rows(db), server.client()
-        client.config_set("maxmemory", client.info("memory")["used_memory"] + 1_000_000)
-        with pytest.raises(vt.DatabaseError, match=r"cannot be written.*maxmemory"):
+        client.config_set(limit, client.info("memory")["used_memory"] + 500_000)
+        with pytest.raises(vt.DatabaseError, match=limit):
             db.import_(source)
+        client.config_set(limit, "1gb")
         assert rows(db) == before
