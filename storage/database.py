@@ -61,6 +61,7 @@ class Database:
             index
             for index in self.indexes(kernel)
             if (dtype is None or index.scope.dtype in (dtype, None)) and is_on(index.scope, device)
+            if not index.scope.is_imported
         ]
         by_scope: dict[str, Entry] = {}
         for entry in filter(resolve.served, self._live(self._holding(indexes, shape))):

@@ -49,5 +49,5 @@ def _refuse_rival_tables(files: Sequence[Imported]) -> None:
     seen: dict[str, Imported] = {}
     for file in (file for file in files if is_row(file.entries[0])):
         first = seen.setdefault(_subject(file.entries[0]), file)
-        if list(map(_content, first.entries)) != list(map(_content, file.entries)):
+        if first is not file and list(map(_content, first.entries)) != list(map(_content, file.entries)):
             raise InputError(f"{first.source} and {file.source} are two versions of one table. Import one.")

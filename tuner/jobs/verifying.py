@@ -76,7 +76,8 @@ def _for_this_device(stored: list[Entry], kernel: Kernel, device: Device) -> lis
     )
     imported = [entry for entry in stored if entry.scope.is_imported]
     # Another device's are a fair start, where this one has none: they are checked like any other.
-    imported = [e for e in imported if model_name(e.device) in ("", model_name(device.name))] or imported
+    if any(model_name(entry.device) == model_name(device.name) for entry in imported):
+        imported = [entry for entry in imported if model_name(entry.device) in ("", model_name(device.name))]
     if not own and not imported:
         devices = listing(sorted({entry.device for entry in stored}))
         log.warning("%s has no entries for %s, only for %s.", kernel.name, device.name, devices)
