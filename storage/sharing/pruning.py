@@ -1,14 +1,14 @@
 """Dropping what no longer earns its room, and keeping all that stops an entry from coming back."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
 
 from veritune.storage import partitions
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
-from veritune.storage.records import Entry, Replacement, StoredTrial, TrialIndex
+from veritune.storage.records import Replacement, StoredTrial, TrialIndex
 from veritune.storage.selection import Selection
 from veritune.storage.sharing.dead_scopes import superseded
 from veritune.storage.sharing.standing import Standing
@@ -35,18 +35,11 @@ def prune(
     if not isinstance(store, Prunable):
         raise DatabaseError(f"{store.name} cannot be pruned. Prune its source, and export that again.")
     cutoff = (datetime.now(UTC) - timedelta(days=min(days, 36500))).isoformat(timespec="microseconds")
-    scopes = {
-        i.scope.id: i.scope for i in Database(store).indexes(selection.kernel) if selection.admits(i.scope)
-    }
-    dead = list(
-        superseded(store, [s for s in scopes.values() if not s.is_imported], cutoff, is_lenient=stale)
-    )
-    foreign = (
-        Standing.of(store, partitions.place(scope))
-        for scope in scopes.values()
-        if imported and scope.is_imported
-    )
-    dead += [each for each in foreign if each.entries and _newest(each.entries) <= cutoff]
+    indexes = Database(store).indexes(selection.kernel)
+    scopes = {index.scope.id: index.scope for index in indexes if selection.admits(index.scope)}.values()
+    dead = list(superseded(store, [s for s in scopes if not s.is_imported], cutoff, is_lenient=stale))
+    foreign = (Standing.of(store, partitions.place(s)) for s in scopes if imported and s.is_imported)
+    dead += [each for each in foreign if each.entries and each.newest <= cutoff]
     trials, emptied = _old_trials(store, selection, cutoff)
     entries = [entry for standing in dead for entry in standing.entries]
     emptied += store.read([partitions.of_scope("entry-index", each.entries[0].scope) for each in dead])
@@ -64,13 +57,10 @@ def _old_trials(store: Store, selection: Selection, cutoff: str) -> tuple[list[K
     old, emptied = list[Key](), []
     for row in store.scan(partitions.of_kernel("trial-index", selection.kernel)):
         index = TrialIndex.parse(row.id, row.body)
-        if selection.admits(index.scope):
+        if selection.admits(scope := index.scope):
             # An imported trial has no time of its own, so that importing it again adds nothing.
-            imported = (
-                Standing.of(store, partitions.place(index.scope)).entries if index.scope.is_imported else []
-            )
-            undated = _newest(imported)
-            rows = store.read([partitions.of_trials(index.scope, index.shape)])
+            undated = Standing.of(store, partitions.place(scope)).newest if scope.is_imported else ""
+            rows = store.read([partitions.of_trials(scope, index.shape)])
             going = [r[:2] for r in rows if (StoredTrial.parse(r.id, r.body).created or undated) <= cutoff]
             old += going
             emptied += [row] if len(going) == len(rows) else []
@@ -85,7 +75,3 @@ def _restore_indexes(store: Store, removed: Sequence[Row]) -> None:
             filer.check(row)
     if indexes := filer.indexes():
         store.add(indexes)
-
-
-def _newest(entries: Iterable[Entry]) -> str:
-    return max((entry.origin.created for entry in entries), default="")

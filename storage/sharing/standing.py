@@ -33,6 +33,11 @@ class Standing:
         return [fact for fact in self.facts if isinstance(fact, Entry)]
 
     @property
+    def newest(self) -> str:
+        """When its last entry was made."""
+        return max((entry.origin.created for entry in self.entries), default="")
+
+    @property
     def revocations(self) -> list[Revocation]:
         return [fact for fact in self.facts if isinstance(fact, Revocation)]
 

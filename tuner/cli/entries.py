@@ -139,5 +139,12 @@ def _print_entries(shown: list[tuple["Entry", str | None]]) -> None:
     print_table(["kernel", "device", "dtype", "bucket", "config", "time", "vs default", "evidence"], rows)
     for (kernel, stale), count in Counter((entry.kernel, stale) for entry, stale in shown if stale).items():
         say(f"{kernel} has {counted(count, 'stale entry')}: {stale}.")
-    if any(stale or entry.evidence == "imported" for entry, stale in shown):
+    current = {_place(entry) for entry, stale in shown if not stale}
+    if any(entry.scope.is_imported or (stale and _place(entry) not in current) for entry, stale in shown):
         say("Stale and imported entries are served once they pass `veritune verify KERNEL`.")
+    elif any(stale for _, stale in shown):
+        say("Each has a successor. `veritune prune` drops them in time.")
+
+
+def _place(entry: "Entry") -> str:
+    return str((entry.kernel, entry.device, entry.dtype, entry.scope.arguments, entry.bucket))

@@ -1,6 +1,7 @@
 """From a stored entry back to a call like the one that it was tuned on, for the kernel as it is now."""
 
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from inspect import Parameter
@@ -9,19 +10,21 @@ from typing import Any
 import torch
 
 from veritune.storage import ranges
+from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import size_names
 from veritune.storage.formats.moe_tables import is_row
 from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Shape
 from veritune.tuner.checking.inputs import conform
-from veritune.tuner.declare.call import Call, Path, label, leaves, map_leaves
+from veritune.tuner.declare.call import Path, label, leaves, map_leaves
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.sizes import sizes_of
 from veritune.tuner.jobs.workloads import Workload, describe, make_problems
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.layout import Layout
-from veritune.tuner.workers.messages import one_line
+from veritune.tuner.workers.messages import Problem, one_line
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import Rig
 
@@ -33,7 +36,7 @@ class Rebuilder:
         self, kernel: Kernel, rig: Rig, options: Options, sizes: Shape, calls: Sequence[Any], stop: Stop
     ) -> None:
         self._kernel, self._rig, self._options, self._sizes, self._stop = kernel, rig, options, sizes, stop
-        self._calls = [self._describe(call, options) for call in calls]
+        self._calls = [self._real(call, options) for call in calls]
 
     def workload(self, entry: Entry) -> Workload:
         """With as much of the entry's bucket as the kernel allows. An InputError says why there is none."""
@@ -69,7 +72,7 @@ class Rebuilder:
         if (taken := declaration.size_parameters()) is not None:
             sizes = {parameter.name: sizes[parameter.name] for parameter in taken if parameter.name in sizes}
         options = replace(self._options, dtype=entry.dtype or self._options.dtype, cache=entry.cache)
-        workload = self._describe(sizes, options)
+        workload = self._by_sizes(sizes, options)
         if not _unlike(workload.scope, entry.scope):
             return workload
         # It was tuned on real arguments, such as views, which `inputs` does not make by itself.
@@ -81,7 +84,7 @@ class Rebuilder:
             arguments = _as_described(declaration.make_arguments(sizes, dtype, device), entry.scope.arguments)
         except Exception as error:
             raise InputError(f"Its arguments could not be made: {one_line(error)}.") from error
-        workload = self._describe(declaration.signature.unbind(arguments), options)
+        workload = self._real(declaration.signature.unbind(arguments), options)
         for name in _unlike(workload.scope, entry.scope):
             raise InputError(
                 f'inputs cannot make "{name}" as {entry.scope.arguments.get(name, "it was")}. '
@@ -89,8 +92,18 @@ class Rebuilder:
             )
         return workload
 
-    def _describe(self, given: Shape | Call, options: Options) -> Workload:
-        [problem], _ = make_problems(self._kernel, [given], options)
+    def _real(self, call: Any, options: Options) -> Workload:
+        return self._describe(make_problems(self._kernel, [call], options)[0][0], options)
+
+    def _by_sizes(self, sizes: dict[str, Any], options: Options) -> Workload:
+        """Not through `make_problems`, which would have the kernel fingerprinted again for each entry."""
+        sizes_of(self._kernel.declaration).check(sizes)
+        dtype, is_cold = dtype_name(options.dtype or "float32"), options.cache == "cold"
+        return self._describe(
+            Problem(uuid.uuid4().hex, sizes, None, dtype, int(options.seed), is_cold), options
+        )
+
+    def _describe(self, problem: Problem, options: Options) -> Workload:
         try:
             [workload] = describe(self._kernel, [problem], self._rig, options, self._stop)
         finally:

@@ -58,15 +58,7 @@ class Verifier:
                 candidates.append(candidate := _candidate(entry, rebuilder.workload(entry)))
             except (InputError, DeclarationError) as error:
                 if not _has_successor(entry, entries):
-                    found.append(
-                        Verification(
-                            entry=entry,
-                            status="unchecked",
-                            shape=entry.shape,
-                            config=entry.config,
-                            reason=str(error),
-                        )
-                    )
+                    found.append(_unmade(entry, str(error)))
                 continue
             workload = candidate.workload
             place = workload.scope.id, key_of(workload.bucket)
@@ -125,10 +117,9 @@ class Verifier:
 
     def _adopt(self, candidate: _Candidate, examination: Examination, winner: Winner) -> Verification:
         workload, best, status, notes = candidate.workload, winner, "adopted", []
-        is_beaten = examination.loses_to_the_default(winner) and not self._is_revoked(
-            workload.default, workload
-        )
-        if is_beaten and isinstance(default := examination.check(workload.default), Winner):
+        is_beaten = examination.loses_to_the_default(winner)
+        may_yield = is_beaten and not self._is_revoked(workload.default, workload)
+        if may_yield and isinstance(default := examination.check(workload.default), Winner):
             default.time_us = default.default_us = winner.default_us or default.time_us
             best, status, notes = default, "slower", ["The default is faster, and takes its place."]
         self._database.add([stored := make_entry(workload, best)])
@@ -145,9 +136,8 @@ class Verifier:
         if entry.origin.created < self._other_code_tuned:
             # The code has gone back to what it was. `list` and `prune` go by dates, so they are told.
             examination.loses_to_the_default(winner)
-            self._database.add(
-                [stored := make_entry(candidate.workload, winner, [entry], search=entry.search)]
-            )
+            stored = make_entry(candidate.workload, winner, [entry], search=entry.search)
+            self._database.add([stored])
         return candidate.ended("ok", time_us=winner.time_us, default_us=winner.default_us, stored=stored)
 
 
@@ -158,6 +148,12 @@ def _candidate(entry: Entry, workload: Workload) -> _Candidate:
     except DeclarationError:
         applies = False  # `where` asks for a parameter that the space has gained since.
     return _Candidate(entry, workload, config if applies else None)
+
+
+def _unmade(entry: Entry, reason: str) -> Verification:
+    return Verification(
+        entry=entry, status="unchecked", shape=entry.shape, config=entry.config, reason=reason
+    )
 
 
 def _is_as_imported(candidate: _Candidate) -> bool:

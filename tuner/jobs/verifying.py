@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from veritune.storage import resolve
 from veritune.storage.database import Database
+from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.records import Entry
 from veritune.storage.selection import model_name
@@ -41,6 +44,7 @@ def run_verify(
         raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
     if (taken := kernel.declaration.size_parameters()) is not None:
         refuse_unknown_sizes(kernel.name, sizes, [parameter.name for parameter in taken])
+    options = replace(options, dtype=options.dtype and dtype_name(options.dtype))
     serving.refresh()  # The job is for the code as it is now.
     database = serving.job_database(db)
     database = Database(Rehearsal(database.store)) if is_rehearsal else database
@@ -48,8 +52,7 @@ def run_verify(
     if not (stored := database.live(kernel.name, kernel.judge_id)):
         log.warning("%s has no entries in %s.", kernel.name, database.store.name)
         return []
-    device = None if options.device is None else str(parse_device(options.device))
-    device, stop = make_problems(kernel, calls, options)[1] if calls else device, Stop()
+    device, stop = make_problems(kernel, calls, options)[1] if calls else _device(options), Stop()
     try:
         with rig_for(kernel, device, stop) as rig:
             if not is_rehearsal:
@@ -60,9 +63,16 @@ def run_verify(
             if not (found := verifier.verify(entries, rebuilder)) and entries:
                 log.warning("All of %s's entries are known to be wrong here. Tune it.", kernel.name)
     finally:
+        stop.request()  # Ends the compiles that were not needed.
         serving.refresh()
     found.sort(key=lambda verification: resolve.reading_order(verification.entry))
     return [_rehearsed(verification) for verification in found] if is_rehearsal else found
+
+
+def _device(options: Options) -> str | None:
+    named = None if options.device is None else str(parse_device(options.device))
+    is_current = named in (None, "cuda") and torch.cuda.is_initialized()
+    return f"cuda:{torch.cuda.current_device()}" if is_current else named
 
 
 def _for_this_device(stored: list[Entry], kernel: Kernel, device: Device) -> list[Entry]:
