@@ -43,7 +43,8 @@ def in_one_pass(problem: Problem, config: Mapping[str, Any], redo: torch.Tensor 
         BLOCK_L=config["BLOCK_L"],
         BLOCK_S=block_s,
         SLOTS=slots,
-        **problem.launch_options(config),
+        num_warps=config["num_warps"],
+        num_stages=config["num_stages"],
     )
     if parts > 1:
         merge_runs(runs.values, S, None, span, results)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-import veritune as vt
 from veritune.kernels.gpus import gpu_of
 from veritune.kernels.sizes import cdiv, ceil_pow2
 
@@ -46,15 +45,16 @@ class Problem(NamedTuple):
             return None
         return TensorDescriptor(keys, [B, H, S, D], [*strides, 1], [1, 1, block_s, depth(D)])
 
-    def launch_options(self, config: Mapping[str, Any]) -> dict[str, int]:
-        """With no more stages than this GPU's shared memory holds."""
-        D, room, stages = self.queries.shape[3], gpu_of(self.keys.device).shared_memory, config["num_stages"]
-        while shared_memory(config["BLOCK_L"], config["BLOCK_S"], D, stages) > room:
-            if (stages := stages - 1) == 0:
-                raise vt.NotApplicable(
-                    f"These blocks need more than the GPU's {room} bytes of shared memory."
-                )
-        return {"num_warps": config["num_warps"], "num_stages": stages}
+    def fitted(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """With fewer stages, and then smaller blocks, where this GPU's shared memory does not hold it."""
+        D, room = self.queries.shape[3], gpu_of(self.keys.device).shared_memory
+        fit = {"num_stages": 1, **config}
+        while shared_memory(fit["BLOCK_L"], fit["BLOCK_S"], D, fit["num_stages"]) > room:
+            if fit["num_stages"] > 1:
+                fit["num_stages"] -= 1
+            else:
+                fit["BLOCK_S" if fit["BLOCK_S"] > 64 else "BLOCK_L"] //= 2
+        return fit
 
 
 def depth(D: int) -> int:

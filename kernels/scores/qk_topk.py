@@ -114,5 +114,6 @@ def qk_topk(
     indices = queries.new_empty((B, L, H, k), dtype=torch.int32)
     if values.numel():
         with arguments.on_device_of(queries):
-            algorithm(Problem(queries, keys, values, indices), config)
+            problem = Problem(queries, keys, values, indices)
+            algorithm(problem, problem.fitted(config))
     return values, indices

@@ -31,8 +31,8 @@ _MOST_SHARED_MEMORY = 227 * 1024
 # From about one program for each multiprocessor of a large GPU, to so many that more cannot help.
 _FEW_PROGRAMS = 128
 _MANY_PROGRAMS = 512
-# So few scores that writing them out takes next to no memory: 16 MB.
-_FEW_SCORES = 2**22
+# So few scores that writing them out takes next to no memory: 4 MB.
+_FEW_SCORES = 2**20
 
 
 def _tops(shape: Mapping[str, Any]) -> tuple[int, int, int, int]:
@@ -58,7 +58,7 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
     if config["algorithm"] == "threshold":
         fits = slots <= threshold.MAX_K and S >= 512 and shape["H"] <= threshold.MAX_H
         return bool(fits and threads // 2 <= rows <= threads and 4 * programs >= _FEW_PROGRAMS)
-    is_small = heads * L * S <= _FEW_SCORES
+    is_small = heads * L * S <= 4 * _FEW_SCORES
     if config["algorithm"] == "written":
         is_tall = rows >= min(L, 64) and columns >= min(S, 64)
         return bool(
@@ -104,7 +104,7 @@ def default(shape: Mapping[str, Any]) -> dict[str, Any]:
         return {"algorithm": "written", "BLOCK_L": rows, "BLOCK_S": columns, "num_warps": 4}
     if L >= 64 and heads * L >= 32 * _FEW_PROGRAMS and S >= 512 and shape["H"] <= threshold.MAX_H:
         rows = 128 if heads * L >= 128 * _FEW_PROGRAMS and L >= 128 and widest == 128 else 64
-        blocks = {"BLOCK_L": rows, "BLOCK_S": 64, "num_warps": rows // 16, "num_stages": 3}
+        blocks = {"BLOCK_L": rows, "BLOCK_S": widest, "num_warps": rows // 16, "num_stages": 2}
         return {"algorithm": "threshold", **blocks, "descriptors": True}
     rows = clamp(L, 16, widest // 2)
     config = {"BLOCK_L": rows, "BLOCK_S": clamp(S, 16, 64), "num_warps": 4, "num_stages": 3}

@@ -33,7 +33,7 @@ def by_written_scores(problem: Problem, config: Mapping[str, Any]) -> None:
             D=D,
             BLOCK_L=config["BLOCK_L"],
             BLOCK_S=config["BLOCK_S"],
-            **slab.launch_options({**config, "num_stages": 1}),
+            num_warps=config["num_warps"],
         )
         select(Rows.of(scores[:, :S]), Results(slab.values, slab.indices, k), True, selection)
         del scores  # Or two slabs' would be held at once.

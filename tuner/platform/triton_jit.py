@@ -40,3 +40,17 @@ def jit_options(value: Any) -> dict[str, Any]:
     if _is(value, "runtime.jit", "JITFunction"):
         return {name: getattr(value, name) for name in _JIT_OPTIONS} | {"repr": value._repr}
     return {}
+
+
+def known_cache_key(value: Any) -> str | None:
+    """Triton's key for a function depends on which of its helpers it has hashed before.
+
+    So another process can only arrive at the same key, and the same files in the cache, by being told it.
+    """
+    return getattr(value, "hash", None)
+
+
+def with_cache_key(value: Any, key: str | None) -> Any:
+    if key is not None:
+        value.hash = key
+    return value

@@ -51,9 +51,11 @@ def _named(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def _jit(kind: type, function: FunctionType, options: dict[str, Any], names: dict[str, Any]) -> Any:
+def _jit(
+    kind: type, function: FunctionType, options: dict[str, Any], names: dict[str, Any], key: str | None
+) -> Any:
     function.__globals__.update(names)
-    return kind(function, **options)
+    return triton_jit.with_cache_key(kind(function, **options), key)
 
 
 def _is_importable(name: str) -> bool:
@@ -134,7 +136,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         node = sources.definition(function.__code__, self._snapshot)
         names = {part.id for part in ast.walk(node.args) if isinstance(part, ast.Name)} if node else set()
         used = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        return _jit, (type(value), function, triton_jit.jit_options(value), used)
+        key = triton_jit.known_cache_key(value) if self._jit_by_value else None
+        return _jit, (type(value), function, triton_jit.jit_options(value), used, key)
 
 
 def pack(

@@ -30,7 +30,7 @@ PROGRAM = """
     @triton.jit(do_not_specialize=["n"])
     def first(x, y, n, OP: tl.constexpr, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(y + at, OP(tl.load(x + at, at < n)).to(DTYPE), at < n)
+        tl.store(y + at, OP(scaled(tl.load(x + at, at < n))).to(DTYPE), at < n)
 
     @triton.heuristics({"EVEN": lambda args: args["n"] % 2 == 0})
     @triton.jit
@@ -45,6 +45,7 @@ PROGRAM = """
         while y[0].item() != 7:  # A trace must not wait for a result that never comes.
             pass
 
+    scaled.cache_key  # As after an earlier launch. It changes the key that Triton gives `first`.
     case = Case(two_launches.declaration, {"x": torch.ones(100)})
     pool = Compilers(spawner.current(), Surroundings(), 2)
 
