@@ -5,7 +5,7 @@
 Each tuner runs in a new process with an empty compile cache and database. "process" runs from the start of
 that process to the winner, imports and the start of every worker included; "call" is the part spent in the
 call that tunes. Winners are then timed side by side with the best of all 1,692 configs, by an independent
-timer.
+timer. The part "checks" alone is quick and needs no Helion: it gives only the share of time spent checking.
 """
 
 import argparse
@@ -132,6 +132,10 @@ def main() -> None:
 
     parts = arguments.parts or PARTS
     with tempfile.TemporaryDirectory() as scratch:
+        if parts == ["checks"]:
+            for seed in range(3):
+                print(checking_share(run("single", seed, Path(scratch, str(seed)))))
+            return
         plan = [(part, seed) for part in parts for seed in range(3 if part == "single" else 1)] + [
             ("every", 0)
         ]
@@ -140,6 +144,13 @@ def main() -> None:
         report(runs)
     if arguments.out:
         (arguments.out / "tuning.json").write_text(json.dumps(runs))
+
+
+def checking_share(found: Run) -> str:
+    checks = sum(stages.get("trial_checks", 0) + stages.get("verify", 0) for stages in found["stages"])
+    return (
+        f"checks {checks / found['process']:.0%} of the process, {checks / found['seconds']:.0%} of the call"
+    )
 
 
 def report(runs: list[Run]) -> None:
@@ -164,15 +175,13 @@ def report(runs: list[Run]) -> None:
             each["share"] = statistics.mean(each["shares"])
             print("ten shapes:", " ".join(f"{share:.3f}" for share in each["shares"]))
         each["share"], each["best_us"] = each.get("share") or best / each["time_us"], best
-        checks = sum(stages.get("trial_checks", 0) + stages.get("verify", 0) for stages in each["stages"])
         line = f"{each['part']:16} share of the best {each['share']:.3f}"
         for name, key in (("process", "process"), ("call", "seconds")):
             line += f"  {name} {each[key]:5.1f} s" + (
                 f" ({each[key] / helion[key]:.2f} of Helion's)" if helion else ""
             )
         if each["part"] == "single":
-            line += f"  checks {checks / each['process']:.0%} of the process"
-            line += f", {checks / each['seconds']:.0%} of the call"
+            line += f"  {checking_share(each)}"
         print(line)
     print("targets: single in 0.25 of Helion's time at 0.98, with checks under 25%; ten in 45 s at 0.99")
 

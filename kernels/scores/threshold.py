@@ -28,6 +28,8 @@ def by_threshold(problem: Problem, config: Mapping[str, Any]) -> None:
         raise vt.NotApplicable(
             f"A threshold takes k up to {MAX_K}, H up to {MAX_H}, BLOCK_L up to 256, and BLOCK_S 64 or 128."
         )
+    if problem.keys.element_size() == 4:
+        block_s = 64  # Products of float32 need more registers.
     rows, room = B * L * H, max(ceil_pow2(k), 8) * 2
     spare = min(room - k, max(k, 8))
     spare_values, spare_indices = (
