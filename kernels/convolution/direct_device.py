@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from veritune.kernels.products.tiles import multiple
+from veritune.kernels.products.tiles import along_last, multiple
 
 
 @triton.jit(do_not_specialize=["strips", "h", "w", "p", "q", "x_n", "x_c", "x_h", "x_w"])
@@ -55,6 +55,8 @@ def direct_kernel(
     K: tl.constexpr = GROUPS * FILTERS
     FILTER_BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
+    # Whether neighbouring filters read neighbouring elements.
+    IS_RUN: tl.constexpr = X_CONTIGUOUS == "channels" and FILTERS * CHANNELS == 1 and GROUPS > 1
     program = tl.program_id(0).to(INDEX)
     filters = program % FILTER_BLOCKS * BLOCK_K + tl.arange(0, BLOCK_K)
     at = program // FILTER_BLOCKS * BLOCK_STRIPS + tl.arange(0, BLOCK_STRIPS)
@@ -85,26 +87,28 @@ def direct_kernel(
         step = tl.cast(trip, INDEX)
         channel, r, s = step // (R // TAP_ROWS * S), step // S % (R // TAP_ROWS) * TAP_ROWS, step % S
         taps = weight + (filters * W_K + channel * W_C + r * W_R + s * W_S)
+        shift = channel * x_c + s * DILATION_W * x_w
         is_column = (left + s * DILATION_W >= 0) & (left + s * DILATION_W < w)
         for i in tl.static_range(TAP_ROWS):
             factor = tl.load(taps + i * W_R).to(tl.float32)
             updated = ()
             for j in tl.static_range(ROWS):
                 row = top + r * DILATION_H + (j * STRIDE_H + i * DILATION_H)
-                if PADDED:
-                    source = x + (corners + row * x_h) + (channel * x_c + s * DILATION_W * x_w)
-                    value = tl.load(source, is_column & (row >= 0) & (row < h), other=0.0)
-                else:  # Only rows past the last result can lie outside.
-                    source = (
-                        x + (corners + tl.minimum(row, h - 1) * x_h) + (channel * x_c + s * DILATION_W * x_w)
-                    )
-                    value = tl.load(source)
+                # With no padding, only the rows of results that are not stored can lie outside.
+                source = x + along_last(
+                    corners, (row if PADDED else tl.minimum(row, h - 1)) * x_h, not IS_RUN
+                )
+                source += shift
+                value = (
+                    tl.load(source, is_column & (row >= 0) & (row < h), 0.0) if PADDED else tl.load(source)
+                )
                 updated += (totals[j] + factor * value.to(tl.float32),)  # type: ignore[assignment]
             totals = updated
 
     if CHANNELS_LAST:
-        y, y_row = y + (((image * p + first_row) * q + column) * K + filters), q.to(INDEX) * K
+        y += ((image * p + first_row) * q + column) * K + filters
     else:
-        y, y_row = y + (((image * K + filters) * p + first_row) * q + column), q.to(INDEX)
+        y += along_last(((image * K + filters) * p + first_row) * q, column)
+    y_row = q.to(INDEX) * (K if CHANNELS_LAST else 1)
     for j in tl.static_range(ROWS):
         tl.store(y + j * y_row, totals[j].to(y.dtype.element_ty), is_result & (first_row + j < p))

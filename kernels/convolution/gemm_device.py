@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from veritune.kernels.products.tiles import multiple
+from veritune.kernels.products.tiles import along_last, multiple
 
 
 @triton.jit(
@@ -66,7 +66,7 @@ def gemm_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_C: tl.constexpr,
-    EARLY: tl.constexpr = False,
+    EARLY: tl.constexpr,
 ) -> None:
     """One tile of one group's results. FILTERS and CHANNELS are those of a group.
 
@@ -112,8 +112,10 @@ def gemm_kernel(
         if PADDED:
             row, column = down[:, None] + top[None, :], across[:, None] + left[None, :]
             is_inside &= (row >= 0) & (row < h) & (column >= 0) & (column < w)
-        weights = tl.load(weight + (rows[:, None] + columns[None, :]), is_depth[None, :], other=0.0)
-        patches = tl.load(x + (steps[:, None] + corners[None, :]), is_inside, other=0.0)
+        w_offsets = along_last(rows[:, None], columns[None, :], not W_CONTIGUOUS)
+        x_offsets = along_last(steps[:, None], corners[None, :], X_CONTIGUOUS != "channels" and X_VECTOR == 1)
+        weights = tl.load(weight + w_offsets, is_depth[None, :], other=0.0)
+        patches = tl.load(x + x_offsets, is_inside, other=0.0)
         total = tl.dot(weights, patches, total, input_precision=PRECISION)
 
     outputs, is_filter = group * FILTERS + filters, filters < FILTERS
@@ -122,5 +124,6 @@ def gemm_kernel(
     if CHANNELS_LAST:
         offsets = outputs[:, None] + at[None, :] * (GROUPS * FILTERS)
     else:
-        offsets = outputs[:, None] * plane + (image * (GROUPS * FILTERS) * plane + within)[None, :]
+        places = image * (GROUPS * FILTERS) * plane + within
+        offsets = along_last(outputs[:, None] * plane, places[None, :], PLANE_VECTOR == 1)
     tl.store(y + offsets, total.to(y.dtype.element_ty), is_filter[:, None] & (at < n * plane)[None, :])

@@ -10,7 +10,13 @@ from veritune.kernels.convolution.gemm_device import gemm_kernel
 from veritune.kernels.convolution.geometry import Geometry, last_offset, moving_strides
 from veritune.kernels.convolution.packing import pack
 from veritune.kernels.gpus import gpu_of
-from veritune.kernels.products.pipeline import block_depth, early_launch, stages_that_fit
+from veritune.kernels.products.pipeline import (
+    block_depth,
+    can_launch_early,
+    early_launch,
+    smaller_tile,
+    stages_that_fit,
+)
 from veritune.kernels.products.precision import allows_tf32
 from veritune.kernels.sizes import INT32_MAX, cdiv, grid_size
 
@@ -30,9 +36,8 @@ def implicit_gemm(
 ) -> None:
     widest, filters = 16 // x.element_size(), g.k // g.groups
     x = x.unflatten(1, (g.groups, -1))
-    early = early_launch(x) if config["REPACK"] and config.get("PDL") else {}
     if config["REPACK"]:
-        x, weight = _repacked(x, weight, widest, early.get("EARLY", False))
+        x, weight = _repacked(x, weight, widest)
     weight, channels = weight.flatten(2), weight.shape[1]
     x_n, x_group, x_c, x_h, x_w = moving_strides(x)
     w_k, w_c, w_tap = moving_strides(weight)
@@ -49,6 +54,9 @@ def implicit_gemm(
 
     block_k, block_pixels = config["BLOCK_K"], config["BLOCK_PIXELS"]
     block_c, pixels = block_depth(config["BLOCK_C"], x.dtype), g.n * plane
+    precision = "tf32" if uses_tf32(x) else "ieee"
+    if x.dtype is torch.float32 and precision == "ieee":
+        block_k, block_pixels = smaller_tile(block_k, block_pixels, config["num_warps"])
     stage_bytes = (block_k + block_pixels) * block_c * x.element_size()
     stages = stages_that_fit(config["num_stages"], stage_bytes, gpu_of(x.device).shared_memory)
     reach = max(
@@ -73,13 +81,13 @@ def implicit_gemm(
         CHANNELS_LAST=g.is_channels_last,
         PLANE_VECTOR=1 if g.is_channels_last and x_contiguous != "pixels" else math.gcd(widest, plane),
         WIDE=reach + block_pixels + stages * block_c > INT32_MAX,
-        PRECISION="tf32" if uses_tf32(x) else "ieee",
+        PRECISION=precision,
         BLOCK_K=block_k,
         BLOCK_PIXELS=block_pixels,
         BLOCK_C=block_c,
         num_warps=config["num_warps"],
         num_stages=stages,
-        **early,
+        **early_launch(config["REPACK"] and can_launch_early(x)),
     )
 
 
@@ -88,9 +96,7 @@ def _is_packed(weight: torch.Tensor) -> bool:
     return weight[0].T.is_contiguous()
 
 
-def _repacked(
-    x: torch.Tensor, weight: torch.Tensor, widest: int, signal: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _repacked(x: torch.Tensor, weight: torch.Tensor, widest: int) -> tuple[torch.Tensor, torch.Tensor]:
     """x, as (n, groups, channels, h, w), and the weight, with channels that can be loaded 16 bytes at a time.
 
     Channels are padded with zeros to suit. A tensor that is like that already is not copied.
@@ -107,7 +113,7 @@ def _repacked(
 
     packs_weight, packs_x = not is_ready(weight, 1), not is_ready(x, 2)
     sources = [weight] * packs_weight + ([x.flatten(0, 1)] if packs_x else [])
-    packed = pack(sources, pitch, signal) if sources else []
+    packed = pack(sources, pitch) if sources else []
     return (
         packed[-1].view(n, groups, h, w, pitch).permute(0, 1, 4, 2, 3) if packs_x else x,
         packed[0].permute(0, 3, 1, 2) if packs_weight else weight,

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from veritune.kernels.convolution.geometry import last_offset, moving_strides
-from veritune.kernels.products.tiles import multiple
+from veritune.kernels.products.pipeline import can_launch_early
+from veritune.kernels.products.tiles import along_last, multiple
 from veritune.kernels.sizes import INT32_MAX, cdiv, ceil_pow2, grid_size
 
 _TILE = 4096
@@ -37,7 +38,7 @@ def _pack_tile(
     starts = at // plane * multiple(stride_n, VECTOR) + (
         at % plane if VECTOR > 1 else at % plane * stride_pixel
     )
-    offsets = (channels * multiple(stride_c, VECTOR))[:, None] + starts[None, :]
+    offsets = along_last((channels * multiple(stride_c, VECTOR))[:, None], starts[None, :], VECTOR == 1)
     is_pixel = (at < pixels)[None, :]
     values = tl.load(source + offsets, (channels < CHANNELS)[:, None] & is_pixel, other=0.0)
     tl.store(
@@ -86,7 +87,7 @@ def pack_kernel(
     SIGNAL: tl.constexpr,
 ) -> None:
     """Two tensors in one launch: the first `split` programs pack a, and the others b."""
-    if SIGNAL:
+    if SIGNAL:  # The next kernel may start, and will wait for this one before it reads.
         tl.extra.cuda.gdc_launch_dependents()
     program = tl.program_id(0).to(tl.int64 if WIDE else tl.int32)
     if program < split:
@@ -123,7 +124,7 @@ def pack_kernel(
         )
 
 
-def pack(tensors: list[torch.Tensor], pitch: int, signal: bool) -> list[torch.Tensor]:
+def pack(tensors: list[torch.Tensor], pitch: int) -> list[torch.Tensor]:
     """One or two (n, c, h, w) tensors of the same c, each as a dense (n, h, w, pitch) one."""
     channels, widest = tensors[0].shape[1], 16 // tensors[0].element_size()
     block_c = min(ceil_pow2(pitch), 64)
@@ -147,6 +148,6 @@ def pack(tensors: list[torch.Tensor], pitch: int, signal: bool) -> list[torch.Te
         WIDE=reach > INT32_MAX,
         BLOCK_C=block_c,
         BLOCK_PIXELS=block_pixels,
-        SIGNAL=signal,
+        SIGNAL=can_launch_early(tensors[0]),
     )
     return results

@@ -16,30 +16,6 @@ def _load(
     return tile.T if FLIPPED else tile
 
 
-@triton.jit
-def _store(
-    c: tl.tensor,
-    values: tl.tensor,
-    matrix: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    VECTOR: tl.constexpr,
-) -> None:
-    """Through a pointer if VECTOR is given. Else in strips as wide as the descriptor's block."""
-    HEIGHT: tl.constexpr = values.shape[0]
-    WIDTH: tl.constexpr = values.shape[1]
-    if VECTOR is not None:
-        store_tile(c, values, matrix, row, column, m, n, VECTOR)
-    elif c.block_shape[2] == WIDTH:
-        c.store([matrix, row, column], values.to(c.dtype).reshape(1, HEIGHT, WIDTH))
-    else:
-        left, right = values.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
-        _store(c, left, matrix, row, column, m, n, VECTOR)
-        _store(c, right, matrix, row, column + WIDTH // 2, m, n, VECTOR)
-
-
 @triton.jit(do_not_specialize=["tiles", "m", "n", "k"])
 def persistent_kernel(
     a: tl.tensor,
@@ -62,6 +38,7 @@ def persistent_kernel(
     BLOCK_N: tl.constexpr,
     EXTRA_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr,
     LOOP: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
@@ -77,7 +54,7 @@ def persistent_kernel(
     ):
         tile = tl.program_id(0) + turn * tl.num_programs(0)
         matrix = tile // (tiles_m * tiles_n)
-        tile_m, tile_n = locate(tile % (tiles_m * tiles_n), tiles_m, tiles_n)
+        tile_m, tile_n = locate(tile % (tiles_m * tiles_n), tiles_m, tiles_n, GROUP)
         row, column = tile_m * BLOCK_M, tile_n * (BLOCK_N + EXTRA_N)
         a_matrix = batch_offset(matrix, batch_sizes, a_batch)
         b_matrix = batch_offset(matrix, batch_sizes, b_batch)
@@ -93,6 +70,6 @@ def persistent_kernel(
                 extra = tl.dot(left, beside, extra, input_precision=PRECISION)
             total = tl.dot(left, right, total, input_precision=PRECISION)
 
-        _store(c, total, matrix, row, column, m, n, C_VECTOR)
+        store_tile(c, total, matrix, row, column, m, n, C_VECTOR)
         if EXTRA_N:
-            _store(c_extra, extra, matrix, row, column + BLOCK_N, m, n, C_VECTOR)
+            store_tile(c_extra, extra, matrix, row, column + BLOCK_N, m, n, C_VECTOR)

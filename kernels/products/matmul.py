@@ -8,6 +8,7 @@ import torch
 import veritune as vt
 from veritune.kernels import arguments
 from veritune.kernels.products import precision, space
+from veritune.kernels.products.alignment import aligned
 from veritune.kernels.products.persistent import persistent
 from veritune.kernels.products.pointers import plain, split_k
 from veritune.kernels.products.problem import problem_of
@@ -70,4 +71,4 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, config: Mapping[str, Any]) -> to
     if 0 in (problem.batch, problem.m, problem.n, problem.k):
         return a.new_zeros(problem.result_shape, dtype=dtype)
     with arguments.on_device_of(a):
-        return algorithm(a, b, problem, config).to(dtype)
+        return algorithm(*aligned(a, b, problem), config).to(dtype)

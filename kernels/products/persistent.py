@@ -9,14 +9,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from veritune.kernels.gpus import gpu_of
 from veritune.kernels.products.descriptor_device import persistent_kernel
-from veritune.kernels.products.pipeline import block_depth, stages_that_fit
+from veritune.kernels.products.pipeline import block_depth, smaller_tile, stages_that_fit
 from veritune.kernels.products.pointers import Config, plain
 from veritune.kernels.products.precision import allows_tf32
-from veritune.kernels.products.problem import Ints, Operand, Problem, problem_of
+from veritune.kernels.products.problem import Ints, Operand, Problem
 from veritune.kernels.sizes import INT32_MAX, cdiv
 
-# From this size on, an aligned copy of an operand costs less than to read it element by element.
-_WORTH_A_COPY = 256
 _MAX_SIZE, _MAX_STRIDE = INT32_MAX - 1024, 1 << 37
 
 
@@ -57,26 +55,12 @@ def _views(a: torch.Tensor, b: torch.Tensor, problem: Problem) -> tuple[_View | 
     )
 
 
-def _aligned_copy(x: torch.Tensor) -> torch.Tensor:
-    """x with its lines padded to 128 bytes. It keeps its contiguous axis, and what is broadcast stays so."""
-    if x.stride(-2) == 1 and x.stride(-1) != 1:
-        return _aligned_copy(x.mT).mT
-    distinct = x[tuple(slice(None if stride else 1) for stride in x.stride()[:-2])]
-    length, line = x.shape[-1], 128 // x.element_size()
-    padded = x.new_empty((*distinct.shape[:-1], cdiv(length, line) * line))
-    return padded[..., :length].copy_(distinct).expand(x.shape)
-
-
 def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
     """Takes the plain kernel where descriptors cannot serve, so that one config holds across its bucket."""
     gpu = gpu_of(a.device)
     if gpu.capability < 90:
         return _by_pointers(a, b, problem, config)
     left, right = _views(a, b, problem)
-    if not (left and right) and min(problem.m, problem.n) >= _WORTH_A_COPY and min(a.dim(), b.dim()) > 1:
-        a, b = a if left else _aligned_copy(a), b if right else _aligned_copy(b)
-        problem = problem_of(a, b)
-        left, right = _views(a, b, problem)
 
     _, batch_sizes, batch, m, n, k, _, _ = problem
     block_m, block_n, block_k = (
@@ -85,6 +69,9 @@ def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Confi
         block_depth(config["BLOCK_K"], a.dtype),
     )
     extra_n = config["BLOCK_N"] - block_n
+    precision = "tf32" if allows_tf32(a) else "ieee"
+    if a.dtype is torch.float32 and precision == "ieee":
+        block_m, block_n = smaller_tile(block_m, block_n, config["num_warps"])
     tiles = batch * cdiv(m, block_m) * cdiv(n, block_n + extra_n)
     if not (left and right) or tiles > _MAX_SIZE:
         return _by_pointers(a, b, problem, config)
@@ -92,7 +79,7 @@ def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Confi
     c, itemsize = a.new_empty(problem.result_shape), a.element_size()
     strip = min(block_n, config["STRIP"])
     vector = math.gcd(16 // itemsize, n)
-    has_aligned_rows = vector * itemsize == 16 and m * n <= _MAX_STRIDE
+    has_aligned_rows = vector * itemsize == 16 and m * n <= _MAX_STRIDE and not config.get("PTR")
 
     def target(width: int) -> TensorDescriptor | torch.Tensor:
         return (
@@ -118,11 +105,12 @@ def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Confi
         A_FLIPPED=not left.along_k,
         B_FLIPPED=right.along_k,
         C_VECTOR=None if has_aligned_rows else vector,
-        PRECISION="tf32" if allows_tf32(a) else "ieee",
+        PRECISION=precision,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         EXTRA_N=extra_n,
         BLOCK_K=block_k,
+        GROUP=config.get("GROUP", 8),
         LOOP=per_sm > 0,
         FLATTEN=per_sm > 0 and not extra_n and config.get("FLATTEN", True),
         num_warps=config["num_warps"],

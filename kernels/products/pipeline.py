@@ -19,12 +19,23 @@ def stages_that_fit(wanted: int, stage_bytes: int, shared_memory: int) -> int:
     return min(wanted, room)
 
 
-def early_launch(tensor: torch.Tensor) -> dict[str, bool]:
-    """Options that let a kernel start while the one before it ends, where the GPU can. It takes `EARLY`."""
-    can = tensor.device.type != "cpu" and gpu_of(tensor.device).capability >= 90
-    return {"EARLY": True, "launch_pdl": True} if can else {"EARLY": False}
+def can_launch_early(tensor: torch.Tensor) -> bool:
+    """Whether a kernel may start while the one before it ends: Hopper's programmatic dependent launch."""
+    return tensor.device.type != "cpu" and gpu_of(tensor.device).capability >= 90
+
+
+def early_launch(is_early: bool) -> dict[str, bool]:
+    """Options for a kernel that, given EARLY, waits for the one before it. Other backends lack the second."""
+    return {"EARLY": True, "launch_pdl": True} if is_early else {"EARLY": False}
 
 
 def block_depth(elements: int, dtype: torch.dtype) -> int:
     """A config gives a tile's depth for 16-bit inputs. float32 takes half, and so the same memory."""
     return max(16, elements * 2 // dtype.itemsize)
+
+
+def smaller_tile(rows: int, columns: int, warps: int) -> tuple[int, int]:
+    """At most 64 results for a thread: for loops whose operands need registers too, as full float32's do."""
+    while rows * columns > 64 * 32 * warps:
+        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
+    return rows, columns

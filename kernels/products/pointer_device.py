@@ -19,7 +19,7 @@ def _first_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """An operand's offsets across and along k, and which of its rows exist."""
     if CONTIGUOUS == "row":
-        across, row_count = rows, multiple(row_count, VECTOR)
+        across, row_count = rows, multiple(row_count + (VECTOR - 1), VECTOR)
     else:
         across = rows * multiple(stride_row, VECTOR)
     along = depths if CONTIGUOUS == "k" else depths * multiple(stride_k, VECTOR)
@@ -48,6 +48,7 @@ def product_kernel(
     B_CONTIGUOUS: tl.constexpr,
     B_VECTOR: tl.constexpr,
     C_VECTOR: tl.constexpr,
+    EVEN: tl.constexpr,
     WIDE: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -74,16 +75,16 @@ def product_kernel(
     a += a_across[:, None] + a_along[None, :]
     b += b_along[:, None] + b_across[None, :]
     a_step, b_step = step if A_CONTIGUOUS == "k" else step * a_k, step if B_CONTIGUOUS == "k" else step * b_k
-    if A_CONTIGUOUS == "k":
-        k = multiple(k, A_VECTOR)
-    if B_CONTIGUOUS == "k" and (A_CONTIGUOUS != "k" or B_VECTOR > A_VECTOR):
-        k = multiple(k, B_VECTOR)
+    a_depth = multiple(k + (A_VECTOR - 1), A_VECTOR) if A_CONTIGUOUS == "k" else k
+    b_depth = multiple(k + (B_VECTOR - 1), B_VECTOR) if B_CONTIGUOUS == "k" else k
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for trip in range(tl.cdiv(k - part * BLOCK_K, step)):
-        is_depth = depths < k - trip * step
-        left = tl.load(a, is_row[:, None] & is_depth[None, :], other=0.0)
-        right = tl.load(b, is_depth[:, None] & is_column[None, :], other=0.0)
+        if EVEN:
+            left, right = tl.load(a), tl.load(b)
+        else:
+            left = tl.load(a, is_row[:, None] & (depths < a_depth - trip * step)[None, :], other=0.0)
+            right = tl.load(b, (depths < b_depth - trip * step)[:, None] & is_column[None, :], other=0.0)
         total = tl.dot(left, right, total, input_precision=PRECISION)
         a += a_step
         b += b_step
@@ -100,7 +101,7 @@ def add_parts_kernel(
     parts: tl.tensor,
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr = False,
+    EARLY: tl.constexpr,
 ) -> None:
     """Adds the rows of `partial`, which is (parts, count), always in the same order. PARTS >= parts."""
     results = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 
 from veritune.kernels.gpus import gpu_of
-from veritune.kernels.products.pipeline import block_depth, early_launch, stages_that_fit
+from veritune.kernels.products.pipeline import (
+    block_depth,
+    can_launch_early,
+    early_launch,
+    smaller_tile,
+    stages_that_fit,
+)
 from veritune.kernels.products.pointer_device import add_parts_kernel, product_kernel
 from veritune.kernels.products.precision import allows_tf32
 from veritune.kernels.products.problem import Problem
@@ -32,7 +38,7 @@ def split_k(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) 
     rows = ceil_pow2(config["SPLIT"])
     block = max(4, min(512, 4096 // rows))
     add_parts_kernel[(grid_size(cdiv(count, block)),)](
-        partial, c, count, parts, PARTS=rows, BLOCK=block, **(early_launch(a) if config.get("PDL") else {})
+        partial, c, count, parts, PARTS=rows, BLOCK=block, **early_launch(can_launch_early(a))
     )
     return c
 
@@ -42,6 +48,14 @@ def _launch(
 ) -> None:
     _, batch_sizes, batch, m, n, k, left, right = problem
     block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], block_depth(config["BLOCK_K"], a.dtype)
+    precision = "tf32" if allows_tf32(a) else "ieee"
+    is_piecemeal = min(left.vector, right.vector) * a.element_size() < 4 or (a.data_ptr() | b.data_ptr()) % 16
+    if is_piecemeal or (a.dtype is torch.float32 and precision == "ieee"):
+        block_m, block_n = smaller_tile(block_m, block_n, config["num_warps"])
+    if is_piecemeal:  # Such loads are not pipelined, and each holds a register and an address.
+        block_k = min(
+            block_k, max(32, 1 << (2048 * config["num_warps"] // (block_m + block_n)).bit_length() - 1)
+        )
     stage_bytes = (block_m + block_n) * block_k * a.element_size()
     stages = stages_that_fit(config["num_stages"], stage_bytes, gpu_of(a.device).shared_memory)
     reach = max(left.last, right.last, m + block_m, n + block_n, k + (stages + 1) * parts * block_k)
@@ -65,8 +79,9 @@ def _launch(
         B_CONTIGUOUS=right.contiguous,
         B_VECTOR=right.vector,
         C_VECTOR=math.gcd(16 // c.element_size(), n),
+        EVEN=not (m % block_m or n % block_n or k % block_k),
         WIDE=reach > INT32_MAX,
-        PRECISION="tf32" if allows_tf32(a) else "ieee",
+        PRECISION=precision,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,

@@ -19,7 +19,7 @@ class Operand(NamedTuple):
     stride_row: int
     stride_k: int
     contiguous: str  # the axis of stride 1: "row", "k" or "neither"
-    vector: int  # divides that axis's size and every other stride; at most 16 bytes
+    vector: int  # divides every other stride, and that axis's size unless zeros follow; at most 16 bytes
     last: int  # the largest offset within one matrix
 
 

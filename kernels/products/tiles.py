@@ -3,9 +3,6 @@
 import triton
 import triton.language as tl
 
-# Programs that run together cover this many rows of tiles, so that they share their loads in L2.
-_GROUP = tl.constexpr(8)
-
 
 @triton.jit
 def multiple(size: tl.tensor, OF: tl.constexpr) -> tl.tensor:
@@ -14,12 +11,30 @@ def multiple(size: tl.tensor, OF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The row and column of a tile, from its number within one matrix."""
-    group = tile // tiles_n // _GROUP
-    rows = tl.minimum(tiles_m - group * _GROUP, _GROUP)
-    within = tile - group * _GROUP * tiles_n
-    return group * _GROUP + within % rows, within // rows
+def along_last(one: tl.tensor, other: tl.tensor, WANTED: tl.constexpr = True) -> tl.tensor:
+    """The sum of two offsets, with neighbouring threads on neighbouring columns if WANTED.
+
+    Where no axis is provably contiguous, Triton may lay threads down the rows. The hint needs an operation to
+    sit on, and with an alignment of one element it widens no access.
+    """
+    offsets = one + other
+    if WANTED:
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, 1]), [1, min(2, offsets.shape[1])])
+    return offsets
+
+
+@triton.jit
+def locate(
+    tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP: tl.constexpr = 8
+) -> tuple[tl.tensor, tl.tensor]:
+    """The row and column of a tile, from its number within one matrix.
+
+    Programs that run together cover GROUP rows of tiles, so that they share their loads in L2.
+    """
+    group = tile // tiles_n // GROUP
+    rows = tl.minimum(tiles_m - group * GROUP, GROUP) if GROUP > 1 else 1
+    within = tile - group * GROUP * tiles_n
+    return group * GROUP + within % rows, within // rows
 
 
 @triton.jit
@@ -43,9 +58,22 @@ def store_tile(
     n: tl.tensor,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Writes `values` into contiguous (m, n) matrices. VECTOR divides n."""
-    n = multiple(n, VECTOR)
-    rows, columns = row + tl.arange(0, values.shape[0]), column + tl.arange(0, values.shape[1])
-    starts = c + (matrix.to(tl.int64) * m + rows) * n
-    mask = (rows < m)[:, None] & (columns < n)[None, :]
-    tl.store(starts[:, None] + columns[None, :], values.to(c.dtype.element_ty), mask)
+    """Writes `values` into contiguous (m, n) matrices. c is a descriptor, or a pointer and VECTOR divides n.
+
+    A wide tile goes in strips: they take less shared memory, or fewer addresses in registers.
+    """
+    HEIGHT: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[1]
+    STRIP: tl.constexpr = c.block_shape[2] if VECTOR is None else 32 * VECTOR
+    if WIDTH > STRIP:
+        left, right = values.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
+        store_tile(c, left, matrix, row, column, m, n, VECTOR)
+        store_tile(c, right, matrix, row, column + WIDTH // 2, m, n, VECTOR)
+    elif VECTOR is None:
+        c.store([matrix, row, column], values.to(c.dtype).reshape(1, HEIGHT, WIDTH))
+    else:
+        n = multiple(n, VECTOR)
+        rows, columns = row + tl.arange(0, HEIGHT), column + tl.arange(0, WIDTH)
+        starts = c + (matrix.to(tl.int64) * m + rows) * n
+        mask = (rows < m)[:, None] & (columns < n)[None, :]
+        tl.store(starts[:, None] + columns[None, :], values.to(c.dtype.element_ty), mask)

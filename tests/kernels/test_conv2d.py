@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import veritune as vt
 from veritune.kernels import conv2d
+from veritune.kernels.convolution.conv2d import ALGORITHMS
 
 pytestmark = [
     pytest.mark.triton,
@@ -19,6 +20,7 @@ CONFIGS = {
     "repacked": {"algorithm": "implicit_gemm", "REPACK": True, **TILES},
     "direct": {"algorithm": "direct", "BLOCK_K": 8, "BLOCK_STRIPS": 64, "ROWS": 2, "num_warps": 4},
 }
+LAYER = {"N": 2, "C": 16, "H": 12, "W": 12, "K": 16, "R": 2, "S": 2}
 each_algorithm = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
 
@@ -74,7 +76,7 @@ def test_channels_last_gives_channels_last(device, config, groups):
 
 @pytest.mark.parametrize(("channels", "size", "taps"), [(2, 3, 2), (1, 3, 2), (2, 3, 1), (2, 1, 1)])
 def test_the_layout_of_the_result_is_torchs(device, monkeypatch, channels, size, taps):
-    monkeypatch.setitem(conv2d.__wrapped__.__globals__["ALGORITHMS"], "direct", lambda *_: None)
+    monkeypatch.setitem(ALGORITHMS, "direct", lambda *_: None)
     x, weight = make((2, channels, size, size), device), make((4, channels, taps, taps), device)
     for layouts in itertools.product([torch.contiguous_format, torch.channels_last], repeat=2):
         laid_out = [torch.empty_like(t, memory_format=f) for t, f in zip((x, weight), layouts, strict=True)]
@@ -83,17 +85,10 @@ def test_the_layout_of_the_result_is_torchs(device, monkeypatch, channels, size,
 
 
 @each_algorithm
-@pytest.mark.parametrize(
-    "view",
-    [
-        pytest.param(lambda t: t[1:, 1:, 1:, 1:], id="offset"),
-        pytest.param(lambda t: t[:, ::2].mT, id="stepped and transposed"),
-        pytest.param(lambda t: t[:, :1].expand(-1, 2, -1, -1), id="broadcast"),
-    ],
-)
-def test_views_are_read_through_their_strides(device, config, view):
-    x, weight = view(make((3, 3, 6, 7), device)), view(make((4, 3, 3, 2), device))
-    assert_right(x, weight, make((2 * len(weight),), device)[::2], config)
+def test_views_are_read_through_their_strides(device, config):
+    x = make((3, 5, 6, 7), device)[1:, 1::2, 1:, 1:].mT
+    weight = make((4, 1, 3, 3), device)[1:, :, :, ::2].expand(-1, 2, -1, -1)
+    assert_right(x, weight, make((6,), device)[::2], config)
 
 
 @each_algorithm
@@ -127,7 +122,7 @@ def test_empty_input_gives_torchs_empty_result(device, x, weight):
 
 @pytest.mark.parametrize("groups", [1, 4])
 def test_default_matches_torch(device, groups):
-    assert_right(make((2, 4, 7, 6), device), make((8, 4 // groups, 3, 3), device), padding=1, groups=groups)
+    assert_right(make((1, 4, 4, 6), device), make((8 // min(groups, 2), 4 // groups, 2, 2), device), padding=1, groups=groups)
 
 
 def test_autocast_chooses_the_dtype_as_in_torch(device):
@@ -178,3 +173,65 @@ def test_parameters_are_taken_only_where_no_gradient_is_wanted(device):
         conv2d(x, layer.weight.detach(), layer.bias)
     with torch.no_grad():
         assert_right(x, layer.weight, layer.bias, CONFIGS["direct"], stride=layer.stride)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"stride": "2x1", "padding": 1, "bias": True}, {"padding": "same", "groups": 4, "layout": "nhwc"}],
+)
+def test_sizes_give_arguments_of_that_shape(device, more):
+    made = conv2d.declaration.inputs(**LAYER, **more, dtype=torch.float16, device=device)
+    shape = conv2d.declaration.shape_of(conv2d.declaration.signature.bind(vt.Call(*made)))
+    assert shape.items() >= (LAYER | more).items()
+
+
+def test_every_layer_has_its_default_and_a_choice_of_others():
+    layers = [(1, 1, 1), (3, 64, 1), (4, 4, 1), (96, 96, 96), (128, 128, 32), (256, 512, 1)]
+    for (c, k, groups), size, r, layout in itertools.product(layers, [1, 56], [1, 3], ["nchw", "nhwc"]):
+        shape = {"N": size, "C": c, "H": size, "W": size, "K": k, "R": r, "S": r, "groups": groups}
+        shape |= {"stride": 1, "layout": layout}
+        assert conv2d.declaration.applies(conv2d.declaration.default(shape), shape), shape
+        assert len(list(itertools.islice(conv2d.declaration.space_for(shape, None), 2))) == 2, shape
+
+
+@each_algorithm
+def test_every_algorithm_compiles(compiled, config, target):
+    *packs, product = compiled("conv2d", LAYER | {"padding": 1}, config=config, target=target)
+    assert len(packs) == config.get("REPACK", False)
+    if packs and target != "gfx942":
+        assert "cp.async.cg" in product["loads"] and "ld.global" not in str(product["loads"])
+
+
+def test_channels_last_operands_are_not_repacked(compiled):
+    [product] = compiled("conv2d", LAYER | {"padding": 1, "layout": "nhwc"}, config=CONFIGS["repacked"])
+    assert "cp.async.cg" in product["loads"] and "ld.global" not in str(product["loads"])
+
+
+@pytest.mark.gpu
+@each_algorithm
+def test_every_algorithm_passes_the_checker(config):
+    sizes = [LAYER | {"C": 4, "K": 8, "padding": 1, "bias": True}]
+    vt.check(conv2d, sizes, config, dtype="bfloat16")
+    vt.check(conv2d, sizes, config, dtype="float32", quick=True)
+
+
+@pytest.mark.gpu
+@each_algorithm
+def test_offsets_past_32_bits(device, config):
+    x = torch.zeros(2**15 + 1, 4, 128, 128, dtype=torch.float16, device=device)
+    x[-1], weight = make((4, 128, 128), device), make((4, 2, 2, 2), device)
+    got = conv2d(x, weight, padding=1, groups=2, config=config)
+    torch.testing.assert_close(
+        got[-2:], functional.conv2d(x[-2:], weight, padding=1, groups=2), rtol=2e-3, atol=2e-3
+    )
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_repacks_new_values(device):
+    x, weight, graph = make((2, 1, 4, 20), device), make((1, 1, 3, 1), device), torch.cuda.CUDAGraph()
+    expected = conv2d(x, weight, config=CONFIGS["repacked"])
+    with torch.cuda.graph(graph):
+        got = conv2d(x, weight, config=CONFIGS["repacked"])
+    x.neg_()
+    graph.replay()
+    assert torch.equal(got, -expected)

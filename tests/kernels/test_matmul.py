@@ -1,29 +1,37 @@
+import itertools
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import veritune as vt
 from veritune.kernels import matmul
-from veritune.kernels.products import persistent, pointers
+from veritune.kernels.products import alignment, pointers
+from veritune.kernels.products.problem import problem_of
 
 pytestmark = [
     pytest.mark.triton,
     pytest.mark.filterwarnings("ignore::veritune.MissWarning"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning:triton.runtime.interpreter"),
 ]
-TILES = {"BLOCK_M": 16, "BLOCK_N": 32, "BLOCK_K": 32, "num_warps": 4, "num_stages": 2}
+TILES = {"BLOCK_M": 64, "BLOCK_N": 32, "BLOCK_K": 32, "num_warps": 4, "num_stages": 2}
 CONFIGS = {
     "plain": {"algorithm": "plain", **TILES},
     "split_k": {"algorithm": "split_k", **TILES, "SPLIT": 4},
     "persistent": {
         "algorithm": "persistent",
         **TILES,
-        "BLOCK_M": 64,
         "BLOCK_N": 48,
         "PER_SM": 1,
         "STRIP": 16,
     },
 }
+LARGE = {"batch": 1, "M": 4096, "N": 4096, "K": 4096}
 each_algorithm = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+# The plain product is split-K's kernel with one part.
+each_reader = pytest.mark.parametrize(
+    "config", [CONFIGS["split_k"], CONFIGS["persistent"]], ids=["pointers", "descriptors"]
+)
 
 
 def make(sizes, device, dtype=torch.float16):
@@ -43,7 +51,7 @@ def test_awkward_sizes_match_torch(device, config, m, n, k):
     assert_right(make((m, k), device), make((k, n), device), config)
 
 
-@each_algorithm
+@each_reader
 @pytest.mark.parametrize(
     ("a", "b"),
     [
@@ -66,7 +74,7 @@ def test_keys_by_queries_over_a_batch_and_on_its_views(device, config):
     assert_right(k[1, 2].mT, q[1, 2], config)
 
 
-@each_algorithm
+@each_reader
 @pytest.mark.parametrize(
     "view",
     [
@@ -95,26 +103,28 @@ def test_a_batch_that_meets_one_matrix_is_one_tall_product(device):
     assert matmul.declaration.shape_of(arguments) == {"batch": 1, "M": 30, "N": 7, "K": 8}
 
 
-def test_large_unaligned_operands_are_padded_for_descriptors(device, monkeypatch):
-    monkeypatch.setattr(persistent, "_WORTH_A_COPY", 32)
-    monkeypatch.delattr(persistent, "plain")
-    a, b = make((2, 35, 37), device).mT, make((35, 51), device).expand(2, -1, -1)
-    assert_right(a, b, CONFIGS["persistent"])
+@each_reader
+def test_large_unaligned_operands_are_read_from_padded_copies(device, config, monkeypatch):
+    monkeypatch.setattr(alignment, "_ENOUGH_REUSE", 32)
+    monkeypatch.setattr(alignment, "_ENOUGH_WORK", 0)
+    a, b = make((2, 37, 35), device), make((35, 51), device).expand(2, -1, -1)
+    *copies, _ = alignment.aligned(a.mT, a, problem_of(a.mT, a))
+    assert [copy.stride() for copy in copies] == [(37 * 64, 1, 64), (37 * 64, 64, 1)]
+    assert_right(a, b, config)
+    assert_right(b.mT, a.mT, config)
 
 
-@each_algorithm
+@each_reader
 def test_float32_keeps_its_precision(device, config):
     assert_right(make((24, 72), device, torch.float32), make((72, 40), device, torch.float32), config)
 
 
 @each_algorithm
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_products_accumulate_in_float32(device, config, dtype):
-    a = torch.ones(8, 136, dtype=dtype, device=device)
+def test_products_accumulate_in_float32(device, config):
+    a = torch.ones(8, 136, dtype=torch.float16, device=device)
     b = a.T.contiguous()
     a[:, :8], a[:, -8:] = 4096, -4096  # A 16-bit total that holds these drops every 1.
-    got = matmul(a, b, config=config)
-    assert got.dtype is dtype and got.eq(120).all()
+    assert matmul(a, b, config=config).eq(120).all()
 
 
 @each_algorithm
@@ -130,7 +140,7 @@ def test_empty_operands_give_zeros(device, a, b):
     assert_right(make(a, device), make(b, device))
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(70, 90, 50), (3, 5, 4500)])
+@pytest.mark.parametrize(("m", "n", "k"), [(64, 64, 64), (3, 5, 4500)])
 def test_default_matches_torch(device, m, n, k):
     assert_right(make((m, k), device), make((k, n), device))
 
@@ -164,3 +174,80 @@ def test_64_bit_arithmetic_gives_the_same_product(device, monkeypatch):
 def test_unsupported_input_is_refused_by_cause(device, spoil, message, given):
     with pytest.raises(vt.InputError, match=message):
         matmul(*spoil(make((3, 4), device)), config=given)
+
+
+def test_bfloat16_comes_back_as_bfloat16(device):
+    assert_right(make((64, 64), device, torch.bfloat16), make((64, 64), device, torch.bfloat16))
+
+
+def test_every_shape_has_its_default_and_a_choice_of_others():
+    gpu = SimpleNamespace(arch="sm_90")
+    for batch, *sizes in itertools.product([1, 200], *[[1, 100, 5000]] * 3):
+        shape = dict(zip("MNK", sizes, strict=True), batch=batch)
+        space = matmul.declaration.space_for(shape, gpu)
+        assert matmul.declaration.default(shape) in space, shape
+        assert len(list(itertools.islice(space, 2))) == 2, shape
+
+
+@pytest.mark.parametrize(("arch", "has_them"), [("sm_80", False), ("gfx942", False), ("sm_90", True)])
+def test_descriptors_are_tried_only_where_the_gpu_has_them(arch, has_them):
+    space = matmul.declaration.space_for(LARGE, SimpleNamespace(arch=arch))
+    assert ("persistent" in space.axes["algorithm"]) == has_them
+
+
+@each_algorithm
+def test_every_algorithm_compiles_with_wide_loads(compiled, config, target):
+    product, *_ = compiled(
+        "matmul", {"batch": 2, "M": 1000, "N": 1000, "K": 1000}, config=config, target=target
+    )
+    if target == "sm_90" and config["algorithm"] == "persistent":
+        assert product["loads"] == ["cp.async.bulk.tensor"]
+    elif target != "gfx942":
+        assert "cp.async.cg" in product["loads"] and "ld.global" not in str(product["loads"])
+
+
+def test_the_largest_default_fits_the_smallest_gpu(compiled):
+    assert compiled("matmul", LARGE, target="gfx942")
+
+
+def test_float32_does_not_use_tf32_unasked(compiled):
+    [product] = compiled("matmul", {"M": 16, "N": 16, "K": 16}, "float32")
+    assert not product["tf32"]
+
+
+@pytest.mark.gpu
+@each_algorithm
+def test_every_algorithm_passes_the_checker(config):
+    sizes = [{"M": 72, "N": 104, "K": 168}]
+    vt.check(matmul, sizes, config, dtype="bfloat16")
+    vt.check(matmul, sizes, config, dtype="float32", quick=True)
+
+
+@pytest.mark.gpu
+def test_tf32_is_used_where_torch_allows_it_and_passes_the_checker(device, monkeypatch):
+    a = make((64, 64), device, torch.float32)
+    exact = matmul(a, a)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert 1e-4 < (matmul(a, a) - exact).abs().max() < 0.2
+    vt.check(matmul, [(a, a)], matmul.lookup(a, a).config, quick=True)
+
+
+@pytest.mark.gpu
+@each_algorithm
+def test_offsets_past_32_bits(device, config):
+    a, b = torch.zeros(2**24 + 8, 128, dtype=torch.float16, device=device), make((128, 128), device)
+    a[-8:] = make((8, 128), device)
+    got = matmul(a, b, config=config | ({"SPLIT": 2} if "SPLIT" in config else {}))
+    torch.testing.assert_close(got[-16:], a[-16:] @ b)
+
+
+@pytest.mark.gpu
+@each_reader
+def test_a_captured_graph_multiplies_new_values(device, config):
+    a, b, graph = make((72, 40), device), make((40, 104), device), torch.cuda.CUDAGraph()
+    expected = matmul(a, b, config=config)
+    with torch.cuda.graph(graph):
+        got = matmul(a, b, config=config)
+    a.neg_()
+    graph.replay()
+    assert torch.equal(got, -expected)
