@@ -122,7 +122,12 @@ def test_empty_input_gives_torchs_empty_result(device, x, weight):
 
 @pytest.mark.parametrize("groups", [1, 4])
 def test_default_matches_torch(device, groups):
-    assert_right(make((1, 4, 4, 6), device), make((8 // min(groups, 2), 4 // groups, 2, 2), device), padding=1, groups=groups)
+    assert_right(
+        make((1, 4, 4, 6), device),
+        make((8 // min(groups, 2), 4 // groups, 2, 2), device),
+        padding=1,
+        groups=groups,
+    )
 
 
 def test_autocast_chooses_the_dtype_as_in_torch(device):
