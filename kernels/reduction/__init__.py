@@ -1,1 +1,1 @@
-"""Reductions along an axis."""
+"""Reductions over any axes."""

@@ -1,73 +1,148 @@
-"""Device code of reduce: a program sums one part of the axis for a block of results."""
+"""Device code of reduce: the kernels, and how programs that share a result merge their states."""
 
 import triton
 import triton.language as tl
 
+from veritune.kernels.reduction import atomics, ops, tiles
+
 
 @triton.jit
-def _multiple(size: tl.tensor, OF: tl.constexpr) -> tl.tensor:
-    """`size` unchanged, but now the compiler can see what divides it."""
-    return size // OF * OF
+def _store(
+    out: tl.tensor, exists: tl.tensor, value: tl.tensor, extra: tl.tensor, length: tl.tensor, OP: tl.constexpr
+) -> None:
+    tl.store(out, ops.finish(value, extra, length, OP).to(out.dtype.element_ty), exists)
 
 
-# The JIT knows only multiples of 16, and would compile for each mix of them. VECTOR says what matters once.
-@triton.jit(do_not_specialize=["count", "n", "inner", "stride_outer", "stride_n", "stride_inner"])
-def sum_kernel(
-    x: tl.tensor,
-    sums: tl.tensor,
-    count: tl.tensor,
-    n: tl.tensor,
-    inner: tl.tensor,
-    stride_outer: tl.tensor,
-    stride_n: tl.tensor,
-    stride_inner: tl.tensor,
-    HAS_OUTER: tl.constexpr,
-    CONTIGUOUS: tl.constexpr,
-    VECTOR: tl.constexpr,
+@triton.jit
+def _merge(
+    values: tl.tensor,
+    extras: tl.tensor,
+    place: tl.tensor,
+    exists: tl.tensor,
+    rows: tl.tensor,
+    results: tl.tensor,
+    OP: tl.constexpr,
     WIDE: tl.constexpr,
-    ATOMIC: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Combines columns of the (rows, results) partial states, always in the same order."""
+    nothing, no_extra = ops.empty((place.shape[0], ROWS), OP, WIDE)
+    value, extra = nothing, no_extra
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)[None, :]
+        if WIDE:
+            row = row.to(tl.int64)
+        at, mask = row * results + place[:, None], (row < rows) & exists[:, None]
+        other, other_extra = tl.load(values + at, mask, nothing, cache_modifier=".cg"), no_extra
+        if extras is not None:
+            other_extra = tl.load(extras + at, mask, no_extra, cache_modifier=".cg")
+        value, extra = ops.combine(value, extra, other, other_extra, OP)
+    return ops.collapse(value, extra, 1, OP)  # type: ignore[no-any-return]
+
+
+# The JIT would compile for each mix of multiples of 16. VECTOR says once what divides the sizes.
+@triton.jit(do_not_specialize=["results", "groups", "steps", "width", "last_width", "inner", "fold", "skew"])
+def reduce_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    values: tl.tensor,
+    extras: tl.tensor,
+    arrivals: tl.tensor,
+    OP: tl.constexpr,
+    STRATEGY: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    kept: tl.tuple,
+    reduced: tl.tuple,
+    results: tl.tensor,
+    length: tl.tensor,
+    groups: tl.tensor,
+    steps: tl.tensor,
+    width: tl.tensor,
+    last_width: tl.tensor,
+    inner: tl.tensor,
+    fold: tl.tensor,
+    skew: tl.tensor,
+    VECTOR: tl.constexpr,
+    ACROSS: tl.constexpr,
+    SHIFTED: tl.constexpr,
+    FOLDED: tl.constexpr,
+    IN_ORDER: tl.constexpr,
+    WIDE: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    UNROLL: tl.constexpr,
     STAGES: tl.constexpr,
+    MERGE_ROWS: tl.constexpr,
 ) -> None:
-    """Sums x, as (outer, n, inner), into row `part` of `sums`, or with ATOMIC adds to its only row.
-
-    The grid is (blocks of results, parts). The `count` results are numbered across outer and inner, so that a
-    block is full whatever inner is. CONTIGUOUS names the axis of stride 1, if any. VECTOR divides that axis's
-    size and the other strides.
-    """
-    stride_outer = _multiple(stride_outer, VECTOR)
-    if CONTIGUOUS == "n":
-        n, stride_inner = _multiple(n, VECTOR), _multiple(stride_inner, VECTOR)
-    elif CONTIGUOUS == "inner":
-        count, inner, stride_n = (
-            _multiple(count, VECTOR),
-            _multiple(inner, VECTOR),
-            _multiple(stride_n, VECTOR),
-        )
-
+    """The grid is (blocks of results, parts of their elements). A strategy passes None for what it lacks."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
     block, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     if WIDE:
-        block, part, parts, n = block.to(tl.int64), part.to(tl.int64), parts.to(tl.int64), n.to(tl.int64)
-    results = block * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    is_result = results < count
-    across = results % inner if HAS_OUTER else results
-    offsets = across if CONTIGUOUS == "inner" else across * stride_inner
-    if HAS_OUTER:
-        offsets += results // inner * stride_outer
+        block, part, parts = block.to(tl.int64), part.to(tl.int64), parts.to(tl.int64)
+        groups, steps = groups.to(tl.int64), steps.to(tl.int64)
+    value, extra = tiles.reduce_part(
+        x, block, part, parts, kept, reduced, groups, steps, width, last_width, skew,
+        OP, VECTOR, ACROSS, SHIFTED, FOLDED, WIDE, BLOCK_OUT, BLOCK_N, UNROLL, STAGES,
+    )  # fmt: skip
+    place, phase, exists = tiles.place_results(
+        block, kept, groups, width, inner, skew, VECTOR, ACROSS, SHIFTED, FOLDED, IN_ORDER, BLOCK_OUT
+    )
+    if FOLDED and OP == "argmax":
+        extra += phase
 
-    # Parts take turns along the axis, so programs that run together read neighbouring memory.
-    totals = tl.zeros((BLOCK_OUT, BLOCK_N), tl.float32)
-    for start in tl.range(part * BLOCK_N, n, parts * BLOCK_N, num_stages=STAGES):
-        along = start + tl.arange(0, BLOCK_N)
-        if WIDE:
-            along = along.to(tl.int64)  # The interpreter gives a loop's counter the narrowest type.
-        steps = along if CONTIGUOUS == "n" else along * stride_n
-        mask = is_result[:, None] & (along < n)[None, :]
-        totals += tl.load(x + (offsets[:, None] + steps[None, :]), mask, other=0.0).to(tl.float32)
-    total = tl.sum(totals, 1)
-
-    if ATOMIC:
-        tl.atomic_add(sums + results, total, is_result, sem="relaxed")
+    if STRATEGY == "block":
+        _store(out + place, exists, value, extra, length, OP)
+    elif STRATEGY == "atomic":
+        atomics.update(values, place, exists, value, extra, OP)
     else:
-        tl.store(sums + part * count + results, total.to(sums.dtype.element_ty), is_result)
+        if ACROSS and IN_ORDER:
+            results = groups * VECTOR  # The same, but the compiler can see what divides it.
+        at = (part * fold + phase if FOLDED else part) * results + place
+        tl.store(values + at, value, exists)
+        if extras is not None:
+            tl.store(extras + at, extra, exists)
+        if STRATEGY == "last_block":
+            tl.debug_barrier()  # One thread counts the arrival, and so must publish every thread's stores.
+            if tl.atomic_add(arrivals + block, 1, sem="acq_rel") == parts - 1:
+                tl.store(arrivals + block, 0)
+                value, extra = _merge(values, extras, place, exists, parts, results, OP, WIDE, MERGE_ROWS)
+                _store(out + place, exists, value, extra, length, OP)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def merge_kernel(
+    out: tl.tensor,
+    values: tl.tensor,
+    extras: tl.tensor,
+    rows: tl.tensor,
+    results: tl.tensor,
+    length: tl.tensor,
+    OP: tl.constexpr,
+    WIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The second launch of two_pass. With OVERLAP it starts while the first still runs."""
+    block = tl.program_id(0)
+    place = (block.to(tl.int64) if WIDE else block) * BLOCK + tl.arange(0, BLOCK)
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+    value, extra = _merge(values, extras, place, place < results, rows, results, OP, WIDE, ROWS)
+    _store(out + place, place < results, value, extra, length, OP)
+
+
+@triton.jit(do_not_specialize=["results"])
+def unpack_kernel(
+    out: tl.tensor,
+    words: tl.tensor,
+    results: tl.tensor,
+    length: tl.tensor,
+    OP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Turns the words that atomics left into results."""
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    value, extra = atomics.unpack(tl.load(words + place, place < results, other=1), OP)
+    _store(out + place, place < results, value, extra, length, OP)

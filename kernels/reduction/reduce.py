@@ -1,44 +1,67 @@
-"""A reduction along one axis."""
+"""A reduction over any axes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 import veritune as vt
 from veritune.kernels import arguments
-from veritune.kernels.reduction import space
+from veritune.kernels.reduction import axes, space
 from veritune.kernels.reduction.strategies import STRATEGIES
 
+Dim = int | Sequence[int] | None
+# Each op, with its result for no elements if it has one.
+OPS = {
+    "sum": 0.0,
+    "mean": math.nan,
+    "amax": None,
+    "amin": None,
+    "prod": 1.0,
+    "argmax": None,
+    "logsumexp": -math.inf,
+}
 
-def reference(x: torch.Tensor, dim: int, op: str = "sum") -> torch.Tensor:
-    return torch.sum(x, dim)
+
+def reference(x: torch.Tensor, dim: Dim, op: str = "sum", keepdim: bool = False) -> torch.Tensor:
+    reduced = sorted(axes.reduced_axes(x, dim))
+    if len(reduced) == 1:
+        return getattr(torch, op)(x, reduced[0], keepdim)  # type: ignore[no-any-return]
+    # As one axis, which is all that torch.prod and torch.argmax take.
+    kept = [axis for axis in range(x.dim()) if axis not in reduced]
+    rows = x.permute([*kept, *reduced]).unsqueeze(-1).flatten(len(kept))
+    return getattr(torch, op)(rows, -1).reshape(_result_sizes(x, reduced, keepdim))  # type: ignore[no-any-return]
+
+
+def _result_sizes(x: torch.Tensor, reduced: Sequence[int], keepdim: bool) -> list[int]:
+    if keepdim:
+        return [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
+    return [size for axis, size in enumerate(x.shape) if axis not in reduced]
 
 
 def _check_op(op: object) -> None:
-    if op != "sum":
-        raise vt.InputError(f'reduce has no op {op!r}. Its only op is "sum".')
+    if not isinstance(op, str) or op not in OPS:
+        raise vt.InputError(f"reduce has no op {op!r}. Use {', '.join(OPS)}.")
 
 
-def _axes(x: torch.Tensor, dim: int) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
-    """The sizes before the reduced axis, its own, and those after it."""
-    arguments.check_tensor("reduce", "x", x)
-    dim = arguments.as_int("reduce", "dim", dim)
-    sizes = tuple(x.shape) or (1,)  # As in torch, a scalar has one axis to reduce.
-    rank = len(sizes)
-    if not -rank <= dim < rank:
-        raise vt.InputError(
-            f"reduce got dim={dim} for x of shape {tuple(x.shape)}. dim must be from {-rank} to {rank - 1}."
-        )
-    dim %= rank
-    return sizes[:dim], sizes[dim], sizes[dim + 1 :]
-
-
-def _shape(x: torch.Tensor, dim: int, op: str) -> dict[str, Any]:
+def _check(x: torch.Tensor, dim: Dim, op: str) -> tuple[int, ...]:
+    """Refuses what cannot be reduced, and gives the axes that `dim` names."""
     _check_op(op)
-    before, n, after = _axes(x, dim)
-    return {"outer": math.prod(before), "n": n, "inner": math.prod(after), "op": op}
+    arguments.check_tensor("reduce", "x", x)
+    reduced = axes.reduced_axes(x, dim)
+    if OPS[op] is None and x.numel() == 0 and (empty := [axis for axis in reduced if x.shape[axis] == 0]):
+        raise axes.AxisError(
+            f"reduce cannot take the {op} of no elements, and axis {empty[0]} of x, "
+            f"of shape {tuple(x.shape)}, is empty. Reduce only axes that are not."
+        )
+    return reduced
+
+
+def _shape(x: torch.Tensor, dim: Dim, op: str) -> dict[str, Any]:
+    reduced = _check(x, dim, op)
+    outer, n, inner = axes.problem_sizes(x, reduced)
+    return {"outer": outer, "n": n, "inner": inner, "op": op}
 
 
 def _inputs(
@@ -46,38 +69,66 @@ def _inputs(
 ) -> tuple[torch.Tensor, int, str]:
     _check_op(op)
     arguments.check_job("reduce", dtype, device)
-    return torch.randn(outer, n, inner, dtype=dtype, device=device), 1, op
+    if n == 0 and OPS[op] is None:
+        raise vt.NotApplicable(f"there is no {op} of no elements")
+    x = torch.randn(outer, n, inner, dtype=dtype, device=device)
+    if op == "prod":
+        # A product of randn underflows to 0, which any config gets right. Here every factor has a sign, and
+        # about 16 for each result have a size other than 1.
+        has_size = torch.rand(x.shape, device=device) * n < 16
+        x = torch.where(has_size, torch.randn_like(x).div_(4).exp_(), 1.0).copysign_(x)
+    return x, 1, op
 
 
 @vt.tunable(
-    space=space.SPACE,
+    space=space.configs,
     where=space.applies,
     default=space.default,
     shape=_shape,
     buckets={"outer": "pow2", "n": "pow2", "inner": "pow2"},
     inputs=_inputs,
     reference=reference,
+    unscoped=("dim", "keepdim", "deterministic"),
 )
-def reduce(x: torch.Tensor, dim: int, op: str = "sum", *, config: Mapping[str, Any]) -> torch.Tensor:
-    """Sums along one axis, accumulating in float32.
+def reduce(
+    x: torch.Tensor,
+    dim: Dim,
+    op: str = "sum",
+    *,
+    keepdim: bool = False,
+    deterministic: bool = False,
+    config: Mapping[str, Any],
+) -> torch.Tensor:
+    """Reduces over any axes, accumulating in float32.
 
     Args:
         x: A tensor of float16, bfloat16 or float32, of any rank and strides.
-        dim: The axis. A negative one counts from the last.
-        op: "sum".
+        dim: An axis, a tuple or list of them, or None for all. A negative one counts from the last.
+        op: "sum", "mean", "amax", "amin", "prod", "argmax" or "logsumexp".
+        keepdim: Whether the reduced axes stay in the result, with size 1.
+        deterministic: Whether to decline atomics, as torch's deterministic mode does too.
 
     Returns:
-        What `torch.sum(x, dim)` does: a tensor of x's dtype, without that axis.
+        What torch's function of that name does: a tensor of x's dtype, or of int64 for argmax. Over several
+        axes, argmax counts through them in row-major order.
     """
-    _check_op(op)
-    before, n, after = _axes(x, dim)
-    source = arguments.readable("reduce", "x", x)
+    reduced = _check(x, dim, op)
+    for name, flag in (("keepdim", keepdim), ("deterministic", deterministic)):
+        if not isinstance(flag, bool):
+            raise vt.InputError(f"reduce's {name} must be True or False, not {flag!r}.")
+    # An index has no gradient to lose.
+    source = arguments.readable("reduce", "x", x.detach() if op == "argmax" and x.requires_grad else x)
     strategy = STRATEGIES.get(config["strategy"])
     if strategy is None:
         raise vt.InputError(f"reduce has no strategy {config['strategy']!r}. Use {', '.join(STRATEGIES)}.")
+    if config["strategy"] == "atomic" and (deterministic or torch.are_deterministic_algorithms_enabled()):
+        raise vt.NotApplicable("Atomics arrive in any order, so they are not deterministic.")
+
+    dtype = torch.int64 if op == "argmax" else x.dtype
+    sizes = _result_sizes(x, reduced, keepdim)
     if x.numel() == 0:
-        return x.new_zeros(before + after)
-    # A view, unless the axes on one side of `dim` cannot be walked with a single stride.
-    source = source.reshape(math.prod(before), n, math.prod(after))
+        return x.new_full(sizes, OPS[op] or 0, dtype=dtype)
+    out = source.new_empty(sizes, dtype=dtype if op == "argmax" else None)
     with arguments.on_device_of(x):
-        return strategy(source, before + after, config).to(x.dtype)
+        strategy(source, out, axes.walk(source.shape, source.stride(), reduced, op == "argmax"), op, config)
+    return out if out.dtype is dtype else out.to(dtype)

@@ -1,28 +1,45 @@
 """The configs of reduce: which there are, which suit a shape, and which runs untuned."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 import veritune as vt
 from veritune.kernels.sizes import ceil_pow2, clamp
 
 _MAX_TILE = 8192
 _MAX_BLOCK_OUT = 1024
-_MAX_SPLIT = 1024
+_MAX_SPLIT = 2048
 # From about one program for each multiprocessor of a large GPU, to so many that more cannot help.
 _FEW_PROGRAMS = 128
-_MANY_PROGRAMS = 4096
+_MANY_PROGRAMS = 2048
+# Up to this many elements, the time goes to launching and not to reading.
+_SMALL = 2**22
+# Up to this many, threads may be left with nothing to read.
+_TINY = 2**12
 
-_BLOCKS: dict[str, list[Any]] = {
-    "BLOCK_OUT": vt.pow2(1, _MAX_BLOCK_OUT),
-    "BLOCK_N": vt.pow2(1, _MAX_TILE),
-    "num_warps": [2, 4, 8],
-    "num_stages": [1, 3],
-}
-SPACE: list[dict[str, list[Any]]] = [
-    {"strategy": ["block"], **_BLOCKS},
-    {"strategy": ["two_pass", "atomic"], **_BLOCKS, "SPLIT": vt.pow2(2, _MAX_SPLIT)},
-]
+
+def configs(shape: Mapping[str, Any], device: object) -> list[dict[str, list[Any]]]:
+    """Grids that hold little more than `applies` admits, as asking it of every mix would take a second."""
+    results, n, _ = _tops(shape)
+    # `applies` would leave atomics out too. But only another space makes a finished search start again.
+    strategies = ["two_pass", "last_block"] + ["atomic"] * (not torch.are_deterministic_algorithms_enabled())
+    grids: list[dict[str, list[Any]]] = []
+    for block_out in vt.pow2(1, clamp(results, 64, _MAX_BLOCK_OUT)):
+        least = 1 if results * n <= _TINY else max(256 // block_out, 1)
+        blocks = {
+            "BLOCK_OUT": [block_out],
+            "BLOCK_N": vt.pow2(min(least, n), min(_MAX_TILE // block_out, n)),
+            "UNROLL": [1, 2, 4, 8],
+            "num_warps": [2, 4, 8],
+            "num_stages": [1, 3],
+        }
+        grids.append({"strategy": ["block"], **blocks})
+        if (most := min(n, _MAX_SPLIT, _MANY_PROGRAMS * block_out // results)) > 1:
+            grids.append({"strategy": strategies, **blocks, "SPLIT": vt.pow2(2, most)})
+    return grids
 
 
 def _tops(shape: Mapping[str, Any]) -> tuple[int, int, int]:
@@ -32,37 +49,93 @@ def _tops(shape: Mapping[str, Any]) -> tuple[int, int, int]:
 
 
 def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
-    block_out, block_n, split = config["BLOCK_OUT"], config["BLOCK_N"], config.get("SPLIT", 1)
-    tile, threads = block_out * block_n, 32 * config["num_warps"]
-    if tile > min(_MAX_TILE, 64 * threads) or (tile < 8 * threads and config["num_warps"] > 2):
+    if config["strategy"] == "atomic" and torch.are_deterministic_algorithms_enabled():
         return False
-    count, n, inner = _tops(shape)
-    if block_out > count or block_n * split > n:
-        return False
-    # A block reads long runs of memory, and is not much smaller than the problem allows.
-    narrowest = min(inner, 32)
-    if block_out < narrowest or (inner == 1 and block_n < min(n // split, 128)):
-        return False
-    if tile < min(2048, min(count, _MAX_BLOCK_OUT) * n // 4):
-        return False
+    results, n, inner = _tops(shape)
+    is_useful = (
+        _keeps_threads_busy(config, results * n)
+        and _reads_long_runs(config, results, n, inner)
+        and _fills_the_gpu(config, results, n, shape["op"])
+    )
+    return is_useful or config == _default(results, n, inner)
 
-    programs, trips = count // block_out * split, n // (block_n * split)
+
+def _keeps_threads_busy(config: Mapping[str, Any], size: int) -> bool:
+    """Whether a thread has enough loads in flight, and few enough states to leave room for other programs."""
+    unroll, warps = config.get("UNROLL", 1), config["num_warps"]
+    states = config["BLOCK_OUT"] * config["BLOCK_N"] // (32 * warps)
+    if states < 4:
+        return bool(size <= _TINY and (unroll, warps) == (1, 2))
+    if size <= _SMALL and unroll == 1 and states <= 32:
+        return True
+    if config["num_stages"] > 1:
+        return bool(16 <= states * unroll <= 32)
+    return bool(states <= 16 and 16 <= states * unroll <= 64)
+
+
+def _reads_long_runs(config: Mapping[str, Any], results: int, n: int, inner: int) -> bool:
+    block_out, block_n, strategy = config["BLOCK_OUT"], config["BLOCK_N"], config["strategy"]
+    trip, share = block_n * config.get("UNROLL", 1), n // config.get("SPLIT", 1)
+    if trip > share:
+        return False
+    if inner == 1:
+        return bool(block_out <= results and block_n >= min(share, 4) and trip >= min(share, 512))
+    # Two strategies read several narrow rows as one, so their blocks may be wider than the results.
+    widest = max(results, 64) if strategy in ("two_pass", "atomic") else results
+    narrowest = min(inner, 16) if strategy == "block" else min(widest, max(inner, 32), 64)
+    return bool(narrowest <= block_out <= widest and min(block_out, inner) * trip >= min(inner * share, 128))
+
+
+def _fills_the_gpu(config: Mapping[str, Any], results: int, n: int, op: str) -> bool:
+    block_out, split, strategy = config["BLOCK_OUT"], config.get("SPLIT", 1), config["strategy"]
+    programs = results * split // block_out
+    trips = results * n // (max(programs, 1) * block_out * config["BLOCK_N"] * config.get("UNROLL", 1))
     if config["num_stages"] > 1 and trips < 4:
         return False
-    if split > 1:
-        return bool(programs <= _MANY_PROGRAMS and (programs >= 2 * _FEW_PROGRAMS or trips == 1))
-    # A long loop in a few programs leaves the GPU idle. Only its best blocks are worth a compile.
-    return bool(programs >= _FEW_PROGRAMS or trips <= 16 or (block_out, tile) == (narrowest, _MAX_TILE))
+    if strategy == "block":
+        return bool(programs >= _FEW_PROGRAMS or trips <= 16)
+    # The last block merges alone, and every swap that fails is tried again.
+    if strategy == "last_block" and (block_out > 128 or block_out * split > 2**14):
+        return False
+    if results * n > _SMALL and (
+        config["num_warps"] == 2 or (strategy == "atomic" and config.get("UNROLL") != 4)
+    ):
+        return False
+    if strategy == "atomic" and (config["num_warps"] > 4 or (op in ("prod", "logsumexp") and split > 128)):
+        return False
+    return bool(programs <= _MANY_PROGRAMS and (programs >= 2 * _FEW_PROGRAMS or trips == 1))
 
 
 def default(shape: Mapping[str, Any]) -> dict[str, Any]:
-    count, n, inner = _tops(shape)
-    block_n = min(n, 4096 // min(inner, 64))
-    block_out = min(count, 4096 // block_n, _MAX_BLOCK_OUT)
-    warps = clamp(block_out * block_n // 1024, 2, 4)
-    config = {"BLOCK_OUT": block_out, "BLOCK_N": block_n, "num_warps": warps, "num_stages": 1}
-    programs, trips = count // block_out, n // block_n
-    if programs >= 4 * _FEW_PROGRAMS or trips <= 8:
-        return {"strategy": "block", **config}
-    # Not atomics: an untuned call gives the same bits every time.
-    return {"strategy": "two_pass", **config, "SPLIT": min(trips, _MAX_SPLIT // programs)}
+    return dict(_default(*_tops(shape)))
+
+
+@functools.lru_cache(maxsize=256)
+def _default(results: int, n: int, inner: int) -> dict[str, Any]:
+    """A program reads up to 4096 elements a trip. Never atomics: an untuned call is deterministic."""
+    if inner == 1:
+        unroll = clamp(n // 4, 1, 8) if n <= 32 else 4
+        block_n = min(n // unroll, 1024)
+    else:
+        # Wide blocks read the longest runs, but leave fewer programs or more to merge.
+        is_wide = inner >= 1024 and (results * n >= 2**25 or results >= 2**19)
+        unroll = min(n, 4)
+        block_n = min(n // unroll, 1 if is_wide else 1024 // clamp(inner, 32, 64))
+    block_out = min(4096 // (block_n * unroll), _MAX_BLOCK_OUT, results)
+    programs, trips = results // block_out, n // (block_n * unroll)
+    split = (
+        1 if programs >= 4 * _FEW_PROGRAMS or trips <= 4 else min(trips // 2, 4 * _FEW_PROGRAMS // programs)
+    )
+    if split > 1 and inner > 1:
+        block_out = 1024 // block_n
+        split = min(n * min(results, block_out) // 8192, 4 * _FEW_PROGRAMS * block_out // results, _MAX_SPLIT)
+    blocks = {
+        "BLOCK_OUT": block_out,
+        "BLOCK_N": block_n,
+        "UNROLL": unroll,
+        "num_warps": 4 if block_out * block_n >= 512 else 2,
+        "num_stages": 3 if trips >= 4 * split else 1,
+    }
+    if split <= 1:
+        return {"strategy": "block", **blocks}
+    return {"strategy": "last_block" if inner == 1 else "two_pass", **blocks, "SPLIT": split}
