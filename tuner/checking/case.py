@@ -77,6 +77,11 @@ class Case:
         voters = [functools.partial(self._answer, config, POISONS[0], key_of(config)) for config in configs]
         return elect(self.declaration, self.arguments, voters)
 
+    def run_unchecked(self, arguments: Arguments, config: Config) -> None:
+        with self._watch():
+            self.declaration.run(arguments, config)
+            self.synchronise()
+
     def synchronise(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()

@@ -16,7 +16,9 @@ from veritune.storage.records import Scope
 from veritune.storage.values import Config, Shape
 from veritune.tuner.checking.case import Case
 from veritune.tuner.checking.guards import POISONS
+from veritune.tuner.checking.roles import Role, find_roles
 from veritune.tuner.checking.samples import sample_shapes, towards
+from veritune.tuner.checking.writes import Prober
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.scope import make_scope
@@ -139,6 +141,18 @@ class Bench:
 
     def check_alone(self, key: str, config: Config) -> None:
         self._case(key).check_against_itself(MappingProxyType(config))
+
+    def rehearse(self, key: str, config: Config) -> None:
+        """Runs a config whose written arguments are not known yet, and judges nothing."""
+        case = self._case(key)
+        case.run_unchecked(case.arena.load(None), MappingProxyType(config))
+
+    def find_roles(
+        self, key: str, configs: Sequence[Config], updated: Sequence[str], spoil: bool
+    ) -> dict[str, Role]:
+        case = self._case(key)
+        tf32 = case.declaration.precision == "tf32"
+        return find_roles(Prober(case), configs, updated, spoil=spoil, tf32=tf32)
 
     def vote(self, key: str, configs: Sequence[Config]) -> list[int]:
         return self._case(key).vote([MappingProxyType(config) for config in configs])[1]
