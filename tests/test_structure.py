@@ -18,6 +18,7 @@ LAYERS = [
             "search",
             "workers",
             "jobs",
+            "autotune",
             "cli",
         ]
     ),

@@ -178,4 +178,6 @@ def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:
     if _by_name(kernel, kernel.declaration.function, modules) is None:
         # The space stays here, with whatever it refers to.
         kernel = Kernel(replace(kernel.declaration, space=Space(()), default=None), kernel.snapshot)
-    return pack(kernel, modules, kernel.snapshot)
+    # An autotuned function needs none of that set-up, and its library may take seconds to import.
+    is_autotuned = triton_jit.unwrap(getattr(kernel.declaration.function, "__wrapped__", None)) is not None
+    return pack(kernel, modules, kernel.snapshot, jit_by_value=is_autotuned)

@@ -1,0 +1,132 @@
+"""Tuning one real launch: find out what it writes, declare that, and hand it to `tune`."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from veritune.storage import ranges
+from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.records import Entry
+from veritune.storage.values import key_of, words
+from veritune.tuner.autotune import journal
+from veritune.tuner.autotune.checks import Checks
+from veritune.tuner.autotune.choosing import Chooser, Field
+from veritune.tuner.autotune.declaring import Launch, call_of, kernel_for, kernel_name
+from veritune.tuner.autotune.session import Outcome, identity
+from veritune.tuner.autotune.trials import Trials
+from veritune.tuner.declare.buckets import rule_from_environment
+from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.jobs.api import tune
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.results import REPRODUCE, Result
+from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.platform import triton_autotuner
+from veritune.tuner.workers.messages import one_line
+from veritune.tuner.workers.spawner import prestart
+
+log = logging.getLogger("veritune")
+
+# The vote compiles a space of this size whole, so timing it all costs little more.
+_SMALL_SPACE = 32
+
+
+def tune_launch(
+    chooser: Chooser, field: Field, grid: Any, args: tuple[Any, ...], kwargs: Any, options: dict[str, Any]
+) -> Outcome:
+    """The caller's tensors are only read. Whatever the configs do, this returns."""
+    tuner = chooser.tuner
+    named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
+    grids = {key: _grid(tuner.fn, config, grid, named) for key, config in field.allowed.items()}
+    call = call_of(Launch(Trials(field.allowed, grids, triton_autotuner.own_hooks(tuner))), args, kwargs)
+    declaration = field.kernel.declaration
+    shape = words(declaration.shape_of(declaration.signature.bind(call))) or "its one key"
+    try:
+        outcome = _tune(chooser, field, call, options)
+    except (DeclarationError, DatabaseError):
+        raise
+    except InputError as error:
+        outcome = Outcome(obstacle=str(error).split(". Define it")[0].rstrip("."))
+    _report(chooser, shape, outcome, identity(field.kernel, call))
+    return outcome
+
+
+def _grid(fn: Any, config: Any, grid: Any, named: dict[str, Any]) -> tuple[int, ...] | str:
+    try:
+        return triton_autotuner.grid_of(fn, config, grid, named)
+    except Exception as error:
+        return one_line(error)
+
+
+def _tune(chooser: Chooser, field: Field, call: Call, options: dict[str, Any]) -> Outcome:
+    prestart()
+    from veritune.tuner.autotune.survey import survey  # Its imports overlap those of the workers.
+
+    tuner, extras = chooser.tuner, chooser.extras
+    checks = Checks(field, extras, call)
+    updated = [kernel_name(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)]
+    blind = kernel_for(tuner, extras, field.allowed, field.timed, precision=checks.precision)
+    found = survey(blind, call, updated, Options(**options))
+    if found.roles is None:
+        return Outcome(
+            obstacle=f"no config runs in a worker ({str(found.failures[0][1].reason).rstrip('.')})"
+        )
+    shunned = {key_of(config) for config, _ in found.failures}
+    if not found.roles:
+        return Outcome(obstacle="it writes to none of its arguments, so nothing can be checked")
+
+    declared, call, notes = checks.declared(found.roles)
+    kernel = kernel_for(tuner, extras, field.allowed, field.timed, **declared)
+    is_small = len(field.timed) <= _SMALL_SPACE and options.get("trials") is None
+    options = options | {"exhaustive": bool(options.get("exhaustive")) or is_small}
+    [result] = tune(kernel, [call], dtype=checks.dtype, **options)
+    # The line to reproduce a rejection with names a kernel that exists only here.
+    trials = [replace(t, reason=t.reason and t.reason.partition(REPRODUCE)[0]) for t in result.trials]
+    result = replace(result, trials=trials, notes=[*result.notes, *notes])
+    if result.entry is not None:
+        return Outcome(_widened(result, result.entry, kernel) if extras.inputs is None else result)
+    shunned |= {key_of(t.config) for t in result.rejected if "cannot be trusted" not in str(t.reason)}
+    return Outcome(result, shunned=shunned if field.timed.keys() - shunned else set())
+
+
+def _widened(result: Result, entry: Entry, kernel: Kernel) -> Result:
+    """Without `inputs`, a bucket is a coarser key: like a key without sizes, it is the author's word."""
+    bucket = kernel.declaration.buckets.of(entry.shape, rule_from_environment())
+    if bucket == ranges.exact_bucket(entry.shape):
+        return result
+    note = f"The entry covers {ranges.describe(bucket)}, but was checked at {words(entry.shape)} alone."
+
+    def renoted(notes: list[str]) -> list[str]:
+        return [note, *(each for each in notes if not each.startswith("The entry covers"))]
+
+    database = serving.job_database(None)
+    inside = [e.id for e in database.holding(entry.scope, entry.shape) if ranges.encloses(bucket, e.bucket)]
+    changes = {
+        "bucket": bucket,
+        "notes": renoted(entry.notes),
+        "replaces": sorted({*entry.replaces, *inside}),
+    }
+    database.add([wide := Entry.model_validate(entry.model_dump() | changes)])
+    serving.refresh()
+    return replace(result, entry=wide, notes=renoted(result.notes))
+
+
+def _report(chooser: Chooser, shape: str, outcome: Outcome, identity: str) -> None:
+    name, result = chooser.name, outcome.result
+    if result is None or result.winner is None:
+        why = outcome.obstacle or (result.notes[0] if result else "")
+        why = why.removeprefix("Nothing could be checked: ").rstrip(".")
+        instead = "Triton tunes it" if outcome.obstacle and chooser.may_leave else "An unchecked config runs"
+        log.warning("No config of %s could be verified at %s: %s. %s.", name, shape, why, instead)
+        if not (outcome.obstacle and chooser.may_leave):
+            journal.note(name, "unverified", f"{shape}: {why}", identity)
+        return
+    journal.note(name, "tuned", f"{shape}: {words(result.winner)}", identity)
+    for trial in result.rejected:
+        journal.note(name, "rejected", f"{words(trial.config)} ({trial.status}): {trial.reason}", identity)
+    for note in result.notes:
+        journal.note(name, "note", note)
+    if wrong := [trial for trial in result.rejected if trial.status != "failed"]:
+        first = f"{words(wrong[0].config)}: {wrong[0].reason}"
+        log.warning("%d of %s's configs failed the check. %s", len(wrong), name, first)

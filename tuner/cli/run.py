@@ -1,0 +1,131 @@
+"""`veritune run`: a command, with the `triton.autotune` kernels of its Python processes served or tuned."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from veritune.storage import settings
+from veritune.storage.database import Database
+from veritune.storage.errors import InputError
+from veritune.tuner.autotune import journal
+from veritune.tuner.cli.arguments import Db
+from veritune.tuner.cli.output import say
+
+# Every word from the command on is the command's, with or without a `--` before it.
+CONTEXT = {"allow_interspersed_args": False}
+_PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_SET_PARENT_DEATH_SIGNAL = 1
+_HEADINGS = {
+    "tuned": "tuned",
+    "rejected": "rejected",
+    "note": "note on",
+    "unverified": "could not verify",
+    "missed": "no entry for",
+    "left": "left to Triton",
+}
+_SHOWN = 3
+
+
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")
+    ],
+    tune: Annotated[bool, typer.Option("--tune", help="Tune each kernel and key that has no entry.")] = False,
+    retune: Annotated[bool, typer.Option("--retune", help="Tune those that have one too.")] = False,
+    trials: Annotated[int | None, typer.Option(help="Configs for each key.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="A limit for each key.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds for one compile or one run.")] = None,
+    db: Db = None,
+) -> None:
+    """Run a program with its triton.autotune kernels served, or tuned, by veritune."""
+    options: dict[str, Any] = {"trials": trials, "seconds": seconds, "timeout": timeout}
+    if tune or retune:
+        from veritune.tuner.jobs.options import Options
+
+        Options(**options)
+        Database(db).add([])
+    elif given := [name for name, value in options.items() if value is not None]:
+        raise InputError(f"--{given[0]} is for tuning. Add --tune, or leave it out.")
+    settings.on_miss()
+    boot = Path(journal.__file__).with_name("boot")
+    with tempfile.NamedTemporaryFile(prefix="veritune-run-") as file:
+        environment = os.environ | {
+            journal.VARIABLE: journal.orders(
+                Path(file.name), options | {"retune": retune} if tune or retune else None
+            ),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(boot), os.environ.get("PYTHONPATH")])),
+        }
+        if named := db or settings.database():  # The command may change its folder.
+            environment["VERITUNE_DB"] = named if ":" in named else os.path.abspath(os.path.expanduser(named))
+        status = _wait_for(command, environment)
+        with contextlib.suppress(OSError):  # After a hangup there is nowhere to print.
+            for line in summary(list(journal.read(Path(file.name)))):
+                say(line)
+    _end_as(status)
+
+
+def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    def in_child() -> None:
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    awaited = _PASSED_ON | {signal.SIGCHLD}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_child)
+    except OSError as error:
+        raise InputError(f'The command "{command[0]}" cannot be run: {error.strerror}.') from None
+    while child.poll() is None:
+        heard = signal.sigtimedwait(awaited, 1.0)
+        # What comes from the terminal, as Ctrl-C does, has no sender, and has reached the command too.
+        if heard and heard.si_signo != signal.SIGCHLD and heard.si_pid:
+            child.send_signal(heard.si_signo)
+    return child.returncode
+
+
+def _end_as(status: int) -> NoReturn:
+    """With the command's exit status, or by the signal that ended it."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        os.kill(os.getpid(), -status)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def summary(events: list[journal.Event]) -> list[str]:
+    events = list(dict.fromkeys(events))
+    if not events:
+        return ["veritune: no triton.autotune kernel was launched."]
+
+    def keys(kind: str) -> set[str]:
+        return {event.identity for event in events if event.kind == kind}
+
+    events = [e for e in events if e.kind != "missed" or e.identity not in keys("unverified")]
+    counts = [
+        f"{len(keys('tuned'))} tuned",
+        f"{len(keys('served') - keys('tuned'))} served",
+        f"{len(keys('missed') | keys('unverified'))} without an entry",
+        f"{len({e.kernel for e in events if e.kind == 'left'})} left to Triton",
+    ]
+    kernels = len({event.kernel for event in events})
+    lines = [f"veritune: {kernels} autotuned kernel{'s' * (kernels != 1)}; keys: {', '.join(counts)}."]
+    for kind, heading in _HEADINGS.items():
+        texts: dict[str, list[str]] = {}
+        for event in (event for event in events if event.kind == kind):
+            texts.setdefault(event.kernel, []).append(event.text)
+        for kernel, said in texts.items():
+            shown = said[:_SHOWN] if kind == "missed" else said
+            lines += [f"  {heading} {kernel}: {text or 'its one key'}" for text in shown]
+            lines += [f"  {heading} {kernel}: {len(said) - _SHOWN} more keys"] * (len(said) > len(shown))
+    return lines + ["  Run the same command with --tune to tune what has no entry."] * bool(keys("missed"))

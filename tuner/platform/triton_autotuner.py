@@ -1,0 +1,124 @@
+"""Reading Triton's Autotuner, and a subclass of it: torch.compile and libraries know kernels by that type."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.compiler.errors import CompilationError
+from triton.runtime import _allocation
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
+
+from veritune.tuner.platform import triton_jit
+from veritune.tuner.platform.triton_takeover import Herald
+
+# Raised before anything is launched, so another config may be tried. The interpreter compiles as it runs.
+CANNOT_RUN: tuple[type[Exception], ...] = (OutOfResources, CompilationError, PTXASError, InterpreterError)
+Heuristic = tuple[str, Callable[[dict[str, Any]], Any]]
+
+
+class Autotuned(Autotuner):  # type: ignore[misc]
+    """Triton's Autotuner, with every launch handed to the adapter that `adapt` makes for it."""
+
+    use_cuda_graph = Herald()
+
+    def __init__(self, adapt: Callable[[Any], Any], fn: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(fn, fn.arg_names, *args, **kwargs)
+        self._adapt, self._adapter = adapt, adapt(self)
+
+    def veritune_adapter(self) -> Any:
+        return self._adapter
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self._adapter.launch, grid)
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return (self._adapter.compile if warmup else self._adapter.launch)(grid, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_adapter": None, "cache": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._adapter = self._adapt(self)
+
+
+def below(fn: Any) -> tuple[Any, list[Heuristic]]:
+    """What stands under any `triton.heuristics`, and those in the order in which they are worked out."""
+    heuristics: list[Heuristic] = []
+    while type(fn) is Heuristics:
+        heuristics += fn.values.items()
+        fn = fn.fn
+    return fn, heuristics
+
+
+def obstacle(fn: Any) -> str | None:
+    """Why what an autotuner decorates cannot be tuned; None if it can."""
+    inner = below(fn)[0]
+    if not (triton_jit.is_jit(inner) and hasattr(inner, "arg_names")):
+        return f"it decorates a {type(inner).__name__}, not a function under triton.jit or triton.heuristics"
+    if any(p.kind is p.VAR_POSITIONAL for p in inspect.signature(inner.fn).parameters.values()):
+        return "it takes *args"
+    return None
+
+
+def pruned(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The configs that may run on a call, and those of them that are worth timing."""
+    if len(tuner.configs) == 1:
+        return list(tuner.configs), list(tuner.configs)
+    # Triton keeps the call's arguments on the autotuner, where another thread would replace them.
+    own = object.__new__(type(tuner))
+    vars(own).update(vars(tuner), nargs=dict(zip(tuner.arg_names, args, strict=False)), perf_model=None)
+    allowed = list(own.prune_configs(dict(kwargs)))
+    own.perf_model, own.early_config_prune = tuner.perf_model, lambda *_, **__: allowed
+    return allowed, (list(own.prune_configs(dict(kwargs))) if tuner.perf_model else allowed) or allowed[:1]
+
+
+def own_key(tuner: Any, named: Mapping[str, Any]) -> Hashable:
+    """The key of a call in Triton's own `cache`."""
+    given = {name: value for name, value in named.items() if name in tuner.arg_names}
+    dtypes = (str(value.dtype) for value in given.values() if hasattr(value, "dtype"))
+    return (*(given[name] for name in tuner.keys if name in given), *dtypes)
+
+
+def own_hooks(tuner: Any) -> tuple[Any, Any]:
+    """The author's `pre_hook` and `post_hook`; None in place of those that Triton makes."""
+    return (
+        tuner.pre_hook if tuner.user_defined_pre_hook else None,
+        tuner.post_hook if tuner.user_defined_post_hook else None,
+    )
+
+
+def run(fn: Any, config: Any, grid: Any, args: Any, kwargs: Any, *, warmup: bool = False) -> Any:
+    """One launch of one config, as Triton's autotuner makes it."""
+    settings = config.all_kwargs()
+    if config.pre_hook is not None:
+        config.pre_hook(dict(zip(fn.arg_names, args, strict=False)) | kwargs | settings)
+    return fn.run(*args, grid=grid, warmup=warmup, **kwargs, **settings)
+
+
+def grid_of(fn: Any, config: Any, grid: Any, named: Mapping[str, Any]) -> tuple[int, ...]:
+    """The grid that a config would be launched on. Its `pre_hook` is not run: that may write to tensors."""
+    if callable(grid):
+        inner, heuristics = below(fn)
+        meta = {**named, **config.all_kwargs()}
+        for name, heuristic in heuristics:
+            meta[name] = heuristic(copy.copy(meta))
+        parameters = inspect.signature(inner.fn).parameters
+        grid = grid({name: meta.get(name, parameter.default) for name, parameter in parameters.items()})
+    return tuple(map(int, grid))
+
+
+def is_dtype(value: object) -> bool:
+    return isinstance(value, tl.dtype)
+
+
+def provide_allocator() -> None:
+    """For a worker. A kernel that makes tensor descriptors needs one, and the caller's is not sent."""
+    if isinstance(_allocation._allocator.get(), _allocation.NullAllocator):
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))

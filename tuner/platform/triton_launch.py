@@ -1,0 +1,129 @@
+"""Repeating a launch that Triton has made once, straight through the compiled kernel's launcher.
+
+Whatever else Triton would do for a launch, such as call a hook or refuse a changed global, is left to it.
+"""
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from triton import knobs
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from veritune.tuner.platform import triton_autotuner
+from veritune.tuner.platform.triton_keys import Keys, current_device
+
+# Takes the grid, the arguments, the keywords, and what `Keys.of` gave beside the key.
+Repeat = Callable[[Any, tuple[Any, ...], dict[str, Any], tuple[Any, ...]], Any]
+_BINARIES = 1024
+_runtime, _compilation = knobs.runtime, knobs.compilation
+
+
+def repeater(fn: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: Any) -> Repeat:
+    """Launches a config on calls with the key of this one, whose launch gave `compiled`."""
+    jit, heuristics = triton_autotuner.below(fn)
+    settings, hook, names = config.all_kwargs(), config.pre_hook, jit.arg_names
+    if hook is None and not heuristics:
+        return _direct(jit, settings, args, kwargs, compiled)
+    keys, binaries = Keys(jit), dict[Hashable, Repeat]()
+
+    def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: tuple[Any, ...]) -> Any:
+        named = dict(zip(names, args, strict=False), **kwargs, **settings)
+        if hook is not None:
+            hook(named.copy() if heuristics else named)
+        kwargs = kwargs | settings
+        for name, heuristic in heuristics:
+            kwargs[name] = named[name] = heuristic(named)
+        # Either may have changed which binary it takes.
+        key, raw = keys.of(args, kwargs)
+        if (direct := binaries.get(key)) is not None:
+            return direct(grid, args, kwargs, raw)
+        compiled = jit.run(*args, grid=grid, warmup=False, **kwargs)
+        if len(binaries) >= _BINARIES:
+            binaries.clear()
+        if key is not None:
+            binaries[key] = _direct(jit, {}, args, kwargs, compiled)
+        return compiled
+
+    return repeat
+
+
+def _is_watched(jit: Any) -> bool:
+    """Whether a launch now has hooks to call, or takes a binary other than the usual one."""
+    enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+    return bool(
+        getattr(enter, "calls", enter)
+        or getattr(leave, "calls", leave)
+        or jit.pre_run_hooks
+        or _runtime.debug
+        or _compilation.instrumentation_mode
+        or _runtime.add_stages_inspection_hook
+    )
+
+
+def _direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled: Any) -> Repeat:
+    def by_triton(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: tuple[Any, ...]) -> Any:
+        return jit.run(*args, grid=grid, warmup=False, **kwargs, **settings)
+
+    kind, run = type(jit), getattr(jit.run, "__func__", None)
+    is_tritons = isinstance(jit, JITFunction) and getattr(run, "__globals__", {}).get("JITFunction")
+    if not (is_tritons and isinstance(compiled, CompiledKernel)) or _is_watched(jit):
+        return by_triton
+
+    names, values = jit.arg_names, (*args, *kwargs.values())
+    given = [*names[: len(args)], *kwargs]
+    rest = {p.name: settings.get(p.name, p.default) for p in jit.params if p.name not in given}
+    blank, constants = dict.fromkeys(names) | rest, tuple(rest.values())
+    places = [[*given, *rest].index(name) for name in names]
+    in_order = operator.itemgetter(*places) if len(places) > 1 else lambda row: [row[at] for at in places]
+    # Triton asks the driver whether the GPU can reach each tensor. The key holds their devices.
+    takes_addresses = all(value.is_cuda for value in values if isinstance(value, torch.Tensor))
+    used = [
+        (name, home, home.get(name), getattr(home.get(name), "value", None))
+        for (name, _), (_, home) in jit.used_global_vals.items()
+    ]
+    launch, fixed, takes_a_tuple = _launcher(compiled)
+    stream, debug = functools.partial(driver.active.get_current_stream, current_device(jit)()), jit.debug
+
+    def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
+        if _is_watched(jit) or kind.run is not run or jit.debug is not debug:
+            return by_triton(grid, args, kwargs, raw)
+        for name, home, held, value in used:
+            if home.get(name) is not held or getattr(held, "value", None) is not value:
+                return by_triton(grid, args, kwargs, raw)
+        if callable(grid):
+            meta = blank.copy()
+            meta.update(zip(names, args, strict=False), **kwargs)
+            grid = grid(meta)
+        rank = len(grid)
+        x, y, z = grid[0], grid[1] if rank > 1 else 1, grid[2] if rank > 2 else 1
+        row = in_order((raw if takes_addresses else (*args, *kwargs.values())) + constants)
+        if takes_a_tuple:
+            launch(x, y, z, stream(), *fixed, row)
+        else:
+            launch(x, y, z, stream(), *fixed, *row)
+        return compiled
+
+    return repeat
+
+
+def _launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...], bool]:
+    """What to call; what goes between the stream and the kernel's arguments; whether those go as a tuple.
+
+    Each version of Triton passes other things from a launcher to its C function, so a copy is asked.
+    """
+    launcher, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    sizes = [getattr(launcher, f"{kind}_scratch_size", None) for kind in ("global", "profile")]
+    if sizes == [0, 0] and "launch" in vars(launcher) and not getattr(launcher, "gsan_enabled", False):
+        passed: list[Any] = []
+        spy, head, argument = copy.copy(launcher), (2, 3, 5, 7), object()
+        spy.launch = lambda *words: passed.extend(words)
+        spy(*head, *fixed, argument)
+        if tuple(passed[:4]) == head and passed[-1] in (argument, (argument,)):
+            return launcher.launch, tuple(passed[4:-1]), passed[-1] is not argument
+    return launcher, fixed, False
