@@ -105,6 +105,8 @@ def redis_server(folder):
 
 def lookups_us(sizes):
     """The median of each database's lookups, taken in turns. Nothing is cached in the process."""
+    for file in filter(os.path.isfile, sizes):  # Into the page cache, where the small one is anyway.
+        subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
     rng, databases = random.Random(0), {vt.Database(url): count for url, count in sizes.items()}
     times = {(how, database): [] for how in ("launch", "best") for database in databases}
     for _, (how, database) in itertools.product(range(LOOKUPS), times):

@@ -7,10 +7,9 @@ from veritune.storage.errors import DatabaseError
 from veritune.storage.partitions import INDEXES, KIND, SCOPE
 from veritune.storage.records import Record, Scope
 from veritune.storage.selection import Selection
-from veritune.storage.stores.base import Row, Store, keys, tallies
+from veritune.storage.stores.base import Row, Store, keys, kinds, tallies
 
 _PAGE = 500
-_ENDINGS = ("replacement", "revocation")
 
 
 class Lacking:
@@ -25,22 +24,22 @@ class Lacking:
         self.entries = 0
 
     def __iter__(self) -> Iterator[Row]:
-        kernel, device = self._selection.kernel, self._selection.device
-        # The kinds are those that the source has, so that a later veritune's are among them.
-        ours = tallies(self._source, "", KIND)
-        theirs = tallies(self._target, "", KIND) if ours else {}
-        left_out = {*INDEXES, *(() if self._selection.trials else ["trial"])}
-        for kind in sorted({*ours, *_ENDINGS} - left_out) if ours else ():
-            if kind in _ENDINGS:  # Afresh, and after the entries: a job or a prune may be at work.
-                ours |= tallies(self._source, f"{kind}/", KIND)
-            if kind not in ours:
-                continue
-            if (kernel, device) != (None, None) or theirs.get(kind) not in (None, ours[kind]):
-                yield from self._by_scope(kind, partitions.of_kernel(kind, kernel))
-                continue
-            self.entries += ours[kind].rows if kind == "entry" else 0
-            if kind not in theirs:
-                yield from self._source.scan(f"{kind}/")
+        source, target, selection = self._source, self._target, self._selection
+        # The kinds are those that the source has, so that a later veritune's are among them. Endings come
+        # after entries, and are always looked for: a job or a prune may write the first one meanwhile.
+        left_out = {*INDEXES, *(() if selection.trials else ["trial"])}
+        for kind in sorted({*kinds(source), "replacement", "revocation"} - left_out):
+            prefix = partitions.of_kernel(kind, selection.kernel)
+            if selection.device is not None:
+                yield from self._by_scope(kind, prefix)
+            elif not (theirs := tallies(target, prefix, KIND)):
+                for row in source.scan(prefix):
+                    self.entries += kind == "entry"
+                    yield row
+            elif tallies(source, prefix, KIND) != theirs:
+                yield from self._by_scope(kind, prefix)
+            elif kind == "entry":
+                self.entries += theirs[kind].rows
 
     def _by_scope(self, kind: str, prefix: str) -> Iterator[Row]:
         theirs = tallies(self._target, prefix, SCOPE)

@@ -40,6 +40,9 @@ class Tally(NamedTuple):
 class Listing(Protocol):
     """A store that can say what it holds without sending it. For any other, `scan` is used."""
 
+    def first(self, start: str) -> str | None:
+        """The name of the first partition from `start` on."""
+
     def keys(self, prefix: str) -> Iterator[Key]:
         """The keys of the rows that `scan` gives."""
 
@@ -51,6 +54,18 @@ class Listing(Protocol):
 class Prunable(Protocol):
     def exchange(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
         """Removes some rows and adds others, all or none."""
+
+
+def kinds(store: Store) -> Iterator[str]:
+    """The first segments of the partitions' names, without a walk through the millions of trials."""
+    if not isinstance(store, Listing):
+        yield from tallies(store, "", 1)
+        return
+    start = ""
+    while (name := store.first(start)) is not None:
+        kind, is_more, _ = name.partition("/")
+        yield kind
+        start = kind + ("0" if is_more else "\x01")  # "0" is the next character after "/".
 
 
 def keys(store: Store, prefix: str) -> Iterator[Key]:

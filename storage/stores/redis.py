@@ -57,6 +57,11 @@ class RedisStore:
         for names in self._names(prefix):
             yield from self.read(names)
 
+    def first(self, start: str) -> str | None:
+        with self._errors("read"):
+            names = self._redis.zrangebylex(self._partitions, b"[" + start.encode(), "+", start=0, num=1)
+            return str(names[0].decode()) if names else None
+
     def keys(self, prefix: str) -> Iterator[Key]:
         for names in self._names(prefix):
             for name, ids in self._each("hkeys", names):

@@ -74,6 +74,12 @@ class SqliteStore:
     def scan(self, prefix: str = "") -> Iterator[Row]:
         return map(Row._make, self._pages(_ROW, prefix))
 
+    def first(self, start: str) -> str | None:
+        found = self._select(
+            "SELECT partition FROM records WHERE partition >= ? ORDER BY 1 LIMIT 1", [(start,)]
+        )
+        return str(found[0][0]) if found else None
+
     def keys(self, prefix: str) -> Iterator[Key]:
         return self._pages("partition, id", prefix)
 

@@ -8,7 +8,7 @@ import pytest
 from servers import RedisServer, free_port
 
 import veritune as vt
-from veritune.storage.stores.base import Row
+from veritune.storage.stores.base import Row, kinds
 from veritune.storage.stores.urls import open_store, redact
 
 
@@ -44,6 +44,11 @@ def test_a_scan_takes_its_prefix_as_text_and_crosses_pages(store):
     assert sorted(store.scan("a/")) == sorted(rows)
     assert [row.partition for prefix in ("a*", "a%") for row in store.scan(prefix)] == ["a*", "a%"]
     assert len(list(store.scan())) == 4503
+
+
+def test_kinds_are_found_also_where_one_name_starts_another(store):
+    store.add([Row(name, "1", b"") for name in ("a/1", "a/2", "a-index/1", "a0/1", "ab/1", "z")])
+    assert sorted(kinds(store)) == ["a", "a-index", "a0", "ab", "z"]
 
 
 def test_writers_at_once_lose_nothing(url, store):
