@@ -10,7 +10,7 @@ from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.values import words
 from veritune.tuner.cli.arguments import Db, Json, parse_sizes
-from veritune.tuner.cli.jobs import Device, Seed, Timeout
+from veritune.tuner.cli.jobs import Device, Timeout
 from veritune.tuner.cli.output import gain, microseconds, plain, print_json, print_table, stdout_to_stderr
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def verify(
     ] = None,
     device: Device = None,
     timeout: Timeout = None,
-    seed: Seed = 0,
+    seed: Annotated[int, typer.Option(help="For the inputs.")] = 0,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
