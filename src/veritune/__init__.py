@@ -10,6 +10,8 @@ _HOMES = {
     "storage.database": ["Database"],
     "storage.errors": ["DatabaseError", "InputError", "VerituneError"],
     "storage.records": ["Entry"],
+    "tuner.autotune.decorator": ["autotune"],
+    "tuner.autotune.session": ["tuning"],
     "tuner.checking.topk": ["compare_topk"],
     "tuner.declare.call": ["Call"],
     "tuner.declare.errors": ["DeclarationError", "NotApplicable"],
@@ -24,14 +26,16 @@ _HOMES = {
 }
 __all__ = [
     "Call", "Database", "DatabaseError", "DeclarationError", "Entry", "InputError", "Kernel", "Lookup",
-    "MissError", "MissWarning", "NotApplicable", "Result", "Trial", "VerituneError", "check", "compare_topk",
-    "pow2", "prestart", "refresh", "tunable", "tune", "use", "verify",
+    "MissError", "MissWarning", "NotApplicable", "Result", "Trial", "VerituneError", "autotune", "check",
+    "compare_topk", "pow2", "prestart", "refresh", "tunable", "tune", "tuning", "use", "verify",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
     from veritune.storage.database import Database
     from veritune.storage.errors import DatabaseError, InputError, VerituneError
     from veritune.storage.records import Entry
+    from veritune.tuner.autotune.decorator import autotune
+    from veritune.tuner.autotune.session import tuning
     from veritune.tuner.checking.topk import compare_topk
     from veritune.tuner.declare.call import Call
     from veritune.tuner.declare.errors import DeclarationError, NotApplicable

@@ -7,7 +7,7 @@ import typer
 
 import veritune
 from veritune.storage.errors import VerituneError
-from veritune.tuner.cli import entries, jobs, replay, sharing, verify
+from veritune.tuner.cli import entries, jobs, replay, run, sharing, verify
 from veritune.tuner.cli.output import say
 
 # Typer does not export the base of its usage errors.
@@ -30,6 +30,7 @@ app.command("import")(sharing.import_files)
 app.command()(sharing.sync)
 app.command()(sharing.diff)
 app.command()(sharing.prune)
+app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(replay.replay)
 
 

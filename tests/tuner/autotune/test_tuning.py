@@ -1,0 +1,120 @@
+"""`with vt.tuning():`, with real workers."""
+
+import threading
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import veritune as vt
+
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
+N = 40
+
+
+@triton.jit
+def double(x, out, total, n, BLOCK: tl.constexpr, FAULT: tl.constexpr, DTYPE: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + at, at < n, 0.0).to(DTYPE)
+    tl.store(out + at, 2 * values, at < (n // 2 * 2 if FAULT == "odd" else n - (FAULT == "short")))
+    if total is not None:
+        tl.atomic_add(total, tl.sum(values))
+
+
+def configs(*pairs):
+    return [triton.Config({"BLOCK": block, "FAULT": fault, "DTYPE": tl.float32}) for block, fault in pairs]
+
+
+def grid_for(x):
+    unsendable = threading.Lock()
+    return lambda meta: unsendable and (triton.cdiv(x.numel(), meta["BLOCK"]),)
+
+
+def test_a_tune_from_another_thread_rejects_the_wrong_config_and_counts_as_one_launch(
+    device, db, monkeypatch
+):
+    space = configs((64, "short"), (32, ""), (64, ""))
+    kernel = vt.autotune(space, ["n"], restore_value=["total"])(double)
+    x, total = torch.rand(N, device=device), torch.ones(1, device=device)
+    out = 2 * x  # What the first config leaves unwritten is right already.
+    with vt.tuning() as results:
+        thread = threading.Thread(target=lambda: [kernel[grid_for(x)](x, out, total, N) for _ in range(2)])
+        thread.start()
+        thread.join()
+    torch.testing.assert_close(total[0], 1 + 2 * x.sum())
+    [result] = results
+    [rejected] = result.rejected
+    assert (rejected.config["FAULT"], rejected.config["DTYPE"]) == ("short", "fp32")
+    assert 'argument "out" differs in 1 of 40' in rejected.reason
+    assert db.best("double", {"n": N}, "float32").evidence == "consensus"
+
+    monkeypatch.setenv("VERITUNE_ON_MISS", "error")
+    restored = vt.autotune(space[::-1], ["n"])(double)
+    restored[grid_for(x)](x, out.zero_(), total, N)
+    assert restored.best_config == kernel.best_config != space[0]
+    assert torch.equal(out, 2 * x)
+    with pytest.raises(vt.MissError):
+        restored[grid_for(x)](x.half(), out, total, N)
+    with pytest.raises(vt.MissError, match="does not apply"):
+        vt.autotune(configs((16, ""), (8, "")), ["n"])(double)[grid_for(x)](x, out, total, N)
+
+
+def test_with_inputs_a_winner_is_checked_across_its_bucket(device):
+    def inputs(n, dtype, device):
+        x = torch.rand(n, dtype=dtype, device=device)
+        return vt.Call(x, torch.empty_like(x), None, n, grid=lambda meta: (triton.cdiv(n, meta["BLOCK"]),))
+
+    space = configs((8, "odd"), (2, ""))
+    kernel = vt.autotune(space, ["n"], reference=lambda x: 2 * x, buckets="pow2", inputs=inputs)(double)
+    call = inputs(4, torch.float32, device)
+    with vt.tuning() as results:
+        kernel[call.kwargs["grid"]](*call.args)
+    [result] = results
+    assert (result.entry.evidence, result.entry.bucket) == ("reference", {"n": (3, 4)})
+    assert (result.winner["FAULT"], result.entry.checked) == ("", [{"n": 4}, {"n": 3}])
+
+
+@triton.jit
+def copy_rows(source, target, rows, ROWS: tl.constexpr):
+    at = tl.program_id(0) * ROWS
+    target.store([at, 0], source.load([at, 0]))
+
+
+def set_blocks(args):
+    args["source"].block_shape = args["target"].block_shape = [args["ROWS"], 16]
+
+
+def test_a_restored_config_keeps_its_hook_and_a_bucket_without_inputs_says_what_was_checked(device, tmp_path):
+    def copied(rows):
+        x, out = torch.rand(rows, 16, device=device), torch.empty(rows, 16, device=device)
+        descriptors = (TensorDescriptor.from_tensor(tensor, [1, 4]) for tensor in (x, out))
+        kernel[lambda meta: (triton.cdiv(rows, meta["ROWS"]),)](*descriptors, rows)
+        return torch.equal(x, out)
+
+    kernel = vt.autotune(
+        [triton.Config({"ROWS": rows}, pre_hook=set_blocks) for rows in (8, 16)],
+        ["rows"],
+        pre_hook=lambda args: (tmp_path / f"before {args['ROWS']}").touch(),
+        post_hook=lambda args, exception: (tmp_path / f"after {exception}").touch(),
+        buckets="pow2",
+    )(copy_rows)
+    with vt.tuning() as results:
+        assert all(copied(rows) for rows in (16, 9, 9, 12))
+    [result] = results
+    assert result.notes[0] == "The entry covers rows=9-16, but was checked at rows=16 alone."
+    assert {"before 8", "before 16", "after None"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_with_nothing_verified_the_program_goes_on_with_one_warning(device, db, caplog):
+    x, out = torch.rand(N, device=device), torch.empty(N, device=device)
+    kernel = vt.autotune(configs((64, "short"), (64, "")), ["n"])(double)
+    with vt.tuning() as results:
+        for _ in range(2):
+            kernel[(1,)](x, out, None, N)
+            vt.refresh()
+    assert torch.equal(out, 2 * x)
+    assert [result.winner for result in results] == [None]
+    assert caplog.text.count("No config of double could be verified at n=40") == 1
+    assert db.best("double", {"n": N}, "float32") is None
