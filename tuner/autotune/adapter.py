@@ -13,7 +13,8 @@ from veritune.tuner.lookup.serving import Memory
 from veritune.tuner.platform import triton_autotuner
 from veritune.tuner.platform.torch_graphs import never_trace
 from veritune.tuner.platform.triton_keys import Keys
-from veritune.tuner.platform.triton_launch import Repeat, repeater
+from veritune.tuner.platform.triton_launch import Repeat
+from veritune.tuner.platform.triton_repeat import repeater
 
 _LIMIT = 4096
 

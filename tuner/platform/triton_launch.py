@@ -6,7 +6,7 @@ Whatever else Triton would do for a launch, such as call a hook or refuse a chan
 import copy
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,42 +15,12 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from veritune.tuner.platform import triton_autotuner
-from veritune.tuner.platform.triton_keys import Keys, current_device
+from veritune.tuner.platform.triton_grids import Grids
+from veritune.tuner.platform.triton_keys import current_device
 
 # Takes the grid, the arguments, the keywords, and what `Keys.of` gave beside the key.
 Repeat = Callable[[Any, tuple[Any, ...], dict[str, Any], tuple[Any, ...]], Any]
-_BINARIES = 1024
 _runtime, _compilation = knobs.runtime, knobs.compilation
-
-
-def repeater(fn: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: Any) -> Repeat:
-    """Launches a config on calls with the key of this one, whose launch gave `compiled`."""
-    jit, heuristics = triton_autotuner.below(fn)
-    settings, hook, names = config.all_kwargs(), config.pre_hook, jit.arg_names
-    if hook is None and not heuristics:
-        return _direct(jit, settings, args, kwargs, compiled)
-    keys, binaries = Keys(jit), dict[Hashable, Repeat]()
-
-    def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: tuple[Any, ...]) -> Any:
-        named = dict(zip(names, args, strict=False), **kwargs, **settings)
-        if hook is not None:
-            hook(named.copy() if heuristics else named)
-        kwargs = kwargs | settings
-        for name, heuristic in heuristics:
-            kwargs[name] = named[name] = heuristic(named)
-        # Either may have changed which binary it takes.
-        key, raw = keys.of(args, kwargs)
-        if (direct := binaries.get(key)) is not None:
-            return direct(grid, args, kwargs, raw)
-        compiled = jit.run(*args, grid=grid, warmup=False, **kwargs)
-        if len(binaries) >= _BINARIES:
-            binaries.clear()
-        if key is not None:
-            binaries[key] = _direct(jit, {}, args, kwargs, compiled)
-        return compiled
-
-    return repeat
 
 
 def _is_watched(jit: Any) -> bool:
@@ -66,7 +36,9 @@ def _is_watched(jit: Any) -> bool:
     )
 
 
-def _direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled: Any) -> Repeat:
+def direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled: Any) -> Repeat:
+    """Launches `compiled` on calls with the key of this one, which Triton has just made with it."""
+
     def by_triton(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: tuple[Any, ...]) -> Any:
         return jit.run(*args, grid=grid, warmup=False, **kwargs, **settings)
 
@@ -89,6 +61,13 @@ def _direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled
     ]
     launch, fixed, takes_a_tuple = _launcher(compiled)
     stream, debug = functools.partial(driver.active.get_current_stream, current_device(jit)()), jit.debug
+    tensors = {name for name, value in zip(given, values, strict=True) if isinstance(value, torch.Tensor)}
+    grid_of = Grids([None if name in tensors else name for name in names]).of
+
+    def meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        made = blank.copy()
+        made.update(zip(names, args, strict=False), **kwargs)
+        return made
 
     def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
         if _is_watched(jit) or kind.run is not run or jit.debug is not debug:
@@ -96,13 +75,11 @@ def _direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled
         for name, home, held, value in used:
             if home.get(name) is not held or getattr(held, "value", None) is not value:
                 return by_triton(grid, args, kwargs, raw)
+        row = in_order((raw if takes_addresses else (*args, *kwargs.values())) + constants)
         if callable(grid):
-            meta = blank.copy()
-            meta.update(zip(names, args, strict=False), **kwargs)
-            grid = grid(meta)
+            grid = grid_of(grid, row, meta, args, kwargs)
         rank = len(grid)
         x, y, z = grid[0], grid[1] if rank > 1 else 1, grid[2] if rank > 2 else 1
-        row = in_order((raw if takes_addresses else (*args, *kwargs.values())) + constants)
         if takes_a_tuple:
             launch(x, y, z, stream(), *fixed, row)
         else:

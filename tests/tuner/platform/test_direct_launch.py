@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import veritune as vt
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
-OFFSET = tl.constexpr(1)
+OFFSET, MOST = tl.constexpr(1), 100
 
 
 def source(x, n, scale, MODE: tl.constexpr, BLOCK: tl.constexpr, last=7):
@@ -141,3 +141,34 @@ def test_hooks_debugging_and_changed_globals_are_left_to_triton(machine, monkeyp
     monkeypatch.setitem(globals(), "OFFSET", tl.constexpr(2))
     with pytest.raises(RuntimeError, match="OFFSET has changed"):
         machine.same(kernel, *call)
+
+
+def test_heuristics_below_choose_the_binary_on_every_launch(machine):
+    below = triton.heuristics(
+        {"MODE": lambda args: args["n"] // args["BLOCK"], "last": lambda args: args["scale"]}
+    )
+    kernel, x = vt.autotune(tuned(machine).configs, [])(below(machine.jit)), torch.zeros(8)
+    for n, scale in 3 * [(32, 1), (48, 1), (32, 0.5), (32, 2.5)]:
+        compiled = kernel[(1,)](x, n, scale)
+        assert compiled is kernel.fn[(1,)](x, n, scale, **kernel.best_config.all_kwargs())
+        assert machine.launches[-2] == machine.launches[-1]
+
+
+def test_a_grid_function_is_remembered_only_while_all_that_it_reads_is_the_same(machine, monkeypatch):
+    kernel, x, counter, sizes = tuned(machine), torch.zeros(8), itertools.count(1), [0]
+
+    def launched(grid, n=64):
+        kernel[grid](x, n, 0.5, 1)
+        return machine.launches[-1][0]
+
+    def over(rows):
+        return lambda meta: (min(triton.cdiv(rows + meta["n"], meta["BLOCK"]), MOST),)
+
+    assert [launched(over(rows), n) for rows, n in 2 * [(0, 64), (16, 64), (16, 32)]] == 2 * [4, 5, 3]
+    monkeypatch.setitem(globals(), "MOST", 2)
+    assert launched(over(0)) == 2
+    assert [launched(lambda meta: (next(counter),)) for _ in range(3)] == [1, 2, 3]
+    for grid in [lambda meta: (sizes[0],), lambda meta: (x.numel(),), lambda meta: (len(meta["x"]),)]:
+        for size in (3, 4, 3):
+            sizes[0] = len(x.resize_(size))
+            assert launched(grid) == size
