@@ -5,10 +5,14 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
+
 from veritune.storage.ranges import Bucket
-from veritune.tuner.autotune import journal
-from veritune.tuner.autotune.choosing import Chooser, LeftToTriton
+from veritune.storage.values import key_of
+from veritune.tuner.autotune import choosing, journal, session
 from veritune.tuner.autotune.declaring import Extras
+from veritune.tuner.autotune.requests import Field, Request
+from veritune.tuner.lookup.layout import Layout
 from veritune.tuner.lookup.serving import Memory
 from veritune.tuner.platform import triton_autotuner
 from veritune.tuner.platform.torch_graphs import never_trace
@@ -17,24 +21,29 @@ from veritune.tuner.platform.triton_launch import Repeat
 from veritune.tuner.platform.triton_repeat import repeater
 
 _LIMIT = 4096
+_layouts: dict[Hashable, str] = {}
+
+
+class _LeftToTriton(Exception):
+    """A call cannot be taken over, and Triton's own tuner is to have it."""
 
 
 class _Launches(Memory):
     """Each key's config, and how to launch it. A refresh, and so any tune, forgets them."""
 
-    def __init__(self, cache: dict[Hashable, Any]) -> None:
+    def __init__(self, tuner: Any) -> None:
         self.known: dict[Hashable, tuple[Any, Repeat]] = {}
         # What this put in Triton's own cache, for code that reads it. The rest was put there by others.
         self.shown: dict[Hashable, Any] = {}
-        self._cache = cache
+        self._tuner = tuner
         super().__init__()
 
     def forget(self) -> None:
         super().forget()
         shown, self.known, self.shown = self.shown, {}, {}
         for key, config in list(shown.items()):
-            if self._cache.get(key) is config:
-                self._cache.pop(key, None)
+            if self._tuner.cache.get(key) is config:
+                self._tuner.cache.pop(key, None)
 
 
 class Adapter:
@@ -42,9 +51,11 @@ class Adapter:
 
     def __init__(self, tuner: Any, extras: Extras, own_run: Callable[..., Any] | None = None) -> None:
         self._tuner, self._own_run, self._configs = tuner, own_run, tuner.configs
-        self._chooser = Chooser(tuner, extras, may_leave=own_run is not None)
-        self._keys = Keys(triton_autotuner.below(tuner.fn)[0], tuner.keys)
-        self._launches = _Launches(tuner.cache)
+        self._request = functools.partial(Request, tuner, extras, dict[tuple[str, ...], Field]())
+        self._keys = Keys(triton_autotuner.below(tuner.fn)[0], tuner.keys, _layout)
+        self._launches = _Launches(tuner)
+        # By a call's identity: configs that a tune without a winner saw crash, hang or go wrong.
+        self._shunned: dict[str, frozenset[str]] = {}
 
     @never_trace
     def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,50 +68,81 @@ class Adapter:
 
     def compile(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Compiles the config that a launch would run. It neither tunes nor counts as a miss."""
-        self._tuner.best_config = config = self._chooser.peek(args, kwargs)
+        request = self._request(args, kwargs)
+        entry = request.entry() if request.has_a_choice else None
+        config = self._tuner.best_config = (
+            request.field.allowed[key_of(entry.config)] if entry else request.first
+        )
         return triton_autotuner.run(self._tuner.fn, config, grid, args, kwargs, warmup=True)
 
     def winner(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Bucket] | None:
         """For torch.compile: the config to put in a graph, and the keys that it holds for."""
-        return self._chooser.for_a_graph(args, kwargs)
+        return choosing.for_a_graph(self._request(args, kwargs))
 
     def _first(self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tuner, launches = self._tuner, self._launches
         if tuner.configs is not self._configs or len(launches.known) >= _LIMIT:
             self._configs = tuner.configs
             launches.forget()
-        own_key: Hashable = triton_autotuner.own_key(
-            tuner, dict(zip(tuner.arg_names, args, strict=False)) | kwargs
-        )
+        own_key = triton_autotuner.own_key(tuner, args, kwargs)
         try:
-            is_taken = tuner.cache.get(own_key) is not launches.shown.get(own_key) and own_key in tuner.cache
-        except TypeError:
-            own_key, is_taken = None, False
-        try:
-            if is_taken and self._own_run is not None:
-                raise LeftToTriton("it has a config for this key in a cache of its own")
-            self._chooser.tune_if_asked(grid, args, kwargs)
+            request = self._ready(own_key, grid, args, kwargs)
+        except _LeftToTriton as why:
+            journal.note(tuner.base_fn.__name__, "left", str(why))
+        else:
             # Taken now: after a refresh during the launch, this choice must not be kept.
             known, shown = launches.known, launches.shown
-            config, compiled, is_final = self._chooser.launch(grid, args, kwargs)
-        except LeftToTriton as why:
-            journal.note(self._chooser.name, "left", str(why))
-        else:
+            shunned = self._shunned.get(request.identity) if self._shunned else None
+            config, compiled = choosing.launch(request, grid, shunned or frozenset())
             tuner.best_config = config
-            if key is not None and is_final:
+            # A capture puts a tune off, so the next call must ask again.
+            if key is not None and not (session.current() and choosing.is_capturing()):
                 known[key] = config, repeater(tuner.fn, config, args, kwargs, compiled)
                 with contextlib.suppress(TypeError):
                     tuner.cache[own_key] = shown[own_key] = config
             return compiled
         return self._by_triton(key, grid, args, kwargs)
 
+    def _ready(self, own_key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+        """The call, once it has been tuned if that is asked for."""
+        may_leave = self._own_run is not None
+        try:
+            request = self._request(args, kwargs)
+            if may_leave and request.has_a_choice:
+                _ = request.identity  # Whatever cannot be fingerprinted or described shows here.
+        except Exception as error:
+            if may_leave:  # If the mistake is the caller's, Triton raises it again.
+                raise _LeftToTriton(f"{type(error).__name__}: {error}") from None
+            raise
+        if may_leave and request.has_a_choice and self._is_taken(own_key):
+            raise _LeftToTriton("its library has put a config for this key in Triton's cache")
+        if outcome := choosing.tune_if_asked(request, grid, may_leave=may_leave):
+            if outcome.obstacle and may_leave:
+                raise _LeftToTriton(outcome.obstacle)
+            if outcome.shunned:
+                self._shunned[request.identity] = outcome.shunned
+        return request
+
+    def _is_taken(self, own_key: Hashable) -> bool:
+        held = self._tuner.cache.get(own_key)
+        return held is not None and held is not self._launches.shown.get(own_key)
+
     def _by_triton(self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        assert self._own_run is not None
-        run = functools.partial(self._own_run, self._tuner, warmup=False)
-        compiled = run(*args, grid=grid, **kwargs)
+        def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> Any:
+            assert self._own_run is not None
+            return self._own_run(self._tuner, *args, grid=grid, warmup=False, **kwargs)
+
+        compiled = repeat(grid, args, kwargs, None)
         if key is not None:
-            self._launches.known[key] = (
-                self._tuner.best_config,
-                lambda grid, args, kwargs, _: run(*args, grid=grid, **kwargs),
-            )
+            self._launches.known[key] = self._tuner.best_config, repeat
         return compiled
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    """Equal for views of other sizes that are made the same way."""
+    key = tensor.shape, tensor.stride()
+    if (words := _layouts.get(key)) is None:
+        if len(_layouts) >= _LIMIT:
+            _layouts.clear()
+        words = _layouts[key] = " ".join(word for word in Layout.of(tensor).words() if word != "unaligned")
+    return words

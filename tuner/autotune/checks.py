@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from veritune.storage.wording import listing
-from veritune.tuner.autotune.choosing import Field
 from veritune.tuner.autotune.declaring import Extras, kernel_name
+from veritune.tuner.autotune.requests import Field
 from veritune.tuner.autotune.trials import BySums, Inputs, Reference
 from veritune.tuner.checking.copies import copy_arguments
 from veritune.tuner.checking.guards import POISONS, poison_view

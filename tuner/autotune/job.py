@@ -4,15 +4,17 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from veritune.storage import ranges
-from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry
 from veritune.storage.values import key_of, words
 from veritune.tuner.autotune import journal
 from veritune.tuner.autotune.checks import Checks
-from veritune.tuner.autotune.choosing import Chooser, Field
 from veritune.tuner.autotune.declaring import Launch, call_of, kernel_for, kernel_name
-from veritune.tuner.autotune.session import Outcome, identity
+from veritune.tuner.autotune.requests import Request
+from veritune.tuner.autotune.session import Outcome
 from veritune.tuner.autotune.trials import Trials
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
@@ -32,23 +34,19 @@ log = logging.getLogger("veritune")
 _SMALL_SPACE = 32
 
 
-def tune_launch(
-    chooser: Chooser, field: Field, grid: Any, args: tuple[Any, ...], kwargs: Any, options: dict[str, Any]
-) -> Outcome:
+def tune_launch(request: Request, grid: Any, options: dict[str, Any], may_leave: bool) -> Outcome:
     """The caller's tensors are only read. Whatever the configs do, this returns."""
-    tuner = chooser.tuner
-    named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
-    grids = {key: _grid(tuner.fn, config, grid, named) for key, config in field.allowed.items()}
-    call = call_of(Launch(Trials(field.allowed, grids, triton_autotuner.own_hooks(tuner))), args, kwargs)
-    declaration = field.kernel.declaration
-    shape = words(declaration.shape_of(declaration.signature.bind(call))) or "its one key"
+    tuner, table = request.tuner, request.field.allowed
+    named = dict(zip(tuner.arg_names, request.args, strict=False)) | request.kwargs
+    grids = {key: _grid(tuner.fn, config, grid, named) for key, config in table.items()}
+    launch = Launch(Trials(table, grids, triton_autotuner.own_hooks(tuner)))
     try:
-        outcome = _tune(chooser, field, call, options)
+        outcome = _tune(request, call_of(launch, request.args, request.kwargs), options)
     except (DeclarationError, DatabaseError):
         raise
-    except InputError as error:
-        outcome = Outcome(obstacle=str(error).split(". Define it")[0].rstrip("."))
-    _report(chooser, shape, outcome, identity(field.kernel, call))
+    except (VerituneError, torch.OutOfMemoryError) as error:
+        outcome = Outcome(obstacle=str(error).partition(". ")[0].rstrip("."))
+    _report(request, outcome, is_left=may_leave and outcome.obstacle is not None)
     return outcome
 
 
@@ -59,11 +57,11 @@ def _grid(fn: Any, config: Any, grid: Any, named: dict[str, Any]) -> tuple[int, 
         return one_line(error)
 
 
-def _tune(chooser: Chooser, field: Field, call: Call, options: dict[str, Any]) -> Outcome:
+def _tune(request: Request, call: Call, options: dict[str, Any]) -> Outcome:
     prestart()
     from veritune.tuner.autotune.survey import survey  # Its imports overlap those of the workers.
 
-    tuner, extras = chooser.tuner, chooser.extras
+    tuner, extras, field = request.tuner, request.extras, request.field
     checks = Checks(field, extras, call)
     updated = [kernel_name(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)]
     blind = kernel_for(tuner, extras, field.allowed, field.timed, precision=checks.precision)
@@ -87,7 +85,7 @@ def _tune(chooser: Chooser, field: Field, call: Call, options: dict[str, Any]) -
     if result.entry is not None:
         return Outcome(_widened(result, result.entry, kernel) if extras.inputs is None else result)
     shunned |= {key_of(t.config) for t in result.rejected if "cannot be trusted" not in str(t.reason)}
-    return Outcome(result, shunned=shunned if field.timed.keys() - shunned else set())
+    return Outcome(result, shunned=frozenset(shunned if field.timed.keys() - shunned else ()))
 
 
 def _widened(result: Result, entry: Entry, kernel: Kernel) -> Result:
@@ -112,14 +110,14 @@ def _widened(result: Result, entry: Entry, kernel: Kernel) -> Result:
     return replace(result, entry=wide, notes=renoted(result.notes))
 
 
-def _report(chooser: Chooser, shape: str, outcome: Outcome, identity: str) -> None:
-    name, result = chooser.name, outcome.result
+def _report(request: Request, outcome: Outcome, *, is_left: bool) -> None:
+    name, shape, identity, result = request.name, request.words, request.identity, outcome.result
     if result is None or result.winner is None:
         why = outcome.obstacle or (result.notes[0] if result else "")
         why = why.removeprefix("Nothing could be checked: ").rstrip(".")
-        instead = "Triton tunes it" if outcome.obstacle and chooser.may_leave else "An unchecked config runs"
+        instead = "Triton tunes it" if is_left else "An unchecked config runs"
         log.warning("No config of %s could be verified at %s: %s. %s.", name, shape, why, instead)
-        if not (outcome.obstacle and chooser.may_leave):
+        if not is_left:
             journal.note(name, "unverified", f"{shape}: {why}", identity)
         return
     journal.note(name, "tuned", f"{shape}: {words(result.winner)}", identity)

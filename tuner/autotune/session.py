@@ -12,13 +12,8 @@ import torch
 
 from veritune.storage import settings
 from veritune.storage.records import Entry, now
-from veritune.storage.values import canonical, digest
 from veritune.tuner.autotune import journal
-from veritune.tuner.declare.call import Call
 from veritune.tuner.lookup import serving
-from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.scope import describe_arguments, device_of
-from veritune.tuner.platform import devices
 
 if TYPE_CHECKING:
     from veritune.tuner.jobs.results import Result
@@ -30,7 +25,7 @@ class Outcome:
 
     result: "Result | None" = None
     obstacle: str | None = None
-    shunned: set[str] = field(default_factory=set)
+    shunned: frozenset[str] = frozenset()
 
 
 @dataclass(eq=False)
@@ -83,16 +78,6 @@ def tuning(
         yield session.results
     finally:
         _sessions.remove(session)
-
-
-def identity(kernel: Kernel, call: Call) -> str:
-    """Equal, in every process, for calls of one scope, shape and space."""
-    declaration = kernel.declaration
-    arguments = declaration.signature.bind(call)
-    shape = declaration.shape_of(arguments)
-    device = devices.describe(device_of(arguments)).name
-    parts = [kernel.code.digest, device, describe_arguments(arguments), shape, declaration.space.grids]  # type: ignore[union-attr]
-    return digest(canonical([kernel.name, *parts]))
 
 
 @contextlib.contextmanager

@@ -41,7 +41,9 @@ def survey(kernel: Kernel, call: Call, updated: Collection[str], options: Option
         ran: list[Config] = []
         failures: list[tuple[Config, Verdict]] = []
         for config in panel:
-            verdict = station.run(config, "rehearse", {**config, WITH_HOOKS: True}, stop=stop)
+            # A failure is not confirmed here: the job runs every config again, and does that.
+            if (verdict := station.compile(config, None, stop)).ok:
+                verdict = station.ask("rehearse", {**config, WITH_HOOKS: True}, stop=stop, configs=[config])
             if verdict.ok:
                 ran.append(dict(config))
             else:

@@ -79,8 +79,9 @@ def pruned(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tupl
     return allowed, (list(own.prune_configs(dict(kwargs))) if tuner.perf_model else allowed) or allowed[:1]
 
 
-def own_key(tuner: Any, named: Mapping[str, Any]) -> Hashable:
+def own_key(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """The key of a call in Triton's own `cache`."""
+    named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
     given = {name: value for name, value in named.items() if name in tuner.arg_names}
     dtypes = (str(value.dtype) for value in given.values() if hasattr(value, "dtype"))
     return (*(given[name] for name in tuner.keys if name in given), *dtypes)

@@ -15,8 +15,9 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 _FORMS = 256
-# The sizes of a contiguous tensor are in no scope and no binary, so a new length finds the old key.
-_LAYOUT = "{0}.is_contiguous() and {0}.numel() < 2**31 or ({0}.shape, {0}.stride())"
+# A tensor's sizes are in no scope and no binary, so a new length finds the old key.
+_LAYOUT = "{0}.is_contiguous() and {0}.numel() < 2**31 or layout({0})"
+_Layout = Callable[[torch.Tensor], Hashable]
 _Keyer = Callable[..., tuple[Hashable, tuple[Any, ...]]]
 
 
@@ -32,10 +33,13 @@ def current_device(jit: Any) -> Callable[[], Any]:
 
 
 class Keys:
-    """`exact` names the arguments whose values count. Of other numbers, only what Triton specialises on."""
+    """`exact` names the arguments whose values count. Of other numbers, only what Triton specialises on.
 
-    def __init__(self, jit: Any, exact: Iterable[str] = ()) -> None:
-        self._jit = jit
+    `layout` tells apart tensors that are huge or not contiguous. A binary does not depend on that.
+    """
+
+    def __init__(self, jit: Any, exact: Iterable[str] = (), layout: _Layout = lambda _: None) -> None:
+        self._jit, self._layout = jit, layout
         parameters = jit.fn.__annotations__.items()
         constant = {name for name, annotation in parameters if "constexpr" in str(annotation)}
         self._loose = set(jit.arg_names) - constant - set(exact)
@@ -70,14 +74,14 @@ class Keys:
             elif kind in (int, float, bool, str):
                 parts.append(value)
             elif kind is not type(None):
-                parts += [f"describe({value}, {name not in self._loose})"]
+                parts += [f"describe({value}, {name not in self._loose}, layout)"]
                 parts += [specialised] if name in self._loose else []
         source = f"lambda {', '.join(given)}: ((form, device(), {_listed(parts)}), ({_listed(raw)}))"
         scope = {"form": object(), "device": device, "backend": backend, "describe": _describe}
         if len(self._keyers) >= _FORMS:
             self._keyers.clear()
         # The text holds nothing of the caller's: only numbered names.
-        keyer: _Keyer = eval(source, scope | {"specialise": native_specialize_impl})
+        keyer: _Keyer = eval(source, scope | {"specialise": native_specialize_impl, "layout": self._layout})
         return self._keyers.setdefault(form, keyer)
 
 
@@ -85,16 +89,16 @@ def _listed(parts: list[str]) -> str:
     return "".join(f"{part}, " for part in parts)
 
 
-def _describe(value: Any, is_exact: bool) -> object:
+def _describe(value: Any, is_exact: bool, layout: _Layout) -> object:
     """What a scope or a shape can hold of a tuple, a tensor descriptor, a dtype or the like."""
     if isinstance(value, torch.Tensor):
         is_plain = value.is_contiguous() and value.numel() < 2**31
-        return value.dtype, value.data_ptr() & 15, value.device, is_plain or (value.shape, value.stride())
+        return value.dtype, value.data_ptr() & 15, value.device, is_plain or layout(value)
     if isinstance(value, tuple | list):
-        return type(value), *[_describe(part, is_exact) for part in value]
+        return type(value), *[_describe(part, is_exact, layout) for part in value]
     if isinstance(base := getattr(value, "base", None), torch.Tensor):
         padding = getattr(value, "padding", None) if dataclasses.is_dataclass(value) else value.dtype
-        return _describe(base, is_exact), padding
+        return _describe(base, is_exact, layout), padding
     if type(value) in (int, float) and not is_exact:
         return None
     hash(value)

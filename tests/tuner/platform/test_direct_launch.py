@@ -103,7 +103,9 @@ def test_a_new_length_and_a_new_stream_need_no_lookup_but_a_new_device_does(mach
     kernel[(1,)](torch.zeros(35), 35, 0.5, 1)
     machine.stream, before = 200, machine.by_triton
     kernel[(1,)](x := torch.zeros(37), 37, 2.5, 1)
-    assert machine.by_triton == before
+    kernel[(1,)](x[::2], 19, 2.5, 1)
+    kernel[(1,)](x[:9:2], 5, 2.5, 1)
+    assert machine.by_triton == before + 1  # for the first strided view
     assert machine.same(kernel, (1,), x, 37, 2.5, 1)
     machine.device = 1
     assert machine.same(kernel, (1,), x, 37, 2.5, 1)

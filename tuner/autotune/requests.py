@@ -1,0 +1,89 @@
+"""One call of an autotuned function, put in the terms of a kernel."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from veritune.storage.records import Entry
+from veritune.storage.values import Shape, canonical, digest, words
+from veritune.tuner.autotune.configs import Table, table_of
+from veritune.tuner.autotune.declaring import Extras, Launch, call_of, kernel_for
+from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.scope import describe_arguments, device_of
+from veritune.tuner.platform import devices, triton_autotuner
+
+_FIELDS = 64
+_NO_LAUNCH = Launch(lambda *_: None)
+
+
+@dataclass(frozen=True)
+class Field:
+    """The configs that pruning leaves for a call, and the kernel whose space they are."""
+
+    allowed: Table
+    timed: Table
+    kernel: Kernel
+
+
+class Request:
+    """`fields` is kept by the caller from one request to the next."""
+
+    def __init__(
+        self,
+        tuner: Any,
+        extras: Extras,
+        fields: dict[tuple[str, ...], Field],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.tuner, self.extras, self.args, self.kwargs = tuner, extras, args, kwargs
+        self.name: str = extras.name or tuner.base_fn.__name__
+        allowed, timed = triton_autotuner.pruned(tuner, args, kwargs)
+        if twice := sorted(kwargs.keys() & {name for config in timed for name in config.kwargs}):
+            raise ValueError(f"{self.name} is given {', '.join(twice)}, which its configs set. Leave it out.")
+        tables = (table := table_of(allowed)), table if timed is allowed else table_of(timed)
+        if len(fields) >= _FIELDS:
+            fields.clear()
+        key = (*tables[0], "", *tables[1])
+        kernel = known.kernel if (known := fields.get(key)) else kernel_for(tuner, extras, *tables)
+        self.field = fields[key] = Field(*tables, kernel)
+        self.first = timed[0]
+        self.has_a_choice = len(self.field.timed) > 1 or extras.reference is not None
+
+    @functools.cached_property
+    def arguments(self) -> Arguments:
+        return self.field.kernel.declaration.signature.bind(call_of(_NO_LAUNCH, self.args, self.kwargs))
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return self.field.kernel.declaration.shape_of(self.arguments)
+
+    @property
+    def words(self) -> str:
+        return words(self.shape) or "its one key"
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal, in every process, for the calls that one tune is for."""
+        kernel, arguments = self.field.kernel, self.arguments
+        # Checks across a bucket may cut it back, and what they leave out is then tuned by itself.
+        place = self.shape if self.extras.inputs else kernel.declaration.buckets.of(self.shape)
+        scope = [
+            kernel.code.digest,
+            devices.describe(device_of(arguments)).name,
+            describe_arguments(arguments),
+        ]
+        return digest(canonical([self.name, scope, place, list(self.field.timed)]))
+
+    def entry(self) -> Entry | None:
+        call = call_of(_NO_LAUNCH, self.args, self.kwargs)
+        with contextlib.suppress(NotApplicable):
+            return self.field.kernel.lookup(*call.args, **call.kwargs).entry
+        return None
+
+    def call_kernel(self, launch: Launch = _NO_LAUNCH) -> None:
+        call = call_of(launch, self.args, self.kwargs)
+        self.field.kernel(*call.args, **call.kwargs)
