@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
-import torch
-
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.autotune.configs import Table, stored_config, stored_value
 from veritune.tuner.declare.call import Call
@@ -15,6 +13,7 @@ from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.declare.validation import declare
 from veritune.tuner.lookup.kernel import Kernel, tunable
+from veritune.tuner.lookup.scope import tensors_in
 from veritune.tuner.platform import triton_autotuner
 from veritune.tuner.platform.fingerprint import snapshot_of
 
@@ -107,9 +106,7 @@ class _Key:
         given = as_given(arguments)
         names = [*self._names, *(name for name, value in given.items() if triton_autotuner.is_dtype(value))]
         return {
-            name: stored_value(given[name])
-            for name in names
-            if name in given and not isinstance(given[name], torch.Tensor)
+            name: stored_value(given[name]) for name in names if name in given and not tensors_in(given[name])
         }
 
 

@@ -56,4 +56,4 @@ def survey(kernel: Kernel, call: Call, updated: Collection[str], options: Option
             verdict = station.ask("find_roles", ran, list(updated), spoil, stop=stop, configs=ran)
             if verdict.ok:
                 return Survey(verdict.value, failures)
-        return Survey(None, failures + [(config, verdict) for config in ran])
+        return Survey(None, [(config, verdict) for config in ran] + failures)

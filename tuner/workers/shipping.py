@@ -54,7 +54,8 @@ def _named(module: str, name: str) -> Any:
 def _jit(
     kind: type, function: FunctionType, options: dict[str, Any], names: dict[str, Any], key: str | None
 ) -> Any:
-    function.__globals__.update(names)
+    # The interpreter wants the language among a function's globals, and only those that it names were sent.
+    function.__globals__.update(names, __language__=sys.modules["triton.language"])
     return triton_jit.with_cache_key(kind(function, **options), key)
 
 

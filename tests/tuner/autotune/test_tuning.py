@@ -15,10 +15,15 @@ N = 40
 
 
 @triton.jit
+def twice(values):
+    return 2 * values
+
+
+@triton.jit
 def double(x, out, total, n, BLOCK: tl.constexpr, FAULT: tl.constexpr, DTYPE: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + at, at < n, 0.0).to(DTYPE)
-    tl.store(out + at, 2 * values, at < (n // 2 * 2 if FAULT == "odd" else n - (FAULT == "short")))
+    tl.store(out + at, twice(values), at < (n // 2 * 2 if FAULT == "odd" else n - (FAULT == "short")))
     if total is not None:
         tl.atomic_add(total, tl.sum(values))
 
