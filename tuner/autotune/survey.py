@@ -10,7 +10,7 @@ from veritune.tuner.autotune.trials import WITH_HOOKS
 from veritune.tuner.checking.roles import Role
 from veritune.tuner.declare.call import Call
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.standard import _panel
+from veritune.tuner.jobs.standard import panel_of
 from veritune.tuner.jobs.workloads import Workload, describe, make_problems
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.workers.messages import Verdict
@@ -36,7 +36,7 @@ def survey(kernel: Kernel, call: Call, updated: Collection[str], options: Option
     with rig_for(kernel, device, stop) as rig:
         [workload] = describe(kernel, problems, rig, options, stop)
         assert isinstance(workload, Workload)
-        station, panel = workload.station, _panel(workload)[: options.trials]
+        station, panel = workload.station, panel_of(workload)[: options.trials]
         station.order(panel, [None], stop)
         ran: list[Config] = []
         failures: list[tuple[Config, Verdict]] = []

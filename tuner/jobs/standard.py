@@ -28,7 +28,7 @@ def settle(workload: Workload, stop: Stop) -> dict[str, Verdict]:
             raise NoStandard(verdict, [])
         return {}
 
-    panel = _panel(workload)
+    panel = panel_of(workload)
     station.order(panel, [None], stop)
     alone = [(config, station.run(config, "check_alone", dict(config), stop=stop)) for config in panel]
     voters = [config for config, verdict in alone if verdict.ok]
@@ -44,7 +44,7 @@ def settle(workload: Workload, stop: Stop) -> dict[str, Verdict]:
     return {key_of(config): verdict for config, verdict in alone if not verdict.ok}
 
 
-def _panel(workload: Workload) -> list[Config]:
+def panel_of(workload: Workload) -> list[Config]:
     space = workload.space
     if space.bound <= _WHOLE_SPACE:
         configs = list(space)
