@@ -127,13 +127,13 @@ def default(shape: Mapping[str, Any]) -> dict[str, Any]:
         if work.groups * cdiv(filters, block_k) * cdiv(work.pixels, block_pixels) >= 2 * _FULL_WAVE:
             break
     repacks = work.taps > 1 and work.channels > 1
-    block_c = clamp(ceil_pow2(depth), 16, 64 if repacks or work.taps == 1 else 32)
+    block_c = clamp(ceil_pow2(depth), 16, 64 if work.channels > 4 else 32)
     return {
         "algorithm": "implicit_gemm",
         "REPACK": repacks,
         "BLOCK_K": block_k,
         "BLOCK_PIXELS": block_pixels,
         "BLOCK_C": block_c,
-        "num_warps": 4,
+        "num_warps": 8 if block_k * block_pixels > 8192 else 4,
         "num_stages": 3 if depth > block_c and (repacks or work.taps == 1) else 2,
     }

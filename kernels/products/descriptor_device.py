@@ -40,7 +40,6 @@ def persistent_kernel(
     BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr,
     LOOP: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:
     """Programs take turns through the tiles of c. The copy engine fills and clips at the edges.
 
@@ -49,9 +48,9 @@ def persistent_kernel(
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N + EXTRA_N)
     trips = tl.cdiv(k, BLOCK_K)
     tl.assume(trips > 0)
-    for turn in tl.range(
-        tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if LOOP else 1, flatten=FLATTEN
-    ):
+    turns = tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if LOOP else 1
+    # One pipeline across tiles. With two accumulators, that would have each product wait for the last.
+    for turn in tl.range(turns, flatten=LOOP and not EXTRA_N):
         tile = tl.program_id(0) + turn * tl.num_programs(0)
         matrix = tile // (tiles_m * tiles_n)
         tile_m, tile_n = locate(tile % (tiles_m * tiles_n), tiles_m, tiles_n, GROUP)

@@ -45,7 +45,6 @@ def _inputs(
 
 @vt.tunable(
     space=space.space,
-    where=space.applies,
     default=space.default,
     shape=_shape,
     buckets="pow2",

@@ -9,13 +9,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from veritune.kernels.gpus import gpu_of
 from veritune.kernels.products.descriptor_device import persistent_kernel
-from veritune.kernels.products.pipeline import block_depth, smaller_tile, stages_that_fit
+from veritune.kernels.products.pipeline import block_depth, smaller_tile, stages_fit, stages_that_fit
 from veritune.kernels.products.pointers import Config, plain
 from veritune.kernels.products.precision import allows_tf32
 from veritune.kernels.products.problem import Ints, Operand, Problem
-from veritune.kernels.sizes import INT32_MAX, cdiv
+from veritune.kernels.sizes import INT32_MAX, cdiv, ceil_pow2
 
 _MAX_SIZE, _MAX_STRIDE = INT32_MAX - 1024, 1 << 37
+_STAYS_IN_L2 = 1 << 21  # elements
 
 
 class _View(NamedTuple):
@@ -57,71 +58,60 @@ def _views(a: torch.Tensor, b: torch.Tensor, problem: Problem) -> tuple[_View | 
 
 def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
     """Takes the plain kernel where descriptors cannot serve, so that one config holds across its bucket."""
-    gpu = gpu_of(a.device)
-    if gpu.capability < 90:
-        return _by_pointers(a, b, problem, config)
-    left, right = _views(a, b, problem)
-
     _, batch_sizes, batch, m, n, k, _, _ = problem
-    block_m, block_n, block_k = (
-        config["BLOCK_M"],
-        _floor_pow2(config["BLOCK_N"]),
-        block_depth(config["BLOCK_K"], a.dtype),
+    gpu, (left, right), precision = (
+        gpu_of(a.device),
+        _views(a, b, problem),
+        "tf32" if allows_tf32(a) else "ieee",
     )
-    extra_n = config["BLOCK_N"] - block_n
-    precision = "tf32" if allows_tf32(a) else "ieee"
+    block_m, block_n = config["BLOCK_M"], 1 << config["BLOCK_N"].bit_length() - 1
+    extra_n, block_k = config["BLOCK_N"] - block_n, block_depth(config["BLOCK_K"], a.dtype)
     if a.dtype is torch.float32 and precision == "ieee":
-        block_m, block_n = smaller_tile(block_m, block_n, config["num_warps"])
+        (block_m, block_n), extra_n = smaller_tile(block_m, block_n, config["num_warps"]), 0
     tiles = batch * cdiv(m, block_m) * cdiv(n, block_n + extra_n)
-    if not (left and right) or tiles > _MAX_SIZE:
-        return _by_pointers(a, b, problem, config)
+    if gpu.capability < 90 or not (left and right) or tiles > _MAX_SIZE:
+        return plain(a, b, problem, {**config, "BLOCK_M": block_m, "BLOCK_N": block_n})
 
-    c, itemsize = a.new_empty(problem.result_shape), a.element_size()
-    strip = min(block_n, config["STRIP"])
+    c, itemsize, per_sm = a.new_empty(problem.result_shape), a.element_size(), config["PER_SM"]
     vector = math.gcd(16 // itemsize, n)
-    has_aligned_rows = vector * itemsize == 16 and m * n <= _MAX_STRIDE and not config.get("PTR")
+    is_described = vector * itemsize == 16 and m * n <= _MAX_STRIDE
+    stage_bytes, column_bytes = (block_m + block_n + extra_n) * block_k * itemsize, block_m * itemsize
+    free, strip = gpu.shared_memory // max(per_sm, 1), block_n
+    if per_sm:
+        # Results on their way out share the memory with the next tile's pipeline, which comes first.
+        free -= extra_n * column_bytes
+        while strip > 64 and not stages_fit(config["num_stages"], stage_bytes, free - strip * column_bytes):
+            strip //= 2
+        free -= strip * column_bytes
 
     def target(width: int) -> TensorDescriptor | torch.Tensor:
-        return (
-            TensorDescriptor(c, [batch, m, n], [m * n, n, 1], [1, block_m, width]) if has_aligned_rows else c
-        )
+        return TensorDescriptor(c, [batch, m, n], [m * n, n, 1], [1, block_m, width]) if is_described else c
 
-    per_sm = config["PER_SM"]
-    free = gpu.shared_memory // max(per_sm, 1) - bool(per_sm) * block_m * (strip + extra_n) * itemsize
-    stages = stages_that_fit(config["num_stages"], (block_m + block_n + extra_n) * block_k * itemsize, free)
     persistent_kernel[(min(tiles, per_sm * gpu.multiprocessors or tiles),)](
         left.describe(a, block_m, block_k),
         right.describe(b, block_n, block_k),
         right.describe(b, extra_n, block_k) if extra_n else None,
         target(strip),
         target(extra_n) if extra_n else None,
-        tiles,
-        m,
-        n,
-        k,
-        batch_sizes[:-1],
-        left.batch_steps,
-        right.batch_steps,
+        *(tiles, m, n, k),
+        *(batch_sizes[:-1], left.batch_steps, right.batch_steps),
         A_FLIPPED=not left.along_k,
         B_FLIPPED=right.along_k,
-        C_VECTOR=None if has_aligned_rows else vector,
+        C_VECTOR=None if is_described else vector,
         PRECISION=precision,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         EXTRA_N=extra_n,
         BLOCK_K=block_k,
-        GROUP=config.get("GROUP", 8),
+        GROUP=_group(problem),
         LOOP=per_sm > 0,
-        FLATTEN=per_sm > 0 and not extra_n and config.get("FLATTEN", True),
         num_warps=config["num_warps"],
-        num_stages=stages,
+        num_stages=stages_that_fit(config["num_stages"], stage_bytes, free),
     )
     return c
 
 
-def _floor_pow2(size: int) -> int:
-    return 1 << size.bit_length() - 1
-
-
-def _by_pointers(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
-    return plain(a, b, problem, {**config, "BLOCK_N": _floor_pow2(config["BLOCK_N"])})
+def _group(problem: Problem) -> int:
+    """Where b is the smaller operand and stays in L2, programs go along whole rows of tiles."""
+    m, n, k = ceil_pow2(problem.m), ceil_pow2(problem.n), ceil_pow2(problem.k)
+    return 1 if n <= m and n * k <= _STAYS_IN_L2 else 8

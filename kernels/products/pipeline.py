@@ -9,6 +9,10 @@ from veritune.kernels.gpus import gpu_of
 _RESERVED_BYTES = 1024
 
 
+def stages_fit(stages: int, stage_bytes: int, shared_memory: int) -> bool:
+    return stages * stage_bytes + _RESERVED_BYTES <= shared_memory
+
+
 def stages_that_fit(wanted: int, stage_bytes: int, shared_memory: int) -> int:
     """`wanted`, or as many as there is room for. So one default serves large and small GPUs."""
     room = (shared_memory - _RESERVED_BYTES) // stage_bytes

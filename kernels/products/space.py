@@ -1,113 +1,114 @@
-"""The configs of matmul: which there are, which suit a shape, and which runs untuned."""
+"""The configs of matmul: which are tried on a shape, and which runs untuned.
 
-from collections.abc import Mapping
+The space follows the exact sizes, since how tiles fill the GPU does. There is no `where`: a winner runs on
+all of its bucket.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import veritune as vt
-from veritune.kernels.sizes import cdiv, ceil_pow2, clamp
+from veritune.kernels.products.tilings import Sizes, Tiling, ranked
+from veritune.kernels.sizes import ceil_pow2, clamp
 
-# About one program for each multiprocessor of a large GPU.
-_FULL_WAVE = 128
-_MAX_SPLIT = 256
-_MAX_SHARED_MEMORY = 226 * 1024
+Grid = dict[str, list[Any]]
 
-_TILES: dict[str, list[Any]] = {
-    "BLOCK_M": vt.pow2(16, 256),
-    "BLOCK_N": vt.pow2(16, 256),
-    "BLOCK_K": vt.pow2(32, 256),
-    "num_warps": [2, 4, 8],
-    "num_stages": [2, 3, 4, 5, 6],
-}
-_PERSISTENT: dict[str, list[Any]] = {
-    "algorithm": ["persistent"],
-    "BLOCK_M": [64, 128, 256],
-    "BLOCK_N": [32, 64, 96, 128, 144, 160, 192, 256, 288],
-    "BLOCK_K": [32, 64, 128],
-    "num_warps": [4, 8],
-    "num_stages": [2, 3, 4, 5, 6],
-    "PER_SM": [0, 1, 2],
-    "STRIP": [128],
-}
+_BLOCKS, _SPLITS = vt.pow2(16, 256), vt.pow2(2, 256)
+_DESCRIBED_HEIGHTS, _DESCRIBED_WIDTHS, _UNEVEN_WIDTHS = (
+    vt.pow2(64, 256),
+    vt.pow2(32, 256),
+    [96, 144, 160, 192, 288, 320],
+)
+_TILINGS_EACH = 4
+# Of a large GPU. A launch cuts the pipeline to what a smaller one holds.
+_MULTIPROCESSORS, _SHARED_MEMORY = 132, 227 * 1024
+# From this many multiplies on, descriptors save more on the GPU than they cost on the host.
+_LARGE = 1 << 32
 
 
-def space(shape: Mapping[str, Any], device: Any) -> list[dict[str, list[Any]]]:
-    grids = [
-        {"algorithm": ["plain"], **_TILES},
-        {"algorithm": ["split_k"], **_TILES, "SPLIT": vt.pow2(2, _MAX_SPLIT)},
-    ]
+def _sizes(shape: Mapping[str, Any]) -> Sizes:
+    return Sizes(*(max(shape[name], 1) for name in ("batch", "M", "N", "K")))
+
+
+def space(shape: Mapping[str, Any], device: Any) -> list[Grid]:
+    sizes, count = _sizes(shape), device.sm_count if device.is_gpu else _MULTIPROCESSORS
+    plain = ranked(sizes, count, _BLOCKS, _BLOCKS)[:_TILINGS_EACH]
+    split = ranked(sizes, count, _BLOCKS, _BLOCKS, _SPLITS)[:_TILINGS_EACH]
+    # The best split is tried whatever the model says, and others where they could win.
+    hopeful = [t for t in split[1:] if t.cycles < 1.2 * plain[0].cycles and t.tiles < count]
+    tilings = {"plain": plain, "split_k": split[:1] + hopeful}
+
     generation = device.arch.removeprefix("sm_")
-    has_descriptors = device.arch == "interpreter" or (generation.isdigit() and int(generation) >= 90)
-    return [*grids, _PERSISTENT] if has_descriptors else grids
+    if not device.is_gpu or (generation.isdigit() and int(generation) >= 90):
+        even = ranked(sizes, count, _DESCRIBED_HEIGHTS, _DESCRIBED_WIDTHS)[:_TILINGS_EACH]
+        uneven = ranked(sizes, count, _DESCRIBED_HEIGHTS, _UNEVEN_WIDTHS)[:_TILINGS_EACH]
+        tilings["persistent"] = even + [t for t in uneven if t.cycles < 0.95 * even[0].cycles]
+        if math.prod(sizes) >= _LARGE:
+            del plain[2:]
+    memory = min(device.shared_memory, _SHARED_MEMORY)
+    return [
+        grid
+        for algorithm, found in tilings.items()
+        for tiling in found
+        for grid in _grids(algorithm, tiling, sizes.k, count, memory)
+    ]
 
 
-def _tops(shape: Mapping[str, Any]) -> tuple[int, int, int, int]:
-    """The sizes at the top of a shape's bucket, and no less than the smallest tile."""
-    m, n, k = (ceil_pow2(shape[name]) for name in "MNK")
-    return ceil_pow2(shape["batch"]), max(m, 16), max(n, 16), max(k, 32)
+def _grids(algorithm: str, tiling: Tiling, k: int, multiprocessors: int, memory: int) -> Iterator[Grid]:
+    _, rows, columns, split, tiles = tiling
+    residents = [0]
+    if algorithm == "persistent":
+        residents += [n for n in (1, 2) if tiles > n * multiprocessors and n * rows * columns <= 128 * 320]
+    length = max(ceil_pow2(k) // split, 32)
+    for block_k, per_sm in itertools.product(_depths(rows + columns, length, memory), residents):
+        # A resident program's pipeline runs on into its next tile, beside a strip of the last one's results.
+        free = memory // max(per_sm, 1) - 1024 - bool(per_sm) * 2 * rows * min(columns, 64)
+        deepest = min(free // (2 * (rows + columns) * block_k), 6 if per_sm else length // block_k + 1)
+        stages = [n for n in (3, 4, 5, 6, 8) if n <= deepest][-4:] or [2] * (deepest == 2 and not per_sm)
+        if stages:
+            grid: Grid = {
+                "algorithm": [algorithm],
+                "BLOCK_M": [rows],
+                "BLOCK_N": [columns],
+                "BLOCK_K": [block_k],
+            }
+            grid |= {"num_warps": _warps(rows, columns), "num_stages": stages}
+            yield (
+                grid
+                | {"plain": {}, "split_k": {"SPLIT": [split]}, "persistent": {"PER_SM": [per_sm]}}[algorithm]
+            )
 
 
-def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
-    batch, m, n, k = _tops(shape)
-    block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
-    warps, stages, split = config["num_warps"], config["num_stages"], config.get("SPLIT", 1)
-    is_persistent, per_sm = config["algorithm"] == "persistent", config.get("PER_SM", 0)
-    if block_m > max(m, 64 * is_persistent) or block_n > max(n, 32 * is_persistent) or block_k * split > k:
-        return False
-    area = block_m * block_n
-    if warps not in _warps(area):
-        return False
-
-    # Enough programs to fill the GPU if the shape allows it, and no smaller tiles than that takes.
-    tiles = batch * cdiv(m, block_m) * cdiv(n, block_n)
-    programs, trips = tiles * split, k // (block_k * split)
-    if programs < _FULL_WAVE // 2 and (area > 2048 or (trips > 8 and split < _MAX_SPLIT)):
-        return False
-    if programs > 4 * _FULL_WAVE and (split > 1 or area < min(m, 64) * min(n, 128)):
-        return False
-    if split > 1 and (trips < 2 or tiles > _FULL_WAVE):
-        return False
-    if min(block_m, block_n) < min(m, n, 64) and (tiles > 2 * _FULL_WAVE or area > 4096):
-        return False
-    if per_sm and tiles <= per_sm * _FULL_WAVE:
-        return False
-
-    # A pipeline holds enough to hide the wait for memory, and no more than the loop can use.
-    stage_bytes = 2 * (block_m + block_n) * block_k
-    free = _MAX_SHARED_MEMORY // max(per_sm, 1) - bool(per_sm) * 2 * block_m * min(block_n, 128)
-    if stages * stage_bytes > free or (stages > trips + 1 and not per_sm) or stages < min(3, trips):
-        return False
-    return bool(stage_bytes >= 12 * 1024 or block_k * split * 2 >= k)
+def _depths(perimeter: int, length: int, memory: int) -> list[int]:
+    """The two largest steps along k of which three fit in shared memory."""
+    fitting = [depth for depth in vt.pow2(32, 256) if depth <= length and 6 * perimeter * depth < memory]
+    return fitting[-2:] or [32]
 
 
-def _warps(area: int) -> tuple[int, ...]:
-    """The warps that leave each thread a share of the accumulator that fits its registers and is worth it."""
-    return (
-        (2, 4)
-        if area < 2048
-        else (4,)
-        if area <= 8192
-        else (4, 8)
-        if area <= 16384
-        else (8,) * (area <= 36864)
-    )
+def _warps(rows: int, columns: int) -> list[int]:
+    """Those that leave a thread a share of the accumulator that fits its registers and is worth having."""
+    area = rows * columns
+    if area > 128 * 160:
+        return [8]
+    return [2, 4] if area < 2048 else [4, 8] if area > 8192 and rows > 64 else [4]
 
 
 def default(shape: Mapping[str, Any]) -> dict[str, Any]:
-    batch, m, n, k = _tops(shape)
-    for height, width in ((128, 256), (128, 128), (64, 128), (64, 64), (64, 32)):
-        block_m, block_n = min(height, m), min(width, n)
-        tiles = batch * (m // block_m) * (n // block_n)
-        if tiles >= _FULL_WAVE:
-            break
-    block_k = min(k, clamp(ceil_pow2(16384 // (block_m + block_n)), 64, 256))
-    config = {
-        "BLOCK_M": block_m,
-        "BLOCK_N": block_n,
-        "BLOCK_K": block_k,
-        "num_warps": _warps(block_m * block_n)[-1],
-        "num_stages": min(4, k // block_k + 1),
-    }
-    split = min(_FULL_WAVE // tiles, k // (4 * block_k))
-    if split < 4:
-        return {"algorithm": "plain", **config}
-    return {"algorithm": "split_k", **config, "SPLIT": split}
+    sizes = Sizes(*map(ceil_pow2, _sizes(shape)))  # One config for a bucket, and so few compiles.
+    _, rows, columns, split, tiles = ranked(sizes, _MULTIPROCESSORS, _BLOCKS, _BLOCKS, [1, *_SPLITS])[0]
+    length = max(sizes.k // split, 32)
+    if split == 1 and rows >= 64 and columns >= 64 and math.prod(sizes) >= _LARGE and length >= 64:
+        per_sm = int(tiles > _MULTIPROCESSORS)
+        if per_sm and length <= 512 and min(rows, columns) >= 128:
+            # Short products are mostly stores. Of two programs, one multiplies while the other stores.
+            rows, columns, per_sm = 128, 128, 2
+        stages = 3 if per_sm == 2 else min(8, 1536 // (rows + columns))
+        config = {"algorithm": "persistent", "BLOCK_K": 64, "num_stages": stages, "PER_SM": per_sm}
+    else:
+        block_k = min(length, clamp(ceil_pow2(16384 // (rows + columns)), 64, 256))
+        config = {"algorithm": "plain", "BLOCK_K": block_k, "num_stages": min(4, length // block_k + 1)}
+        if split > 1:
+            config |= {"algorithm": "split_k", "SPLIT": split}
+    return config | {"BLOCK_M": rows, "BLOCK_N": columns, "num_warps": _warps(rows, columns)[0]}

@@ -23,7 +23,6 @@ CONFIGS = {
         **TILES,
         "BLOCK_N": 48,
         "PER_SM": 1,
-        "STRIP": 16,
     },
 }
 LARGE = {"batch": 1, "M": 4096, "N": 4096, "K": 4096}
@@ -180,19 +179,31 @@ def test_bfloat16_comes_back_as_bfloat16(device):
     assert_right(make((64, 64), device, torch.bfloat16), make((64, 64), device, torch.bfloat16))
 
 
-def test_every_shape_has_its_default_and_a_choice_of_others():
-    gpu = SimpleNamespace(arch="sm_90")
-    for batch, *sizes in itertools.product([1, 200], *[[1, 100, 5000]] * 3):
-        shape = dict(zip("MNK", sizes, strict=True), batch=batch)
-        space = matmul.declaration.space_for(shape, gpu)
-        assert matmul.declaration.default(shape) in space, shape
-        assert len(list(itertools.islice(space, 2))) == 2, shape
+def space_on(arch, **sizes):
+    gpu = SimpleNamespace(arch=arch, sm_count=132, shared_memory=227 * 1024, is_gpu=True)
+    return matmul.declaration.space_for(LARGE | sizes, gpu)
+
+
+def test_every_shape_has_a_choice_of_configs_and_a_default_among_the_like():
+    for batch, m, n, k in itertools.product([1, 200], *[[0, 100, 5000]] * 3):
+        space = space_on("sm_90", batch=batch, M=m, N=n, K=k)
+        default = matmul.declaration.default({"batch": batch, "M": m, "N": n, "K": k})
+        assert 2 <= space.bound <= 400 and default.keys() in [grid.keys() for grid in space.grids]
 
 
 @pytest.mark.parametrize(("arch", "has_them"), [("sm_80", False), ("gfx942", False), ("sm_90", True)])
 def test_descriptors_are_tried_only_where_the_gpu_has_them(arch, has_them):
-    space = matmul.declaration.space_for(LARGE, SimpleNamespace(arch=arch))
-    assert ("persistent" in space.axes["algorithm"]) == has_them
+    assert set(space_on(arch).axes["algorithm"]) == {"plain", "split_k", *["persistent"] * has_them}
+
+
+def test_uneven_tiles_are_tried_where_they_save_a_wave():
+    assert 288 in space_on("sm_90", M=1500, N=3000).axes["BLOCK_N"]
+    assert 288 not in space_on("sm_90").axes["BLOCK_N"]
+
+
+def test_results_go_in_strips_where_the_pipeline_needs_the_room(device):
+    config = CONFIGS["persistent"] | {"BLOCK_N": 256, "BLOCK_K": 64, "num_stages": 5}
+    assert_right(make((8, 8), device), make((8, 264), device), config)
 
 
 @each_algorithm
