@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from veritune.kernels.selection.bitonic import log2
+from veritune.kernels.selection.bits import lowest_bit
 
 
 @triton.jit
@@ -41,15 +42,6 @@ def hit_bits(
 
 
 @triton.jit
-def count_bits(bits: tl.tensor) -> tl.tensor:
-    """Written so that LLVM knows it, and makes one instruction of it."""
-    bits = bits.to(tl.uint32)
-    bits -= (bits >> 1) & 0x55555555
-    bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
-    return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
-
-
-@triton.jit
 def prefix_sums(hits: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The hits of a row's earlier shares, and of all four. Each count has a byte of one integer."""
     packed = tl.reshape(hits << (8 * share), (hits.shape[0] // 4, 4))
@@ -60,7 +52,7 @@ def prefix_sums(hits: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor
 @triton.jit
 def lowest_hit(shares: tl.tensor, bits: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The score of each share's lowest bit, and its column. A tree picks it: registers have no index."""
-    at = count_bits((bits - 1) & (bits ^ -1))
+    at = lowest_bit(bits)
     for level in tl.static_range(log2(shares.shape[1])):
         even, odd = tl.split(tl.reshape(shares, (shares.shape[0], shares.shape[1] // 2, 2)))
         shares = tl.where((at & (1 << level) != 0)[:, None], odd, even)

@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from veritune.kernels.scores.hits import by_thread, count_bits, hit_bits, lowest_hit, prefix_sums
+from veritune.kernels.scores.hits import by_thread, hit_bits, lowest_hit, prefix_sums
 from veritune.kernels.scores.tiles import hold_queries, locate, score_tile
 from veritune.kernels.selection.bisection import bisect
 from veritune.kernels.selection.bitonic import best_descending
+from veritune.kernels.selection.bits import count_bits
 from veritune.kernels.selection.ranks import EMPTY_PAIR, pack, rank_of, store_pairs, value_of
 
 

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from veritune.kernels.selection.ranks import EMPTY_PAIR, store_pairs
 from veritune.kernels.selection.rows import Results, result_offsets
-from veritune.kernels.sizes import cdiv, ceil_pow2, grid_size
+from veritune.kernels.sizes import cdiv, ceil_pow2, clamp, grid_size
 
-_TILE = 512
+_TILE = 1024
 # Up to this many searches take less time than another launch.
 _FEW_SEARCHES = 2**19
 
@@ -29,9 +29,9 @@ def merge_runs(
         ways = min(ceil_pow2(parts), 64 if runs.numel() * min(parts, 64) <= _FEW_SEARCHES else 8)
         merges, merged_kept = cdiv(parts, ways), min(k, span * ways)
         merged = results if merges == 1 else Results.pairs(rows, merges * merged_kept, runs.device)
-        block = _TILE // ways
-        blocks = cdiv(min(parts, ways) * kept, block)
-        merge_kernel[(grid_size(rows * merges * blocks),)](
+        block = min(_TILE // ways, 128, ceil_pow2(kept))
+        blocks = cdiv(kept, block)
+        merge_kernel[(grid_size(rows * parts * blocks),)](
             runs,
             lengths,
             n,
@@ -39,22 +39,20 @@ def merge_runs(
             parts,
             kept,
             kept.bit_length(),
-            merges,
             blocks,
             *merged,
             merged_kept,
             LARGEST=largest,
             WAYS=ways,
             BLOCK=block,
+            num_warps=clamp(ways * block // 64, 1, 4),
         )
         if merges == 1:
             return
         runs, span = merged.values, span * ways
 
 
-@triton.jit(
-    do_not_specialize=["n", "span", "parts", "kept", "steps", "merges", "blocks", "width", "merged_kept"]
-)
+@triton.jit(do_not_specialize=["n", "span", "parts", "kept", "steps", "blocks", "width", "merged_kept"])
 def merge_kernel(
     runs: tl.tensor,
     lengths: tl.tensor,
@@ -63,7 +61,6 @@ def merge_kernel(
     parts: tl.tensor,
     kept: tl.tensor,
     steps: tl.tensor,
-    merges: tl.tensor,
     blocks: tl.tensor,
     values: tl.tensor,
     indices: tl.tensor,
@@ -74,27 +71,31 @@ def merge_kernel(
     WAYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Places one block of the pairs of WAYS neighbouring runs in the run that they make together."""
-    block, merge = tl.program_id(0) % blocks, (tl.program_id(0) // blocks % merges).to(tl.int64)
-    row = (tl.program_id(0) // blocks // merges).to(tl.int64)
+    """Places one block of a run's pairs in the run that it makes with its neighbours, WAYS in all."""
+    first, part = (tl.program_id(0) % blocks).to(kept.dtype) * BLOCK, tl.program_id(0) // blocks % parts
+    row, merge = (tl.program_id(0) // blocks // parts).to(tl.int64), (part // WAYS).to(tl.int64)
     columns = n.to(tl.int64) if lengths is None else tl.minimum(tl.load(lengths + row), n)
-    columns -= merge * WAYS * span
+    size = tl.minimum(columns - part.to(tl.int64) * span, kept)
+    if first >= size:
+        return
     runs += (row * parts + merge * WAYS) * kept
 
-    own = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    is_pair = (own < WAYS * kept.to(tl.int64)) & (own % kept < columns - own // kept * span)
-    pairs = tl.load(runs + own, is_pair, other=EMPTY_PAIR)
-
-    ways = tl.arange(0, WAYS)[:, None].to(tl.int64)
-    sizes = tl.minimum(tl.maximum(columns - ways * span, 0), kept).to(kept.dtype)
-    before_runs = runs + (ways * kept - 1)
-    larger = tl.zeros((WAYS, BLOCK), kept.dtype)
+    # One axis, with a search for each pair and run: neighbouring threads then read neighbouring pairs.
+    ways, own = tl.arange(0, WAYS * BLOCK) // BLOCK, first + tl.arange(0, WAYS * BLOCK) % BLOCK
+    mine = runs + (part % WAYS).to(tl.int64) * kept
+    pairs = tl.load(mine + own, own < size, other=EMPTY_PAIR)
+    sizes = tl.minimum(tl.maximum(columns - (merge * WAYS + ways) * span, 0), kept).to(kept.dtype)
+    sizes = tl.where(ways == part % WAYS, 0, sizes)
+    before_runs = runs + (ways.to(tl.int64) * kept - 1)
+    larger = tl.zeros((WAYS * BLOCK,), kept.dtype)
     step = tl.full((), 1, kept.dtype) << (steps - 1)
     for _ in range(steps):
-        is_inside = step <= sizes - larger
-        other = tl.load(before_runs + (larger + step), is_inside, other=EMPTY_PAIR)
-        larger = tl.where(other > pairs[None, :], larger + step, larger)
-        step >>= 1
-    places = tl.sum(larger.to(tl.int64), 0)
+        further = larger + step
+        other = tl.load(before_runs + further, further <= sizes, other=EMPTY_PAIR)
+        larger, step = tl.where(other > pairs, further, larger), step >> 1
+
+    own = first + tl.arange(0, BLOCK)
+    places = own + tl.sum(tl.reshape(larger, (WAYS, BLOCK)).to(tl.int64), 0)
     offsets = result_offsets(width, result_inner, row, merge * merged_kept + places)
-    store_pairs(values, indices, offsets, pairs, is_pair & (places < merged_kept), LARGEST)
+    is_kept = (own < size) & (places < merged_kept)
+    store_pairs(values, indices, offsets, tl.load(mine + own, is_kept), is_kept, LARGEST)

@@ -12,11 +12,13 @@ import triton
 import triton.language as tl
 
 from veritune.kernels.selection.bisection import bisect, midpoint
+from veritune.kernels.selection.bits import count_bits, lowest_bit
 from veritune.kernels.selection.ranks import EMPTY_PAIR
 from veritune.kernels.selection.rows import Rows, load_pairs, row_starts
 from veritune.kernels.sizes import cdiv, ceil_pow2, clamp, grid_size
 
 _DEVIATIONS = 5.0
+_EACH = tl.constexpr(16)  # Columns that a thread collects from.
 
 
 def _plan(k: int, every: int) -> tuple[int, int, int]:
@@ -101,14 +103,6 @@ def threshold_kernel(
     tl.store(lengths + row, 0)
 
 
-@triton.jit
-def _append(
-    candidates: tl.tensor, room: tl.tensor, length: tl.tensor, pairs: tl.tensor, is_taken: tl.tensor
-) -> None:
-    places = length - 1 + tl.cumsum(is_taken.to(tl.int32), 0)
-    tl.store(candidates + places, pairs, is_taken & (places < room))
-
-
 @triton.jit(do_not_specialize=["room", "blocks"])
 def collect_kernel(
     x: tl.tensor,
@@ -125,15 +119,31 @@ def collect_kernel(
     LARGEST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, first = (tl.program_id(0) // blocks).to(tl.int64), (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
     start = row_starts(x, inner, stride_outer, stride_inner, row)
+    columns = first + tl.arange(0, BLOCK)
     pairs = load_pairs(start, stride, columns, columns < n, LARGEST)
     is_taken = pairs >= tl.maximum(tl.load(thresholds + row), EMPTY_PAIR + 1)
-    taken = tl.sum(is_taken.to(tl.int32)).to(tl.int64)
-    if taken > 0:
-        length = tl.atomic_add(lengths + row, taken, sem="relaxed")
-        _append(candidates + row * room, room, length, pairs, is_taken)
+
+    # Few are taken. So each thread notes its own as bits, and then reads those again, one at a time.
+    VECTOR: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+    THREADS: tl.constexpr = BLOCK // _EACH
+    bit = tl.arange(0, BLOCK) // (THREADS * VECTOR) * VECTOR + tl.arange(0, BLOCK) % VECTOR
+    bits = tl.reshape(tl.where(is_taken, 1 << bit, 0), (_EACH // VECTOR, THREADS, VECTOR))
+    bits = tl.sum(tl.sum(bits, 2), 0)
+    counts = count_bits(bits)
+    most = tl.max(counts)
+    if most > 0:
+        length = tl.atomic_add(lengths + row, tl.sum(counts).to(tl.int64), sem="relaxed")
+        places = length + (tl.cumsum(counts, 0) - counts)
+        for _ in range(most):
+            at = lowest_bit(bits)
+            taken = first + ((at // VECTOR * THREADS + tl.arange(0, THREADS)) * VECTOR + at % VECTOR)
+            is_kept = (bits != 0) & (places < room)
+            tl.store(
+                candidates + row * room + places, load_pairs(start, stride, taken, is_kept, LARGEST), is_kept
+            )
+            bits, places = bits & (bits - 1), places + 1
 
 
 @triton.jit(do_not_specialize=["n", "room", "k"])
@@ -171,5 +181,6 @@ def repair_kernel(
     length = tl.zeros((), tl.int64)
     for first in range(0, n.to(tl.int64), BLOCK):
         pairs = load_pairs(start, stride, first + within, first + within < n, LARGEST)
-        _append(candidates + row * room, room, length, pairs, pairs >= low)
+        places = length - 1 + tl.cumsum((pairs >= low).to(tl.int32), 0)
+        tl.store(candidates + row * room + places, pairs, pairs >= low)
         length += tl.sum((pairs >= low).to(tl.int32))

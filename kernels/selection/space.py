@@ -20,7 +20,7 @@ SPACE: list[dict[str, list[Any]]] = [
         "BLOCK_ROWS": vt.pow2(1, 256),
         "num_warps": _WARPS,
     },
-    {"algorithm": ["sample"], "SAMPLES": vt.pow2(256, _MAX_SAMPLES), "BLOCK": [256, 512, 2048], **_SORTING},
+    {"algorithm": ["sample"], "SAMPLES": vt.pow2(256, _MAX_SAMPLES), "BLOCK": [512, 2048], **_SORTING},
     {"algorithm": ["sort"], **_SORTING},
 ]
 
@@ -42,11 +42,11 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
         return bool(cols <= 8 * slots and config["RUN"] <= max(cols, 256))
     samples = min(cols, _MAX_SAMPLES)
     return bool(
-        slots >= 32
+        slots >= 64
         and cols >= max(2 * slots, 512)
         and samples // 4 <= config["SAMPLES"] <= samples
-        and min(cols // 2, 512) <= config["BLOCK"] <= cols
-        and slots // 4 <= config["RUN"] * max(slots // _MAX_RUN, 1)
+        and config["BLOCK"] <= cols
+        and slots // 8 <= config["RUN"] * max(slots // _MAX_RUN, 1)
         and config["RUN"] <= max(2 * slots, 512)
     )
 
@@ -80,25 +80,26 @@ def _groups_apply(config: Mapping[str, Any], rows: int, cols: int, slots: int, i
 def default(shape: Mapping[str, Any]) -> dict[str, Any]:
     rows, cols, slots = _tops(shape)
     if slots > _MAX_GROUPED_K // 2:
-        run = clamp(min(slots, cols), 256, 1024)
+        run = clamp(min(2 * slots, cols), 256, 1024)
         sorting = {"RUN": run, "num_warps": run // 256}
         if cols <= 2 * slots:
             return {"algorithm": "sort", **sorting}
         return {
             "algorithm": "sample",
-            "SAMPLES": min(cols, 4096),
+            "SAMPLES": clamp(cols // 4, 512, _MAX_SAMPLES),
             "BLOCK": 2048 if cols > 1024 else 512,
             **sorting,
         }
 
     # As long as a program can take, unless that leaves too few programs for a GPU.
     block_rows = min(rows, 8) if "across" in shape else 1
-    segment = min(cols, clamp(rows * cols // 256, max(1024, 32 * slots), 16384 // block_rows))
+    segment = min(cols, clamp(rows * cols // 256, max(1024, 64 * slots), MAX_SEGMENT // block_rows))
     members = 1 if segment <= 4 * slots else min(1 << (segment // slots).bit_length() // 2, 32)
     members = min(members, segment // (2 * slots)) if members > 1 else 1
     groups = segment // members
     width = max(groups, slots * members)
-    each = 8 if rows * cols >= 2**22 else 4
+    # With many rows, one warp does each: exchanges between warps are dear. With few, latency counts.
+    each = 2 if rows * cols < 2**20 else 16 if width == 512 and rows >= 2048 else 8
     block_rows = clamp(32 * each // width, block_rows, rows)
     warps = clamp(block_rows * width // (32 * each), 1, 16)
     return {

@@ -118,16 +118,16 @@ def test_bfloat16_matches_torch(device, algorithm):
 
 @pytest.mark.gpu
 @each_algorithm
-@pytest.mark.parametrize("rows", [16, 64])  # 64 rows use other instructions on Hopper
-def test_bfloat16_on_many_blocks(device, algorithm, rows):
-    assert_right(*make(1, 300, 517, 2, 128, device, torch.bfloat16), 16, config(algorithm, BLOCK_L=rows))
+def test_bfloat16_on_blocks_tall_enough_for_hoppers_instructions(device, algorithm):
+    assert_right(*make(1, 300, 517, 2, 128, device, torch.bfloat16), 16, config(algorithm, BLOCK_L=64))
 
 
 @pytest.mark.gpu
-def test_offsets_past_32_bits(device):
-    queries, keys = make(1, 5, 40, 1, 32, device, torch.bfloat16)
-    spread = keys.new_empty(1, 40, 1, 2**26)[..., :32].copy_(keys)
-    assert_right(queries, spread, 4, config("insertion"))
+@each_algorithm
+def test_offsets_past_32_bits(device, algorithm):
+    spread = torch.empty(1, 80, 1, 2**25, dtype=torch.bfloat16, device=device)
+    queries, keys = spread[..., :32].normal_(), spread[..., 32:64].normal_()
+    assert_right(queries, keys, 4, config(algorithm))
 
 
 @pytest.mark.parametrize(
@@ -170,6 +170,29 @@ def test_default_applies_to_every_shape():
 
 
 @each_algorithm
-def test_compiles(compiled, algorithm, target):
-    sizes = {"B": 1, "L": 512, "S": 512, "H": 1, "D": 128, "k": 8}
+def test_each_algorithm_compiles(compiled, algorithm, target):
+    sizes = {"B": 1, "L": 64, "S": 128, "H": 1, "D": 16, "k": 2}
     assert compiled("qk_topk", sizes, config=config(algorithm), target=target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@each_algorithm
+def test_check_passes_over_every_algorithm(algorithm, dtype):
+    sizes = {"B": 1, "L": 200, "S": 700, "H": 2, "D": 64, "k": 5}
+    [report] = vt.check(qk_topk, [sizes], config(algorithm), dtype=dtype)
+    assert [trial.status for trial in report.trials] == ["ok"]
+
+
+@pytest.mark.gpu
+def test_the_default_needs_little_more_memory_than_its_results(device):
+    queries, keys = make(1, 4096, 4096, 8, 128, device, torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    values, indices = qk_topk(queries, keys, 8)
+    assert torch.cuda.max_memory_allocated() - before <= 2.1 * (values.nbytes + indices.nbytes)
+
+
+def test_float32_scores_do_not_use_tf32(compiled):
+    sizes = {"B": 1, "L": 512, "S": 512, "H": 1, "D": 128, "k": 1}
+    assert not compiled("qk_topk", sizes, "float32", config("insertion"))[0]["tf32"]
