@@ -27,7 +27,6 @@ _SET_PARENT_DEATH_SIGNAL = 1
 _HEADINGS = {
     "tuned": "tuned",
     "rejected": "rejected",
-    "note": "note on",
     "unverified": "could not verify",
     "missed": "no entry for",
     "left": "left to Triton",
@@ -128,4 +127,8 @@ def summary(events: list[journal.Event]) -> list[str]:
             shown = said[:_SHOWN] if kind == "missed" else said
             lines += [f"  {heading} {kernel}: {text or 'its one key'}" for text in shown]
             lines += [f"  {heading} {kernel}: {len(said) - _SHOWN} more keys"] * (len(said) > len(shown))
+    notes: dict[str, list[str]] = {}
+    for event in (event for event in events if event.kind == "note"):
+        notes.setdefault(event.text, []).append(event.kernel)
+    lines += [f"  note on {', '.join(names)}: {text}" for text, names in notes.items()]
     return lines + ["  Run the same command with --tune to tune what has no entry."] * bool(keys("missed"))

@@ -65,7 +65,11 @@ class Grids:
         if reads is None:
             return grid(meta(*call))
         try:
-            values = [*map(grid.__globals__.get, reads[0]), *map(row.__getitem__, reads[1])]
+            values = []  # Loops are quicker than comprehensions at this length.
+            for name in reads[0]:
+                values.append(grid.__globals__.get(name))
+            for place in reads[1]:
+                values.append(row[place])
             for cell in grid.__closure__ or ():
                 values.append(cell.cell_contents)
             return known[key := tuple(values)]

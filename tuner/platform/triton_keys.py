@@ -44,13 +44,18 @@ class Keys:
         constant = {name for name, annotation in parameters if "constexpr" in str(annotation)}
         self._loose = set(jit.arg_names) - constant - set(exact)
         self._keyers: dict[tuple[Any, ...], _Keyer] = {}
+        self._latest: dict[Hashable, _Keyer] = {}
 
     def of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, tuple[Any, ...]]:
         """The key, or None if there can be none; and the call's values, with addresses for tensors."""
         values = (*args, *kwargs.values()) if kwargs else args
-        form = (*kwargs, *map(type, values))
-        keyer = self._keyers.get(form) or self._add(form, len(args), len(kwargs))
+        names = (len(args), *kwargs) if kwargs else len(args)
         try:
+            # Calls that name the same arguments mostly have the same types too. A keyer checks those.
+            if (keyer := self._latest.get(names)) is not None and (found := keyer(*values)):
+                return found
+            form = (*kwargs, *map(type, values))
+            keyer = self._latest[names] = self._keyers.get(form) or self._add(form, len(args), len(kwargs))
             return keyer(*values)
         except (TypeError, ValueError, RuntimeError, OverflowError):
             return None, values  # Triton's own launch says what is wrong, if anything is.
@@ -76,10 +81,13 @@ class Keys:
             elif kind is not type(None):
                 parts += [f"describe({value}, {name not in self._loose}, layout)"]
                 parts += [specialised] if name in self._loose else []
-        source = f"lambda {', '.join(given)}: ((form, device(), {_listed(parts)}), ({_listed(raw)}))"
+        guard = "".join(f"type({value}) is type_{value} and " for value in given)
+        source = f"lambda {', '.join(given)}: {guard}((form, device(), {_listed(parts)}), ({_listed(raw)}))"
         scope = {"form": object(), "device": device, "backend": backend, "describe": _describe}
+        scope |= {f"type_{value}": kind for value, kind in zip(given, form[named:], strict=True)}
         if len(self._keyers) >= _FORMS:
             self._keyers.clear()
+            self._latest.clear()
         # The text holds nothing of the caller's: only numbered names.
         keyer: _Keyer = eval(source, scope | {"specialise": native_specialize_impl, "layout": self._layout})
         return self._keyers.setdefault(form, keyer)

@@ -4,7 +4,6 @@ Whatever else Triton would do for a launch, such as call a hook or refuse a chan
 """
 
 import copy
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -23,12 +22,15 @@ Repeat = Callable[[Any, tuple[Any, ...], dict[str, Any], tuple[Any, ...]], Any]
 _runtime, _compilation = knobs.runtime, knobs.compilation
 
 
-def _is_watched(jit: Any) -> bool:
+def _is_watched(jit: Any) -> object:
     """Whether a launch now has hooks to call, or takes a binary other than the usual one."""
-    enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
-    return bool(
-        getattr(enter, "calls", enter)
-        or getattr(leave, "calls", leave)
+    try:
+        hooks = _runtime.launch_enter_hook.calls or _runtime.launch_exit_hook.calls
+    except AttributeError:  # A chain of hooks has been replaced, by one hook or by None.
+        both = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+        hooks = any(getattr(hook, "calls", hook) for hook in both)
+    return (
+        hooks
         or jit.pre_run_hooks
         or _runtime.debug
         or _compilation.instrumentation_mode
@@ -52,7 +54,9 @@ def direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled:
     rest = {p.name: settings.get(p.name, p.default) for p in jit.params if p.name not in given}
     blank, constants = dict.fromkeys(names) | rest, tuple(rest.values())
     places = [[*given, *rest].index(name) for name in names]
-    in_order = operator.itemgetter(*places) if len(places) > 1 else lambda row: [row[at] for at in places]
+    in_order = (
+        operator.itemgetter(*places) if len(places) > 1 else lambda row: tuple(row[at] for at in places)
+    )
     # Triton asks the driver whether the GPU can reach each tensor. The key holds their devices.
     takes_addresses = all(value.is_cuda for value in values if isinstance(value, torch.Tensor))
     used = [
@@ -60,13 +64,13 @@ def direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled:
         for (name, _), (_, home) in jit.used_global_vals.items()
     ]
     launch, fixed, takes_a_tuple = _launcher(compiled)
-    stream, debug = functools.partial(driver.active.get_current_stream, current_device(jit)()), jit.debug
+    stream, device, debug = driver.active.get_current_stream, current_device(jit)(), jit.debug
     tensors = {name for name, value in zip(given, values, strict=True) if isinstance(value, torch.Tensor)}
     grid_of = Grids([None if name in tensors else name for name in names]).of
 
     def meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         made = blank.copy()
-        made.update(zip(names, args, strict=False), **kwargs)
+        made.update(zip(names, args), **kwargs)  # noqa: B905 - `strict` costs half a microsecond
         return made
 
     def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
@@ -79,11 +83,8 @@ def direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled:
         if callable(grid):
             grid = grid_of(grid, row, meta, args, kwargs)
         rank = len(grid)
-        x, y, z = grid[0], grid[1] if rank > 1 else 1, grid[2] if rank > 2 else 1
-        if takes_a_tuple:
-            launch(x, y, z, stream(), *fixed, row)
-        else:
-            launch(x, y, z, stream(), *fixed, *row)
+        head = grid[0], grid[1] if rank > 1 else 1, grid[2] if rank > 2 else 1, stream(device)
+        launch(*(head + fixed + ((row,) if takes_a_tuple else row)))
         return compiled
 
     return repeat

@@ -24,7 +24,7 @@ def repeater(fn: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
     def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
         named, added = settings.copy(), {}
-        named.update(zip(names, args, strict=False), **kwargs)
+        named.update(zip(names, args), **kwargs)  # noqa: B905 - `strict` costs half a microsecond
         if hook is not None:
             hook(named.copy() if heuristics else named)
         for name, heuristic in heuristics:
