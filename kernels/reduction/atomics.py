@@ -56,7 +56,10 @@ def update(
     elif OP == "prod" or OP == "logsumexp":
         # Compare-and-swap has no mask. A lane with nothing left to do swaps a word for itself.
         at = words + tl.where(exists, place, 0)
-        seen, is_due = tl.load(at, volatile=True), exists
+        # A guess, and not a load: warps that hold copies of a lane could each load another word, and then
+        # disagree on when to stop. What a swap finds is shared among them.
+        nothing, no_extra = ops.empty(value.shape, OP, False)
+        seen, is_due = _pack(nothing, no_extra, OP), exists
         while tl.max(is_due.to(tl.int32)) > 0:
             old, old_extra = unpack(seen, OP)
             new, new_extra = ops.combine(old, old_extra, value, extra, OP)

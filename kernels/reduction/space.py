@@ -114,28 +114,35 @@ def default(shape: Mapping[str, Any]) -> dict[str, Any]:
 def _default(results: int, n: int, inner: int) -> dict[str, Any]:
     """A program reads up to 4096 elements a trip. Never atomics: an untuned call is deterministic."""
     if inner == 1:
-        unroll = clamp(n // 4, 1, 8) if n <= 32 else 4
-        block_n = min(n // unroll, 1024)
-    else:
-        # Wide blocks read the longest runs, but leave fewer programs or more to merge.
-        is_wide = inner >= 1024 and (results * n >= 2**25 or results >= 2**19)
-        unroll = min(n, 4)
-        block_n = min(n // unroll, 1 if is_wide else 1024 // clamp(inner, 32, 64))
+        return _default_along(results, n)
+    # Wide blocks read the longest runs, but leave fewer programs or more to merge.
+    is_wide = inner >= 1024 and (results * n >= 2**25 or results >= 2**19)
+    # Where there are programs to spare, small ones lose the least time to combining their threads' states.
+    tile = 512 if not is_wide and results >= 2**16 else 1024
+    unroll = min(n, 4)
+    block_n = min(n // unroll, 1 if is_wide else tile // clamp(inner, 32, 64))
+    block_out, trips = tile // block_n, n // (block_n * unroll)
+    split = min(n * min(results, block_out) // 8192, 4 * _FEW_PROGRAMS * block_out // results, _MAX_SPLIT)
+    if split <= 1 or trips <= 4:
+        block_out, split = min(block_out, results), 1
+    # Few programs keep enough loads in flight only with a pipeline.
+    is_pipelined = trips >= 4 * split and results * split < 8 * _FEW_PROGRAMS * block_out
+    return _config("two_pass", split, block_out, block_n, unroll, 3 if is_pipelined else 1)
+
+
+def _default_along(results: int, n: int) -> dict[str, Any]:
+    unroll = clamp(n // 4, 1, 8) if n <= 32 else 4  # A short row goes to one thread.
+    block_n = min(n // unroll, 1024)
     block_out = min(4096 // (block_n * unroll), _MAX_BLOCK_OUT, results)
-    programs, trips = results // block_out, n // (block_n * unroll)
-    split = (
-        1 if programs >= 4 * _FEW_PROGRAMS or trips <= 4 else min(trips // 2, 4 * _FEW_PROGRAMS // programs)
-    )
-    if split > 1 and inner > 1:
-        block_out = 1024 // block_n
-        split = min(n * min(results, block_out) // 8192, 4 * _FEW_PROGRAMS * block_out // results, _MAX_SPLIT)
-    blocks = {
-        "BLOCK_OUT": block_out,
-        "BLOCK_N": block_n,
-        "UNROLL": unroll,
-        "num_warps": 4 if block_out * block_n >= 512 else 2,
-        "num_stages": 3 if trips >= 4 * split else 1,
-    }
-    if split <= 1:
-        return {"strategy": "block", **blocks}
-    return {"strategy": "last_block" if inner == 1 else "two_pass", **blocks, "SPLIT": split}
+    trips = n // (block_n * unroll)
+    split = 1 if trips <= 4 else min(trips // 2, 8 * _FEW_PROGRAMS * block_out // results)
+    return _config("last_block", split, block_out, block_n, unroll, 1)
+
+
+def _config(
+    sharing: str, split: int, block_out: int, block_n: int, unroll: int, stages: int
+) -> dict[str, Any]:
+    warps = 4 if block_out * block_n * unroll > 2048 or block_out == _MAX_BLOCK_OUT else 2
+    blocks = {"BLOCK_OUT": block_out, "BLOCK_N": block_n, "UNROLL": unroll}
+    blocks |= {"num_warps": warps, "num_stages": stages}
+    return {"strategy": sharing, **blocks, "SPLIT": split} if split > 1 else {"strategy": "block", **blocks}

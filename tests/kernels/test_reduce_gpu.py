@@ -24,9 +24,17 @@ def test_every_strategy_passes_the_checks(dtype, problems):
         buckets={"n": "pow2", "inner": "pow2"},
         **{name: getattr(declared, name) for name in ("shape", "inputs", "reference")},
     )(declared.function)
-    shapes = [{"outer": 3, "n": 3000, "inner": inner, "op": op} for op, inner in problems]
+    shapes = [{"outer": 3, "n": 1000, "inner": inner, "op": op} for op, inner in problems]
     for report in vt.check(narrowed, shapes, dtype=dtype):
         assert [trial.status for trial in report.trials] == ["ok"] * 4
+
+
+@pytest.mark.parametrize("results", [1, 64])
+def test_contended_swaps_lose_and_repeat_nothing(results):
+    x = torch.zeros(results, 2**16, device="cuda")
+    racing = config("atomic", BLOCK_OUT=results, BLOCK_N=16, SPLIT=128)
+    for _ in range(20):
+        torch.testing.assert_close(reduce(x, 1, "logsumexp", config=racing), x.logsumexp(1))
 
 
 def test_offsets_and_indices_past_32_bits():
