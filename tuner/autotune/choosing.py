@@ -26,8 +26,9 @@ def tune_if_asked(request: Request, grid: Any, *, may_leave: bool) -> session.Ou
     def is_due(current: session.Session) -> bool:
         if request.identity in current.outcomes:
             return False
-        entry = request.entry()
-        return entry is None or current.replaces(entry)
+        if (entry := request.entry()) is None or current.replaces(entry):
+            return True
+        return request.extras.reference is not None and entry.evidence != "reference"
 
     if (current := session.current()) is None or not request.has_a_choice:
         return None

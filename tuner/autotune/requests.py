@@ -9,6 +9,7 @@ from veritune.storage.records import Entry
 from veritune.storage.values import Shape, canonical, digest, words
 from veritune.tuner.autotune.configs import Table, table_of
 from veritune.tuner.autotune.declaring import Extras, Launch, call_of, kernel_for
+from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup.kernel import Kernel
@@ -70,7 +71,8 @@ class Request:
         """Equal, in every process, for the calls that one tune is for."""
         kernel, arguments = self.field.kernel, self.arguments
         # Checks across a bucket may cut it back, and what they leave out is then tuned by itself.
-        place = self.shape if self.extras.inputs else kernel.declaration.buckets.of(self.shape)
+        bucket = kernel.declaration.buckets.of(self.shape, rule_from_environment())
+        place = self.shape if self.extras.inputs else bucket
         scope = [
             kernel.code.digest,
             devices.describe(device_of(arguments)).name,

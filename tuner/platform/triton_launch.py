@@ -65,6 +65,7 @@ def direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled:
     ]
     launch, fixed, takes_a_tuple = _launcher(compiled)
     stream, device, debug = driver.active.get_current_stream, current_device(jit)(), jit.debug
+    attributes, cache = vars(jit), jit.device_caches[device]
     tensors = {name for name, value in zip(given, values, strict=True) if isinstance(value, torch.Tensor)}
     grid_of = Grids([None if name in tensors else name for name in names]).of
 
@@ -74,7 +75,8 @@ def direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled:
         return made
 
     def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
-        if _is_watched(jit) or kind.run is not run or jit.debug is not debug:
+        is_patched = kind.run is not run or "run" in attributes or jit.debug is not debug
+        if is_patched or _is_watched(jit) or jit.device_caches.get(device) is not cache:
             return by_triton(grid, args, kwargs, raw)
         for name, home, held, value in used:
             if home.get(name) is not held or getattr(held, "value", None) is not value:

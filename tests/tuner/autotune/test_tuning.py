@@ -66,7 +66,7 @@ def test_a_tune_from_another_thread_rejects_the_wrong_config_and_counts_as_one_l
         vt.autotune(configs((16, ""), (8, "")), ["n"])(double)[grid_for(x)](x, out, total, N)
 
 
-def test_with_inputs_a_winner_is_checked_across_its_bucket(device):
+def test_a_reference_and_inputs_check_a_voted_winner_again_and_across_its_bucket(device):
     def inputs(n, dtype, device):
         x = torch.rand(n, dtype=dtype, device=device)
         return vt.Call(x, torch.empty_like(x), None, n, grid=lambda meta: (triton.cdiv(n, meta["BLOCK"]),))
@@ -74,6 +74,9 @@ def test_with_inputs_a_winner_is_checked_across_its_bucket(device):
     space = configs((8, "odd"), (2, ""))
     kernel = vt.autotune(space, ["n"], reference=lambda x: 2 * x, buckets="pow2", inputs=inputs)(double)
     call = inputs(4, torch.float32, device)
+    with vt.tuning() as results:
+        vt.autotune(space, ["n"])(double)[call.kwargs["grid"]](*call.args)
+    assert results[0].entry.evidence == "consensus"
     with vt.tuning() as results:
         kernel[call.kwargs["grid"]](*call.args)
     [result] = results

@@ -1,6 +1,7 @@
 """A repeated launch must be the one that Triton would make. The driver and the compiler are stand-ins."""
 
 import itertools
+from collections import defaultdict
 
 import pytest
 import torch
@@ -134,6 +135,7 @@ def test_hooks_debugging_and_changed_globals_are_left_to_triton(machine, monkeyp
         (knobs.runtime, "launch_exit_hook", print),
         (knobs.runtime, "debug", True),
         (machine.jit, "pre_run_hooks", [lambda *args, **kwargs: None]),
+        (machine.jit, "device_caches", defaultdict(machine.jit.create_binder)),
         (triton.JITFunction, "run", lambda *args, **kwargs: original(*args, **kwargs)),
     ]:
         with monkeypatch.context() as patch:
