@@ -1,13 +1,13 @@
 """Copies of images and filters with their channels innermost, which is how tensor cores read them fastest."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from veritune.kernels.convolution.geometry import last_offset, moving_strides
-from veritune.kernels.products.pipeline import can_launch_early
+from veritune.kernels.convolution.geometry import Strided
 from veritune.kernels.products.tiles import along_last, multiple
 from veritune.kernels.sizes import INT32_MAX, cdiv, ceil_pow2, grid_size
 
@@ -124,30 +124,38 @@ def pack_kernel(
         )
 
 
-def pack(tensors: list[torch.Tensor], pitch: int) -> list[torch.Tensor]:
-    """One or two (n, c, h, w) tensors of the same c, each as a dense (n, h, w, pitch) one."""
-    channels, widest = tensors[0].shape[1], 16 // tensors[0].element_size()
-    block_c = min(ceil_pow2(pitch), 64)
-    block_pixels = min(_TILE // block_c, 512)
-    results, jobs, programs, reach = [], [], [], 0
-    for tensor in tensors:
-        n, _, h, w = tensor.shape
-        source, packed = tensor.flatten(2), tensor.new_empty((n, h, w, pitch))
-        stride_n, stride_c, stride_pixel = moving_strides(source)
-        vector = math.gcd(widest, h * w, stride_n, stride_c) if stride_pixel == 1 else 1
-        results.append(packed)
-        jobs.append((source, packed, n * h * w, h * w, stride_n, stride_c, stride_pixel, vector))
-        programs.append(cdiv(n * h * w, block_pixels) * cdiv(pitch, block_c))
-        reach = max(reach, last_offset(source), packed.numel() + _TILE)
-    pack_kernel[(grid_size(sum(programs)),)](
-        *jobs[0],
-        *jobs[-1],
-        programs[0],
-        CHANNELS=channels,
-        PITCH=pitch,
-        WIDE=reach > INT32_MAX,
-        BLOCK_C=block_c,
-        BLOCK_PIXELS=block_pixels,
-        SIGNAL=can_launch_early(tensors[0]),
-    )
-    return results
+class Source(NamedTuple):
+    """A tensor as (n, channels, plane)."""
+
+    n: int
+    plane: int
+    stride_n: int
+    stride_c: int
+    stride_pixel: int
+
+
+class Packing:
+    """The launch that packs one or two tensors, each into a dense (n, plane, pitch) one."""
+
+    def __init__(self, sources: list[Source], channels: int, pitch: int, widest: int, signals: bool) -> None:
+        block_c = min(ceil_pow2(pitch), 64)
+        block_pixels = min(_TILE // block_c, 512)
+        self.counts, self.scalars, self.programs, reach = [], [], [], 0
+        for n, plane, stride_n, stride_c, stride_pixel in sources:
+            vector = math.gcd(widest, plane, stride_n, stride_c) if stride_pixel == 1 else 1
+            self.counts.append(n * plane * pitch)
+            self.scalars.append((n * plane, plane, stride_n, stride_c, stride_pixel, vector))
+            self.programs.append(cdiv(n * plane, block_pixels) * cdiv(pitch, block_c))
+            source = Strided((n, channels, plane), (stride_n, stride_c, stride_pixel))
+            reach = max(reach, source.reach, n * plane * pitch + _TILE)
+        self.grid = (grid_size(sum(self.programs)),)
+        self.constants = (channels, pitch, reach > INT32_MAX, block_c, block_pixels, signals)
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        packed = [tensor.new_empty(count) for tensor, count in zip(tensors, self.counts, strict=True)]
+        pack_kernel[self.grid](
+            *(tensors[0], packed[0], *self.scalars[0]),
+            *(tensors[-1], packed[-1], *self.scalars[-1]),
+            *(self.programs[0], *self.constants),
+        )
+        return packed
