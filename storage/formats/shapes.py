@@ -21,7 +21,7 @@ from veritune.storage.wording import listing, suggestion
 
 log = logging.getLogger("veritune")
 
-MAX_BYTES, MAX_ROWS = 16 << 20, 10_000
+MAX_BYTES, MAX_LINES, MAX_ROWS = 16 << 20, 250_000, 10_000
 _NO_VALUE = ("", "-", "na", "n/a", "nan")
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|[A-Z/0]+[!?]|#+)")
 # A row's columns that mean something: each one's meaning, its value, and the value's type, as 1 == True.
@@ -42,6 +42,11 @@ class ShapesFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.source, self._text = str(path), read_saved(path, MAX_BYTES, "a file of shapes")
+        # Repeats and empty rows count too: the millions that fit in MAX_BYTES would take most of a minute.
+        if max(map(self._text.count, "\n\r{")) > MAX_LINES:
+            raise InputError(
+                f"{self.source} has more than {MAX_LINES} lines or objects. Take the repeats out."
+            )
         is_table = not is_json(shapes_json.COMMENT.sub("", self._text))
         self._documents = None if is_table else shapes_json.documents(self._text, self.source)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from veritune import InputError
 from veritune.storage.formats.shape_sizes import Sizes
-from veritune.storage.formats.shapes import MAX_BYTES, MAX_ROWS, ShapesFile
+from veritune.storage.formats.shapes import MAX_BYTES, MAX_LINES, MAX_ROWS, ShapesFile
 
 SIZES = Sizes("sum", ("rows", "cols", "op"), ("rows", "cols"), kinds={"rows": int, "cols": int, "op": str})
 CLEAN = [({"rows": 4096, "cols": 64}, "bfloat16"), ({"rows": 8, "cols": 1024}, "float16")]
@@ -107,6 +107,8 @@ REFUSED = [
     ('{"rows": ' + "9" * 5000 + "}", "a number that is too long"),
     (b"PK\x03\x04\x14\0", "Save the sheet as CSV"),
     ("rows,cols\n" + "".join(f"{n},1\n" for n in range(MAX_ROWS + 1)), "more than 10000 different rows"),
+    (TEXT + "\n" * MAX_LINES, "more than 250000 lines"),
+    ("[" + "{}," * MAX_LINES + "{}]", "lines or objects"),
 ]
 
 
