@@ -76,7 +76,7 @@ def _print(found: Sequence["Verification"]) -> None:
     ]
     print_table(["shape", "dtype", "config", "status", "time", "vs default"], rows)
     for reason in dict.fromkeys(each.reason for each in found if each.reason):
-        concerned = [words(each.shape) for each in found if each.reason == reason]
+        concerned = [words(each.shape) or "no sizes" for each in found if each.reason == reason]
         lead = "" if len(concerned) == len(found) > 1 else f"{'; '.join(concerned)}: "
         print(plain(lead + reason.replace(REPRODUCE, "\n    ")))
     counts = Counter(each.status for each in found)

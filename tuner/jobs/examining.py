@@ -1,6 +1,7 @@
 """One stored config on trial again: checked as a finalist is, and timed beside the default."""
 
 import itertools
+from collections.abc import Sequence
 
 from veritune.storage.database import Database
 from veritune.storage.values import Config, Shape, key_of
@@ -45,19 +46,23 @@ class Examination:
             self.unchecked = swept.value.unchecked
         return winner
 
-    def loses_to_the_default(self, winner: Winner) -> bool:
-        """Gives the winner its times. It keeps its place unless the default is faster beyond the noise."""
+    def race(self, winner: Winner, served: Sequence[Config] = ()) -> list[tuple[Config, float]]:
+        """Gives the winner its times. Returns those of the default and `served` that are faster beyond the
+        noise, with their times, fastest first."""
         own, default = key_of(winner.config), key_of(self._workload.default)
-        configs = {own: winner.config, default: self._workload.default}
-        if own != default:
-            self._ledger.record([(configs[default], verdict := self._trial(configs[default]))])
-            if not verdict.ok:
-                del configs[default]
+        configs: dict[str, Config] = {own: winner.config}
+        for key, rival in {key_of(each): each for each in (self._workload.default, *served)}.items():
+            if key != own:
+                self._ledger.record([(rival, verdict := self._trial(rival))])
+                configs |= {key: rival} if verdict.ok else {}
         race = Race(self._station, configs, self._stop, self._stop)
         race.run(list(configs))
         winner.time_us = race.time_us(own) if own in race else winner.time_us
         winner.default_us = race.time_us(default) if default in race else None
-        return own != default and own in race and default in race and race.beats(default, own)
+        faster = [
+            key for key in configs if key != own and own in race and key in race and race.beats(key, own)
+        ]
+        return [(configs[key], race.time_us(key)) for key in sorted(faster, key=race.time_us)]
 
     def _trial(self, config: Config) -> Verdict:
         return self._known.get(key_of(config)) or self._station.trial(config, lambda: None, self._stop)

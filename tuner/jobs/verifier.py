@@ -9,7 +9,7 @@ from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.records import Entry, Revocation
 from veritune.storage.selection import model_name
-from veritune.storage.values import Config, key_of, words
+from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.jobs.examining import Examination
 from veritune.tuner.jobs.options import Options
@@ -55,12 +55,15 @@ class Verifier:
         found, candidates, compiling = [], [], set()
         for entry in entries:
             try:
-                candidates.append(candidate := _candidate(entry, rebuilder.workload(entry)))
+                candidate = _candidate(entry, workload := rebuilder.workload(entry))
             except (InputError, DeclarationError) as error:
-                if not _has_successor(entry, entries):
+                if not _has_successor(entry, entry.shape, entries):
                     found.append(_unmade(entry, str(error)))
                 continue
-            workload = candidate.workload
+            is_dtype_a_guess = entry.scope.is_imported and not (entry.dtype or self._options.dtype)
+            if is_dtype_a_guess and _has_successor(entry, workload.shape, entries):
+                continue
+            candidates.append(candidate)
             place = workload.scope.id, key_of(workload.bucket)
             if candidate.config and place not in compiling and self._is_due(candidate):
                 compiling.add(place)  # All compile side by side, while the first are checked.
@@ -81,11 +84,20 @@ class Verifier:
         workload = candidate.workload
         if candidate.config and self._is_revoked(candidate.config, workload):
             return False
-        return candidate.is_served or not any(
-            entry.id not in self._adopted or ranges.encloses(self._adopted[entry.id], workload.bucket)
-            for entry in self._database.holding(workload.scope, workload.shape, self._kernel.judge_id)
-            if resolve.served(entry)
-        )
+        return candidate.is_served or not any(self._stands_for(e, candidate) for e in self._serving(workload))
+
+    def _serving(self, workload: Workload) -> list[Entry]:
+        holding = self._database.holding(workload.scope, workload.shape, self._kernel.judge_id)
+        return list(filter(resolve.served, holding))
+
+    def _stands_for(self, entry: Entry, candidate: _Candidate) -> bool:
+        bucket, offered = candidate.workload.bucket, candidate.entry
+        if entry.id in self._adopted:
+            return ranges.encloses(self._adopted[entry.id], bucket)
+        # A file that was imported since, such as a table's next version, may hold news.
+        if candidate.config and offered.scope.is_imported and offered.origin.created > entry.origin.created:
+            return entry.config == candidate.config and ranges.encloses(entry.bucket, bucket)
+        return True
 
     def _is_revoked(self, config: Config, workload: Workload) -> bool:
         return any(
@@ -117,12 +129,16 @@ class Verifier:
 
     def _adopt(self, candidate: _Candidate, examination: Examination, winner: Winner) -> Verification:
         workload, best, status, notes = candidate.workload, winner, "adopted", []
-        is_beaten = examination.loses_to_the_default(winner)
-        may_yield = is_beaten and not self._is_revoked(workload.default, workload)
-        if may_yield and isinstance(default := examination.check(workload.default), Winner):
-            default.time_us = default.default_us = winner.default_us or default.time_us
-            best, status, notes = default, "slower", ["The default is faster, and takes its place."]
-        self._database.add([stored := make_entry(workload, best)])
+        outrun = [entry for entry in self._serving(workload) if entry.id not in self._adopted]
+        for config, time_us in examination.race(winner, [entry.config for entry in outrun]):
+            if not self._is_revoked(config, workload) and isinstance(
+                rival := examination.check(config), Winner
+            ):
+                rival.time_us, rival.default_us = time_us, winner.default_us
+                name = "The default" if config == workload.default else "The config that was served"
+                best, status, notes = rival, "slower", [f"{name} is faster, and takes its place."]
+                break
+        self._database.add([stored := make_entry(workload, best, outrun)])
         self._adopted[stored.id] = workload.bucket
         reason = " ".join([*notes, *stored.notes]) or None
         return candidate.ended(
@@ -135,7 +151,7 @@ class Verifier:
             return candidate.ended("unchecked", f"{words(shape)} could not be checked ({reason}).")
         if entry.origin.created < self._other_code_tuned:
             # The code has gone back to what it was. `list` and `prune` go by dates, so they are told.
-            examination.loses_to_the_default(winner)
+            examination.race(winner)
             stored = make_entry(candidate.workload, winner, [entry], search=entry.search)
             self._database.add([stored])
         return candidate.ended("ok", time_us=winner.time_us, default_us=winner.default_us, stored=stored)
@@ -162,13 +178,17 @@ def _is_as_imported(candidate: _Candidate) -> bool:
     return candidate.config == entry.config and model_name(entry.device) == model_name(scope.device)
 
 
-def _has_successor(entry: Entry, entries: Sequence[Entry]) -> bool:
-    """For an entry with no call to go by: whether it was tuned again since, for other code or compiler."""
-    return any(
-        other.scope.id != entry.scope.id
-        and other.origin.created > entry.origin.created
-        and (other.dtype, other.scope.arguments) == (entry.dtype, entry.scope.arguments)
-        and resolve.served(other)
-        and ranges.holds(other.bucket, entry.shape)
-        for other in entries
-    )
+def _has_successor(entry: Entry, shape: Shape, entries: Sequence[Entry]) -> bool:
+    """For an entry with no sure call to go by: whether it was tuned again, or adopted, since."""
+
+    def succeeds(other: Entry) -> bool:
+        if not entry.scope.is_imported:
+            is_same_call = (other.dtype, other.scope.arguments) == (entry.dtype, entry.scope.arguments)
+            return is_same_call and ranges.holds(other.bucket, shape)
+        # What its file left out was given to the run that adopted it.
+        shared = {name: size for name, size in shape.items() if name in other.bucket}
+        is_held = ranges.holds({name: other.bucket[name] for name in shared}, shared)
+        return entry.dtype in (None, other.dtype) and is_held and bool(shared or not shape)
+
+    later = (e for e in entries if e.scope.id != entry.scope.id and e.origin.created > entry.origin.created)
+    return any(map(succeeds, filter(resolve.served, later)))

@@ -48,10 +48,12 @@ def run_verify(
     serving.refresh()  # The job is for the code as it is now.
     database = serving.job_database(db)
     database = Database(Rehearsal(database.store)) if is_rehearsal else database
-    database.add([])
     if not (stored := database.live(kernel.name, kernel.judge_id)):
-        log.warning("%s has no entries in %s.", kernel.name, database.store.name)
+        log.warning(
+            "%s has no entries in %s.%s", kernel.name, database.store.name, _misnamed(kernel, database)
+        )
         return []
+    database.add([])
     device, stop = make_problems(kernel, calls, options)[1] if calls else _device(options), Stop()
     try:
         with rig_for(kernel, device, stop) as rig:
@@ -67,6 +69,14 @@ def run_verify(
         serving.refresh()
     found.sort(key=lambda verification: resolve.reading_order(verification.entry))
     return [_rehearsed(verification) for verification in found] if is_rehearsal else found
+
+
+def _misnamed(kernel: Kernel, database: Database) -> str:
+    """Other tools' files are stored under those tools' names for a kernel, unless the user gave one."""
+    imported = {index.scope.kernel for index in database.indexes() if index.scope.is_imported}
+    if not (names := sorted(imported - {kernel.name})[:5]):
+        return ""
+    return f" Files were imported as {listing(names)}. To use them, import them with --kernel {kernel.name}."
 
 
 def _device(options: Options) -> str | None:

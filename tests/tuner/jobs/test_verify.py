@@ -143,6 +143,32 @@ def test_a_table_is_served_over_its_ranges_once_verified_and_its_wrong_row_never
     assert tables == {True: ["4", "20"], False: ["4", "20", "80"]}
 
 
+def test_a_later_import_is_raced_against_what_is_served(db, tmp_path):
+    kernel = vt.tunable(
+        space={"wait": [4, 2, 0]}, shape=lambda x: {"M": len(x)}, buckets="pow2", reference=row_sum,
+        inputs=lambda M: (torch.randn(M, 64),), name="fused_moe",
+    )(lambda x, *, config: (time.sleep(0.001 * config["wait"]), x.sum(-1))[1])  # fmt: skip
+    file = tmp_path / "E=2,N=3,device_name=X.json"
+    for wait, expected in [(2, ["adopted"]), (0, ["adopted", "ok"]), (2, ["ok", "slower"])]:
+        file.write_text(json.dumps({"4": {"wait": wait}}))
+        db.import_(file)
+        assert sorted(statuses(kernel)) == expected
+    assert statuses(kernel, check=True) == ["ok"] and kernel.lookup(X).config == {"wait": 0}
+
+
+def test_once_a_file_is_adopted_the_gate_needs_neither_its_sizes_nor_its_dtype(db, tmp_path):
+    (file := tmp_path / "E=2,N=3,device_name=X.json").write_text('{"4": {"BLOCK": 17}}')
+    db.import_(file)
+    assert statuses(moe(), sizes={"K": 8}, dtype="float64") == ["adopted"]
+    assert statuses(moe(), check=True) == statuses(moe(), check=True, sizes={"K": 8}) == ["ok"]
+    assert sorted(statuses(moe(), check=True, sizes={"K": 16})) == ["ok", "stale"]
+
+
+def test_with_nothing_to_verify_no_database_is_made_and_imported_names_are_told(table, tmp_path, caplog):
+    assert verify(contest(row_sum), db=tmp_path / "absent.db") == verify(contest(row_sum)) == []
+    assert not (tmp_path / "absent.db").exists() and "imported as fused_moe" in caplog.text
+
+
 def test_imported_configs_are_the_first_that_a_search_tries(table):
     result = tune(moe(), {"M": 16, "K": 8, "E": 2, "N": 3}, trials=3)
     assert [trial.config["BLOCK"] for trial in result.trials] == [1, 99, 64]
