@@ -9,12 +9,13 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from veritune.storage.errors import InputError
+from veritune.storage.wording import listing
 
 MAX_BYTES = 256 << 20
 GZIP = b"\x1f\x8b"
@@ -24,6 +25,24 @@ _JSON = re.compile(r'\s*(\{|\[\s*[]["{])')  # A CSV file's title may start with 
 
 def too_large(source: str, limit: int, what: str = _ANY) -> InputError:
     return InputError(f"{source} holds more than {limit >> 20} MB, which is the limit for {what}.")
+
+
+def format_named(name: str | None, known: Sequence[str], verb: str) -> str | None:
+    """People write vLLM, T4 and kernel_tuner, as those tools do."""
+    spellings = {format.replace("-", ""): format for format in known}
+    found = spellings.get(re.sub(r"[\s_-]", "", str(name).lower()))
+    if name is not None and found is None:
+        raise InputError(f'There is no format "{name}" to {verb}. There are {listing(known)}.')
+    return found
+
+
+@contextmanager
+def reported(verb: str) -> Iterator[None]:
+    """Even asking whether a file exists raises, in a folder that may not be entered."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot {verb} {error.filename or 'the file'}: {error.strerror}.") from None
 
 
 def contents(file: IO[bytes], source: str, limit: int = MAX_BYTES, what: str = _ANY) -> bytes:
@@ -81,8 +100,8 @@ def load_json(text: str, source: str, *, mended: str | None = None) -> Any:
             raise
     except json.JSONDecodeError as error:
         raise InputError(
-            f"{source}, line {error.lineno}, column {error.colno} is not valid JSON: {error.msg}. "
-            "Is the file cut short?"
+            f"{source}, line {error.lineno}, column {error.colno} is not valid JSON: "
+            f"{error.msg.removesuffix(' at')}. Is the file cut short?"
         ) from error
     except RecursionError as error:
         raise InputError(f"{source} is nested too deeply to read.") from error

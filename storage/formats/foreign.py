@@ -1,5 +1,6 @@
 """Telling other tools' files apart, and reading Kernel Tuner's and T4's."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,20 @@ from veritune.storage.formats import moe_tables, triton_cache
 from veritune.storage.formats.imported import Imported, Labels
 from veritune.storage.formats.recording_json import measurements
 
+log = logging.getLogger("veritune")
+
 FORMATS = ("vllm", "sglang", "triton", "kernel-tuner", "t4")
 
 
 def files_in(folder: Path) -> list[Path]:
     """Those that their names give away: a cache or a checkout is full of other JSON files."""
-    found = (path for path in folder.rglob("*.json") if path.is_file())
-    return sorted(
-        p for p in found if p.name.endswith(triton_cache.SUFFIX) or moe_tables.NAME.fullmatch(p.name)
-    )
+    found = []
+    for path in sorted(path for path in folder.rglob("*.json*") if path.is_file()):
+        if path.name.removesuffix(".gz").endswith(triton_cache.SUFFIX) or moe_tables.name_of(path):
+            found.append(path)
+        elif path.name.startswith("E="):
+            log.warning("%s was left out: neither vLLM nor SGLang gives a table such a name.", path)
+    return found
 
 
 def read(document: Any, path: Path, labels: Labels, format: str | None) -> Imported:
@@ -54,6 +60,6 @@ def _format_of(document: Any, path: Path) -> str | None:
         return "kernel-tuner"
     if isinstance(document.get("results"), list):
         return "t4"
-    if moe_tables.NAME.fullmatch(path.name) or any(key.isdigit() for key in document):
+    if moe_tables.name_of(path) or any(key.isdigit() for key in document):
         return moe_tables.tool_of(document, path)
     return None

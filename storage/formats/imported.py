@@ -32,17 +32,22 @@ class Labels:
         compiler: str = "",
         **arguments: str,
     ) -> Scope:
-        is_a_model = self.device and not re.fullmatch(r"(?i)(cuda|gpu)(:\d+)?|cpu", self.device)
         return Scope(
             kernel=self.kernel or kernel,
             code=tool,
-            device=device or (str(self.device) if is_a_model else ""),
+            device=device or self.model,
             arch=IMPORTED,
             sm_count=0,
             compiler=compiler,
             dtype=dtype or self.dtype,
             arguments=arguments,
         )
+
+    @property
+    def model(self) -> str:
+        """The device, if it is named as a model."""
+        device = str(self.device or "")
+        return "" if re.fullmatch(r"(?i)(cuda|gpu)(:\d+)?|cpu", device) else device
 
     @property
     def given(self) -> Shape:

@@ -10,7 +10,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import Imported, Labels
 from veritune.storage.formats.measurement import checked_config, shown
 from veritune.storage.records import Entry, Origin
-from veritune.storage.values import Value
+from veritune.storage.values import Value, key_of
 
 NAME = re.compile(
     r"E=(?P<E>\d{1,9}),N=(?P<N>\d{1,9}),device_name=(?P<device>[^,/]+?)(?:,dtype=(?P<quant>\w+?))?"
@@ -26,8 +26,17 @@ def is_row(entry: Entry) -> bool:
     return entry.scope.is_imported and entry.scope.code in ("vllm", "sglang")
 
 
+def subject(entry: Entry) -> str:
+    """What the file of an imported entry is about: a shape, or for a table every M."""
+    return key_of({**entry.shape, "M": None} if is_row(entry) else entry.shape)
+
+
+def name_of(path: Path) -> re.Match[str] | None:
+    return NAME.fullmatch(path.name.removesuffix(".gz"))
+
+
 def tool_of(table: dict[str, Any], path: Path) -> str:
-    name = NAME.fullmatch(path.name)
+    name = name_of(path)
     is_named_so = name and (name["space"] or name["per_channel_quant"] or name["down"])
     is_sglangs = is_named_so or _FOLDER.fullmatch(path.absolute().parent.name)
     return "sglang" if is_sglangs and VERSION_KEY not in table else "vllm"
@@ -42,11 +51,13 @@ def nearest_ranges(keys: list[int]) -> dict[int, list[int | None]]:
 
 
 def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> Imported:
-    name = NAME.fullmatch(path.name)
+    given, device = labels.given, labels.model.replace(",", " ")
+    name = name_of(path) or NAME.fullmatch(f"E={given.get('E')},N={given.get('N')},device_name={device}.json")
     if name is None:
         raise InputError(
             f"{path} looks like a mixture-of-experts table, whose name must give its sizes and its device, "
-            "as in E=8,N=14336,device_name=NVIDIA_H200.json."
+            "as in E=8,N=14336,device_name=NVIDIA_H200.json. "
+            "Rename it, or give --sizes E=8,N=14336 and --device."
         )
     configs = _configs(table, path)
     folder = _FOLDER.fullmatch(path.absolute().parent.name) if tool == "sglang" else None
@@ -65,7 +76,7 @@ def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> Import
     covered = nearest_ranges(list(configs))
     entries = []
     for position, (key, config) in enumerate(configs.items()):
-        shape = {**labels.given, **sizes, "M": key}
+        shape = {**given, **sizes, "M": key}
         # Records sort their keys, and a table must come out as it went in.
         origin = Origin.model_validate(
             {"tool": tool, "host": "", "position": position, "parameters": list(config)}

@@ -11,15 +11,16 @@ from typing import Any
 from veritune.storage import compilers, ranges, resolve
 from veritune.storage.errors import InputError
 from veritune.storage.formats.files import replacing
-from veritune.storage.formats.moe_tables import NAME, VERSION_KEY
+from veritune.storage.formats.moe_tables import NAME, VERSION_KEY, is_row, subject
 from veritune.storage.records import Entry
 from veritune.storage.wording import listing
 
 log = logging.getLogger("veritune")
 
 
-def write(target: Path, winners: Sequence[Entry], tool: str) -> int:
+def write(target: Path, live: Sequence[Entry], tool: str) -> int:
     """Into a folder, or one table into a file named *.json. Returns the number of rows."""
+    winners = [*_latest_rows(live), *(e for e in resolve.winners(live).values() if not is_row(e))]
     tables = defaultdict(list)
     for entry in winners:
         if name := _file_name(entry, tool):
@@ -44,11 +45,31 @@ def write(target: Path, winners: Sequence[Entry], tool: str) -> int:
     return sum(len(table.keys() - {VERSION_KEY}) for table in texts.values())
 
 
+def _latest_rows(live: Sequence[Entry]) -> list[Entry]:
+    """Two machines may each have imported a version of a table. After a sync, their rows must not mix."""
+    tables = defaultdict[tuple[str, str], list[Entry]](list)
+    for row in sorted(filter(is_row, live), key=lambda row: (row.origin.created, row.id), reverse=True):
+        kept = tables[row.scope.id, subject(row)]
+        if not any(_overlap(row, other) for other in kept):
+            kept.append(row)
+    return [row for rows in tables.values() for row in rows]
+
+
+def _overlap(one: Entry, other: Entry) -> bool:
+    a, b = one.bucket.get("M"), other.bucket.get("M")
+    return (
+        isinstance(a, tuple)
+        and isinstance(b, tuple)
+        and all(ranges.holds({"M": part}, {"M": max(a[0], b[0])}) for part in (a, b))
+    )
+
+
 def _file_name(entry: Entry, tool: str) -> str | None:
     shape, dtype, device = entry.shape, entry.dtype or "", re.sub(r"[\s/]+", "_", entry.device)
     if not all(ranges.is_size(shape.get(size)) for size in ("M", "E", "N")):
         return None
-    if tool == "vllm" and "H200" in device.split("_"):
+    is_its_own = is_row(entry) and entry.scope.code == tool  # It keeps the name that it came with.
+    if tool == "vllm" and not is_its_own and "H200" in device.split("_"):
         device = "NVIDIA_H200"
     name = f"E={shape['E']},N={shape['N']},device_name={device}"
     if quant := shape.get("quant") or ("fp8_w8a8" if "float8" in dtype else dtype == "float32" and dtype):

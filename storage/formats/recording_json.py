@@ -50,8 +50,8 @@ def _cache(document: dict[str, Any], source: str) -> Iterator[Measurement]:
             raise InputError(f"{where} has no value for the parameter {shown(missing[0])}.")
         config = checked_config({name: entry[name] for name in names}, where)
         compile_s = _seconds(entry.get("compile_time"), 1e3)
-        # A failure's name stands in the objective's place, and the objective need not be the time.
-        failure = entry.get(str(document.get("objective")), entry.get("time"))
+        # Older versions put a failure's name in the place of the objective, which need not be the time.
+        failure = entry.get("__error__") or entry.get(str(document.get("objective")), entry.get("time"))
         if isinstance(failure, str) and failure.endswith("Config"):
             yield Measurement(config, "skipped" if failure == "InvalidConfig" else "failed", None, compile_s)
         else:

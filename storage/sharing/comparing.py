@@ -8,6 +8,7 @@ from veritune.storage.records import Entry, Revocation
 from veritune.storage.selection import Selection
 from veritune.storage.sharing.standing import DECIDING, Standing
 from veritune.storage.stores.base import Store, tallies
+from veritune.storage.values import key_of
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,16 @@ def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:
     for place in places:
         one, other = (_shown(Standing.of(store, place)) for store in (a, b))
         pairs = ((one.get(key), other.get(key)) for key in {*one, *other})
-        found += (Difference(x, y) for x, y in pairs if not (x and y and x.id == y.id))
+        found += (Difference(x, y) for x, y in pairs if not (x and y and _agree(x, y)))
     found = [difference for difference in found if selection.admits(difference.record.scope)]
     return sorted(found, key=lambda each: (each.record.kind, resolve.reading_order(each.record)))
+
+
+def _agree(one: Entry | Revocation, other: Entry | Revocation) -> bool:
+    """One file that was imported twice differs only in when."""
+    if isinstance(one, Entry) and isinstance(other, Entry) and one.scope.is_imported:
+        return (key_of(one.config), one.time_us) == (key_of(other.config), other.time_us)
+    return one.id == other.id
 
 
 def _shown(standing: Standing) -> dict[object, Entry | Revocation]:

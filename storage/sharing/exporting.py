@@ -6,30 +6,31 @@ from pathlib import Path
 
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError, NewerFormat
-from veritune.storage.formats import moe_writing, spreadsheet
+from veritune.storage.formats import database_file, files, moe_writing, spreadsheet
 from veritune.storage.selection import Selection
 from veritune.storage.sharing.delivery import Counts, Delivery
 from veritune.storage.stores import sqlite
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
-from veritune.storage.stores.urls import open_store
-from veritune.storage.wording import listing
+from veritune.storage.stores.urls import JSON_SUFFIXES, open_store
+from veritune.storage.wording import counted
 
 log = logging.getLogger("veritune")
 
 FORMATS = ("json", "csv", "vllm", "sglang")
 
 
+@files.reported("write")
 def export(
-    database: Database, file: str | os.PathLike[str], selection: Selection, format: str | None
+    database: Database, file: str | os.PathLike[str] | Database, selection: Selection, format: str | None
 ) -> Counts:
-    if format not in (None, *FORMATS):
-        raise InputError(f'There is no format "{format}" to export. There are {listing(FORMATS)}.')
-    target = open_store(file, timeout=60)
+    format = files.format_named(format, FORMATS, "export")
+    target = file.store if isinstance(file, Database) else open_store(file, timeout=60)
     path = Path(target.name)
     is_file = isinstance(target, JsonStore | sqlite.SqliteStore) and not sqlite.is_named(path)
-    if not is_file or str(file).lower().startswith("sqlite:"):
+    is_opened = isinstance(file, Database) and not isinstance(target, JsonStore)
+    if not is_file or is_opened or str(file).lower().startswith("sqlite:"):
         if format is not None:
             raise InputError(
                 f"{target.name} is a database, so it cannot be written as {format}. Name a file."
@@ -44,22 +45,42 @@ def export(
         raise InputError(f"{path} is the database itself. Name another file.")
     if format == "json":
         return _write_json(database, JsonStore(path), selection)
-    winners = [entry for entry in database.entries(selection.kernel) if selection.admits(entry.scope)]
+    if _is_an_export(path):
+        raise InputError(f"{path} is an exported database, and would be lost. Name another file.")
     if format == "csv":
+        winners = [entry for entry in database.entries(selection.kernel) if selection.admits(entry.scope)]
         _expect_some(len(winners), database, selection, path)
         spreadsheet.write(path, winners)
         return Counts(added=len(winners))
-    return Counts(added=moe_writing.write(path, winners, format))
+    live = [entry for entry in database.live(selection.kernel) if selection.admits(entry.scope)]
+    return Counts(added=moe_writing.write(path, live, format))
+
+
+def _is_an_export(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return database_file.starts_one(file.read(4096))
 
 
 def _write_json(database: Database, file: JsonStore, selection: Selection) -> Counts:
     delivery = Delivery(MemoryStore(file.name)).take(database.store, selection)
     counts, rows = delivery.counts(), delivery.rows
     with file.locked():
+        dropped = Counts()
         if (old := _earlier(file)) is not None:
-            _refuse_to_revive(old, MemoryStore(file.name, rows), database)
+            left_behind = Delivery(MemoryStore(file.name, rows)).take(old, Selection(trials=False))
+            _refuse_to_revive(left_behind, old, database)
+            dropped = left_behind.counts()
         _expect_some(len(rows), database, selection, file.path if old and any(old.scan()) else None)
         file.write(rows)
+    if dropped.added or dropped.revocations:
+        log.warning(
+            "%s was replaced, and has lost %s and %s. To add to a file, use `veritune sync`.",
+            *(file.name, counted(dropped.added, "entry"), counted(dropped.revocations, "revocation")),
+        )
+    if not file.name.lower().endswith(JSON_SUFFIXES):
+        log.warning("%s can be imported. To serve as a database, its name must end in .json.", file.name)
     return counts
 
 
@@ -72,8 +93,8 @@ def _earlier(file: JsonStore) -> Store | None:
         return None  # Damaged, as by a merge conflict: exporting again is the cure.
 
 
-def _refuse_to_revive(old: Store, new: Store, database: Database) -> None:
-    for before, after in Delivery(new).take(old, Selection(trials=False)).changes():
+def _refuse_to_revive(left_behind: Delivery, old: Store, database: Database) -> None:
+    for before, after in left_behind.changes():
         if ended := {entry.id for entry in before.live} - {entry.id for entry in after.live}:
             raise InputError(
                 f"{old.name} has revoked or replaced {len(ended)} of {before.live[0].kernel}'s entries in "

@@ -22,13 +22,13 @@ from veritune.storage.stores.base import Store
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.stores.urls import Location, existing_store
-from veritune.storage.wording import listing
 
 log = logging.getLogger("veritune")
 
 FORMATS = ("json", *foreign.FORMATS)
 
 
+@files.reported("read")
 def import_all(
     database: Database,
     sources: Sequence["Location | Database"],
@@ -37,19 +37,20 @@ def import_all(
     format: str | None,
     dry_run: bool,
 ) -> Counts:
-    if format not in (None, *FORMATS):
-        raise InputError(f'There is no format "{format}" to import. There are {listing(FORMATS)}.')
-    if not sources:
+    format = files.format_named(format, FORMATS, "import")
+    sources = [each for given in sources for each in (given if isinstance(given, list | tuple) else [given])]
+    if not sources or "" in sources:  # An unset shell variable must not stand for this whole folder.
         raise InputError("There is nothing to import. Name a file, a folder or a database.")
     delivery, imported = Delivery(database.store), list[Imported]()
+    trials = not isinstance(database.store, JsonStore)
     for source in sources:
         for found in _read(source, labels, format):
             if not isinstance(found, Imported):
-                delivery.take(found, selection)
+                delivery.take(found, replace(selection, trials=trials))
             elif not found.scope.device or replace(selection, kernel=None).admits(found.scope):
                 imported.append(found)
     if imported:
-        delivery.take(as_news(imported, Database(contents(database.store))), Selection())
+        delivery.take(as_news(imported, Database(contents(database.store))), Selection(trials=trials))
     counts = delivery.counts()
     if counts == Counts():
         log.warning("There are no entries%s to import.", selection)
@@ -63,7 +64,7 @@ def _read(source: "Location | Database", labels: Labels, format: str | None) -> 
         yield source.store
     elif not isinstance(source, str | os.PathLike) or "://" in os.fspath(source):
         yield existing_store(source)
-    elif (path := Path(source).expanduser()).is_dir():
+    elif (path := Path(os.path.expanduser(source))).is_dir():
         if not (inside := foreign.files_in(path)):
             raise InputError(f"The folder {path} has no mixture-of-experts table and no *.autotune.json.")
         yield from (_read_file(file, labels, format) for file in inside)

@@ -7,11 +7,11 @@ from veritune.storage import partitions
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import Imported
-from veritune.storage.formats.moe_tables import is_row
+from veritune.storage.formats.moe_tables import is_row, subject
 from veritune.storage.records import Entry, Fact, Replacement
 from veritune.storage.sharing.standing import Standing
 from veritune.storage.stores.memory import MemoryStore
-from veritune.storage.values import canonical, key_of
+from veritune.storage.values import canonical
 
 
 def as_news(files: Sequence[Imported], database: Database) -> MemoryStore:
@@ -24,8 +24,8 @@ def as_news(files: Sequence[Imported], database: Database) -> MemoryStore:
         _refuse_rival_tables(of_scope)
         standing = Standing.of(database.store, place)
         replaced = {fact.entry for fact in standing.facts if isinstance(fact, Replacement)}
-        subjects = {_subject(entry) for file in of_scope for entry in file.entries}
-        earlier = [e for e in standing.entries if e.id not in replaced and _subject(e) in subjects]
+        subjects = {subject(entry) for file in of_scope for entry in file.entries}
+        earlier = [e for e in standing.entries if e.id not in replaced and subject(e) in subjects]
         entries = {_content(entry): entry for file in of_scope for entry in file.entries}
         for entry in earlier:
             if (content := _content(entry)) in entries:
@@ -36,11 +36,6 @@ def as_news(files: Sequence[Imported], database: Database) -> MemoryStore:
     return MemoryStore("the files", partitions.rows(*facts))
 
 
-def _subject(entry: Entry) -> str:
-    """What one file is about: a shape, or for a table every M."""
-    return key_of({**entry.shape, "M": None} if is_row(entry) else entry.shape)
-
-
 def _content(entry: Entry) -> bytes:
     return canonical(entry.model_dump(mode="json", exclude={"origin": {"created"}}))
 
@@ -48,6 +43,6 @@ def _content(entry: Entry) -> bytes:
 def _refuse_rival_tables(files: Sequence[Imported]) -> None:
     seen: dict[str, Imported] = {}
     for file in (file for file in files if is_row(file.entries[0])):
-        first = seen.setdefault(_subject(file.entries[0]), file)
+        first = seen.setdefault(subject(file.entries[0]), file)
         if first is not file and list(map(_content, first.entries)) != list(map(_content, file.entries)):
             raise InputError(f"{first.source} and {file.source} are two versions of one table. Import one.")

@@ -1,10 +1,12 @@
 """The commands that move, compare and drop records. They import neither torch nor any kernel."""
 
-from typing import TYPE_CHECKING, Annotated
+import re
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import typer
 
 from veritune.storage import ranges
+from veritune.storage.errors import InputError
 from veritune.storage.stores.urls import redact
 from veritune.storage.values import words
 from veritune.storage.wording import counted, listing
@@ -15,9 +17,17 @@ if TYPE_CHECKING:
     from veritune.storage.records import Entry, Revocation
     from veritune.storage.sharing.delivery import Counts
 
-Kernel = Annotated[str | None, typer.Option(help="Only this kernel's records.")]
-Device = Annotated[str | None, typer.Option(help='Only a model\'s, such as "NVIDIA H200"; or cuda, or cpu.')]
+# Lists, because of an option that is given twice the last would silently win.
+Kernel = Annotated[list[str] | None, typer.Option(help="Only this kernel's records.")]
+Device = Annotated[
+    list[str] | None, typer.Option(help='Only a model\'s, such as "NVIDIA H200"; or cuda, or cpu.')
+]
 Side = Annotated[str, typer.Argument(help="A SQLite file, a Redis URL or an exported JSON file.")]
+
+
+class _Filters(TypedDict):
+    kernel: str | None
+    device: str | None
 
 
 def export(
@@ -36,7 +46,7 @@ def export(
     """Write the database to a file that can be served, committed or imported."""
     from veritune.storage.database import Database
 
-    counts = Database(db).export(file, kernel=kernel, device=device, trials=trials, format=format)
+    counts = Database(db).export(file, **_chosen(kernel, device), trials=trials, format=format)
     if as_json:
         print_json(counts.to_json())
     else:
@@ -48,11 +58,11 @@ def import_files(
         list[str], typer.Argument(help="Exports, databases, other tools' files, or folders of those.")
     ],
     kernel: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(help="Only this kernel's records. For other tools' files: the name to store under."),
     ] = None,
     device: Annotated[
-        str | None, typer.Option(help="Only this device's records; also for files that name none.")
+        list[str] | None, typer.Option(help="Only this device's records; also for files that name none.")
     ] = None,
     format: Annotated[
         str | None,
@@ -74,7 +84,7 @@ def import_files(
     shape = parse_sizes(parts)[0] if "=" in (sizes or "") else parts
     database = Database(db)
     counts = database.import_(
-        *files, kernel=kernel, device=device, format=format, dtype=dtype, sizes=shape, dry_run=dry_run
+        *files, **_chosen(kernel, device), format=format, dtype=dtype, sizes=shape, dry_run=dry_run
     )
     if as_json:
         print_json(counts.to_json() | {"dry_run": dry_run})
@@ -101,7 +111,7 @@ def sync(
     from veritune.storage.database import Database
 
     sides = Database(a), Database(b)
-    counts = sides[0].sync(sides[1], kernel=kernel, device=device, trials=trials, dry_run=dry_run)
+    counts = sides[0].sync(sides[1], **_chosen(kernel, device), trials=trials, dry_run=dry_run)
     if as_json:
         print_json({"a": counts[0].to_json(), "b": counts[1].to_json(), "dry_run": dry_run})
     else:
@@ -115,7 +125,7 @@ def diff(a: Side, b: Side, kernel: Kernel = None, device: Device = None, as_json
     from veritune.storage.database import Database
     from veritune.storage.stores.urls import existing_store
 
-    differences = Database(existing_store(a)).diff(b, kernel=kernel, device=device)
+    differences = Database(existing_store(a)).diff(b, **_chosen(kernel, device))
     if as_json:
         print_json([difference.to_json() for difference in differences])
     elif differences:
@@ -148,7 +158,7 @@ def prune(
 
     database = Database(db)
     pruned = database.prune(
-        days=days, kernel=kernel, device=device, stale=stale, imported=imported, dry_run=dry_run
+        days=days, **_chosen(kernel, device), stale=stale, imported=imported, dry_run=dry_run
     )
     if as_json:
         print_json(pruned.to_json() | {"dry_run": dry_run})
@@ -157,6 +167,14 @@ def prune(
         verb = "would drop" if dry_run else "dropped"
         print(plain(f"{database.store.name}: {verb} {counted(pruned.trials, 'trial')}, and {scopes}."))
         _remind(dry_run)
+
+
+def _chosen(kernels: list[str] | None, devices: list[str] | None) -> _Filters:
+    for option, given in (("--kernel", kernels), ("--device", devices)):
+        if len(set(given or ())) > 1:
+            raise InputError(f"{option} is given more than once. Import or sync one after the other.")
+    kernel = re.sub(r"^[^:]*\.py:", "", kernels[0]) if kernels else None  # As `tune` names a kernel.
+    return {"kernel": kernel, "device": devices[0] if devices else None}
 
 
 def _summary(counts: "Counts", verb: str) -> str:

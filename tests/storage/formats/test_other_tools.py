@@ -50,6 +50,7 @@ def test_ranges_pick_what_the_nearest_key_does_for_every_m(keys):
         ("vllm", VLLM, {"triton_version": "3.5.0"} | table(1, 2, 16, 24)),
         ("vllm", "E=64,N=320,device_name=AMD_Instinct_MI300X.json", table(24, 1, 16)),
         ("vllm", "E=8,N=64,device_name=NVIDIA_A100-SXM4-80GB,dtype=float32.json", table(1)),
+        ("vllm", "E=8,N=64,device_name=NVIDIA_H200_NVL.json", table(1)),
         ("sglang", SGLANG, table(4, 2)),
         ("sglang", "configs/triton_3_1_0/E=8,N=64,device_name=NVIDIA_H200_NVL_down.json", table(1)),
     ],
@@ -70,6 +71,26 @@ def test_a_changed_table_takes_the_place_of_the_earlier_one(db, tmp_path):
         assert json.loads((tmp_path / "one.json").read_text()) == document
     with pytest.raises(vt.InputError, match="two versions of one table"):
         db.import_(tmp_path / "in", save(tmp_path / "other" / VLLM, table(1)))
+
+
+def test_two_machines_versions_of_a_table_do_not_mix_after_a_sync(db, tmp_path):
+    other, file = vt.Database(tmp_path / "other.db"), save(tmp_path / VLLM, table(1, 2, 8, 64))
+    db.import_(file)
+    other.import_(file)
+    assert db.diff(other) == []
+    (third := vt.Database(tmp_path / "third.db")).import_(save(file, later := table(1, 2, 16, warps=8)))
+    db.sync(third)
+    db.export(tmp_path / "one.json", format="vllm")
+    assert json.loads((tmp_path / "one.json").read_text()) == later
+
+
+def test_a_table_may_be_packed_or_renamed_and_none_is_left_out_in_silence(db, tmp_path, caplog):
+    odd = save(tmp_path / "in" / "E=8,N=64,device_name=X,use_cuda=True.json", table(1))
+    (tmp_path / "in" / f"{VLLM}.gz").write_bytes(gzip.compress(json.dumps(table(1, 2)).encode()))
+    assert db.import_(tmp_path / "in").added == 2 and f"{odd} was left out" in caplog.text
+    db.import_(odd, sizes={"E": 4, "N": 32}, device="NVIDIA L4", format="vLLM")
+    db.export(tmp_path / "out", format="VLLM")
+    assert set(written(tmp_path / "out")) == {VLLM, "E=4,N=32,device_name=NVIDIA_L4.json"}
 
 
 def test_each_tool_gets_its_own_names_folders_and_version_key(db, tmp_path):
@@ -163,6 +184,16 @@ def test_an_interrupted_kernel_tuner_cache_imports_and_so_does_the_rest_of_it_la
     )
     assert found.shape == {"size_0": 640, "size_1": 480}
     assert db.prune().trials == 0 and db.prune(days=0, imported=True).entries == 2 and db.entries() == []
+
+
+def test_failures_are_read_as_kernel_tuner_1_5_writes_them(db, tmp_path):
+    failures = '"8": {"block": 8, "__error__": "InvalidConfig"}, '
+    failures += '"4": {"block": 4, "compile_time": 9.5, "__error__": "CompilationFailedConfig"},'
+    (file := tmp_path / "cache.json").write_text(CACHE + failures)
+    db.import_(file, format="kernel_tuner")
+    [found] = db.entries()
+    statuses = {trial.config["block"]: trial.status for trial in db.trials(found.scope, found.shape)}
+    assert statuses == {4: "failed", 8: "skipped", 16: "ok", 32: "ok", 64: "failed"}
 
 
 def test_t4_takes_what_it_lacks_from_the_user_and_its_wrong_configs_never_win(db, tmp_path):

@@ -56,6 +56,7 @@ def test_trials_go_into_a_file_only_when_asked(new, tmp_path):
     db = new("sqlite", entry(1), trial(1))
     assert [db.export(tmp_path / "a.json", trials=asked).trials for asked in (False, True)] == [0, 1]
     assert [db.sync(other)[1].trials for other in (tmp_path / "b.json", tmp_path / "b.db")] == [0, 1]
+    assert vt.Database(tmp_path / "c.json").import_(db).trials == 0
     assert len(vt.Database(tmp_path / "a.json").trials(scope(), {"n": 300})) == 1
 
 
@@ -145,6 +146,8 @@ def test_an_export_does_not_overwrite_what_must_not_be_lost(new, tmp_path):
         (file, {}, "would bring them back"),
         (file, {"kernel": "misspelt"}, "nothing for misspelt"),
         (newer, {}, "format version 2"),
+        (newer, {"format": "csv"}, "is an exported database"),
+        (file, {"format": "vllm"}, "is an exported database"),
         (Path(db.store.name), {"format": "csv"}, "is a database"),
     ]:
         before = target.read_bytes()
@@ -153,6 +156,27 @@ def test_an_export_does_not_overwrite_what_must_not_be_lost(new, tmp_path):
         assert target.read_bytes() == before
     file.write_text("<<<<<<< HEAD\n")
     assert db.export(file).added == 1 and not list(tmp_path.glob(".*"))
+
+
+def test_an_export_says_what_the_file_loses_and_when_it_cannot_serve(new, tmp_path, caplog):
+    db, file = new("sqlite", entry(1)), new("json", entry(1), entry(2, 1, 8), revocation(3)).store.name
+    db.export(file)
+    db.export(file)
+    db.export(tmp_path / "tuned.txt")
+    [lost, misnamed] = caplog.messages
+    assert "has lost 1 entry and 1 revocation" in lost and "must end in .json" in misnamed
+
+
+def test_a_database_may_be_the_target_and_a_list_the_sources(new, kind):
+    target = new(kind)
+    assert new("sqlite", entry(1)).export(target).added == 1
+    assert target.import_([new("json", entry(2)).store.name, new("sqlite", entry(3))]).added == 2
+
+
+def test_a_name_that_cannot_be_a_file_is_an_error(db):
+    for use, name in [(db.import_, ""), (db.import_, "x" * 300), (db.export, "x" * 300)]:
+        with pytest.raises(vt.InputError, match=r"nothing to import|name too long"):
+            use(name)
 
 
 def test_a_misspelt_source_is_an_error_and_is_not_created(db, tmp_path):

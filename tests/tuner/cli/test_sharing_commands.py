@@ -132,3 +132,9 @@ def test_verify_check_fails_a_gate_until_verify_has_run(tmp_path, monkeypatch, c
     assert (status, printed.splitlines()[-1]) == (0, "1 adopted.")
     assert command("verify gated.py:copy --device cpu --check")[0] == 0
     assert command("verify gated.py:copy --db empty.db --json") == (1, "[]\n")
+
+
+def test_a_filter_takes_a_kernels_address_and_is_not_given_twice(db):
+    db.add([entry(1)])
+    statuses, printed, said = run("export a.json --kernel ops.py:k", "export b.json --kernel k --kernel j")
+    assert statuses == [0, 2] and "wrote 1 entry" in printed[0] and "--kernel is given more than once" in said
