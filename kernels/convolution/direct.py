@@ -11,8 +11,8 @@ from veritune.kernels.convolution.direct_device import direct_kernel
 from veritune.kernels.convolution.geometry import Geometry, Ints, Strided
 from veritune.kernels.sizes import INT32_MAX, cdiv, grid_size
 
-# Multiplies that are written out in the loop's body. More would compile slowly.
-_MAX_UNROLLED = 128
+# What the loop's body may hold. The time to compile it grows with the square of its loads.
+_MAX_MULTIPLIES, _MAX_LOADS = 256, 96
 
 
 def direct(
@@ -43,7 +43,9 @@ def _launch(
     else:
         contiguous, vector = "columns" if x_w == 1 else "neither", 1
     strips = g.n * cdiv(g.p, rows) * g.q
-    tap_rows = g.r if g.r * rows <= _MAX_UNROLLED else 1
+    loads = g.r + min(g.r * rows, (rows - 1) * g.stride[0] + (g.r - 1) * g.dilation[0] + 1)
+    # How many whole columns of the filter fit.
+    columns = min(_MAX_MULTIPLIES // (g.r * rows), _MAX_LOADS // loads)
     extent = max(g.h + 2 * g.padding[0] + rows * g.stride[0], g.w + 2 * g.padding[1])
     reach = max(x.reach, weight.reach, g.n * g.k * g.p * g.q, extent)
     scalars = (
@@ -59,7 +61,7 @@ def _launch(
         "BLOCK_K": block_k,
         "BLOCK_STRIPS": block_strips,
         "ROWS": rows,
-        "TAP_ROWS": tap_rows,
-        "UNROLL": g.s if tap_rows * rows * g.s <= 2 * _MAX_UNROLLED else 1,
+        "TAP_ROWS": g.r if columns else 1,
+        "UNROLL": g.s if columns >= g.s else 1,
     }
     return (grid_size(cdiv(strips, block_strips) * cdiv(g.k, block_k)),), scalars, options

@@ -53,9 +53,8 @@ def _launch(
     if is_piecemeal or (a.dtype is torch.float32 and precision == "ieee"):
         block_m, block_n = smaller_tile(block_m, block_n, config["num_warps"])
     if is_piecemeal:  # Such loads are not pipelined, and each holds a register and an address.
-        block_k = min(
-            block_k, max(32, 1 << (2048 * config["num_warps"] // (block_m + block_n)).bit_length() - 1)
-        )
+        while block_k > 32 and (block_m + block_n) * block_k > 64 * 32 * config["num_warps"]:
+            block_k //= 2
     stage_bytes = (block_m + block_n) * block_k * a.element_size()
     stages = stages_that_fit(config["num_stages"], stage_bytes, gpu_of(a.device).shared_memory)
     reach = max(left.last, right.last, m + block_m, n + block_n, k + (stages + 1) * parts * block_k)

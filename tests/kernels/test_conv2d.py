@@ -91,6 +91,10 @@ def test_views_are_read_through_their_strides(device, config):
     assert_right(x, weight, make((6,), device)[::2], config)
 
 
+def test_a_filter_too_large_to_write_out_is_looped_over(device):
+    assert_right(make((1, 1, 52, 3), device), make((1, 1, 49, 2), device), None, CONFIGS["direct"])
+
+
 @each_algorithm
 def test_float32_keeps_its_precision(device, config):
     assert_right(
