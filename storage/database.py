@@ -12,6 +12,7 @@ from veritune.storage.records import (
     Entry,
     EntryIndex,
     Fact,
+    Miss,
     Record,
     Replacement,
     Revocation,
@@ -156,7 +157,7 @@ class Database:
         imported: bool = False,
         dry_run: bool = False,
     ) -> "Pruned":
-        """Drops trials older than `days`, and scopes whose entries have all had successors for as long.
+        """Drops trials and misses older than `days`, and scopes whose entries have all had successors for as long.
 
         `stale` also drops superseded scopes with entries that have no successor, and `imported` what came
         from other tools. What is revoked or replaced stays so.
@@ -186,17 +187,28 @@ class Database:
         indexes = self._read(EntryIndex, [partitions.of_scope("entry-index", scope)])
         return self._live(self._holding(indexes, shape), judge)
 
+    def ever_held(self, scope: Scope, shape: Shape) -> bool:
+        """Whether an entry of a scope, live or not, holds a shape."""
+        return bool(self._holding(self._read(EntryIndex, [partitions.of_scope("entry-index", scope)]), shape))
+
     def in_scope(self, scope: Scope, judge: resolve.Judge = None) -> list[Entry]:
         """Every live entry of a scope, best first."""
-        return self._live(self._parse(Entry, self.store.scan(partitions.of_scope("entry", scope))), judge)
+        rows = self._rows_under(partitions.of_scope("entry", scope))
+        return self._live(self._parse(Entry, rows), judge)
 
-    def revocations(self, scope: Scope, configs: Iterable[Config]) -> list[Revocation]:
+    def revocations(self, scope: Scope, configs: Iterable[Config] | None = None) -> list[Revocation]:
+        if configs is None:
+            return self._parse(Revocation, self._rows_under(partitions.of_scope("revocation", scope)))
         return self._read(Revocation, [partitions.of_revocations(scope, config) for config in configs])
 
     def trials(self, scope: Scope, shape: Shape) -> list[StoredTrial]:
         """Every trial on one shape, oldest first."""
         trials = self._read(StoredTrial, [partitions.of_trials(scope, shape)])
         return sorted(trials, key=lambda trial: (trial.created, trial.id))
+
+    def miss_records(self, kernel: str | None = None) -> list[Miss]:
+        """What `misses.summed` adds up."""
+        return self._scan(Miss, "miss", kernel)
 
     def workloads(self, kernel: str) -> list[TrialIndex]:
         """The scopes and shapes on which a kernel has trials."""
@@ -209,7 +221,7 @@ class Database:
     def _live(self, entries: Sequence[Entry], judge: resolve.Judge = None) -> list[Entry]:
         names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
         names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
-        rows = self.store.read(names) if names else []
+        rows = self._rows(names)
         revocations = self._parse(
             Revocation, (row for row in rows if row.partition.startswith("revocation/"))
         )
@@ -219,15 +231,23 @@ class Database:
         return resolve.live(entries, [*revocations, *replacements], judge)
 
     def _read(self, kind: type[R], names: Sequence[str]) -> list[R]:
-        return self._parse(kind, self.store.read(names)) if names else []
+        return self._parse(kind, self._rows(names))
 
     def _scan(self, kind: type[R], name: str, kernel: str | None) -> list[R]:
-        return self._parse(kind, self.store.scan(partitions.of_kernel(name, kernel)))
+        return self._parse(kind, self._rows_under(partitions.of_kernel(name, kernel)))
 
     def _parse(self, kind: type[R], rows: Iterable[Row]) -> list[R]:
+        return [self._record(kind, row) for row in rows]
+
+    def _rows(self, names: Sequence[str]) -> list[Row]:
+        return self.store.read(names) if names else []
+
+    def _rows_under(self, prefix: str) -> list[Row]:
+        return list(self.store.scan(prefix))
+
+    def _record(self, kind: type[R], row: Row) -> R:
         # A damaged record is an error, never passed over: it might be the revocation that matters.
-        found = list(rows)
         try:
-            return [kind.parse(row.id, row.body) for row in found]
+            return kind.parse(row.id, row.body)
         except DatabaseError as error:
             raise DatabaseError(f"The database {self.store.name} cannot be read. {error}") from None

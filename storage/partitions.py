@@ -104,6 +104,8 @@ class Filer:
             if (key := (scope.id, key_of(record.shape))) not in self._indexes:
                 self._indexes[key] = TrialIndex(scope=scope, shape=record.shape)
             return of_trials(scope, record.shape)
+        if record.kind == "miss":
+            return f"{of_scope('miss', scope)}/{_hash(record.shape)}"
         if record.kind == "revocation":
             return of_revocations(scope, record.config)
         return of_replacements(scope, record.entry)

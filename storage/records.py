@@ -181,6 +181,18 @@ class StoredTrial(Record):
     created: str = Field(default_factory=now)
 
 
+class Miss(Record):
+    """One process's `counter` has reached `count` calls that found no entry. Its highest count holds."""
+
+    kind: Literal["miss"] = "miss"
+    shape: Values
+    call: dict[str, Any] | None = None
+    address: str | None = None
+    counter: Id
+    count: Annotated[int, Field(ge=1)]
+    created: str = Field(default_factory=now)
+
+
 class EntryIndex(Record):
     """Says that a scope has entries filed at this grain."""
 
@@ -201,10 +213,11 @@ class Unknown(Record):
     kind: str
 
 
-Fact = Entry | Revocation | Replacement | StoredTrial
+Fact = Entry | Revocation | Replacement | StoredTrial | Miss
 FACTS: dict[str, type[Fact]] = {
     "entry": Entry,
     "revocation": Revocation,
     "replacement": Replacement,
     "trial": StoredTrial,
+    "miss": Miss,
 }

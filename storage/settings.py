@@ -1,5 +1,6 @@
 """Every environment variable that veritune reads, and the folders that it uses."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -26,6 +27,20 @@ def sources_folder() -> Path:
     from platformdirs import user_state_path
 
     return user_state_path("veritune") / "sources"
+
+
+def copies_folder() -> Path:
+    from platformdirs import user_cache_path
+
+    return user_cache_path("veritune") / "copies"
+
+
+def records_misses() -> bool:
+    return (_read("VERITUNE_RECORD_MISSES") or "1").lower() not in ("0", "false", "off", "no")
+
+
+# Changes whenever `on_miss` does. Asking os.environ itself would take half the time that a lookup may.
+on_miss_as_set = functools.partial(getattr(os.environ, "_data", os.environb).get, b"VERITUNE_ON_MISS")
 
 
 def database() -> str | None:

@@ -18,6 +18,7 @@ _HOMES = {
     "tuner.declare.space": ["pow2"],
     "tuner.jobs.api": ["check", "tune", "verify"],
     "tuner.jobs.results": ["Result"],
+    "tuner.jobs.warming": ["warmup"],
     "tuner.lookup.choice": ["Lookup"],
     "tuner.lookup.kernel": ["Kernel", "MissError", "MissWarning", "tunable"],
     "tuner.lookup.serving": ["refresh", "use"],
@@ -28,6 +29,7 @@ __all__ = [
     "Call", "Database", "DatabaseError", "DeclarationError", "Entry", "InputError", "Kernel", "Lookup",
     "MissError", "MissWarning", "NotApplicable", "Result", "Trial", "VerituneError", "autotune", "check",
     "compare_topk", "pow2", "prestart", "refresh", "tunable", "tune", "tuning", "use", "verify",
+    "warmup",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from veritune.tuner.declare.space import pow2
     from veritune.tuner.jobs.api import check, tune, verify
     from veritune.tuner.jobs.results import Result
+    from veritune.tuner.jobs.warming import warmup
     from veritune.tuner.lookup.choice import Lookup
     from veritune.tuner.lookup.kernel import Kernel, MissError, MissWarning, tunable
     from veritune.tuner.lookup.serving import refresh, use

@@ -27,7 +27,7 @@ class Lacking:
         source, target, selection = self._source, self._target, self._selection
         # The kinds are those that the source has, so that a later veritune's are among them. Endings come
         # after entries, and are always looked for: a job or a prune may write the first one meanwhile.
-        left_out = {*INDEXES, *(() if selection.trials else ["trial"])}
+        left_out = {*INDEXES, *(() if selection.trials else ["trial", "miss"])}
         for kind in sorted({*kinds(source), "replacement", "revocation"} - left_out):
             prefix = partitions.of_kernel(kind, selection.kernel)
             if selection.device is not None:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from veritune.storage import partitions
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.misses import highest, summed
 from veritune.storage.records import Replacement, StoredTrial, TrialIndex
 from veritune.storage.selection import Selection
 from veritune.storage.sharing.dead_scopes import superseded
@@ -17,11 +18,12 @@ from veritune.storage.stores.base import Key, Prunable, Row, Store
 
 @dataclass(frozen=True)
 class Pruned:
-    """How many dead scopes were dropped, with how many entries, and how many trials."""
+    """How many dead scopes were dropped, with how many entries, and how many trials and missed shapes."""
 
     scopes: int = 0
     entries: int = 0
     trials: int = 0
+    misses: int = 0
 
     def to_json(self) -> dict[str, int]:
         return asdict(self)
@@ -43,13 +45,25 @@ def prune(
     trials, emptied = _old_trials(store, selection, cutoff)
     entries = [entry for standing in dead for entry in standing.entries]
     emptied += store.read([partitions.of_scope("entry-index", each.entries[0].scope) for each in dead])
-    if (entries or trials) and not dry_run:
+    counts, misses = _old_misses(store, selection, cutoff)
+    if (entries or trials or counts) and not dry_run:
         # An entry is ended by the one that replaced it. With that one gone, an old copy would bring it back.
         ended = (Replacement(scope=entry.scope, entry=id) for entry in entries for id in entry.replaces)
         rows = [*map(partitions.Filer().row, entries), *emptied]
-        store.exchange([*(row[:2] for row in rows), *trials], list(partitions.rows(*ended)))
+        store.exchange([*(row[:2] for row in rows), *trials, *counts], list(partitions.rows(*ended)))
         _restore_indexes(store, emptied)
-    return Pruned(len(dead), len(entries), len(trials))
+    return Pruned(len(dead), len(entries), len(trials), misses)
+
+
+def _old_misses(store: Store, selection: Selection, cutoff: str) -> tuple[list[Key], int]:
+    """The records of shapes that are tuned or no longer asked for, and counts that a higher one overtook."""
+    going, shapes, filer = list[Key](), 0, partitions.Filer()
+    for missed in summed(Database(store), selection):
+        is_over = missed.is_tuned or missed.last.created <= cutoff
+        kept = set() if is_over else {miss.id for miss in highest(missed.records)}
+        going += [filer.row(miss)[:2] for miss in missed.records if miss.id not in kept]
+        shapes += is_over
+    return going, shapes
 
 
 def _old_trials(store: Store, selection: Selection, cutoff: str) -> tuple[list[Key], list[Row]]:

@@ -12,6 +12,7 @@ from redis.retry import Retry
 from veritune.storage.errors import DatabaseError
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.stores.base import Key, Row, Tally, tally
+from veritune.storage.stores.local_copy import LocalCopy
 from veritune.storage.stores.redis_address import Address
 from veritune.storage.stores.redis_tally import tally_on_server
 
@@ -34,8 +35,16 @@ class RedisStore:
     def name(self) -> str:
         return self._name
 
+    @property
+    def server(self) -> str:
+        """The same for every user of this database. A store that has one gets a local copy."""
+        return self._address.server
+
     def add(self, rows: Sequence[Row]) -> int:
-        return self._write([], rows)
+        added = self._write([], rows)
+        if (copy := LocalCopy(self.server)).is_usable():
+            copy.learn(rows)
+        return added
 
     def exchange(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
         self._write(removed, added)
@@ -87,7 +96,7 @@ class RedisStore:
                 transaction.zadd(self._partitions, dict.fromkeys(names, 0))
             transaction.set(self._format, FORMAT, nx=True)
             added = sum(transaction.execute()[: len(rows)])
-            if not self._has_written:
+            if not self._has_written and not (rows and rows[0].partition.startswith("miss/")):
                 self._has_written = True
                 self._warn_unless_durable()
                 # Adding is idempotent, so a job that has begun can ride out a restart of the server.

@@ -38,6 +38,8 @@ class Address:
             pool.connection_class(**pool.connection_kwargs)  # refuses unknown options, without connecting
         except (ValueError, TypeError, redis.RedisError):
             raise self._malformed() from None
+        where = [pool.connection_kwargs.get(part) for part in ("host", "path", "port", "db")]
+        self.server = repr([*where[:2], int(where[2] or 6379), int(where[3] or 0), self.prefix])
         self._secrets = [
             value for name, value in pool.connection_kwargs.items() if "password" in name and value
         ]

@@ -7,7 +7,7 @@ import typer
 
 import veritune
 from veritune.storage.errors import VerituneError
-from veritune.tuner.cli import entries, jobs, replay, run, sharing, verify
+from veritune.tuner.cli import entries, jobs, misses, replay, run, sharing, verify
 from veritune.tuner.cli.output import say
 
 # Typer does not export the base of its usage errors.
@@ -24,6 +24,8 @@ app.command()(jobs.tune)
 app.command()(jobs.check)
 app.command()(entries.get)
 app.command("list")(entries.list_entries)
+app.command()(misses.misses)
+app.command()(misses.explain)
 app.command()(verify.verify)
 app.command()(sharing.export)
 app.command("import")(sharing.import_files)

@@ -24,6 +24,9 @@ def tune(
     sizes: Sizes = None,
     shapes: Shapes = None,
     job: Job = None,
+    misses: Annotated[
+        bool, typer.Option("--misses", help="Tune the calls that missed: KERNEL's, or the built-in kernels'.")
+    ] = False,
     dtype: Dtype = None,
     device: Device = None,
     trials: Annotated[
@@ -48,6 +51,17 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Find the fastest right config for each shape, and store it."""
+    if misses:
+        if sizes or shapes or job or record or "=" in (address or ""):
+            raise InputError(
+                "--misses has its own shapes, so it takes no SIZES, --shapes, --job or --record."
+            )
+        from veritune.tuner.cli.tuning_misses import tune_misses
+
+        raise typer.Exit(tune_misses(
+            address, db, dry_run, as_json, dtype=dtype, device=device, trials=trials, seconds=seconds,
+            timeout=timeout, seed=seed, cache=cache, retune=retune, exhaustive=exhaustive,
+        ))  # fmt: skip
     request = read_request(
         address, sizes, shapes, job, dtype=dtype, device=device, db=db, trials=trials, seconds=seconds,
         timeout=timeout, seed=seed, cache=cache, retune=retune, exhaustive=exhaustive,

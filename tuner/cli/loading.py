@@ -35,6 +35,12 @@ def load_kernel(address: str) -> Kernel:
     raise InputError(f'{where} has no kernel "{name}". Its kernels are {listing(sorted(kernels))}.')
 
 
+def built_in_kernels() -> dict[str, Kernel]:
+    return {
+        each.name: each for each in vars(_import("veritune.kernels")).values() if isinstance(each, Kernel)
+    }
+
+
 def _import(where: str) -> ModuleType:
     try:
         if where.endswith(".py"):

@@ -142,7 +142,7 @@ def diff(a: Side, b: Side, kernel: Kernel = None, device: Device = None, as_json
 
 
 def prune(
-    days: Annotated[float, typer.Option(help="How old a trial, or the successor of a scope, must be.")] = 30,
+    days: Annotated[float, typer.Option(help="How old a trial, a miss or a scope's successor must be.")] = 30,
     kernel: Kernel = None,
     device: Device = None,
     stale: Annotated[
@@ -165,7 +165,10 @@ def prune(
     else:
         scopes = f"{counted(pruned.scopes, 'dead scope')} with {counted(pruned.entries, 'entry')}"
         verb = "would drop" if dry_run else "dropped"
-        print(plain(f"{database.store.name}: {verb} {counted(pruned.trials, 'trial')}, and {scopes}."))
+        misses = f", {counted(pruned.misses, 'missed shape')}" if pruned.misses else ""
+        print(
+            plain(f"{database.store.name}: {verb} {counted(pruned.trials, 'trial')}{misses}, and {scopes}.")
+        )
         _remind(dry_run)
 
 

@@ -21,6 +21,7 @@ class Call:
 
 
 Path = tuple[Any, ...]
+_WHOLE = (torch.Tensor, type, ModuleType)
 
 
 def children(value: object) -> Mapping[Any, Any] | None:
@@ -31,7 +32,7 @@ def children(value: object) -> Mapping[Any, Any] | None:
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, torch.Tensor | type | ModuleType) or not hasattr(value, "__dict__"):
+    if isinstance(value, _WHOLE) or not hasattr(value, "__dict__"):
         return None
     return {name: part for name, part in vars(value).items() if _is_tensors(part)} or None
 

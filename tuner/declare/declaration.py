@@ -1,11 +1,14 @@
 """Everything that an author said about a kernel, checked, and the questions that it answers."""
 
+import inspect
 import itertools
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
 from numbers import Integral
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -48,16 +51,29 @@ class Declaration:
         call = self.signature.unbind(arguments)
         return self.function(*call.args, **call.kwargs, config=config)
 
-    def shape_of(self, arguments: Arguments) -> dict[str, Any]:
+    @property
+    def address(self) -> str | None:
+        """What a command line calls it, if it stands at the top of a module."""
+        module, name = getattr(self.function, "__module__", None), getattr(self.function, "__qualname__", "")
+        if module == "__main__":
+            module = getattr(sys.modules[module], "__file__", None)
+        is_plain = name.isidentifier() and isinstance(inspect.unwrap(self.function), FunctionType)
+        return f"{module}:{name}" if module and is_plain else None
+
+    def sizes_in(self, arguments: Arguments) -> Mapping[str, Any]:
+        """As `shape` gives them: under torch.compile, some are symbols."""
         if self.shape is None:
-            shape = _every_size(arguments)
-        else:
-            named = self.signature.prepare(self.shape, arguments, by_name=True)()
-            if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
-                raise DeclarationError(
-                    f"{self.name}'s shape must return a dict of sizes by name: got {named!r}."
-                )
-            shape = {name: plain_value(v, f'"{name}" in {self.name}\'s shape') for name, v in named.items()}
+            return _every_size(arguments)
+        named = self.signature.prepare(self.shape, arguments, by_name=True)()
+        if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
+            raise DeclarationError(f"{self.name}'s shape must return a dict of sizes by name: got {named!r}.")
+        return named
+
+    def shape_of(self, arguments: Arguments) -> dict[str, Any]:
+        return self.checked_shape(self.sizes_in(arguments))
+
+    def checked_shape(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
+        shape = {name: plain_value(v, f'"{name}" in {self.name}\'s shape') for name, v in sizes.items()}
         self.buckets.check_names(shape, self.name)
         return shape
 
@@ -136,4 +152,6 @@ def _every_size(arguments: Arguments) -> dict[str, Any]:
             shape.update({f"{name}_{axis}": size for axis, size in enumerate(value.shape)})
         elif isinstance(value, Integral) and not isinstance(value, bool):
             shape[name] = int(value)
+        elif isinstance(value, torch.SymInt):
+            shape[name] = value
     return shape

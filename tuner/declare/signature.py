@@ -54,6 +54,7 @@ class Signature:
         # Without annotations, which may not survive the trip to a worker.
         plain = [p.replace(annotation=Parameter.empty) for p in parameters if p.name != "config"]
         self._signature, self._kernel = inspect.Signature(plain), kernel
+        self.parameters = plain
         self.names = tuple(self._signature.parameters)
 
     def bind(self, call: Call) -> Arguments:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
+import torch
+
 from veritune.storage.values import Config, Value, key_of
 from veritune.tuner.declare.errors import DeclarationError
 
@@ -26,6 +28,8 @@ def plain_value(value: object, what: str) -> Value:
     """`value` as JSON holds it. NumPy's scalars become Python's."""
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         value = value.item()  # type: ignore[attr-defined]
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        value = value.node.pytype(value)  # This guards the graph that is being traced.
     if isinstance(value, float) and not math.isfinite(value):
         raise DeclarationError(f"{what} is {value}, which cannot be stored. Use a finite number.")
     if value is None or isinstance(value, bool | int | float | str):

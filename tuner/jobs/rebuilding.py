@@ -1,8 +1,7 @@
 """From a stored entry back to a call like the one that it was tuned on, for the kernel as it is now."""
 
-import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from inspect import Parameter
 from typing import Any
@@ -16,14 +15,11 @@ from veritune.storage.formats.imported import size_names
 from veritune.storage.formats.moe_tables import is_row
 from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Shape
-from veritune.tuner.checking.inputs import conform
-from veritune.tuner.declare.call import Path, label, leaves, map_leaves
-from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.jobs.described import as_described
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.sizes import sizes_of
 from veritune.tuner.jobs.workloads import Workload, describe, make_problems
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.layout import Layout
 from veritune.tuner.workers.messages import Problem, one_line
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import Rig
@@ -81,7 +77,7 @@ class Rebuilder:
                 getattr(torch, workload.station.problem.dtype),
                 torch.device(self._rig.device_name),
             )
-            arguments = _as_described(declaration.make_arguments(sizes, dtype, device), entry.scope.arguments)
+            arguments = as_described(declaration.make_arguments(sizes, dtype, device), entry.scope.arguments)
         except Exception as error:
             raise InputError(f"Its arguments could not be made: {one_line(error)}.") from error
         workload = self._real(declaration.signature.unbind(arguments), options)
@@ -123,19 +119,3 @@ def _fits(call: Workload, stored: Scope, bucket: ranges.Bucket) -> bool:
     shared = {name: size for name, size in call.shape.items() if name in bucket}
     is_inside = ranges.holds({name: bucket[name] for name in shared}, shared) and bool(shared or not bucket)
     return is_inside and stored.dtype in (None, call.scope.dtype) and not _unlike(call.scope, stored)
-
-
-def _as_described(made: Arguments, described: Mapping[str, str]) -> Arguments:
-    """`made`, with the dtypes, layouts and flags that a scope lists."""
-
-    def model(path: Path, value: Any) -> Any:
-        first, *rest = (text := described.get(label(path), "")).split() or [""]
-        if text in ("null", "true", "false") or text.startswith('"'):
-            return json.loads(text)
-        dtype = vars(torch).get(first.removeprefix("torch."))
-        if isinstance(dtype, torch.dtype) and isinstance(value, torch.Tensor):
-            return Layout.parse(rest).example(value.dim(), dtype)
-        return dtype if isinstance(dtype, torch.dtype) and first.startswith("torch.") else value
-
-    models = map_leaves(model, made)
-    return conform(made, models, {path: v for path, v in leaves(models) if not isinstance(v, torch.Tensor)})

@@ -1,7 +1,6 @@
 """Deciding what runs for one scope and shape: the winner, a fallback, or the default."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
@@ -41,49 +40,82 @@ class Question:
         return f"{self.declaration.name} at {words(self.shape)} ({self.scope.dtype}, {self.device.name})"
 
 
-def choices(question: Question, database: Database) -> Iterator[Lookup]:
-    """What may run, in order: the next is for when the kernel declines the one before."""
+@dataclass(frozen=True)
+class Choice:
+    """A config that may run. `passed_over` says what became of a stored one that came before it."""
+
+    config: Config
+    source: Source
+    entry: Entry | None = None
+    passed_over: str | None = None
+    known_wrong: Config | None = None
+
+
+def choices(question: Question, broken: Mapping[str, str], database: Database) -> Iterator[Choice]:
+    """What may run, in order: the next is for when the kernel declines the one before.
+
+    `broken` has the ids of entries that do not compile, each with what Triton said.
+    """
     declaration, shape = question.declaration, question.shape
-    miss = f"{question} is not tuned in {database.store.name}"
+    passed_over, known_wrong = None, None
     for source, entry in _entries(question, database):
         config: Config = MappingProxyType(entry.config)
-        try:
-            applies = declaration.applies(config, shape)
-        except DeclarationError:
-            applies = False  # `where` asks for a parameter that the space has gained since.
-        if applies and (source == "exact" or not _known_wrong(question, database, config)):
-            where = f"{ranges.describe(entry.bucket)} on {entry.device}"
-            reason = f"tuned for {where}" if source == "exact" else f"{miss}; this is the winner for {where}"
-            yield Lookup(config, source, reason, entry)
-            miss = f"{question} declined the stored config {words(config)}"
-            break
-        if source == "exact":
-            miss = f"the stored config {words(config)} does not apply to {question}"
+        if entry.id in broken:
+            passed_over = f"the stored config {words(config)} no longer compiles ({broken[entry.id]})"
+        elif applies(declaration, config, shape):
+            if source == "exact" or not _known_wrong(question, database, config):
+                yield Choice(config, source, entry, passed_over)
+                passed_over = f"it declined the stored config {words(config)}"
+                break
+        elif source == "exact":
+            passed_over = f"the stored config {words(config)} does not apply"
     for config in declaration.untuned(shape, question.device):
         if _known_wrong(question, database, config):
-            miss = (
-                f"{miss}, and {words(config)} is known to be wrong there"
-                if "known to be" not in miss
-                else miss
-            )
+            known_wrong = known_wrong or config
         else:
-            yield Lookup(config, "default", miss)
+            yield Choice(config, "default", None, passed_over, known_wrong)
+
+
+def applies(declaration: Declaration, config: Config, shape: Shape) -> bool:
+    try:
+        return declaration.applies(config, shape)
+    except DeclarationError:
+        return False  # `where` asks for a parameter that the space has gained since.
 
 
 def _entries(question: Question, database: Database) -> Iterator[tuple[Source, Entry]]:
     scope, shape, judge = question.scope, question.shape, question.judge
     for entry in filter(resolve.served, database.holding(scope, shape, judge)):
         yield "exact", entry
-    if "nearest" in question.declaration.fallback:
-        near = [(_distance(question, entry), entry) for entry in database.in_scope(scope, judge)]
-        for distance, entry in sorted(near, key=lambda pair: pair[0]):
-            if 0 < distance < math.inf and resolve.served(entry):
-                yield "nearest", entry
-    if "borrowed" in question.declaration.fallback:
-        others = {i.scope.id: i.scope for i in database.indexes(scope.kernel) if _lends(i.scope, scope)}
-        for other in sorted(others.values(), key=lambda other: _unlikeness(other, scope)):
-            for entry in filter(resolve.served, database.holding(other, shape, judge)):
-                yield "borrowed", entry
+    for entry in nearest(question, shape, database):
+        yield "nearest", entry
+    for other in lenders(question, database):
+        for entry in filter(resolve.served, database.holding(other, shape, judge)):
+            yield "borrowed", entry
+
+
+def nearest(question: Question, shape: Shape, database: Database) -> Iterator[Entry]:
+    """The entries of other buckets that the kernel may fall back on. `shape` may hold symbols."""
+    if "nearest" not in question.declaration.fallback:
+        return
+    entries = filter(resolve.served, database.in_scope(question.scope, question.judge))
+    near = [(ratio, entry) for entry in entries if (ratio := _distance(question, shape, entry))]
+    while near:
+        best = near[0]
+        for other in near[1:]:
+            if other[0][0] * best[0][1] < best[0][0] * other[0][1]:
+                best = other
+        near = [pair for pair in near if pair is not best]
+        yield best[1]
+
+
+def lenders(question: Question, database: Database) -> list[Scope]:
+    """The scopes on other devices that the kernel may borrow from, the most alike first."""
+    scope = question.scope
+    if "borrowed" not in question.declaration.fallback:
+        return []
+    others = {i.scope.id: i.scope for i in database.indexes(scope.kernel) if _lends(i.scope, scope)}
+    return sorted(others.values(), key=lambda other: _unlikeness(other, scope))
 
 
 def _known_wrong(question: Question, database: Database, config: Config) -> bool:
@@ -93,21 +125,22 @@ def _known_wrong(question: Question, database: Database, config: Config) -> bool
     )
 
 
-def _distance(question: Question, entry: Entry) -> float:
-    """Doublings from a shape to a bucket. Infinite across an exact size, which may change the answer."""
-    if entry.bucket.keys() != question.shape.keys():
-        return math.inf
-    total = 0.0
-    for name, value in question.shape.items():
-        part = entry.bucket[name]
-        if ranges.holds({name: part}, {name: value}):
-            continue
-        if question.declaration.buckets.is_exact(name) or not ranges.is_size(value) or value < 0:
-            return math.inf
-        if not isinstance(part, tuple) or part[0] < 0:
-            return math.inf
-        total += min(abs(math.log2((value + 1) / (edge + 1))) for edge in part if edge is not None)
-    return total
+def _distance(question: Question, shape: Shape, entry: Entry) -> tuple[int, int] | None:
+    """The factor from a shape to another bucket, as a fraction. None across an exact size."""
+    if entry.bucket.keys() != shape.keys():
+        return None
+    above, below, is_outside = 1, 1, False
+    for name, value in shape.items():
+        part, plain = entry.bucket[name], question.shape[name]
+        if not (ranges.is_size(plain) and isinstance(part, tuple)):
+            if not ranges.holds({name: part}, {name: plain}):
+                return None
+        elif value < part[0] or (part[1] is not None and value > part[1]):
+            if question.declaration.buckets.is_exact(name) or value < 0 or part[0] < 0:
+                return None
+            small, large = (value, part[0]) if value < part[0] else (part[1] or 0, value)
+            above, below, is_outside = above * (large + 1), below * (small + 1), True
+    return (above, below) if is_outside else None
 
 
 def _lends(other: Scope, scope: Scope) -> bool:

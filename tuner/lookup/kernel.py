@@ -1,38 +1,26 @@
 """The callable kernel: look a config up, and launch."""
 
-import enum
 import functools
-import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import BuiltinFunctionType, MappingProxyType, MethodType
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType, MethodType
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 
-from veritune.storage import settings
-from veritune.storage.errors import VerituneError
+from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import Config, Shape
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.declaration import Declaration, Function
-from veritune.tuner.declare.errors import DeclarationError, NotApplicable
+from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.validation import check_size_names, declare
+from veritune.tuner.lookup import by_sizes, compiling
 from veritune.tuner.lookup.choice import Lookup, Question
-from veritune.tuner.lookup.layout import misalignment
-from veritune.tuner.lookup.scope import device_of, make_scope
-from veritune.tuner.lookup.serving import Memory
+from veritune.tuner.lookup.launching import Launcher, MissError, MissWarning
 from veritune.tuner.platform import devices, sources
 from veritune.tuner.platform.fingerprint import Fingerprint, snapshot_of
 
-_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum, BuiltinFunctionType)
+__all__ = ["Kernel", "MissError", "MissWarning", "tunable"]
 _Grid = Mapping[str, Sequence[Any]]
-
-
-class MissError(VerituneError, LookupError):
-    """A call had no checked config, and VERITUNE_ON_MISS is `error`."""
-
-
-class MissWarning(UserWarning):
-    """A call had no checked config, and ran another."""
 
 
 class Kernel:
@@ -44,7 +32,7 @@ class Kernel:
     def __init__(self, declaration: Declaration, snapshot: sources.Snapshot) -> None:
         functools.update_wrapper(self, declaration.function, updated=())
         self.declaration, self.snapshot, self.name = declaration, snapshot, declaration.name
-        self._memory, self._has_warned = Memory(), False
+        self._launcher = Launcher(declaration, snapshot)
 
     def __repr__(self) -> str:
         return f"<veritune kernel {self.name}>"
@@ -55,102 +43,60 @@ class Kernel:
     def __reduce__(self) -> str:
         return self.__qualname__  # By name, as a function is pickled.
 
-    def __call__(self, /, *args: Any, config: Config | None = None, **kwargs: Any) -> Any:
-        if config is not None:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # scripts/bench_lookup.py measures this. Every call that it makes counts.
+        if kwargs and (config := kwargs.pop("config", None)) is not None:
             return self.__wrapped__(*args, **kwargs, config=MappingProxyType(dict(config)))
-        lookup = self.lookup(*args, **kwargs)
-        if lookup.source != "exact":
-            self._missed(lookup)
+        launcher = self._launcher
+        if is_dynamo_compiling():
+            return compiling.trace(self, launcher, args, kwargs)
         try:
-            return self.__wrapped__(*args, **kwargs, config=lookup.config)
-        except NotApplicable as error:
-            declined = error
-        return self._after_declining(Call(*args, **kwargs), lookup, declined)
+            plan = launcher.calls.get(launcher.key(*args, **kwargs))
+        except Exception:
+            plan = None
+        if plan is None:
+            return launcher.first(args, kwargs)
+        if plan.is_miss:
+            if plan.policy != on_miss_as_set():
+                return launcher.first(args, kwargs)
+            plan.tally.count += 1
+        try:
+            return plan.launch(*args, **kwargs)
+        except Exception as error:
+            if not launcher.is_recoverable(plan, error):
+                raise
+            failure = error
+        return launcher.first(args, kwargs, (plan, failure))
 
     def lookup(self, /, *args: Any, **kwargs: Any) -> Lookup:
-        """What a call with these arguments would launch, and why."""
-        key = _key(args, kwargs)
-        lookup = self._memory.calls.get(key)
-        if lookup is None:
-            question = self._question(Call(*args, **kwargs))
-            lookup = next(self._memory.choices(question), None)
-            if lookup is None:
-                raise NotApplicable(
-                    f"No config can run {question}: none applies, or all are known to be wrong."
-                )
-            if key is not None:
-                self._memory.remember(key, lookup)
-        return lookup
+        """What a call with these arguments would launch, and why. It does not count as a miss."""
+        return self._launcher.lookup(args, kwargs)
+
+    def lookup_sizes(self, sizes: Shape, dtype: object = None, device: object = None) -> Lookup:
+        """What a call would launch on the arguments that `inputs` makes for these sizes, without making them.
+
+        Args:
+            sizes: By name, as `tune` takes them.
+            dtype: float32 unless told.
+            device: "cpu", "cuda" or "cuda:N". Left out: the current GPU if there is one.
+        """
+        return by_sizes.lookup(self._launcher, sizes, dtype, device)
 
     @property
     def code(self) -> Fingerprint:
         """The fingerprint of what runs."""
-        return self._fingerprint("code", self.declaration.function, self.declaration.version)
+        return self._launcher.code
 
     @property
     def judge(self) -> Fingerprint:
         """The fingerprint of all that decides whether a run was right."""
-        d = self.declaration
-        return self._fingerprint(
-            "judge", d.reference, d.compare, d.precision, d.inputs, d.outputs, d.mutates, d.scratch
-        )
+        return self._launcher.judge
 
     def judge_id(self) -> str:
         return self.judge.digest
 
-    def _fingerprint(self, name: str, *roots: object) -> Fingerprint:
-        # On first use, when the helpers defined below the kernel exist too; and again after a refresh,
-        # as a notebook may have defined them anew.
-        known = self._memory.fingerprints
-        return known.get(name) or known.setdefault(
-            name, Fingerprint(*roots, package=self.__module__ or "", snapshot=self.snapshot)
-        )
-
     def _question(self, call: Call) -> Question:
-        arguments = self.declaration.signature.bind(call)
-        shape = MappingProxyType(self.declaration.shape_of(arguments))
-        device = devices.describe(device_of(arguments))
-        scope = make_scope(self.name, self.code.digest, device, self.declaration.scoped(arguments))
-        return Question(self.declaration, self.judge_id, device, scope, shape)
-
-    def _after_declining(self, call: Call, first: Lookup, error: NotApplicable) -> Any:
-        question = self._question(call)
-        for lookup in self._memory.choices(question):
-            if lookup.config == first.config:
-                continue
-            self._missed(lookup)
-            try:
-                result = self.__wrapped__(*call.args, **call.kwargs, config=lookup.config)
-            except NotApplicable:
-                continue
-            if (key := _key(call.args, call.kwargs)) is not None:
-                self._memory.remember(key, lookup)
-            return result
-        raise NotApplicable(f"Every config declined {question}. The first said: {error}") from error
-
-    def _missed(self, lookup: Lookup) -> None:
-        policy = settings.on_miss()
-        if policy == "error" and lookup.source == "default":
-            raise MissError(f"{lookup.reason}. Tune it, or unset VERITUNE_ON_MISS.")
-        if policy != "default" and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(f"{lookup.reason}. Running the {lookup.source} config.", MissWarning, stacklevel=3)
-
-
-def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """Something cheap that is equal only for calls of one scope and shape; None if there is no such thing."""
-    # A config may decline in deterministic mode, and must come back when that ends.
-    key: list[object] = [torch.are_deterministic_algorithms_enabled(), *kwargs]
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            key.append((value.shape, value.stride(), value.dtype, value.device, misalignment(value)))
-        elif isinstance(value, _PLAIN):
-            key.append((type(value), value))
-        elif isinstance(value, tuple | list) and (inner := _key(tuple(value), {})) is not None:
-            key.append((list, inner))
-        else:
-            return None
-    return tuple(key)
+        return self._launcher.question(self.declaration.signature.bind(call))
 
 
 def tunable(

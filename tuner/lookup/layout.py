@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from veritune.tuner.platform.torch_symbols import is_traced
+
 _INT32_MAX = 2**31 - 1
 
 
@@ -13,6 +15,8 @@ def dtype_of(tensor: torch.Tensor) -> str:
 
 
 def misalignment(tensor: torch.Tensor) -> int:
+    if is_traced(tensor):
+        return tensor.storage_offset() * tensor.itemsize % 16  # type: ignore[return-value]
     try:
         return tensor.data_ptr() & 15
     except RuntimeError:  # Under vmap or grad, a tensor has no address.

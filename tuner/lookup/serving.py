@@ -1,31 +1,44 @@
 """What a process remembers between lookups, and making it forget."""
 
-import logging
+import os
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable
 
 from veritune.storage import settings
 from veritune.storage.database import Database
-from veritune.storage.errors import DatabaseError
-from veritune.storage.stores.base import Row, Store
-from veritune.storage.stores.cached import CachedStore
+from veritune.storage.stores.base import Store
 from veritune.storage.stores.urls import Location, open_store
-from veritune.tuner.lookup.choice import Lookup, Question, choices
-from veritune.tuner.platform.fingerprint import Fingerprint
+from veritune.tuner.lookup import counting
+from veritune.tuner.lookup.source import Source
 
-log = logging.getLogger("veritune")
-
-_LIMIT = 8192
-_PATIENCE_S = 1.0
-_memories: weakref.WeakSet["Memory"] = weakref.WeakSet()
-_stores: dict[str | None, Store] = {}
+_TIMEOUT_S = 2.0  # No call waits this long. It ends the threads that are left waiting.
+_memories: weakref.WeakValueDictionary[Hashable, "Memory"] = weakref.WeakValueDictionary()
+_sources: dict[str | None, Source] = {}
 _chosen: list[Store] = []
+
+
+class Memory:
+    """Something that is cached until a refresh."""
+
+    def __init__(self) -> None:
+        _memories[id(self)] = self
+
+    def forget(self) -> None:
+        pass
+
+    def forked(self) -> None:
+        """Called in the child."""
+
+
+def _remembering() -> list[Memory]:
+    # `valuerefs` copies in one step, so another thread may declare a kernel meanwhile.
+    return [memory for reference in _memories.valuerefs() if (memory := reference()) is not None]
 
 
 def refresh() -> None:
     """Forgets every cached lookup, so that the next calls see what has been stored since."""
-    _stores.clear()
-    for memory in list(_memories):
+    _sources.clear()
+    for memory in _remembering():
         memory.forget()
 
 
@@ -40,52 +53,18 @@ def job_database(db: "Database | Location | None") -> Database:
     return db if isinstance(db, Database) else Database(_chosen[0] if _chosen and db is None else db)
 
 
-class _Unavailable:
-    """Stands for a store that failed, so that it delays a process once and not on every new shape."""
-
-    def __init__(self, name: str) -> None:
-        self.name = f"{name}, which cannot be read"
-
-    def add(self, rows: Sequence[Row]) -> int:
-        raise DatabaseError(f"Nothing can be stored in {self.name}.")
-
-    def read(self, partitions: Sequence[str]) -> list[Row]:
-        return []
-
-    def scan(self, prefix: str = "") -> Iterator[Row]:
-        return iter(())
+def source() -> Source:
+    """The database that lookups use. All kernels share it, so that it fails once for all."""
+    url = settings.database()
+    return _sources.get(url) or _sources.setdefault(
+        url, Source(_chosen[0] if _chosen else open_store(url, timeout=_TIMEOUT_S), counting.chores_for)
+    )
 
 
-class Memory:
-    """One kernel's cached lookups. Two threads may both work one out; they get the same answer."""
+def _forked() -> None:
+    counting.forked()
+    for memory in _remembering():
+        memory.forked()
 
-    def __init__(self) -> None:
-        self.calls: dict[Hashable, Lookup] = {}
-        self.fingerprints: dict[str, Fingerprint] = {}
-        self._databases: dict[str | None, Database] = {}
-        _memories.add(self)
 
-    def forget(self) -> None:
-        self.calls, self.fingerprints, self._databases = {}, {}, {}
-
-    def remember(self, key: Hashable, lookup: Lookup) -> None:
-        if len(self.calls) >= _LIMIT:
-            self.calls = {}
-        self.calls[key] = lookup
-
-    def choices(self, question: Question) -> Iterator[Lookup]:
-        url = settings.database()
-        store = _stores.get(url) or _stores.setdefault(
-            url, _chosen[0] if _chosen else open_store(url, timeout=_PATIENCE_S)
-        )
-        database = self._databases.get(url) or self._databases.setdefault(url, Database(CachedStore(store)))
-        try:
-            yield from choices(question, database)
-        except DatabaseError as error:
-            if settings.on_miss() == "error":
-                raise
-            if not isinstance(_stores.get(url), _Unavailable):
-                log.warning("%s Kernels run their default configs until veritune.refresh().", error)
-            _stores[url] = _Unavailable(store.name)
-            self._databases[url] = Database(_stores[url])
-            yield from choices(question, self._databases[url])
+os.register_at_fork(after_in_child=_forked)

@@ -1,0 +1,93 @@
+"""What a lookup adds to a call: a kernel that does nothing, called directly and through veritune."""
+
+import argparse
+import itertools
+import tempfile
+import time
+import timeit
+import warnings
+from pathlib import Path
+
+import torch
+
+import veritune as vt
+from veritune.storage.records import Entry, Origin
+
+CONFIG = {"BLOCK": 64}
+
+
+def declared(function):
+    shape = lambda x: {"rows": x.shape[0], "cols": x.shape[1]}  # noqa: E731
+    return vt.tunable(space={"BLOCK": [32, 64]}, shape=shape, buckets="pow2")(function)
+
+
+def two(x, y, *, config):
+    pass
+
+
+def six(x, y, out, bias=None, scale=1.0, causal=False, *, config):
+    pass
+
+
+def store_winner(database, kernel, *args):
+    question = kernel._question(vt.Call(*args))
+    bucket, shape = kernel.declaration.buckets.of(question.shape), dict(question.shape)
+    origin = Origin(tool="bench_lookup", host="")
+    fields = {"config": CONFIG, "time_us": 1, "evidence": "reference", "origin": origin}
+    database.add([Entry(scope=question.scope, bucket=bucket, shape=shape, **fields)])
+
+
+def microseconds(statements, names, rounds, calls=500):
+    """Each statement's least time over rounds that take them in turns, so that other work does not count."""
+    timers = [timeit.Timer(statement, globals=names) for statement in statements]
+    times = [[timer.timeit(calls) / calls * 1e6 for timer in timers] for _ in range(rounds)]
+    return [min(each) for each in zip(*times, strict=True)]
+
+
+def measure(device, database, rounds):
+    x, miss = torch.ones(4, 4, device=device), torch.ones(2, 4, device=device)
+    two_kernel, six_kernel = declared(two), declared(six)
+    store_winner(database, two_kernel, x, x)
+    store_winner(database, six_kernel, x, x, x)
+    vt.refresh()
+    began = time.perf_counter()
+    two_kernel(x, x)
+    print(f"{device}: the first call took {(time.perf_counter() - began) * 1e3:.1f} ms")
+    assert [two_kernel.lookup(each, x).source for each in (x, miss)] == ["exact", "default"]
+
+    cases = {
+        "two tensors, hit": ("two(x, x, config=CONFIG)", "two_kernel(x, x)"),
+        "two tensors, miss": ("two(miss, x, config=CONFIG)", "two_kernel(miss, x)"),
+        "three tensors, a changing float": (
+            "six(x, x, x, scale=next(scales), config=CONFIG)",
+            "six_kernel(x, x, x, scale=next(scales))",
+        ),
+    }
+    names = globals() | locals() | {"scales": itertools.count(0.5)}
+    add, *times = microseconds(["torch.add(x, x)", *itertools.chain(*cases.values())], names, rounds)
+    print(f"  {'torch.add':34}{add:7.2f} us")
+    for case, direct, served in zip(cases, times[::2], times[1::2], strict=True):
+        print(f"  {case:34}{served - direct:+7.2f} us, {(served - direct) / add:.2f} of torch.add")
+
+    store_winner(database, two_kernel, (long := torch.ones(2048, 4, device=device)), x)
+    vt.refresh()
+    two_kernel(long, x)
+    views, began = [long[:rows] for rows in range(1025, 2048)], time.thread_time()
+    for view in views:
+        two_kernel(view, x)
+    print(f"  {'a new size in a known bucket':34}{(time.thread_time() - began) / len(views) * 1e6:+7.0f} us")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=200)
+    rounds = parser.parse_args().rounds
+    warnings.simplefilter("ignore", vt.MissWarning)
+    with tempfile.TemporaryDirectory() as folder:
+        vt.use(database := vt.Database(Path(folder) / "bench.db"))
+        for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+            measure(device, database, rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""What serving processes asked for and did not find, summed over all of them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from veritune.storage import resolve
+from veritune.storage.database import Database
+from veritune.storage.records import Miss, Scope
+from veritune.storage.selection import Selection
+from veritune.storage.values import key_of
+
+
+@dataclass(frozen=True)
+class Missed:
+    """One scope and shape. `last` is the newest record of it, with a call to rebuild."""
+
+    last: Miss
+    count: int
+    processes: int
+    is_tuned: bool
+    records: tuple[Miss, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        last, scope = self.last, self.last.scope
+        headline = {"kernel": scope.kernel, "device": scope.device, "dtype": scope.dtype, "shape": last.shape}
+        counts = {"count": self.count, "processes": self.processes, "last_seen": last.created}
+        rest = {"address": last.address, "scope": scope.model_dump(mode="json"), "call": last.call}
+        return headline | counts | {"tuned": self.is_tuned} | rest
+
+
+def summed(database: Database, selection: Selection) -> list[Missed]:
+    """The most frequent first."""
+    groups = defaultdict(list)
+    for miss in database.miss_records(selection.kernel):
+        if selection.admits(miss.scope):
+            groups[miss.scope.id, key_of(miss.shape)].append(miss)
+    kin = defaultdict[object, dict[str, Scope]](dict)
+    for index in database.indexes(selection.kernel) if groups else ():
+        kin[_call_on_device(index.scope)][index.scope.id] = index.scope
+    found = []
+    for records in groups.values():
+        last, counts = max(records, key=lambda miss: (miss.created, miss.id)), list(highest(records))
+        is_tuned = _is_tuned(database, last, kin[_call_on_device(last.scope)].values())
+        found.append(Missed(last, sum(miss.count for miss in counts), len(counts), is_tuned, tuple(records)))
+    return sorted(found, key=lambda each: (-each.count, each.last.scope.kernel, key_of(each.last.shape)))
+
+
+def highest(records: Iterable[Miss]) -> Iterator[Miss]:
+    """The record that counts, of each counter. So no sync or retried write counts a call twice."""
+    return iter({miss.counter: miss for miss in sorted(records, key=lambda miss: miss.count)}.values())
+
+
+def _call_on_device(scope: Scope) -> tuple[object, ...]:
+    return scope.kernel, scope.device, scope.arch, scope.sm_count, key_of(scope.arguments)
+
+
+def _is_tuned(database: Database, miss: Miss, scopes: Iterable[Scope]) -> bool:
+    """An entry for other code, or another compiler, counts if it is newer than the last such call."""
+    return any(
+        resolve.served(entry) and (scope.id == miss.scope.id or entry.origin.created > miss.created)
+        for scope in scopes
+        for entry in database.holding(scope, miss.shape)
+    )

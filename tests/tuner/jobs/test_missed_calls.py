@@ -1,0 +1,80 @@
+"""The calls that missed are made again from their records."""
+
+import enum
+from dataclasses import dataclass
+
+import pytest
+import torch
+from programs import wait_for
+from serving import DECLARED, scaling
+
+import veritune as vt
+from veritune.tuner.jobs.sketched import rebuild
+from veritune.tuner.lookup import counting
+
+pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
+X, CPU = torch.ones(16, 64), torch.device("cpu")
+
+
+class Mode(enum.Enum):
+    USUAL, OTHER = 1, 2
+
+
+@dataclass
+class Held:
+    weight: torch.Tensor
+    scale: float
+
+
+def inputs(rows, cols, dtype, device):
+    return torch.randn(rows, cols, dtype=dtype), torch.arange(rows), Held(torch.ones(cols), 1.0)
+
+
+@vt.tunable(**DECLARED | {"inputs": inputs})
+def gather(x, at, held, bias=None, mode=Mode.USUAL, act=torch.relu, *, config, **more):
+    pass
+
+
+def recorded(db, kernel, *args, **kwargs):
+    kernel(*args, **kwargs)
+    counting.flush()
+    [miss] = db.miss_records()
+    return miss
+
+
+@pytest.mark.parametrize(
+    "x",
+    [X.T, torch.ones(40, 200)[3:19, 1:129:2], X[0].expand(16, 64), X.bfloat16()[:0], X[0].unfold(0, 8, 1)],
+    ids=["transposed", "a window", "broadcast", "empty", "overlapping"],
+)
+def test_layouts_flags_and_other_arguments_come_back(db, x):
+    more = {"dims": (0, [1]), "floor": -torch.inf, "to": torch.int8, "name": "a", "causal": True, "on": CPU}
+    call = vt.Call(x, torch.zeros(len(x), dtype=torch.int32), Held(X[0].half(), 0.5), X, Mode.OTHER, **more)
+    again = rebuild(gather.declaration, recorded(db, gather, *call.args, **call.kwargs), CPU)
+    assert gather._question(again).scope == gather._question(call).scope
+    assert (again.args[0].shape, again.args[0].stride(), again.kwargs) == (x.shape, x.stride(), more)
+    assert (again.args[1].tolist(), again.args[2].scale) == (list(range(len(x))), 0.5)
+
+
+def test_a_function_is_never_found_by_its_name(db):
+    miss = recorded(db, gather, X, X, None, act=torch.sin)
+    with pytest.raises(vt.InputError, match='"act" is a sin, which inputs does not make'):
+        rebuild(gather.declaration, miss, CPU)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [({"strides": [2**50, 1]}, "too much"), ({"dtype": "load"}, "no dtype"), ({"sizes": [-1, "a"]}, "whole")],
+)
+def test_a_record_that_makes_no_sense_is_refused(db, change, error):
+    miss = recorded(db, kernel := scaling(), X)
+    with pytest.raises(vt.InputError, match=error):
+        rebuild(kernel.declaration, miss.model_copy(update={"call": {"x": miss.call["x"] | change}}), CPU)
+
+
+def test_misses_are_written_while_the_program_runs_unless_it_opts_out(db, monkeypatch):
+    scaling()(X)
+    monkeypatch.setenv("VERITUNE_RECORD_MISSES", "0")
+    scaling(name="private")(X)
+    wait_for(db.miss_records)
+    assert [miss.scope.kernel for miss in db.miss_records()] == ["scaled"]

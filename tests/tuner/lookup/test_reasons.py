@@ -1,0 +1,93 @@
+"""Why a call missed, lookups by sizes, and warming up."""
+
+import pytest
+import torch
+from facts import revocation
+from serving import DECLARED, scaling, winner
+
+import veritune as vt
+from veritune.tuner.lookup import counting
+
+X = torch.ones(16, 64)
+SIZES = {"rows": 16, "cols": 64}
+
+
+@pytest.mark.parametrize(
+    ("tuned_on", "scope", "reason"),
+    [
+        (X[:4], {}, ": no such bucket"),
+        (torch.ones(64, 16).T, {}, ": other layout (x is float32, tuned as float32 order=1,0)"),
+        (X.half(), {}, ": other dtype (x is float32, tuned as float16)"),
+        (X, {"device": "Other CPU"}, ": other device (tuned on Other CPU)"),
+        (X, {"compiler": "torch 1.0"}, ": other torch version (tuned with torch 1.0, and this is torch"),
+        (X, {"code": "older"}, ": changed code (`veritune verify`"),
+        (X[:4], {"code": "older"}, ": no such bucket and changed code"),
+        (X, {"arch": "imported"}, ": an imported entry that has not passed"),
+        (X, {"kernel": "another"}, ": the kernel has no entries there"),
+    ],
+)
+def test_a_miss_says_what_differs(db, tuned_on, scope, reason):
+    kernel = scaling()
+    db.add([winner(kernel, 3, tuned_on, **scope)])
+    assert (kernel.lookup(X).source, kernel.lookup(X).config) == ("default", {"BLOCK": 1})
+    assert reason in kernel.lookup(X).reason
+
+
+@pytest.mark.triton
+def test_an_entry_from_another_triton_is_not_served(db, device):
+    kernel, x = scaling(), X.to(device)
+    db.add([winner(kernel, 3, x, compiler="triton 3.0.0")])
+    assert "other Triton version (tuned with triton 3.0.0" in kernel.lookup(x).reason
+
+
+def test_a_revoked_entry_is_named_as_such(db):
+    entry = winner(kernel := scaling(), 3, X)
+    db.add([entry, revocation(3, scope=entry.scope).model_copy(update={"shape": SIZES})])
+    assert kernel.lookup(X).reason.endswith("its entry was revoked")
+
+
+def test_the_nearest_bucket_is_by_ratio(db):
+    kernel = scaling(fallback="nearest")
+    db.add([winner(kernel, 2, X[:4]), winner(kernel, 3, torch.ones(128, 64))])
+    assert [kernel.lookup(torch.ones(rows, 64)).config["BLOCK"] for rows in (1, 16, 20, 999)] == [2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("declared", [{}, {"inputs": None}], ids=["inputs", "no inputs"])
+def test_a_lookup_by_sizes_is_that_of_the_call_and_allocates_nothing(db, declared):
+    kernel, state = scaling(**declared), torch.get_rng_state()
+    db.add([winner(kernel, 3, X)])
+    assert kernel.lookup_sizes(SIZES, device="cpu") == kernel.lookup(X)
+    assert kernel.lookup_sizes(SIZES, "bf16", "cpu").source == "default"
+    assert kernel.lookup_sizes({"rows": 2**22, "cols": 2**22}, device="cpu").source == "default"
+    assert torch.equal(torch.get_rng_state(), state)
+    with pytest.raises(vt.InputError, match='no size "col"'):
+        kernel.lookup_sizes({"rows": 16, "col": 64}, device="cpu")
+    with pytest.raises(vt.InputError, match=r"needs a value for.*cols"):
+        kernel.lookup_sizes({"rows": 16}, device="cpu")
+
+
+def test_a_warm_up_runs_each_specialisation_of_each_winner_in_its_layout(db):
+    seen = set()
+
+    @vt.tunable(**DECLARED)
+    def noting(x, *, config):
+        seen.add(
+            (
+                config["BLOCK"],
+                x.stride(0) < x.stride(1),
+                *(1 if n == 1 else 16 * (n % 16 == 0) for n in x.shape),
+            )
+        )
+
+    db.add([winner(noting, 2, X, bucket={"rows": [1, None]}), winner(noting, 3, X.T)])
+    db.add([winner(noting, 4, X, device="Other CPU"), winner(noting, 4, X.half())])
+    state = torch.get_rng_state()
+    assert vt.warmup(noting, dtype="float32", device="cpu") == 2
+    counting.flush()
+    assert seen == {
+        (block, block == 3, rows, cols)
+        for block, each in [(2, (1, 0, 16)), (3, (0, 16))]
+        for rows in each
+        for cols in (0, 16)
+    }
+    assert torch.equal(torch.get_rng_state(), state) and db.miss_records() == []

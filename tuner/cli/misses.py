@@ -1,0 +1,99 @@
+"""The commands about calls that missed: listing them, and saying why one does."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from veritune.storage.values import words
+from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, refuse_url
+from veritune.tuner.cli.output import (
+    device_and_compiler,
+    plain,
+    print_json,
+    print_table,
+    say,
+    stdout_to_stderr,
+)
+
+if TYPE_CHECKING:
+    from veritune.storage.misses import Missed
+    from veritune.storage.records import Scope
+
+
+def misses(
+    name: Annotated[str | None, typer.Argument(help="Only this kernel's.")] = None,
+    device: Annotated[str | None, typer.Option(help="Only this device's.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Also those that have been tuned since.")] = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """List the calls that found no entry, the most frequent first."""
+    from veritune.storage.database import Database
+    from veritune.storage.misses import summed
+    from veritune.storage.selection import Selection
+
+    refuse_url(name, "a kernel")
+    database = Database(db)
+    if name and ":" in name and not database.miss_records(name):
+        name = name.rpartition(":")[2]  # As `tune` names a kernel.
+    selection = Selection(name, device)
+    shown = [each for each in summed(database, selection) if everything or not each.is_tuned]
+    if as_json:
+        print_json([each.to_json() for each in shown])
+    elif shown:
+        print_misses(shown)
+    else:
+        say(f"There are no misses{selection} in {database.store.name}.")
+
+
+def print_misses(shown: list["Missed"]) -> None:
+    rows = [
+        [
+            *(str(each.count), (scope := each.last.scope).kernel, words(each.last.shape), scope.dtype or "-"),
+            *(_unusual(scope), device_and_compiler(scope)),
+            each.last.created[:16].replace("T", " ") + (", tuned since" if each.is_tuned else ""),
+        ]
+        for each in shown
+    ]
+    print_table(["calls", "kernel", "shape", "dtype", "arguments", "device", "last seen (UTC)"], rows)
+
+
+def _unusual(scope: "Scope") -> str:
+    described = {name: text.removeprefix(f"{scope.dtype} ") for name, text in scope.arguments.items()}
+    return ", ".join(f"{name}: {text}" for name, text in described.items() if text != scope.dtype) or "-"
+
+
+def explain(
+    address: Annotated[
+        str, typer.Argument(metavar="KERNEL", help="A built-in name, package.module:name or file.py:name.")
+    ],
+    sizes: Sizes = None,
+    dtype: Annotated[str, typer.Option(help="Such as bfloat16 or bf16.")] = "float32",
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")
+    ] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Say which config a call of these sizes would run on this machine, and why."""
+    from veritune.storage.database import Database
+
+    shapes, database = parse_sizes(sizes), Database(db)
+    database.store.read([])  # A lookup would pass over a database that cannot be read.
+    with stdout_to_stderr():
+        from veritune.tuner.cli.loading import load_kernel
+        from veritune.tuner.lookup.serving import use
+
+        kernel = load_kernel(address)
+        use(database)
+        lookups = [kernel.lookup_sizes(shape, dtype, device) for shape in shapes]
+    answers = [
+        {"kernel": kernel.name, "shape": shape, "source": lookup.source, "config": dict(lookup.config)}
+        | {"reason": lookup.reason, "entry": lookup.entry and lookup.entry.to_json()}
+        for shape, lookup in zip(shapes, lookups, strict=True)
+    ]
+    if as_json:
+        print_json(answers[0] if len(answers) == 1 else answers)
+    for shape, lookup in () if as_json else zip(shapes, lookups, strict=True):
+        print(plain(f"{words(shape)}: runs {words(lookup.config)} ({lookup.source})\n  {lookup.reason}."))
+    raise typer.Exit(int(any(lookup.source != "exact" for lookup in lookups)))

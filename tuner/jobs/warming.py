@@ -1,0 +1,123 @@
+"""Compiling stored winners before the first request. It starts no process, and imports no search."""
+
+import contextlib
+import itertools
+import logging
+import math
+from typing import Any
+
+import torch
+
+from veritune.storage import ranges, resolve
+from veritune.storage.database import Database
+from veritune.storage.dtypes import dtype_name
+from veritune.storage.errors import InputError
+from veritune.storage.records import Entry
+from veritune.storage.values import Shape, key_of
+from veritune.tuner.checking.samples import towards
+from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.jobs.described import as_described
+from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.by_sizes import serving_device
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.scope import make_scope
+from veritune.tuner.platform import devices
+
+log = logging.getLogger("veritune")
+
+_MOST_SHAPES, _TRIES = 256, 12
+
+
+def warmup(*kernels: Kernel, dtype: object = None, device: object = None) -> int:
+    """Runs the stored winners of these kernels on made-up arguments, so that no later call compiles them.
+
+    Triton builds one binary for a size of 1, one for a multiple of 16 and one for any other, so each winner
+    runs on each such mix of sizes in its bucket. Returns the number of entries that ran.
+
+    Args:
+        dtype: Only the entries for this one.
+        device: "cpu", "cuda" or "cuda:N". Left out: the current GPU if there is one.
+    """
+    for kernel in kernels:
+        if not isinstance(kernel, Kernel):
+            raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
+    on, wanted = serving_device(device), None if dtype is None else dtype_name(dtype)
+    is_gpu, count = on.type == "cuda", 0
+    with torch.random.fork_rng([on] * is_gpu), torch.cuda.device(on) if is_gpu else contextlib.nullcontext():
+        for kernel in kernels:
+            entries = [entry for entry in _winners(kernel, on) if wanted in (None, entry.dtype)]
+            warmed = sum(_warm(kernel, entry, on) for entry in entries)
+            if warmed < len(entries):
+                log.warning(
+                    "%d of %s's entries stay cold: it has no inputs that make their calls.",
+                    *(len(entries) - warmed, kernel.name),
+                )
+            count += warmed
+    return count
+
+
+def _winners(kernel: Kernel, on: torch.device) -> list[Entry]:
+    here, free = make_scope(kernel.name, kernel.code.digest, devices.describe(on), {}), {"dtype", "arguments"}
+
+    def read(database: Database) -> list[Entry]:
+        scopes = {index.scope.id: index.scope for index in database.indexes(kernel.name)}.values()
+        ours = (scope for scope in scopes if scope.model_dump(exclude=free) == here.model_dump(exclude=free))
+        return [entry for scope in ours for entry in database.in_scope(scope, kernel.judge_id)]
+
+    return list(resolve.winners(filter(resolve.served, serving.source().answer(read))).values())
+
+
+def _warm(kernel: Kernel, entry: Entry, on: torch.device) -> bool:
+    seen: set[str] = set()
+    is_warm = False
+    for wanted in _shapes(entry) if kernel.declaration.inputs else ():
+        for shape in itertools.islice(itertools.chain(towards(wanted, entry.shape), [entry.shape]), _TRIES):
+            if key_of(shape) in seen:
+                break
+            if (call := _call(kernel, entry, shape, on)) is not None:
+                seen.add(key_of(shape))
+                # Through the lookup, which is then warm too. What would miss is left out.
+                if kernel.lookup(*call.args, **call.kwargs).source == "exact":
+                    kernel(*call.args, **call.kwargs)
+                    is_warm = True
+                break
+    return is_warm
+
+
+def _call(kernel: Kernel, entry: Entry, shape: Shape, on: torch.device) -> Call | None:
+    declaration = kernel.declaration
+    try:
+        made = declaration.make_arguments(shape, getattr(torch, dtype_name(entry.dtype or "float32")), on)
+        return declaration.signature.unbind(as_described(made, entry.scope.arguments))
+    except (NotApplicable, torch.OutOfMemoryError):
+        return None
+
+
+def _shapes(entry: Entry) -> list[dict[str, Any]]:
+    """Every mix of the kinds of size. If those are too many, of the three main ones, and the rest alone."""
+    bucket: ranges.Bucket = entry.bucket
+    tuned: Shape = entry.shape
+    kinds = {
+        name: _sizes(part[0], max(2 * tuned[name], part[0] + 32) if part[1] is None else part[1])
+        for name, part in bucket.items()
+        if ranges.is_range(part) and part[0] != part[1]
+    }
+    every = {name: [*main, *rest] for name, (main, rest) in kinds.items()}
+    is_few = math.prod(map(len, every.values())) <= _MOST_SHAPES
+    mixed = itertools.product(*(every[name] if is_few else main for name, (main, _) in kinds.items()))
+    moves = [dict(zip(kinds, mix, strict=True)) for mix in itertools.islice(mixed, 4 * _MOST_SHAPES)]
+    moves += [{name: size} for name, sizes in every.items() for size in sizes]
+    return [entry.shape | move for move in [{}, *moves]]
+
+
+def _sizes(low: int, high: int) -> tuple[list[int], list[int]]:
+    """1, an odd size and a multiple of 16. Then the edges, and even sizes, whose products are strides."""
+
+    def first(remainder: int, step: int) -> int:
+        start = max(low, 2)
+        return start + (remainder - start) % step
+
+    main = [size for size in (1, first(1, 2), high // 16 * 16) if max(low, 1) <= size <= high]
+    rest = [low, high, first(2, 4), first(4, 8), first(8, 16), first(16, 32)]
+    return main or [low], [size for size in dict.fromkeys(rest) if low <= size <= high and size not in main]

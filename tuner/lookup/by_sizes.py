@@ -1,0 +1,74 @@
+"""Looking a config up before there are arguments."""
+
+from inspect import Parameter
+
+import torch
+
+from veritune.storage.dtypes import dtype_name
+from veritune.storage.errors import InputError
+from veritune.storage.records import Scope
+from veritune.storage.values import Shape, words
+from veritune.storage.wording import listing, refuse_unknown_sizes
+from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.choice import Lookup, Question
+from veritune.tuner.lookup.planning import Planner
+from veritune.tuner.lookup.scope import make_scope
+from veritune.tuner.platform import devices
+
+
+def lookup(planner: Planner, sizes: Shape, dtype: object, device: object) -> Lookup:
+    on, plans = serving_device(device), planner.plans
+    key = (dtype, on, *((name, type(size), size) for name, size in sizes.items()))
+    if (plan := plans.get(key)) is None:
+        ask = _by_stored_scope if planner.declaration.inputs is None else _by_inputs
+        plan = plans.put(key, planner.plan(ask(planner, sizes, dtype_name(dtype or "float32"), on)))
+    return plan.lookup
+
+
+def serving_device(device: object) -> torch.device:
+    on = devices.parse_device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    if on.type == "cuda" and (on.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"There is no device {on}: torch sees {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", torch.cuda.current_device()) if on == torch.device("cuda") else on
+
+
+def _by_inputs(planner: Planner, sizes: Shape, dtype: str, on: torch.device) -> Question:
+    declaration = planner.declaration
+    taken = declaration.size_parameters()
+    if absent := [p.name for p in taken or () if p.default is Parameter.empty and p.name not in sizes]:
+        refuse_unknown_sizes(declaration.name, sizes, [parameter.name for parameter in taken or ()])
+        raise InputError(f"{declaration.name} needs a value for {listing(absent)}.")
+
+    def ask(device: torch.device) -> Question:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            return planner.question(declaration.make_arguments(sizes, getattr(torch, dtype), device), on=on)
+
+    try:
+        question = ask(torch.device("meta"))
+    except NotApplicable as error:
+        raise InputError(f"{declaration.name} declines {words(sizes)}: {str(error).rstrip('.')}.") from None
+    except Exception:  # `inputs` needs real values.
+        question = ask(on)
+    refuse_unknown_sizes(declaration.name, sizes, [*{*question.shape, *(p.name for p in taken or ())}])
+    return question
+
+
+def _by_stored_scope(planner: Planner, sizes: Shape, dtype: str, on: torch.device) -> Question:
+    """With no `inputs`, the arguments are those that the kernel was tuned on, if that leaves no doubt."""
+    declaration, device = planner.declaration, devices.describe(on)
+    indexes = serving.source().answer(lambda database: database.indexes(declaration.name))
+    indexes = [index for index in indexes if not index.scope.is_imported]
+    if indexes and not any(index.grain.keys() == sizes.keys() for index in indexes):
+        refuse_unknown_sizes(declaration.name, sizes, list(indexes[0].grain))
+        raise InputError(f"{declaration.name} needs a value for each of {listing(indexes[0].grain)}.")
+    stored = [index.scope for index in indexes if index.scope.dtype == dtype]
+    kinds = {tuple(sorted(scope.arguments.items())) for scope in stored}
+    if len(kinds) > 1:
+        raise InputError(
+            f"{declaration.name} is tuned for several layouts or flags, and declares no inputs to tell which "
+            "is meant. Give its lookup real arguments."
+        )
+    bare = make_scope(declaration.name, planner.code.digest, device, {}).model_dump()
+    scope = Scope.model_validate(bare | {"dtype": dtype, "arguments": dict(*kinds)})
+    return Question(declaration, planner.judge_id, device, scope, declaration.checked_shape(sizes))

@@ -1,0 +1,122 @@
+"""Counting misses. A call adds one to a number, and a thread writes the numbers down."""
+
+import logging
+import time
+import uuid
+from typing import Any
+
+from veritune.storage import partitions, settings
+from veritune.storage.errors import DatabaseError
+from veritune.storage.records import Miss, Scope
+from veritune.storage.stores.base import Row
+from veritune.storage.values import key_of
+from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.lookup.background import Chores
+from veritune.tuner.lookup.choice import Question
+from veritune.tuner.lookup.sketch import sketch
+from veritune.tuner.lookup.source import Source
+from veritune.tuner.lookup.turns import building
+
+log = logging.getLogger("veritune")
+
+# For each kernel. Further shapes of a bucket count towards its last, and further buckets are not counted.
+_BUCKETS, _SHAPES_IN_A_BUCKET = 512, 8
+_RETRY_S = 60.0
+
+
+class Tally:
+    """The calls that missed on one scope and shape."""
+
+    __slots__ = ("count", "fields", "scope", "since", "written", "written_at")
+
+    def __init__(self, scope: Scope, fields: dict[str, Any]) -> None:
+        self.scope, self.fields, self.count, self.written = scope, fields, 0, 0
+        self.since = self.written_at = time.monotonic()
+
+    def rows(self, count: int) -> list[Row]:
+        """None if it would not read back, as with a string that is not Unicode."""
+        try:
+            miss = Miss(scope=self.scope, count=count, **self.fields)
+            return list(partitions.rows(Miss.parse(miss.id, miss.body)))
+        except (ValueError, DatabaseError):
+            return []
+
+    def is_due(self, now: float) -> bool:
+        """Ever more seldom, so that a year of missing takes some dozens of records."""
+        return self.count >= 2 * self.written or now - self.written_at >= self.written_at - self.since
+
+
+class _Book:
+    """This process's misses in one database."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.chores = source, Chores(self._write, self.finish)
+        self._kernels: dict[str, dict[tuple[str, str], dict[str, Tally]]] = {}
+        self._tallies: list[Tally] = []
+        self._retry_at = 0.0
+
+    def tally(self, question: Question, arguments: Arguments) -> Tally | None:
+        declaration, scope, shape = question.declaration, question.scope, question.shape
+        buckets = self._kernels.setdefault(scope.kernel, {})
+        bucket = scope.id, key_of(declaration.buckets.of(shape))
+        if bucket not in buckets and len(buckets) >= _BUCKETS:
+            return None
+        shapes, key = buckets.setdefault(bucket, {}), key_of(shape)
+        if key not in shapes and len(shapes) >= _SHAPES_IN_A_BUCKET:
+            return list(shapes.values())[-1]
+        if key not in shapes:
+            fields = {"shape": dict(shape), "call": sketch(arguments), "address": declaration.address}
+            new = Tally(scope, fields | {"counter": uuid.uuid4().hex})
+            if shapes.setdefault(key, new) is new:
+                self._tallies.append(new)
+            self.chores.start()
+        return shapes[key]
+
+    def finish(self) -> None:
+        if self.source.failure is None:  # One that has failed has had its second.
+            self.chores.drain(self.source.patience)
+
+    def _write(self, is_last: bool) -> None:
+        now = time.monotonic()
+        due = [(t, t.count) for t in self._tallies[:] if t.count > t.written and (is_last or t.is_due(now))]
+        if not due or (now < self._retry_at and not is_last):
+            return
+        with building.take():
+            rows = [row for tally, count in due for row in tally.rows(count)]
+        try:
+            self.source.add(rows)
+        except DatabaseError as error:
+            log.debug("Misses are not recorded. %s", error)
+            self._retry_at = now + _RETRY_S
+            return
+        for tally, count in due:
+            tally.written, tally.written_at = count, now
+
+
+_books: dict[str, _Book] = {}
+
+
+def _book(source: Source) -> _Book:
+    book = _books.get(source.name) or _books.setdefault(source.name, _Book(source))
+    book.source = source  # Counts go on across a refresh.
+    return book
+
+
+def chores_for(source: Source) -> Chores:
+    return _book(source).chores
+
+
+def tally(source: Source, question: Question, arguments: Arguments) -> Tally | None:
+    """Where to count a miss, if anywhere."""
+    return _book(source).tally(question, arguments) if settings.records_misses() else None
+
+
+def flush() -> None:
+    """Writes all that is counted, as an exit does."""
+    for book in list(_books.values()):
+        book.finish()
+
+
+def forked() -> None:
+    """The parent writes what it has counted, and its threads are not in the child."""
+    _books.clear()

@@ -1,0 +1,134 @@
+"""From a call that is new to its plan, and the caches that spare the next call the work."""
+
+import functools
+from collections.abc import Hashable, Iterator
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from veritune.storage import ranges
+from veritune.storage.bounded import Bounded
+from veritune.storage.records import Scope
+from veritune.storage.values import Shape, key_of, words
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.choice import Choice, Lookup, Question, choices
+from veritune.tuner.lookup.reasons import why_not
+from veritune.tuner.lookup.scope import describe_arguments, device_of, make_scope
+from veritune.tuner.lookup.source import Source
+from veritune.tuner.lookup.turns import building
+from veritune.tuner.platform import devices, sources
+from veritune.tuner.platform.fingerprint import Fingerprint
+
+
+class Plan:
+    """What the calls of one scope and shape run. A miss gets its `policy` and `tally` when it first runs."""
+
+    __slots__ = ("_lookup", "choice", "is_miss", "launch", "policy", "question", "source", "tally")
+
+    def __init__(self, question: Question, choice: Choice, source: Source) -> None:
+        self.question, self.choice, self.source = question, choice, source
+        self.launch = functools.partial(question.declaration.function, config=choice.config)
+        self.is_miss = choice.source != "exact"
+        self.policy: object = NotImplemented
+        self.tally: Any = None
+        self._lookup: Lookup | None = None
+
+    @property
+    def lookup(self) -> Lookup:
+        """Made only when it is asked for, as the reason for a miss takes more reading."""
+        if self._lookup is None:
+            self._lookup = Lookup(self.choice.config, self.choice.source, self._reason(), self.choice.entry)
+        return self._lookup
+
+    def _reason(self) -> str:
+        question, choice, source = self.question, self.choice, self.source
+        where = choice.entry and f"{ranges.describe(choice.entry.bucket)} on {choice.entry.device}"
+        if not self.is_miss:
+            return f"tuned for {where}"
+        cause = choice.passed_over or source.answer(
+            lambda database: why_not(database, question.scope, question.shape, question.judge)
+        )
+        if source.failure is not None and choice.passed_over is None:
+            cause = "the database cannot be read"
+        reason = f"{question} is not tuned in {source.name}: {cause}"
+        if choice.known_wrong is not None:
+            reason += f", and {words(choice.known_wrong)} is known to be wrong there"
+        return f"{reason}; this is the winner for {where}" if where else reason
+
+
+class Planner(serving.Memory):
+    """One kernel's plans. Two threads may both work one out; they get the same answer."""
+
+    def __init__(self, declaration: Declaration, snapshot: sources.Snapshot) -> None:
+        self.declaration, self._snapshot = declaration, snapshot
+        self._start_afresh()
+        super().__init__()
+
+    def forget(self) -> None:
+        self._start_afresh()
+
+    def forked(self) -> None:
+        self._drop_plans()  # They lead to the parent's tallies.
+
+    def _start_afresh(self) -> None:
+        # In this order, and as new objects: a thread that is under way then fills only those that are gone.
+        self._fingerprints: dict[str, Fingerprint] = {}
+        self._scopes = Bounded[Hashable, Scope](512)
+        self.broken: dict[str, str] = {}
+        self._drop_plans()
+
+    def _drop_plans(self) -> None:
+        self.plans = Bounded[Hashable, Plan](2048)
+        self.calls = Bounded[Hashable, Plan]()
+
+    @property
+    def code(self) -> Fingerprint:
+        return self._fingerprint("code", self.declaration.function, self.declaration.version)
+
+    @property
+    def judge(self) -> Fingerprint:
+        d = self.declaration
+        return self._fingerprint(
+            "judge", d.reference, d.compare, d.precision, d.inputs, d.outputs, d.mutates, d.scratch
+        )
+
+    def judge_id(self) -> str:
+        return self.judge.digest
+
+    def _fingerprint(self, name: str, *roots: object) -> Fingerprint:
+        # On first use, when the helpers defined below the kernel exist too; and again after a refresh,
+        # as a notebook may have defined them anew.
+        known, package = self._fingerprints, getattr(self.declaration.function, "__module__", None) or ""
+        if name not in known:
+            with building.take():
+                if name not in known:
+                    known[name] = Fingerprint(*roots, package=package, snapshot=self._snapshot)
+        return known[name]
+
+    def question(
+        self, arguments: Arguments, shape: Shape | None = None, on: torch.device | None = None
+    ) -> Question:
+        declaration, scopes = self.declaration, self._scopes
+        shape = MappingProxyType(declaration.shape_of(arguments) if shape is None else shape)
+        device, scoped = devices.describe(on or device_of(arguments)), declaration.scoped(arguments)
+        key = device, *describe_arguments(scoped).items()
+        if (scope := scopes.get(key)) is None:
+            with building.take():
+                scope = scopes.put(key, make_scope(declaration.name, self.code.digest, device, scoped))
+        return Question(declaration, self.judge_id, device, scope, shape)
+
+    def plan(self, question: Question) -> Plan:
+        plans, key = self.plans, (question.scope.id, key_of(question.shape))
+        plan = plans.get(key) or next(self.candidates(question), None)
+        if plan is None:
+            raise NotApplicable(f"No config can run {question}: none applies, or all are known to be wrong.")
+        return plan if key in plans else plans.put(key, plan)
+
+    def candidates(self, question: Question) -> Iterator[Plan]:
+        source = serving.source()
+        for choice in source.ask(functools.partial(choices, question, self.broken)):
+            yield Plan(question, choice, source)

@@ -1,0 +1,60 @@
+"""Why a call has no entry: what sets it apart from the nearest thing that is tuned."""
+
+from collections.abc import Iterator
+
+from veritune.storage import resolve
+from veritune.storage.database import Database
+from veritune.storage.records import Scope
+from veritune.storage.values import Shape
+from veritune.storage.wording import listing
+
+_SCOPES = 6  # The most that are read.
+
+
+def why_not(database: Database, scope: Scope, shape: Shape, judge: resolve.Judge) -> str:
+    scopes = {index.scope.id: index.scope for index in database.indexes(scope.kernel)}
+    if not scopes:
+        return "the kernel has no entries there"
+    if database.ever_held(scope, shape):
+        return "its entry was revoked"
+    others = sorted(
+        (other for other in scopes.values() if other.id != scope.id),
+        key=lambda other: (len(list(_differences(other, scope))), other.is_imported, other.id),
+    )
+    for other in others[:_SCOPES]:
+        is_comparable = scope.id not in scopes or other.arguments == scope.arguments
+        if is_comparable and database.holding(other, shape, judge):
+            return " and ".join(_differences(other, scope))
+    nearest = scopes.get(scope.id) or others[0]
+    return " and ".join(["no such bucket", *_differences(nearest, scope)])
+
+
+def _differences(stored: Scope, asked: Scope) -> Iterator[str]:
+    if stored.is_imported:
+        yield "an imported entry that has not passed `veritune verify`"
+        return
+    if stored.code != asked.code:
+        yield "changed code (`veritune verify` carries entries over)"
+    if (stored.device, stored.arch, stored.sm_count) != (asked.device, asked.arch, asked.sm_count):
+        detail = f" with {stored.arch} and {stored.sm_count} SMs" if stored.device == asked.device else ""
+        yield f"other device (tuned on {stored.device}{detail})"
+    tool, then = asked.compiler.partition(" ")[0], stored.compiler
+    if then != asked.compiler and then.startswith(tool):
+        name = "Triton" if tool == "triton" else tool
+        yield f"other {name} version (tuned with {then}, and this is {asked.compiler})"
+    elif then != asked.compiler and stored.device == asked.device:
+        yield f"other compiler (tuned with {then}, and this is {asked.compiler})"
+    changes: dict[str, list[str]] = {}
+    for name in sorted(stored.arguments.keys() | asked.arguments.keys()):
+        was, now = (scope.arguments.get(name, "a number or absent") for scope in (stored, asked))
+        if was != now:
+            changes.setdefault(_kind(was, now), []).append(f"{name} is {now}, tuned as {was}")
+    for kind, changed in changes.items():
+        yield f"other {kind} ({listing(changed)})"
+
+
+def _kind(was: str, now: str) -> str:
+    dtypes = [text.partition(" ")[0] for text in (was, now)]
+    if not all(word.startswith(("float", "bfloat", "int", "uint", "bool", "complex")) for word in dtypes):
+        return "argument"
+    return "layout" if dtypes[0] == dtypes[1] else "dtype"

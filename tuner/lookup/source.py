@@ -1,0 +1,132 @@
+"""A database as a serving process reads it: each partition once, and never for long."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from veritune.storage import partitions
+from veritune.storage.bounded import Bounded
+from veritune.storage.database import Database, R
+from veritune.storage.errors import DatabaseError
+from veritune.storage.records import Record
+from veritune.storage.stores.base import Row, Store
+from veritune.storage.stores.local_copy import LocalCopy
+from veritune.storage.stores.memory import MemoryStore
+from veritune.tuner.lookup.background import Chores, Patience, T
+from veritune.tuner.lookup.turns import building, writing
+
+log = logging.getLogger("veritune")
+
+
+class _Remembering(Database):
+    """Keeps what it read, empty partitions included: a new size in a known bucket costs no I/O or parsing."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._partitions, self._scans = Bounded[str, list[Row]](), Bounded[str, list[Row]](256)
+        self._records = Bounded[tuple[type, str], Record]()
+
+    def _rows(self, names: Sequence[str]) -> list[Row]:
+        known = {name: self._partitions.get(name) for name in names}
+        if fresh := {name: list[Row]() for name, rows in known.items() if rows is None}:
+            for row in self.store.read(list(fresh)):
+                fresh[row.partition].append(row)
+            known |= {name: self._partitions.put(name, rows) for name, rows in fresh.items()}
+        return [row for rows in known.values() for row in rows or ()]
+
+    def _rows_under(self, prefix: str) -> list[Row]:
+        rows = self._scans.get(prefix)
+        return self._scans.put(prefix, list(self.store.scan(prefix))) if rows is None else rows
+
+    def _record(self, kind: type[R], row: Row) -> R:
+        known = self._records.get((kind, row.id))
+        if not isinstance(known, kind):
+            with building.take():
+                self._records.put((kind, row.id), known := super()._record(kind, row))
+        return known
+
+
+class Source:
+    """The store, until it fails or is slow. From then on it is left alone, and `failure` says why."""
+
+    def __init__(self, store: Store, chores: Callable[["Source"], Chores]) -> None:
+        self.store, self.name, self.patience, self._chores = store, store.name, Patience(), chores
+        self._failures: list[DatabaseError] = []
+        server: str | None = getattr(store, "server", None)
+        self._copy, self._copied = LocalCopy(server) if server else None, set[str]()
+        self._first = _Remembering(self)
+
+    @property
+    def failure(self) -> DatabaseError | None:
+        return self._failures[0] if self._failures else None
+
+    def ask(self, question: Callable[[Database], Iterable[T]], *, afresh: bool = False) -> Iterator[T]:
+        """Each answer comes from one database: an entry of one is never judged by another's revocations."""
+        try:
+            yield from question(Database(self) if afresh else self._first)
+            return
+        except DatabaseError as error:
+            self._fail(error)
+        try:
+            yield from question(self._second)
+        except DatabaseError as error:
+            log.debug("The local copy is passed over. %s", error)
+            self._second = self._nothing()
+            yield from question(self._second)
+
+    def answer(self, question: Callable[[Database], T], *, afresh: bool = False) -> T:
+        return next(self.ask(lambda database: [question(database)], afresh=afresh))
+
+    def read(self, names: Sequence[str]) -> list[Row]:
+        def read() -> list[Row]:
+            rows = self.store.read(names)
+            if self._copy is not None:
+                self._copy.learn(rows)  # Now: a process that is killed must not leave a revoked entry there.
+            return rows
+
+        rows = self._in_time(read)
+        if self._copy is not None:
+            for name in (name for name in names if partitions.kind_of(name) == "entry-index"):
+                if (place := partitions.place_of(name)) not in self._copied:
+                    self._copied.add(place)
+                    self._chores(self).add(functools.partial(self._update_copy, self._copy, place))
+        return rows
+
+    def scan(self, prefix: str = "") -> Iterator[Row]:
+        return iter(self._in_time(lambda: list(self.store.scan(prefix))))
+
+    def add(self, rows: Sequence[Row]) -> int:
+        """For the background thread, which may wait."""
+        if self._copy is not None:
+            return self.store.add(rows)
+        with writing.take():
+            return self.store.add(rows)
+
+    def _update_copy(self, copy: LocalCopy, place: str) -> None:
+        if self.failure is None:
+            rows = copy.fetch(self.store, place)
+            with writing.take():
+                copy.update(place, rows)
+
+    def _in_time(self, read: Callable[[], list[Row]]) -> list[Row]:
+        if self.failure is not None:
+            raise DatabaseError(str(self.failure))
+        try:
+            return self.patience.run(read)
+        except TimeoutError:
+            raise DatabaseError(f"The database {self.name} is too slow, locked, or not answering.") from None
+
+    def _fail(self, error: DatabaseError) -> None:
+        if self._failures:
+            return
+        self._failures.append(error)
+        if self._failures[0] is error:  # Of several threads, one.
+            copied = "use this machine's copy of it, or else " * bool(self._copy and self._copy.is_usable())
+            log.warning("%s Kernels %srun their default configs until veritune.refresh().", error, copied)
+
+    @functools.cached_property
+    def _second(self) -> Database:
+        return _Remembering(self._copy.store) if self._copy and self._copy.is_usable() else self._nothing()
+
+    def _nothing(self) -> Database:
+        return Database(MemoryStore(self.name))
