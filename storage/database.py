@@ -157,7 +157,7 @@ class Database:
         imported: bool = False,
         dry_run: bool = False,
     ) -> "Pruned":
-        """Drops trials and misses older than `days`, and scopes whose entries have all had successors for as long.
+        """Drops trials and misses older than `days`, and scopes whose entries have had successors as long.
 
         `stale` also drops superseded scopes with entries that have no successor, and `imported` what came
         from other tools. What is revoked or replaced stays so.
