@@ -15,11 +15,14 @@ from veritune.tuner.lookup.choice import Lookup, Question
 from veritune.tuner.lookup.planning import Planner
 from veritune.tuner.lookup.scope import make_scope
 from veritune.tuner.platform import devices
+from veritune.tuner.platform.torch_graphs import never_trace
 
 
+@never_trace
 def lookup(planner: Planner, sizes: Shape, dtype: object, device: object) -> Lookup:
     on, plans = serving_device(device), planner.plans
-    key = (dtype, on, *((name, type(size), size) for name, size in sizes.items()))
+    mode = torch.are_deterministic_algorithms_enabled()
+    key = (dtype, on, mode, *((name, type(size), size) for name, size in sizes.items()))
     if (plan := plans.get(key)) is None:
         ask = _by_stored_scope if planner.declaration.inputs is None else _by_inputs
         plan = plans.put(key, planner.plan(ask(planner, sizes, dtype_name(dtype or "float32"), on)))

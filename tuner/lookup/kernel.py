@@ -38,7 +38,9 @@ class Kernel:
         return f"<veritune kernel {self.name}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        return functools.partial(self, instance) if is_dynamo_compiling() else MethodType(self, instance)
 
     def __reduce__(self) -> str:
         return self.__qualname__  # By name, as a function is pickled.

@@ -122,7 +122,8 @@ class Planner(serving.Memory):
         return Question(declaration, self.judge_id, device, scope, shape)
 
     def plan(self, question: Question) -> Plan:
-        plans, key = self.plans, (question.scope.id, key_of(question.shape))
+        mode = torch.are_deterministic_algorithms_enabled()  # `where` may ask for it.
+        plans, key = self.plans, (question.scope.id, key_of(question.shape), mode)
         plan = plans.get(key) or next(self.candidates(question), None)
         if plan is None:
             raise NotApplicable(f"No config can run {question}: none applies, or all are known to be wrong.")
