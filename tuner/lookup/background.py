@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 log = logging.getLogger("veritune")
 
@@ -49,20 +49,35 @@ class Patience:
         return results[0]
 
     def wait(self, done: threading.Event, worker: threading.Thread) -> bool:
-        """Time in which the worker computes is free: a large file that is being parsed is not at fault."""
-        left_s, then, used_s = self._left_s, time.monotonic(), _cpu_seconds(worker)
+        """Time counts while the worker is blocked, not while it parses a large file or awaits the GIL."""
+        left_s, then = self._left_s, _Clocks.of(worker)
         if done.wait(_SLICE_S):
             self._left_s = min(_PATIENCE_S, self._left_s + _REFUND_S)
             return True
         while True:
-            now, before_s, used_s = time.monotonic(), used_s, _cpu_seconds(worker)
-            if used_s - before_s < _SLICE_S / 10:
-                left_s -= min(now - then, 2 * _SLICE_S)  # Beyond that, it was this process that stood still.
+            now = _Clocks.of(worker)
+            left_s, then = left_s - now.blocked_since(then), now
             if done.is_set() or left_s <= 0:
                 self._left_s = min(self._left_s, left_s)
                 return done.is_set()
-            then = now
             done.wait(_SLICE_S)
+
+
+class _Clocks(NamedTuple):
+    wall: float
+    process: float
+    worker: float
+
+    @classmethod
+    def of(cls, worker: threading.Thread) -> "_Clocks":
+        return cls(time.monotonic(), time.process_time(), _cpu_seconds(worker))
+
+    def blocked_since(self, then: "_Clocks") -> float:
+        wall, process, worker = (now - before for now, before in zip(self, then, strict=True))
+        # A thread that waits for the GIL wakes every few milliseconds. One that waits for an answer does not.
+        if worker > _SLICE_S / 10 or (worker != 0 and process > wall / 10):
+            return 0.0
+        return wall if process > wall / 10 else min(wall, 2 * _SLICE_S)  # The process may have been stopped.
 
 
 def _cpu_seconds(thread: threading.Thread) -> float:

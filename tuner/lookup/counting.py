@@ -21,7 +21,7 @@ log = logging.getLogger("veritune")
 
 # For each kernel. Further shapes of a bucket count towards its last, and further buckets are not counted.
 _BUCKETS, _SHAPES_IN_A_BUCKET = 512, 8
-_RETRY_S = 60.0
+_RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
 
 
 class Tally:
@@ -53,7 +53,7 @@ class _Book:
         self.source, self.chores = source, Chores(self._write, self.finish)
         self._kernels: dict[str, dict[tuple[str, str], dict[str, Tally]]] = {}
         self._tallies: list[Tally] = []
-        self._retry_at = 0.0
+        self._retry_at, self._retry_s = 0.0, _RETRY_S
 
     def tally(self, question: Question, arguments: Arguments) -> Tally | None:
         declaration, scope, shape = question.declaration, question.scope, question.shape
@@ -87,7 +87,7 @@ class _Book:
             self.source.add(rows)
         except DatabaseError as error:
             log.debug("Misses are not recorded. %s", error)
-            self._retry_at = now + _RETRY_S
+            self._retry_at, self._retry_s = now + self._retry_s, min(2 * self._retry_s, _LONGEST_RETRY_S)
             return
         for tally, count in due:
             tally.written, tally.written_at = count, now

@@ -117,8 +117,10 @@ def _holds(question: Question, sizes: Shape, buckets: list[ranges.Bucket]) -> bo
     free = [name for name, size in sizes.items() if is_traced(size)]
     fixed = {name: size for name, size in question.shape.items() if name not in free}
     return in_any(
-        [(sizes[name], *bucket[name]) for name in free]
-        for bucket in buckets
-        if bucket.keys() == sizes.keys() and all(ranges.is_range(bucket[name]) for name in free)
-        if ranges.holds({name: bucket[name] for name in fixed}, fixed)
+        [
+            [(sizes[name], *bucket[name]) for name in free]
+            for bucket in buckets
+            if bucket.keys() == sizes.keys() and all(ranges.is_range(bucket[name]) for name in free)
+            if ranges.holds({name: bucket[name] for name in fixed}, fixed)
+        ]
     )

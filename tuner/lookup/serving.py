@@ -11,7 +11,7 @@ from veritune.storage.stores.urls import Location, open_store
 from veritune.tuner.lookup import counting
 from veritune.tuner.lookup.source import Source
 
-_TIMEOUT_S = 2.0  # No call waits this long. It ends the threads that are left waiting.
+_TIMEOUT_S = 0.9  # Calls give up sooner. This ends the threads that are left waiting.
 _memories: weakref.WeakValueDictionary[Hashable, "Memory"] = weakref.WeakValueDictionary()
 _sources: dict[str | None, Source] = {}
 _chosen: list[Store] = []

@@ -1,12 +1,14 @@
 """Values that torch is tracing. Comparing a symbol guards the graph, and `int` pins it to one value."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
+Box = Sequence[tuple[Any, int, int | None]]  # each size, with its lowest and highest value
+_MOST_BOXES = 24
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -25,15 +27,29 @@ def pinned(value: Any) -> Any:
     return value.node.pytype(value) if isinstance(value, SYMBOLS) else value
 
 
-def in_any(boxes: Iterable[Sequence[tuple[Any, int, int | None]]]) -> bool:
+def in_any(boxes: Sequence[Box]) -> bool:
     """Whether all the sizes of some box lie in their ranges. It makes one guard, whichever box that is.
 
     By arithmetic: SymPy takes seconds to simplify even two boxes that are joined by `and` and `or`.
     """
+    if len(boxes) > _MOST_BOXES:
+        return _in_any_by_edges(boxes)
     least: Any = 1
     for box in boxes:
         gaps = [low - size for size, low, _ in box] + [size - top for size, _, top in box if top is not None]
-        if all(gap <= 0 for gap in gaps if isinstance(gap, int)):
-            gap = functools.reduce(torch.sym_max, gaps, 0)
-            least = torch.sym_min(least, gap)
+        least = torch.sym_min(least, functools.reduce(torch.sym_max, gaps, 0))
     return bool(least <= 0)
+
+
+def _in_any_by_edges(boxes: Sequence[Box]) -> bool:
+    """Keeps each size between the nearest edges of any box. That makes more graphs, each at once."""
+    for spans in zip(*boxes, strict=True):
+        size = spans[0][0]
+        starts = {low for _, low, _ in spans} | {top + 1 for _, _, top in spans if top is not None}
+        if below := [start for start in starts if start <= hint(size)]:
+            bool(size >= max(below))
+        if above := [start for start in starts if start > hint(size)]:
+            bool(size < min(above))
+    return any(
+        all(low <= hint(n) and (top is None or hint(n) <= top) for n, low, top in box) for box in boxes
+    )

@@ -39,6 +39,13 @@ def test_each_shape_gets_its_own_winner_and_buckets_with_one_winner_share_a_grap
     assert ran(function, torch.ones(4, 16).T) == 1
 
 
+def test_a_winner_of_many_buckets_is_told_from_the_rest(db):
+    kernel = scaling(buckets={})
+    db.add(winner(kernel, 2, ones(low), bucket={"rows": [low, low + 2]}) for low in range(10, 400, 10))
+    function = compiled(kernel, dynamic=True)
+    assert [ran(function, ones(rows)) for rows in (21, 22, 23, 29, 30, 20)] == [2, 2, 1, 1, 2, 2]
+
+
 def test_where_defaults_revocations_and_the_nearest_bucket_are_followed_too(db):
     kernel = scaling(
         where=lambda config, shape: config["BLOCK"] != 2 or shape["rows"] % 2 == 0,

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import sqlite3
+import threading
 import time
 import warnings
 
@@ -94,7 +95,7 @@ def test_slow_answers_add_up_and_then_the_database_is_left_alone(db, caplog):
     assert slow.reads < 3
 
 
-def test_a_store_that_is_busy_computing_is_waited_for(db, monkeypatch):
+def test_a_store_that_is_busy_computing_is_waited_for(db):
     def compute(seconds):
         end = time.thread_time() + seconds
         while time.thread_time() < end:
@@ -103,6 +104,27 @@ def test_a_store_that_is_busy_computing_is_waited_for(db, monkeypatch):
     db.add([winner(scaling(), 3, X)])
     vt.use(vt.Database(Slow(db.store, 0.3, compute)))
     assert ran(scaling(), X) == 3
+
+
+def test_threads_that_hog_the_interpreter_do_not_make_a_database_slow(db):
+    def in_many_steps(_):
+        for _ in range(30):
+            time.sleep(0)  # As each call into SQLite does, it lets go of the GIL.
+
+    def hog():
+        while not done.is_set():
+            pass
+
+    db.add([winner(kernel := scaling(), 3, X)])
+    vt.use(vt.Database(Slow(db.store, 0, in_many_steps)))
+    assert kernel.code
+    done, hogs = threading.Event(), [threading.Thread(target=hog) for _ in range(2)]
+    for thread in hogs:
+        thread.start()
+    try:
+        assert kernel.lookup(X).source == "exact"
+    finally:
+        done.set()
 
 
 def test_with_redis_down_the_local_copy_serves_the_whole_scope(server, caplog):
