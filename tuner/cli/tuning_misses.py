@@ -54,9 +54,10 @@ def tune_misses(address: str | None, db: str | None, dry_run: bool, as_json: boo
     elif tuner.results:
         summary.print_results(tuner.results, database.store.name)
     summary.print_first_error(tuner.results)
-    for line in [*tuner.left, *notes] or (
-        [] if listed else [f"There are no misses in {database.store.name}."]
-    ):
+    lines = [*tuner.left, *notes]
+    if not (lines or tuner.results or status or (dry_run and listed)):
+        lines = [f"There are no misses to tune in {database.store.name}."]
+    for line in lines:
         say(line)
     return status or int(bool(tuner.left) or any(result.winner is None for result in tuner.results))
 

@@ -21,7 +21,7 @@ from veritune.tuner.jobs.results import Interrupted, Result
 from veritune.tuner.jobs.sketched import rebuild
 from veritune.tuner.jobs.tuning import run_tuning
 from veritune.tuner.lookup.by_sizes import serving_device
-from veritune.tuner.lookup.choice import Question
+from veritune.tuner.lookup.choice import Question, applies
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.scope import make_scope, tensors_in
 from veritune.tuner.platform import devices
@@ -95,7 +95,9 @@ class MissTuner:
         scope = Scope.model_validate(
             missed.last.scope.model_dump() | {"code": here.code, "compiler": here.compiler}
         )
-        return any(map(resolve.served, self._database.holding(scope, missed.last.shape, kernel.judge_id)))
+        shape = missed.last.shape
+        entries = filter(resolve.served, self._database.holding(scope, shape, kernel.judge_id))
+        return any(applies(kernel.declaration, entry.config, shape) for entry in entries)
 
     def _run(self, kernel: Kernel, batch: list[tuple[Missed, Call]], share: float) -> None:
         options = self._options
