@@ -21,8 +21,8 @@ _PATIENCE_S, _SLICE_S, _REFUND_S = 0.7, 0.025, 0.01
 class Patience:
     """The time that a process will still wait for one database. Quick answers cost none, and earn some."""
 
-    def __init__(self) -> None:
-        self._left_s = _PATIENCE_S
+    def __init__(self, seconds: float = _PATIENCE_S) -> None:
+        self._left_s = seconds
 
     def run(self, work: Callable[[], T]) -> T:
         """In a thread, as no timeout covers a name lookup, a dribbling server or a dead mount."""

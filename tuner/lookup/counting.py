@@ -11,7 +11,7 @@ from veritune.storage.records import Miss, Scope
 from veritune.storage.stores.base import Row
 from veritune.storage.values import key_of
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.background import Chores
+from veritune.tuner.lookup.background import Chores, Patience
 from veritune.tuner.lookup.choice import Question
 from veritune.tuner.lookup.sketch import sketch
 from veritune.tuner.lookup.source import Source
@@ -112,9 +112,9 @@ def tally(source: Source, question: Question, arguments: Arguments) -> Tally | N
 
 
 def flush() -> None:
-    """Writes all that is counted, as an exit does."""
+    """Writes all that is counted, and waits longer for that than an exit does."""
     for book in list(_books.values()):
-        book.finish()
+        book.chores.drain(Patience(30))
 
 
 def forked() -> None:

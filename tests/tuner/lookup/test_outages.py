@@ -90,7 +90,7 @@ def test_a_fault_gives_the_default_and_one_warning(db, monkeypatch, caplog, faul
 
 def test_slow_answers_add_up_and_then_the_database_is_left_alone(db, caplog):
     db.add([winner(scaling(), 3, X)])
-    vt.use(vt.Database(slow := Slow(db.store, 0.4)))
+    vt.use(vt.Database(slow := Slow(db.store, 0.6)))
     assert served_with_one_warning(caplog) == [1, 1, 1]
     assert slow.reads < 3
 
