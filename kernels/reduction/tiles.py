@@ -107,13 +107,13 @@ def reduce_part(
 
     # What does not fill a vector is read apart, by the first part, to keep the loop free of tests on lanes.
     if FOLDED:
-        is_rest = is_group & (part == 0) & (column + lane >= 0) & (column + lane < last_width)
+        is_rest = is_group & (column + lane >= 0) & (column + lane < tl.where(part == 0, last_width, 0))
         rest_at = aligned + steps * _decode(reduced[0][1]) * VECTOR + lane
         rest_index = steps
     elif SHIFTED and not ACROSS:
         edge = tl.arange(0, 2 * VECTOR)[:, None]
         rest_index = tl.where(edge < VECTOR, edge, head + (limit - 1) * VECTOR + edge)
-        is_rest = is_group & (part == 0) & (rest_index < tl.where(edge < VECTOR, head, width))
+        is_rest = is_group & (rest_index < tl.where(edge < VECTOR, head, width) * tl.where(part == 0, 1, 0))
         rest_at = base + rest_index
     if FOLDED or (SHIFTED and not ACROSS):
         rest = tl.load(x + rest_at, is_rest, other=ops.padding(OP))
