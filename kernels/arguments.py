@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import triton
+from torch.autograd import forward_ad
 
 import veritune as vt
 
@@ -64,6 +65,10 @@ def readable(kernel: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
         raise vt.InputError(
             f"{kernel} computes no gradients, but {name} requires them. "
             f"Pass {name}.detach(), or call it under torch.no_grad()."
+        )
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise vt.InputError(
+            f"{kernel} computes no gradients, but {name} has a tangent. Pass {name}.detach()."
         )
     _check_device(kernel, name, tensor.device)
     if triton.knobs.runtime.interpret and tensor.dtype is torch.bfloat16:

@@ -60,6 +60,8 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
         return bool(fits and threads // 2 <= rows <= threads and 4 * programs >= _FEW_PROGRAMS)
     is_small = heads * L * S <= 4 * _FEW_SCORES
     if config["algorithm"] == "written":
+        if not (is_small or slots > threshold.MAX_K or L <= 32):
+            return False  # However fast, it would take far more memory than the results or the keys.
         is_tall = rows >= min(L, 64) and columns >= min(S, 64)
         return bool(
             4 <= scores <= 128 and threads >= 64 and (is_small or is_tall) and scores * 4 >= min(rows, 64)
