@@ -37,10 +37,9 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<veritune kernel {self.name}>"
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        return functools.partial(self, instance) if is_dynamo_compiling() else MethodType(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        if type(self) is Kernel:
+            self.__class__ = _Method
 
     def __reduce__(self) -> str:
         return self.__qualname__  # By name, as a function is pickled.
@@ -101,6 +100,15 @@ class Kernel:
         return self._launcher.question(self.declaration.signature.bind(call))
 
 
+class _Method(Kernel):
+    """Only these bind. torch.compile 2.11 cannot read an object that has `__get__` out of a module."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return functools.partial(self, instance) if is_dynamo_compiling() else MethodType(self, instance)
+
+
 def tunable(
     function: None = None,
     /,
@@ -150,6 +158,7 @@ def tunable(
         declaration = declare(function, given)
         shape_code = getattr(shape, "__code__", None)
         check_size_names(declaration, sources.returned_keys(shape_code) if shape_code else None)
-        return Kernel(declaration, snapshot_of(function, reference, inputs, compare))
+        kind = _Method if declaration.signature.names[:1] in [("self",), ("cls",)] else Kernel
+        return kind(declaration, snapshot_of(function, reference, inputs, compare))
 
     return decorate

@@ -33,7 +33,7 @@ class Op:
     device: str
     autocast: torch.dtype | None
     name: str = ""
-    results: Any = None  # None for a tensor; else a class, and the same for each of its parts
+    results: Any = None  # None for a tensor; else a class, whether it is a namedtuple, and its parts
     layouts: list[tuple[torch.dtype, tuple[int, ...]]] = field(default_factory=list)
 
     def apply(self, function: Callable[..., Any], *operands: Sequence[Any]) -> Any:
@@ -99,8 +99,9 @@ def call(name: str, results: Any, operands: Sequence[Any]) -> Any:
 def _filled(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
     if outline is None:
         return next(tensors)
-    parts = [_filled(part, tensors) for part in outline[1]]
-    return outline[0](*parts) if hasattr(outline[0], "_make") else outline[0](tuple(parts))
+    kind, is_namedtuple, outlines = outline
+    parts = [_filled(part, tensors) for part in outlines]
+    return kind(*parts) if is_namedtuple else kind(tuple(parts))
 
 
 def _outline(results: Any) -> Any:
@@ -108,7 +109,7 @@ def _outline(results: Any) -> Any:
         return None
     if not isinstance(results, tuple | list):
         raise TypeError(f"its reference returns a {type(results).__name__}")
-    return type(results), tuple(map(_outline, results))
+    return type(results), hasattr(results, "_make"), tuple(map(_outline, results))
 
 
 def _flat(results: Any) -> list[Any]:

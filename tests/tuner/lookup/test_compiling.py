@@ -111,14 +111,15 @@ def test_a_kernel_that_cannot_be_traced_still_runs_where_graphs_may_break(db):
     assert [ran(function, ones(rows)) for rows in (16, 40, 12, 16)] == [3, 1, 3, 3]
 
 
-def test_a_kernel_may_be_a_method():
+def test_a_kernel_may_be_a_method_or_an_attribute():
     class Layer(torch.nn.Module):
         @vt.tunable(space={"BLOCK": [3]})
         def scaled(self, x, *, config):
             return x * config["BLOCK"]
 
     layer = Layer()
-    assert ran(compiled(lambda x: layer.scaled(x)), ones(4)) == 3
+    layer.kernel = scaling(default={"BLOCK": 2})
+    assert ran(compiled(lambda x: layer.kernel(layer.scaled(x))), ones(4)) == 6
 
 
 def test_export_gets_the_winner(db):
