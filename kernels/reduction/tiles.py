@@ -12,7 +12,7 @@ from veritune.kernels.reduction import ops
 
 @triton.jit
 def _decode(number: tl.tensor) -> tl.tensor:
-    return (number + 1) >> 1
+    return (number >> 1) + 1  # Adding first would overflow for 2^30.
 
 
 @triton.jit

@@ -142,6 +142,11 @@ def test_64_bit_arithmetic_gives_the_same_results(device, strategy, monkeypatch)
     assert_right(make((2, 67, 5), device), 1, "argmax", config(strategy, BLOCK_N=8))
 
 
+def test_a_stride_at_the_edge_of_32_bits(device):
+    x = torch.empty(2**31 + 8, dtype=torch.float16, device=device).as_strided((3, 8), (2**30, 1))
+    assert_right(x.copy_(make((3, 8), device)), 1)  # Only these pages are ever touched.
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
