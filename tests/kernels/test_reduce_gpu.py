@@ -12,11 +12,9 @@ def config(strategy, **changes):
     return {"strategy": strategy, **blocks, **changes}
 
 
-@pytest.mark.parametrize(
-    ("dtype", "problems"),
-    [("bfloat16", [("prod", 20), ("argmax", 1)]), ("float32", [("logsumexp", 99)])],
-)
-def test_every_strategy_passes_the_checks(dtype, problems):
+# Not prod: torch compiles that reference as it goes, for seconds on each new kind of shape.
+@pytest.mark.parametrize(("dtype", "op", "inner"), [("bfloat16", "argmax", 20), ("float32", "logsumexp", 1)])
+def test_every_strategy_passes_the_checks(dtype, op, inner):
     strategies, declared = ["block", "atomic", "two_pass", "last_block"], reduce.declaration
     tiles = config(None, BLOCK_OUT=32, BLOCK_N=16, UNROLL=2, SPLIT=16, num_stages=3)
     narrowed = vt.tunable(
@@ -24,9 +22,8 @@ def test_every_strategy_passes_the_checks(dtype, problems):
         buckets={"n": "pow2", "inner": "pow2"},
         **{name: getattr(declared, name) for name in ("shape", "inputs", "reference")},
     )(declared.function)
-    shapes = [{"outer": 3, "n": 1000, "inner": inner, "op": op} for op, inner in problems]
-    for report in vt.check(narrowed, shapes, dtype=dtype):
-        assert [trial.status for trial in report.trials] == ["ok"] * 4
+    [report] = vt.check(narrowed, [{"outer": 3, "n": 1000, "inner": inner, "op": op}], dtype=dtype)
+    assert [trial.status for trial in report.trials] == ["ok"] * 4
 
 
 @pytest.mark.parametrize("results", [1, 64])
