@@ -38,6 +38,7 @@ def reference(
     buckets={"N": "pow2", "H": "pow2", "W": "pow2"},
     inputs=shapes.inputs,
     reference=reference,
+    unscoped="padding",  # The shape has it, whether it was given by name or by number.
 )
 def conv2d(
     x: torch.Tensor,

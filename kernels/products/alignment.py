@@ -40,14 +40,24 @@ def pad_kernel(
     tl.store(padded + (rows[:, None] * pitch + columns[None, :]), values, is_row & (columns < pitch)[None, :])
 
 
-def aligned(a: torch.Tensor, b: torch.Tensor, problem: Problem) -> tuple[torch.Tensor, torch.Tensor, Problem]:
-    """The same product, with a copy in place of each operand that is unaligned and worth one."""
+def aligned(
+    a: torch.Tensor, b: torch.Tensor, problem: Problem, to_sectors: bool = False
+) -> tuple[torch.Tensor, torch.Tensor, Problem]:
+    """The same product, with a copy in place of each operand that is unaligned and worth one.
+
+    With `to_sectors`, lines that start in the middle of a 32-byte sector of the cache count as unaligned too.
+    """
+
+    def is_unaligned(x: torch.Tensor, vector: int) -> bool:
+        straddles = to_sectors and max(x.stride()[-2:]) % (2 * widest) != 0
+        return vector < widest or x.data_ptr() % 16 != 0 or straddles
+
     work = problem.batch * problem.m * problem.n * problem.k
     if work < _ENOUGH_WORK or min(a.dim(), b.dim(), *a.shape[-2:], *b.shape[-2:]) == 1:
         return a, b, problem
     widest = 16 // a.element_size()
-    copies_a = problem.n >= _ENOUGH_REUSE and (problem.a.vector < widest or a.data_ptr() % 16 != 0)
-    copies_b = problem.m >= _ENOUGH_REUSE and (problem.b.vector < widest or b.data_ptr() % 16 != 0)
+    copies_a = problem.n >= _ENOUGH_REUSE and is_unaligned(a, problem.a.vector)
+    copies_b = problem.m >= _ENOUGH_REUSE and is_unaligned(b, problem.b.vector)
     if not (copies_a or copies_b):
         return a, b, problem
     a, b = _padded(a) if copies_a else a, _padded(b) if copies_b else b

@@ -70,4 +70,4 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, config: Mapping[str, Any]) -> to
     if 0 in (problem.batch, problem.m, problem.n, problem.k):
         return a.new_zeros(problem.result_shape, dtype=dtype)
     with arguments.on_device_of(a):
-        return algorithm(*aligned(a, b, problem), config).to(dtype)
+        return algorithm(*aligned(a, b, problem, config.get("REPACK", False)), config).to(dtype)

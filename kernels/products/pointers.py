@@ -30,7 +30,7 @@ def plain(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) ->
 
 def split_k(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
     parts = min(config["SPLIT"], cdiv(problem.k, block_depth(config["BLOCK_K"], a.dtype)))
-    if parts == 1:
+    if parts <= 1:
         return plain(a, b, problem, config)
     count = problem.batch * problem.m * problem.n
     partial, c = a.new_empty((parts, count), dtype=torch.float32), a.new_empty(problem.result_shape)

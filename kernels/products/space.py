@@ -48,8 +48,9 @@ def space(shape: Mapping[str, Any], device: Any) -> list[Grid]:
         if math.prod(sizes) >= _LARGE:
             del plain[2:]
     memory = min(device.shared_memory, _SHARED_MEMORY)
+    may_straddle = math.prod(sizes) >= _LARGE and 8 in (sizes.m % 16, sizes.n % 16, sizes.k % 16)
     return [
-        grid
+        grid | ({"REPACK": [False, True]} if may_straddle else {})
         for algorithm, found in tilings.items()
         for tiling in found
         for grid in _grids(algorithm, tiling, sizes.k, count, memory)

@@ -113,6 +113,15 @@ def test_large_unaligned_operands_are_read_from_padded_copies(device, config, mo
     assert_right(b.mT, a.mT, config)
 
 
+def test_rows_that_straddle_sectors_are_copied_only_when_asked(device, monkeypatch):
+    monkeypatch.setattr(alignment, "_ENOUGH_REUSE", 32)
+    monkeypatch.setattr(alignment, "_ENOUGH_WORK", 0)
+    a, b = make((32, 40), device), make((40, 48), device)
+    for is_asked, pitches in [(False, [40, 48]), (True, [64, 48])]:
+        assert [x.stride(0) for x in alignment.aligned(a, b, problem_of(a, b), is_asked)[:2]] == pitches
+    assert_right(a, b, CONFIGS["persistent"] | {"REPACK": True})
+
+
 @each_reader
 def test_float32_keeps_its_precision(device, config):
     assert_right(make((24, 72), device, torch.float32), make((72, 40), device, torch.float32), config)
