@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from veritune.storage.ranges import Bucket
+from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import key_of
 from veritune.tuner.autotune import choosing, journal, session
 from veritune.tuner.autotune.declaring import Extras
 from veritune.tuner.autotune.requests import Field, Request
 from veritune.tuner.lookup.layout import Layout
+from veritune.tuner.lookup.planning import Plan
 from veritune.tuner.lookup.serving import Memory
 from veritune.tuner.platform import triton_autotuner
 from veritune.tuner.platform.torch_graphs import never_trace
@@ -38,8 +40,10 @@ class _Launches(Memory):
         self._tuner = tuner
         super().__init__()
 
+    def forked(self) -> None:
+        self.forget()  # A miss is counted in the parent's tally.
+
     def forget(self) -> None:
-        super().forget()
         shown, self.known, self.shown = self.shown, {}, {}
         for key, config in list(shown.items()):
             if self._tuner.cache.get(key) is config:
@@ -97,11 +101,22 @@ class Adapter:
             tuner.best_config = config
             # A capture puts a tune off, so the next call must ask again.
             if key is not None and not (session.current() and choosing.is_capturing()):
-                known[key] = config, repeater(tuner.fn, config, args, kwargs, compiled)
+                repeat = repeater(tuner.fn, config, args, kwargs, compiled)
+                plan = request.missed_plan() if request.has_a_choice else None
+                known[key] = config, repeat if plan is None else self._counting(key, plan, repeat)
                 with contextlib.suppress(TypeError):
                     tuner.cache[own_key] = shown[own_key] = config
             return compiled
         return self._by_triton(key, grid, args, kwargs)
+
+    def _counting(self, key: Hashable, plan: Plan, repeat: Repeat) -> Repeat:
+        def missed(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
+            if plan.policy != on_miss_as_set():
+                return self._first(key, grid, args, kwargs)
+            plan.tally.count += 1
+            return repeat(grid, args, kwargs, raw)
+
+        return missed
 
     def _ready(self, own_key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
         """The call, once it has been tuned if that is asked for."""

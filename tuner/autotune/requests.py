@@ -13,6 +13,7 @@ from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.planning import Plan
 from veritune.tuner.lookup.scope import describe_arguments, device_of
 from veritune.tuner.platform import devices, triton_autotuner
 
@@ -84,6 +85,14 @@ class Request:
         call = call_of(_NO_LAUNCH, self.args, self.kwargs)
         with contextlib.suppress(NotApplicable):
             return self.field.kernel.lookup(*call.args, **call.kwargs).entry
+        return None
+
+    def missed_plan(self) -> Plan | None:
+        """Where the kernel has counted this call, if it was a miss."""
+        launcher = self.field.kernel._launcher
+        with contextlib.suppress(NotApplicable):
+            plan = launcher.plan(launcher.question(self.arguments))
+            return plan if plan.is_miss and plan.tally is not None else None
         return None
 
     def call_kernel(self, launch: Launch = _NO_LAUNCH) -> None:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 import veritune as vt
+from veritune.tuner.lookup import counting
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
 
@@ -39,6 +40,17 @@ def test_a_miss_runs_the_first_config_that_works_once_and_warns(device):
     assert list(kernel.cache.values()) == [kernel.configs[1]]
     assert isinstance(kernel, triton.runtime.Autotuner)
     assert kernel.fn is add_to
+
+
+def test_every_launch_that_misses_is_counted(device, db, monkeypatch):
+    kernel = vt.autotune(blocks(512, 32), ["n"])(add_to)
+    for _ in range(3):
+        added(kernel, device)
+    counting.flush()
+    assert max(miss.count for miss in db.miss_records()) == 3
+    monkeypatch.setenv("VERITUNE_ON_MISS", "error")
+    with pytest.raises(vt.MissError):
+        added(kernel, device)
 
 
 def test_if_no_config_works_the_error_is_tritons_own(device):
