@@ -114,8 +114,8 @@ def test_a_later_clients_fields_kinds_and_spelling_survive_every_store(new):
     def spell(value):
         return canonical(value).replace(b"1e-07", b"1e-7")
 
-    miss = raw(revocation(0), f"wish/{partitions.place(scope())}/0", kind="wish", count=3)
-    later = {raw(entry(1), spell=spell, later=[1e-7, {"a": None}]), miss}
+    wish = raw(revocation(0), f"wish/{partitions.place(scope())}/0", kind="wish", count=3)
+    later = {raw(entry(1), spell=spell, later=[1e-7, {"a": None}]), wish}
     db = new("sqlite")
     db.store.add(list(later))
     for kind in ("json", "redis", "json", "sqlite"):
