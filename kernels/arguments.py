@@ -2,7 +2,8 @@
 
 import contextlib
 import operator
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 
 import veritune as vt
 
+T = TypeVar("T")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -57,6 +59,13 @@ def as_axis(kernel: str, x: torch.Tensor, dim: Any) -> int:
             f"{kernel} got dim={dim} for x of shape {tuple(x.shape)}. dim must be from {-rank} to {rank - 1}."
         )
     return int(dim % rank)
+
+
+def chosen(kernel: str, config: Mapping[str, Any], parameter: str, options: Mapping[str, T]) -> T:
+    """The algorithm or strategy that a config names."""
+    if (name := config.get(parameter, "")) not in options:
+        raise vt.InputError(f"{kernel} has no {parameter} {name!r}. Use {', '.join(options)}.")
+    return options[name]
 
 
 def readable(kernel: str, name: str, tensor: torch.Tensor) -> torch.Tensor:

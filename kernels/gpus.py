@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+MOST_SHARED_MEMORY = 227 * 1024  # Of any GPU. A launch cuts what a smaller one cannot hold.
+
 
 class Gpu(NamedTuple):
     multiprocessors: int
@@ -25,4 +27,4 @@ def gpu_of(device: torch.device) -> Gpu:
 
 def _without_gpu() -> Gpu:
     """For the interpreter: able to run everything, and so small that persistent programs have to loop."""
-    return Gpu(4, 227 * 1024, 90)
+    return Gpu(4, MOST_SHARED_MEMORY, 90)

@@ -67,9 +67,7 @@ def conv2d(
     """
     dtype = shapes.result_dtype(x, weight, bias)
     g = geometry_of(x, weight, bias, stride, padding, dilation, groups)
-    algorithm = ALGORITHMS.get(config["algorithm"])
-    if algorithm is None:
-        raise vt.InputError(f"conv2d has no algorithm {config['algorithm']!r}. Use {', '.join(ALGORITHMS)}.")
+    algorithm = arguments.chosen("conv2d", config, "algorithm", ALGORITHMS)
     images = precision.readable_as("conv2d", "x", x if x.dim() == 4 else x[None], dtype)
     weight = precision.readable_as("conv2d", "weight", weight, dtype)
     if bias is not None:

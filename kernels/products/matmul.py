@@ -64,9 +64,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, config: Mapping[str, Any]) -> to
     dtype = _result_dtype(a, b)
     a, b = precision.readable_as("matmul", "a", a, dtype), precision.readable_as("matmul", "b", b, dtype)
     problem = problem_of(a, b)
-    algorithm = ALGORITHMS.get(config["algorithm"])
-    if algorithm is None:
-        raise vt.InputError(f"matmul has no algorithm {config['algorithm']!r}. Use {', '.join(ALGORITHMS)}.")
+    algorithm = arguments.chosen("matmul", config, "algorithm", ALGORITHMS)
     if 0 in (problem.batch, problem.m, problem.n, problem.k):
         return a.new_zeros(problem.result_shape, dtype=dtype)
     with arguments.on_device_of(a):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import veritune as vt
+from veritune.kernels.gpus import MOST_SHARED_MEMORY
 from veritune.kernels.products.tilings import Sizes, Tiling, ranked
 from veritune.kernels.sizes import ceil_pow2, clamp
 
@@ -22,8 +23,7 @@ _DESCRIBED_HEIGHTS, _DESCRIBED_WIDTHS, _UNEVEN_WIDTHS = (
     [96, 144, 160, 192, 288, 320],
 )
 _TILINGS_EACH = 4
-# Of a large GPU. A launch cuts the pipeline to what a smaller one holds.
-_MULTIPROCESSORS, _SHARED_MEMORY = 132, 227 * 1024
+_MULTIPROCESSORS = 132  # Of a large GPU.
 # From this many multiplies on, descriptors save more on the GPU than they cost on the host.
 _LARGE = 1 << 32
 
@@ -47,7 +47,7 @@ def space(shape: Mapping[str, Any], device: Any) -> list[Grid]:
         tilings["persistent"] = even + [t for t in uneven if t.cycles < 0.95 * even[0].cycles]
         if math.prod(sizes) >= _LARGE:
             del plain[2:]
-    memory = min(device.shared_memory, _SHARED_MEMORY)
+    memory = min(device.shared_memory, MOST_SHARED_MEMORY)
     may_straddle = math.prod(sizes) >= _LARGE and 8 in (sizes.m % 16, sizes.n % 16, sizes.k % 16)
     return [
         grid | ({"REPACK": [False, True]} if may_straddle else {})

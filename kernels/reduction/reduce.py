@@ -118,9 +118,7 @@ def reduce(
             raise vt.InputError(f"reduce's {name} must be True or False, not {flag!r}.")
     # An index has no gradient to lose.
     source = arguments.readable("reduce", "x", x.detach() if op == "argmax" and x.requires_grad else x)
-    strategy = STRATEGIES.get(config["strategy"])
-    if strategy is None:
-        raise vt.InputError(f"reduce has no strategy {config['strategy']!r}. Use {', '.join(STRATEGIES)}.")
+    strategy = arguments.chosen("reduce", config, "strategy", STRATEGIES)
     if config["strategy"] == "atomic" and (deterministic or torch.are_deterministic_algorithms_enabled()):
         raise vt.NotApplicable("Atomics arrive in any order, so they are not deterministic.")
 

@@ -107,9 +107,7 @@ def qk_topk(
     B, L, _, H, _, k = _shape(queries, keys, k).values()
     queries = arguments.readable("qk_topk", "queries", queries)
     keys = arguments.readable("qk_topk", "keys", keys)
-    algorithm = ALGORITHMS.get(config["algorithm"])
-    if algorithm is None:
-        raise vt.InputError(f"qk_topk has no algorithm {config['algorithm']!r}. Use {', '.join(ALGORITHMS)}.")
+    algorithm = arguments.chosen("qk_topk", config, "algorithm", ALGORITHMS)
     values = queries.new_empty((B, L, H, k), dtype=torch.float32)
     indices = queries.new_empty((B, L, H, k), dtype=torch.int32)
     if values.numel():

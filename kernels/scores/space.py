@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import veritune as vt
+from veritune.kernels.gpus import MOST_SHARED_MEMORY
 from veritune.kernels.scores import threshold
 from veritune.kernels.scores.problem import depth, shared_memory
 from veritune.kernels.sizes import ceil_pow2, clamp
@@ -27,7 +28,6 @@ SPACE: list[dict[str, list[Any]]] = [
     },
     {"algorithm": ["written"], **_BLOCKS},
 ]
-_MOST_SHARED_MEMORY = 227 * 1024
 # From about one program for each multiprocessor of a large GPU, to so many that more cannot help.
 _FEW_PROGRAMS = 128
 _MANY_PROGRAMS = 512
@@ -48,7 +48,7 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
     rows, columns, threads = config["BLOCK_L"], config["BLOCK_S"], 32 * config["num_warps"]
     if rows > max(L, 16) or columns > max(S, 16):
         return False
-    if shared_memory(rows, columns, shape["D"], config.get("num_stages", 1)) > _MOST_SHARED_MEMORY:
+    if shared_memory(rows, columns, shape["D"], config.get("num_stages", 1)) > MOST_SHARED_MEMORY:
         return False
     # Code is unrolled over a thread's elements, so these bound both its registers and the time in ptxas.
     scores, loaded = rows * columns // threads, depth(shape["D"]) * max(rows, columns) // threads

@@ -10,7 +10,7 @@ import triton.language as tl
 from veritune.kernels.scores.problem import Problem
 from veritune.kernels.scores.tiles import hold_queries, locate, score_tile
 from veritune.kernels.selection import space as topk_space
-from veritune.kernels.selection.algorithms import select
+from veritune.kernels.selection.algorithms import ALGORITHMS
 from veritune.kernels.selection.rows import Results, Rows
 from veritune.kernels.sizes import cdiv, grid_size
 
@@ -22,6 +22,7 @@ def by_written_scores(problem: Problem, config: Mapping[str, Any]) -> None:
     pitch = cdiv(S, 16) * 16
     # One selection for every slab, so that a last, smaller one needs no compile of its own.
     selection = topk_space.default({"rows": min(B * L * H, max(SLAB // pitch, H)), "cols": S, "k": k})
+    select = ALGORITHMS[selection["algorithm"]]
     for slab in _slabs(problem, max(SLAB // (H * pitch), 1)):
         scores = slab.keys.new_empty((slab.values.numel() // k, pitch), dtype=torch.float32)
         tiles = cdiv(S, config["BLOCK_S"])

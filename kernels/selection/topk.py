@@ -9,7 +9,7 @@ import torch
 import veritune as vt
 from veritune.kernels import arguments
 from veritune.kernels.selection import space
-from veritune.kernels.selection.algorithms import ALGORITHMS, select
+from veritune.kernels.selection.algorithms import ALGORITHMS
 from veritune.kernels.selection.rows import Results, Rows
 
 MAX_COLS = 2**32 - 1  # An index shares an int64 with its value.
@@ -88,8 +88,7 @@ def topk(
         What `torch.topk` does: `values` of x's dtype and int64 `indices`, with k in place of that axis.
     """
     before, cols, after = _axes(x, k, dim, largest)
-    if config["algorithm"] not in ALGORITHMS:
-        raise vt.InputError(f"topk has no algorithm {config['algorithm']!r}. Use {', '.join(ALGORITHMS)}.")
+    algorithm = arguments.chosen("topk", config, "algorithm", ALGORITHMS)
     source, k = arguments.readable("topk", "x", x), int(k)
     values = source.new_empty((*before, k, *after) if x.ndim else ())
     indices = torch.empty_like(values, dtype=torch.int64)
@@ -97,5 +96,5 @@ def topk(
         # A view, unless the axes on one side of `dim` cannot be walked with a single stride.
         rows = Rows.of(source.reshape(math.prod(before), cols, inner := math.prod(after)))
         with arguments.on_device_of(x):
-            select(rows, Results(values, indices, max(k, 1), inner), largest, config)
+            algorithm(rows, Results(values, indices, k, inner), largest, config)
     return torch.return_types.topk((values.to(x.dtype), indices))

@@ -197,7 +197,7 @@ def test_every_shape_has_a_choice_of_configs_and_a_default_among_the_like():
     for batch, m, n, k in itertools.product([1, 200], *[[0, 100, 5000]] * 3):
         space = space_on("sm_90", batch=batch, M=m, N=n, K=k)
         default = matmul.declaration.default({"batch": batch, "M": m, "N": n, "K": k})
-        assert 2 <= space.bound <= 400 and default.keys() in [grid.keys() for grid in space.grids]
+        assert 2 <= space.bound <= 400 and set(default) in [set(grid) - {"REPACK"} for grid in space.grids]
 
 
 @pytest.mark.parametrize(("arch", "has_them"), [("sm_80", False), ("gfx942", False), ("sm_90", True)])
