@@ -33,6 +33,7 @@ def db(tmp_path, monkeypatch):
     for name in ("VERITUNE_BUCKETS", "VERITUNE_ON_MISS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("VERITUNE_DB", str(tmp_path / "test.db"))
     vt.use(None)

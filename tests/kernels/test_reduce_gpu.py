@@ -12,8 +12,15 @@ def config(strategy, **changes):
     return {"strategy": strategy, **blocks, **changes}
 
 
-# Not prod: torch compiles that reference as it goes, for seconds on each new kind of shape.
-@pytest.mark.parametrize(("dtype", "op", "inner"), [("bfloat16", "argmax", 20), ("float32", "logsumexp", 1)])
+@pytest.mark.parametrize(
+    ("dtype", "op", "inner"),
+    [
+        ("bfloat16", "argmax", 20),
+        ("float32", "logsumexp", 1),
+        ("bfloat16", "prod", 20),
+        ("float16", "sum", 99),
+    ],
+)
 def test_every_strategy_passes_the_checks(dtype, op, inner):
     strategies, declared = ["block", "atomic", "two_pass", "last_block"], reduce.declaration
     tiles = config(None, BLOCK_OUT=32, BLOCK_N=16, UNROLL=2, SPLIT=16, num_stages=3)

@@ -66,7 +66,7 @@ class Truth:
         self.is_all_float64 = False
         self.values: dict[str, torch.Tensor] = {}
         self.sensitivity: dict[str, torch.Tensor] = {}
-        self._precisions = [precision for precision in _JITTER if self._fits(precision)]
+        self._precisions = [precision for precision in _JITTER if self._floats and self._fits(precision)]
         self._start()
 
     def sharpen(self) -> bool:

@@ -44,7 +44,8 @@ class _Child:
     def adopt(self, environment: dict[str, str], folder: str, path: list[str], niceness: int) -> None:
         """Takes on the surroundings of the job, which may have changed since the fork server started."""
         os.environ.clear()
-        os.environ.update(environment, VERITUNE_WORKER="1")
+        # A kernel may call another, on shapes that only the checks ever asked for.
+        os.environ.update(environment, VERITUNE_WORKER="1", VERITUNE_RECORD_MISSES="0")
         os.chdir(folder)
         sys.path[:] = path
         os.nice(niceness)

@@ -252,3 +252,17 @@ def test_top_k_may_break_ties_either_way_and_come_in_any_order():
 def test_a_wrong_top_k_is_rejected(values, indices, options, message):
     with pytest.raises(AssertionError, match=message):
         top(values, indices, **options)
+
+
+def test_a_result_with_no_floats_needs_no_truth():
+    runs = []
+
+    def reference(x):
+        runs.append(x.dtype)
+        if len(runs) > 5:
+            raise SystemExit("The reference is being run without end.")
+        return x.argmax(-1)
+
+    kernel = vt.tunable(space={"a": [0]}, reference=reference)(lambda x, *, config: x.argmax(-1))
+    Case(kernel.declaration, {"x": randn(3, 5)}).oracle.prepare()
+    assert runs == [F32]
