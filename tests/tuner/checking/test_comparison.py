@@ -263,6 +263,6 @@ def test_a_result_with_no_floats_needs_no_truth():
             raise SystemExit("The reference is being run without end.")
         return x.argmax(-1)
 
-    kernel = vt.tunable(space={"a": [0]}, reference=reference)(lambda x, *, config: x.argmax(-1))
+    kernel = vt.tunable(space={"a": [0]}, reference=reference, name="k")(lambda x, *, config: x.argmax(-1))
     Case(kernel.declaration, {"x": randn(3, 5)}).oracle.prepare()
     assert runs == [F32]
