@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from veritune.storage import partitions
@@ -16,6 +18,8 @@ from veritune.tuner.lookup.background import Chores, Patience, T
 from veritune.tuner.lookup.turns import building, writing
 
 log = logging.getLogger("veritune")
+
+_COPYING_S = 0.15  # The most that a process waits, in all, for its local copy to be written.
 
 
 class _Remembering(Database):
@@ -54,7 +58,7 @@ class Source:
         self._failures: list[DatabaseError] = []
         server: str | None = getattr(store, "server", None)
         self._copy, self._copied = LocalCopy(server) if server else None, set[str]()
-        self._first = _Remembering(self)
+        self._first, self._copying_s = _Remembering(self), _COPYING_S
 
     @property
     def failure(self) -> DatabaseError | None:
@@ -90,6 +94,8 @@ class Source:
                 if (place := partitions.place_of(name)) not in self._copied:
                     self._copied.add(place)
                     self._chores(self).add(functools.partial(self._update_copy, self._copy, place))
+                    if rows:
+                        self._await_copy()
         return rows
 
     def scan(self, prefix: str = "") -> Iterator[Row]:
@@ -101,6 +107,13 @@ class Source:
             return self.store.add(rows)
         with writing.take():
             return self.store.add(rows)
+
+    def _await_copy(self) -> None:
+        """A process that is killed, or leaves by os._exit, would otherwise leave none."""
+        done, start = threading.Event(), time.monotonic()
+        self._chores(self).add(done.set)
+        done.wait(max(self._copying_s, 0))
+        self._copying_s -= time.monotonic() - start
 
     def _update_copy(self, copy: LocalCopy, place: str) -> None:
         if self.failure is None:
@@ -115,6 +128,10 @@ class Source:
             return self.patience.run(read)
         except TimeoutError:
             raise DatabaseError(f"The database {self.name} is too slow, locked, or not answering.") from None
+        except DatabaseError:
+            raise
+        except Exception as error:  # A client library, on an answer that it never expected.
+            raise DatabaseError(f"The database {self.name} cannot be read: {type(error).__name__}.") from None
 
     def _fail(self, error: DatabaseError) -> None:
         if self._failures:

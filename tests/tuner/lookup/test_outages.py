@@ -16,7 +16,7 @@ from serving import ran, scaling, winner
 import veritune as vt
 from veritune.storage import settings
 from veritune.storage.stores.local_copy import LocalCopy
-from veritune.tuner.lookup import counting
+from veritune.tuner.lookup import counting, source
 
 X = torch.ones(16, 64)
 
@@ -174,3 +174,21 @@ def test_a_home_that_cannot_be_written_and_read_only_credentials_do_no_harm(serv
     assert (ran(kernel, X), ran(kernel, X[:2])) == (3, 1)
     counting.flush()
     assert (ran(kernel, X[:9]), caplog.messages, vt.Database().miss_records()) == (3, [], [])
+
+
+def test_the_local_copy_is_there_when_the_first_call_returns(server, monkeypatch):
+    fetch = LocalCopy.fetch
+    monkeypatch.setattr(source, "_COPYING_S", 30)
+    monkeypatch.setattr(LocalCopy, "fetch", lambda _, *args: time.sleep(0.1) or fetch(*args))
+    vt.Database().add([winner(kernel := scaling(), 3, X)])
+    assert ran(kernel, X) == 3
+    server.client().flushall()
+    server.stop()
+    vt.refresh()
+    assert ran(kernel, X) == 3
+
+
+def test_an_error_that_a_client_library_lets_through_does_not_reach_the_call(db, caplog):
+    vt.use(vt.Database(Slow(db.store, 0, lambda answer: answer.get("proto"))))
+    assert served_with_one_warning(caplog) == [1, 1, 1]
+    assert "AttributeError" in caplog.text
