@@ -1,13 +1,14 @@
 """Counting misses. A call adds one to a number, and a thread writes the numbers down."""
 
+import json
 import logging
 import time
 import uuid
-from typing import Any
+import weakref
 
 from veritune.storage import partitions, settings
 from veritune.storage.errors import DatabaseError
-from veritune.storage.records import Miss, Scope
+from veritune.storage.records import Miss
 from veritune.storage.stores.base import Row
 from veritune.storage.values import key_of
 from veritune.tuner.declare.signature import Arguments
@@ -19,24 +20,27 @@ from veritune.tuner.lookup.turns import building
 
 log = logging.getLogger("veritune")
 
-# For each kernel. Further shapes of a bucket count towards its last, and further buckets are not counted.
+# For each kernel. Further shapes of a bucket count towards its last, and further buckets are late.
 _BUCKETS, _SHAPES_IN_A_BUCKET = 512, 8
+_LATE_IN_A_STEP = 64  # Each time so many late shapes are kept, the next need twice the calls.
 _RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
 
 
 class Tally:
     """The calls that missed on one scope and shape."""
 
-    __slots__ = ("count", "fields", "scope", "since", "written", "written_at")
+    __slots__ = ("__weakref__", "count", "fields", "scope", "since", "written", "written_at")
 
-    def __init__(self, scope: Scope, fields: dict[str, Any]) -> None:
-        self.scope, self.fields, self.count, self.written = scope, fields, 0, 0
+    def __init__(self, question: Question, arguments: Arguments) -> None:
+        self.scope, self.count, self.written = question.scope, 0, 0
+        fields = {"shape": dict(question.shape), "call": sketch(arguments), "counter": uuid.uuid4().hex}
+        self.fields = json.dumps(fields | {"address": question.declaration.address})  # Text is smaller.
         self.since = self.written_at = time.monotonic()
 
     def rows(self, count: int) -> list[Row]:
         """None if it would not read back, as with a string that is not Unicode."""
         try:
-            miss = Miss(scope=self.scope, count=count, **self.fields)
+            miss = Miss(scope=self.scope, count=count, **json.loads(self.fields))
             return list(partitions.rows(Miss.parse(miss.id, miss.body)))
         except (ValueError, DatabaseError):
             return []
@@ -53,20 +57,23 @@ class _Book:
         self.source, self.chores = source, Chores(self._write, self.finish)
         self._kernels: dict[str, dict[tuple[str, str], dict[str, Tally]]] = {}
         self._tallies: list[Tally] = []
+        # Only their plans hold these, until they prove frequent. So endless shapes fill nothing.
+        self._late = weakref.WeakValueDictionary[tuple[str, str], Tally]()
+        self._kept_late: set[Tally] = set()
         self._retry_at, self._retry_s = 0.0, _RETRY_S
 
-    def tally(self, question: Question, arguments: Arguments) -> Tally | None:
+    def tally(self, question: Question, arguments: Arguments) -> Tally:
         declaration, scope, shape = question.declaration, question.scope, question.shape
         buckets = self._kernels.setdefault(scope.kernel, {})
         bucket = scope.id, key_of(declaration.buckets.of(shape))
         if bucket not in buckets and len(buckets) >= _BUCKETS:
-            return None
+            late = scope.id, key_of(shape)
+            return self._late.get(late) or self._late.setdefault(late, Tally(question, arguments))
         shapes, key = buckets.setdefault(bucket, {}), key_of(shape)
         if key not in shapes and len(shapes) >= _SHAPES_IN_A_BUCKET:
             return list(shapes.values())[-1]
         if key not in shapes:
-            fields = {"shape": dict(shape), "call": sketch(arguments), "address": declaration.address}
-            new = Tally(scope, fields | {"counter": uuid.uuid4().hex})
+            new = Tally(question, arguments)
             if shapes.setdefault(key, new) is new:
                 self._tallies.append(new)
             self.chores.start()
@@ -76,7 +83,17 @@ class _Book:
         if self.source.failure is None:  # One that has failed has had its second.
             self.chores.drain(self.source.patience)
 
+    def _keep_the_frequent(self) -> None:
+        # `valuerefs` copies in one step, so calls may add more meanwhile.
+        alive = {tally for reference in self._late.valuerefs() if (tally := reference())}
+        for tally in sorted(alive - self._kept_late, key=lambda tally: -tally.count):
+            if tally.count < 2 << len(self._kept_late) // _LATE_IN_A_STEP:
+                break
+            self._kept_late.add(tally)
+            self._tallies.append(tally)
+
     def _write(self, is_last: bool) -> None:
+        self._keep_the_frequent()
         now = time.monotonic()
         due = [(t, t.count) for t in self._tallies[:] if t.count > t.written and (is_last or t.is_due(now))]
         if not due or (now < self._retry_at and not is_last):

@@ -9,6 +9,7 @@ from programs import wait_for
 from serving import DECLARED, scaling
 
 import veritune as vt
+from veritune.storage.misses import highest
 from veritune.tuner.jobs.sketched import rebuild
 from veritune.tuner.lookup import counting
 
@@ -78,3 +79,13 @@ def test_misses_are_written_while_the_program_runs_unless_it_opts_out(db, monkey
     scaling(name="private")(X)
     wait_for(db.miss_records)
     assert [miss.scope.kernel for miss in db.miss_records()] == ["scaled"]
+
+
+def test_a_frequent_miss_is_recorded_however_many_rare_ones_came_first(db, monkeypatch):
+    monkeypatch.setattr(counting, "_BUCKETS", 3)
+    kernel = scaling(buckets=None)
+    for rows in [*range(1, 20), *[50] * 7, *range(20, 30)]:
+        kernel(torch.ones(rows, 64))
+    counting.flush()
+    counts = {miss.shape["rows"]: miss.count for miss in highest(db.miss_records())}
+    assert counts == {1: 1, 2: 1, 3: 1, 50: 7}
