@@ -16,6 +16,8 @@ from veritune.tuner.autotune import journal
 from veritune.tuner.lookup import serving
 
 if TYPE_CHECKING:
+    from veritune.storage.database import Database
+    from veritune.storage.stores.urls import Location
     from veritune.tuner.jobs.results import Result
 
 
@@ -56,6 +58,7 @@ def current() -> Session | None:
 @contextlib.contextmanager
 def tuning(
     *,
+    db: "Database | Location | None" = None,
     trials: int | None = None,
     seconds: float | None = None,
     timeout: float | None = None,
@@ -67,15 +70,18 @@ def tuning(
     """While active, a launch of a `vt.autotune` kernel with no entry, in any thread, first tunes it.
 
     It gives a list that gains a `Result` for each tune. The arguments are those of `tune`, for each key.
+    Within the block, `db` is also where calls look.
     """
     options = dict(locals())
+    del options["db"]
     from veritune.tuner.jobs.options import Options
 
     Options(**options)
     _sessions.append(session := Session(options))
     serving.refresh()  # Launches that have settled for a miss must ask again.
     try:
-        yield session.results
+        with contextlib.nullcontext() if db is None else serving.using(db):
+            yield session.results
     finally:
         _sessions.remove(session)
 

@@ -1,8 +1,9 @@
 """What a process remembers between lookups, and making it forget."""
 
+import contextlib
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from veritune.storage import settings
 from veritune.storage.database import Database
@@ -46,6 +47,18 @@ def use(db: "Database | Location | None") -> None:
     """Names the database of this process, in place of VERITUNE_DB. None goes back to that."""
     _chosen[:] = [] if db is None else [(db if isinstance(db, Database) else Database(db)).store]
     refresh()
+
+
+@contextlib.contextmanager
+def using(db: "Database | Location") -> Iterator[None]:
+    """`use`, for the length of a block."""
+    before = _chosen[:]
+    use(db)
+    try:
+        yield
+    finally:
+        _chosen[:] = before
+        refresh()
 
 
 def job_database(db: "Database | Location | None") -> Database:

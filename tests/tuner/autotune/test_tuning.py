@@ -126,3 +126,14 @@ def test_with_nothing_verified_the_program_goes_on_with_one_warning(device, db, 
     assert [result.winner for result in results] == [None]
     assert caplog.text.count("No config of double could be verified at n=40") == 1
     assert db.best("double", {"n": N}, "float32") is None
+
+
+def test_a_block_with_a_database_of_its_own_stores_and_looks_there(device, db, tmp_path):
+    x, out = torch.rand(N, device=device), torch.empty(N, device=device)
+    kernel = vt.autotune(configs((64, "short"), (64, "")), ["n"], reference=lambda x: 2 * x)(double)
+    with vt.tuning(db=tmp_path / "own.db"):
+        kernel[grid_for(x)](x, out, None, N)
+    assert torch.equal(out, 2 * x)
+    assert (len(vt.Database(tmp_path / "own.db").live()), db.live()) == (1, [])
+    kernel[grid_for(x)](x, out, None, N)
+    assert kernel.best_config is kernel.configs[0]
