@@ -51,11 +51,12 @@ def open_store(location: "Location | None", *, timeout: float) -> Store:
         # As in SQLAlchemy, three slashes start a relative path, unless it is plainly an absolute one.
         is_absolute = scheme.lower() == "file" or (len(Path(rest).parts) > 2 and Path(rest).parent.is_dir())
         text = re.sub("^/+", "/", rest if is_absolute else rest.removeprefix("/"))
-    elif is_url or not text or re.match(r"(?i)rediss?:|[^/]*:.*@|[\w.-]+:\d+(/\d*)?$", text):
+    elif is_url or not text or re.match(r"(?i)rediss?:|rediss?/.*@|[^/]*:.*@|[\w.-]+:\d+(/\d*)?$", text):
         raise InputError(f'"{redact(text)}" is not a database. Give a file\'s path, or redis://host:port.')
+    path = Path(os.path.expanduser(text))  # Path's own raises for a user who does not exist.
     if text.lower().endswith(JSON_SUFFIXES):
-        return _json_store(Path(text).expanduser().absolute())
-    return SqliteStore(Path(text).expanduser(), timeout=timeout)
+        return _json_store(path.absolute())
+    return SqliteStore(path, timeout=timeout)
 
 
 def existing_store(location: Location) -> Store:

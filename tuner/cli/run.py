@@ -64,7 +64,8 @@ def run(
             "PYTHONPATH": os.pathsep.join(filter(None, [str(boot), os.environ.get("PYTHONPATH")])),
         }
         if named := db or settings.database():  # The command may change its folder.
-            environment["VERITUNE_DB"] = named if ":" in named else os.path.abspath(os.path.expanduser(named))
+            store = Database(named).store
+            environment["VERITUNE_DB"] = named if hasattr(store, "server") else store.name
         status = _wait_for(command, environment)
         with contextlib.suppress(OSError):  # After a hangup there is nowhere to print.
             for line in summary(list(journal.read(Path(file.name)))):

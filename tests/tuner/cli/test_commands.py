@@ -122,6 +122,8 @@ def test_no_winner_is_exit_status_1_with_the_first_traceback():
         (["list", "redis://:hunter2@127.0.0.1"], "A URL is not a kernel"),
         (["list", "negate", "redis://:hunter2@127.0.0.1"], "redis://:***@127.0.0.1"),
         (["list", "--db", "redis://me:hunter2"], "redis://me:*** is not a Redis URL"),
+        (["list", "--db", "redis//:hunter2@127.0.0.1"], '"***@127.0.0.1" is not a database'),
+        (["list", "--db", "~nobody_x/a.db"], "its folder does not exist"),
         (["tune", "reduce", "outer=1", "n=8", "inner=1", "--device", "cpu"], "TRITON_INTERPRET=1"),
         (["get", "negate", "n=8,16"], "one value for each size"),
     ],

@@ -106,3 +106,8 @@ def test_bad_input_is_named(words, message):
     done = veritune("run", *words)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+def test_a_relative_url_names_one_file_wherever_the_command_goes(tmp_path):
+    done = veritune("run", "--db", "sqlite:///here.db", "--", "printenv", "VERITUNE_DB", cwd=tmp_path)
+    assert done.stdout == f"{tmp_path / 'here.db'}\n"
