@@ -16,7 +16,7 @@ class Mismatch(AssertionError):
         self.what, self.detail = what, detail
 
     def at(self, shape: str) -> str:
-        return f"{self.what} at {shape}" + (f"; {self.detail}." if self.detail else ".")
+        return self.what + (f" at {shape}" if shape else "") + (f"; {self.detail}." if self.detail else ".")
 
 
 def expect_like(name: str, got: object, expected: torch.Tensor) -> None:

@@ -30,6 +30,11 @@ def load_kernel(address: str) -> Kernel:
         raise InputError(f'There is no built-in kernel "{name}". They are {listing(sorted(kernels))}.{hint}')
     if not name:
         raise InputError(f"Name a kernel of {where}, as in {where}:{next(iter(kernels), 'name')}.")
+    if hasattr(getattr(module, name, None), "arg_names"):
+        raise InputError(
+            f"{address} is a Triton kernel, and only its program has its arguments. If it is autotuned, run "
+            "that under `veritune run --tune`. Else declare its launcher with @vt.tunable."
+        )
     if hasattr(module, name):
         raise InputError(f"{address} is not a kernel. Declare it with @vt.tunable.")
     raise InputError(f'{where} has no kernel "{name}". Its kernels are {listing(sorted(kernels))}.')

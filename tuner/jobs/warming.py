@@ -39,6 +39,8 @@ def warmup(*kernels: Kernel, dtype: object = None, device: object = None) -> int
         dtype: Only the entries for this one.
         device: "cpu", "cuda" or "cuda:N". Left out: the current GPU if there is one.
     """
+    if not kernels:
+        raise InputError("Name the kernels to warm up, as in vt.warmup(row_sum, matmul).")
     for kernel in kernels:
         if not isinstance(kernel, Kernel):
             raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")

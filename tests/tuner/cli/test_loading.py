@@ -3,6 +3,7 @@ import sys
 import pytest
 from programs import write
 
+from veritune.storage.errors import InputError
 from veritune.tuner.cli.loading import load_kernel
 
 KERNELS = """
@@ -36,3 +37,10 @@ def test_each_file_runs_once_though_others_have_its_name(tmp_path):
     for path, one, two in zip(paths, ones, twos, strict=True):
         module = sys.modules[one.declaration.function.__module__]
         assert (module.__file__, module.one, module.two) == (str(path), one, two)
+
+
+@pytest.mark.triton
+def test_a_triton_kernel_is_refused_with_the_command_that_tunes_it(tmp_path):
+    write(tmp_path / "loaded.py", "import triton\n@triton.jit\ndef bare(x):\n    pass\n")
+    with pytest.raises(InputError, match="veritune run --tune"):
+        load_kernel("loaded.py:bare")

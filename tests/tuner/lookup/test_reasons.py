@@ -91,3 +91,8 @@ def test_a_warm_up_runs_each_specialisation_of_each_winner_in_its_layout(db):
         for cols in (0, 16)
     }
     assert torch.equal(torch.get_rng_state(), state) and db.miss_records() == []
+
+
+def test_warming_up_nothing_is_a_mistake():
+    with pytest.raises(vt.InputError, match="Name the kernels"):
+        vt.warmup()
