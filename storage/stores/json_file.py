@@ -59,9 +59,10 @@ class JsonStore:
 
     def exists(self) -> bool:
         """An empty file, such as `mktemp` makes, does not count."""
-        if not isinstance(self.file, Path) or not self.file.parent.is_dir():
-            return True  # Reading it will tell.
-        return self.file.exists() and self.file.stat().st_size > 0
+        with suppress(OSError):
+            if isinstance(self.file, Path) and self.file.parent.is_dir():
+                return self.file.exists() and self.file.stat().st_size > 0
+        return True  # Reading it will tell.
 
     def prove_writable(self) -> None:
         if not os.access(self.path.resolve().parent, os.W_OK) or not files.is_replaceable(self.path):

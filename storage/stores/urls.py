@@ -52,7 +52,7 @@ def open_store(location: "Location | None", *, timeout: float) -> Store:
         is_absolute = scheme.lower() == "file" or (len(Path(rest).parts) > 2 and Path(rest).parent.is_dir())
         text = re.sub("^/+", "/", rest if is_absolute else rest.removeprefix("/"))
     elif is_url or not text or re.match(r"(?i)rediss?:|rediss?/.*@|[^/]*:.*@|[\w.-]+:\d+(/\d*)?$", text):
-        raise InputError(f'"{redact(text)}" is not a database. Give a file\'s path, or redis://host:port.')
+        raise InputError(f'"{redact(text)}" is not a database. Give a file\'s path, or redis://host:6379.')
     path = Path(os.path.expanduser(text))  # Path's own raises for a user who does not exist.
     if text.lower().endswith(JSON_SUFFIXES):
         return _json_store(path.absolute())

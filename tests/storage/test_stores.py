@@ -136,3 +136,8 @@ def test_a_redis_that_can_lose_records_gets_one_warning(tmp_path, caplog):
         database.add([])
     [warning] = caplog.messages
     assert "appendonly yes" in warning and "noeviction" in warning
+
+
+def test_a_json_file_that_the_system_cannot_look_up_is_a_clear_error(tmp_path):
+    with pytest.raises(vt.VerituneError, match="too long"):
+        vt.Database(tmp_path / f"{'a' * 300}.json").entries()
