@@ -10,7 +10,7 @@ from veritune.kernels.selection.ranks import EMPTY_PAIR, pack, rank_of
 
 
 class Rows(NamedTuple):
-    """`count` rows of `n` floats, or of pairs. Row r starts at [r // inner, 0, r % inner] of three axes."""
+    """Rows of `n` floats, or of pairs. Row r starts at [r // inner, 0, r % inner] of three axes."""
 
     data: torch.Tensor
     rows: int

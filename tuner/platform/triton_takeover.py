@@ -5,8 +5,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-MODULE = "triton.runtime.autotuner"
-
 
 def take_over(
     module: ModuleType, adapt: Callable[[Any, Any], Any], benchmarks: Callable[[Any], None]
