@@ -19,6 +19,7 @@ LAYERS = [
             "workers",
             "jobs",
             "autotune",
+            "service",
             "cli",
         ]
     ),

@@ -1,0 +1,1 @@
+"""The queue, the HTTP API and the page."""
