@@ -1,13 +1,85 @@
+"""Every example and link of the README and the manual. support/pages.py says how a page marks its blocks."""
+
+import contextlib
 import re
+import tomllib
 
 import pytest
-from programs import ROOT, python, write
+import typer
+from pages import PAGES, Page
+from programs import python, write
+from servers import RedisServer
 
-PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("declaring", "tuning", "checks"))]
+from veritune.tuner.cli.app import app
+from veritune.tuner.cli.loading import load_kernel
+from veritune.tuner.jobs.job_file import read_job
+from veritune.tuner.jobs.plan import plan
+
+_REDIS = re.compile(r"rediss?://[^\s\"']*")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_example_runs(page, tmp_path):
-    [example] = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
-    done = python(write(tmp_path / "example.py", example), env={"VERITUNE_ON_MISS": "error"})
-    assert (done.returncode, done.stderr) == (0, "")
+def _programs():
+    for page in PAGES:
+        if page.program(gpu=False):
+            yield pytest.param(page, False, id=str(page))
+        if any(block.gpu for block in page.blocks):
+            yield pytest.param(page, True, id=f"{page}-gpu", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(("page", "gpu"), list(_programs()))
+def test_the_python_examples_run(page, gpu, tmp_path):
+    page.save_files(tmp_path)
+    program = page.program(gpu)
+    assert not re.search(r"https?://\w", program), "An example may reach only a server that its setup starts."
+    with contextlib.ExitStack() as stack:
+        if _REDIS.search(program):
+            program = _REDIS.sub(stack.enter_context(RedisServer(tmp_path)).url, program)
+        # The README says that its last call runs the winner.
+        env = {"VERITUNE_ON_MISS": "error" if str(page) == "README.md" else "default"}
+        done = python(write(tmp_path / "example.py", program), env=env, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.written_in("toml")], ids=str)
+def test_the_job_files_are_read(page, tmp_path):
+    page.save_files(tmp_path)
+    for block in page.written_in("toml"):
+        if block.file == "pyproject.toml":
+            assert tomllib.loads(block.text)
+        else:
+            assert plan(read_job(write(tmp_path / (block.file or "job.toml"), block.text)), load_kernel)
+
+
+def _parse(words):
+    """As the command line does, short of running the command."""
+    command = typer.main.get_command(app)
+    while words and words[0] in getattr(command, "commands", ()):
+        command, words = command.commands[words[0]], words[1:]
+    with contextlib.suppress(typer.Exit):  # --help and --version
+        command.make_context("veritune", list(words))
+        assert not hasattr(command, "commands"), f"There is no command {words}."
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(page.commands())], ids=str)
+def test_the_commands_are_understood(page):
+    for words in page.commands():
+        print("veritune", *words)
+        _parse(words)
+
+
+@pytest.mark.parametrize("line", ["A=1 veritune list --stale | head", "cd x && veritune tunes matmul"])
+def test_a_stale_command_would_be_noticed(line, tmp_path):
+    [words] = Page(write(tmp_path / "page.md", f"```sh\n{line}  # veritune list\n```\n")).commands()
+    with pytest.raises(Exception, match=r"No such option|no command"):
+        _parse(words)
+
+
+def test_the_links_resolve():
+    broken = []
+    for page in PAGES:
+        for link in page.links():
+            name, _, anchor = link.partition("#")
+            target = page.path.parent / name if name else page.path
+            if not target.exists() or (anchor and anchor not in Page(target).anchors()):
+                broken.append(f"{page}: {link}")
+    assert not broken
