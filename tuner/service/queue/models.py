@@ -1,0 +1,187 @@
+"""Orders, jobs and workers as plain data. They are also HTTP bodies, so every size has a limit."""
+
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any, Literal, Protocol, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from veritune.storage.dtypes import dtype_name
+from veritune.storage.errors import InputError
+from veritune.storage.selection import model_name
+from veritune.storage.values import canonical, digest, words
+
+Status = Literal["queued", "running", "done", "failed", "cancelled"]
+STATUSES: tuple[Status, ...] = ("running", "queued", "done", "failed", "cancelled")
+ACTIVE: tuple[Status, ...] = ("running", "queued")
+ANY = "any"
+
+_Name = Annotated[str, Field(min_length=1, max_length=200)]
+_Text = Annotated[str, Field(max_length=1000)]
+_Size = bool | Annotated[int, Field(gt=-(2**64), lt=2**64)] | float | _Text | None
+_Seconds = Annotated[float, Field(gt=0, le=1e9)]
+_Values = dict[str, bool | int | float | str | None]
+_CALL_BYTES = 20_000
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+class Order(_Model):
+    """One workload, as it was submitted."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    kernel: _Name = Field(description="The kernel's name. A worker looks it up, and never imports it.")
+    code: Annotated[str, Field(pattern="^[0-9a-f]{1,64}$")] | None = Field(
+        None, description="The kernel's fingerprint. Left out: whichever copy the worker has."
+    )
+    shape: Annotated[dict[_Name, _Size], Field(max_length=64)]
+    dtype: _Name = "float32"
+    device: _Name = Field(ANY, description='A model such as "H200", "cuda" for any GPU, "cpu" or "any".')
+    trials: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    seconds: _Seconds | None = Field(None, description="A limit for this job, from when a worker starts it.")
+    timeout: _Seconds | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    cache: Literal["cold", "warm"] = "cold"
+    retune: bool = False
+    exhaustive: bool = False
+    buckets: _Text | None = Field(None, description="A bucket rule, as in VERITUNE_BUCKETS.")
+    call: dict[str, Any] | None = Field(None, description="The sketch of real arguments, as a miss has it.")
+    arguments: Annotated[dict[_Name, _Text], Field(max_length=256)] | None = Field(
+        None, description="With `call`: what the scope must say of the arguments once they are rebuilt."
+    )
+
+    @field_validator("dtype")
+    @classmethod
+    def _a_dtype(cls, dtype: str) -> str:
+        return dtype_name(dtype)
+
+    @field_validator("device")
+    @classmethod
+    def _a_kind(cls, device: str) -> str:
+        word = model_name(device)
+        if not word or "://" in word or not word.isprintable():
+            raise ValueError('a device is a model such as "H200", "cuda", "cpu" or "any"')
+        if word.partition(":")[0] in ("cuda", "gpu"):
+            return "cuda"
+        return word if word in ("cpu", ANY) else device.strip()
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.exhaustive and self.trials is not None:
+            raise ValueError("exhaustive tries every config, so it cannot be given with trials")
+        if self.call is not None and len(canonical(self.call)) > _CALL_BYTES:
+            raise ValueError(f"a call has at most {_CALL_BYTES} bytes")
+        return self
+
+    @classmethod
+    def of(cls, **fields: Any) -> Self:
+        """Raises InputError in place of pydantic's error."""
+        try:
+            return cls(**fields)
+        except ValidationError as error:
+            raise InputError(f"This cannot be queued: {first_fault(error)}.") from None
+
+    @property
+    def order(self) -> "Order":
+        """Without what a job adds to it."""
+        return Order.model_construct(**{name: getattr(self, name) for name in Order.model_fields})
+
+    @property
+    def work_id(self) -> str:
+        """The id of its job: the same work has the same one, whoever submits it."""
+        return digest(canonical(self.order.to_json() | {"device": model_name(self.device)}))[:16]
+
+    @property
+    def title(self) -> str:
+        return f"{self.kernel} {words(self.shape)}".strip()
+
+
+class Progress(_Model):
+    stage: str  # "search" or "finalists"
+    done: int
+    expected: int
+    rejected: int
+    best_us: float | None = None
+
+
+class Outcome(_Model):
+    """What a job found. `entry` is the stored entry's id, and `device` the model that it is for."""
+
+    winner: _Values
+    time_us: float | None = None
+    default_us: float | None = None
+    trials: int = 0
+    entry: str | None = None
+    device: str | None = None
+    notes: list[str] = []
+
+
+class Job(Order):
+    """An order, and what has become of it. Times are ISO 8601, in UTC."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    id: str
+    status: Status
+    origin: Literal["submitted", "miss"] = "submitted"
+    created: str | None = None
+    started: str | None = None
+    ended: str | None = None
+    worker: str | None = None
+    attempts: int = 0
+    progress: Progress | None = None
+    result: Outcome | None = None
+    error: str | None = None
+    note: str | None = Field(None, description="Why it waits.")
+
+    @property
+    def is_over(self) -> bool:
+        return self.status not in ACTIVE
+
+
+class Worker(_Model):
+    """One device's worker. While it is starting, it knows neither its device nor its kernels."""
+
+    name: str
+    host: str
+    device: str = ""
+    arch: str = ""
+    is_gpu: bool = False
+    compiler: str = ""
+    kernels: list[str] = []
+    codes: dict[str, str] = Field({}, description="Each kernel's fingerprint.")
+    state: Literal["starting", "idle", "busy"] = "starting"
+    job: str | None = None
+    misses: bool = Field(False, description="Whether it tunes misses when it is idle.")
+    started: str | None = None
+    heartbeat: str | None = None
+
+
+class Queue(Protocol):
+    """Safe to use from several threads. Every failure is a DatabaseError or an InputError."""
+
+    def submit(self, orders: Sequence[Order]) -> list[Job]:
+        """A job for each order. Work that is queued, running or done already gives that job."""
+
+    def jobs(self, status: Collection[Status] | None = None, limit: int | None = None) -> list[Job]:
+        """The running ones, then the queued, oldest first, then the rest, the last to end first."""
+
+    def job(self, id: str) -> Job | None:
+        """By its id, or the start of it. An InputError if that fits several."""
+
+    def cancel(self, id: str) -> Job:
+        """A job that is over stays as it is. An InputError if there is no such job."""
+
+    def workers(self) -> list[Worker]:
+        """Those that are alive, by name."""
+
+
+def first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
+    return ": ".join(filter(None, [".".join(map(str, fault["loc"][:2]))[:100], cause[:300]]))
