@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import veritune as vt
-from veritune.kernels import arguments
+from veritune.kernels import arguments, bundle
 from veritune.kernels.convolution import shapes, space
 from veritune.kernels.convolution.direct import direct
 from veritune.kernels.convolution.geometry import IntOrPair, geometry_of
@@ -39,6 +39,7 @@ def reference(
     inputs=shapes.inputs,
     reference=reference,
     unscoped="padding",  # The shape has it, whether it was given by name or by number.
+    bundled=bundle.file_of("conv2d"),
 )
 def conv2d(
     x: torch.Tensor,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import veritune as vt
-from veritune.kernels import arguments
+from veritune.kernels import arguments, bundle
 from veritune.kernels.products import precision, space
 from veritune.kernels.products.alignment import aligned
 from veritune.kernels.products.persistent import persistent
@@ -50,6 +50,7 @@ def _inputs(
     buckets="pow2",
     inputs=_inputs,
     reference=reference,
+    bundled=bundle.file_of("matmul"),
 )
 def matmul(a: torch.Tensor, b: torch.Tensor, *, config: Mapping[str, Any]) -> torch.Tensor:
     """Multiplies matrices, accumulating in float32.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import veritune as vt
-from veritune.kernels import arguments
+from veritune.kernels import arguments, bundle
 from veritune.kernels.reduction import axes, space
 from veritune.kernels.reduction.strategies import STRATEGIES
 
@@ -89,6 +89,7 @@ def _inputs(
     inputs=_inputs,
     reference=reference,
     unscoped=("dim", "keepdim", "deterministic"),
+    bundled=bundle.file_of("reduce"),
 )
 def reduce(
     x: torch.Tensor,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import veritune as vt
-from veritune.kernels import arguments
+from veritune.kernels import arguments, bundle
 from veritune.kernels.scores import space
 from veritune.kernels.scores.fused import in_one_pass
 from veritune.kernels.scores.problem import Problem
@@ -90,6 +90,7 @@ def _inputs(
     inputs=_inputs,
     reference=reference,
     compare=vt.compare_topk(scores=scores, ordered=True),
+    bundled=bundle.file_of("qk_topk"),
 )
 def qk_topk(
     queries: torch.Tensor, keys: torch.Tensor, k: int, *, config: Mapping[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import veritune as vt
-from veritune.kernels import arguments
+from veritune.kernels import arguments, bundle
 from veritune.kernels.selection import space
 from veritune.kernels.selection.algorithms import ALGORITHMS
 from veritune.kernels.selection.rows import Results, Rows
@@ -72,6 +72,7 @@ def _largest(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True) -> bo
     inputs=_inputs,
     reference=reference,
     compare=vt.compare_topk(dim=_dim, largest=_largest, ordered=True),
+    bundled=bundle.file_of("topk"),
 )
 def topk(
     x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *, config: Mapping[str, Any]

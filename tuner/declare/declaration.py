@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from importlib.resources.abc import Traversable
 from inspect import Parameter
 from numbers import Integral
 from types import FunctionType
@@ -46,6 +47,7 @@ class Declaration:
     precision: str | None
     fallback: tuple[str, ...]
     version: str | None
+    bundled: Traversable | None
 
     def run(self, arguments: Arguments, config: Config) -> Any:
         call = self.signature.unbind(arguments)

@@ -1,9 +1,14 @@
 """Turning the arguments of `tunable` into a declaration, and naming each mistake as it is made."""
 
+import os
+import zipfile
 from collections.abc import Iterable
+from importlib.resources.abc import Traversable
 from inspect import Parameter
+from pathlib import Path
 from typing import Any
 
+from veritune.storage.stores.urls import JSON_SUFFIXES
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.declare.buckets import Buckets
 from veritune.tuner.declare.declaration import Declaration, Function
@@ -51,6 +56,7 @@ def declare(function: Function, given: dict[str, Any]) -> Declaration:
         precision=given["precision"],
         fallback=_choose(given["fallback"], ("nearest", "borrowed"), f"{name}'s fallback"),
         version=None if given["version"] is None else str(given["version"]),
+        bundled=_bundle_file(given["bundled"], name),
         **{argument: given[argument] for argument in _FUNCTIONS},
         **roles,
     )
@@ -114,6 +120,20 @@ def _check_reference(declaration: Declaration) -> None:
             f"{declaration.name}'s reference takes {listing(required)}, "
             f"but the kernel's arguments are {listing(signature.names)}."
         )
+
+
+def _bundle_file(file: object, kernel: str) -> Traversable | None:
+    """Whether it exists is not asked: a bundle is first made by tuning the kernel that names it."""
+    if isinstance(file, zipfile.Path) and file.root.filename:
+        file = str(file)  # An open archive could not be sent to a worker.
+    if isinstance(file, str | os.PathLike) and "://" not in os.fspath(file):
+        file = Path(os.path.expanduser(file)).absolute()
+    if file is None or (isinstance(file, Traversable) and file.name.lower().endswith(JSON_SUFFIXES)):
+        return file
+    raise DeclarationError(
+        f"{kernel}'s bundled must be a .json or .json.gz file that `veritune export` wrote. "
+        "Give its path, or a file from importlib.resources."
+    )
 
 
 def _choose(chosen: object, known: tuple[str, ...], what: str) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.platform.devices import Device
 
 Source = Literal["exact", "nearest", "borrowed", "default"]
@@ -49,6 +50,7 @@ class Choice:
     entry: Entry | None = None
     passed_over: str | None = None
     known_wrong: Config | None = None
+    is_bundled: bool = False
 
 
 def choices(question: Question, broken: Mapping[str, str], database: Database) -> Iterator[Choice]:
@@ -57,20 +59,20 @@ def choices(question: Question, broken: Mapping[str, str], database: Database) -
     `broken` has the ids of entries that do not compile, each with what Triton said.
     """
     declaration, shape = question.declaration, question.shape
-    passed_over, known_wrong = None, None
-    for source, entry in _entries(question, database):
+    layers, passed_over, known_wrong = Layers(declaration, database), None, None
+    for source, entry, is_bundled in _entries(question, layers):
         config: Config = MappingProxyType(entry.config)
         if entry.id in broken:
             passed_over = f"the stored config {words(config)} no longer compiles ({broken[entry.id]})"
         elif applies(declaration, config, shape):
-            if source == "exact" or not _known_wrong(question, database, config):
-                yield Choice(config, source, entry, passed_over)
+            if source == "exact" or not _known_wrong(question, layers, config):
+                yield Choice(config, source, entry, passed_over, is_bundled=is_bundled)
                 passed_over = f"it declined the stored config {words(config)}"
                 break
         elif source == "exact":
             passed_over = f"the stored config {words(config)} does not apply"
     for config in declaration.untuned(shape, question.device):
-        if _known_wrong(question, database, config):
+        if _known_wrong(question, layers, config):
             known_wrong = known_wrong or config
         else:
             yield Choice(config, "default", None, passed_over, known_wrong)
@@ -83,22 +85,26 @@ def applies(declaration: Declaration, config: Config, shape: Shape) -> bool:
         return False  # `where` asks for a parameter that the space has gained since.
 
 
-def _entries(question: Question, database: Database) -> Iterator[tuple[Source, Entry]]:
+def _entries(question: Question, layers: Layers) -> Iterator[tuple[Source, Entry, bool]]:
+    """Each with whether it is bundled. A call that the user has tuned does not read the bundle."""
     scope, shape, judge = question.scope, question.shape, question.judge
-    for entry in filter(resolve.served, database.holding(scope, shape, judge)):
-        yield "exact", entry
-    for entry in nearest(question, shape, database):
-        yield "nearest", entry
-    for other in lenders(question, database):
-        for entry in filter(resolve.served, database.holding(other, shape, judge)):
-            yield "borrowed", entry
+    for entry in filter(resolve.served, layers.own.holding(scope, shape, judge)):
+        yield "exact", entry, False
+    for entry in filter(resolve.served, layers.bundled(scope, judge, shape)):
+        yield "exact", entry, True
+    for entry in nearest(question, shape, layers.own):
+        yield "nearest", entry, layers.is_bundled(entry)
+    for other in lenders(question, layers.own):
+        for entry in filter(resolve.served, layers.holding(other, shape, judge)):
+            yield "borrowed", entry, layers.is_bundled(entry)
 
 
 def nearest(question: Question, shape: Shape, database: Database) -> Iterator[Entry]:
     """The entries of other buckets that the kernel may fall back on. `shape` may hold symbols."""
     if "nearest" not in question.declaration.fallback:
         return
-    entries = filter(resolve.served, database.in_scope(question.scope, question.judge))
+    layers = Layers(question.declaration, database)
+    entries = filter(resolve.served, layers.in_scope(question.scope, question.judge))
     near = [(ratio, entry) for entry in entries if (ratio := _distance(question, shape, entry))]
     while near:
         best = near[0]
@@ -114,14 +120,15 @@ def lenders(question: Question, database: Database) -> list[Scope]:
     scope = question.scope
     if "borrowed" not in question.declaration.fallback:
         return []
-    others = {i.scope.id: i.scope for i in database.indexes(scope.kernel) if _lends(i.scope, scope)}
+    indexes = Layers(question.declaration, database).indexes()
+    others = {index.scope.id: index.scope for index in indexes if _lends(index.scope, scope)}
     return sorted(others.values(), key=lambda other: _unlikeness(other, scope))
 
 
-def _known_wrong(question: Question, database: Database, config: Config) -> bool:
+def _known_wrong(question: Question, layers: Layers, config: Config) -> bool:
     return any(
         resolve.binding(revocation, question.judge) and key_of(revocation.shape) == key_of(question.shape)
-        for revocation in database.revocations(question.scope, [config])
+        for revocation in layers.revocations(question.scope, [config])
     )
 
 
@@ -145,11 +152,11 @@ def _distance(question: Question, shape: Shape, entry: Entry) -> tuple[int, int]
 
 def _lends(other: Scope, scope: Scope) -> bool:
     same_call = (other.code, other.arguments) == (scope.code, scope.arguments)
-    return same_call and (other.device, other.arch, other.sm_count) != (
-        scope.device,
-        scope.arch,
-        scope.sm_count,
-    )
+    return same_call and not is_same_device(other, scope)
+
+
+def is_same_device(one: Scope, other: Scope) -> bool:
+    return (one.device, one.arch, one.sm_count) == (other.device, other.arch, other.sm_count)
 
 
 def _unlikeness(other: Scope, scope: Scope) -> tuple[bool, bool, int, str]:

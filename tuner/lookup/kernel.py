@@ -1,17 +1,23 @@
 """The callable kernel: look a config up, and launch."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
+from importlib.resources.abc import Traversable
 from types import MappingProxyType, MethodType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from veritune.storage.errors import InputError
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import Config, Shape
+from veritune.storage.wording import listing
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.declaration import Declaration, Function
 from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.declare.incomplete import lacking
 from veritune.tuner.declare.validation import check_size_names, declare
 from veritune.tuner.lookup import by_sizes, compiling
 from veritune.tuner.lookup.choice import Lookup, Question
@@ -47,7 +53,11 @@ class Kernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # scripts/bench_lookup.py measures this. Every call that it makes counts.
         if kwargs and (config := kwargs.pop("config", None)) is not None:
-            return self.__wrapped__(*args, **kwargs, config=MappingProxyType(dict(config)))
+            try:
+                return self.__wrapped__(*args, **kwargs, config=MappingProxyType(dict(config)))
+            except KeyError as error:
+                self._refuse_if_incomplete(config, error, Call(*args, **kwargs))
+                raise
         launcher = self._launcher
         if is_dynamo_compiling():
             return compiling.trace(self, launcher, args, kwargs)
@@ -99,6 +109,16 @@ class Kernel:
     def _question(self, call: Call) -> Question:
         return self._launcher.question(self.declaration.signature.bind(call))
 
+    def _refuse_if_incomplete(self, config: Config, error: KeyError, call: Call) -> None:
+        names: list[str] = []
+        with contextlib.suppress(Exception):  # The kernel's own error is then the one to show.
+            question = self._question(call)
+            names = lacking(self.declaration, dict(config), error.args[0], question.shape, question.device)
+        if names:
+            raise InputError(
+                f"{self.name}'s config lacks {listing(names)}. Give every parameter, or leave config out."
+            ) from error
+
 
 class _Method(Kernel):
     """Only these bind. torch.compile 2.11 cannot read an object that has `__get__` out of a module."""
@@ -129,6 +149,7 @@ def tunable(
     fallback: str | Sequence[str] = (),
     name: str | None = None,
     version: object = None,
+    bundled: str | os.PathLike[str] | Traversable | None = None,
 ) -> Callable[[Function], Kernel]:
     """Declares a function that takes a `config` as a kernel to tune. docs/declaring.md has the details.
 
@@ -149,6 +170,7 @@ def tunable(
         fallback: What a miss may use before the default: "nearest", "borrowed" or both.
         name: The name in the database.
         version: A value to change when code that the fingerprint cannot see changes.
+        bundled: An exported database that ships with the kernel, and serves beneath the user's own.
     """
     given = dict(locals())
     if function is not None or space is None:

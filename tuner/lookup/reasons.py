@@ -7,6 +7,8 @@ from veritune.storage.database import Database
 from veritune.storage.records import Scope
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing
+from veritune.tuner.lookup.bundles import Layers
+from veritune.tuner.lookup.choice import Question, is_same_device
 
 _SCOPES = 6  # The most that are read.
 
@@ -29,13 +31,29 @@ def why_not(database: Database, scope: Scope, shape: Shape, judge: resolve.Judge
     return " and ".join(["no such bucket", *_differences(nearest, scope)])
 
 
+def why_not_bundled(question: Question, database: Database) -> str | None:
+    """Why the bundle does not serve a call, where there is something to be done about it."""
+    layers, scope = Layers(question.declaration, database), question.scope
+    if failure := layers.bundle.failure:
+        return f"its bundle is passed over ({failure.rstrip('.')})"
+    if layers.shipped(scope, question.shape):
+        is_live = layers.bundled(scope, question.judge, question.shape)
+        return None if is_live else "its bundled entry was revoked"
+    for other in (index.scope for index in layers.bundle.indexes):
+        is_stale = is_same_device(other, scope) and other.arguments == scope.arguments
+        if is_stale and layers.shipped(other, question.shape):
+            made = other.compiler if other.code == scope.code else "other code"
+            return f"its bundled entry is for {made} (`veritune verify --bundled` carries it over)"
+    return None
+
+
 def _differences(stored: Scope, asked: Scope) -> Iterator[str]:
     if stored.is_imported:
         yield "an imported entry that has not passed `veritune verify`"
         return
     if stored.code != asked.code:
         yield "changed code (`veritune verify` carries entries over)"
-    if (stored.device, stored.arch, stored.sm_count) != (asked.device, asked.arch, asked.sm_count):
+    if not is_same_device(stored, asked):
         detail = f" with {stored.arch} and {stored.sm_count} SMs" if stored.device == asked.device else ""
         yield f"other device (tuned on {stored.device}{detail})"
     tool, then = asked.compiler.partition(" ")[0], stored.compiler
