@@ -103,3 +103,14 @@ def test_a_vast_space_is_sampled_without_being_listed():
     space = Space.parse([{f"p{n}": range(10) for n in range(15)}, {"tiny": [0]}], "it")
     sample = space.where(lambda config: config.get("p0", 0) == 0).sample(50, random.Random(0), 10_000)
     assert len(sample) == 50 and {"tiny": 0} in sample
+
+
+def test_an_incomplete_config_is_told_all_that_it_lacks():
+    @vt.tunable(space=[{"way": ["a"], "X": [1], "Y": [1]}, {"way": ["b"], "X": [1], "Z": [1]}])
+    def kernel(x, *, config):
+        return config["X"] + {}["its own"]
+
+    with pytest.raises(vt.InputError, match="kernel's config lacks X and Z"):
+        kernel(torch.ones(1), config={"way": "b"})
+    with pytest.raises(KeyError, match="its own"):
+        kernel(torch.ones(1), config={"X": 1})
