@@ -1,29 +1,20 @@
-"""A database: the questions that are asked of a store's records."""
+"""A database as users see it: finding winners, and sharing them."""
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from veritune.storage import partitions, ranges, resolve
+from veritune.storage import resolve
 from veritune.storage.dtypes import dtype_name
-from veritune.storage.errors import DatabaseError
+from veritune.storage.queries import Queries
 from veritune.storage.records import (
     Entry,
-    EntryIndex,
-    Fact,
-    Miss,
-    Record,
-    Replacement,
-    Revocation,
-    Scope,
-    StoredTrial,
-    TrialIndex,
 )
 from veritune.storage.selection import Selection, is_on
-from veritune.storage.stores.base import Row, Store
+from veritune.storage.stores.base import Store
 from veritune.storage.stores.urls import Location, existing_store, open_store
-from veritune.storage.values import Config, Shape
+from veritune.storage.values import Shape
 
 if TYPE_CHECKING:
     from veritune.storage.sharing.comparing import Difference
@@ -31,20 +22,22 @@ if TYPE_CHECKING:
     from veritune.storage.sharing.pruning import Pruned
 
 log = logging.getLogger("veritune")
-R = TypeVar("R", bound=Record)
 
 
-class Database:
+class Database(Queries):
     """Tuned configs, in a SQLite file, on a Redis server, or in an exported JSON file, which is read-only.
 
     `url` is a path, a Redis URL, or a package's file from `importlib.resources`. Left out, it is
     VERITUNE_DB, else a file in the user's data folder.
-    Nothing is opened or created until it is needed.
+    Nothing is opened or created until it is needed. `timeout` is the seconds to wait for a locked file.
+
+    Its interface is `best`, `entries`, `export`, `import_`, `sync`, `diff` and `prune`. The rest is internal.
     """
 
     def __init__(self, url: "Location | Store | None" = None, *, timeout: float = 60.0) -> None:
+        self.location = url  # As it was given, for another process to open. It may hold a password.
         is_location = not hasattr(url, "scan")
-        self.store: Store = open_store(url, timeout=timeout) if is_location else url  # type: ignore[arg-type, assignment]
+        super().__init__(open_store(url, timeout=timeout) if is_location else url)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"Database({self.store.name!r})"
@@ -77,12 +70,12 @@ class Database:
         return newest
 
     def entries(self, kernel: str | None = None) -> list[Entry]:
-        """The winning entry of each scope and bucket."""
+        """The winning entry of each scope and bucket, stale and imported ones included."""
         return sorted(resolve.winners(self.live(kernel)).values(), key=resolve.reading_order)
 
     def export(
         self,
-        file: str | os.PathLike[str],
+        file: "str | os.PathLike[str] | Database",
         *,
         kernel: str | None = None,
         device: str | None = None,
@@ -167,87 +160,3 @@ class Database:
         return prune(
             self.store, Selection(kernel, device), days, stale=stale, imported=imported, dry_run=dry_run
         )
-
-    def add(self, records: Iterable[Fact]) -> None:
-        """Stores records, all or none. With no records, it proves that the database can be written."""
-        self.store.add(list(partitions.rows(*records)))
-
-    def live(self, kernel: str | None = None, judge: resolve.Judge = None) -> list[Entry]:
-        """Every entry that is neither replaced nor revoked, best first."""
-        entries = self._scan(Entry, "entry", kernel)
-        revocations = self._scan(Revocation, "revocation", kernel)
-        return resolve.live(entries, [*revocations, *self._scan(Replacement, "replacement", kernel)], judge)
-
-    def indexes(self, kernel: str | None = None) -> list[EntryIndex]:
-        """The scopes that have entries."""
-        return self._scan(EntryIndex, "entry-index", kernel)
-
-    def holding(self, scope: Scope, shape: Shape, judge: resolve.Judge = None) -> list[Entry]:
-        """The live entries of a scope whose buckets hold a shape, best first."""
-        indexes = self._read(EntryIndex, [partitions.of_scope("entry-index", scope)])
-        return self._live(self._holding(indexes, shape), judge)
-
-    def ever_held(self, scope: Scope, shape: Shape) -> bool:
-        """Whether an entry of a scope, live or not, holds a shape."""
-        return bool(self._holding(self._read(EntryIndex, [partitions.of_scope("entry-index", scope)]), shape))
-
-    def in_scope(self, scope: Scope, judge: resolve.Judge = None) -> list[Entry]:
-        """Every live entry of a scope, best first."""
-        rows = self._rows_under(partitions.of_scope("entry", scope))
-        return self._live(self._parse(Entry, rows), judge)
-
-    def revocations(self, scope: Scope, configs: Iterable[Config] | None = None) -> list[Revocation]:
-        if configs is None:
-            return self._parse(Revocation, self._rows_under(partitions.of_scope("revocation", scope)))
-        return self._read(Revocation, [partitions.of_revocations(scope, config) for config in configs])
-
-    def trials(self, scope: Scope, shape: Shape) -> list[StoredTrial]:
-        """Every trial on one shape, oldest first."""
-        trials = self._read(StoredTrial, [partitions.of_trials(scope, shape)])
-        return sorted(trials, key=lambda trial: (trial.created, trial.id))
-
-    def miss_records(self, kernel: str | None = None) -> list[Miss]:
-        """What `misses.summed` adds up."""
-        return self._scan(Miss, "miss", kernel)
-
-    def workloads(self, kernel: str) -> list[TrialIndex]:
-        """The scopes and shapes on which a kernel has trials."""
-        return self._scan(TrialIndex, "trial-index", kernel)
-
-    def _holding(self, indexes: Iterable[EntryIndex], shape: Shape) -> list[Entry]:
-        names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
-        return [entry for entry in self._read(Entry, names) if ranges.holds(entry.bucket, shape)]
-
-    def _live(self, entries: Sequence[Entry], judge: resolve.Judge = None) -> list[Entry]:
-        names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
-        names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
-        rows = self._rows(names)
-        revocations = self._parse(
-            Revocation, (row for row in rows if row.partition.startswith("revocation/"))
-        )
-        replacements = self._parse(
-            Replacement, (row for row in rows if row.partition.startswith("replacement/"))
-        )
-        return resolve.live(entries, [*revocations, *replacements], judge)
-
-    def _read(self, kind: type[R], names: Sequence[str]) -> list[R]:
-        return self._parse(kind, self._rows(names))
-
-    def _scan(self, kind: type[R], name: str, kernel: str | None) -> list[R]:
-        return self._parse(kind, self._rows_under(partitions.of_kernel(name, kernel)))
-
-    def _parse(self, kind: type[R], rows: Iterable[Row]) -> list[R]:
-        return [self._record(kind, row) for row in rows]
-
-    def _rows(self, names: Sequence[str]) -> list[Row]:
-        return self.store.read(names) if names else []
-
-    def _rows_under(self, prefix: str) -> list[Row]:
-        return list(self.store.scan(prefix))
-
-    def _record(self, kind: type[R], row: Row) -> R:
-        # A damaged record is an error, never passed over: it might be the revocation that matters.
-        try:
-            return kind.parse(row.id, row.body)
-        except DatabaseError as error:
-            raise DatabaseError(f"The database {self.store.name} cannot be read. {error}") from None

@@ -15,3 +15,8 @@ class DatabaseError(VerituneError):
 
 class NewerFormat(DatabaseError):
     """A database, file or record of a format version that this veritune does not know."""
+
+
+def unreadable(database: str, damage: DatabaseError) -> DatabaseError:
+    """Names the database in which a record was found damaged."""
+    return DatabaseError(f"The database {database} cannot be read. {damage}")

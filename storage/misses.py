@@ -24,10 +24,9 @@ class Missed:
 
     def to_json(self) -> dict[str, Any]:
         last, scope = self.last, self.last.scope
-        headline = {"kernel": scope.kernel, "device": scope.device, "dtype": scope.dtype, "shape": last.shape}
         counts = {"count": self.count, "processes": self.processes, "last_seen": last.created}
         rest = {"address": last.address, "scope": scope.model_dump(mode="json"), "call": last.call}
-        return headline | counts | {"tuned": self.is_tuned} | rest
+        return scope.headline() | {"shape": last.shape} | counts | {"tuned": self.is_tuned} | rest
 
 
 def summed(database: Database, selection: Selection) -> list[Missed]:
@@ -36,24 +35,24 @@ def summed(database: Database, selection: Selection) -> list[Missed]:
     for miss in database.miss_records(selection.kernel):
         if selection.admits(miss.scope):
             groups[miss.scope.id, key_of(miss.shape)].append(miss)
-    kin = defaultdict[object, dict[str, Scope]](dict)
+    tuned_scopes = defaultdict[object, dict[str, Scope]](dict)
     for index in database.indexes(selection.kernel) if groups else ():
-        kin[_call_on_device(index.scope)][index.scope.id] = index.scope
+        tuned_scopes[_call_on_device(index.scope)][index.scope.id] = index.scope
     found = []
     for records in groups.values():
         last, counts = max(records, key=lambda miss: (miss.created, miss.id)), list(highest(records))
-        is_tuned = _is_tuned(database, last, kin[_call_on_device(last.scope)].values())
+        is_tuned = _is_tuned(database, last, tuned_scopes[_call_on_device(last.scope)].values())
         found.append(Missed(last, sum(miss.count for miss in counts), len(counts), is_tuned, tuple(records)))
     return sorted(found, key=lambda each: (-each.count, each.last.scope.kernel, key_of(each.last.shape)))
 
 
 def highest(records: Iterable[Miss]) -> Iterator[Miss]:
-    """The record that counts, of each counter. So no sync or retried write counts a call twice."""
+    """Each counter's record with the highest count, so that no sync or retried write counts a call twice."""
     return iter({miss.counter: miss for miss in sorted(records, key=lambda miss: miss.count)}.values())
 
 
 def _call_on_device(scope: Scope) -> tuple[object, ...]:
-    return scope.kernel, scope.device, scope.arch, scope.sm_count, key_of(scope.arguments)
+    return scope.kernel, scope.hardware, key_of(scope.arguments)
 
 
 def _is_tuned(database: Database, miss: Miss, scopes: Iterable[Scope]) -> bool:

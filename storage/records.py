@@ -38,10 +38,12 @@ class _Model(BaseModel):
 
     @cached_property
     def body(self) -> bytes:
+        """The bytes that are stored."""
         return canonical(self.model_dump(mode="json"))
 
     @cached_property
     def id(self) -> str:
+        """The hash of those bytes."""
         return digest(self.body)
 
 
@@ -66,7 +68,17 @@ class Scope(_Model):
 
     @property
     def is_imported(self) -> bool:
+        """Whether it came from another tool's file."""
         return self.arch == IMPORTED
+
+    @property
+    def hardware(self) -> tuple[str, str, int]:
+        """Equal for devices of one kind."""
+        return self.device, self.arch, self.sm_count
+
+    def headline(self) -> dict[str, Any]:
+        """The fields that people search by, for the top of a JSON object."""
+        return {"kernel": self.kernel, "device": self.device, "dtype": self.dtype}
 
 
 @lru_cache(maxsize=4096)  # Thousands of records share a scope, and each has its own copy.
@@ -96,9 +108,7 @@ class Record(_Model):
 
     def to_json(self) -> dict[str, Any]:
         """The record, with its id and the fields that people search by at the top."""
-        scope = self.scope
-        headline = {"id": self.id, "kernel": scope.kernel, "device": scope.device, "dtype": scope.dtype}
-        return headline | self.model_dump(mode="json")
+        return {"id": self.id} | self.scope.headline() | self.model_dump(mode="json")
 
 
 class Origin(_Model):
@@ -110,7 +120,10 @@ class Origin(_Model):
 
 
 class Entry(Record):
-    """A config that was checked across `bucket`, and won there."""
+    """A config that was checked across `bucket`, and won there.
+
+    It took `time_us` on `shape`, where the default took `default_us`. docs/format.md has every field.
+    """
 
     kind: Literal["entry"] = "entry"
     bucket: dict[str, Annotated[tuple[int, int | None] | _Value, Field(union_mode="left_to_right")]]
@@ -131,14 +144,17 @@ class Entry(Record):
 
     @property
     def kernel(self) -> str:
+        """The kernel's name in the database."""
         return self.scope.kernel
 
     @property
     def device(self) -> str:
+        """The device's model, such as "NVIDIA H200"."""
         return self.scope.device
 
     @property
     def dtype(self) -> str | None:
+        """That of the first floating-point tensor, else of the first tensor."""
         return self.scope.dtype
 
 
@@ -157,7 +173,7 @@ class Revocation(Record):
 
 
 class Replacement(Record):
-    """Ends the entry with this id, where no entry that names it in `replaces` is there to."""
+    """Ends the entry with this id. Written when its successor is pruned, or an imported file has changed."""
 
     kind: Literal["replacement"] = "replacement"
     entry: Id

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ Shape = Mapping[str, Any]
 Status = Literal["ok", "wrong", "failed", "crashed", "timeout", "skipped"]
 # Bare words that are not strings, on a command line and in a CSV cell.
 LITERALS: dict[str, Value] = {"true": True, "false": False, "none": None, "null": None}
+_POWER = re.compile(r"([0-9]{1,4}) ?(?:\^|\*\*) ?([0-9]{1,2})")
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 
@@ -34,3 +36,14 @@ def key_of(values: Mapping[str, Any]) -> str:
 def words(values: Mapping[str, Any]) -> str:
     """A config or a shape as people read it: `BLOCK=64 num_warps=4`."""
     return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def power(text: str) -> int | None:
+    """The number that `2^12` or `2**12` stands for; None for any other text."""
+    found = _POWER.fullmatch(text)
+    return int(found[1]) ** int(found[2]) if found else None
+
+
+def from_numpy(value: Any) -> Any:
+    """A NumPy scalar as Python's own, and anything else as it is."""
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0 else value

@@ -77,13 +77,6 @@ def read_bytes(path: str | os.PathLike[str], limit: int = MAX_BYTES, what: str =
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES, what: str = _ANY) -> str:
-    text = decode(read_bytes(path, limit, what))
-    if not text or text.isspace():
-        raise InputError(f"{path} is empty.")
-    return text
-
-
 def is_json(text: str) -> bool:
     return _JSON.match(text) is not None
 
@@ -91,22 +84,24 @@ def is_json(text: str) -> bool:
 def load_json(text: str, source: str, *, mended: str | None = None) -> Any:
     """`mended` is tried if `text` is not valid, for a tool that leaves its files unfinished."""
     try:
-        try:
-            return json.loads(text)
-        except json.JSONDecodeError:
-            if mended is not None:
-                with suppress(json.JSONDecodeError):
-                    return json.loads(mended)
-            raise
-    except json.JSONDecodeError as error:
-        raise InputError(
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if mended is not None:
+            with suppress(ValueError, RecursionError):
+                return json.loads(mended)
+        raise not_json(error, source) from error
+
+
+def not_json(error: ValueError | RecursionError, source: str, line: int | None = None) -> InputError:
+    """The parser's error for users. `line` is where the value starts, in a file that may hold several."""
+    if isinstance(error, json.JSONDecodeError):
+        begun = f", in the value that starts on line {line}" if line and 1 < line < error.lineno else ""
+        return InputError(
             f"{source}, line {error.lineno}, column {error.colno} is not valid JSON: "
-            f"{error.msg.removesuffix(' at')}. Is the file cut short?"
-        ) from error
-    except RecursionError as error:
-        raise InputError(f"{source} is nested too deeply to read.") from error
-    except ValueError as error:
-        raise InputError(f"{source} holds a number that is too long to read.") from error
+            f"{error.msg.removesuffix(' at')}{begun}. Is the file cut short?"
+        )
+    fault = "is nested too deeply" if isinstance(error, RecursionError) else "holds a number that is too long"
+    return InputError(f"{source if line is None else f'{source}, line {line}'} {fault} to read.")
 
 
 def is_replaceable(path: Path) -> bool:

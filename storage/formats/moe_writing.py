@@ -76,9 +76,8 @@ def _file_name(entry: Entry, tool: str) -> str | None:
         name += f",dtype={quant}"
     if shape.get("block_n") and shape.get("block_k"):
         name += f",block_shape=[{shape['block_n']},{' ' * (tool == 'sglang')}{shape['block_k']}]"
-    extras = ",per_channel_quant=True" * bool(shape.get("per_channel_quant")) + "_down" * bool(
-        shape.get("down")
-    )
+    extras = ",per_channel_quant=True" if shape.get("per_channel_quant") else ""
+    extras += "_down" if shape.get("down") else ""
     name += f"{extras}.json"
     is_safe = NAME.fullmatch(name) and name.isprintable()
     return name if is_safe and not (extras and tool == "vllm") else None

@@ -8,13 +8,12 @@ from typing import Any
 from veritune.storage.errors import InputError
 from veritune.storage.formats import cells
 from veritune.storage.formats.measurement import shown
-from veritune.storage.values import LITERALS, Value
+from veritune.storage.values import LITERALS, Value, power
 from veritune.storage.wording import listing, refuse_unknown_sizes
 
 # What a row may say besides its sizes.
 DTYPE, KERNEL = "dtype", "kernel"
 _OTHERS = {"dtype": DTYPE, "dtypes": DTYPE, "datatype": DTYPE, "torchdtype": DTYPE, "kernel": KERNEL}
-_POWER = re.compile(r"([0-9]{1,4}) ?(?:\^|\*\*) ?([0-9]{1,2})")
 _SHORTENED = re.compile(r"[0-9][.,]([0-9]+)E\+([0-9]{1,3})")  # What a narrow column shows, and saves.
 _LARGEST = 2**63 - 1
 
@@ -55,7 +54,7 @@ class Sizes:
         return meanings[0] if meanings else None
 
     def is_size(self, name: str | None) -> bool:
-        """Of a meaning. A convolution may well have a size that is called `kernel`."""
+        """Whether a column with this meaning holds a size. A convolution may have one called `kernel`."""
         return name in (self.names or ()) or name not in (None, DTYPE, KERNEL)
 
     def check(self, given: Collection[str]) -> None:
@@ -93,8 +92,8 @@ class Sizes:
 def _parsed(name: str, text: str, mark: str | None) -> Value:
     if text.lower() in LITERALS:
         return LITERALS[text.lower()]
-    if power := _POWER.fullmatch(text):
-        return int(int(power[1]) ** int(power[2]))
+    if (raised := power(text)) is not None:
+        return raised
     if (shortened := _SHORTENED.fullmatch(text)) and len(shortened[1]) < int(shortened[2]):
         raise InputError(f"{name} is {shown(text)}, which a spreadsheet may have rounded. Write every digit.")
     numbers = cells.readings(text.replace("_", " "))

@@ -122,10 +122,12 @@ def _texts(row: _Picked, sizes: Sizes) -> Iterator[tuple[str, str]]:
 
 
 def _decimal_mark(rows: Iterable[_Picked], sizes: Sizes, delimiter: str | None) -> str | None:
-    """The mark that the sizes show, if they agree. Only where it is a point do commas part the cells."""
+    """The mark that the sizes show, if they agree. If none shows, commas between cells imply a point."""
     readings = (cells.readings(text) for row in rows for _, text in _texts(row, sizes))
-    marks = {mark for each in readings if len(each) == 1 for mark in each} or {"." * (delimiter == ",")}
-    return marks.pop() or None if len(marks) == 1 else None
+    marks = {mark for each in readings if len(each) == 1 for mark in each}
+    if not marks and delimiter == ",":
+        return "."
+    return marks.pop() if len(marks) == 1 else None
 
 
 def _refuse_split_numbers(row: _Picked, sizes: Sizes) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from veritune.storage.errors import InputError
+from veritune.storage.formats.files import not_json
 from veritune.storage.formats.measurement import shown
 
 COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)  # No string of JSON goes over a line's end.
@@ -30,16 +31,8 @@ def documents(text: str, source: str) -> list[tuple[int, Any]]:
             line, start = line + text.count("\n", start, between.end()), between.end()
             document, end = decoder.raw_decode(text, start)
             found.append((line, document))
-    except json.JSONDecodeError as error:
-        begun = f", in the value that starts on line {line}" if 1 < line < error.lineno else ""
-        raise InputError(
-            f"{source}, line {error.lineno}, column {error.colno} is not valid JSON: "
-            f"{error.msg.removesuffix(' at')}{begun}. Is the file cut short?"
-        ) from error
-    except RecursionError as error:
-        raise InputError(f"{source}, line {line} is nested too deeply to hold shapes.") from error
-    except ValueError as error:
-        raise InputError(f"{source}, line {line} holds a number that is too long to read.") from error
+    except (ValueError, RecursionError) as error:
+        raise not_json(error, source, line) from error
     return found
 
 

@@ -23,9 +23,7 @@ def write(path: Path, entries: Sequence[Entry]) -> None:
     writer.writerow(map(_cell, columns))
     writer.writerows([_cell(row.get(column, "")) for column in columns] for row in rows)
     with replacing(path) as file:
-        file.write(
-            text.getvalue().encode("utf-8-sig")
-        )  # Without the BOM, Excel takes it for a legacy code page.
+        file.write(text.getvalue().encode("utf-8-sig"))  # Excel needs the BOM to take it for UTF-8.
 
 
 def _row(entry: Entry) -> dict[str, Value]:

@@ -35,10 +35,8 @@ class Difference:
         return "retimed" if self.a.config == self.b.config else "changed"
 
     def to_json(self) -> dict[str, Any]:
-        scope = self.record.scope
-        headline = {"kernel": scope.kernel, "device": scope.device, "dtype": scope.dtype}
         sides = {"a": self.a and self.a.to_json(), "b": self.b and self.b.to_json()}
-        return {"kind": self.record.kind, "change": self.change, **headline, **sides}
+        return {"kind": self.record.kind, "change": self.change, **self.record.scope.headline(), **sides}
 
 
 def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:

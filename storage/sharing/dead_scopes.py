@@ -19,21 +19,21 @@ def superseded(store: Store, scopes: Iterable[Scope], cutoff: str, *, is_lenient
     """
     lineages = defaultdict(list)
     for scope in scopes:
-        lineages[scope.kernel, scope.device, scope.arch, scope.sm_count].append(scope)
+        lineages[scope.kernel, scope.hardware].append(scope)
     for lineage in (each for each in lineages.values() if len({(s.code, s.compiler) for s in each}) > 1):
         standings = [Standing.of(store, partitions.place(scope)) for scope in lineage]
         settled = [e for standing in standings for e in standing.live if e.origin.created <= cutoff]
-        shelf = _Shelf(settled)
+        filed = _Filed(settled)
         for standing in (standing for standing in standings if standing.entries):
             last = max(standing.entries, key=lambda entry: entry.origin.created)
-            is_behind = is_lenient and any(_is_later(heir, last) for heir in settled)
+            is_behind = is_lenient and any(_is_later(successor, last) for successor in settled)
             if is_behind or all(
-                any(_succeeds(heir, e) for heir in shelf.near(e.shape)) for e in standing.live
+                any(_succeeds(successor, e) for successor in filed.near(e.shape)) for e in standing.live
             ):
                 yield standing
 
 
-class _Shelf:
+class _Filed:
     """Entries, filed as a store files them, so that those which may hold a shape are found at once."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
@@ -47,19 +47,19 @@ class _Shelf:
             yield from cells.get(key_of(ranges.cell(shape, dict(grain)) or {}), ())
 
 
-def _is_later(heir: Entry, entry: Entry) -> bool:
+def _is_later(successor: Entry, entry: Entry) -> bool:
     return (
-        (heir.scope.code, heir.scope.compiler) != (entry.scope.code, entry.scope.compiler)
-        and heir.origin.created > entry.origin.created
-        and release(heir.scope.compiler) >= release(entry.scope.compiler)
+        (successor.scope.code, successor.scope.compiler) != (entry.scope.code, entry.scope.compiler)
+        and successor.origin.created > entry.origin.created
+        and release(successor.scope.compiler) >= release(entry.scope.compiler)
     )
 
 
-def _succeeds(heir: Entry, entry: Entry) -> bool:
-    is_same_call = (heir.dtype, heir.scope.arguments) == (entry.dtype, entry.scope.arguments)
+def _succeeds(successor: Entry, entry: Entry) -> bool:
+    is_same_call = (successor.dtype, successor.scope.arguments) == (entry.dtype, entry.scope.arguments)
     return (
         is_same_call
-        and resolve.served(heir)
-        and _is_later(heir, entry)
-        and ranges.holds(heir.bucket, entry.shape)
+        and resolve.served(successor)
+        and _is_later(successor, entry)
+        and ranges.holds(successor.bucket, entry.shape)
     )

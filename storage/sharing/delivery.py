@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from veritune.storage import partitions, resolve
-from veritune.storage.errors import DatabaseError
+from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.selection import Selection
-from veritune.storage.sharing.lacking import Lacking, unreadable
+from veritune.storage.sharing.lacking import Lacking
 from veritune.storage.sharing.standing import DECIDING, Standing
 from veritune.storage.stores.base import Row, Store, keys
 from veritune.storage.stores.json_file import JsonStore
@@ -54,7 +54,7 @@ class Delivery:
             try:
                 self._filer.check(row)
             except DatabaseError as error:
-                raise unreadable(source, error) from None
+                raise unreadable(source.name, error) from None
             self._rows[row.id] = row
         self._offered += lacking.entries
         return self

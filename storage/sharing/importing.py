@@ -16,7 +16,7 @@ from veritune.storage.formats.imported import Imported, Labels
 from veritune.storage.formats.recording_json import load_document
 from veritune.storage.selection import Selection
 from veritune.storage.sharing.delivery import Counts, Delivery, contents
-from veritune.storage.sharing.superseding import as_news
+from veritune.storage.sharing.superseding import imported_records
 from veritune.storage.stores import sqlite
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.json_file import JsonStore
@@ -26,6 +26,7 @@ from veritune.storage.stores.urls import Location, existing_store
 log = logging.getLogger("veritune")
 
 FORMATS = ("json", *foreign.FORMATS)
+_ESCAPED_SURROGATE, _SURROGATE = re.compile(r"(?i)\\ud[89a-f]"), re.compile("[\ud800-\udfff]")
 
 
 @files.reported("read")
@@ -50,7 +51,9 @@ def import_all(
             elif not found.scope.device or replace(selection, kernel=None).admits(found.scope):
                 imported.append(found)
     if imported:
-        delivery.take(as_news(imported, Database(contents(database.store))), Selection(trials=trials))
+        delivery.take(
+            imported_records(imported, Database(contents(database.store))), Selection(trials=trials)
+        )
     counts = delivery.counts()
     if counts == Counts():
         log.warning("There are no entries%s to import.", selection)
@@ -75,23 +78,20 @@ def _read(source: "Location | Database", labels: Labels, format: str | None) -> 
 def _read_file(path: Path, labels: Labels, format: str | None) -> Store | Imported:
     if not path.exists():
         return existing_store(path)  # It may be in a zip file.
-    try:
-        with path.open("rb") as file:
-            start = file.read(4096) if path.is_file() else b""
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    with path.open("rb") as file:
+        start = file.read(4096) if path.is_file() else b""
     if format is None and start.startswith(sqlite.MAGIC):
         return sqlite.SqliteStore(path, timeout=60)
     if format == "json" or (format is None and database_file.starts_one(start)):
         return JsonStore(path.absolute()).load()
-    text = files.read_text(path)
+    text = files.decode(files.read_bytes(path))
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
     if not files.is_json(text):
         raise InputError(f"{path} is neither JSON nor a SQLite database. A CSV file cannot be imported.")
     document = load_document(text, str(path))
     if format is None and database_file.is_one(document):
         return MemoryStore(str(path), database_file.read(io.BytesIO(text.encode()), str(path)))
-    if re.search(r"(?i)\\ud[89a-f]", text) and re.search(
-        "[\ud800-\udfff]", json.dumps(document, ensure_ascii=False)
-    ):
+    if _ESCAPED_SURROGATE.search(text) and _SURROGATE.search(json.dumps(document, ensure_ascii=False)):
         raise InputError(f"{path} holds half of a surrogate pair, which is not text.")
     return foreign.read(document, path, labels, format)

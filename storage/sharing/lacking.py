@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from veritune.storage import partitions
-from veritune.storage.errors import DatabaseError
+from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.partitions import INDEXES, KIND, SCOPE
 from veritune.storage.records import Record, Scope
 from veritune.storage.selection import Selection
@@ -25,8 +25,8 @@ class Lacking:
 
     def __iter__(self) -> Iterator[Row]:
         source, target, selection = self._source, self._target, self._selection
-        # The kinds are those that the source has, so that a later veritune's are among them. Endings come
-        # after entries, and are always looked for: a job or a prune may write the first one meanwhile.
+        # Whatever kinds the source has, so a later veritune's too. Replacements and revocations are read
+        # after entries, even if there were none at first: a job or a prune may write one meanwhile.
         left_out = {*INDEXES, *(() if selection.trials else ["trial", "miss"])}
         for kind in sorted({*kinds(source), "replacement", "revocation"} - left_out):
             prefix = partitions.of_kernel(kind, selection.kernel)
@@ -68,8 +68,4 @@ class Lacking:
         try:
             return row and Record.parse(row.id, row.body).scope
         except DatabaseError as error:
-            raise unreadable(self._source, error) from None
-
-
-def unreadable(store: Store, error: DatabaseError) -> DatabaseError:
-    return DatabaseError(f"The database {store.name} cannot be read. {error}")
+            raise unreadable(self._source.name, error) from None

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from veritune.storage import partitions, resolve
-from veritune.storage.errors import DatabaseError
+from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.records import FACTS, Entry, Fact, Replacement, Revocation
-from veritune.storage.sharing.lacking import unreadable
 from veritune.storage.stores.base import Row, Store
 
 DECIDING = ("entry", "revocation", "replacement")
@@ -22,7 +21,7 @@ class Standing:
         try:
             return cls(()).after(rows)
         except DatabaseError as error:
-            raise unreadable(store, error) from None
+            raise unreadable(store.name, error) from None
 
     def after(self, rows: Iterable[Row]) -> "Standing":
         added = (FACTS[partitions.kind_of(row.partition)].parse(row.id, row.body) for row in rows)

@@ -14,7 +14,7 @@ from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.values import canonical
 
 
-def as_news(files: Sequence[Imported], database: Database) -> MemoryStore:
+def imported_records(files: Sequence[Imported], database: Database) -> MemoryStore:
     """The files' records. An entry that the database has from an earlier import stands for its equal."""
     by_scope, facts = defaultdict(list), list[Fact]()
     for file in files:

@@ -77,6 +77,7 @@ def tallies(store: Store, prefix: str, depth: int) -> dict[str, Tally]:
 
 
 def tally(found: Iterable[Key], depth: int) -> dict[str, Tally]:
+    """Keys come sorted, so a name is split only when it leaves the group of the one before."""
     groups: dict[str, list[int]] = {}
     inside, sums = "\0", [0, 0]
     for partition, id in found:

@@ -19,7 +19,7 @@ _MOST_ENTRIES = 20_000  # of one scope
 
 
 class LocalCopy:
-    """A SQLite file, so each change is whole. An ending never leaves it, so no writer can revive an entry."""
+    """A SQLite file. Endings (revocations and replacements) never leave it, so no writer revives an entry."""
 
     def __init__(self, server: str) -> None:
         self._path = settings.copies_folder() / f"{digest(server.encode())}.db"

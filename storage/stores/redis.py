@@ -26,14 +26,10 @@ _ROWS_A_SECOND = 2000
 class RedisStore:
     def __init__(self, url: str, *, timeout: float) -> None:
         self._address, self._timeout, self._has_written = Address(url), timeout, False
-        self._name, self._redis = self._address.name, self._address.client(min(timeout, 5.0))
+        self.name, self._redis = self._address.name, self._address.client(min(timeout, 5.0))
         self._format, self._partitions, self._records = (
             f"{self._address.prefix}:{key}" for key in ("format", "partitions", "records:")
         )
-
-    @property
-    def name(self) -> str:
-        return self._name
 
     @property
     def server(self) -> str:
@@ -127,7 +123,7 @@ class RedisStore:
 
     def _check(self, version: bytes | None) -> None:
         if version is not None and version != str(FORMAT).encode():
-            raise newer_format(f"The database {self._name}", version.decode(errors="replace"))
+            raise newer_format(f"The database {self.name}", version.decode(errors="replace"))
 
     def _warn_unless_durable(self) -> None:
         try:
@@ -138,7 +134,7 @@ class RedisStore:
         if info.get("maxmemory_policy", "noeviction") != "noeviction":
             needs.append('"maxmemory-policy noeviction"')
         if needs:
-            log.warning("%s can lose records. To be a database it needs %s.", self._name, " and ".join(needs))
+            log.warning("%s can lose records. To be a database it needs %s.", self.name, " and ".join(needs))
 
     @contextmanager
     def _errors(self, verb: str) -> Iterator[None]:

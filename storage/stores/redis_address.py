@@ -10,8 +10,10 @@ from redis.retry import Retry
 
 from veritune.storage.errors import InputError
 from veritune.storage.stores.urls import redact
+from veritune.storage.wording import listing, suggestion
 
 _PREFIX = re.compile(r"[\w.:{}/-]{1,200}")
+_USUAL_OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 class Address:
@@ -22,11 +24,11 @@ class Address:
         if any(mark in url.partition("://")[2].rpartition("@")[0] for mark in "/?#"):
             raise self._malformed()
         server, _, query = url.partition("?")
-        options = parse_qsl(query, keep_blank_values=True)
-        self.prefix = dict(options).get("prefix", "veritune").removesuffix(":")
+        self._options = dict(parse_qsl(query, keep_blank_values=True))
+        self.prefix = self._options.pop("prefix", "veritune").removesuffix(":")
         if not _PREFIX.fullmatch(self.prefix):
             raise InputError(f"The prefix of {self.name} must be letters, digits and any of _ - . : / {{ }}.")
-        self._url = f"{server}?{urlencode([option for option in options if option[0] != 'prefix'])}"
+        self._url = f"{server}?{urlencode(self._options)}"
 
     def client(self, wait: float) -> Any:
         """It connects when it is first used."""
@@ -36,8 +38,8 @@ class Address:
             pool = client.connection_pool
             pool.connection_kwargs["decode_responses"] = False  # Records are bytes.
             pool.connection_class(**pool.connection_kwargs)  # refuses unknown options, without connecting
-        except (ValueError, TypeError, redis.RedisError):
-            raise self._malformed() from None
+        except (ValueError, TypeError, redis.RedisError) as error:
+            raise self._bad_option(str(error)) or self._malformed() from None
         where = [pool.connection_kwargs.get(part) for part in ("host", "path", "port", "db")]
         self.server = repr([*where[:2], int(where[2] or 6379), int(where[3] or 0), self.prefix])
         self._secrets = [
@@ -65,6 +67,20 @@ class Address:
                 elif self.name.startswith("redis:"):
                     hint = " If the server speaks TLS, write rediss://."
         return f"The database {self.name} cannot be {verb}: {cause}.{hint}"
+
+    def _bad_option(self, refusal: str) -> InputError | None:
+        """redis-py quotes the name of an option that it refuses."""
+        name = next(
+            (name for name in self._options if re.search(f"['`]{re.escape(name)}['`]", refusal)), None
+        )
+        if name is None:
+            return None
+        if "Invalid value" in refusal:
+            return InputError(f'The option "{name}" of {self.name} has a value that it cannot take.')
+        if name.startswith("ssl_") and not self.name.startswith("rediss:"):
+            return InputError(f'The option "{name}" of {self.name} is for TLS. Write rediss://.')
+        hint = suggestion(name, _USUAL_OPTIONS) or f" The usual ones are {listing(_USUAL_OPTIONS)}."
+        return InputError(f'{self.name} has the unknown option "{name}".{hint}')
 
     def _malformed(self) -> InputError:
         return InputError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from veritune.storage.values import Value, key_of
+from veritune.storage.values import Value, from_numpy, key_of
 from veritune.tuner.declare.space import plain_value
 from veritune.tuner.platform import triton_jit
 from veritune.tuner.platform.fingerprint import Fingerprint
@@ -23,8 +23,7 @@ def stored_value(value: Any) -> Value:
     value = triton_jit.constexpr_value(value)
     if isinstance(value, enum.Enum):
         return value.name
-    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
-        value = value.item()
+    value = from_numpy(value)
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if value is None or isinstance(value, int | float | str):

@@ -15,7 +15,7 @@ from veritune.tuner.declare.validation import declare
 from veritune.tuner.lookup.kernel import Kernel, tunable
 from veritune.tuner.lookup.scope import tensors_in
 from veritune.tuner.platform import triton_autotuner
-from veritune.tuner.platform.fingerprint import snapshot_of
+from veritune.tuner.platform.wrappers import snapshot_of
 
 ABSENT = ...  # An argument that a config or a heuristic supplies.
 _OPTIONS = "launch_options"

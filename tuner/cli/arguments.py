@@ -3,14 +3,13 @@
 import itertools
 import json
 import math
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
 from veritune.storage.errors import InputError
-from veritune.storage.values import LITERALS, Value
+from veritune.storage.values import LITERALS, Value, power
 
 Sizes = Annotated[
     list[str] | None, typer.Argument(help="name=value words; commas sweep, as in k=8,16.", show_default=False)
@@ -30,8 +29,8 @@ def parse_value(text: str) -> Value:
         return text[1:-1]
     if text.lower() in LITERALS:
         return LITERALS[text.lower()]
-    if power := re.fullmatch(r"(\d{1,4})(?:\^|\*\*)(\d{1,2})", text):
-        return int(int(power[1]) ** int(power[2]))
+    if (raised := power(text)) is not None:
+        return raised
     for number in (int, float):
         try:
             value = number(text)

@@ -98,6 +98,7 @@ class Chores:
         self._is_started = self._is_over = False
 
     def start(self) -> None:
+        """Of several threads one starts it, with no lock that a fork could leave held."""
         if self._starter.setdefault(None, token := object()) is token:
             with contextlib.suppress(RuntimeError):
                 self._thread.start()

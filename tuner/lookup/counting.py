@@ -20,7 +20,8 @@ from veritune.tuner.lookup.turns import building
 
 log = logging.getLogger("veritune")
 
-# For each kernel. Further shapes of a bucket count towards its last, and further buckets are late.
+# What is counted for each kernel. Further shapes of a bucket count towards its last. Shapes of further
+# buckets are "late": they are written only if they prove frequent.
 _BUCKETS, _SHAPES_IN_A_BUCKET = 512, 8
 _LATE_IN_A_STEP = 64  # Each time so many late shapes are kept, the next need twice the calls.
 _RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
@@ -34,11 +35,11 @@ class Tally:
     def __init__(self, question: Question, arguments: Arguments) -> None:
         self.scope, self.count, self.written = question.scope, 0, 0
         fields = {"shape": dict(question.shape), "call": sketch(arguments), "counter": uuid.uuid4().hex}
-        self.fields = json.dumps(fields | {"address": question.declaration.address})  # Text is smaller.
+        self.fields = json.dumps(fields | {"address": question.declaration.address})  # Smaller than dicts.
         self.since = self.written_at = time.monotonic()
 
     def rows(self, count: int) -> list[Row]:
-        """None if it would not read back, as with a string that is not Unicode."""
+        """Empty if it would not read back, as with a string that is not Unicode."""
         try:
             miss = Miss(scope=self.scope, count=count, **json.loads(self.fields))
             return list(partitions.rows(Miss.parse(miss.id, miss.body)))
@@ -50,14 +51,14 @@ class Tally:
         return self.count >= 2 * self.written or now - self.written_at >= self.written_at - self.since
 
 
-class _Book:
+class _Misses:
     """This process's misses in one database."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.chores = source, Chores(self._write, self.finish)
         self._kernels: dict[str, dict[tuple[str, str], dict[str, Tally]]] = {}
         self._tallies: list[Tally] = []
-        # Only their plans hold these, until they prove frequent. So endless shapes fill nothing.
+        # Weak: a late tally goes with its plan unless it is kept, so endless shapes cannot fill memory.
         self._late = weakref.WeakValueDictionary[tuple[str, str], Tally]()
         self._kept_late: set[Tally] = set()
         self._retry_at, self._retry_s = 0.0, _RETRY_S
@@ -80,7 +81,7 @@ class _Book:
         return shapes[key]
 
     def finish(self) -> None:
-        if self.source.failure is None:  # One that has failed has had its second.
+        if self.source.failure is None:  # A database that has failed is not waited for again.
             self.chores.drain(self.source.patience)
 
     def _keep_the_frequent(self) -> None:
@@ -110,30 +111,30 @@ class _Book:
             tally.written, tally.written_at = count, now
 
 
-_books: dict[str, _Book] = {}
+_by_database: dict[str, _Misses] = {}
 
 
-def _book(source: Source) -> _Book:
-    book = _books.get(source.name) or _books.setdefault(source.name, _Book(source))
-    book.source = source  # Counts go on across a refresh.
-    return book
+def _misses_in(source: Source) -> _Misses:
+    misses = _by_database.get(source.name) or _by_database.setdefault(source.name, _Misses(source))
+    misses.source = source  # Counts go on across a refresh.
+    return misses
 
 
 def chores_for(source: Source) -> Chores:
-    return _book(source).chores
+    return _misses_in(source).chores
 
 
 def tally(source: Source, question: Question, arguments: Arguments) -> Tally | None:
     """Where to count a miss, if anywhere."""
-    return _book(source).tally(question, arguments) if settings.records_misses() else None
+    return _misses_in(source).tally(question, arguments) if settings.records_misses() else None
 
 
 def flush() -> None:
     """Writes all that is counted, and waits longer for that than an exit does."""
-    for book in list(_books.values()):
-        book.chores.drain(Patience(30))
+    for misses in list(_by_database.values()):
+        misses.chores.drain(Patience(30))
 
 
 def forked() -> None:
     """The parent writes what it has counted, and its threads are not in the child."""
-    _books.clear()
+    _by_database.clear()

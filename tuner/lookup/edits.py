@@ -66,7 +66,7 @@ def _read_by(node: sources.Definition) -> set[str]:
 
 
 def _of_function(node: sources.Definition) -> str:
-    calls = [worn for worn in getattr(node, "decorator_list", ()) if isinstance(worn, ast.Call)]
+    calls = [each for each in getattr(node, "decorator_list", ()) if isinstance(each, ast.Call)]
     version = [keyword.value for call in calls for keyword in call.keywords if keyword.arg == "version"]
     return digest(sources.normal_form([node.args, version, node.body], annotations=False).encode())
 

@@ -24,7 +24,7 @@ class Graphs:
 
     def __init__(self, planner: Planner) -> None:
         self._planner, self.stamp = planner, "0"
-        self._bases: dict[str, tuple[Question, object]] = {}
+        self._made_from: dict[str, tuple[Question, object]] = {}
 
     def plan(self, arguments: Arguments, declined: int) -> Plan:
         """The plan that an eager call would come to after so many had declined."""
@@ -39,23 +39,24 @@ class Graphs:
         plan = next(itertools.islice(planner.candidates(question), declined, None), None)
         if plan is None:
             raise NotApplicable(f"No config can run {question}: each declines, or is known to be wrong.")
-        self._bases.setdefault(question.scope.id, (question, _basis(question, afresh=False)))
+        self._made_from.setdefault(question.scope.id, (question, _deciding_records(question, afresh=False)))
         plan.source.answer(functools.partial(_guard, question, sizes, plan.choice))
         return plan
 
     def review(self) -> None:
         try:
             is_same = all(
-                question.scope.code == self._planner.code.digest and _basis(question, afresh=True) == basis
-                for question, basis in list(self._bases.values())
+                question.scope.code == self._planner.code.digest
+                and _deciding_records(question, afresh=True) == records
+                for question, records in list(self._made_from.values())
             )
         except InputError:
             is_same = False  # The next call says what is wrong with the database's name.
         if not is_same:
-            self._bases, self.stamp = {}, str(int(self.stamp) + 1)
+            self._made_from, self.stamp = {}, str(int(self.stamp) + 1)
 
 
-def _basis(question: Question, *, afresh: bool) -> object:
+def _deciding_records(question: Question, *, afresh: bool) -> object:
     def read(database: Database) -> object:
         scopes = [question.scope, *lenders(question, database)]
         entries = [entry.id for scope in scopes for entry in database.in_scope(scope, question.judge)]
@@ -74,7 +75,7 @@ def _guard(question: Question, sizes: Shape, choice: Choice, database: Database)
                 break
 
     def tell_apart(scope: Scope) -> None:
-        # With those that were chosen from: the scope may have been read before they were stored.
+        # The scan of the scope is cached, and may be older than the entries that the choice came from.
         holding = database.holding(scope, question.shape, question.judge)
         entries = {entry.id: entry for entry in (*database.in_scope(scope, question.judge), *holding)}
         _tell_apart(question, sizes, entries.values())

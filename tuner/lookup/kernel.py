@@ -23,7 +23,8 @@ from veritune.tuner.lookup import by_sizes, compiling
 from veritune.tuner.lookup.choice import Lookup, Question
 from veritune.tuner.lookup.launching import Launcher, MissError, MissWarning
 from veritune.tuner.platform import devices, sources
-from veritune.tuner.platform.fingerprint import Fingerprint, snapshot_of
+from veritune.tuner.platform.fingerprint import Fingerprint
+from veritune.tuner.platform.wrappers import snapshot_of
 
 __all__ = ["Kernel", "MissError", "MissWarning", "tunable"]
 _Grid = Mapping[str, Sequence[Any]]
@@ -51,7 +52,7 @@ class Kernel:
         return self.__qualname__  # By name, as a function is pickled.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # scripts/bench_lookup.py measures this. Every call that it makes counts.
+        # scripts/bench_lookup.py measures this. Every call that it makes counts, and so does an empty `**`.
         if kwargs and (config := kwargs.pop("config", None)) is not None:
             try:
                 return self.__wrapped__(*args, **kwargs, config=MappingProxyType(dict(config)))
@@ -62,7 +63,7 @@ class Kernel:
         if is_dynamo_compiling():
             return compiling.trace(self, launcher, args, kwargs)
         try:
-            plan = launcher.calls.get(launcher.key(*args, **kwargs))
+            plan = launcher.calls.get(launcher.key(*args, **kwargs) if kwargs else launcher.key(*args))
         except Exception:
             plan = None
         if plan is None:
@@ -72,7 +73,7 @@ class Kernel:
                 return launcher.first(args, kwargs)
             plan.tally.count += 1
         try:
-            return plan.launch(*args, **kwargs)
+            return plan.launch(*args, **kwargs) if kwargs else plan.launch(*args)
         except Exception as error:
             if not launcher.is_recoverable(plan, error):
                 raise

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from veritune.storage.values import canonical
+from veritune.storage.values import canonical, from_numpy
 from veritune.tuner.declare.call import children
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup.layout import dtype_of, misalignment
@@ -27,8 +27,7 @@ def _sketch(value: Any) -> Any:
         return _tensor(value) if value.layout is torch.strided and not value.is_nested else {"is": "object"}
     if isinstance(value, enum.Enum):
         return {"is": "enum", "name": str(value.name)}
-    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
-        value = value.item()
+    value = from_numpy(value)
     if isinstance(value, float) and not math.isfinite(value):
         return {"is": "float", "name": str(value)}
     if value is None or isinstance(value, int | float | str):

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from veritune.storage import partitions
 from veritune.storage.bounded import Bounded
-from veritune.storage.database import Database, R
+from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError
+from veritune.storage.queries import R
 from veritune.storage.records import Record
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.local_copy import LocalCopy
@@ -58,7 +59,7 @@ class Source:
         self._failures: list[DatabaseError] = []
         server: str | None = getattr(store, "server", None)
         self._copy, self._copied = LocalCopy(server) if server else None, set[str]()
-        self._first, self._copying_s = _Remembering(self), _COPYING_S
+        self._remembered, self._copying_s = _Remembering(self), _COPYING_S
 
     @property
     def failure(self) -> DatabaseError | None:
@@ -67,21 +68,23 @@ class Source:
     def ask(self, question: Callable[[Database], Iterable[T]], *, afresh: bool = False) -> Iterator[T]:
         """Each answer comes from one database: an entry of one is never judged by another's revocations."""
         try:
-            yield from question(Database(self) if afresh else self._first)
+            yield from question(Database(self) if afresh else self._remembered)
             return
         except DatabaseError as error:
             self._fail(error)
         try:
-            yield from question(self._second)
+            yield from question(self._fallback)
         except DatabaseError as error:
             log.debug("The local copy is passed over. %s", error)
-            self._second = self._nothing()
-            yield from question(self._second)
+            self._fallback = self._nothing()
+            yield from question(self._fallback)
 
     def answer(self, question: Callable[[Database], T], *, afresh: bool = False) -> T:
         return next(self.ask(lambda database: [question(database)], afresh=afresh))
 
     def read(self, names: Sequence[str]) -> list[Row]:
+        """The first read of a scope also has it copied to this machine."""
+
         def read() -> list[Row]:
             rows = self.store.read(names)
             if self._copy is not None:
@@ -142,7 +145,7 @@ class Source:
             log.warning("%s Kernels %srun their default configs until veritune.refresh().", error, copied)
 
     @functools.cached_property
-    def _second(self) -> Database:
+    def _fallback(self) -> Database:
         return _Remembering(self._copy.store) if self._copy and self._copy.is_usable() else self._nothing()
 
     def _nothing(self) -> Database:

@@ -24,12 +24,15 @@ class Staleness:
                     scope.compiler, known, key=compilers.release
                 )
 
-    def reason(self, entry: Entry) -> str | None:
-        """None if it seems current. An imported entry is not stale: it was never checked."""
+    def reason(self, entry: Entry, *, runs_here: bool = True) -> str | None:
+        """None if it seems current. An imported entry is not stale: it was never checked.
+
+        Unless it `runs_here`, the compiler that is installed here says nothing about it.
+        """
         scope = entry.scope
         if scope.is_imported:
             return None
-        here = compilers.installed(scope.compiler.partition(" ")[0])
+        here = compilers.installed(scope.compiler.partition(" ")[0]) if runs_here else None
         if here not in (None, scope.compiler):
             return f"{here} is installed"
         newest = self._newest_compiler.get((scope.kernel, scope.device), scope.compiler)

@@ -11,32 +11,18 @@ import functools
 import os
 import sys
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
-from veritune.storage.values import digest
+from veritune.storage.values import digest, from_numpy
 from veritune.tuner.platform import references, sources, triton_jit
 from veritune.tuner.platform.references import Variable, is_platform
+from veritune.tuner.platform.wrappers import attribute_of, has_source, written_code_in
 
 _CONTAINERS = (list, dict, set)
-
-
-def snapshot_of(*functions: object) -> sources.Snapshot:
-    """The files of these functions, and of the helpers and modules that they name, as they are now."""
-    files = set()
-    for function in (function for function in functions if isinstance(function, FunctionType)):
-        named = [function.__globals__.get(name) for name in references.names(function.__code__, "LOAD")]
-        for value in (function, *named):
-            while wrapper := triton_jit.unwrap(value):
-                value = wrapper[0]
-            if isinstance(value, FunctionType) and not is_platform(value.__module__):
-                files.add(value.__code__.co_filename)
-            elif isinstance(value, ModuleType) and not is_platform(value.__name__):
-                files |= {file for file in [_attribute(value, "__file__")] if str(file).endswith(".py")}
-    return {file: sources.read(file) for file in files}
 
 
 class Fingerprint:
@@ -69,9 +55,8 @@ class Fingerprint:
         return module.partition(".")[0] != self._package and references.is_installed(module)
 
     def _value(self, value: Any, wrappers: int = 0) -> str:
-        value = triton_jit.constexpr_value(value)
-        if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
-            value = value.item()
+        """Plain data as text. An object gets a number, and waits its turn, so that cycles end."""
+        value = from_numpy(triton_jit.constexpr_value(value))
         if isinstance(value, str) and os.path.isabs(value):
             return "None"  # Where a log or a cache is kept says nothing about the code.
         if isinstance(value, enum.Enum):
@@ -83,7 +68,7 @@ class Fingerprint:
         if isinstance(value, ModuleType):
             return value.__name__ if is_platform(value.__name__) else "module"
         if id(value) in self._state:
-            self._registered += _written_code_in(value, depth=3)
+            self._registered += written_code_in(value, depth=3)
             return "state"
         if id(value) in self._seen:
             return f"#{self._seen[id(value)][0]}"
@@ -96,6 +81,7 @@ class Fingerprint:
         return f"#{len(self._seen) - 1}"
 
     def _object(self, value: Any, wrappers: int) -> str:
+        """`wrappers` counts the plain functions that were unwrapped to reach it."""
         if (wrapper := triton_jit.unwrap(value)) is not None:
             self.has_triton = True
             inner, extras = wrapper
@@ -114,7 +100,7 @@ class Fingerprint:
         if isinstance(value, FunctionType) and hasattr(value, "registry"):  # functools.singledispatch
             return self._value(tuple(value.registry.items()))
         for attribute in ("__wrapped__", "fget", "_init_fn"):  # decorators, properties, torch's custom ops
-            if (wrapped := _attribute(value, attribute)) is not None:
+            if (wrapped := attribute_of(value, attribute)) is not None:
                 return self._value(wrapped, wrappers + isinstance(value, FunctionType))
         if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
             return self._value((type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))))
@@ -122,7 +108,7 @@ class Fingerprint:
             return self._value(type(value))
         # Functions of the platform, and Triton's dtypes: `op = torch.sin` differs from `op = torch.cos`.
         is_named = callable(value) or type(value).__module__.startswith("triton.")
-        return str(_attribute(value, "__name__") or _attribute(value, "name") or "") if is_named else ""
+        return str(attribute_of(value, "__name__") or attribute_of(value, "name") or "") if is_named else ""
 
     def _function(self, function: FunctionType, *, jit: bool = False, decorators: int = 0) -> str:
         """`decorators` is how many of the innermost ones belong to it, as `torch.autocast(...)` does."""
@@ -132,24 +118,19 @@ class Fingerprint:
         code = function.__code__
         node = sources.definition(code, self._snapshot)
         is_foreign = not jit and self._is_foreign(function.__globals__.get("__name__", ""))
-        known, defaults = (
-            references.variables(function, None if is_foreign else node),
-            references.defaults(function),
-        )
+        known = references.variables(function, None if is_foreign else node)
+        defaults = {} if is_foreign else references.defaults(function)
         if is_foreign:
-            known, defaults = (
-                {name: each for name, each in known.items() if triton_jit.unwrap(each.value)},
-                {},
-            )
+            known = {name: each for name, each in known.items() if triton_jit.unwrap(each.value)}
         self._state |= {known[name].place for name in references.names(code, "STORE") if name in known}
         if node is None:
-            text, chains = _bytecode(code), [[name] for name in sorted(known)]
+            text, chains = references.bytecode(code), [[name] for name in sorted(known)]
         else:
             # Triton reads annotations: tl.constexpr decides what is compiled in.
             arguments = [arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
             head = [[arg.arg, arg.annotation if jit else None] for arg in arguments]
-            worn = getattr(node, "decorator_list", [])[::-1][:decorators]
-            text = sources.normal_form([head, worn, node.body], annotations=jit)
+            applied = getattr(node, "decorator_list", [])[::-1][:decorators]
+            text = sources.normal_form([head, applied, node.body], annotations=jit)
             chains = list(references.chains(node))
             for name, *rest in references.changed_chains(node):
                 changed = known[name].follow(rest).value if name in known else defaults.get(name)
@@ -158,6 +139,7 @@ class Fingerprint:
         return f"{text}{self._value(tuple(defaults.items()))}{used}"
 
     def _variable(self, variable: Variable, user: CodeType) -> str:
+        """By its value; or, if it is state, by the code that first assigns it."""
         value, home = variable.value, variable.home
         if variable.place not in self._state and not isinstance(value, _CONTAINERS):
             return self._value(value)
@@ -180,59 +162,16 @@ class Fingerprint:
     def _class(self, kind: type) -> str:
         """By its source, and its methods that have one: what Python generates differs by version."""
         parts = [kind.__name__, str(getattr(kind, "_fields", ""))]
-        for base in (
-            base
-            for base in kind.__mro__
-            if not (is_platform(base.__module__) or self._is_foreign(base.__module__))
-        ):
-            members = [_attribute(m, "__func__") or _attribute(m, "fget") or m for m in vars(base).values()]
-            methods = [member for member in members if _has_source(member, self._snapshot)]
+        for base in kind.__mro__:
+            if is_platform(base.__module__) or self._is_foreign(base.__module__):
+                continue
+            members = [
+                attribute_of(m, "__func__") or attribute_of(m, "fget") or m for m in vars(base).values()
+            ]
+            methods = [member for member in members if has_source(member, self._snapshot)]
             home = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
             files = (method.__code__.co_filename for method in methods if isinstance(method, FunctionType))
             file = home.get("__file__") or next(files, "")
             parts.append(self._written(sources.class_attributes(base.__name__, file, self._snapshot), home))
             parts += map(self._value, methods)
         return ",".join(parts)
-
-
-def _attribute(value: object, name: str) -> Any:
-    try:
-        return object.__getattribute__(value, name)  # Never a proxy's or a mock's __getattr__.
-    except AttributeError:
-        return None
-
-
-def _innermost(value: object) -> object:
-    for _ in range(8):
-        wrapper = triton_jit.unwrap(value)
-        value = wrapper[0] if wrapper else _attribute(value, "__wrapped__") or value
-    return value
-
-
-def _has_source(member: object, snapshot: sources.Snapshot | None) -> bool:
-    function = _innermost(member)
-    return (
-        isinstance(function, FunctionType)
-        and not is_platform(function.__globals__.get("__name__"))
-        and sources.definition(function.__code__, snapshot) is not None
-    )
-
-
-def _written_code_in(value: object, depth: int) -> Iterator[object]:
-    """The functions and classes in a container that stand at the top level of a module."""
-    if isinstance(value, list | tuple | dict):
-        for part in list(value.values() if isinstance(value, dict) else value) if depth else ():
-            yield from _written_code_in(part, depth - 1)
-    elif isinstance(inner := _innermost(value), FunctionType | type):
-        is_authors = not is_platform(inner.__module__)
-        yield from [value] if is_authors and "<locals>" not in inner.__qualname__ else ()
-
-
-def _bytecode(code: CodeType) -> str:
-    """For a function with no source. Unlike a syntax tree, this changes with the version of Python."""
-
-    def constants(part: CodeType) -> list[str]:
-        plain = (c for c in part.co_consts if not isinstance(c, CodeType))
-        return [ascii(sorted(c, key=ascii) if isinstance(c, frozenset) else c) for c in plain]
-
-    return str([(part.co_code.hex(), part.co_names, constants(part)) for part in references.codes(code)])

@@ -67,6 +67,16 @@ def codes(code: CodeType) -> Iterator[CodeType]:
             yield from codes(constant)
 
 
+def bytecode(code: CodeType) -> str:
+    """A function with no source, as text. Unlike a syntax tree, this changes with the version of Python."""
+
+    def constants(part: CodeType) -> list[str]:
+        plain = (c for c in part.co_consts if not isinstance(c, CodeType))
+        return [ascii(sorted(c, key=ascii) if isinstance(c, frozenset) else c) for c in plain]
+
+    return str([(part.co_code.hex(), part.co_names, constants(part)) for part in codes(code)])
+
+
 @functools.lru_cache(maxsize=4096)
 def names(code: CodeType, use: str) -> set[str]:
     """The globals and enclosing variables that a function loads ("LOAD") or assigns ("STORE")."""

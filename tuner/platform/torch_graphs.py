@@ -16,6 +16,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from veritune.storage.errors import VerituneError
+from veritune.tuner.platform.torch_symbols import hint
 
 log = logging.getLogger("veritune")
 
@@ -33,7 +34,7 @@ def never_trace(function: _F) -> _F:
     return function
 
 
-def meet_tracer() -> None:
+def hook_tracer() -> None:
     """Has torch's tracer, if it is loaded, ask each autotuner's adapter for its winner."""
     tracer: Any = getattr(sys.modules.get(_TRACER), "TritonHOPifier", None)
     if tracer is None or hasattr(tracer.call_triton_kernel, "__wrapped__"):
@@ -88,12 +89,10 @@ def _traced(value: Any) -> Any:
 
 def _example(value: Any) -> Any:
     """A real value like the one being traced. No symbol is pinned to it."""
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return value.node.pytype(value.node.hint)
     if not isinstance(value, torch.Tensor):
-        return value
-    sizes, strides = (list(map(_example, each)) for each in (value.shape, value.stride()))
-    offset = _example(value.storage_offset()) % 16
+        return hint(value)
+    sizes, strides = (list(map(hint, each)) for each in (value.shape, value.stride()))
+    offset = hint(value.storage_offset()) % 16
     extent = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
     return torch.empty(extent, dtype=value.dtype, device=value.device).as_strided(sizes, strides, offset)
 

@@ -19,6 +19,7 @@ log = logging.getLogger("veritune")
 _SCHEMA = "launch(str name, Tensor[] tensors, SymInt[] ints, Scalar[] floats) -> Tensor[]"
 _KINDS = (torch.Tensor, torch.SymInt, torch.SymFloat)
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.device)
+_CHANNELS_LAST = (0, 2, 3, 1)
 _ops: dict[str, "Op"] = {}
 
 
@@ -123,7 +124,7 @@ def _order(result: torch.Tensor) -> tuple[int, ...]:
     if result.dim() == 4 and not result.is_contiguous():
         with contextlib.suppress(RuntimeError):
             if result.is_contiguous(memory_format=torch.channels_last):
-                return 0, 2, 3, 1
+                return _CHANNELS_LAST
     return tuple(range(result.dim()))
 
 
@@ -154,9 +155,7 @@ def _launch(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
     taken = {tensor.untyped_storage().data_ptr() for tensor in operands[0]}
     for index, (result, (_, order)) in enumerate(zip(results, op.layouts, strict=True)):
         memory = result.untyped_storage().data_ptr()
-        is_laid_out = (
-            result if order[-1:] != (1,) or len(order) < 4 else result.permute(order)
-        ).is_contiguous()
+        is_laid_out = (result.permute(order) if order == _CHANNELS_LAST else result).is_contiguous()
         if memory in taken or result.storage_offset() or not is_laid_out:
             results[index] = _empty(result, order).copy_(result)
         taken.add(memory)

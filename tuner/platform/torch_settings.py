@@ -27,10 +27,8 @@ class TorchSettings:
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.default_dtype)
         torch.backends.cuda.matmul.fp32_precision = self.matmul_precision
-        if (
-            self.is_deterministic != torch.are_deterministic_algorithms_enabled()
-        ):  # Setting it imports Inductor.
-            torch.use_deterministic_algorithms(self.is_deterministic)
+        if self.is_deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(self.is_deterministic)  # Only if needed: it imports Inductor.
         for device, (is_enabled, dtype) in self.autocast.items():
             torch.set_autocast_enabled(device, is_enabled)
             torch.set_autocast_dtype(device, dtype)

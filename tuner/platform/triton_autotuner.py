@@ -15,7 +15,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from veritune.tuner.platform import triton_jit
-from veritune.tuner.platform.triton_takeover import Herald
+from veritune.tuner.platform.triton_takeover import TracerHook
 
 # Raised before anything is launched, so another config may be tried. The interpreter compiles as it runs.
 CANNOT_RUN: tuple[type[Exception], ...] = (OutOfResources, CompilationError, PTXASError, InterpreterError)
@@ -25,7 +25,7 @@ Heuristic = tuple[str, Callable[[dict[str, Any]], Any]]
 class Autotuned(Autotuner):  # type: ignore[misc]
     """Triton's Autotuner, with every launch handed to the adapter that `adapt` makes for it."""
 
-    use_cuda_graph = Herald()
+    use_cuda_graph = TracerHook()
 
     def __init__(self, adapt: Callable[[Any], Any], fn: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(fn, fn.arg_names, *args, **kwargs)

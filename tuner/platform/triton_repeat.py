@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from typing import Any
 
+from veritune.storage.bounded import Bounded
 from veritune.tuner.platform import triton_autotuner
 from veritune.tuner.platform.triton_keys import Keys
 from veritune.tuner.platform.triton_launch import Repeat, direct
 
-_BINARIES = 1024
 _FLAGS = frozenset((bool, int, str, type(None)))
 
 
@@ -20,7 +20,7 @@ def repeater(fn: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     worked_out = dict(heuristics).keys()
     settings_left = {name: value for name, value in settings.items() if name not in worked_out}
     only_adds = hook is None and not worked_out & kwargs.keys()
-    keys, binaries = Keys(jit), dict[Hashable, Repeat]()
+    keys, binaries = Keys(jit), Bounded[Hashable, Repeat](1024)
 
     def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
         named, added = settings.copy(), {}
@@ -38,10 +38,8 @@ def repeater(fn: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if (known := binaries.get(key)) is not None:
             return known(grid, args, kwargs, raw)
         compiled = jit.run(*args, grid=grid, warmup=False, **kwargs, **settings_left)
-        if len(binaries) >= _BINARIES:
-            binaries.clear()
         if key is not None:
-            binaries[key] = direct(jit, settings_left, args, kwargs, compiled)
+            binaries.put(key, direct(jit, settings_left, args, kwargs, compiled))
         return compiled
 
     return repeat

@@ -39,19 +39,19 @@ def take_over(
         return watch
 
     kind.run, kind._bench, kind.prune_configs = run, watched(kind._bench), watched(prune)
-    kind.veritune_adapter, kind.use_cuda_graph = adapter_of, Herald()
+    kind.veritune_adapter, kind.use_cuda_graph = adapter_of, TracerHook()
 
 
-class Herald:
+class TracerHook:
     """Stands for `use_cuda_graph`, which torch's tracer reads before it traces a launch.
 
-    Meeting the tracer any earlier would mean importing it into programs that never compile.
+    Hooking the tracer any earlier would mean importing it into programs that never compile.
     """
 
     def __get__(self, tuner: Any, _: type) -> Any:
         from veritune.tuner.platform import torch_graphs
 
-        torch_graphs.meet_tracer()
+        torch_graphs.hook_tracer()
         return self if tuner is None else vars(tuner).get("use_cuda_graph", False)
 
     def __set__(self, tuner: Any, value: bool) -> None:

@@ -96,3 +96,18 @@ def test_an_import_past_a_servers_limit_leaves_nothing(new, tmp_path, limit):
             db.import_(source)
         client.config_set(limit, "1gb")
         assert rows(db) == before
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ("key_prefix=team", 'unknown option "key_prefix". Did you mean "prefix"?'),
+        ("prefix=team&colour=red", 'unknown option "colour". The usual ones are prefix'),
+        ("ssl_ca_certs=ca.pem", "is for TLS. Write rediss://."),
+        ("socket_timeout=soon", '"socket_timeout" of .* has a value that it cannot take'),
+    ],
+)
+def test_a_bad_option_of_a_url_is_named(tmp_path, query, message):
+    with pytest.raises(vt.InputError, match=message) as refusal:
+        vt.Database(f"unix://:hunter2@{tmp_path}/absent.sock?{query}")
+    assert "hunter2" not in str(refusal.value)

@@ -1,0 +1,116 @@
+"""The reads and writes that lookups and jobs make of a store. `Database` adds those that are for users."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from veritune.storage import partitions, ranges, resolve
+from veritune.storage.errors import DatabaseError, unreadable
+from veritune.storage.records import (
+    Entry,
+    EntryIndex,
+    Fact,
+    Miss,
+    Record,
+    Replacement,
+    Revocation,
+    Scope,
+    StoredTrial,
+    TrialIndex,
+)
+from veritune.storage.stores.base import Row, Store
+from veritune.storage.values import Config, Shape
+
+R = TypeVar("R", bound=Record)
+
+
+class Queries:
+    """Internal: these take scopes and records, and may change with any release."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def add(self, records: Iterable[Fact]) -> None:
+        """Stores records, all or none. With no records, it proves that the database can be written."""
+        self.store.add(list(partitions.rows(*records)))
+
+    def live(self, kernel: str | None = None, judge: resolve.Judge = None) -> list[Entry]:
+        """Every entry that is neither replaced nor revoked, best first."""
+        entries = self._scan(Entry, "entry", kernel)
+        revocations = self._scan(Revocation, "revocation", kernel)
+        return resolve.live(entries, [*revocations, *self._scan(Replacement, "replacement", kernel)], judge)
+
+    def indexes(self, kernel: str | None = None) -> list[EntryIndex]:
+        """The scopes that have entries."""
+        return self._scan(EntryIndex, "entry-index", kernel)
+
+    def holding(self, scope: Scope, shape: Shape, judge: resolve.Judge = None) -> list[Entry]:
+        """The live entries of a scope whose buckets hold a shape, best first."""
+        return self._live(self._holding(self._indexes_of(scope), shape), judge)
+
+    def ever_held(self, scope: Scope, shape: Shape) -> bool:
+        """Whether an entry of a scope, live or not, holds a shape."""
+        return bool(self._holding(self._indexes_of(scope), shape))
+
+    def in_scope(self, scope: Scope, judge: resolve.Judge = None) -> list[Entry]:
+        """Every live entry of a scope, best first."""
+        rows = self._rows_under(partitions.of_scope("entry", scope))
+        return self._live(self._parse(Entry, rows), judge)
+
+    def revocations(self, scope: Scope, configs: Iterable[Config] | None = None) -> list[Revocation]:
+        """Those of a scope: against these configs, or else all."""
+        if configs is None:
+            return self._parse(Revocation, self._rows_under(partitions.of_scope("revocation", scope)))
+        return self._read(Revocation, [partitions.of_revocations(scope, config) for config in configs])
+
+    def trials(self, scope: Scope, shape: Shape) -> list[StoredTrial]:
+        """Every trial on one shape, oldest first."""
+        trials = self._read(StoredTrial, [partitions.of_trials(scope, shape)])
+        return sorted(trials, key=lambda trial: (trial.created, trial.id))
+
+    def miss_records(self, kernel: str | None = None) -> list[Miss]:
+        """The counts of calls that missed, which `misses.summed` adds up."""
+        return self._scan(Miss, "miss", kernel)
+
+    def workloads(self, kernel: str) -> list[TrialIndex]:
+        """The scopes and shapes on which a kernel has trials."""
+        return self._scan(TrialIndex, "trial-index", kernel)
+
+    def _indexes_of(self, scope: Scope) -> list[EntryIndex]:
+        return self._read(EntryIndex, [partitions.of_scope("entry-index", scope)])
+
+    def _holding(self, indexes: Iterable[EntryIndex], shape: Shape) -> list[Entry]:
+        names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
+        return [entry for entry in self._read(Entry, names) if ranges.holds(entry.bucket, shape)]
+
+    def _live(self, entries: Sequence[Entry], judge: resolve.Judge = None) -> list[Entry]:
+        names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
+        names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
+        endings: list[Revocation | Replacement] = [
+            self._record(Revocation, row)
+            if row.partition.startswith("revocation/")
+            else self._record(Replacement, row)
+            for row in self._rows(names)
+        ]
+        return resolve.live(entries, endings, judge)
+
+    def _read(self, kind: type[R], names: Sequence[str]) -> list[R]:
+        return self._parse(kind, self._rows(names))
+
+    def _scan(self, kind: type[R], name: str, kernel: str | None) -> list[R]:
+        return self._parse(kind, self._rows_under(partitions.of_kernel(name, kernel)))
+
+    def _parse(self, kind: type[R], rows: Iterable[Row]) -> list[R]:
+        return [self._record(kind, row) for row in rows]
+
+    def _rows(self, names: Sequence[str]) -> list[Row]:
+        return self.store.read(names) if names else []
+
+    def _rows_under(self, prefix: str) -> list[Row]:
+        return list(self.store.scan(prefix))
+
+    def _record(self, kind: type[R], row: Row) -> R:
+        # A damaged record is an error, never passed over: it might be the revocation that matters.
+        try:
+            return kind.parse(row.id, row.body)
+        except DatabaseError as error:
+            raise unreadable(self.store.name, error) from None
