@@ -47,6 +47,14 @@ def database() -> str | None:
     return _read("VERITUNE_DB")
 
 
+def token() -> str | None:
+    return _read("VERITUNE_TOKEN")
+
+
+def read_token() -> str | None:
+    return _read("VERITUNE_READ_TOKEN")
+
+
 def buckets() -> str | None:
     return _read("VERITUNE_BUCKETS")
 

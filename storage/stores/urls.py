@@ -18,7 +18,7 @@ JSON_SUFFIXES = (".json", ".json.gz")
 
 def redact(url: str) -> str:
     """A URL with its passwords hidden, also where it is too malformed to parse."""
-    url = re.sub(r"(?i)(password=)[^&]*", r"\1***", url)
+    url = re.sub(r"(?i)(password=|token=)[^&]*", r"\1***", url)
     url = re.sub(r"(?s)^([\w+.-]+://[\w.-]*:)(?!\d+(?:[/?]|$))[^@]+$", r"\1***", url)  # Its @ is missing.
     return re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([\w.-]*):)?.*@", _hide, url)
 
@@ -34,7 +34,7 @@ def _hide(match: re.Match[str]) -> str:
 
 
 def open_store(location: "Location | None", *, timeout: float) -> Store:
-    """The store at a Redis URL or a file's path; else at VERITUNE_DB, else in the user's data folder."""
+    """The store at a URL or a file's path; else at VERITUNE_DB, else in the user's data folder."""
     from veritune.storage.stores.sqlite import SqliteStore
 
     if not (location is None or isinstance(location, str | os.PathLike)):
@@ -47,12 +47,22 @@ def open_store(location: "Location | None", *, timeout: float) -> Store:
         from veritune.storage.stores.redis import RedisStore
 
         return RedisStore(f"{scheme.lower()}://{rest}", timeout=timeout)
+    if is_url and scheme.lower() in ("http", "https"):
+        from veritune.storage.stores.http import HttpStore
+
+        return HttpStore(f"{scheme.lower()}://{rest}", timeout=timeout)
     if is_url and scheme.lower() in ("sqlite", "file"):
         # As in SQLAlchemy, three slashes start a relative path, unless it is plainly an absolute one.
         is_absolute = scheme.lower() == "file" or (len(Path(rest).parts) > 2 and Path(rest).parent.is_dir())
         text = re.sub("^/+", "/", rest if is_absolute else rest.removeprefix("/"))
-    elif is_url or not text or re.match(r"(?i)rediss?:|rediss?/.*@|[^/]*:.*@|[\w.-]+:\d+(/\d*)?$", text):
-        raise InputError(f'"{redact(text)}" is not a database. Give a file\'s path, or redis://host:6379.')
+    elif (
+        is_url
+        or not text
+        or re.match(r"(?i)(rediss?|https?):|rediss?/.*@|[^/]*:.*@|[\w.-]+:\d+(/\d*)?$", text)
+    ):
+        raise InputError(
+            f'"{redact(text)}" is not a database. Give a file\'s path, redis://host:6379 or http://host:8470.'
+        )
     path = Path(os.path.expanduser(text))  # Path's own raises for a user who does not exist.
     if text.lower().endswith(JSON_SUFFIXES):
         return _json_store(path.absolute())

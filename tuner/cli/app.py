@@ -7,7 +7,7 @@ import typer
 
 import veritune
 from veritune.storage.errors import VerituneError
-from veritune.tuner.cli import entries, jobs, misses, replay, run, sharing, verify
+from veritune.tuner.cli import entries, jobs, misses, replay, run, serve, sharing, verify
 from veritune.tuner.cli.output import say
 
 # Typer does not export the base of its usage errors.
@@ -34,6 +34,7 @@ app.command()(sharing.diff)
 app.command()(sharing.prune)
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(replay.replay)
+app.command()(serve.serve)
 
 
 def _version(asked: bool) -> None:

@@ -2,6 +2,7 @@
 
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
+from veritune.storage.stores.http import HttpStore
 from veritune.storage.stores.redis import RedisStore
 from veritune.tuner.service.queue.models import Queue
 
@@ -12,6 +13,10 @@ def queue_of(database: Database) -> Queue | None:
         from veritune.tuner.service.queue.redis_queue import RedisQueue
 
         return RedisQueue(database)
+    if isinstance(database.store, HttpStore):
+        from veritune.tuner.service.queue.remote import RemoteQueue
+
+        return RemoteQueue(database.store.client)
     return None
 
 

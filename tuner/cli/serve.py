@@ -1,0 +1,98 @@
+"""The command that serves a database over HTTP."""
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from veritune.storage import settings
+from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.wording import listing
+from veritune.tuner.cli.arguments import Db
+from veritune.tuner.cli.output import say
+
+if TYPE_CHECKING:
+    from veritune.storage.database import Database
+
+_EXTRA = ("fastapi", "uvicorn", "httptools", "prometheus_client")
+_FILE_WAIT_S, _REDIS_WAIT_S = 10.0, 2.0  # A lock is worth waiting for; an outage is better reported.
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8470,
+    db: Db = None,
+    token: Annotated[
+        str | None, typer.Option(help="What writes need. `ps` shows this option. [default: VERITUNE_TOKEN]")
+    ] = None,
+    token_file: Annotated[Path | None, typer.Option(help="A file that holds the token.")] = None,
+    read_token: Annotated[
+        str | None,
+        typer.Option(help="A second token, to read and to record misses. [default: VERITUNE_READ_TOKEN]"),
+    ] = None,
+    read_token_file: Annotated[Path | None, typer.Option(help="A file that holds the read token.")] = None,
+) -> None:
+    """Serve a database over HTTP: an API, a web page, and a URL that works as VERITUNE_DB."""
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise InputError(f"serve needs {listing(missing)}. Run `pip install '.[serve]'` in veritune's clone.")
+    from veritune.tuner.service.api import listening
+
+    token = _token("--token", token, token_file, "VERITUNE_TOKEN", settings.token())
+    read_token = _token(
+        "--read-token", read_token, read_token_file, "VERITUNE_READ_TOKEN", settings.read_token()
+    )
+    if token is not None and token == read_token:
+        raise InputError("The token and the read token are the same, so readers could write. Make another.")
+    with listening.listen(host, port, has_token=bool(token or read_token)) as listener:
+        from veritune.tuner.service.api.app import create_app
+
+        database, is_loopback = _open(db), listening.is_loopback(listener)
+        app = create_app(database, token, read_token=read_token, is_loopback=is_loopback)
+        say(f"Serving {database.store.name} at {listening.url_of(listener)}")
+        if token is None:
+            say("It is read-only. To allow writes, set VERITUNE_TOKEN, or give --token-file or --token.")
+        if not is_loopback and any(len(each) < 16 for each in (token, read_token) if each):
+            say("warning: A token of fewer than 16 characters can be guessed. Try `openssl rand -hex 32`.")
+        listening.run(app, listener)
+
+
+def _token(
+    option: str, given: str | None, file: Path | None, variable: str, preset: str | None
+) -> str | None:
+    from veritune.storage.formats.files import decode
+    from veritune.storage.stores.http_address import checked_token
+
+    if file is None:
+        text, source = (preset, variable) if given is None else (given, option)
+        return None if text is None else checked_token(text.strip(), source)
+    if given is not None:
+        raise InputError(f"Give {option} or {option}-file, not both.")
+    try:
+        with file.expanduser().open("rb") as opened:
+            return checked_token(decode(opened.read(4096)).strip(), f"{option}-file")
+    except (OSError, RuntimeError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        # Its name is not repeated: it may be the token itself, given to the wrong option.
+        raise InputError(
+            f"Cannot read {option}-file: {getattr(error, 'strerror', 'no such file')}."
+        ) from None
+
+
+def _open(location: str | None) -> "Database":
+    from veritune.storage.database import Database
+    from veritune.storage.stores.http import HttpStore
+
+    database = Database(location, timeout=_FILE_WAIT_S)
+    if isinstance(database.store, HttpStore):
+        raise InputError(f"{database.store.name} is itself a server. Give --db a file or a Redis URL.")
+    if not hasattr(database.store, "server"):
+        database.store.read([])
+        return database
+    database = Database(location, timeout=_REDIS_WAIT_S)
+    try:
+        database.store.read([])
+    except DatabaseError as error:  # Redis may be starting too.
+        say(f"warning: {error} Requests get a 503 until it is up.")
+    return database

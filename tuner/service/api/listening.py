@@ -1,0 +1,84 @@
+"""The server's socket, and its process."""
+
+import errno
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import sys
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from veritune.storage.errors import InputError
+
+_HEAD_BYTES = 64 << 10
+_KEEP_ALIVE_S = 75  # Longer than nginx keeps an idle connection, so that it never writes to a closed one.
+
+
+def listen(host: str, port: int, *, has_token: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]") or "0.0.0.0", port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise InputError(f'--host "{host}" is not an address, or a name that this machine knows.') from None
+    family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    if not has_token and not ipaddress.ip_address(address[0]).is_loopback:
+        raise InputError(
+            f"Other machines can reach {address[0]}, so serving there needs a token. "
+            "Set VERITUNE_TOKEN, or give --token-file or --token."
+        )
+    try:
+        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=address[0] == "::")
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise InputError(f"Port {port} of {host} is in use. Choose another with --port.") from None
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise InputError(f"Cannot listen on port {port} of {host}: {cause}.") from None
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+class _Protocol(HttpToolsProtocol):
+    """Limits a request's head, which uvicorn would keep in memory however long it grew."""
+
+    _head_bytes, _is_in_head = 0, True
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data) * self._is_in_head
+        super().data_received(data)
+        if self._head_bytes > _HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's head holds more than {_HEAD_BYTES >> 10} kB.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes, self._is_in_head = 0, False
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._is_in_head = True
+        super().on_message_complete()
+
+
+def server_for(app: ASGIApp, **options: Any) -> uvicorn.Server:
+    # No access log: a client may put its token in a URL by mistake.
+    quiet: dict[str, Any] = {"log_config": None, "access_log": False, "log_level": logging.ERROR}
+    plain: dict[str, Any] = {"ws": "none", "lifespan": "off", "proxy_headers": False, "server_header": False}
+    times: dict[str, Any] = {"timeout_keep_alive": _KEEP_ALIVE_S, "timeout_graceful_shutdown": 10}
+    return uvicorn.Server(uvicorn.Config(app, http=_Protocol, **quiet | plain | times | options))
+
+
+def run(app: ASGIApp, listener: socket.socket) -> None:
+    """Until SIGTERM or Ctrl-C. Requests that have begun are answered first."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Uvicorn raises it again, once it has stopped.
+    sys.setswitchinterval(0.0005)  # Beside a thread that exports, a lookup waits this long many times over.
+    gc.freeze()
+    server_for(app).run([listener])
