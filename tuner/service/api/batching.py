@@ -29,7 +29,8 @@ class Batcher(Generic[K, T]):
     async def run(self, keys: Iterable[K] = ()) -> T:
         if self._thread.ident is None:
             self._thread.start()
-        self._asked.put((keys, future := asyncio.get_running_loop().create_future()))
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._asked.put((keys, future))
         try:
             async with asyncio.timeout(WAIT_S):
                 return await future

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from veritune.storage import partitions, ranges, resolve
 from veritune.storage.bounded import Bounded
-from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.errors import DatabaseError, InputError, unreadable
 from veritune.storage.queries import R
 from veritune.storage.records import Entry, EntryIndex, Record, Replacement, Revocation
 from veritune.storage.selection import is_on
-from veritune.storage.sharing.lacking import unreadable
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing, refuse_unknown_sizes
@@ -84,7 +83,7 @@ class Lookups:
             try:
                 indexes = [index for index in self._parse(EntryIndex, rows) if not index.scope.is_imported]
             except DatabaseError as error:
-                found[name] = str(unreadable(self._store, error))
+                found[name] = str(unreadable(self._store.name, error))
                 continue
             sizes = [list(each) for each in dict.fromkeys(tuple(index.grain) for index in indexes)]
             found[name] = self._kernels.put(name, _Kernel(now, indexes, sizes))
@@ -104,7 +103,7 @@ class Lookups:
         try:
             entries = self._parse(Entry, rows)
         except DatabaseError as error:
-            return _Cell(now, damage=str(unreadable(self._store, error)))
+            return _Cell(now, damage=str(unreadable(self._store.name, error)))
         names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
         names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
         return _Cell(now, entries, ended_in=list(dict.fromkeys(names)))
@@ -120,7 +119,7 @@ class Lookups:
                     else self._parse(Replacement, rows[name])
                 )
         except DatabaseError as error:
-            return cell._replace(damage=str(unreadable(self._store, error)))
+            return cell._replace(damage=str(unreadable(self._store.name, error)))
         return cell._replace(endings=endings) if endings else cell
 
     def _read(self, names: list[str]) -> dict[str, list[Row]]:
