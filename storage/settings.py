@@ -69,3 +69,8 @@ def on_miss() -> str:
 def interpreting() -> bool:
     """Whether Triton runs kernels in its interpreter. These are the spellings that Triton accepts."""
     return (_read("TRITON_INTERPRET") or "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def is_worker() -> bool:
+    """Whether this process is one of a job's workers, or was started by one."""
+    return bool(_read("VERITUNE_WORKER"))

@@ -16,9 +16,9 @@ def scaling(**declared):
     return vt.tunable(**DECLARED | declared)(scaled)
 
 
-def winner(kernel, config, /, *args, bucket=None, **scope):
+def winner(kernel, config, /, *args, bucket=None, kwargs=None, **scope):
     """An entry for a call's bucket. `scope` has the fields that are to differ from the call's."""
-    question = kernel._question(vt.Call(*args))
+    question = kernel._question(vt.Call(*args, **kwargs or {}))
     return entry(
         None,
         scope=Scope(**question.scope.model_dump() | scope),

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from veritune.storage.bounded import Bounded
 from veritune.storage.ranges import Bucket
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import key_of
 from veritune.tuner.autotune import choosing, journal, session
 from veritune.tuner.autotune.declaring import Extras
-from veritune.tuner.autotune.requests import Field, Request
+from veritune.tuner.autotune.requests import Request
 from veritune.tuner.lookup.layout import Layout
 from veritune.tuner.lookup.planning import Plan
 from veritune.tuner.lookup.serving import Memory
@@ -23,7 +24,7 @@ from veritune.tuner.platform.triton_launch import Repeat
 from veritune.tuner.platform.triton_repeat import repeater
 
 _LIMIT = 4096
-_layouts: dict[Hashable, str] = {}
+_layouts = Bounded[Hashable, str](_LIMIT)
 
 
 class _LeftToTriton(Exception):
@@ -55,7 +56,8 @@ class Adapter:
 
     def __init__(self, tuner: Any, extras: Extras, own_run: Callable[..., Any] | None = None) -> None:
         self._tuner, self._own_run, self._configs = tuner, own_run, tuner.configs
-        self._request = functools.partial(Request, tuner, extras, dict[tuple[str, ...], Field]())
+        self.extras = extras
+        self._request = functools.partial(Request, tuner, extras, Bounded(64))
         self._keys = Keys(triton_autotuner.below(tuner.fn)[0], tuner.keys, _layout)
         self._launches = _Launches(tuner)
         # By a call's identity: configs that a tune without a winner saw crash, hang or go wrong.
@@ -75,7 +77,7 @@ class Adapter:
         request = self._request(args, kwargs)
         entry = request.entry() if request.has_a_choice else None
         config = self._tuner.best_config = (
-            request.field.allowed[key_of(entry.config)] if entry else request.first
+            request.candidates.allowed[key_of(entry.config)] if entry else request.first
         )
         return triton_autotuner.run(self._tuner.fn, config, grid, args, kwargs, warmup=True)
 
@@ -102,7 +104,9 @@ class Adapter:
             # A capture puts a tune off, so the next call must ask again.
             if key is not None and not (session.current() and choosing.is_capturing()):
                 repeat = repeater(tuner.fn, config, args, kwargs, compiled)
-                plan = request.missed_plan() if request.has_a_choice else None
+                plan = (
+                    request.candidates.kernel.missed_plan(request.arguments) if request.has_a_choice else None
+                )
                 known[key] = config, repeat if plan is None else self._counting(key, plan, repeat)
                 with contextlib.suppress(TypeError):
                     tuner.cache[own_key] = shown[own_key] = config
@@ -157,7 +161,5 @@ def _layout(tensor: torch.Tensor) -> str:
     """Equal for views of other sizes that are made the same way."""
     key = tensor.shape, tensor.stride()
     if (words := _layouts.get(key)) is None:
-        if len(_layouts) >= _LIMIT:
-            _layouts.clear()
-        words = _layouts[key] = " ".join(word for word in Layout.of(tensor).words() if word != "unaligned")
+        words = _layouts.put(key, " ".join(w for w in Layout.of(tensor).words() if w != "unaligned"))
     return words

@@ -6,8 +6,8 @@ import torch
 
 from veritune.storage.wording import listing
 from veritune.tuner.autotune.declaring import Extras, kernel_name
-from veritune.tuner.autotune.requests import Field
-from veritune.tuner.autotune.trials import BySums, Inputs, Reference
+from veritune.tuner.autotune.in_worker import BySums, Inputs, Reference
+from veritune.tuner.autotune.requests import Candidates
 from veritune.tuner.checking.copies import copy_arguments
 from veritune.tuner.checking.guards import POISONS, poison_view
 from veritune.tuner.checking.inputs import departures
@@ -21,13 +21,13 @@ _PRODUCTS = {"dot", "dot_scaled"}
 
 
 class Checks:
-    def __init__(self, field: Field, extras: Extras, call: Call) -> None:
-        self._field, self._extras, self._declaration = field, extras, field.kernel.declaration
+    def __init__(self, candidates: Candidates, extras: Extras, call: Call) -> None:
+        self._candidates, self._extras, self._declaration = candidates, extras, candidates.kernel.declaration
         self._arguments = self._declaration.signature.bind(call)
         floats = (tensor.dtype for tensor in tensors_in(self._arguments) if tensor.is_floating_point())
         self.dtype = next(floats, torch.float32)
         # A product takes TF32 or 16-bit operands, so a value that rounds another way moves its result.
-        codes = (code for f in field.kernel.code.functions for code in references.codes(f.__code__))
+        codes = (code for f in candidates.kernel.code.functions for code in references.codes(f.__code__))
         has_product = any(_PRODUCTS.intersection(code.co_names) for code in codes)
         self.precision = extras.precision or ("tf32" if has_product else None)
 
@@ -59,7 +59,7 @@ class Checks:
         if extras.reference is not None:
             declared["reference"] = Reference(extras.reference, having("output", "patch", "updated", "sums"))
         if extras.inputs is not None:
-            inputs = Inputs(extras.inputs, self._field.allowed)
+            inputs = Inputs(extras.inputs, self._candidates.allowed)
             if unlike := self._unlike(inputs):
                 notes.append(
                     f'The bucket was not checked: inputs makes "{unlike}" unlike that of this launch.'
@@ -74,12 +74,11 @@ class Checks:
         return declared, signature.unbind(arguments), notes
 
     def _unlike(self, inputs: Inputs) -> str | None:
-        """Strides and sizes are arguments of their own, so a made call cannot be bent to the real one."""
+        """An argument that `inputs` makes otherwise. It cannot be adapted: strides are arguments too."""
         real, declaration = self._arguments, self._declaration
         call = inputs(**declaration.shape_of(real), dtype=self.dtype, device=device_of(real))
         made = declaration.signature.bind(call)
         have, want = describe_arguments(made), describe_arguments(real)
         numbers = [str(path[0]) for path, value in departures(made, real).items() if type(value) is int]
-        return next(
-            iter([*(name for name in have | want if have.get(name) != want.get(name)), *numbers]), None
-        )
+        unlike = [name for name in have | want if have.get(name) != want.get(name)] + numbers
+        return unlike[0] if unlike else None

@@ -45,7 +45,7 @@ def tune_if_asked(request: Request, grid: Any, *, may_leave: bool) -> session.Ou
 
 def launch(request: Request, grid: Any, shunned: frozenset[str]) -> tuple[Any, Any]:
     """Runs the winner, else the first config that works. Gives the config and what its launch returned."""
-    field, args, kwargs = request.field, request.args, request.kwargs
+    candidates, args, kwargs = request.candidates, request.args, request.kwargs
     ran: list[tuple[Any, Any]] = []
     errors: list[Exception] = []
 
@@ -57,7 +57,7 @@ def launch(request: Request, grid: Any, shunned: frozenset[str]) -> tuple[Any, A
             raise NotApplicable("it failed while it was tuned")
         try:
             with _undone_on_failure([args, kwargs]):
-                ran.append(run(field.allowed[key]))
+                ran.append(run(candidates.allowed[key]))
         except triton_autotuner.CANNOT_RUN as error:
             errors.append(error)
             raise NotApplicable(type(error).__name__) from error
@@ -85,7 +85,7 @@ def for_a_graph(request: Request) -> tuple[Any, Bucket] | None:
             request.call_kernel()  # A miss like any other, with nothing launched.
         return None
     _note(request, key := key_of(entry.config))
-    return request.field.allowed[key], entry.bucket
+    return request.candidates.allowed[key], entry.bucket
 
 
 def is_capturing() -> bool:

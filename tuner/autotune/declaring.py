@@ -1,24 +1,31 @@
 """An autotuned Triton function as an ordinary `Kernel`, whose shape is its key."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
+from veritune.storage.errors import InputError
 from veritune.storage.values import Config, Shape, key_of
-from veritune.tuner.autotune.configs import Table, stored_config, stored_value
+from veritune.tuner.autotune.configs import Table, stored_config, stored_value, table_of
 from veritune.tuner.declare.call import Call
-from veritune.tuner.declare.declaration import Function
+from veritune.tuner.declare.declaration import Declaration, Function
+from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.declare.validation import declare
 from veritune.tuner.lookup.kernel import Kernel, tunable
+from veritune.tuner.lookup.planning import Plan
+from veritune.tuner.lookup.refusals import TUNE_AUTOTUNED
 from veritune.tuner.lookup.scope import tensors_in
 from veritune.tuner.platform import triton_autotuner
+from veritune.tuner.platform.sources import Snapshot
 from veritune.tuner.platform.wrappers import snapshot_of
 
 ABSENT = ...  # An argument that a config or a heuristic supplies.
 _OPTIONS = "launch_options"
+# Parameters of the Triton function whose names the kernel needs for itself.
 _RENAMED = {"config": "config_", _OPTIONS: f"{_OPTIONS}_"}
 _RESTORED = {new: old for old, new in _RENAMED.items()}
 
@@ -118,7 +125,20 @@ class _Among:
         return key_of(config) in self._keys
 
 
-def kernel_for(tuner: Any, extras: Extras, allowed: Table, timed: Table, **checks: Any) -> Kernel:
+class AutotunedKernel(Kernel):
+    def __init__(self, declaration: Declaration, snapshot: Snapshot) -> None:
+        super().__init__(declaration, snapshot)
+        self._launcher.advice = f"To tune it, {TUNE_AUTOTUNED}."
+
+    def missed_plan(self, arguments: Arguments) -> Plan | None:
+        """The plan in which this call was counted, if it was a miss. The adapter counts its repeats there."""
+        with contextlib.suppress(NotApplicable):
+            plan = self._launcher.plan(self._launcher.question(arguments))
+            return plan if plan.is_miss and plan.tally is not None else None
+        return None
+
+
+def kernel_for(tuner: Any, extras: Extras, allowed: Table, timed: Table, **checks: Any) -> AutotunedKernel:
     """A stored config is served if it is `allowed`. The space is `timed`. `checks` go to `tunable`."""
     body = Body(tuner.fn, [*tuner.configs, *allowed.values()])
     given = dict(tunable.__kwdefaults__ or {}) | {
@@ -130,4 +150,13 @@ def kernel_for(tuner: Any, extras: Extras, allowed: Table, timed: Table, **check
         "version": extras.version,
     }
     function = triton_autotuner.below(tuner.fn)[0].fn
-    return Kernel(declare(body, given | checks), snapshot_of(function))
+    return AutotunedKernel(declare(body, given | checks), snapshot_of(function))
+
+
+def unpruned_kernel(tuner: Any) -> AutotunedKernel:
+    """With every config, for questions about its entries when there is no call."""
+    if why := triton_autotuner.obstacle(tuner.fn):
+        raise InputError(f"veritune leaves {tuner.base_fn.__name__} to Triton: {why}.")
+    adapter = tuner.veritune_adapter() if isinstance(tuner, triton_autotuner.Autotuned) else None
+    table = table_of(tuner.configs)
+    return kernel_for(tuner, adapter.extras if adapter else Extras(), table, table)

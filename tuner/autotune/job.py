@@ -13,9 +13,9 @@ from veritune.storage.values import key_of, words
 from veritune.tuner.autotune import journal
 from veritune.tuner.autotune.checks import Checks
 from veritune.tuner.autotune.declaring import Launch, call_of, kernel_for, kernel_name
+from veritune.tuner.autotune.in_worker import ConfigLauncher
 from veritune.tuner.autotune.requests import Request
 from veritune.tuner.autotune.session import Outcome
-from veritune.tuner.autotune.trials import Trials
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import DeclarationError
@@ -36,10 +36,10 @@ _SMALL_SPACE = 32
 
 def tune_launch(request: Request, grid: Any, options: dict[str, Any], may_leave: bool) -> Outcome:
     """The caller's tensors are only read. Whatever the configs do, this returns."""
-    tuner, table = request.tuner, request.field.allowed
+    tuner, table = request.tuner, request.candidates.allowed
     named = dict(zip(tuner.arg_names, request.args, strict=False)) | request.kwargs
     grids = {key: _grid(tuner.fn, config, grid, named) for key, config in table.items()}
-    launch = Launch(Trials(table, grids, triton_autotuner.own_hooks(tuner)))
+    launch = Launch(ConfigLauncher(table, grids, triton_autotuner.own_hooks(tuner)))
     try:
         outcome = _tune(request, call_of(launch, request.args, request.kwargs), options)
     except (DeclarationError, DatabaseError):
@@ -61,11 +61,11 @@ def _tune(request: Request, call: Call, options: dict[str, Any]) -> Outcome:
     prestart()
     from veritune.tuner.autotune.survey import survey  # Its imports overlap those of the workers.
 
-    tuner, extras, field = request.tuner, request.extras, request.field
-    checks = Checks(field, extras, call)
+    tuner, extras, candidates = request.tuner, request.extras, request.candidates
+    checks = Checks(candidates, extras, call)
     updated = [kernel_name(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)]
-    blind = kernel_for(tuner, extras, field.allowed, field.timed, precision=checks.precision)
-    found = survey(blind, call, updated, Options(**options))
+    undeclared = kernel_for(tuner, extras, candidates.allowed, candidates.timed, precision=checks.precision)
+    found = survey(undeclared, call, updated, Options(**options))
     if found.roles is None:
         return Outcome(
             obstacle=f"no config runs in a worker ({str(found.failures[0][1].reason).rstrip('.')})"
@@ -75,8 +75,8 @@ def _tune(request: Request, call: Call, options: dict[str, Any]) -> Outcome:
         return Outcome(obstacle="it writes to none of its arguments, so nothing can be checked")
 
     declared, call, notes = checks.declared(found.roles)
-    kernel = kernel_for(tuner, extras, field.allowed, field.timed, **declared)
-    is_small = len(field.timed) <= _SMALL_SPACE and options.get("trials") is None
+    kernel = kernel_for(tuner, extras, candidates.allowed, candidates.timed, **declared)
+    is_small = len(candidates.timed) <= _SMALL_SPACE and options.get("trials") is None
     options = options | {"exhaustive": bool(options.get("exhaustive")) or is_small}
     [result] = tune(kernel, [call], dtype=checks.dtype, **options)
     # The line to reproduce a rejection with names a kernel that exists only here.
@@ -85,7 +85,7 @@ def _tune(request: Request, call: Call, options: dict[str, Any]) -> Outcome:
     if result.entry is not None:
         return Outcome(_widened(result, result.entry, kernel) if extras.inputs is None else result)
     shunned |= {key_of(t.config) for t in result.rejected if "cannot be trusted" not in str(t.reason)}
-    return Outcome(result, shunned=frozenset(shunned if field.timed.keys() - shunned else ()))
+    return Outcome(result, shunned=frozenset(shunned if candidates.timed.keys() - shunned else ()))
 
 
 def _widened(result: Result, entry: Entry, kernel: Kernel) -> Result:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from veritune.storage import settings
+
 VARIABLE = "VERITUNE_RUN"
 Kind = Literal["served", "missed", "single", "tuned", "unverified", "rejected", "note", "left"]
 _REMEMBERED = 4096
@@ -36,7 +38,7 @@ def tuning_options() -> dict[str, Any] | None:
 
 
 def is_kept() -> bool:
-    return bool(os.environ.get(VARIABLE)) and not os.environ.get("VERITUNE_WORKER")
+    return bool(os.environ.get(VARIABLE)) and not settings.is_worker()
 
 
 def note(kernel: str, kind: Kind, text: str = "", identity: str = "") -> None:

@@ -5,39 +5,37 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from veritune.storage.bounded import Bounded
 from veritune.storage.records import Entry
 from veritune.storage.values import Shape, canonical, digest, words
 from veritune.tuner.autotune.configs import Table, table_of
-from veritune.tuner.autotune.declaring import Extras, Launch, call_of, kernel_for
+from veritune.tuner.autotune.declaring import AutotunedKernel, Extras, Launch, call_of, kernel_for
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.planning import Plan
 from veritune.tuner.lookup.scope import describe_arguments, device_of
 from veritune.tuner.platform import devices, triton_autotuner
 
-_FIELDS = 64
 _NO_LAUNCH = Launch(lambda *_: None)
 
 
 @dataclass(frozen=True)
-class Field:
+class Candidates:
     """The configs that pruning leaves for a call, and the kernel whose space they are."""
 
     allowed: Table
     timed: Table
-    kernel: Kernel
+    kernel: AutotunedKernel
 
 
 class Request:
-    """`fields` is kept by the caller from one request to the next."""
+    """`kernels` is kept by the caller from one request to the next, by the configs that each has."""
 
     def __init__(
         self,
         tuner: Any,
         extras: Extras,
-        fields: dict[tuple[str, ...], Field],
+        kernels: Bounded[tuple[str, ...], AutotunedKernel],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
@@ -47,21 +45,19 @@ class Request:
         if twice := sorted(kwargs.keys() & {name for config in timed for name in config.kwargs}):
             raise ValueError(f"{self.name} is given {', '.join(twice)}, which its configs set. Leave it out.")
         tables = (table := table_of(allowed)), table if timed is allowed else table_of(timed)
-        if len(fields) >= _FIELDS:
-            fields.clear()
         key = (*tables[0], "", *tables[1])
-        kernel = known.kernel if (known := fields.get(key)) else kernel_for(tuner, extras, *tables)
-        self.field = fields[key] = Field(*tables, kernel)
+        kernel = kernels.get(key) or kernels.put(key, kernel_for(tuner, extras, *tables))
+        self.candidates = Candidates(*tables, kernel)
         self.first = timed[0]
-        self.has_a_choice = len(self.field.timed) > 1 or extras.reference is not None
+        self.has_a_choice = len(self.candidates.timed) > 1 or extras.reference is not None
 
     @functools.cached_property
     def arguments(self) -> Arguments:
-        return self.field.kernel.declaration.signature.bind(call_of(_NO_LAUNCH, self.args, self.kwargs))
+        return self.candidates.kernel.declaration.signature.bind(call_of(_NO_LAUNCH, self.args, self.kwargs))
 
     @functools.cached_property
     def shape(self) -> Shape:
-        return self.field.kernel.declaration.shape_of(self.arguments)
+        return self.candidates.kernel.declaration.shape_of(self.arguments)
 
     @property
     def words(self) -> str:
@@ -70,7 +66,7 @@ class Request:
     @functools.cached_property
     def identity(self) -> str:
         """Equal, in every process, for the calls that one tune is for."""
-        kernel, arguments = self.field.kernel, self.arguments
+        kernel, arguments = self.candidates.kernel, self.arguments
         # Checks across a bucket may cut it back, and what they leave out is then tuned by itself.
         bucket = kernel.declaration.buckets.of(self.shape, rule_from_environment())
         place = self.shape if self.extras.inputs else bucket
@@ -79,22 +75,14 @@ class Request:
             devices.describe(device_of(arguments)).name,
             describe_arguments(arguments),
         ]
-        return digest(canonical([self.name, scope, place, list(self.field.timed)]))
+        return digest(canonical([self.name, scope, place, list(self.candidates.timed)]))
 
     def entry(self) -> Entry | None:
         call = call_of(_NO_LAUNCH, self.args, self.kwargs)
         with contextlib.suppress(NotApplicable):
-            return self.field.kernel.lookup(*call.args, **call.kwargs).entry
-        return None
-
-    def missed_plan(self) -> Plan | None:
-        """Where the kernel has counted this call, if it was a miss."""
-        launcher = self.field.kernel._launcher
-        with contextlib.suppress(NotApplicable):
-            plan = launcher.plan(launcher.question(self.arguments))
-            return plan if plan.is_miss and plan.tally is not None else None
+            return self.candidates.kernel.lookup(*call.args, **call.kwargs).entry
         return None
 
     def call_kernel(self, launch: Launch = _NO_LAUNCH) -> None:
         call = call_of(launch, self.args, self.kwargs)
-        self.field.kernel(*call.args, **call.kwargs)
+        self.candidates.kernel(*call.args, **call.kwargs)

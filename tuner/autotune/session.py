@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How the tuning of one call ended. With an `obstacle`, no config could even be run in a worker."""
+    """How the tuning of one call ended. With an `obstacle`, no config could even be run in a worker.
+
+    With no winner, `shunned` has the keys of the configs that crashed, hung or were wrong.
+    """
 
     result: "Result | None" = None
     obstacle: str | None = None
@@ -52,7 +55,7 @@ os.register_at_fork(after_in_child=lambda: _locks.__setitem__(0, threading.RLock
 
 
 def current() -> Session | None:
-    return next(iter(_sessions[-1:]), None) if not os.environ.get("VERITUNE_WORKER") else None
+    return None if settings.is_worker() else next(reversed(_sessions), None)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from veritune.storage.values import Config
-from veritune.tuner.autotune.trials import WITH_HOOKS
+from veritune.tuner.autotune.in_worker import WITH_HOOKS
 from veritune.tuner.checking.roles import Role
 from veritune.tuner.declare.call import Call
 from veritune.tuner.jobs.options import Options

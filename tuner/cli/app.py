@@ -7,7 +7,7 @@ import typer
 
 import veritune
 from veritune.storage.errors import VerituneError
-from veritune.tuner.cli import entries, jobs, misses, replay, run, serve, sharing, verify
+from veritune.tuner.cli import diff, entries, jobs, misses, prune, replay, run, serve, sharing, verify
 from veritune.tuner.cli.output import say
 
 # Typer does not export the base of its usage errors.
@@ -30,8 +30,8 @@ app.command()(verify.verify)
 app.command()(sharing.export)
 app.command("import")(sharing.import_files)
 app.command()(sharing.sync)
-app.command()(sharing.diff)
-app.command()(sharing.prune)
+app.command()(diff.diff)
+app.command()(prune.prune)
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(replay.replay)
 app.command()(serve.serve)

@@ -114,7 +114,7 @@ def list_entries(
         with stdout_to_stderr():
             from veritune.tuner.cli.loading import load_kernel
 
-            kernel = load_kernel(name)
+            kernel = load_kernel(name, to_look_up=True)
             name, code = kernel.name, kernel.code.digest
     selection, entries = Selection(name, device), database.entries(name)
     staleness = Staleness(entries, code)
@@ -142,6 +142,8 @@ def _print_entries(shown: list[tuple["Entry", str | None]]) -> None:
     current = {_place(entry) for entry, stale in shown if not stale}
     if any(entry.scope.is_imported or (stale and _place(entry) not in current) for entry, stale in shown):
         say("Stale and imported entries are served once they pass `veritune verify KERNEL`.")
+        if any("num_ctas" in entry.config for entry, stale in shown if stale):  # As every triton.Config has.
+            say("For an autotuned kernel, run its program under `veritune run --tune -- COMMAND` instead.")
     elif any(stale for _, stale in shown):
         say("Each has a successor. `veritune prune` drops them in time.")
 

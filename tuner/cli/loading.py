@@ -11,11 +11,13 @@ from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.cli.arguments import refuse_url
 from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.refusals import expect_kernel
+from veritune.tuner.platform.triton_jit import autotuner_in
 from veritune.tuner.workers.messages import one_line
 
 
-def load_kernel(address: str) -> Kernel:
-    """By a built-in name, `package.module:name` or `file.py:name`."""
+def load_kernel(address: str, *, to_look_up: bool = False) -> Kernel:
+    """By a built-in name, `package.module:name` or `file.py:name`. An autotuned one only `to_look_up`."""
     refuse_url(address, "a kernel")
     where, is_own, name = address.rpartition(":")
     if not is_own and name.endswith(".py"):
@@ -30,13 +32,12 @@ def load_kernel(address: str) -> Kernel:
         raise InputError(f'There is no built-in kernel "{name}". They are {listing(sorted(kernels))}.{hint}')
     if not name:
         raise InputError(f"Name a kernel of {where}, as in {where}:{next(iter(kernels), 'name')}.")
-    if hasattr(getattr(module, name, None), "arg_names"):
-        raise InputError(
-            f"{address} is a Triton kernel, and only its program has its arguments. If it is autotuned, run "
-            "that under `veritune run --tune`. Else declare its launcher with @vt.tunable."
-        )
+    if to_look_up and (tuner := autotuner_in(getattr(module, name, None))) is not None:
+        from veritune.tuner.autotune.declaring import unpruned_kernel
+
+        return unpruned_kernel(tuner)
     if hasattr(module, name):
-        raise InputError(f"{address} is not a kernel. Declare it with @vt.tunable.")
+        return expect_kernel(getattr(module, name), address)
     raise InputError(f'{where} has no kernel "{name}". Its kernels are {listing(sorted(kernels))}.')
 
 

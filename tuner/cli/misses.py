@@ -84,7 +84,7 @@ def explain(
         from veritune.tuner.cli.loading import load_kernel
         from veritune.tuner.lookup.serving import use
 
-        kernel = load_kernel(address)
+        kernel = load_kernel(address, to_look_up=True)
         use(database)
         lookups = [kernel.lookup_sizes(shape, dtype, device) for shape in shapes]
     answers = [

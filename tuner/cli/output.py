@@ -25,6 +25,11 @@ def say(text: str) -> None:
     print(plain(text), file=sys.stderr, flush=True)
 
 
+def remind_of_dry_run(dry_run: bool) -> None:
+    if dry_run:
+        say("This was a dry run: nothing was written.")
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
@@ -32,13 +37,9 @@ def print_json(value: object) -> None:
 def microseconds(time_us: float | None) -> str:
     if time_us is None:
         return "-"
-    return (
-        f"{time_us:.1f} us"
-        if time_us < 1e3
-        else f"{time_us / 1e3:.2f} ms"
-        if time_us < 1e6
-        else f"{time_us / 1e6:.2f} s"
-    )
+    if time_us < 1e3:
+        return f"{time_us:.1f} us"
+    return f"{time_us / 1e3:.2f} ms" if time_us < 1e6 else f"{time_us / 1e6:.2f} s"
 
 
 def gain(baseline_us: float | None, time_us: float | None) -> str:

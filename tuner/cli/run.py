@@ -16,6 +16,7 @@ import typer
 from veritune.storage import settings
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
+from veritune.storage.wording import counted
 from veritune.tuner.autotune import journal
 from veritune.tuner.cli.arguments import Db
 from veritune.tuner.cli.output import say
@@ -111,15 +112,16 @@ def summary(events: list[journal.Event]) -> list[str]:
     def keys(kind: str) -> set[str]:
         return {event.identity for event in events if event.kind == kind}
 
-    events = [e for e in events if e.kind != "missed" or e.identity not in keys("unverified")]
+    unverified = keys("unverified")
+    events = [e for e in events if e.kind != "missed" or e.identity not in unverified]
     counts = [
         f"{len(keys('tuned'))} tuned",
         f"{len(keys('served') - keys('tuned'))} served",
-        f"{len(keys('missed') | keys('unverified'))} without an entry",
+        f"{len(keys('missed') | unverified)} without an entry",
         f"{len({e.kernel for e in events if e.kind == 'left'})} left to Triton",
     ]
-    kernels = len({event.kernel for event in events})
-    lines = [f"veritune: {kernels} autotuned kernel{'s' * (kernels != 1)}; keys: {', '.join(counts)}."]
+    kernels = counted(len({event.kernel for event in events}), "autotuned kernel")
+    lines = [f"veritune: {kernels}; keys: {', '.join(counts)}."]
     for kind, heading in _HEADINGS.items():
         texts: dict[str, list[str]] = {}
         for event in (event for event in events if event.kind == kind):

@@ -1,33 +1,21 @@
-"""The commands that move, compare and drop records. They import neither torch nor any kernel."""
+"""The commands that move records. They import neither torch nor any kernel."""
 
-import re
-from typing import TYPE_CHECKING, Annotated, TypedDict
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from veritune.storage import ranges
-from veritune.storage.errors import InputError
 from veritune.storage.stores.urls import redact
-from veritune.storage.values import words
 from veritune.storage.wording import counted, listing
 from veritune.tuner.cli.arguments import Db, DryRun, Json, parse_sizes
-from veritune.tuner.cli.output import device_and_compiler, microseconds, plain, print_json, print_table, say
+from veritune.tuner.cli.output import (
+    plain,
+    print_json,
+    remind_of_dry_run,
+)
+from veritune.tuner.cli.selecting import Device, Kernel, Side, chosen
 
 if TYPE_CHECKING:
-    from veritune.storage.records import Entry, Revocation
     from veritune.storage.sharing.delivery import Counts
-
-# Lists, because of an option that is given twice the last would silently win.
-Kernel = Annotated[list[str] | None, typer.Option(help="Only this kernel's records.")]
-Device = Annotated[
-    list[str] | None, typer.Option(help='Only a model\'s, such as "NVIDIA H200"; or cuda, or cpu.')
-]
-Side = Annotated[str, typer.Argument(help="A SQLite file, a Redis URL or an exported JSON file.")]
-
-
-class _Filters(TypedDict):
-    kernel: str | None
-    device: str | None
 
 
 def export(
@@ -46,7 +34,7 @@ def export(
     """Write the database to a file that can be served, committed or imported."""
     from veritune.storage.database import Database
 
-    counts = Database(db).export(file, **_chosen(kernel, device), trials=trials, format=format)
+    counts = Database(db).export(file, **chosen(kernel, device), trials=trials, format=format)
     if as_json:
         print_json(counts.to_json())
     else:
@@ -84,13 +72,13 @@ def import_files(
     shape = parse_sizes(parts)[0] if "=" in (sizes or "") else parts
     database = Database(db)
     counts = database.import_(
-        *files, **_chosen(kernel, device), format=format, dtype=dtype, sizes=shape, dry_run=dry_run
+        *files, **chosen(kernel, device), format=format, dtype=dtype, sizes=shape, dry_run=dry_run
     )
     if as_json:
         print_json(counts.to_json() | {"dry_run": dry_run})
     else:
         print(plain(f"{database.store.name}: {_summary(counts, 'would add' if dry_run else 'added')}"))
-        _remind(dry_run)
+        remind_of_dry_run(dry_run)
 
 
 def sync(
@@ -111,73 +99,13 @@ def sync(
     from veritune.storage.database import Database
 
     sides = Database(a), Database(b)
-    counts = sides[0].sync(sides[1], **_chosen(kernel, device), trials=trials, dry_run=dry_run)
+    counts = sides[0].sync(sides[1], **chosen(kernel, device), trials=trials, dry_run=dry_run)
     if as_json:
         print_json({"a": counts[0].to_json(), "b": counts[1].to_json(), "dry_run": dry_run})
     else:
         for side, received in zip(sides, counts, strict=True):
             print(plain(f"{side.store.name}: {_summary(received, 'would add' if dry_run else 'added')}"))
-        _remind(dry_run)
-
-
-def diff(a: Side, b: Side, kernel: Kernel = None, device: Device = None, as_json: Json = False) -> None:
-    """Show where two databases have different winners or revocations. Exit status 1 if they do."""
-    from veritune.storage.database import Database
-    from veritune.storage.stores.urls import existing_store
-
-    differences = Database(existing_store(a)).diff(b, **_chosen(kernel, device))
-    if as_json:
-        print_json([difference.to_json() for difference in differences])
-    elif differences:
-        rows = []
-        for difference in differences:
-            record, scope = difference.record, difference.record.scope
-            where = ranges.describe(record.bucket) if record.kind == "entry" else words(record.shape)
-            described = [scope.kernel, device_and_compiler(scope), scope.dtype or "-", where]
-            rows.append([difference.change, *described, _side(difference.a), _side(difference.b)])
-        print_table(["change", "kernel", "device", "dtype", "bucket", "A", "B"], rows)
-    else:
-        say("The two have the same winners and the same revocations.")
-    raise typer.Exit(int(bool(differences)))
-
-
-def prune(
-    days: Annotated[float, typer.Option(help="How old a trial, a miss or a scope's successor must be.")] = 30,
-    kernel: Kernel = None,
-    device: Device = None,
-    stale: Annotated[
-        bool, typer.Option("--stale", help="Also stale entries that have no successor.")
-    ] = False,
-    imported: Annotated[bool, typer.Option("--imported", help="Also what came from other tools.")] = False,
-    dry_run: DryRun = False,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """Drop old trials, and scopes that later code or a later compiler has taken over. Revocations stay."""
-    from veritune.storage.database import Database
-
-    database = Database(db)
-    pruned = database.prune(
-        days=days, **_chosen(kernel, device), stale=stale, imported=imported, dry_run=dry_run
-    )
-    if as_json:
-        print_json(pruned.to_json() | {"dry_run": dry_run})
-    else:
-        scopes = f"{counted(pruned.scopes, 'dead scope')} with {counted(pruned.entries, 'entry')}"
-        verb = "would drop" if dry_run else "dropped"
-        misses = f", {counted(pruned.misses, 'missed shape')}" if pruned.misses else ""
-        print(
-            plain(f"{database.store.name}: {verb} {counted(pruned.trials, 'trial')}{misses}, and {scopes}.")
-        )
-        _remind(dry_run)
-
-
-def _chosen(kernels: list[str] | None, devices: list[str] | None) -> _Filters:
-    for option, given in (("--kernel", kernels), ("--device", devices)):
-        if len(set(given or ())) > 1:
-            raise InputError(f"{option} is given more than once. Import or sync one after the other.")
-    kernel = re.sub(r"^[^:]*\.py:", "", kernels[0]) if kernels else None  # As `tune` names a kernel.
-    return {"kernel": kernel, "device": devices[0] if devices else None}
+        remind_of_dry_run(dry_run)
 
 
 def _summary(counts: "Counts", verb: str) -> str:
@@ -187,14 +115,3 @@ def _summary(counts: "Counts", verb: str) -> str:
         return f"{verb} {added}."
     ended = f"{counted(counts.replaced, 'winner')} replaced, {counts.revoked} revoked"
     return f"{verb} {added}; {ended}; already had {counted(counts.already_had, 'entry')}."
-
-
-def _side(record: "Entry | Revocation | None") -> str:
-    if record is None:
-        return "-"
-    return f"{words(record.config)} ({microseconds(record.time_us) if record.kind == 'entry' else 'revoked'})"
-
-
-def _remind(dry_run: bool) -> None:
-    if dry_run:
-        say("This was a dry run: nothing was written.")

@@ -10,7 +10,6 @@ import torch
 from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.dtypes import dtype_name
-from veritune.storage.errors import InputError
 from veritune.storage.records import Entry
 from veritune.storage.selection import model_name
 from veritune.storage.stores.memory import Rehearsal
@@ -24,6 +23,7 @@ from veritune.tuner.jobs.verifier import Verifier
 from veritune.tuner.jobs.workloads import make_problems
 from veritune.tuner.lookup import edits, serving
 from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.refusals import expect_kernel
 from veritune.tuner.platform.devices import Device, parse_device
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import rig_for
@@ -40,8 +40,7 @@ def run_verify(
     *,
     is_rehearsal: bool,
 ) -> list[Verification]:
-    if not isinstance(kernel, Kernel):
-        raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
+    expect_kernel(kernel)
     if (taken := kernel.declaration.size_parameters()) is not None:
         refuse_unknown_sizes(kernel.name, sizes, [parameter.name for parameter in taken])
     options = replace(options, dtype=options.dtype and dtype_name(options.dtype))

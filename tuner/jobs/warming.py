@@ -1,9 +1,11 @@
 """Compiling stored winners before the first request. It starts no process, and imports no search."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,37 +21,41 @@ from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.jobs.described import as_described
 from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.by_sizes import serving_device
 from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.refusals import expect_kernel
 from veritune.tuner.lookup.scope import make_scope
 from veritune.tuner.platform import devices
+from veritune.tuner.platform.triton_batch import Batch
 
 log = logging.getLogger("veritune")
 
 _MOST_SHAPES, _TRIES = 256, 12
+_ROUNDS = 8  # Each compiles one more launch of every call. A call's further ones compile one by one.
 
 
-def warmup(*kernels: Kernel, dtype: object = None, device: object = None) -> int:
+def warmup(*kernels: Kernel | Sequence[Kernel], dtype: object = None, device: object = None) -> int:
     """Runs the stored winners of these kernels on made-up arguments, so that no later call compiles them.
 
     Triton builds one binary for a size of 1, one for a multiple of 16 and one for any other, so each winner
     runs on each such mix of sizes in its bucket. Returns the number of entries that ran.
 
     Args:
+        kernels: Kernels, or lists of them.
         dtype: Only the entries for this one.
         device: "cpu", "cuda" or "cuda:N". Left out: the current GPU if there is one.
     """
-    if not kernels:
+    named = [each for given in kernels for each in (given if isinstance(given, list | tuple) else [given])]
+    if not named:
         raise InputError("Name the kernels to warm up, as in vt.warmup(row_sum, matmul).")
-    for kernel in kernels:
-        if not isinstance(kernel, Kernel):
-            raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
+    checked = [expect_kernel(each) for each in named]
     on, wanted = serving_device(device), None if dtype is None else dtype_name(dtype)
     is_gpu, count = on.type == "cuda", 0
     with torch.random.fork_rng([on] * is_gpu), torch.cuda.device(on) if is_gpu else contextlib.nullcontext():
-        for kernel in kernels:
+        for kernel in checked:
             entries = [entry for entry in _winners(kernel, on) if wanted in (None, entry.dtype)]
-            warmed = sum(_warm(kernel, entry, on) for entry in entries)
+            warmed = _warm(kernel, entries, on)
             if warmed < len(entries):
                 log.warning(
                     "%d of %s's entries stay cold: it has no inputs that make their calls.",
@@ -63,28 +69,47 @@ def _winners(kernel: Kernel, on: torch.device) -> list[Entry]:
     here, free = make_scope(kernel.name, kernel.code.digest, devices.describe(on), {}), {"dtype", "arguments"}
 
     def read(database: Database) -> list[Entry]:
-        scopes = {index.scope.id: index.scope for index in database.indexes(kernel.name)}.values()
+        layers = Layers(kernel.declaration, database)
+        scopes = {index.scope.id: index.scope for index in layers.indexes()}.values()
         ours = (scope for scope in scopes if scope.model_dump(exclude=free) == here.model_dump(exclude=free))
-        return [entry for scope in ours for entry in database.in_scope(scope, kernel.judge_id)]
+        return [entry for scope in ours for entry in layers.in_scope(scope, kernel.judge_id)]
 
     return list(resolve.winners(filter(resolve.served, serving.source().answer(read))).values())
 
 
-def _warm(kernel: Kernel, entry: Entry, on: torch.device) -> bool:
+def _warm(kernel: Kernel, entries: list[Entry], on: torch.device) -> int:
+    """Calls go through the lookup, which is then warm too. Gives the number of entries that ran."""
+
+    def run_again(entry: Entry, shape: Shape) -> None:  # Keeping every call's tensors would fill the GPU.
+        if (call := _call(kernel, entry, shape, on)) is not None:
+            kernel(*call.args, **call.kwargs)
+
+    batch, warmed, stopped = Batch(), set(), []
+    for entry in entries:
+        for shape, call in _served_calls(kernel, entry, on):
+            warmed.add(entry.id)
+            if not batch.completes(functools.partial(kernel, *call.args, **call.kwargs)):
+                stopped.append(functools.partial(run_again, entry, shape))
+    for _ in range(_ROUNDS):
+        batch.compile()
+        stopped = [again for again in stopped if not batch.completes(again)]
+    for again in stopped:
+        again()
+    return len(warmed)
+
+
+def _served_calls(kernel: Kernel, entry: Entry, on: torch.device) -> Iterator[tuple[Shape, Call]]:
+    """For each wanted shape, the nearest that `inputs` can make, unless that would miss."""
     seen: set[str] = set()
-    is_warm = False
     for wanted in _shapes(entry) if kernel.declaration.inputs else ():
         for shape in itertools.islice(itertools.chain(towards(wanted, entry.shape), [entry.shape]), _TRIES):
             if key_of(shape) in seen:
                 break
             if (call := _call(kernel, entry, shape, on)) is not None:
                 seen.add(key_of(shape))
-                # Through the lookup, which is then warm too. What would miss is left out.
                 if kernel.lookup(*call.args, **call.kwargs).source == "exact":
-                    kernel(*call.args, **call.kwargs)
-                    is_warm = True
+                    yield shape, call
                 break
-    return is_warm
 
 
 def _call(kernel: Kernel, entry: Entry, shape: Shape, on: torch.device) -> Call | None:

@@ -24,6 +24,7 @@ from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.sizes import sizes_of
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.refusals import expect_kernel
 from veritune.tuner.lookup.scope import device_of, tensors_in
 from veritune.tuner.platform.devices import INTERPRETER, parse_device
 from veritune.tuner.workers import shipping
@@ -72,8 +73,7 @@ def make_problems(
     kernel: Kernel, workloads: Iterable[Any], options: Options
 ) -> tuple[list[Problem], str | None]:
     """The workloads as they travel, and the device that they ask for, if any."""
-    if not isinstance(kernel, Kernel):
-        raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
+    expect_kernel(kernel)
     serving.refresh()  # The job is for the code as it is now.
     rule_from_environment()
     dtype = dtype_name(options.dtype or "float32")

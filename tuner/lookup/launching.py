@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Hashable
 from types import SimpleNamespace
@@ -39,6 +41,7 @@ class MissWarning(UserWarning):
 class Launcher(Planner):
     def __init__(self, declaration: Declaration, snapshot: sources.Snapshot) -> None:
         self.function, self.graphs = declaration.function, Graphs(self)
+        self.advice: str | None = None  # How to tune it, where that is not by `tune`.
         self._warned: dict[str | None, object] = {}
         self._use_keys(declaration, every_number=False)
         super().__init__(declaration, snapshot)
@@ -135,7 +138,7 @@ class Launcher(Planner):
         if policy == "error" and choice.source == "default":
             if failure is not None:
                 raise DatabaseError(str(failure))
-            raise MissError(f"{plan.lookup.reason}. Tune it, or unset VERITUNE_ON_MISS.")
+            raise MissError(f"{plan.lookup.reason}. {self.advice or 'Tune it, or unset VERITUNE_ON_MISS.'}")
         plan.policy = as_set
         # A config that no longer compiles is news, whatever was said before.
         topic = choice.passed_over if "no longer compiles" in (choice.passed_over or "") else None
@@ -144,7 +147,15 @@ class Launcher(Planner):
             self._warned.setdefault(None, token)
             reason = plan.lookup.reason
             if topic is not None or plan.source.failure is None:  # A database that fails has warned already.
-                warnings.warn(f"{reason}. Running the {choice.source} config.", MissWarning, stacklevel=4)
+                message = f"{reason}. Running the {choice.source} config. {self.advice or ''}".rstrip()
+                warnings.warn(message, MissWarning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the user's line, from a function that calls this one."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    ours = itertools.takewhile(lambda module: module.startswith(("veritune.tuner.", "triton.")), modules)
+    return len(list(ours)) + 1
 
 
 def _has_one_device(arguments: Arguments) -> bool:

@@ -33,12 +33,25 @@ class Trace:
     launches: int = 0
 
 
+def unbuilt(jit: Any, *request: Any) -> Binary | None:
+    """What `JITFunction._do_compile` would compile, given these arguments. None if it is in the cache."""
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+    from triton.runtime.cache import get_cache_key, get_cache_manager
+
+    _, signature, device, constexprs, options, attrs, *_ = request
+    _, _, target, backend, _ = jit.device_caches[device]
+    source = jit.ASTSource(jit, signature, constexprs, attrs)
+    key = get_cache_key(source, backend, options, get_cache_invalidating_env_vars())
+    key = hashlib.sha256(key.encode()).hexdigest()
+    if get_cache_manager(key).get_group(f"{source.name[:150]}.json"):
+        return None
+    return Binary(key, jit, (type(source), signature, constexprs, attrs, target, dict(options.__dict__)))
+
+
 @contextlib.contextmanager
 def tracing() -> Iterator[Trace]:
     """While active, Triton neither compiles nor launches, and notes the binaries that its cache lacks."""
-    from triton._C.libtriton import get_cache_invalidating_env_vars
     from triton.runtime.autotuner import Autotuner
-    from triton.runtime.cache import get_cache_key, get_cache_manager
     from triton.runtime.jit import JITFunction
 
     trace = Trace([])
@@ -48,18 +61,13 @@ def tracing() -> Iterator[Trace]:
         trace.launches += 1
         return originals[0](self, *args, grid=grid, warmup=True, **kwargs)
 
-    def note(
-        self: Any, _: Any, signature: Any, device: Any, constexprs: Any, options: Any, attrs: Any, *rest: Any
-    ) -> None:
-        _, _, target, backend, _ = self.device_caches[device]
-        source = self.ASTSource(self, signature, constexprs, attrs)
-        key = get_cache_key(source, backend, options, get_cache_invalidating_env_vars())
-        key = hashlib.sha256(key.encode()).hexdigest()
-        if not get_cache_manager(key).get_group(f"{source.name[:150]}.json"):
-            recipe = (type(source), signature, constexprs, attrs, target, dict(options.__dict__))
-            trace.missing.append(Binary(key, self, recipe))
+    def note(self: Any, *request: Any) -> None:
+        if (binary := unbuilt(self, *request)) is not None:
+            trace.missing.append(binary)
+            source_type, signature, constexprs, attrs, *_ = binary.recipe
             if str(signature) not in _signatures:
                 _signatures.add(str(signature))
+                source = source_type(self, signature, constexprs, attrs)
                 threading.Thread(target=_build_launcher, args=(source,), daemon=True).start()
 
     def skip(*args: Any, **kwargs: Any) -> None:

@@ -34,6 +34,13 @@ def unwrap(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
     return None
 
 
+def autotuner_in(value: Any) -> Any:
+    """The autotuner that this is, or that stands under its heuristics. None if there is none."""
+    while _is(value, "runtime.autotuner", "Heuristics"):
+        value = value.fn
+    return value if _is(value, "runtime.autotuner", "Autotuner") else None
+
+
 def jit_options(value: Any) -> dict[str, Any]:
     if _is(value, "runtime.interpreter", "InterpretedFunction"):
         return dict(value.kwargs)

@@ -18,6 +18,7 @@ EXPECTED = [
     Measurement({"BLOCK": 128, "mode": "col"}, "failed", None, 0.5),
 ]
 SAVED_AS = {
+    "UTF-16 with no BOM": PLAIN.encode("utf-16-le"),
     "plain": PLAIN.encode(),
     "bom": PLAIN.encode("utf-8-sig"),
     "utf-16": PLAIN.encode("utf-16"),

@@ -93,6 +93,12 @@ def test_a_warm_up_runs_each_specialisation_of_each_winner_in_its_layout(db):
     assert torch.equal(torch.get_rng_state(), state) and db.miss_records() == []
 
 
+def test_a_warm_up_takes_a_list(db):
+    kernels = [scaling(name=name) for name in "ab"]
+    db.add([winner(kernel, 2, X) for kernel in kernels])
+    assert vt.warmup(kernels, device="cpu") == 2
+
+
 def test_warming_up_nothing_is_a_mistake():
     with pytest.raises(vt.InputError, match="Name the kernels"):
         vt.warmup()

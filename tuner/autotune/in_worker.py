@@ -24,7 +24,7 @@ WITH_HOOKS = "with hooks"  # Added to a config, for the one run that the autotun
 
 
 @dataclass(frozen=True)
-class Trials:
+class ConfigLauncher:
     """Launches configs. A real call's grid is often a closure over much else, so only its values travel."""
 
     table: Table
@@ -48,7 +48,8 @@ class Trials:
         try:
             triton_autotuner.run(fn, self.table[key], grid, (), arguments)
         except Exception as error:
-            raise (failure := error) from error.__cause__
+            failure = error
+            raise
         finally:
             if after:
                 after(seen, exception=failure)
@@ -101,7 +102,7 @@ class Inputs:
         if not isinstance(made, Call) or "grid" not in made.kwargs:
             raise DeclarationError("An autotuned kernel's inputs must return vt.Call(..., grid=grid).")
         kwargs = dict(made.kwargs)
-        return call_of(Launch(Trials(self.table, kwargs.pop("grid"))), made.args, kwargs)
+        return call_of(Launch(ConfigLauncher(self.table, kwargs.pop("grid"))), made.args, kwargs)
 
 
 @dataclass(frozen=True)
