@@ -7,7 +7,7 @@ import typer
 
 import veritune
 from veritune.storage.errors import VerituneError
-from veritune.tuner.cli import diff, entries, jobs, misses, prune, replay, run, serve, sharing, verify
+from veritune.tuner.cli import diff, entries, jobs, misses, prune, replay, report, run, serve, sharing, verify
 from veritune.tuner.cli.output import say
 
 # Typer does not export the base of its usage errors.
@@ -35,6 +35,7 @@ app.command()(prune.prune)
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(replay.replay)
 app.command()(serve.serve)
+app.command()(report.report)
 
 
 def _version(asked: bool) -> None:
