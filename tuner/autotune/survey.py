@@ -48,7 +48,7 @@ def survey(kernel: Kernel, call: Call, updated: Collection[str], options: Option
                 ran.append(dict(config))
             else:
                 failures.append((config, verdict))
-            is_hopeless = not ran and sum(verdict.ends_worker for _, verdict in failures) >= _CRASHES
+            is_hopeless = not ran and sum(verdict.ends_child for _, verdict in failures) >= _CRASHES
             if is_hopeless or (len(ran) > 1 and time.monotonic() > deadline):
                 break
         # Other values may send a kernel astray, if it reads them as addresses or waits for them.

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from veritune.storage.values import Config, key_of
 from veritune.tuner.checking.answers import Answer
 from veritune.tuner.checking.arena import Arena
+from veritune.tuner.checking.evidence import Mismatch
 from veritune.tuner.checking.guards import POISONS, GuardedAllocations
 from veritune.tuner.checking.oracle import Oracle, elect
 from veritune.tuner.declare.call import map_leaves
@@ -26,18 +28,27 @@ class Watch(Protocol):
     def __call__(self, *, juror: str | None = None) -> AbstractContextManager[object]: ...
 
 
+@dataclass
+class Standard:
+    """What a job has settled about a workload by running several configs."""
+
+    jury: Sequence[Config] = ()  # They vote where there is no reference.
+    needs_result: bool = False  # The kernel returns something, so a config that returns None is wrong.
+
+
 class Case:
-    """`jury` stands in for the reference where there is none. `recycle` gives its addresses to this case."""
+    """`recycle` gives its addresses to this case."""
 
     def __init__(
         self,
         declaration: Declaration,
         arguments: Arguments,
         watch: Watch = lambda juror=None: nullcontext(),
-        jury: Sequence[Config] = (),
+        standard: Standard | None = None,
         recycle: "Case | None" = None,
     ) -> None:
-        self.declaration, self.arguments, self.jury, self._watch = declaration, arguments, jury, watch
+        self.declaration, self.arguments, self._watch = declaration, arguments, watch
+        self._standard = standard or Standard()
         self.device = device_of(arguments)
         self.arena: Arena = Arena(declaration, arguments, recycle.arena if recycle else None)
 
@@ -45,13 +56,19 @@ class Case:
     def oracle(self) -> Oracle:
         if self.declaration.reference is None:
             shape = self.declaration.shape_of(self.arguments)
-            return self.vote([juror for juror in self.jury if self.declaration.applies(juror, shape)])[0]
+            return self.vote([c for c in self._standard.jury if self.declaration.applies(c, shape)])[0]
         return Oracle.from_reference(self.declaration, self.arguments)
 
-    def check(self, config: Config, poison: int | None) -> None:
-        """Runs a config once, and raises a `Mismatch` if it was wrong. No poison: just as it is timed."""
+    def check(self, config: Config, poison: int | None) -> bool:
+        """Runs a config once, and raises a `Mismatch` if it was wrong. No poison: just as it is timed.
+
+        Gives whether it returned anything.
+        """
         oracle = self.oracle
-        self._run(config, poison, oracle.judge)
+        has_result = self._run(config, poison, oracle.judge)
+        if self._standard.needs_result and not has_result:
+            raise Mismatch("it returns None", "other configs return their result")
+        return has_result
 
     def check_on_used_scratch(self, config: Config) -> None:
         """Callers keep a workspace from call to call, so a config must cope with what it left there."""
@@ -68,10 +85,10 @@ class Case:
                 tensor.detach().copy_(contents)
         self._run_on(second, config, None, oracle.judge)
 
-    def check_against_itself(self, config: Config) -> None:
+    def check_against_itself(self, config: Config) -> bool:
         """What can be said with no reference: it keeps to its memory, and its answer is not the poison's."""
         first = Oracle(self.declaration, self.arguments, self._answer(config, POISONS[0]))
-        self._run(config, POISONS[1], first.judge)
+        return self._run(config, POISONS[1], first.judge)
 
     def vote(self, configs: Sequence[Config]) -> tuple[Oracle, list[int]]:
         voters = [functools.partial(self._answer, config, POISONS[0], key_of(config)) for config in configs]
@@ -101,8 +118,8 @@ class Case:
         self._run(config, poison, keep, juror)
         return kept[0]
 
-    def _run(self, config: Config, poison: int | None, judge: _Judge, juror: str | None = None) -> None:
-        self._run_on(self.arena.load(poison), config, poison, judge, juror)
+    def _run(self, config: Config, poison: int | None, judge: _Judge, juror: str | None = None) -> bool:
+        return self._run_on(self.arena.load(poison), config, poison, judge, juror)
 
     def _run_on(
         self,
@@ -111,7 +128,7 @@ class Case:
         poison: int | None,
         judge: _Judge,
         juror: str | None = None,
-    ) -> None:
+    ) -> bool:
         allocations = None if poison is None else GuardedAllocations(poison)
         with self._watch(juror=juror):
             with allocations or nullcontext():
@@ -120,7 +137,8 @@ class Case:
         try:
             judge(Answer.of(self.declaration, result, arguments))
         finally:
-            # A stray write takes the place of a wrong value, as it is more often the cause.
+            # Of a stray write and a wrong value, the write is reported: it is the likely cause.
             self.arena.check()
             if allocations:
                 allocations.check()
+        return result is not None

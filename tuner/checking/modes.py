@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Else the first op imports Dynamo, which costs each new worker two seconds.
+        return False  # Else the first op imports Dynamo, which costs each new process two seconds.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -31,7 +31,7 @@ class Oracle:
         answer: Answer,
         evaluate: Callable[[Arguments], Answer] | None = None,
     ) -> None:
-        self._declaration, self._arguments, self._answer = declaration, arguments, answer
+        self._declaration, self._arguments, self.answer = declaration, arguments, answer
         parts = answer.parts()
         floats = [tensor.dtype for tensor in tensors_in(arguments) if tensor.is_floating_point()]
         self._expected = Expected(
@@ -70,8 +70,8 @@ class Oracle:
 
     def judge(self, got: Answer) -> None:
         """Raises a `Mismatch` unless `got` is right."""
-        expected = self._answer
-        # One of the two may return the arguments that it wrote, and the other nothing.
+        expected = self.answer
+        # The kernel may return the arguments that it wrote and the reference nothing, or the reverse.
         is_in_place = got.returns_its_arguments() and expected.returns_its_arguments()
         has_result = not is_in_place or not (got.result is None or expected.result is None)
         if self._declaration.compare is not None:

@@ -22,7 +22,7 @@ def as_trial(stored: StoredTrial) -> Trial:
 def rejection(config: Config, verdict: Verdict, shape: Shape) -> Trial:
     """The trial of a config that did not pass, on a workload whose inputs and reference are known to work."""
     status = (
-        verdict.status if verdict.status != "unchecked" else "crashed" if verdict.ends_worker else "failed"
+        verdict.status if verdict.status != "unchecked" else "crashed" if verdict.ends_child else "failed"
     )
     reason = str(verdict.reason)
     if status != "wrong" and verdict.shape not in (None, shape):

@@ -3,48 +3,69 @@
 import random
 
 from veritune.storage.values import Config, key_of
+from veritune.tuner.checking.case import Standard
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.workers.evaluator import Outcome
 from veritune.tuner.workers.messages import Verdict
 from veritune.tuner.workers.process import Stop
 
-_WHOLE_SPACE, _PANEL, _JURY = 32, 15, 7
+_WHOLE_SPACE, _PANEL, _JURY, _WITNESSES = 32, 15, 7, 3
 
 
 class NoStandard(Exception):
     """The reference does not run, or there is none and the configs do not agree."""
 
     def __init__(self, verdict: Verdict, outcomes: list[Outcome]) -> None:
-        super().__init__(f"Nothing could be checked: {str(verdict.reason).rstrip('.')}.")
+        super().__init__(f"Nothing could be checked: {verdict.why}.")
         self.trace = verdict.trace or next((each.trace for _, each in outcomes if each.trace), None)
         self.outcomes = outcomes
 
 
 def settle(workload: Workload, stop: Stop) -> dict[str, Verdict]:
-    """Runs the reference, or has a panel of configs vote. Gives the verdicts on those that failed to."""
-    station = workload.station
-    if workload.declaration.reference is not None:
-        if not (verdict := station.ask("prepare", station.rig.compiles, stop=stop)).ok:
-            raise NoStandard(verdict, [])
-        return {}
+    """Runs the reference, or has a panel of configs vote. Gives the verdicts on configs that failed here."""
+    by = _by_vote if workload.declaration.reference is None else _by_reference
+    standard, outcomes = by(workload, stop)
+    workload.station.rig.runner.hold_to(workload.station.problem, standard)
+    return {key_of(config): verdict for config, verdict in outcomes if not verdict.ok}
 
-    panel = panel_of(workload)
-    station.order(panel, [None], stop)
-    alone = [(config, station.run(config, "check_alone", dict(config), stop=stop)) for config in panel]
+
+def _by_reference(workload: Workload, stop: Stop) -> tuple[Standard, list[Outcome]]:
+    station = workload.station
+    if not (prepared := station.ask("prepare", station.rig.compiles, stop=stop)).ok:
+        raise NoStandard(prepared, [])
+    if not prepared.value:
+        return Standard(), []
+    # The reference returns the arguments that it wrote, perhaps only because `out=` does. So it takes
+    # some configs to show whether callers of the kernel get a result.
+    outcomes: list[Outcome] = []
+    for configs in ([workload.default], panel_of(workload)[1:_WITNESSES]):
+        outcomes += _run_each(workload, configs, "check", stop)
+        if any(verdict.ok and verdict.value for _, verdict in outcomes):
+            return Standard(needs_result=True), outcomes
+    return Standard(), outcomes
+
+
+def _by_vote(workload: Workload, stop: Stop) -> tuple[Standard, list[Outcome]]:
+    alone = _run_each(workload, panel_of(workload), "check_alone", stop)
     voters = [config for config, verdict in alone if verdict.ok]
-    vote = station.ask("vote", [dict(config) for config in voters], stop=stop, configs=voters)
+    vote = workload.station.ask("vote", [dict(config) for config in voters], stop=stop, configs=voters)
     if not vote.ok:
         doubted = Verdict("wrong", f"it cannot be trusted: {vote.reason}")
         raise NoStandard(vote, [(config, doubted if verdict.ok else verdict) for config, verdict in alone])
     # Several of the majority, as one of them may be wrong on another shape of the bucket.
     leader, *others = (voters[number] for number in vote.value)
-    station.rig.runner.seat(
-        station.problem, [leader, *random.Random(0).sample(others, min(len(others), _JURY - 1))]
-    )
-    return {key_of(config): verdict for config, verdict in alone if not verdict.ok}
+    jury = [leader, *random.Random(0).sample(others, min(len(others), _JURY - 1))]
+    returning = sum(verdict.value for _, verdict in alone if verdict.ok)
+    return Standard(jury, needs_result=2 * returning > len(voters)), alone
+
+
+def _run_each(workload: Workload, configs: list[Config], request: str, stop: Stop) -> list[Outcome]:
+    workload.station.order(configs, [None], stop)
+    return [(config, workload.station.run(config, request, dict(config), stop=stop)) for config in configs]
 
 
 def panel_of(workload: Workload) -> list[Config]:
+    """The default, then all of a small space or a sample of a large one."""
     space = workload.space
     if space.bound <= _WHOLE_SPACE:
         configs = list(space)

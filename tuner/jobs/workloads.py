@@ -93,7 +93,7 @@ def make_problems(
                 packed = shipping.pack(arguments)
             except Exception as error:
                 raise InputError(
-                    f"{kernel.name}'s arguments cannot be sent to a worker: {one_line(error)}."
+                    f"{kernel.name}'s arguments cannot be sent to a child process: {one_line(error)}."
                 ) from error
         problems.append(
             Problem(uuid.uuid4().hex, sizes, packed, own_dtype, int(options.seed), options.cache == "cold")
@@ -168,9 +168,9 @@ def _describe(kernel: Kernel, station: Station, stop: Stop) -> Workload | Declin
     declaration, sizes, device = kernel.declaration, station.problem.sizes or {}, station.rig.device
     verdict = station.ask("describe", kernel.code.digest, stop=stop)
     if verdict.status == "skipped":
-        return Declined(sizes, f"{kernel.name} declines {words(sizes)}: {str(verdict.reason).rstrip('.')}.")
+        return Declined(sizes, f"{kernel.name} declines {words(sizes)}: {verdict.why}.")
     if not verdict.ok:
-        cause = str(verdict.reason).removeprefix("the inputs or the reference raised ").rstrip(".")
+        cause = (verdict.raised or verdict.why).rstrip(".")
         raise verdict.value or InputError(
             f"{kernel.name} has no call for {words(sizes) or 'these arguments'}: {cause}."
         )

@@ -1,7 +1,8 @@
-"""A worker's main loop: take a request, answer with a verdict."""
+"""A child's main loop: take a request, answer with a verdict."""
 
 import faulthandler
 import functools
+import gc
 import os
 import resource
 import sys
@@ -12,98 +13,107 @@ from typing import Any
 import torch
 
 from veritune.storage.errors import InputError
-from veritune.storage.values import words
-from veritune.tuner.checking.evidence import Mismatch
-from veritune.tuner.checking.oracle import NoMajority
-from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.platform import triton_compile
+from veritune.tuner.checking.case import Standard
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.platform import devices, triton_compile
+from veritune.tuner.platform.torch_settings import TorchSettings
+from veritune.tuner.timing.clock import Clock, WallClock
+from veritune.tuner.timing.gpu import GpuClock
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.bench import Bench
-from veritune.tuner.workers.cases import Unchecked
-from veritune.tuner.workers.messages import Order, Verdict, one_line, trace_of
+from veritune.tuner.workers.blame import verdict_on
+from veritune.tuner.workers.cases import Cases
+from veritune.tuner.workers.messages import Order, Problem, Verdict
 from veritune.tuner.workers.watcher import Watcher
 
 _unpack_function = functools.lru_cache(maxsize=64)(shipping.unpack)
 
 
-class _Child:
+class _Requests:
+    """A request names a method here; or one of `Bench`, with a problem's key as its first argument."""
+
     def __init__(self, channel: Connection) -> None:
         self._watch = Watcher(channel)
-        self._bench = Bench(self._watch)
+        self._benches: dict[str, Bench] = {}
+        self._clock: Clock = WallClock()
 
     def answer(self, request: str, arguments: tuple[Any, ...]) -> Verdict:
-        self._watch.in_config, self._bench.at = False, None
+        self._watch.in_config, self._watch.shape = False, None
         try:
-            handler = getattr(self, request, None) or getattr(self._bench, request)
-            return Verdict(value=handler(*arguments))
+            if hasattr(self, request):
+                return Verdict(value=getattr(self, request)(*arguments))
+            key, *rest = arguments
+            return Verdict(value=getattr(self._benches[key], request)(*rest))
         except BaseException as error:  # A config may call sys.exit().
-            return self._verdict(error)
+            return verdict_on(error, self._watch)
         finally:
             sys.stdout.flush()
 
     def adopt(self, environment: dict[str, str], folder: str, path: list[str], niceness: int) -> None:
         """Takes on the surroundings of the job, which may have changed since the fork server started."""
         os.environ.clear()
-        # A kernel may call another, on shapes that only the checks ever asked for.
+        # A kernel may call another, on shapes that only the checks ask for. Those are no real misses.
         os.environ.update(environment, VERITUNE_WORKER="1", VERITUNE_RECORD_MISSES="0")
         os.chdir(folder)
         sys.path[:] = path
         os.nice(niceness)
 
     def compile(self, order: Order) -> tuple[str, float]:
+        """Gives the key under which Triton cached the binary, and the seconds that it took."""
         function, recipe = _unpack_function(order.function), shipping.unpack(order.recipe)
         began = time.perf_counter()
         with self._watch():
             key = triton_compile.build(function, recipe)
         return key, time.perf_counter() - began
 
-    def _verdict(self, error: BaseException) -> Verdict:
-        at, line, trace = self._bench.at, one_line(error), trace_of(error)
-        is_dead = _cuda_is_dead()
-        if isinstance(error, Mismatch):
-            cause = trace_of(error.__cause__) if error.__cause__ else None
-            return Verdict("wrong", error.at(words(at or {})), trace=cause, shape=at, ends_worker=is_dead)
-        if isinstance(error, NotApplicable):
-            return Verdict("skipped", str(error) or "it declined", shape=at, is_certain=True)
-        if isinstance(error, Unchecked | NoMajority):
-            return Verdict("unchecked", str(error), shape=at, is_certain=True, ends_worker=is_dead)
-        print(trace, file=sys.stderr, flush=True)
-        if not self._watch.in_config:
-            if isinstance(error, InputError):
-                return Verdict("unchecked", str(error), value=error, shape=at, is_certain=True)
-            return Verdict(
-                "unchecked",
-                f"the inputs or the reference raised {line}",
-                None,
-                trace,
-                at,
-                ends_worker=is_dead,
-            )
-        if is_dead:
-            return Verdict("crashed", line, trace=trace, shape=at, ends_worker=True)
-        return Verdict("failed", line, trace=trace, shape=at, is_certain=triton_compile.is_own_fault(error))
+    def open(self, name: str | None) -> tuple[str, devices.Device, str | None]:
+        """Takes a device: the one named, else a GPU if there is one. Gives its name, kind and UUID."""
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        uuid = None
+        if device.type == "cuda":
+            count, index = torch.cuda.device_count(), device.index or 0
+            if index >= count:
+                raise InputError(
+                    f'There is no device "{name}": torch sees {count or "no"} GPU{"s" * (count != 1)}.'
+                )
+            torch.cuda.set_device(device := torch.device("cuda", index))
+            uuid = str(torch.cuda.get_device_properties(device).uuid)
+        self._device, kind = device, devices.describe(device)
+        if kind.is_gpu and not isinstance(self._clock, GpuClock):
+            self._clock = GpuClock(cold=True)
+        return str(device), kind, uuid
 
+    def load(self, packed: bytes, settings: TorchSettings) -> tuple[str, str]:
+        """Takes a kernel, and torch's settings in the calling process. Gives its fingerprints here."""
+        self.release(None)
+        settings.apply()
+        self._kernel: Kernel = shipping.unpack(packed)
+        return self._kernel.code.digest, self._kernel.judge.digest
 
-def _cuda_is_dead() -> bool:
-    """After an illegal access or a device-side assert, every later CUDA call of the process fails."""
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
+    def admit(self, problem: Problem, standard: Standard) -> None:
+        if problem.key not in self._benches:
+            cases = Cases(self._kernel.declaration, problem, self._device, self._watch)
+            self._benches[problem.key] = Bench(cases, self._watch, self._clock)
+        self._benches[problem.key].cases.hold_to(standard)
+
+    def release(self, key: str | None) -> None:
+        """Frees a workload's memory, or that of them all, which the calling process may want next."""
+        self._benches = {each: bench for each, bench in self._benches.items() if key not in (None, each)}
+        if key is None and torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 def serve(channel: Connection) -> None:
     faulthandler.enable()  # A segfault leaves its Python stack in the log,
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # and no core file of gigabytes.
-    child, pid = _Child(channel), os.getpid()
+    requests, pid = _Requests(channel), os.getpid()
     while True:
         try:
             request, arguments = channel.recv()
         except (EOFError, OSError):
             os._exit(0)
-        verdict = child.answer(request, arguments)
+        verdict = requests.answer(request, arguments)
         if os.getpid() != pid:
             os._exit(0)  # A config forked, and its child came back here.
         channel.send(verdict)

@@ -9,19 +9,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from veritune.tuner.workers.messages import Order, Verdict
-from veritune.tuner.workers.process import Cancelled, Stop, Surroundings, Worker
+from veritune.tuner.workers.process import Cancelled, Child, Stop, Surroundings
 from veritune.tuner.workers.spawner import Spawner
 
 log = logging.getLogger("veritune")
-_NICENESS = 10  # The worker that feeds the GPU must never wait for a core.
+_NICENESS = 10  # The child that feeds the GPU must never wait for a core.
 
 
 class Compilers:
     def __init__(self, spawner: Spawner, surroundings: Surroundings, size: int) -> None:
         self.size, self._spawner, self._surroundings = size, spawner, surroundings
         self._threads = ThreadPoolExecutor(size, "veritune-compile")
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        self._busy: set[Worker] = set()
+        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        self._busy: set[Child] = set()
         self._lock = threading.Lock()
         self._is_paused = False
         self._builds: dict[str, tuple[Future[Verdict], list[Stop]]] = {}
@@ -35,7 +35,7 @@ class Compilers:
         """Configs that need the same binary share one compile, which ends when none of them wants it."""
         with self._lock:
             if order.key not in self._builds:
-                stops: list[Stop] = [stop]
+                stops: list[Stop] = []
                 self._builds[order.key] = self._threads.submit(self._build, order, timeout, stops), stops
             future, stops = self._builds[order.key]
             stops.append(stop)
@@ -62,11 +62,11 @@ class Compilers:
     def _pause(self, paused: bool) -> None:
         with self._lock:
             self._is_paused = paused
-            for worker in self._busy:
-                worker.pause(paused)
+            for child in self._busy:
+                child.pause(paused)
 
-    def _new(self) -> Worker:
-        return Worker(self._spawner, self._surroundings, _NICENESS)
+    def _new(self) -> Child:
+        return Child(self._spawner, self._surroundings, _NICENESS)
 
     def _build(self, order: Order, timeout: float, stops: list[Stop]) -> Verdict:
         def cancelled() -> bool:
@@ -78,10 +78,10 @@ class Compilers:
         if cancelled():
             raise Cancelled
         try:
-            worker = self._idle.get_nowait()
+            child = self._idle.get_nowait()
         except queue.Empty:
-            worker = self._new()
-        verdict = self._ask(worker, order, timeout, cancelled)
+            child = self._new()
+        verdict = self._ask(child, order, timeout, cancelled)
         if verdict.status == "crashed":  # It may have been an earlier compile that damaged the process.
             verdict = self._ask(self._new(), order, timeout, cancelled)
         if verdict.status == "unchecked" or (verdict.ok and verdict.value[0] != order.key):
@@ -93,17 +93,17 @@ class Compilers:
             return Verdict(value=verdict.value[1])
         return replace(verdict, reason=f"its compile failed: {verdict.reason}", is_certain=True)
 
-    def _ask(self, worker: Worker, order: Order, timeout: float, cancelled: Callable[[], bool]) -> Verdict:
+    def _ask(self, child: Child, order: Order, timeout: float, cancelled: Callable[[], bool]) -> Verdict:
         with self._lock:
-            self._busy.add(worker)
+            self._busy.add(child)
             if self._is_paused:
-                worker.pause(True)
+                child.pause(True)
         try:
-            return worker.ask("compile", order, timeout=timeout, cancelled=cancelled)
+            return child.ask("compile", order, timeout=timeout, cancelled=cancelled)
         finally:
             with self._lock:
-                self._busy.discard(worker)
-                if worker.is_alive:
-                    if worker.is_paused:
-                        worker.pause(False)
-                    self._idle.put(worker)
+                self._busy.discard(child)
+                if child.is_alive:
+                    if child.is_paused:
+                        child.pause(False)
+                    self._idle.put(child)

@@ -1,6 +1,6 @@
-"""The process that workers are forked from, and that kills them when their parent is gone.
+"""The process that a job's children are forked from, and that kills them when the job's process is gone.
 
-It has imported torch and Triton, has not touched CUDA, and runs no user code. So a worker starts in a
+It has imported torch and Triton, has not touched CUDA, and runs no user code. So a child starts in a
 fraction of a second, and no config can keep this process from noticing that its parent has died.
 """
 
@@ -55,7 +55,7 @@ def _import_everything(parent: int) -> None:
         done.set()
         for thread in threads:
             thread.join()  # No thread may be running at a fork.
-    gc.freeze()  # Else each worker's first collection copies every page that it shares with this process.
+    gc.freeze()  # Else each child's first collection copies every page that it shares with this process.
     gc.enable()
 
 
@@ -65,7 +65,7 @@ def _started(target: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def _become_worker(channel: int) -> NoReturn:
+def _become_child(channel: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
@@ -102,7 +102,7 @@ class _Server:
         if order == "spawn":
             if (pid := os.fork()) == 0:
                 self._control.close()
-                _become_worker(channels[0])
+                _become_child(channels[0])
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)  # On both sides, so that the group exists before any signal to it.
             os.close(channels[0])
@@ -121,7 +121,7 @@ class _Server:
                     self._exits[token] = os.waitstatus_to_exitcode(ended[1])
 
     def kill_all(self) -> None:
-        """Each worker's group, then whatever left its group: as a subreaper, this process inherits those."""
+        """Each child's group, then whatever left its group: as a subreaper, this process inherits those."""
         for pid in self._pids.values():
             _signal_group(pid, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):

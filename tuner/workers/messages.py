@@ -1,4 +1,4 @@
-"""What passes between a job and its workers."""
+"""What passes between a job and its children."""
 
 import traceback
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from veritune.storage.values import Status
 
 @dataclass(frozen=True)
 class Problem:
-    """A workload as a worker needs it: sizes for `inputs`, or packed real arguments."""
+    """A workload as a child needs it: sizes for `inputs`, or packed real arguments."""
 
     key: str
     sizes: dict[str, Any] | None
@@ -30,11 +30,17 @@ class Verdict:
     status: Status | Literal["unchecked"] = "ok"
     reason: str | None = None
     value: Any = None
+    raised: str | None = None  # The exception alone, in one line, if it came from outside the config.
     trace: str | None = None
     shape: dict[str, Any] | None = None
-    is_certain: bool = False  # Nothing that ran earlier in the worker can have caused it.
-    ends_worker: bool = False
+    is_certain: bool = False  # Nothing that ran earlier in the child can have caused it.
+    ends_child: bool = False
     juror: str | None = None  # The key of the config that hung or crashed, if it ran only to vote.
+
+    @property
+    def why(self) -> str:
+        """The reason with no full stop, for use inside a sentence."""
+        return str(self.reason).rstrip(".")
 
     @property
     def is_out_of_memory(self) -> bool:
@@ -43,6 +49,16 @@ class Verdict:
     @property
     def ok(self) -> bool:
         return self.status == "ok"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A config that passed its check: its time, and the seconds spent on it."""
+
+    time_us: float
+    check_s: float
+    synchronises: bool  # It waits for the GPU itself, so that a busy host would slow it.
+    compile_s: float = 0.0
 
 
 @dataclass(frozen=True)

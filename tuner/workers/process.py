@@ -1,4 +1,4 @@
-"""One worker as its parent sees it: a request ends in a verdict, whatever becomes of the process."""
+"""One child as its parent sees it: a request ends in a verdict, whatever becomes of the process."""
 
 import contextlib
 import logging
@@ -47,14 +47,14 @@ class Stop:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What a worker takes over from the calling process."""
+    """What a child takes over from the calling process."""
 
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     folder: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=search_path)
 
 
-class Worker:
+class Child:
     def __init__(self, spawner: Spawner, surroundings: Surroundings, niceness: int = 0) -> None:
         self._spawner = spawner
         self._token, self._channel = spawner.spawn()
@@ -65,11 +65,11 @@ class Worker:
     def post(self, request: str, *arguments: Any) -> None:
         """Sends a request whose answer nobody waits for."""
         self._unread += 1
-        with contextlib.suppress(OSError):  # The worker's death shows when its answer is read.
+        with contextlib.suppress(OSError):  # The child's death shows when its answer is read.
             self._channel.send((request, arguments))
 
     def ask(self, request: str, *arguments: Any, timeout: float, cancelled: Callable[[], bool]) -> Verdict:
-        """`timeout` is for each stretch of the config's own code. A cancelled request kills the worker."""
+        """`timeout` is for each stretch of the config's own code. A cancelled request kills the child."""
         began = time.monotonic()
         try:
             self.post(request, *arguments)
@@ -78,7 +78,7 @@ class Worker:
             self.kill()
             raise
         log.debug("%s: %s after %.4f s", request, verdict.status, time.monotonic() - began)
-        if verdict.ends_worker:
+        if verdict.ends_child:
             self.kill()
         return verdict
 
@@ -93,7 +93,7 @@ class Worker:
             self._channel.close()
 
     def join(self) -> None:
-        """Waits for a killed worker to be gone, and its memory with it."""
+        """Waits for a killed child to be gone, and its memory with it."""
         self._spawner.exit_code(self._token)
 
     def _wait(self, timeout: float, cancelled: Callable[[], bool]) -> Verdict:
@@ -120,10 +120,10 @@ class Worker:
 
     def _lost(self, tick: Tick, status: Any, cause: str) -> Verdict:
         if tick.in_config:
-            return Verdict(status, f"it {cause}", ends_worker=True, juror=tick.juror)
+            return Verdict(status, f"it {cause}", ends_child=True, juror=tick.juror)
         where = f"; see {self._spawner.log}" if status == "crashed" else ""
         return Verdict(
-            "unchecked", f"outside the config's own code, the worker {cause}{where}", ends_worker=True
+            "unchecked", f"outside the config's own code, its process {cause}{where}", ends_child=True
         )
 
 

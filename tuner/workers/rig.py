@@ -26,7 +26,7 @@ class Rig:
         self.device_name, self.device, self._uuid = self.runner.open(stop)
 
     def suits(self, kernel: Kernel, device: str | None) -> bool:
-        """Whether nothing that the workers took over has changed."""
+        """Whether nothing that the children took over has changed."""
         modules = shipping.own_modules(kernel)
         return (self.spawner, self._surroundings, self._wanted) == (
             spawner.current(),
@@ -37,7 +37,7 @@ class Rig:
         )
 
     def load(self, kernel: Kernel, stop: Stop) -> None:
-        # A reloaded module has a new spec, and the worker would still have the old module.
+        # A reloaded module has a new spec, and the child would still have the old module.
         self._modules |= {name: module.__spec__ for name, module in shipping.own_modules(kernel).items()}
         self.compiles = self.device.is_gpu and kernel.code.has_triton
         if self.compiles:
@@ -46,8 +46,8 @@ class Rig:
         self.runner.load(kernel, stop)
 
     def is_shared(self) -> bool:
-        """Whether a process other than this one and its worker has the GPU open."""
-        for _ in range(10):  # A worker that was just killed takes a moment to let go.
+        """Whether a process other than this one and its child has the GPU open."""
+        for _ in range(10):  # A child that was just killed takes a moment to let go.
             count = devices.processes_on(self._uuid) if self._uuid else None
             if (count or 0) <= 1 + torch.cuda.is_initialized():
                 return False
@@ -66,10 +66,11 @@ os.register_at_fork(after_in_child=_kept.clear)
 
 @contextlib.contextmanager
 def rig_for(kernel: Kernel, device: str | None, stop: Stop) -> Iterator[Rig]:
-    """Workers that have the kernel loaded. Jobs from several threads take turns, for true times."""
+    """Children that have the kernel loaded. Jobs from several threads take turns, for true times."""
     if os.environ.get("VERITUNE_WORKER"):
         raise InputError(
-            "A worker cannot tune. Is there a call to vt.tune at the top level of the kernel's module?"
+            "vt.tune was called while a config ran or its module loaded. "
+            'Put the call under `if __name__ == "__main__":`.'
         )
     with _one_job_at_a_time:
         if _kept and not _kept[0].suits(kernel, device):

@@ -1,4 +1,4 @@
-"""The one worker that checks and times, replaced whenever it dies or its word is in doubt."""
+"""The one child that checks and times, replaced whenever it dies or its word is in doubt."""
 
 import contextlib
 import threading
@@ -9,16 +9,17 @@ from typing import Any
 
 from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.values import Config, key_of
+from veritune.tuner.checking.case import Standard
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.platform.devices import Device
 from veritune.tuner.platform.torch_settings import TorchSettings
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.messages import Problem, Verdict, one_line
-from veritune.tuner.workers.process import Cancelled, Stop, Surroundings, Worker
+from veritune.tuner.workers.process import Cancelled, Child, Stop, Surroundings
 from veritune.tuner.workers.spawner import Spawner
 
 Ask = Callable[..., Verdict]
-# A request that is no longer wanted may go on this long, because killing the worker costs more.
+# A request that is no longer wanted may go on this long, because killing the child costs more.
 _GRACE_S = 0.3
 
 
@@ -27,25 +28,25 @@ class Runner:
         self._spawner, self._surroundings, self._wanted = spawner, surroundings, device
         self._lock = threading.RLock()
         self._load: tuple[Any, ...] = ()
-        self._juries: dict[str, list[dict[str, Any]]] = {}
+        self._standards: dict[str, Standard] = {}
         self._start()
 
     def open(self, stop: Stop) -> tuple[str, Device, str | None]:
-        """The device that the worker took: its name, its kind and its UUID."""
+        """The device that the child took: its name, its kind and its UUID."""
         with self._lock:
-            if not self._worker.is_alive:
+            if not self._child.is_alive:
                 self._start()
             verdict = self._send(stop, 0.0, "open", self._wanted)
             if not verdict.ok:
-                self._worker.kill()
-                raise verdict.value or VerituneError(f"No worker could be started: {verdict.reason}.")
+                self._child.kill()
+                raise verdict.value or VerituneError(f"No child process could be started: {verdict.reason}.")
             return verdict.value  # type: ignore[no-any-return]
 
     def load(self, kernel: Kernel, stop: Stop) -> None:
-        """Gives the worker a kernel, and makes sure that it has the very code that this process has."""
+        """Gives the child a kernel, and makes sure that it has the very code that this process has."""
         causes = []
         with self._lock:
-            self._juries.clear()
+            self._standards.clear()
             for by_value in (False, True):
                 try:
                     packed = shipping.pack_kernel(kernel, by_value=by_value)
@@ -53,7 +54,7 @@ class Runner:
                     causes.append(one_line(error))
                     continue
                 self._load = packed, TorchSettings.current()
-                if not self._worker.is_alive:
+                if not self._child.is_alive:
                     self._start()
                 verdict = self._send(stop, 0.0, "load", *self._load)
                 # By value it is the same code, even if the state of an installed package differs there.
@@ -61,33 +62,31 @@ class Runner:
                     self._is_loaded = True
                     self._admitted.clear()
                     return
-                causes.append(
-                    (verdict.reason or "its code differs there").removeprefix(
-                        "the inputs or the reference raised "
-                    )
-                )
-                self._worker.kill()
+                causes.append(verdict.raised or verdict.reason or "its code differs there")
+                self._child.kill()
         raise InputError(
-            f"{kernel.name} cannot be sent to a worker process: {causes[-1]}. "
+            f"{kernel.name} cannot be sent to a child process: {causes[-1]}. "
             "Define it, and what it refers to, at the top level of a module that can be imported."
         )
 
-    def seat(self, problem: Problem, jury: Sequence[Config]) -> None:
+    def hold_to(self, problem: Problem, standard: Standard) -> None:
+        """Sets what configs are judged by on a problem, in this child and in any that replaces it."""
         with self._lock:
-            self._juries[problem.key] = [dict(config) for config in jury]
-            self._admitted.discard(problem.key)
+            if standard != self.standard(problem):
+                self._standards[problem.key] = replace(standard, jury=[dict(each) for each in standard.jury])
+                self._admitted.discard(problem.key)
 
-    def jury(self, problem: Problem) -> list[dict[str, Any]]:
-        return self._juries.get(problem.key, [])
+    def standard(self, problem: Problem) -> Standard:
+        return self._standards.get(problem.key, Standard())
 
     def release(self, problem: Problem | None) -> None:
         with self._lock:
             self._admitted -= {problem.key} if problem else set(self._admitted)
-            self._worker.post("release", problem and problem.key)
+            self._child.post("release", problem and problem.key)
 
     @contextlib.contextmanager
     def turn(self, problem: Problem, configs: Sequence[Config], timeout: float, stop: Stop) -> Iterator[Ask]:
-        """Has the worker to oneself, to run `configs` on a problem."""
+        """Has the child to oneself, to run `configs` on a problem."""
 
         def ask(request: str, *arguments: Any) -> Verdict:
             if stop.is_due:
@@ -95,12 +94,15 @@ class Runner:
             if not (ready := self._make_ready(problem, stop)).ok:
                 return ready
             own = set(map(key_of, configs))
-            # A trace launches nothing, and may leave a table that the kernel caches unfilled.
+            # A trace counts as another config: with no launches, the kernel may cache an unfilled table.
             self._has_run |= own | ({request} if request == "trace" else set())
             verdict = self._send(stop, timeout, request, problem.key, *arguments)
             if verdict.juror is None or verdict.juror in own:
                 return verdict
-            self.seat(problem, [juror for juror in self.jury(problem) if key_of(juror) != verdict.juror])
+            # Another config hung or crashed while it voted. It loses its vote, and this one is not blamed.
+            standard = self.standard(problem)
+            jury = [juror for juror in standard.jury if key_of(juror) != verdict.juror]
+            self.hold_to(problem, replace(standard, jury=jury))
             return ask(request, *arguments)
 
         with self._lock:
@@ -114,35 +116,33 @@ class Runner:
         timeout: float,
         stop: Stop,
     ) -> Verdict:
-        """The verdict of `steps`. A failure counts only from a worker that ran no other config.
+        """The verdict of `steps`. A failure counts only from a child that ran no other config.
 
         Otherwise they are taken again in a new one, and told that this is a second look.
         """
         with self.turn(problem, [config], timeout, stop) as ask:
-            is_shared = self._worker.is_alive and bool(self._has_run - {key_of(config)})
+            is_shared = self._child.is_alive and bool(self._has_run - {key_of(config)})
             verdict = steps(ask, False)
             if verdict.ok or verdict.is_certain or not is_shared:
                 return verdict
-            self._worker.kill()
+            self._child.kill()
             second = steps(ask, True)
-            return (
-                replace(second, reason=f"passed alone, after this in a shared worker: {verdict.reason}")
-                if second.ok
-                else second
-            )
+            if not second.ok:
+                return second
+            return replace(second, reason=f"passed alone, after this beside other configs: {verdict.reason}")
 
     def close(self) -> None:
-        self._worker.kill()
+        self._child.kill()
 
     def _start(self) -> None:
-        self._worker = Worker(self._spawner, self._surroundings)
-        self._worker.post("open", self._wanted)
+        self._child = Child(self._spawner, self._surroundings)
+        self._child.post("open", self._wanted)
         self._is_loaded = False
         self._admitted: set[str] = set()
         self._has_run: set[str] = set()
 
     def _make_ready(self, problem: Problem, stop: Stop) -> Verdict:
-        if not (last := self._worker).is_alive:
+        if not (last := self._child).is_alive:
             self._start()
             last.join()
         if not self._is_loaded:
@@ -150,7 +150,7 @@ class Runner:
                 return verdict
             self._is_loaded = True
         if problem.key not in self._admitted:
-            self._worker.post("admit", problem, self.jury(problem))
+            self._child.post("admit", problem, self.standard(problem))
             self._admitted.add(problem.key)
         return Verdict()
 
@@ -162,4 +162,4 @@ class Runner:
                 due.append(time.monotonic())
             return bool(due) and time.monotonic() - due[0] > _GRACE_S
 
-        return self._worker.ask(request, *arguments, timeout=timeout, cancelled=cancelled)
+        return self._child.ask(request, *arguments, timeout=timeout, cancelled=cancelled)

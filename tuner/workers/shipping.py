@@ -1,4 +1,4 @@
-"""Sending kernels and arguments to a worker, from a module, a script, a closure or a notebook cell.
+"""Sending kernels and arguments to a child, from a module, a script, a closure or a notebook cell.
 
 These pickles only ever pass between a process and its own children.
 """
@@ -60,7 +60,7 @@ def _jit(
 
 
 def _is_importable(name: str) -> bool:
-    """Whether a worker would get this very module by importing its name."""
+    """Whether a child would get this very module by importing its name."""
     module, top = sys.modules.get(name), name.partition(".")[0]
     # A module that is still being imported is a script in all but name: importing it would tune again.
     if name == "__main__" or module is None or getattr(module.__spec__, "_initializing", False):
@@ -174,7 +174,7 @@ def own_modules(kernel: Kernel) -> dict[str, ModuleType]:
 
 
 def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:
-    """By name where it has one, so that its module's set-up runs in the worker too; or else by value."""
+    """By name where it has one, so that its module's set-up runs in the child too; or else by value."""
     modules = set(own_modules(kernel) if by_value else ())
     if _by_name(kernel, kernel.declaration.function, modules) is None:
         # The space stays here, with whatever it refers to.

@@ -1,4 +1,4 @@
-"""Starting the fork server, and asking it for workers. Imports nothing slow: it runs before torch loads."""
+"""Starting the fork server, and asking it for children. Imports nothing slow: it runs before torch loads."""
 
 import atexit
 import contextlib
@@ -45,7 +45,7 @@ def _new_log() -> Path:
 
 
 class Spawner:
-    """One fork server. Whatever its workers print, compilers included, goes to `log`."""
+    """One fork server. Whatever its children print, compilers included, goes to `log`."""
 
     def __init__(self) -> None:
         self.environment, self.log = _startup_environment(), _new_log()
@@ -74,7 +74,7 @@ class Spawner:
         return self._process.poll() is None
 
     def spawn(self) -> tuple[int, Connection]:
-        """A new worker's token and channel. This does not wait for it."""
+        """A new child's token and channel. This does not wait for it."""
         ours, theirs = socket.socketpair()
         with theirs, self._lock:
             token = next(self._tokens)
@@ -83,12 +83,12 @@ class Spawner:
         return token, Connection(ours.detach())
 
     def signal(self, token: int, name: str) -> None:
-        """Sends a signal to a worker and to every process that it started."""
+        """Sends a signal to a child and to every process that it started."""
         with self._lock:
             self._send(name, token)
 
     def exit_code(self, token: int) -> int | None:
-        """How a worker that has closed its channel ended; negative for a signal."""
+        """How a child that has closed its channel ended; negative for a signal."""
         for _ in range(400):
             with self._lock, contextlib.suppress(OSError, ValueError):
                 self._send("status", token)
@@ -112,7 +112,7 @@ class Spawner:
                 self.log.unlink()
 
     def _send(self, order: str, token: int, channels: list[int] | None = None) -> None:
-        with contextlib.suppress(OSError):  # A dead server shows as workers that close their channels.
+        with contextlib.suppress(OSError):  # A dead server shows as children that close their channels.
             socket.send_fds(self._control, [json.dumps([order, token]).encode().ljust(64)], channels or [])
 
 
@@ -134,7 +134,7 @@ def current() -> Spawner:
 
 
 def prestart() -> None:
-    """Starts loading the workers' torch and Triton in the background, and returns at once.
+    """Starts the process that configs will run in, and returns at once while that imports torch and Triton.
 
     Call it at the top of a script that will tune, before importing torch: the two imports then overlap.
     """

@@ -8,7 +8,7 @@ from typing import Any
 
 from veritune.storage.ranges import Bucket
 from veritune.storage.values import Config, Shape, key_of
-from veritune.tuner.workers.messages import Order, Problem, Verdict
+from veritune.tuner.workers.messages import Measured, Order, Problem, Verdict
 from veritune.tuner.workers.process import Cancelled, Stop
 from veritune.tuner.workers.rig import Rig
 from veritune.tuner.workers.runner import Ask
@@ -17,13 +17,6 @@ from veritune.tuner.workers.runner import Ask
 RUNS = 64
 REPEAT_S = 20.0
 _ELSEWHERE = (10, 0.1)  # runs and seconds on each other shape of the bucket
-
-
-@dataclass(frozen=True)
-class Measured:
-    time_us: float
-    check_s: float
-    compile_s: float
 
 
 @dataclass
@@ -78,14 +71,13 @@ class Station:
             was_quiet = self._synchronises
             with self._quiet():
                 verdict = ask("trial", dict(config), best_us())
-            if verdict.ok and verdict.value[2] and not was_quiet:
-                self._synchronises = True
+            if not verdict.ok:
+                return verdict
+            measured: Measured = verdict.value
+            if measured.synchronises and not was_quiet:
+                self._synchronises = True  # So it is timed again, with the compiles paused.
                 return steps(ask, False)
-            return (
-                replace(verdict, value=Measured(verdict.value[0], verdict.value[1], compiled.value))
-                if verdict.ok
-                else verdict
-            )
+            return replace(verdict, value=replace(measured, compile_s=compiled.value))
 
         return self.rig.runner.confirmed(self.problem, config, steps, self.timeout, stop)
 
@@ -116,7 +108,7 @@ class Station:
 
     def sweep(self, config: Config, shapes: Sequence[Shape], bucket: Bucket, stop: Stop) -> Verdict:
         """Checks a config on other shapes, up to the first on which it fails. The value is a `Coverage`."""
-        self.order([config, *self.rig.runner.jury(self.problem)], shapes, stop)
+        self.order([config, *self.rig.runner.standard(self.problem).jury], shapes, stop)
         for shape in shapes:
             if not (compiled := self.compile(config, shape, stop)).ok:
                 return replace(compiled, shape=dict(shape))
@@ -133,7 +125,7 @@ class Station:
                 verdict = ask("check_near", dict(config), dict(shape), bucket, *effort)
                 verdict = replace(verdict, shape=verdict.shape or dict(shape))
                 if verdict.status == "unchecked" or verdict.is_out_of_memory:
-                    coverage.unchecked.append((shape, str(verdict.reason).rstrip(".")))
+                    coverage.unchecked.append((shape, verdict.why))
                 elif not verdict.ok:
                     suspects.append(shape)
                     return verdict

@@ -1,8 +1,9 @@
-"""Telling the parent whose code a worker is running, so that a hang or a death is laid at the right door."""
+"""Telling the parent whose code is running, so that only a config's own hang or crash counts against it."""
 
 import contextlib
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
 from veritune.tuner.workers.messages import Tick
 
@@ -11,6 +12,7 @@ class Watcher:
     def __init__(self, channel: Connection) -> None:
         self._channel = channel
         self.in_config = False
+        self.shape: dict[str, Any] | None = None  # What is being run, for the evidence.
 
     @contextlib.contextmanager
     def __call__(self, extra_s: float = 0.0, *, juror: str | None = None) -> Iterator[None]:

@@ -39,11 +39,12 @@ def test_a_kernel_in_place_starts_each_run_from_the_same_values_and_leaves_the_c
 @pytest.mark.parametrize(
     "reference", [lambda x, out, work: torch.neg(x, out=out), lambda x: -x], ids=["fills", "returns"]
 )
-def test_outputs_and_scratch_may_be_written(reference):
+@pytest.mark.parametrize("returns", [True, False])
+def test_outputs_and_scratch_may_be_written(reference, returns):
     @vt.tunable(space={"a": [0, 1]}, outputs=["out"], scratch=["work"], reference=reference)
     def negate(x, out, work, *, config):
         out.copy_(work.copy_(x).neg_())
-        return out if config["a"] else None
+        return out if returns else None
 
     passes(negate, (torch.randn(9), torch.empty(9), torch.empty(9)))
 

@@ -81,7 +81,7 @@ def test_a_module_that_was_loaded_by_its_path_and_then_edited(tmp_path, device):
     assert tune(module.scale, (torch.randn(40, device=device),), device=device).winner == {"BLOCK": 64}
 
 
-def test_what_cannot_be_sent_to_a_worker_is_named():
+def test_what_cannot_be_sent_to_a_child_process_is_named():
     import threading
 
     lock = threading.Lock()
@@ -91,5 +91,5 @@ def test_what_cannot_be_sent_to_a_worker_is_named():
         with lock:
             return -x
 
-    with pytest.raises(vt.InputError, match=r"locked cannot be sent to a worker process.*lock"):
+    with pytest.raises(vt.InputError, match=r"locked cannot be sent to a child process.*lock"):
         tune(locked, (torch.ones(2),))

@@ -139,6 +139,24 @@ def test_a_declared_output_is_poisoned_and_guarded(fault):
     assert (trial_of(result, "fast").status, result.winner) == ("wrong", {"way": "slow"})
 
 
+@pytest.mark.parametrize(
+    ("reference", "odd"),
+    [(lambda x, out: torch.neg(x, out=out), 0), (lambda x, out: torch.neg(x, out=out), 4), (None, 4)],
+    ids=["the default", "another", "no reference"],
+)
+def test_a_config_that_forgets_to_return_its_output_is_wrong(reference, odd):
+    @vt.tunable(space={"n": range(5)}, outputs="out", reference=reference)
+    def negate(x, out, *, config):
+        torch.neg(x, out=out)
+        if config["n"] != odd:
+            time.sleep(0.002)
+            return out
+        return None
+
+    [trial] = tune(negate, (torch.randn(8), torch.empty(8))).rejected
+    assert (trial.config, trial.status) == ({"n": odd}, "wrong") and "returns None" in trial.reason
+
+
 def test_an_index_left_unwritten_is_caught_where_minus_one_is_right():
     result = tune(
         contest(lambda x: torch.empty(len(x), dtype=torch.int64), lambda x: torch.full((len(x),), -1))
