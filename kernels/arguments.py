@@ -12,10 +12,16 @@ from torch.autograd import forward_ad
 import veritune as vt
 
 T = TypeVar("T")
+Config = Mapping[str, Any]
+Shape = Mapping[str, Any]
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def check_dtype(kernel: str, dtype: torch.dtype) -> None:
+class AxisError(vt.InputError, IndexError, RuntimeError):
+    """Torch raises one or the other for a bad `dim`, and code that catches its error should catch this."""
+
+
+def _check_dtype(kernel: str, dtype: torch.dtype) -> None:
     if dtype not in _DTYPES:
         raise vt.InputError(f"{kernel} takes float16, bfloat16 or float32, not {dtype}.")
 
@@ -31,7 +37,7 @@ def _check_device(kernel: str, name: str, device: torch.device | str) -> None:
 
 def check_job(kernel: str, dtype: torch.dtype, device: torch.device | str) -> None:
     """For `inputs`, so that a job which cannot work is refused before its first trial."""
-    check_dtype(kernel, dtype)
+    _check_dtype(kernel, dtype)
     if torch.device(device).type == "cpu":
         _check_device(kernel, "the job", device)
 
@@ -41,10 +47,12 @@ def check_tensor(kernel: str, name: str, value: object) -> None:
         raise vt.InputError(f"{kernel}'s {name} must be a tensor, not a {type(value).__name__}.")
     if value.layout is not torch.strided or value.is_nested:
         raise vt.InputError(f"{kernel}'s {name} must be a dense tensor, not a sparse or nested one.")
-    check_dtype(kernel, value.dtype)
+    _check_dtype(kernel, value.dtype)
 
 
 def as_int(kernel: str, name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     # A tensor would convert too, but reading it waits for the GPU.
     if isinstance(value, bool | torch.Tensor) or not hasattr(value, "__index__"):
         raise vt.InputError(f"{kernel}'s {name} must be an int, not a {type(value).__name__}.")
@@ -55,21 +63,23 @@ def as_axis(kernel: str, x: torch.Tensor, dim: Any) -> int:
     """Counted from the first. As in torch, a scalar has one axis."""
     dim, rank = as_int(kernel, "dim", dim), max(x.ndim, 1)
     if not -rank <= dim < rank:
-        raise vt.InputError(
+        raise AxisError(
             f"{kernel} got dim={dim} for x of shape {tuple(x.shape)}. dim must be from {-rank} to {rank - 1}."
         )
     return int(dim % rank)
 
 
-def chosen(kernel: str, config: Mapping[str, Any], parameter: str, options: Mapping[str, T]) -> T:
+def chosen(kernel: str, config: Config, parameter: str, options: Mapping[str, T]) -> T:
     """The algorithm or strategy that a config names."""
-    if (name := config.get(parameter, "")) not in options:
+    if (name := config[parameter]) not in options:
         raise vt.InputError(f"{kernel} has no {parameter} {name!r}. Use {', '.join(options)}.")
     return options[name]
 
 
 def readable(kernel: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's values where device code can read them: nearly always the tensor itself."""
+    if torch._C._functorch.is_batchedtensor(tensor):
+        raise vt.InputError(f"{kernel} cannot run under vmap. Give {name} the batch as an axis of its own.")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise vt.InputError(
             f"{kernel} computes no gradients, but {name} requires them. "

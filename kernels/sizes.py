@@ -2,6 +2,7 @@
 
 import veritune as vt
 
+Ints = tuple[int, ...]
 INT32_MAX = 2**31 - 1
 
 
@@ -12,6 +13,11 @@ def cdiv(size: int, block: int) -> int:
 def ceil_pow2(size: int) -> int:
     """The top of a size's pow2 bucket, and at least 1. What depends on this alone holds across the bucket."""
     return 1 << max(size - 1, 0).bit_length()
+
+
+def floor_pow2(size: int) -> int:
+    """At least 1."""
+    return 1 << max(size.bit_length() - 1, 0)
 
 
 def clamp(value: int, low: int, high: int) -> int:

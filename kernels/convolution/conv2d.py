@@ -1,12 +1,12 @@
 """A two-dimensional convolution."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 import veritune as vt
 from veritune.kernels import arguments, bundle
+from veritune.kernels.arguments import Config
 from veritune.kernels.convolution import shapes, space
 from veritune.kernels.convolution.direct import direct
 from veritune.kernels.convolution.geometry import IntOrPair, geometry_of
@@ -50,7 +50,7 @@ def conv2d(
     dilation: IntOrPair = 1,
     groups: int = 1,
     *,
-    config: Mapping[str, Any],
+    config: Config,
 ) -> torch.Tensor:
     """Slides filters over images, accumulating in float32.
 

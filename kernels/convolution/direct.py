@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from veritune.kernels.arguments import Config
 from veritune.kernels.convolution.direct_device import direct_kernel
-from veritune.kernels.convolution.geometry import Geometry, Ints, Strided
-from veritune.kernels.sizes import INT32_MAX, cdiv, grid_size
+from veritune.kernels.convolution.geometry import Geometry
+from veritune.kernels.convolution.strided import Strided
+from veritune.kernels.sizes import INT32_MAX, Ints, cdiv, grid_size
 
 # What the loop's body may hold. The time to compile it grows with the square of its loads.
 _MAX_MULTIPLIES, _MAX_LOADS = 256, 96
@@ -21,7 +22,7 @@ def direct(
     bias: torch.Tensor | None,
     y: torch.Tensor,
     g: Geometry,
-    config: Mapping[str, Any],
+    config: Config,
 ) -> None:
     blocks = config["BLOCK_K"], config["BLOCK_STRIPS"], config["ROWS"]
     grid, scalars, options = _launch(g, x.stride(), weight.stride(), 16 // x.element_size(), *blocks)
@@ -31,7 +32,7 @@ def direct(
 @functools.lru_cache(maxsize=1024)
 def _launch(
     g: Geometry, x_strides: Ints, w_strides: Ints, widest: int, block_k: int, block_strips: int, rows: int
-) -> tuple[Ints, Ints, dict[str, Any]]:
+) -> tuple[Ints, tuple[Any, ...], dict[str, Any]]:
     """The grid, the arguments that follow the tensors, and the options."""
     x, weight = (
         Strided.of((g.n, g.c, g.h, g.w), x_strides),
@@ -50,10 +51,9 @@ def _launch(
     reach = max(x.reach, weight.reach, g.n * g.k * g.p * g.q, extent)
     scalars = (
         *(strips, g.h, g.w, g.p, g.q, *x.strides, *weight.strides),
-        *(g.groups, g.k // g.groups, g.c // g.groups, g.r, g.s, *g.stride, *g.padding, *g.dilation),
+        g.layer(g.c // g.groups),
     )
     options = {
-        "PADDED": g.is_padded,
         "X_CONTIGUOUS": contiguous,
         "X_VECTOR": vector,
         "CHANNELS_LAST": g.is_channels_last,

@@ -25,18 +25,7 @@ def direct_kernel(
     W_C: tl.constexpr,
     W_R: tl.constexpr,
     W_S: tl.constexpr,
-    GROUPS: tl.constexpr,
-    FILTERS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    R: tl.constexpr,
-    S: tl.constexpr,
-    STRIDE_H: tl.constexpr,
-    STRIDE_W: tl.constexpr,
-    PAD_H: tl.constexpr,
-    PAD_W: tl.constexpr,
-    DILATION_H: tl.constexpr,
-    DILATION_W: tl.constexpr,
-    PADDED: tl.constexpr,
+    LAYER: tl.constexpr,
     X_CONTIGUOUS: tl.constexpr,
     X_VECTOR: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
@@ -47,16 +36,18 @@ def direct_kernel(
     TAP_ROWS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    """A block of filters by a block of strips. FILTERS and CHANNELS are those of a group.
+    """A block of filters by a block of strips.
 
     A strip is ROWS results of one column. They read the same rows of x, which the compiler loads only once
     for each TAP_ROWS rows of the filter. X_CONTIGUOUS is "channels", "columns" or "neither".
     """
-    K: tl.constexpr = GROUPS * FILTERS
+    K: tl.constexpr = LAYER.groups * LAYER.filters
     FILTER_BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     # Whether neighbouring filters read neighbouring elements.
-    IS_RUN: tl.constexpr = X_CONTIGUOUS == "channels" and FILTERS * CHANNELS == 1 and GROUPS > 1
+    IS_RUN: tl.constexpr = (
+        X_CONTIGUOUS == "channels" and LAYER.filters * LAYER.channels == 1 and LAYER.groups > 1
+    )
     program = tl.program_id(0).to(INDEX)
     filters = program % FILTER_BLOCKS * BLOCK_K + tl.arange(0, BLOCK_K)
     at = program // FILTER_BLOCKS * BLOCK_STRIPS + tl.arange(0, BLOCK_STRIPS)
@@ -70,37 +61,43 @@ def direct_kernel(
     filters, at = filters % K, tl.minimum(at, strips - 1)
     band, column = at // q, at % q
     image, first_row = band // tl.cdiv(p, ROWS), band % tl.cdiv(p, ROWS) * ROWS
-    top, left = first_row * STRIDE_H - PAD_H, column * STRIDE_W - PAD_W
+    top, left = first_row * LAYER.stride_h - LAYER.pad_h, column * LAYER.stride_w - LAYER.pad_w
 
     x_c = 1 if X_CONTIGUOUS == "channels" else x_c.to(INDEX)
     x_w = 1 if X_CONTIGUOUS == "columns" else multiple(x_w.to(INDEX), X_VECTOR)
     x_h = multiple(x_h.to(INDEX), X_VECTOR)
     corners = image * multiple(x_n, X_VECTOR) + left * x_w
-    if GROUPS > 1:
-        corners += filters // FILTERS * CHANNELS * x_c
+    if LAYER.groups > 1:
+        corners += filters // LAYER.filters * LAYER.channels * x_c
 
     start = tl.zeros(is_result.shape, tl.float32)
     if bias is not None:
         start += tl.load(bias + filters).to(tl.float32)
     totals = (start,) * ROWS
-    for trip in tl.range(CHANNELS * (R // TAP_ROWS) * S, loop_unroll_factor=UNROLL):
+    for trip in tl.range(LAYER.channels * (LAYER.r // TAP_ROWS) * LAYER.s, loop_unroll_factor=UNROLL):
         step = tl.cast(trip, INDEX)
-        channel, r, s = step // (R // TAP_ROWS * S), step // S % (R // TAP_ROWS) * TAP_ROWS, step % S
+        channel, r, s = (
+            step // (LAYER.r // TAP_ROWS * LAYER.s),
+            step // LAYER.s % (LAYER.r // TAP_ROWS) * TAP_ROWS,
+            step % LAYER.s,
+        )
         taps = weight + (filters * W_K + channel * W_C + r * W_R + s * W_S)
-        shift = channel * x_c + s * DILATION_W * x_w
-        is_column = (left + s * DILATION_W >= 0) & (left + s * DILATION_W < w)
+        shift = channel * x_c + s * LAYER.dilation_w * x_w
+        is_column = (left + s * LAYER.dilation_w >= 0) & (left + s * LAYER.dilation_w < w)
         for i in tl.static_range(TAP_ROWS):
             factor = tl.load(taps + i * W_R).to(tl.float32)
             updated = ()
             for j in tl.static_range(ROWS):
-                row = top + r * DILATION_H + (j * STRIDE_H + i * DILATION_H)
+                row = top + r * LAYER.dilation_h + (j * LAYER.stride_h + i * LAYER.dilation_h)
                 # With no padding, only the rows of results that are not stored can lie outside.
                 source = x + along_last(
-                    corners, (row if PADDED else tl.minimum(row, h - 1)) * x_h, not IS_RUN
+                    corners, (row if LAYER.is_padded else tl.minimum(row, h - 1)) * x_h, not IS_RUN
                 )
                 source += shift
                 value = (
-                    tl.load(source, is_column & (row >= 0) & (row < h), 0.0) if PADDED else tl.load(source)
+                    tl.load(source, is_column & (row >= 0) & (row < h), 0.0)
+                    if LAYER.is_padded
+                    else tl.load(source)
                 )
                 updated += (totals[j] + factor * value.to(tl.float32),)  # type: ignore[assignment]
             totals = updated

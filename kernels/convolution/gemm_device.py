@@ -5,25 +5,10 @@ import triton.language as tl
 
 from veritune.kernels.products.tiles import along_last, multiple
 
+_SIZES = ["trips", "n", "h", "w", "p", "q", "x_n", "x_group", "x_c", "x_h", "x_w", "w_k", "w_c", "w_tap"]
 
-@triton.jit(
-    do_not_specialize=[
-        "trips",
-        "n",
-        "h",
-        "w",
-        "p",
-        "q",
-        "x_n",
-        "x_group",
-        "x_c",
-        "x_h",
-        "x_w",
-        "w_k",
-        "w_c",
-        "w_tap",
-    ]
-)
+
+@triton.jit(do_not_specialize=_SIZES)
 def gemm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -43,18 +28,7 @@ def gemm_kernel(
     w_k: tl.tensor,
     w_c: tl.tensor,
     w_tap: tl.tensor,
-    GROUPS: tl.constexpr,
-    FILTERS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    R: tl.constexpr,
-    S: tl.constexpr,
-    STRIDE_H: tl.constexpr,
-    STRIDE_W: tl.constexpr,
-    PAD_H: tl.constexpr,
-    PAD_W: tl.constexpr,
-    DILATION_H: tl.constexpr,
-    DILATION_W: tl.constexpr,
-    PADDED: tl.constexpr,
+    LAYER: tl.constexpr,
     X_CONTIGUOUS: tl.constexpr,
     X_VECTOR: tl.constexpr,
     W_CONTIGUOUS: tl.constexpr,
@@ -68,28 +42,28 @@ def gemm_kernel(
     BLOCK_C: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """One tile of one group's results. FILTERS and CHANNELS are those of a group.
+    """One tile of one group's results.
 
     Pixels are numbered across the batch, and depth across taps and channels, so tiles are full whatever the
     sizes. X_CONTIGUOUS is "channels", "pixels" (for a 1 x 1 filter that meets each in turn) or "neither".
     A vector divides the size of the contiguous axis and the other strides. PLANE_VECTOR divides p * q.
     """
-    FILTER_BLOCKS: tl.constexpr = (FILTERS + BLOCK_K - 1) // BLOCK_K
-    DEPTH: tl.constexpr = R * S * CHANNELS
+    FILTER_BLOCKS: tl.constexpr = (LAYER.filters + BLOCK_K - 1) // BLOCK_K
+    DEPTH: tl.constexpr = LAYER.r * LAYER.s * LAYER.channels
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     program = tl.program_id(0).to(INDEX)
     filters = program % FILTER_BLOCKS * BLOCK_K + tl.arange(0, BLOCK_K)
-    group = program // FILTER_BLOCKS % GROUPS
-    at = program // (FILTER_BLOCKS * GROUPS) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    group = program // FILTER_BLOCKS % LAYER.groups
+    at = program // (FILTER_BLOCKS * LAYER.groups) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
     plane = multiple(p.to(INDEX) * q, PLANE_VECTOR)
     x_c, x_h, x_w = x_c.to(INDEX), multiple(x_h.to(INDEX), X_VECTOR), multiple(x_w.to(INDEX), X_VECTOR)
 
     # Past the end, a tile repeats filters and pixels. That costs less than a mask on every load.
     image, within = at // plane % n, at % plane
-    top, left = within // q * STRIDE_H - PAD_H, within % q * STRIDE_W - PAD_W
+    top, left = within // q * LAYER.stride_h - LAYER.pad_h, within % q * LAYER.stride_w - LAYER.pad_w
     corners = image * multiple(x_n, X_VECTOR) + group * multiple(x_group, X_VECTOR)
     corners += within if X_CONTIGUOUS == "pixels" else top * x_h + left * x_w
-    rows = (group * FILTERS + filters % FILTERS) * multiple(w_k, W_VECTOR)
+    rows = (group * LAYER.filters + filters % LAYER.filters) * multiple(w_k, W_VECTOR)
 
     if EARLY:
         tl.extra.cuda.gdc_wait()
@@ -97,19 +71,19 @@ def gemm_kernel(
     for trip in range(trips):  # Not a constant, or the loop would be unrolled, and compile slowly.
         start = tl.cast(trip, INDEX) * BLOCK_C
         depths = start + tl.arange(0, BLOCK_C)
-        if CHANNELS % BLOCK_C == 0:  # The tile lies within one tap.
-            taps = tl.full((BLOCK_C,), start // CHANNELS, INDEX)
-            channels = start // BLOCK_C % (CHANNELS // BLOCK_C) * BLOCK_C + tl.arange(0, BLOCK_C)
+        if LAYER.channels % BLOCK_C == 0:  # The tile lies within one tap.
+            taps = tl.full((BLOCK_C,), start // LAYER.channels, INDEX)
+            channels = start // BLOCK_C % (LAYER.channels // BLOCK_C) * BLOCK_C + tl.arange(0, BLOCK_C)
         else:
-            taps, channels = depths // CHANNELS, depths % CHANNELS
-        down, across = taps // S * DILATION_H, taps % S * DILATION_W
+            taps, channels = depths // LAYER.channels, depths % LAYER.channels
+        down, across = taps // LAYER.s * LAYER.dilation_h, taps % LAYER.s * LAYER.dilation_w
         steps = channels if X_CONTIGUOUS == "channels" else channels * multiple(x_c, X_VECTOR)
         steps += down * x_h + across * x_w
         columns = depths if W_CONTIGUOUS else taps * w_tap + channels * w_c
 
         is_depth = (depths < DEPTH) | (DEPTH % BLOCK_C == 0)
         is_inside = is_depth[:, None]
-        if PADDED:
+        if LAYER.is_padded:
             row, column = down[:, None] + top[None, :], across[:, None] + left[None, :]
             is_inside &= (row >= 0) & (row < h) & (column >= 0) & (column < w)
         w_offsets = along_last(rows[:, None], columns[None, :], not W_CONTIGUOUS)
@@ -118,12 +92,12 @@ def gemm_kernel(
         patches = tl.load(x + x_offsets, is_inside, other=0.0)
         total = tl.dot(weights, patches, total, input_precision=PRECISION)
 
-    outputs, is_filter = group * FILTERS + filters, filters < FILTERS
+    outputs, is_filter = group * LAYER.filters + filters, filters < LAYER.filters
     if bias is not None:
         total += tl.load(bias + outputs, is_filter).to(tl.float32)[:, None]
     if CHANNELS_LAST:
-        offsets = outputs[:, None] + at[None, :] * (GROUPS * FILTERS)
+        offsets = outputs[:, None] + at[None, :] * (LAYER.groups * LAYER.filters)
     else:
-        places = image * (GROUPS * FILTERS) * plane + within
+        places = image * (LAYER.groups * LAYER.filters) * plane + within
         offsets = along_last(outputs[:, None] * plane, places[None, :], PLANE_VECTOR == 1)
     tl.store(y + offsets, total.to(y.dtype.element_ty), is_filter[:, None] & (at < n * plane)[None, :])

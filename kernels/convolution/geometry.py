@@ -1,7 +1,6 @@
 """The sizes of a convolution, worked out from its arguments, and what is wrong with them if anything."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,10 +8,27 @@ import torch
 
 import veritune as vt
 from veritune.kernels import arguments
+from veritune.kernels.sizes import Ints
 
-Ints = tuple[int, ...]
 Pair = tuple[int, int]
 IntOrPair = int | Sequence[int]
+
+
+class Layer(NamedTuple):
+    """What device code has compiled in. Filters and channels are those of a group."""
+
+    groups: int
+    filters: int
+    channels: int
+    r: int
+    s: int
+    stride_h: int
+    stride_w: int
+    pad_h: int
+    pad_w: int
+    dilation_h: int
+    dilation_w: int
+    is_padded: bool
 
 
 class Geometry(NamedTuple):
@@ -33,6 +49,11 @@ class Geometry(NamedTuple):
     groups: int
     is_padded: bool
     is_channels_last: bool  # of the result
+
+    def layer(self, channels: int) -> Layer:
+        """`channels` may be more than a group's own, once they are packed."""
+        steps = *self.stride, *self.padding, *self.dilation
+        return Layer(self.groups, self.k // self.groups, channels, self.r, self.s, *steps, self.is_padded)
 
 
 def geometry_of(
@@ -147,29 +168,3 @@ def _is_channels_last(shape: Ints, strides: Ints) -> bool:
             return False
         floor = strides[axis] * shape[axis]
     return True
-
-
-class Strided(NamedTuple):
-    """A tensor's sizes and strides. The arbitrary stride of an axis of size 1 is 0, lest it narrow loads."""
-
-    sizes: Ints
-    strides: Ints
-
-    @classmethod
-    def of(cls, sizes: Ints, strides: Ints) -> "Strided":
-        return cls(sizes, tuple(stride * (size > 1) for size, stride in zip(sizes, strides, strict=True)))
-
-    @classmethod
-    def dense(cls, sizes: Ints) -> "Strided":
-        return cls.of(sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))))
-
-    @property
-    def reach(self) -> int:
-        """No less than any offset, or any count of elements."""
-        last = sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
-        return max(last, math.prod(self.sizes))
-
-    def merged(self, axis: int) -> int | None:
-        """The stride that walks this axis and the next as one, if there is one."""
-        (outer, inner), (slow, fast) = self.sizes[axis : axis + 2], self.strides[axis : axis + 2]
-        return slow if inner == 1 else fast if outer == 1 or slow == inner * fast else None

@@ -2,18 +2,19 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from veritune.kernels.arguments import Config
 from veritune.kernels.convolution.gemm_device import gemm_kernel
-from veritune.kernels.convolution.geometry import Geometry, Ints, Strided
+from veritune.kernels.convolution.geometry import Geometry
 from veritune.kernels.convolution.packing import Packing, Source
-from veritune.kernels.gpus import gpu_of
+from veritune.kernels.convolution.strided import Strided
+from veritune.kernels.gpus import can_launch_early, early_launch, gpu_of
 from veritune.kernels.products import pipeline
 from veritune.kernels.products.precision import allows_tf32
-from veritune.kernels.sizes import INT32_MAX, cdiv, grid_size
+from veritune.kernels.sizes import INT32_MAX, Ints, cdiv, grid_size
 
 _PARAMETERS = ("REPACK", "BLOCK_K", "BLOCK_PIXELS", "BLOCK_C", "num_warps", "num_stages")
 
@@ -41,10 +42,10 @@ def implicit_gemm(
     bias: torch.Tensor | None,
     y: torch.Tensor,
     g: Geometry,
-    config: Mapping[str, Any],
+    config: Config,
 ) -> None:
     repacks, *tiles = (config[name] for name in _PARAMETERS)
-    is_early = repacks and pipeline.can_launch_early(x)
+    is_early = repacks and can_launch_early(x.device)
     is_aligned = x.data_ptr() % 16 == 0, weight.data_ptr() % 16 == 0
     operands = _operands(
         g, x.stride(), weight.stride(), 16 // x.element_size(), repacks, is_aligned, is_early
@@ -57,7 +58,7 @@ def implicit_gemm(
     if operands.packing:
         packed = operands.packing([weight] * operands.packs_weight + [x] * operands.packs_x)
         x, weight = packed[-1] if operands.packs_x else x, packed[0] if operands.packs_weight else weight
-    gemm_kernel[grid](x, weight, bias, y, *scalars, **options, **pipeline.early_launch(is_early))
+    gemm_kernel[grid](x, weight, bias, y, *scalars, **options, **early_launch(is_early))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,7 +113,7 @@ def _launch(
     precision: str,
     shared_memory: int,
     *tiles: int,
-) -> tuple[Ints, Ints, dict[str, Any]]:
+) -> tuple[Ints, tuple[Any, ...], dict[str, Any]]:
     """The grid, the arguments that follow the tensors, and the options."""
     (x_n, x_group, x_c, x_h, x_w), (w_k, w_c, w_tap) = x.strides, weight.strides
     (_, channels, taps), widest, plane = weight.sizes, 16 // dtype.itemsize, g.p * g.q
@@ -135,10 +136,9 @@ def _launch(
     reach = max(x.reach, weight.reach, g.n * g.k * plane, g.h + 2 * g.padding[0], g.w + 2 * g.padding[1])
     scalars = (
         *(cdiv(taps * channels, block_c), g.n, g.h, g.w, g.p, g.q, *x.strides, *weight.strides),
-        *(g.groups, filters, channels, g.r, g.s, *g.stride, *g.padding, *g.dilation),
+        g.layer(channels),
     )
     options = {
-        "PADDED": g.is_padded,
         "X_CONTIGUOUS": x_contiguous,
         "X_VECTOR": x_vector,
         "W_CONTIGUOUS": w_contiguous,

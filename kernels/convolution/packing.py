@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from veritune.kernels.convolution.geometry import Strided
+from veritune.kernels.convolution.strided import Strided
 from veritune.kernels.products.tiles import along_last, multiple
 from veritune.kernels.sizes import INT32_MAX, cdiv, ceil_pow2, grid_size
 
@@ -46,21 +46,10 @@ def _pack_tile(
     )
 
 
-@triton.jit(
-    do_not_specialize=[
-        "split",
-        "a_pixels",
-        "a_plane",
-        "a_n",
-        "a_c",
-        "a_pixel",
-        "b_pixels",
-        "b_plane",
-        "b_n",
-        "b_c",
-        "b_pixel",
-    ]
-)
+_SIZES = [f"{tensor}_{size}" for tensor in "ab" for size in ("pixels", "plane", "n", "c", "pixel")]
+
+
+@triton.jit(do_not_specialize=["split", *_SIZES])
 def pack_kernel(
     a: tl.tensor,
     a_packed: tl.tensor,
@@ -92,36 +81,14 @@ def pack_kernel(
     program = tl.program_id(0).to(tl.int64 if WIDE else tl.int32)
     if program < split:
         _pack_tile(
-            program,
-            a,
-            a_packed,
-            a_pixels,
-            a_plane,
-            a_n,
-            a_c,
-            a_pixel,
-            A_VECTOR,
-            CHANNELS,
-            PITCH,
-            BLOCK_C,
-            BLOCK_PIXELS,
-        )
+            program, a, a_packed, a_pixels, a_plane, a_n, a_c, a_pixel, A_VECTOR,
+            CHANNELS, PITCH, BLOCK_C, BLOCK_PIXELS,
+        )  # fmt: skip
     else:
         _pack_tile(
-            program - split,
-            b,
-            b_packed,
-            b_pixels,
-            b_plane,
-            b_n,
-            b_c,
-            b_pixel,
-            B_VECTOR,
-            CHANNELS,
-            PITCH,
-            BLOCK_C,
-            BLOCK_PIXELS,
-        )
+            program - split, b, b_packed, b_pixels, b_plane, b_n, b_c, b_pixel, B_VECTOR,
+            CHANNELS, PITCH, BLOCK_C, BLOCK_PIXELS,
+        )  # fmt: skip
 
 
 class Source(NamedTuple):

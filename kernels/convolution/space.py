@@ -1,15 +1,13 @@
 """The configs of conv2d: which there are, which suit a shape, and which runs untuned."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import veritune as vt
+from veritune.kernels.arguments import Config, Shape
 from veritune.kernels.convolution.shapes import as_pair
-from veritune.kernels.sizes import cdiv, ceil_pow2, clamp
-
-# About one program for each multiprocessor of a large GPU.
-_FULL_WAVE = 128
-_MAX_SHARED_MEMORY = 226 * 1024
+from veritune.kernels.gpus import FULL_WAVE, MOST_SHARED_MEMORY
+from veritune.kernels.products.pipeline import stages_fit
+from veritune.kernels.sizes import cdiv, ceil_pow2, clamp, floor_pow2
 
 SPACE: list[dict[str, list[Any]]] = [
     {
@@ -43,7 +41,7 @@ class _Work(NamedTuple):
     is_channels_last: bool
 
 
-def _work(shape: Mapping[str, Any]) -> _Work:
+def _work(shape: Shape) -> _Work:
     (down, across), groups = as_pair("stride", shape["stride"]), shape["groups"]
     rows, columns = cdiv(ceil_pow2(shape["H"]), down), cdiv(ceil_pow2(shape["W"]), across)
     return _Work(
@@ -57,11 +55,11 @@ def _work(shape: Mapping[str, Any]) -> _Work:
     )
 
 
-def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
+def applies(config: Config, shape: Shape) -> bool:
     return (_direct_applies if config["algorithm"] == "direct" else _gemm_applies)(config, _work(shape))
 
 
-def _gemm_applies(config: Mapping[str, Any], work: _Work) -> bool:
+def _gemm_applies(config: Config, work: _Work) -> bool:
     block_k, block_pixels, block_c = config["BLOCK_K"], config["BLOCK_PIXELS"], config["BLOCK_C"]
     warps, stages, repacks = config["num_warps"], config["num_stages"], config["REPACK"]
     if work.channels * work.filters < 4 and work.groups > 1:  # Tiles would hold nearly nothing but zeros.
@@ -75,9 +73,9 @@ def _gemm_applies(config: Mapping[str, Any], work: _Work) -> bool:
     if area > 4096 * warps or (warps == 8 and area < 8192):
         return False
     programs = work.groups * cdiv(filters, block_k) * cdiv(work.pixels, block_pixels)
-    if programs < _FULL_WAVE // 2 and area > 2048:
+    if programs < FULL_WAVE // 2 and area > 2048:
         return False
-    if programs > 4 * _FULL_WAVE and (block_k < min(filters, 64) or block_pixels < 64):
+    if programs > 4 * FULL_WAVE and (block_k < min(filters, 64) or block_pixels < 64):
         return False
 
     if repacks and work.taps == 1 and work.is_channels_last and work.channels % 8 == 0:
@@ -86,11 +84,11 @@ def _gemm_applies(config: Mapping[str, Any], work: _Work) -> bool:
         # Loads of single elements are not pipelined, and each takes code and registers.
         return bool(stages == 2 and (block_k + block_pixels) * block_c <= 2048 * warps)
     trips = cdiv(depth, block_c)
-    fits = 2 * stages * (block_k + block_pixels) * block_c <= _MAX_SHARED_MEMORY
+    fits = stages_fit(stages, 2 * (block_k + block_pixels) * block_c, MOST_SHARED_MEMORY)
     return bool(fits and min(3, trips) <= stages <= trips + 1)
 
 
-def _direct_applies(config: Mapping[str, Any], work: _Work) -> bool:
+def _direct_applies(config: Config, work: _Work) -> bool:
     block_k, strips, rows = config["BLOCK_K"], config["BLOCK_STRIPS"], config["ROWS"]
     if work.channels > 4 and work.filters > 4 and work.channels * work.filters > 64:
         return False
@@ -108,7 +106,7 @@ def _direct_applies(config: Mapping[str, Any], work: _Work) -> bool:
     return bool(is_apt and is_busy and 1 <= each <= most and each * rows <= 32)
 
 
-def default(shape: Mapping[str, Any]) -> dict[str, Any]:
+def default(shape: Shape) -> dict[str, Any]:
     work = _work(shape)
     if work.channels * work.filters <= 16 and (work.groups > 1 or work.filters < 16):
         filters = ceil_pow2(work.filters * work.groups)
@@ -117,14 +115,14 @@ def default(shape: Mapping[str, Any]) -> dict[str, Any]:
             "algorithm": "direct",
             "BLOCK_K": block_k,
             "BLOCK_STRIPS": clamp(512 // block_k, 8, 128),
-            "ROWS": min(4 if block_k > 1 else 8, 1 << work.rows.bit_length() - 1),
+            "ROWS": min(4 if block_k > 1 else 8, floor_pow2(work.rows)),
             "num_warps": 4,
         }
 
     depth, filters = work.taps * work.channels, ceil_pow2(work.filters)
     for height, block_pixels in ((128, 128), (64, 128), (64, 64), (64, 32)):
         block_k = clamp(filters, 16, height)
-        if work.groups * cdiv(filters, block_k) * cdiv(work.pixels, block_pixels) >= 2 * _FULL_WAVE:
+        if work.groups * cdiv(filters, block_k) * cdiv(work.pixels, block_pixels) >= 2 * FULL_WAVE:
             break
     repacks = work.taps > 1 and work.channels > 1
     block_c = clamp(ceil_pow2(depth), 16, 64 if work.channels > 4 else 32)

@@ -1,12 +1,10 @@
 """A matrix product, batched and broadcast."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 
 import veritune as vt
 from veritune.kernels import arguments, bundle
+from veritune.kernels.arguments import Config
 from veritune.kernels.products import precision, space
 from veritune.kernels.products.alignment import aligned
 from veritune.kernels.products.persistent import persistent
@@ -44,7 +42,7 @@ def _inputs(
 
 
 @vt.tunable(
-    space=space.space,
+    space=space.configs,
     default=space.default,
     shape=_shape,
     buckets="pow2",
@@ -52,7 +50,7 @@ def _inputs(
     reference=reference,
     bundled=bundle.file_of("matmul"),
 )
-def matmul(a: torch.Tensor, b: torch.Tensor, *, config: Mapping[str, Any]) -> torch.Tensor:
+def matmul(a: torch.Tensor, b: torch.Tensor, *, config: Config) -> torch.Tensor:
     """Multiplies matrices, accumulating in float32.
 
     Args:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from veritune.kernels.arguments import Config
 from veritune.kernels.gpus import gpu_of
 from veritune.kernels.products.descriptor_device import persistent_kernel
 from veritune.kernels.products.pipeline import block_depth, smaller_tile, stages_fit, stages_that_fit
-from veritune.kernels.products.pointers import Config, plain
+from veritune.kernels.products.pointers import plain
 from veritune.kernels.products.precision import allows_tf32
-from veritune.kernels.products.problem import Ints, Operand, Problem
-from veritune.kernels.sizes import INT32_MAX, cdiv, ceil_pow2
+from veritune.kernels.products.problem import Operand, Problem
+from veritune.kernels.sizes import INT32_MAX, Ints, cdiv, ceil_pow2, floor_pow2
 
 _MAX_SIZE, _MAX_STRIDE = INT32_MAX - 1024, 1 << 37
 _STAYS_IN_L2 = 1 << 21  # elements
@@ -59,12 +60,9 @@ def _views(a: torch.Tensor, b: torch.Tensor, problem: Problem) -> tuple[_View | 
 def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
     """Takes the plain kernel where descriptors cannot serve, so that one config holds across its bucket."""
     _, batch_sizes, batch, m, n, k, _, _ = problem
-    gpu, (left, right), precision = (
-        gpu_of(a.device),
-        _views(a, b, problem),
-        "tf32" if allows_tf32(a) else "ieee",
-    )
-    block_m, block_n = config["BLOCK_M"], 1 << config["BLOCK_N"].bit_length() - 1
+    gpu, (left, right) = gpu_of(a.device), _views(a, b, problem)
+    precision = "tf32" if allows_tf32(a) else "ieee"
+    block_m, block_n = config["BLOCK_M"], floor_pow2(config["BLOCK_N"])
     extra_n, block_k = config["BLOCK_N"] - block_n, block_depth(config["BLOCK_K"], a.dtype)
     if a.dtype is torch.float32 and precision == "ieee":
         (block_m, block_n), extra_n = smaller_tile(block_m, block_n, config["num_warps"]), 0

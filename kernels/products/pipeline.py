@@ -3,7 +3,6 @@
 import torch
 
 import veritune as vt
-from veritune.kernels.gpus import gpu_of
 
 # For the pipeline's barriers, and what the driver keeps of each program's share.
 _RESERVED_BYTES = 1024
@@ -21,16 +20,6 @@ def stages_that_fit(wanted: int, stage_bytes: int, shared_memory: int) -> int:
             f"This config's tiles need {stage_bytes} bytes of shared memory, and {shared_memory} are free."
         )
     return min(wanted, room)
-
-
-def can_launch_early(tensor: torch.Tensor) -> bool:
-    """Whether a kernel may start while the one before it ends: Hopper's programmatic dependent launch."""
-    return tensor.device.type != "cpu" and gpu_of(tensor.device).capability >= 90
-
-
-def early_launch(is_early: bool) -> dict[str, bool]:
-    """Options for a kernel that, given EARLY, waits for the one before it. Other backends lack the second."""
-    return {"EARLY": True, "launch_pdl": True} if is_early else {"EARLY": False}
 
 
 def block_depth(elements: int, dtype: torch.dtype) -> int:

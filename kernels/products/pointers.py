@@ -1,25 +1,16 @@
 """The plain and the split-K product. Each takes a problem with no size of 0."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 
-from veritune.kernels.gpus import gpu_of
-from veritune.kernels.products.pipeline import (
-    block_depth,
-    can_launch_early,
-    early_launch,
-    smaller_tile,
-    stages_that_fit,
-)
+from veritune.kernels.arguments import Config
+from veritune.kernels.gpus import can_launch_early, early_launch, gpu_of
+from veritune.kernels.products.pipeline import block_depth, smaller_tile, stages_that_fit
 from veritune.kernels.products.pointer_device import add_parts_kernel, product_kernel
 from veritune.kernels.products.precision import allows_tf32
 from veritune.kernels.products.problem import Problem
-from veritune.kernels.sizes import INT32_MAX, cdiv, ceil_pow2, grid_size
-
-Config = Mapping[str, Any]
+from veritune.kernels.sizes import INT32_MAX, cdiv, ceil_pow2, clamp, grid_size
 
 
 def plain(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
@@ -36,9 +27,9 @@ def split_k(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) 
     partial, c = a.new_empty((parts, count), dtype=torch.float32), a.new_empty(problem.result_shape)
     _launch(a, b, partial, problem, config, parts)
     rows = ceil_pow2(config["SPLIT"])
-    block = max(4, min(512, 4096 // rows))
+    block = clamp(4096 // rows, 4, 512)
     add_parts_kernel[(grid_size(cdiv(count, block)),)](
-        partial, c, count, parts, PARTS=rows, BLOCK=block, **early_launch(can_launch_early(a))
+        partial, c, count, parts, PARTS=rows, BLOCK=block, **early_launch(can_launch_early(a.device))
     )
     return c
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 
 import veritune as vt
-
-Ints = tuple[int, ...]
+from veritune.kernels.sizes import Ints
 
 
 class Operand(NamedTuple):

@@ -6,10 +6,11 @@ all of its bucket.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import veritune as vt
+from veritune.kernels.arguments import Shape
 from veritune.kernels.gpus import MOST_SHARED_MEMORY
 from veritune.kernels.products.tilings import Sizes, Tiling, ranked
 from veritune.kernels.sizes import ceil_pow2, clamp
@@ -17,22 +18,19 @@ from veritune.kernels.sizes import ceil_pow2, clamp
 Grid = dict[str, list[Any]]
 
 _BLOCKS, _SPLITS = vt.pow2(16, 256), vt.pow2(2, 256)
-_DESCRIBED_HEIGHTS, _DESCRIBED_WIDTHS, _UNEVEN_WIDTHS = (
-    vt.pow2(64, 256),
-    vt.pow2(32, 256),
-    [96, 144, 160, 192, 288, 320],
-)
+_DESCRIBED_HEIGHTS, _DESCRIBED_WIDTHS = vt.pow2(64, 256), vt.pow2(32, 256)
+_UNEVEN_WIDTHS = [96, 144, 160, 192, 288, 320]
 _TILINGS_EACH = 4
 _MULTIPROCESSORS = 132  # Of a large GPU.
 # From this many multiplies on, descriptors save more on the GPU than they cost on the host.
 _LARGE = 1 << 32
 
 
-def _sizes(shape: Mapping[str, Any]) -> Sizes:
+def _sizes(shape: Shape) -> Sizes:
     return Sizes(*(max(shape[name], 1) for name in ("batch", "M", "N", "K")))
 
 
-def space(shape: Mapping[str, Any], device: Any) -> list[Grid]:
+def configs(shape: Shape, device: Any) -> list[Grid]:
     sizes, count = _sizes(shape), device.sm_count if device.is_gpu else _MULTIPROCESSORS
     plain = ranked(sizes, count, _BLOCKS, _BLOCKS)[:_TILINGS_EACH]
     split = ranked(sizes, count, _BLOCKS, _BLOCKS, _SPLITS)[:_TILINGS_EACH]
@@ -96,7 +94,7 @@ def _warps(rows: int, columns: int) -> list[int]:
     return [2, 4] if area < 2048 else [4, 8] if area > 8192 and rows > 64 else [4]
 
 
-def default(shape: Mapping[str, Any]) -> dict[str, Any]:
+def default(shape: Shape) -> dict[str, Any]:
     sizes = Sizes(*map(ceil_pow2, _sizes(shape)))  # One config for a bucket, and so few compiles.
     _, rows, columns, split, tiles = ranked(sizes, _MULTIPROCESSORS, _BLOCKS, _BLOCKS, [1, *_SPLITS])[0]
     length = max(sizes.k // split, 32)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from veritune.kernels.ranks import value_of
 from veritune.kernels.reduction import ops
 
 
@@ -16,11 +17,9 @@ def _pack(value: tl.tensor, extra: tl.tensor, OP: tl.constexpr) -> tl.tensor:
     if OP == "prod":
         value = value.to(tl.int32, bitcast=True)  # As floats, NaN would never compare equal.
     elif OP == "amax" or OP == "amin":
-        value = ops.rank_of(value, OP)
+        value = ops.rank_for(value, OP)
     elif OP == "argmax":
-        value = _join(
-            ops.rank_of(value, OP), ~extra
-        )  # Of equal ranks, the first index makes the larger word.
+        value = _join(ops.rank_for(value, OP), ~extra)  # Of equal ranks, the first index is the larger word.
     elif OP == "logsumexp":
         value = _join(value.to(tl.int32, bitcast=True), extra.to(tl.int32, bitcast=True))
     return value
@@ -32,7 +31,7 @@ def unpack(word: tl.tensor, OP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if OP == "prod":
         value = word.to(tl.float32, bitcast=True)
     elif OP == "amax" or OP == "amin":
-        value = ops.value_of(word)
+        value = value_of(word, tl.float32)
     elif OP == "argmax":
         extra = ~word & 0xFFFFFFFF
     elif OP == "logsumexp":

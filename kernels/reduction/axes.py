@@ -6,12 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-import veritune as vt
 from veritune.kernels import arguments
-
-
-class AxisError(vt.InputError, IndexError, RuntimeError):
-    """Torch raises one or the other for a bad `dim`, and code that catches its error should catch this."""
 
 
 class Axis(NamedTuple):
@@ -32,20 +27,12 @@ class Walk(NamedTuple):
 
 def reduced_axes(x: torch.Tensor, dim: object) -> tuple[int, ...]:
     """The axes that `dim` names. As in torch, None or an empty list is all, and a scalar has one to name."""
-    rank = x.dim()
     given = () if dim is None else dim if isinstance(dim, tuple | list) else (dim,)
-    axes, limit = [], rank or 1
-    for each in given:
-        axis = each if type(each) is int else arguments.as_int("reduce", "dim", each)
-        if not -limit <= axis < limit:
-            raise AxisError(
-                f"reduce got dim={dim} for x of shape {tuple(x.shape)}. "
-                f"dim must be from {-limit} to {limit - 1}."
-            )
-        if axis % limit in axes:
-            raise AxisError(f"reduce got dim={dim}, which names axis {axis % limit} twice. Name it once.")
-        axes.append(axis % limit)
-    return tuple(axes if axes and rank else range(rank))
+    axes = [arguments.as_axis("reduce", x, each) for each in given]
+    if len(set(axes)) < len(axes):
+        twice = max(axes, key=axes.count)
+        raise arguments.AxisError(f"reduce got dim={dim}, which names axis {twice} twice. Name it once.")
+    return tuple(axes if axes and x.ndim else range(x.ndim))
 
 
 def _depth(axis: Axis) -> float:

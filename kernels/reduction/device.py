@@ -50,7 +50,7 @@ def reduce_kernel(
     arrivals: tl.tensor,
     OP: tl.constexpr,
     STRATEGY: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    SIGNAL: tl.constexpr,
     kept: tl.tuple,
     reduced: tl.tuple,
     results: tl.tensor,
@@ -75,7 +75,7 @@ def reduce_kernel(
     MERGE_ROWS: tl.constexpr,
 ) -> None:
     """The grid is (blocks of results, parts of their elements). A strategy passes None for what it lacks."""
-    if OVERLAP:
+    if SIGNAL:  # The next kernel may start, and will wait for this one before it reads.
         tl.extra.cuda.gdc_launch_dependents()
     block, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     if WIDE:
@@ -122,12 +122,12 @@ def merge_kernel(
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    """The second launch of two_pass. With OVERLAP it starts while the first still runs."""
+    """The second launch of two_pass. With EARLY it starts while the first still runs."""
     block = tl.program_id(0)
     place = (block.to(tl.int64) if WIDE else block) * BLOCK + tl.arange(0, BLOCK)
-    if OVERLAP:
+    if EARLY:
         tl.extra.cuda.gdc_wait()
     value, extra = _merge(values, extras, place, place < results, rows, results, OP, WIDE, ROWS)
     _store(out + place, place < results, value, extra, length, OP)

@@ -12,6 +12,8 @@ What is known of a result so far is a state: a float32 `value`, and an `extra` t
 import triton
 import triton.language as tl
 
+from veritune.kernels.ranks import HIGHEST, flip_negatives, value_of
+
 _FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
 
 
@@ -101,17 +103,12 @@ def absorb(
 
 
 @triton.jit
-def rank_of(value: tl.tensor, OP: tl.constexpr) -> tl.tensor:
-    """An int32 that orders as torch orders floats: NaN is above all, and for argmax -0 ties with 0."""
+def rank_for(value: tl.tensor, OP: tl.constexpr) -> tl.tensor:
+    """The rank of a state's value. NaN is above all, and for argmax -0 ties with 0."""
     if OP == "argmax":
         value = tl.where(value == 0, 0.0, value)
     bits = value.to(tl.int32, bitcast=True)
-    return tl.where(value != value, 0x7FFFFFFF, bits ^ (bits >> 31 & 0x7FFFFFFF))
-
-
-@triton.jit
-def value_of(rank: tl.tensor) -> tl.tensor:
-    return (rank ^ (rank >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+    return tl.where(value != value, HIGHEST, flip_negatives(bits))
 
 
 @triton.jit
@@ -134,9 +131,9 @@ def collapse(
         top = tl.max(value, AXIS)
         value, extra = top, tl.sum(extra * _exp(value - tl.expand_dims(top, AXIS)), AXIS)
     else:
-        rank = rank_of(value, OP)
+        rank = rank_for(value, OP)
         top = tl.max(rank, AXIS)
-        value = value_of(top)
+        value = value_of(top, tl.float32)
         if OP == "argmax":
             extra = tl.min(
                 tl.where(rank == tl.expand_dims(top, AXIS), extra, extra.dtype.get_int_max_value()), AXIS

@@ -17,7 +17,7 @@ import math
 from typing import NamedTuple
 
 from veritune.kernels.reduction.axes import Axis, Walk
-from veritune.kernels.sizes import INT32_MAX, cdiv, grid_size
+from veritune.kernels.sizes import INT32_MAX, cdiv, floor_pow2, grid_size
 
 VECTOR_BYTES = 16
 # With fewer rows than this for each state, writing the states costs more than wide loads save.
@@ -135,12 +135,8 @@ def _fold(walk: Walk, tiling: Tiling, widest: int) -> int:
     if others or columns.stride != 1 or rows.stride != columns.size:
         return 1
     aligns, fills = (size // math.gcd(size, columns.size) for size in (widest, tiling.block_out))
-    most = _floor_pow2(rows.size // _ROWS_FOR_A_FOLD)
-    return max(aligns, min(fills, _floor_pow2(tiling.split), most)) if aligns <= most else 1
-
-
-def _floor_pow2(size: int) -> int:
-    return 1 << max(size.bit_length() - 1, 0)
+    most = floor_pow2(rows.size // _ROWS_FOR_A_FOLD)
+    return max(aligns, min(fills, floor_pow2(tiling.split), most)) if aligns <= most else 1
 
 
 def _encoded(axes: list[Axis]) -> tuple[tuple[int, ...], ...]:

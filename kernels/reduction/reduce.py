@@ -1,13 +1,14 @@
 """A reduction over any axes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import veritune as vt
 from veritune.kernels import arguments, bundle
+from veritune.kernels.arguments import Config
 from veritune.kernels.reduction import axes, space
 from veritune.kernels.reduction.strategies import STRATEGIES
 
@@ -51,7 +52,7 @@ def _check(x: torch.Tensor, dim: Dim, op: str) -> tuple[int, ...]:
     arguments.check_tensor("reduce", "x", x)
     reduced = axes.reduced_axes(x, dim)
     if OPS[op] is None and x.numel() == 0 and (empty := [axis for axis in reduced if x.shape[axis] == 0]):
-        raise axes.AxisError(
+        raise arguments.AxisError(
             f"reduce cannot take the {op} of no elements, and axis {empty[0]} of x, "
             f"of shape {tuple(x.shape)}, is empty. Reduce only axes that are not."
         )
@@ -98,7 +99,7 @@ def reduce(
     *,
     keepdim: bool = False,
     deterministic: bool = False,
-    config: Mapping[str, Any],
+    config: Config,
 ) -> torch.Tensor:
     """Reduces over any axes, accumulating in float32.
 

@@ -1,19 +1,19 @@
 """The configs of reduce: which there are, which suit a shape, and which runs untuned."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 import veritune as vt
+from veritune.kernels.arguments import Config, Shape
+from veritune.kernels.gpus import FULL_WAVE
 from veritune.kernels.sizes import ceil_pow2, clamp
 
 _MAX_TILE = 8192
 _MAX_BLOCK_OUT = 1024
 _MAX_SPLIT = 2048
-# From about one program for each multiprocessor of a large GPU, to so many that more cannot help.
-_FEW_PROGRAMS = 128
+# So many that more cannot help.
 _MANY_PROGRAMS = 2048
 # Up to this many elements, the time goes to launching and not to reading.
 _SMALL = 2**22
@@ -21,7 +21,7 @@ _SMALL = 2**22
 _TINY = 2**12
 
 
-def configs(shape: Mapping[str, Any], device: object) -> list[dict[str, list[Any]]]:
+def configs(shape: Shape, device: object) -> list[dict[str, list[Any]]]:
     """Grids that hold little more than `applies` admits, as asking it of every mix would take a second."""
     results, n, _ = _tops(shape)
     # `applies` would leave atomics out too. But only another space makes a finished search start again.
@@ -42,13 +42,13 @@ def configs(shape: Mapping[str, Any], device: object) -> list[dict[str, list[Any
     return grids
 
 
-def _tops(shape: Mapping[str, Any]) -> tuple[int, int, int]:
+def _tops(shape: Shape) -> tuple[int, int, int]:
     """The number of results, n and inner at the top of a shape's bucket."""
     inner = ceil_pow2(shape["inner"])
     return ceil_pow2(shape["outer"]) * inner, ceil_pow2(shape["n"]), inner
 
 
-def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
+def applies(config: Config, shape: Shape) -> bool:
     if config["strategy"] == "atomic" and torch.are_deterministic_algorithms_enabled():
         return False
     results, n, inner = _tops(shape)
@@ -60,7 +60,7 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
     return is_useful or config == _default(results, n, inner)
 
 
-def _keeps_threads_busy(config: Mapping[str, Any], size: int) -> bool:
+def _keeps_threads_busy(config: Config, size: int) -> bool:
     """Whether a thread has enough loads in flight, and few enough states to leave room for other programs."""
     unroll, warps = config.get("UNROLL", 1), config["num_warps"]
     states = config["BLOCK_OUT"] * config["BLOCK_N"] // (32 * warps)
@@ -73,7 +73,7 @@ def _keeps_threads_busy(config: Mapping[str, Any], size: int) -> bool:
     return bool(states <= 16 and 16 <= states * unroll <= 64)
 
 
-def _reads_long_runs(config: Mapping[str, Any], results: int, n: int, inner: int) -> bool:
+def _reads_long_runs(config: Config, results: int, n: int, inner: int) -> bool:
     block_out, block_n, strategy = config["BLOCK_OUT"], config["BLOCK_N"], config["strategy"]
     trip, share = block_n * config.get("UNROLL", 1), n // config.get("SPLIT", 1)
     if trip > share:
@@ -86,14 +86,14 @@ def _reads_long_runs(config: Mapping[str, Any], results: int, n: int, inner: int
     return bool(narrowest <= block_out <= widest and min(block_out, inner) * trip >= min(inner * share, 128))
 
 
-def _fills_the_gpu(config: Mapping[str, Any], results: int, n: int, op: str) -> bool:
+def _fills_the_gpu(config: Config, results: int, n: int, op: str) -> bool:
     block_out, split, strategy = config["BLOCK_OUT"], config.get("SPLIT", 1), config["strategy"]
     programs = results * split // block_out
     trips = results * n // (max(programs, 1) * block_out * config["BLOCK_N"] * config.get("UNROLL", 1))
     if config["num_stages"] > 1 and trips < 4:
         return False
     if strategy == "block":
-        return bool(programs >= _FEW_PROGRAMS or trips <= 16)
+        return bool(programs >= FULL_WAVE or trips <= 16)
     # The last block merges alone, and every swap that fails is tried again.
     if strategy == "last_block" and (block_out > 128 or block_out * split > 2**14):
         return False
@@ -103,10 +103,10 @@ def _fills_the_gpu(config: Mapping[str, Any], results: int, n: int, op: str) -> 
         return False
     if strategy == "atomic" and (config["num_warps"] > 4 or (op in ("prod", "logsumexp") and split > 128)):
         return False
-    return bool(programs <= _MANY_PROGRAMS and (programs >= 2 * _FEW_PROGRAMS or trips == 1))
+    return bool(programs <= _MANY_PROGRAMS and (programs >= 2 * FULL_WAVE or trips == 1))
 
 
-def default(shape: Mapping[str, Any]) -> dict[str, Any]:
+def default(shape: Shape) -> dict[str, Any]:
     return dict(_default(*_tops(shape)))
 
 
@@ -122,11 +122,11 @@ def _default(results: int, n: int, inner: int) -> dict[str, Any]:
     unroll = min(n, 4)
     block_n = min(n // unroll, 1 if is_wide else tile // clamp(inner, 32, 64))
     block_out, trips = tile // block_n, n // (block_n * unroll)
-    split = min(n * min(results, block_out) // 8192, 4 * _FEW_PROGRAMS * block_out // results, _MAX_SPLIT)
+    split = min(n * min(results, block_out) // 8192, 4 * FULL_WAVE * block_out // results, _MAX_SPLIT)
     if split <= 1 or trips <= 4:
         block_out, split = min(block_out, results), 1
     # Few programs keep enough loads in flight only with a pipeline.
-    is_pipelined = trips >= 4 * split and results * split < 8 * _FEW_PROGRAMS * block_out
+    is_pipelined = trips >= 4 * split and results * split < 8 * FULL_WAVE * block_out
     return _config("two_pass", split, block_out, block_n, unroll, 3 if is_pipelined else 1)
 
 
@@ -135,7 +135,7 @@ def _default_along(results: int, n: int) -> dict[str, Any]:
     block_n = min(n // unroll, 1024)
     block_out = min(4096 // (block_n * unroll), _MAX_BLOCK_OUT, results)
     trips = n // (block_n * unroll)
-    split = 1 if trips <= 4 else min(trips // 2, 8 * _FEW_PROGRAMS * block_out // results)
+    split = 1 if trips <= 4 else min(trips // 2, 8 * FULL_WAVE * block_out // results)
     return _config("last_block", split, block_out, block_n, unroll, 1)
 
 

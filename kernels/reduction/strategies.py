@@ -1,19 +1,17 @@
 """The ways to share a reduction among programs. Each fills `out` from an x that is not empty."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import triton
 
 import veritune as vt
-from veritune.kernels.gpus import gpu_of
+from veritune.kernels.arguments import Config
+from veritune.kernels.gpus import can_launch_early, early_launch
 from veritune.kernels.reduction.axes import Walk
 from veritune.kernels.reduction.device import merge_kernel, reduce_kernel, unpack_kernel
 from veritune.kernels.reduction.plan import VECTOR_BYTES, Plan, Tiling, plan
 from veritune.kernels.sizes import cdiv, grid_size
-
-Config = Mapping[str, Any]
 
 # The state of no elements, as atomics.py packs it. For the three maxima, any word below every state does.
 _EMPTY_WORDS = {
@@ -57,9 +55,9 @@ def _by_atomics(x: torch.Tensor, out: torch.Tensor, walk: Walk, op: str, config:
 def _by_second_launch(x: torch.Tensor, out: torch.Tensor, walk: Walk, op: str, config: Config) -> None:
     x, how = _prepare(x, walk, config, config["SPLIT"], may_fold=True)
     (values, extras), warps = _partial_states(x, walk, op, how), config["num_warps"]
-    overlap = not triton.knobs.runtime.interpret and gpu_of(x.device).capability >= 90
+    is_early = can_launch_early(x.device)
     launch = reduce_kernel[how.grid]
-    launch(x, None, values, extras, None, op, "two_pass", overlap, *how.arguments, num_warps=warps)
+    launch(x, None, values, extras, None, op, "two_pass", is_early, *how.arguments, num_warps=warps)
     rows, block = next((tile for tile in _MERGE_TILES if tile[0] >= how.rows), _MERGE_TILES[-1])
     merge_kernel[(grid_size(cdiv(walk.results, block)),)](
         out,
@@ -72,8 +70,7 @@ def _by_second_launch(x: torch.Tensor, out: torch.Tensor, walk: Walk, op: str, c
         WIDE=how.arguments.WIDE,
         ROWS=rows,
         BLOCK=block,
-        OVERLAP=overlap,
-        **({"launch_pdl": True} if overlap else {}),
+        **early_launch(is_early),
     )
 
 

@@ -1,26 +1,24 @@
 """One pass over the keys, with each query's running top k in registers."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
 import veritune as vt
+from veritune.kernels.arguments import Config
+from veritune.kernels.ranks import EMPTY, EMPTY_PAIR, pack, rank_of, store_pairs
 from veritune.kernels.scores.insertion import empty_slots, insert_tile, store_slots
 from veritune.kernels.scores.problem import Problem
-from veritune.kernels.scores.tiles import hold_queries, locate, score_tile
+from veritune.kernels.scores.tiles import head_offset, hold_queries, locate, score_tile
 from veritune.kernels.selection.bitonic import merge_tile
 from veritune.kernels.selection.merging import merge_runs
-from veritune.kernels.selection.ranks import EMPTY, EMPTY_PAIR, pack, rank_of, store_pairs
 from veritune.kernels.selection.rows import Results
 from veritune.kernels.sizes import cdiv, ceil_pow2, grid_size
 
 MAX_K = 1024
 
 
-def in_one_pass(problem: Problem, config: Mapping[str, Any], redo: torch.Tensor | None = None) -> None:
+def in_one_pass(problem: Problem, config: Config, redo: torch.Tensor | None = None) -> None:
     """With SPLIT, that many programs share a query's keys. With `redo`, only queries marked there run."""
     B, L, S, H, D, k = problem.sizes
     block_s, slots = config["BLOCK_S"], ceil_pow2(k)
@@ -57,14 +55,8 @@ def fused_kernel(
     L: tl.tensor,
     S: tl.tensor,
     H: tl.tensor,
-    query_stride_b: tl.tensor,
-    query_stride_l: tl.tensor,
-    query_stride_h: tl.tensor,
-    query_stride_d: tl.tensor,
-    key_stride_b: tl.tensor,
-    key_stride_s: tl.tensor,
-    key_stride_h: tl.tensor,
-    key_stride_d: tl.tensor,
+    query_strides: tl.tuple,
+    key_strides: tl.tuple,
     values: tl.tensor,
     indices: tl.tensor,
     redo: tl.tensor,
@@ -83,9 +75,9 @@ def fused_kernel(
         is_row = tl.load(redo + results, is_row, other=0) != 0
         if tl.max(is_row.to(tl.int32)) == 0:
             return
-    queries += batch * query_stride_b + head * query_stride_h + rows * query_stride_l
-    keys += batch * key_stride_b + head * key_stride_h
-    held = hold_queries(queries, is_row, query_stride_d, D)
+    queries += head_offset(query_strides, batch, head) + rows * query_strides[1]
+    keys += head_offset(key_strides, batch, head)
+    held = hold_queries(queries, is_row, query_strides[3], D)
 
     if ALGORITHM == "insertion":
         kept, kept_at = empty_slots(is_row, K, SLOTS), tl.zeros((BLOCK_L, SLOTS), tl.int32)
@@ -94,8 +86,8 @@ def fused_kernel(
         kept = tl.full((BLOCK_L, SLOTS), EMPTY_PAIR, tl.int64)
     for start in range(part * span, tl.minimum(part * span + span, S), BLOCK_S):
         columns = start + tl.arange(0, BLOCK_S)
-        starts = keys + columns.to(tl.int64) * key_stride_s
-        scores = score_tile(held, queries, is_row, query_stride_d, starts, columns < S, key_stride_d, D)
+        starts = keys + columns.to(tl.int64) * key_strides[1]
+        scores = score_tile(held, queries, is_row, query_strides[3], starts, columns < S, key_strides[3], D)
         tile = tl.where((columns < S)[None, :], rank_of(scores), EMPTY)
         if ALGORITHM == "insertion":
             kept, kept_at, threshold = insert_tile(kept, kept_at, threshold, tile, start)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from veritune.kernels.selection.ranks import EMPTY, EMPTY_PAIR, HIGHEST, pack, store_pairs
+from veritune.kernels.ranks import EMPTY, EMPTY_PAIR, HIGHEST, pack, store_pairs
 
 
 @triton.jit

@@ -1,13 +1,14 @@
 """What every algorithm of qk_topk is given."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from veritune.kernels.arguments import Config
 from veritune.kernels.gpus import gpu_of
-from veritune.kernels.sizes import cdiv, ceil_pow2
+from veritune.kernels.scores.tiles import padded_depth
+from veritune.kernels.sizes import cdiv
 
 
 class Problem(NamedTuple):
@@ -26,7 +27,7 @@ class Problem(NamedTuple):
     def operands(self) -> tuple[Any, ...]:
         """The first arguments of each kernel that makes scores."""
         _, L, S, H, _, _ = self.sizes
-        return self.queries, self.keys, L, S, H, *self.queries.stride(), *self.keys.stride()
+        return self.queries, self.keys, L, S, H, self.queries.stride(), self.keys.stride()
 
     def blocks(self, block_l: int) -> int:
         B, L, _, H, _, _ = self.sizes
@@ -43,9 +44,9 @@ class Problem(NamedTuple):
             return None
         if keys.data_ptr() % 16 or any(stride % 8 or not 0 < stride < 2**39 for stride in strides):
             return None
-        return TensorDescriptor(keys, [B, H, S, D], [*strides, 1], [1, 1, block_s, depth(D)])
+        return TensorDescriptor(keys, [B, H, S, D], [*strides, 1], [1, 1, block_s, padded_depth(D)])
 
-    def fitted(self, config: Mapping[str, Any]) -> dict[str, Any]:
+    def fitted(self, config: Config) -> dict[str, Any]:
         """With fewer stages, and then smaller blocks, where this GPU's shared memory does not hold it."""
         D, room = self.queries.shape[3], gpu_of(self.keys.device).shared_memory
         fit = {"num_stages": 1, **config}
@@ -57,10 +58,6 @@ class Problem(NamedTuple):
         return fit
 
 
-def depth(D: int) -> int:
-    return max(ceil_pow2(D), 16)
-
-
 def shared_memory(block_l: int, block_s: int, D: int, stages: int) -> int:
     """For 16-bit inputs. float32 goes through in slices of D, which need less."""
-    return 2 * depth(D) * (block_l + stages * block_s) + 2048
+    return 2 * padded_depth(D) * (block_l + stages * block_s) + 2048

@@ -1,12 +1,12 @@
 """The k best keys of each query by dot product."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 import veritune as vt
 from veritune.kernels import arguments, bundle
+from veritune.kernels.arguments import Config
 from veritune.kernels.scores import space
 from veritune.kernels.scores.fused import in_one_pass
 from veritune.kernels.scores.problem import Problem
@@ -16,7 +16,7 @@ from veritune.kernels.scores.written import by_written_scores
 # A program holds whole queries, and indices are int32.
 MAX_D = 256
 MAX_S = 2**30
-ALGORITHMS: dict[str, Callable[[Problem, Mapping[str, Any]], None]] = {
+ALGORITHMS: dict[str, Callable[[Problem, Config], None]] = {
     "insertion": in_one_pass,
     "bitonic": in_one_pass,
     "threshold": by_threshold,
@@ -93,7 +93,7 @@ def _inputs(
     bundled=bundle.file_of("qk_topk"),
 )
 def qk_topk(
-    queries: torch.Tensor, keys: torch.Tensor, k: int, *, config: Mapping[str, Any]
+    queries: torch.Tensor, keys: torch.Tensor, k: int, *, config: Config
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The k largest dot products of each query with the keys of its batch and head.
 

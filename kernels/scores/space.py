@@ -1,12 +1,13 @@
 """The configs of qk_topk: which there are, which suit a shape, and which runs untuned."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import veritune as vt
-from veritune.kernels.gpus import MOST_SHARED_MEMORY
+from veritune.kernels.arguments import Config, Shape
+from veritune.kernels.gpus import FULL_WAVE, MOST_SHARED_MEMORY
 from veritune.kernels.scores import threshold
-from veritune.kernels.scores.problem import depth, shared_memory
+from veritune.kernels.scores.problem import shared_memory
+from veritune.kernels.scores.tiles import padded_depth
 from veritune.kernels.sizes import ceil_pow2, clamp
 
 _BLOCKS: dict[str, list[Any]] = {
@@ -28,20 +29,19 @@ SPACE: list[dict[str, list[Any]]] = [
     },
     {"algorithm": ["written"], **_BLOCKS},
 ]
-# From about one program for each multiprocessor of a large GPU, to so many that more cannot help.
-_FEW_PROGRAMS = 128
+# So many that more cannot help.
 _MANY_PROGRAMS = 512
 # So few scores that writing them out takes next to no memory: 4 MB.
 _FEW_SCORES = 2**20
 
 
-def _tops(shape: Mapping[str, Any]) -> tuple[int, int, int, int]:
+def _tops(shape: Shape) -> tuple[int, int, int, int]:
     """Heads of all batches, queries, keys and slots, at the top of a shape's bucket."""
     B, H, L, S, slots = (ceil_pow2(shape[name]) for name in ("B", "H", "L", "S", "k"))
     return B * H, L, S, slots
 
 
-def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
+def applies(config: Config, shape: Shape) -> bool:
     if config == default(shape):
         return True
     heads, L, S, slots = _tops(shape)
@@ -51,13 +51,13 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
     if shared_memory(rows, columns, shape["D"], config.get("num_stages", 1)) > MOST_SHARED_MEMORY:
         return False
     # Code is unrolled over a thread's elements, so these bound both its registers and the time in ptxas.
-    scores, loaded = rows * columns // threads, depth(shape["D"]) * max(rows, columns) // threads
+    scores, loaded = rows * columns // threads, padded_depth(shape["D"]) * max(rows, columns) // threads
     if loaded > 128:
         return False
     programs = heads * max(L // rows, 1)
     if config["algorithm"] == "threshold":
         fits = slots <= threshold.MAX_K and S >= 512 and shape["H"] <= threshold.MAX_H
-        return bool(fits and threads // 2 <= rows <= threads and 4 * programs >= _FEW_PROGRAMS)
+        return bool(fits and threads // 2 <= rows <= threads and 4 * programs >= FULL_WAVE)
     is_small = heads * L * S <= 4 * _FEW_SCORES
     if config["algorithm"] == "written":
         if not (is_small or slots > threshold.MAX_K or L <= 32):
@@ -69,7 +69,7 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
     return _one_pass_applies(config, S, slots, programs, scores) and (is_small or rows >= min(L, 32))
 
 
-def _one_pass_applies(config: Mapping[str, Any], S: int, slots: int, programs: int, scores: int) -> bool:
+def _one_pass_applies(config: Config, S: int, slots: int, programs: int, scores: int) -> bool:
     rows, columns, split = config["BLOCK_L"], config["BLOCK_S"], config.get("SPLIT", 1)
     warps, tiles = config["num_warps"], max(S // split // columns, 1)
     if slots > 128 or not 4 <= scores <= 64 or rows * slots > 64 * 32 * warps or columns < min(S, 32):
@@ -77,10 +77,10 @@ def _one_pass_applies(config: Mapping[str, Any], S: int, slots: int, programs: i
     if (config["num_stages"] > 1) != (tiles >= 4):
         return False
     if split > 1 and not (
-        _FEW_PROGRAMS <= programs * split <= _MANY_PROGRAMS and split * max(columns, slots) <= S
+        FULL_WAVE <= programs * split <= _MANY_PROGRAMS and split * max(columns, slots) <= S
     ):
         return False
-    if split == 1 and programs < _FEW_PROGRAMS // 4 and tiles > 4:
+    if split == 1 and programs < FULL_WAVE // 4 and tiles > 4:
         return False
     if config["algorithm"] == "bitonic":
         return bool(columns >= slots and scores * _network_depth(slots) <= 240 and tiles <= 16)
@@ -93,10 +93,10 @@ def _network_depth(slots: int) -> int:
     return log * (log + 1) // 2 + log
 
 
-def default(shape: Mapping[str, Any]) -> dict[str, Any]:
+def default(shape: Shape) -> dict[str, Any]:
     heads, L, S, slots = _tops(shape)
     # A tile of keys takes 32 KB at most, and so fits the shared memory of any GPU.
-    widest = min(128, 16384 // depth(shape["D"]))
+    widest = min(128, 16384 // padded_depth(shape["D"]))
     is_small = heads * L * S <= _FEW_SCORES
     if is_small or slots > threshold.MAX_K:
         rows, columns = (
@@ -104,8 +104,8 @@ def default(shape: Mapping[str, Any]) -> dict[str, Any]:
             clamp(S, 16, min(widest, 64 if is_small else 128)),
         )
         return {"algorithm": "written", "BLOCK_L": rows, "BLOCK_S": columns, "num_warps": 4}
-    if L >= 64 and heads * L >= 32 * _FEW_PROGRAMS and S >= 512 and shape["H"] <= threshold.MAX_H:
-        rows = 128 if heads * L >= 128 * _FEW_PROGRAMS and L >= 128 and widest == 128 else 64
+    if L >= 64 and heads * L >= 32 * FULL_WAVE and S >= 512 and shape["H"] <= threshold.MAX_H:
+        rows = 128 if heads * L >= 128 * FULL_WAVE and L >= 128 and widest == 128 else 64
         blocks = {"BLOCK_L": rows, "BLOCK_S": widest, "num_warps": rows // 16, "num_stages": 2}
         return {"algorithm": "threshold", **blocks, "descriptors": True}
     rows = clamp(L, 16, widest // 2)

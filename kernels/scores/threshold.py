@@ -6,10 +6,8 @@ collects those: k in the results, and the rest in a spare buffer. Another launch
 many, as where many scores tie, is done again by insertion.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import veritune as vt
+from veritune.kernels.arguments import Config
 from veritune.kernels.gpus import gpu_of
 from veritune.kernels.scores.fused import in_one_pass
 from veritune.kernels.scores.problem import Problem
@@ -21,7 +19,7 @@ MAX_H = 2**16  # Offsets among a block's results are int32.
 _REDO = {"algorithm": "insertion", "BLOCK_L": 16, "BLOCK_S": 64, "num_warps": 4, "num_stages": 1}
 
 
-def by_threshold(problem: Problem, config: Mapping[str, Any]) -> None:
+def by_threshold(problem: Problem, config: Config) -> None:
     B, L, _, H, D, k = problem.sizes
     block_l, block_s = config["BLOCK_L"], config["BLOCK_S"]
     if k > MAX_K or H > MAX_H or block_s not in (64, 128) or block_l > 256:
@@ -32,10 +30,8 @@ def by_threshold(problem: Problem, config: Mapping[str, Any]) -> None:
         block_s = 64  # Products of float32 need more registers.
     rows, room = B * L * H, max(ceil_pow2(k), 8) * 2
     spare = min(room - k, max(k, 8))
-    spare_values, spare_indices = (
-        problem.values.new_empty(rows, spare),
-        problem.indices.new_empty(rows, spare),
-    )
+    spare_values = problem.values.new_empty(rows, spare)
+    spare_indices = problem.indices.new_empty(rows, spare)
     counts = problem.indices.new_empty(rows)
     buffers = problem.values, problem.indices, spare_values, spare_indices, counts
     collect_kernel[(grid_size(problem.blocks(block_l)),)](
@@ -57,7 +53,7 @@ def by_threshold(problem: Problem, config: Mapping[str, Any]) -> None:
     in_one_pass(problem, _REDO, redo=counts)
 
 
-def _register_limit(problem: Problem, config: Mapping[str, Any]) -> dict[str, int]:
+def _register_limit(problem: Problem, config: Config) -> dict[str, int]:
     """Two programs on a multiprocessor take turns at its tensor cores, if they fit its registers."""
     is_tight = config["BLOCK_L"] == 16 * config["num_warps"] == 128 and problem.keys.element_size() == 2
     return {"maxnreg": 128} if is_tight and gpu_of(problem.keys.device).capability >= 90 else {}

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
+from veritune.kernels.ranks import EMPTY_PAIR, pack, rank_of, store_pairs, value_of
 from veritune.kernels.scores.hits import by_thread, hit_bits, lowest_hit, prefix_sums
-from veritune.kernels.scores.tiles import hold_queries, locate, score_tile
+from veritune.kernels.scores.tiles import head_offset, hold_queries, locate, score_tile
 from veritune.kernels.selection.bisection import bisect
 from veritune.kernels.selection.bitonic import best_descending
 from veritune.kernels.selection.bits import count_bits
-from veritune.kernels.selection.ranks import EMPTY_PAIR, pack, rank_of, store_pairs, value_of
 
 
 @triton.jit(do_not_specialize=["L", "S", "H"])
@@ -18,14 +18,8 @@ def collect_kernel(
     L: tl.tensor,
     S: tl.tensor,
     H: tl.tensor,
-    query_stride_b: tl.tensor,
-    query_stride_l: tl.tensor,
-    query_stride_h: tl.tensor,
-    query_stride_d: tl.tensor,
-    key_stride_b: tl.tensor,
-    key_stride_s: tl.tensor,
-    key_stride_h: tl.tensor,
-    key_stride_d: tl.tensor,
+    query_strides: tl.tuple,
+    key_strides: tl.tuple,
     key_tiles: tl.tensor,
     values: tl.tensor,
     indices: tl.tensor,
@@ -42,11 +36,11 @@ def collect_kernel(
 ) -> None:
     batch, head, first = locate(tl.program_id(0), L, H, BLOCK_L)
     rows = first + tl.arange(0, BLOCK_L)
-    queries += batch * query_stride_b + head * query_stride_h + rows * query_stride_l
-    keys += batch * key_stride_b + head * key_stride_h
-    held = hold_queries(queries, rows < L, query_stride_d, D)
-    block = (held, queries, rows < L, query_stride_d)
-    head_keys = (keys, S, key_stride_s, key_stride_d, batch.to(tl.int32), head.to(tl.int32))
+    queries += head_offset(query_strides, batch, head) + rows * query_strides[1]
+    keys += head_offset(key_strides, batch, head)
+    held = hold_queries(queries, rows < L, query_strides[3], D)
+    block = (held, queries, rows < L, query_strides[3])
+    head_keys = (keys, S, key_strides, batch.to(tl.int32), head.to(tl.int32))
 
     if GROUPS > BLOCK_S:
         even = _group_maxima(block, head_keys, key_tiles, 0, GROUPS, D, BLOCK_S, BLOCK_S)
@@ -116,11 +110,11 @@ def _scores(
     BLOCK_S: tl.constexpr,
 ) -> tl.tensor:
     held, queries, is_query, query_stride = block
-    keys, S, key_stride_s, key_stride_d, batch, head = head_keys
+    keys, S, key_strides, batch, head = head_keys
     if key_tiles is None:
         columns = start + tl.arange(0, BLOCK_S)
-        starts = keys + columns.to(tl.int64) * key_stride_s
-        scores = score_tile(held, queries, is_query, query_stride, starts, columns < S, key_stride_d, D)
+        starts = keys + columns.to(tl.int64) * key_strides[1]
+        scores = score_tile(held, queries, is_query, query_stride, starts, columns < S, key_strides[3], D)
     else:
         tile = key_tiles.load([batch, head, start, 0])
         scores = tl.dot(held, tl.trans(tl.reshape(tile, (BLOCK_S, held.shape[1]))))

@@ -14,9 +14,17 @@ def locate(
     return batch, head, (block % blocks).to(tl.int64) * BLOCK_L
 
 
-@triton.constexpr_function
+@triton.jit
+def head_offset(strides: tl.tuple, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """`strides` are those of the queries or of the keys: by batch, position, head and element."""
+    return batch * strides[0] + head * strides[2]
+
+
 def padded_depth(D: int) -> int:
     return max(1 << max(D - 1, 0).bit_length(), 16)  # tl.dot takes no less.
+
+
+_padded_depth = triton.constexpr_function(padded_depth)
 
 
 @triton.jit
@@ -30,7 +38,7 @@ def _load_vectors(
 @triton.jit
 def hold_queries(starts: tl.tensor, mask: tl.tensor, stride: tl.tensor, D: tl.constexpr) -> tl.tensor:
     """Loaded once for all the tiles. For float32 they go unused, and the compiler drops the load."""
-    return _load_vectors(starts, mask, tl.arange(0, padded_depth(D)), stride, D)
+    return _load_vectors(starts, mask, tl.arange(0, _padded_depth(D)), stride, D)
 
 
 @triton.jit

@@ -1,14 +1,14 @@
 """For any k: the scores are written out, a slab of queries at a time, and topk's kernels select from them."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 import triton
 import triton.language as tl
 
+from veritune.kernels.arguments import Config
 from veritune.kernels.scores.problem import Problem
-from veritune.kernels.scores.tiles import hold_queries, locate, score_tile
+from veritune.kernels.scores.tiles import head_offset, hold_queries, locate, score_tile
 from veritune.kernels.selection import space as topk_space
 from veritune.kernels.selection.algorithms import ALGORITHMS
 from veritune.kernels.selection.rows import Results, Rows
@@ -17,7 +17,7 @@ from veritune.kernels.sizes import cdiv, grid_size
 SLAB = 2**26  # Scores at a time, unless one query's of every head are more.
 
 
-def by_written_scores(problem: Problem, config: Mapping[str, Any]) -> None:
+def by_written_scores(problem: Problem, config: Config) -> None:
     B, L, S, H, D, k = problem.sizes
     pitch = cdiv(S, 16) * 16
     # One selection for every slab, so that a last, smaller one needs no compile of its own.
@@ -61,14 +61,8 @@ def scores_kernel(
     L: tl.tensor,
     S: tl.tensor,
     H: tl.tensor,
-    query_stride_b: tl.tensor,
-    query_stride_l: tl.tensor,
-    query_stride_h: tl.tensor,
-    query_stride_d: tl.tensor,
-    key_stride_b: tl.tensor,
-    key_stride_s: tl.tensor,
-    key_stride_h: tl.tensor,
-    key_stride_d: tl.tensor,
+    query_strides: tl.tuple,
+    key_strides: tl.tuple,
     scores: tl.tensor,
     pitch: tl.tensor,
     tiles: tl.tensor,
@@ -78,9 +72,9 @@ def scores_kernel(
 ) -> None:
     batch, head, first = locate(tl.program_id(0) // tiles, L, H, BLOCK_L)
     rows, columns = first + tl.arange(0, BLOCK_L), tl.program_id(0) % tiles * BLOCK_S + tl.arange(0, BLOCK_S)
-    queries += batch * query_stride_b + head * query_stride_h + rows * query_stride_l
-    keys += batch * key_stride_b + head * key_stride_h + columns.to(tl.int64) * key_stride_s
-    held = hold_queries(queries, rows < L, query_stride_d, D)
-    tile = score_tile(held, queries, rows < L, query_stride_d, keys, columns < S, key_stride_d, D)
+    queries += head_offset(query_strides, batch, head) + rows * query_strides[1]
+    keys += head_offset(key_strides, batch, head) + columns.to(tl.int64) * key_strides[1]
+    held = hold_queries(queries, rows < L, query_strides[3], D)
+    tile = score_tile(held, queries, rows < L, query_strides[3], keys, columns < S, key_strides[3], D)
     starts = scores + ((batch * L + rows) * H + head) * pitch
     tl.store(starts[:, None] + columns[None, :], tile, (rows < L)[:, None] & (columns < pitch)[None, :])

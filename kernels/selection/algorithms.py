@@ -1,14 +1,12 @@
 """topk's algorithms. Each writes the best of every row, in order; there are rows, and k is at least 1."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import veritune as vt
+from veritune.kernels.arguments import Config
 from veritune.kernels.selection.rows import Results, Rows
 from veritune.kernels.selection.sampling import narrow
 from veritune.kernels.selection.segments import MAX_SEGMENT, select_by_segments, sort_rows
-
-Config = Mapping[str, Any]
 
 
 def _by_groups(source: Rows, results: Results, largest: bool, config: Config) -> None:

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from veritune.kernels.selection.ranks import EMPTY_PAIR, store_pairs
+from veritune.kernels.ranks import EMPTY_PAIR, store_pairs
 from veritune.kernels.selection.rows import Results, result_offsets
 from veritune.kernels.sizes import cdiv, ceil_pow2, clamp, grid_size
 

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from veritune.kernels.selection.ranks import EMPTY_PAIR, pack, rank_of
+from veritune.kernels.ranks import EMPTY_PAIR, pack, rank_of
 
 
 class Rows(NamedTuple):
@@ -33,9 +33,9 @@ class Rows(NamedTuple):
         return cls(x, outer * inner, n, inner, stride_outer, stride_n, stride_inner, lengths)
 
     @property
-    def layout(self) -> tuple[Any, ...]:
+    def operands(self) -> tuple[Any, ...]:
         """The arguments of `row_starts`, and then the stride along a row."""
-        return self.data, self.inner, self.stride_outer, self.stride_inner, self.stride_n
+        return self.data, (self.inner, self.stride_outer, self.stride_inner), self.stride_n
 
 
 class Results(NamedTuple):
@@ -52,10 +52,9 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def row_starts(
-    x: tl.tensor, inner: tl.tensor, stride_outer: tl.tensor, stride_inner: tl.tensor, rows: tl.tensor
-) -> tl.tensor:
-    return x + (rows // inner * stride_outer + rows % inner * stride_inner)
+def row_starts(x: tl.tensor, layout: tl.tuple, rows: tl.tensor) -> tl.tensor:
+    """`layout` is `inner`, and the strides of the outer and the inner axis."""
+    return x + (rows // layout[0] * layout[1] + rows % layout[0] * layout[2])
 
 
 @triton.jit

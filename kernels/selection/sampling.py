@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+from veritune.kernels.ranks import EMPTY_PAIR
 from veritune.kernels.selection.bisection import bisect, midpoint
 from veritune.kernels.selection.bits import count_bits, lowest_bit
-from veritune.kernels.selection.ranks import EMPTY_PAIR
 from veritune.kernels.selection.rows import Rows, load_pairs, row_starts
 from veritune.kernels.sizes import cdiv, ceil_pow2, clamp, grid_size
 
@@ -41,7 +41,7 @@ def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Row
     empty = source.data.new_empty
     thresholds, lengths = (empty(source.rows, dtype=torch.int64) for _ in range(2))
     candidates, rows = empty((source.rows, room), dtype=torch.int64), grid_size(source.rows)
-    row = (*source.layout, source.n)
+    row = (*source.operands, source.n)
     threshold_kernel[(rows,)](
         *row,
         thresholds,
@@ -82,9 +82,7 @@ def _draw(counter: tl.tensor, size: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["n", "every", "least", "most"])
 def threshold_kernel(
     x: tl.tensor,
-    inner: tl.tensor,
-    stride_outer: tl.tensor,
-    stride_inner: tl.tensor,
+    layout: tl.tuple,
     stride: tl.tensor,
     n: tl.tensor,
     thresholds: tl.tensor,
@@ -97,7 +95,7 @@ def threshold_kernel(
 ) -> None:
     row, draws = tl.program_id(0).to(tl.int64), tl.arange(0, SAMPLES)[None, :]
     columns = draws.to(tl.int64) * every + _draw(draws + 1, every)
-    start = row_starts(x, inner, stride_outer, stride_inner, row)
+    start = row_starts(x, layout, row)
     threshold = bisect(load_pairs(start, stride, columns, columns < n, LARGEST), least, most)
     tl.store(thresholds + row, tl.max(threshold))
     tl.store(lengths + row, 0)
@@ -106,9 +104,7 @@ def threshold_kernel(
 @triton.jit(do_not_specialize=["room", "blocks"])
 def collect_kernel(
     x: tl.tensor,
-    inner: tl.tensor,
-    stride_outer: tl.tensor,
-    stride_inner: tl.tensor,
+    layout: tl.tuple,
     stride: tl.tensor,
     n: tl.tensor,
     thresholds: tl.tensor,
@@ -120,7 +116,7 @@ def collect_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row, first = (tl.program_id(0) // blocks).to(tl.int64), (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
-    start = row_starts(x, inner, stride_outer, stride_inner, row)
+    start = row_starts(x, layout, row)
     columns = first + tl.arange(0, BLOCK)
     pairs = load_pairs(start, stride, columns, columns < n, LARGEST)
     is_taken = pairs >= tl.maximum(tl.load(thresholds + row), EMPTY_PAIR + 1)
@@ -149,9 +145,7 @@ def collect_kernel(
 @triton.jit(do_not_specialize=["n", "room", "k"])
 def repair_kernel(
     x: tl.tensor,
-    inner: tl.tensor,
-    stride_outer: tl.tensor,
-    stride_inner: tl.tensor,
+    layout: tl.tuple,
     stride: tl.tensor,
     n: tl.tensor,
     lengths: tl.tensor,
@@ -165,7 +159,7 @@ def repair_kernel(
     length = tl.load(lengths + row)
     if (length >= k) & (length <= room):
         return
-    start, within = row_starts(x, inner, stride_outer, stride_inner, row), tl.arange(0, BLOCK).to(tl.int64)
+    start, within = row_starts(x, layout, row), tl.arange(0, BLOCK).to(tl.int64)
     low, high = tl.full((), EMPTY_PAIR + 1, tl.int64), tl.full((), -(EMPTY_PAIR + 1), tl.int64)
     length = n.to(tl.int64)
     while length > room:

@@ -8,9 +8,9 @@ those k groups go through a sorting network. With one member in a group, the who
 import triton
 import triton.language as tl
 
+from veritune.kernels.ranks import EMPTY, EMPTY_PAIR, HIGHEST, index_in, pack, rank_of, store_pairs
 from veritune.kernels.selection.bitonic import best_descending, best_run
 from veritune.kernels.selection.merging import merge_runs
-from veritune.kernels.selection.ranks import EMPTY, EMPTY_PAIR, HIGHEST, index_in, pack, rank_of, store_pairs
 from veritune.kernels.selection.rows import Results, Rows, result_offsets, row_starts
 from veritune.kernels.sizes import cdiv, ceil_pow2, grid_size
 
@@ -33,7 +33,7 @@ def select_by_segments(
     parts, kept = cdiv(source.n, segment), min(results.width, segment)
     runs = results if parts == 1 else Results.pairs(source.rows, parts * kept, source.data.device)
     segments_kernel[(grid_size(cdiv(source.rows, block_rows) * parts),)](
-        *source.layout,
+        *source.operands,
         source.lengths,
         source.rows,
         source.n,
@@ -110,9 +110,7 @@ def _group_maxima(
 @triton.jit(do_not_specialize=["count"])
 def segments_kernel(
     x: tl.tensor,
-    inner: tl.tensor,
-    stride_outer: tl.tensor,
-    stride_inner: tl.tensor,
+    layout: tl.tuple,
     stride: tl.tensor,
     lengths: tl.tensor,
     count: tl.tensor,
@@ -135,7 +133,7 @@ def segments_kernel(
     part = (tl.program_id(0) % parts).to(tl.int64)
     rows = (tl.program_id(0) // parts).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     first = part * (GROUPS * MEMBERS)
-    starts = row_starts(x, inner, stride_outer, stride_inner, rows) + first * stride
+    starts = row_starts(x, layout, rows) + first * stride
     length = tl.where(rows < count, n - first, 0)
     if lengths is not None:
         length = tl.minimum(length, tl.load(lengths + rows, rows < count, other=0) - first)

@@ -1,9 +1,9 @@
 """The configs of topk: which there are, which suit a shape, and which runs untuned."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import veritune as vt
+from veritune.kernels.arguments import Config, Shape
 from veritune.kernels.selection.segments import MAX_SEGMENT
 from veritune.kernels.sizes import ceil_pow2, clamp
 
@@ -25,11 +25,11 @@ SPACE: list[dict[str, list[Any]]] = [
 ]
 
 
-def _tops(shape: Mapping[str, Any]) -> tuple[int, int, int]:
+def _tops(shape: Shape) -> tuple[int, int, int]:
     return ceil_pow2(shape["rows"]), ceil_pow2(shape["cols"]), ceil_pow2(shape["k"])
 
 
-def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
+def applies(config: Config, shape: Shape) -> bool:
     if config == default(shape):
         return True
     if config["algorithm"] == "groups":
@@ -51,7 +51,7 @@ def applies(config: Mapping[str, Any], shape: Mapping[str, Any]) -> bool:
     )
 
 
-def _groups_apply(config: Mapping[str, Any], rows: int, cols: int, slots: int, is_across: bool) -> bool:
+def _groups_apply(config: Config, rows: int, cols: int, slots: int, is_across: bool) -> bool:
     groups, members, block_rows = config["GROUPS"], config["MEMBERS"], config["BLOCK_ROWS"]
     segment, warps = groups * members, config["num_warps"]
     if slots > min(groups, _MAX_GROUPED_K) or segment > min(cols, MAX_SEGMENT) or block_rows > rows:
@@ -77,7 +77,7 @@ def _groups_apply(config: Mapping[str, Any], rows: int, cols: int, slots: int, i
     return bool(segment == cols or (segment >= 16 * slots and (programs * warps <= 8192 or segment >= 8192)))
 
 
-def default(shape: Mapping[str, Any]) -> dict[str, Any]:
+def default(shape: Shape) -> dict[str, Any]:
     rows, cols, slots = _tops(shape)
     if slots > _MAX_GROUPED_K // 2:
         run = clamp(min(2 * slots, cols), 256, 1024)

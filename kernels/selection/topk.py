@@ -1,13 +1,13 @@
 """The k largest or smallest values along an axis."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 import veritune as vt
 from veritune.kernels import arguments, bundle
+from veritune.kernels.arguments import Config
 from veritune.kernels.selection import space
 from veritune.kernels.selection.algorithms import ALGORITHMS
 from veritune.kernels.selection.rows import Results, Rows
@@ -75,7 +75,7 @@ def _largest(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True) -> bo
     bundled=bundle.file_of("topk"),
 )
 def topk(
-    x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *, config: Mapping[str, Any]
+    x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *, config: Config
 ) -> torch.return_types.topk:
     """The k largest values along an axis, or the smallest, in order and with their indices.
 

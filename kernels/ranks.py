@@ -15,7 +15,7 @@ _NAN = tl.constexpr(0x7FFEFFFF)  # NaN in all three dtypes, and not EMPTY when t
 
 
 @triton.jit
-def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+def flip_negatives(bits: tl.tensor) -> tl.tensor:
     return bits ^ ((bits >> 31) & HIGHEST)
 
 
@@ -25,13 +25,13 @@ def rank_of(values: tl.tensor, LARGEST: tl.constexpr = True) -> tl.tensor:
         bits = values.to(tl.int32, bitcast=True)
     else:
         bits = values.to(tl.int16, bitcast=True).to(tl.int32) << 16
-    ranks = tl.where(values != values, _NAN, _flip_negatives(bits))
+    ranks = tl.where(values != values, _NAN, flip_negatives(bits))
     return ranks if LARGEST else ranks ^ -1
 
 
 @triton.jit
 def value_of(ranks: tl.tensor, DTYPE: tl.constexpr, LARGEST: tl.constexpr = True) -> tl.tensor:
-    bits = _flip_negatives(ranks if LARGEST else ranks ^ -1)
+    bits = flip_negatives(ranks if LARGEST else ranks ^ -1)
     if DTYPE.primitive_bitwidth == 16:
         bits = (bits >> 16).to(tl.int16)
     return bits.to(DTYPE, bitcast=True)
