@@ -76,11 +76,8 @@ def direct_kernel(
     totals = (start,) * ROWS
     for trip in tl.range(LAYER.channels * (LAYER.r // TAP_ROWS) * LAYER.s, loop_unroll_factor=UNROLL):
         step = tl.cast(trip, INDEX)
-        channel, r, s = (
-            step // (LAYER.r // TAP_ROWS * LAYER.s),
-            step // LAYER.s % (LAYER.r // TAP_ROWS) * TAP_ROWS,
-            step % LAYER.s,
-        )
+        channel = step // (LAYER.r // TAP_ROWS * LAYER.s)
+        r, s = step // LAYER.s % (LAYER.r // TAP_ROWS) * TAP_ROWS, step % LAYER.s
         taps = weight + (filters * W_K + channel * W_C + r * W_R + s * W_S)
         shift = channel * x_c + s * LAYER.dilation_w * x_w
         is_column = (left + s * LAYER.dilation_w >= 0) & (left + s * LAYER.dilation_w < w)
