@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from veritune.storage.values import Config, Value, key_of
+from veritune.storage.values import Config, Value, from_numpy, key_of
 from veritune.tuner.declare.errors import DeclarationError
 
 Grid = dict[str, tuple[Value, ...]]
@@ -26,8 +26,7 @@ def pow2(low: int, high: int) -> list[int]:
 
 def plain_value(value: object, what: str) -> Value:
     """`value` as JSON holds it. NumPy's scalars become Python's."""
-    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
-        value = value.item()  # type: ignore[attr-defined]
+    value = from_numpy(value)
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         value = value.node.pytype(value)  # This guards the graph that is being traced.
     if isinstance(value, float) and not math.isfinite(value):

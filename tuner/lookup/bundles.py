@@ -90,7 +90,7 @@ class Layers:
 
     def revocations(self, scope: Scope, configs: Iterable[Config] | None = None) -> list[Revocation]:
         wanted = None if configs is None else {key_of(config): config for config in configs}
-        return self.own.revocations(scope, wanted and wanted.values()) + [
+        return self.own.revocations(scope, None if wanted is None else wanted.values()) + [
             each
             for each in self.bundle.revocations
             if each.scope.id == scope.id and (wanted is None or key_of(each.config) in wanted)

@@ -152,11 +152,7 @@ def _distance(question: Question, shape: Shape, entry: Entry) -> tuple[int, int]
 
 def _lends(other: Scope, scope: Scope) -> bool:
     same_call = (other.code, other.arguments) == (scope.code, scope.arguments)
-    return same_call and not is_same_device(other, scope)
-
-
-def is_same_device(one: Scope, other: Scope) -> bool:
-    return (one.device, one.arch, one.sm_count) == (other.device, other.arch, other.sm_count)
+    return same_call and other.hardware != scope.hardware
 
 
 def _unlikeness(other: Scope, scope: Scope) -> tuple[bool, bool, int, str]:

@@ -8,9 +8,10 @@ from veritune.storage.records import Scope
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing
 from veritune.tuner.lookup.bundles import Layers
-from veritune.tuner.lookup.choice import Question, is_same_device
+from veritune.tuner.lookup.choice import Question
 
 _SCOPES = 6  # The most that are read.
+_CURE = "`veritune verify` carries entries over"
 
 
 def why_not(database: Database, scope: Scope, shape: Shape, judge: resolve.Judge) -> str:
@@ -40,7 +41,7 @@ def why_not_bundled(question: Question, database: Database) -> str | None:
         is_live = layers.bundled(scope, question.judge, question.shape)
         return None if is_live else "its bundled entry was revoked"
     for other in (index.scope for index in layers.bundle.indexes):
-        is_stale = is_same_device(other, scope) and other.arguments == scope.arguments
+        is_stale = other.hardware == scope.hardware and other.arguments == scope.arguments
         if is_stale and layers.shipped(other, question.shape):
             made = other.compiler if other.code == scope.code else "other code"
             return f"its bundled entry is for {made} (`veritune verify --bundled` carries it over)"
@@ -52,14 +53,15 @@ def _differences(stored: Scope, asked: Scope) -> Iterator[str]:
         yield "an imported entry that has not passed `veritune verify`"
         return
     if stored.code != asked.code:
-        yield "changed code (`veritune verify` carries entries over)"
-    if not is_same_device(stored, asked):
+        yield f"changed code ({_CURE})"
+    if stored.hardware != asked.hardware:
         detail = f" with {stored.arch} and {stored.sm_count} SMs" if stored.device == asked.device else ""
         yield f"other device (tuned on {stored.device}{detail})"
     tool, then = asked.compiler.partition(" ")[0], stored.compiler
     if then != asked.compiler and then.startswith(tool):
         name = "Triton" if tool == "triton" else tool
-        yield f"other {name} version (tuned with {then}, and this is {asked.compiler})"
+        cure = f"; {_CURE}" if stored.hardware == asked.hardware and stored.code == asked.code else ""
+        yield f"other {name} version (tuned with {then}, and this is {asked.compiler}{cure})"
     elif then != asked.compiler and stored.device == asked.device:
         yield f"other compiler (tuned with {then}, and this is {asked.compiler})"
     changes: dict[str, list[str]] = {}
