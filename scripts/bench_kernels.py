@@ -1,10 +1,12 @@
 """The built-in kernels beside PyTorch and the hardware's floor. Needs a GPU.
 
-    python scripts/bench_kernels.py [--nearby] [--out FOLDER] [KERNEL | KERNEL:0,2 ...]
+    python scripts/bench_kernels.py [--nearby] [--out FOLDER] [--db FILE] [KERNEL | KERNEL:0,2 ...]
 
-Each workload is tuned with default settings into an empty database. PyTorch, the default and the winner
-are then timed in turns by an independent timer. The floor is the time of an empty launch, plus the longer of
-moving the arguments and results once, and doing the operations, at this GPU's measured rates.
+Each workload is tuned with default settings into an empty database; no search reads the bundle. PyTorch, the
+default and the winner are then timed in turns by an independent timer.
+
+The floor is the time of an empty launch, plus the longer of moving the arguments and results once, and doing
+the operations, at this GPU's measured rates.
 """
 
 import argparse
@@ -96,7 +98,12 @@ def main() -> None:
     parser.add_argument("kernels", nargs="*", help=f"any of {', '.join(TARGETS)}; all unless told")
     parser.add_argument("--nearby", action="store_true", help="also the workloads outside the targets")
     parser.add_argument("--out", type=Path, help="a folder for kernels.jsonl, with every trial")
+    parser.add_argument("--db", type=Path, help="a new file to keep the database in, for make_bundle.py")
     arguments = parser.parse_args()
+    if arguments.db and arguments.db.exists():
+        parser.error(f"{arguments.db} exists, and the benchmark tunes from nothing. Name a new file.")
+    for folder in filter(None, [arguments.out, arguments.db and arguments.db.parent]):
+        folder.mkdir(parents=True, exist_ok=True)
     vt.prestart()
     import torch
 
@@ -114,7 +121,9 @@ def main() -> None:
         rows = []
         with tempfile.TemporaryDirectory() as folder:
             for workload in workloads:
-                rows.append(measure(getattr(kernels, name), workload, f"{folder}/bench.db"))
+                rows.append(
+                    measure(getattr(kernels, name), workload, str(arguments.db or f"{folder}/bench.db"))
+                )
                 report(rows[-1])
                 if arguments.out:
                     with (arguments.out / "kernels.jsonl").open("a") as file:

@@ -1,4 +1,4 @@
-"""The workloads of bench_kernels.py: a module for each built-in kernel, with a list named WORKLOADS."""
+"""The workloads of bench_kernels.py and make_bundle.py. Each kernel's module has a list, WORKLOADS."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -8,7 +8,7 @@ from torch.nn.functional import conv2d
 from workloads import Workload, randn
 
 
-def _layer(
+def layer(
     x: tuple[int, int, int, int],
     weight: tuple[int, int, int, int],
     stride: int = 1,
@@ -30,13 +30,13 @@ def _layer(
 
 
 WORKLOADS = [
-    _layer((32, 64, 56, 56), (64, 64, 3, 3), is_nearby=False),
-    _layer((32, 128, 56, 56), (128, 1, 3, 3), is_nearby=False),
-    _layer((32, 64, 56, 56), (64, 64, 3, 3), padding=1, is_channels_last=True),
-    _layer((32, 128, 56, 56), (128, 1, 3, 3), padding=1, is_channels_last=True),
-    _layer((24, 96, 45, 45), (96, 96, 3, 3), padding=1),
-    _layer((24, 96, 57, 57), (96, 1, 5, 5), padding=2),
-    _layer((32, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
-    _layer((32, 256, 56, 56), (64, 256, 1, 1)),
-    _layer((32, 256, 14, 14), (256, 256, 3, 3), padding=1),
+    layer((32, 64, 56, 56), (64, 64, 3, 3), is_nearby=False),
+    layer((32, 128, 56, 56), (128, 1, 3, 3), is_nearby=False),
+    layer((32, 64, 56, 56), (64, 64, 3, 3), padding=1, is_channels_last=True),
+    layer((32, 128, 56, 56), (128, 1, 3, 3), padding=1, is_channels_last=True),
+    layer((24, 96, 45, 45), (96, 96, 3, 3), padding=1),
+    layer((24, 96, 57, 57), (96, 1, 5, 5), padding=2),
+    layer((32, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
+    layer((32, 256, 56, 56), (64, 256, 1, 1)),
+    layer((32, 256, 14, 14), (256, 256, 3, 3), padding=1),
 ]

@@ -25,7 +25,7 @@ def _scores(b: int, c: int, h: int, w: int, is_nearby: bool = False) -> Workload
     return Workload(f"k.mT @ q, {(b, c, h, w)}", make, torch.matmul, 2 * b * c * h * w * w, is_nearby)
 
 
-def _linear(m: int, n: int, k: int) -> Workload:
+def linear(m: int, n: int, k: int) -> Workload:
     return Workload(
         f"x @ w.T, {m} x {n} x {k}", lambda: (randn(m, k), randn(n, k).T), torch.matmul, 2 * m * n * k, True
     )
@@ -47,8 +47,8 @@ WORKLOADS = [
     _product(2047, 2049, 2051, is_nearby=True),
     _product(1800, 2600, 1000, is_nearby=True, dtype=torch.float16),
     _product(128, 128, 32768, is_nearby=True),
-    _linear(1, 4096, 4096),
-    _linear(3072, 3072, 3072),
+    linear(1, 4096, 4096),
+    linear(3072, 3072, 3072),
     _product(2048, 2048, 2048, is_nearby=True, dtype=torch.float32),
     _scores(4, 12, 80, 776, is_nearby=True),
 ]

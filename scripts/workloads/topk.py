@@ -3,7 +3,7 @@ import torch
 from workloads import Workload, randn
 
 
-def _workload(rows: int, cols: int, k: int, dtype: str, is_nearby: bool = False) -> Workload:
+def workload(rows: int, cols: int, k: int, dtype: str, is_nearby: bool = False) -> Workload:
     return Workload(
         f"{rows} x {cols} k={k} {dtype}",
         lambda: (randn(rows, cols, dtype=getattr(torch, dtype)), k),
@@ -13,12 +13,12 @@ def _workload(rows: int, cols: int, k: int, dtype: str, is_nearby: bool = False)
 
 
 WORKLOADS = [
-    _workload(16384, 256, 8, "bfloat16"),
-    _workload(4096, 4096, 16, "float32"),
-    _workload(4096, 4096, 64, "bfloat16"),
-    _workload(64, 131072, 50, "float32"),
-    _workload(1, 131072, 50, "float32"),
-    _workload(256, 32768, 2048, "float32"),
-    _workload(32, 50257, 40, "float16", is_nearby=True),
-    _workload(300, 30001, 3000, "bfloat16", is_nearby=True),
+    workload(16384, 256, 8, "bfloat16"),
+    workload(4096, 4096, 16, "float32"),
+    workload(4096, 4096, 64, "bfloat16"),
+    workload(64, 131072, 50, "float32"),
+    workload(1, 131072, 50, "float32"),
+    workload(256, 32768, 2048, "float32"),
+    workload(32, 50257, 40, "float16", is_nearby=True),
+    workload(300, 30001, 3000, "bfloat16", is_nearby=True),
 ]
