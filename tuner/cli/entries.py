@@ -60,6 +60,9 @@ def get(
         hint = "" if name in known else suggestion(name, known)
         if any(index.scope.is_imported for index in database.indexes(name)):
             hint = " Imported entries are served once they pass `veritune verify`."
+        from veritune.tuner.cli.bundles import mention
+
+        hint = mention(name, shape, dtype, device) or hint
         asked = " ".join(filter(None, [words(shape), dtype and f"in {dtype}", device and f"on {device}"]))
         say(f"{name} has no entry for {asked or 'no sizes'} in {database.store.name}.{hint}")
         raise typer.Exit(1)
@@ -100,6 +103,9 @@ def list_entries(
         typer.Argument(help="Only this kernel's. As file.py:name it is loaded, to be sure of what is stale."),
     ] = None,
     device: Annotated[str | None, typer.Option(help="Only this device's.")] = None,
+    bundled: Annotated[
+        bool, typer.Option("--bundled", help="List the entries that ship with the kernel, not your own.")
+    ] = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -110,6 +116,11 @@ def list_entries(
 
     refuse_url(name, "a kernel")
     database, code = Database(db), None
+    if bundled:
+        from veritune.tuner.cli.bundles import bundle_of
+
+        with stdout_to_stderr():
+            database = bundle_of(name)
     if name and ":" in name and not database.indexes(name):
         with stdout_to_stderr():
             from veritune.tuner.cli.loading import load_kernel
@@ -122,12 +133,12 @@ def list_entries(
     if as_json:
         print_json([_as_json(entry, stale) for entry, stale in shown])
     elif shown:
-        _print_entries(shown)
+        _print_entries(shown, "veritune verify KERNEL" + " --bundled" * bundled)
     else:
         say(f"There are no entries{selection} in {database.store.name}.")
 
 
-def _print_entries(shown: list[tuple["Entry", str | None]]) -> None:
+def _print_entries(shown: list[tuple["Entry", str | None]], cure: str) -> None:
     rows = [
         [
             *(entry.kernel, device_and_compiler(entry.scope), entry.dtype or "-"),
@@ -141,7 +152,7 @@ def _print_entries(shown: list[tuple["Entry", str | None]]) -> None:
         say(f"{kernel} has {counted(count, 'stale entry')}: {stale}.")
     current = {_place(entry) for entry, stale in shown if not stale}
     if any(entry.scope.is_imported or (stale and _place(entry) not in current) for entry, stale in shown):
-        say("Stale and imported entries are served once they pass `veritune verify KERNEL`.")
+        say(f"Stale and imported entries are served once they pass `{cure}`.")
         if any("num_ctas" in entry.config for entry, stale in shown if stale):  # As every triton.Config has.
             say("For an autotuned kernel, run its program under `veritune run --tune -- COMMAND` instead.")
     elif any(stale for _, stale in shown):

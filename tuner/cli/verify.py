@@ -29,6 +29,9 @@ def verify(
         bool,
         typer.Option("--check", help="Write nothing. Exit status 1 unless every entry is current and right."),
     ] = False,
+    bundled: Annotated[
+        bool, typer.Option("--bundled", help="Check the entries that ship with the kernel, not your own.")
+    ] = False,
     dtype: Annotated[
         str | None, typer.Option(help="For imported entries that name none. [default: float32]")
     ] = None,
@@ -55,7 +58,7 @@ def verify(
 
         found = api.verify(
             load_kernel(address), check=check, sizes=given, dtype=dtype, device=device, db=database,
-            timeout=timeout, seed=seed, progress=progress,
+            bundled=bundled, timeout=timeout, seed=seed, progress=progress,
         )  # fmt: skip
     if as_json:
         print_json([verification.to_json() for verification in found])

@@ -102,6 +102,7 @@ def verify(
     kernel: "Kernel",
     *,
     check: bool = False,
+    bundled: bool = False,
     sizes: "Shape | None" = None,
     calls: Iterable[Any] = (),
     dtype: object = None,
@@ -118,6 +119,7 @@ def verify(
 
     Args:
         check: Write nothing, and only say what was found.
+        bundled: Check the kernel's bundled entries in place of the database's. What is found goes to `db`.
         sizes: Values for sizes that the kernel needs and an entry lacks.
         calls: Real arguments, each a tuple or a `Call`, for entries that `inputs` cannot make a call for.
         dtype: For imported entries that name none; float32 unless told.
@@ -129,4 +131,4 @@ def verify(
     from veritune.tuner.jobs.verifying import run_verify
 
     options = Options(dtype, device, timeout=timeout, seed=seed, retune=True, progress=progress)
-    return run_verify(kernel, options, db, sizes or {}, list(calls), is_rehearsal=check)
+    return run_verify(kernel, options, db, sizes or {}, list(calls), is_rehearsal=check, is_bundled=bundled)

@@ -21,7 +21,7 @@ from veritune.tuner.jobs.rebuilding import Rebuilder
 from veritune.tuner.jobs.results import Verification
 from veritune.tuner.jobs.verifier import Verifier
 from veritune.tuner.jobs.workloads import make_problems
-from veritune.tuner.lookup import edits, serving
+from veritune.tuner.lookup import bundles, edits, serving
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.refusals import expect_kernel
 from veritune.tuner.platform.devices import Device, parse_device
@@ -39,6 +39,7 @@ def run_verify(
     calls: Sequence[Any],
     *,
     is_rehearsal: bool,
+    is_bundled: bool = False,
 ) -> list[Verification]:
     expect_kernel(kernel)
     if (taken := kernel.declaration.size_parameters()) is not None:
@@ -47,10 +48,11 @@ def run_verify(
     serving.refresh()  # The job is for the code as it is now.
     database = serving.job_database(db)
     database = Database(Rehearsal(database.store)) if is_rehearsal else database
-    if not (stored := database.live(kernel.name, kernel.judge_id)):
-        log.warning(
-            "%s has no entries in %s.%s", kernel.name, database.store.name, _misnamed(kernel, database)
-        )
+    source = bundles.database_of(kernel.declaration) if is_bundled else database
+    if not (stored := source.live(kernel.name, kernel.judge_id)):
+        hint = " To check its bundle, pass --bundled." * bool(kernel.declaration.bundled and not is_bundled)
+        hint = _misnamed(kernel, source) or hint
+        log.warning("%s has no entries in %s.%s", kernel.name, source.store.name, hint)
         return []
     database.add([])
     device, stop = make_problems(kernel, calls, options)[1] if calls else _device(options), Stop()

@@ -11,6 +11,7 @@ from veritune.storage.values import Shape, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.choice import Lookup, Question
 from veritune.tuner.lookup.planning import Planner
 from veritune.tuner.lookup.scope import make_scope
@@ -60,7 +61,7 @@ def _by_inputs(planner: Planner, sizes: Shape, dtype: str, on: torch.device) -> 
 def _by_stored_scope(planner: Planner, sizes: Shape, dtype: str, on: torch.device) -> Question:
     """With no `inputs`, the arguments are those that the kernel was tuned on, if that leaves no doubt."""
     declaration, device = planner.declaration, devices.describe(on)
-    indexes = serving.source().answer(lambda database: database.indexes(declaration.name))
+    indexes = serving.source().answer(lambda database: Layers(declaration, database).indexes())
     indexes = [index for index in indexes if not index.scope.is_imported]
     if indexes and not any(index.grain.keys() == sizes.keys() for index in indexes):
         refuse_unknown_sizes(declaration.name, sizes, list(indexes[0].grain))

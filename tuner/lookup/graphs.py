@@ -14,6 +14,7 @@ from veritune.tuner.declare.call import map_leaves
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.choice import Choice, Question, applies, lenders, nearest
 from veritune.tuner.lookup.planning import Plan, Planner
 from veritune.tuner.platform.torch_symbols import hint, in_any, is_traced, pinned
@@ -58,16 +59,17 @@ class Graphs:
 
 def _deciding_records(question: Question, *, afresh: bool) -> object:
     def read(database: Database) -> object:
+        layers = Layers(question.declaration, database)
         scopes = [question.scope, *lenders(question, database)]
-        entries = [entry.id for scope in scopes for entry in database.in_scope(scope, question.judge)]
-        return entries, sorted(revocation.id for revocation in database.revocations(question.scope))
+        entries = [entry.id for scope in scopes for entry in layers.in_scope(scope, question.judge)]
+        return entries, sorted(revocation.id for revocation in layers.revocations(question.scope))
 
     return serving.source().answer(read, afresh=afresh)
 
 
 def _guard(question: Question, sizes: Shape, choice: Choice, database: Database) -> None:
     """Asks of the symbols all that the choice depended on."""
-    declaration = question.declaration
+    declaration, layers = question.declaration, Layers(question.declaration, database)
 
     def up_to_the_choice(configs: Iterable[Config]) -> None:
         for config in configs:
@@ -76,15 +78,15 @@ def _guard(question: Question, sizes: Shape, choice: Choice, database: Database)
 
     def tell_apart(scope: Scope) -> None:
         # The scan of the scope is cached, and may be older than the entries that the choice came from.
-        holding = database.holding(scope, question.shape, question.judge)
-        entries = {entry.id: entry for entry in (*database.in_scope(scope, question.judge), *holding)}
+        holding = layers.holding(scope, question.shape, question.judge)
+        entries = {entry.id: entry for entry in (*layers.in_scope(scope, question.judge), *holding)}
         _tell_apart(question, sizes, entries.values())
 
     try:
         tell_apart(question.scope)
         if choice.source == "exact":
             return
-        for group in _by_config(database.revocations(question.scope)).values():
+        for group in _by_config(layers.revocations(question.scope)).values():
             _holds(question, sizes, [ranges.exact_bucket(each.shape) for each in group])
         up_to_the_choice(entry.config for entry in nearest(question, sizes, database))
         for scope in lenders(question, database):

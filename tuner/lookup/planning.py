@@ -16,7 +16,7 @@ from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.choice import Choice, Lookup, Question, choices
-from veritune.tuner.lookup.reasons import why_not
+from veritune.tuner.lookup.reasons import why_not, why_not_bundled
 from veritune.tuner.lookup.scope import describe_arguments, device_of, make_scope
 from veritune.tuner.lookup.source import Source
 from veritune.tuner.lookup.turns import building
@@ -47,6 +47,8 @@ class Plan:
     def _reason(self) -> str:
         question, choice, source = self.question, self.choice, self.source
         where = choice.entry and f"{ranges.describe(choice.entry.bucket)} on {choice.entry.device}"
+        if choice.is_bundled:
+            where = f"{where}, and bundled with the kernel"
         if not self.is_miss:
             return f"tuned for {where}"
         cause = choice.passed_over or source.answer(
@@ -55,6 +57,8 @@ class Plan:
         if source.failure is not None and choice.passed_over is None:
             cause = "the database cannot be read"
         reason = f"{question} is not tuned in {source.name}: {cause}"
+        if unserved := source.answer(functools.partial(why_not_bundled, question)):
+            reason += f", and {unserved}"
         if choice.known_wrong is not None:
             reason += f", and {words(choice.known_wrong)} is known to be wrong there"
         return f"{reason}; this is the winner for {where}" if where else reason

@@ -3,6 +3,7 @@ import zipfile
 
 import pytest
 import torch
+from bundling import ship
 from facts import revocation
 from serving import ran, scaling, winner
 
@@ -10,13 +11,6 @@ import veritune as vt
 from veritune.storage.stores.json_file import JsonStore
 
 X = torch.ones(16, 64)
-
-
-def ship(file, *records):
-    made = vt.Database(file.with_suffix(".db"))
-    made.add(records)
-    made.export(file)
-    return file
 
 
 def wrong(kernel, block):
