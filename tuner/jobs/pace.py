@@ -27,6 +27,10 @@ class Pace:
         """A budget that loading torch has used up would give no winner, so a little is always left."""
         self._deadline = max(self._deadline, time.monotonic() + min(self._seconds / 2, 3.0))
 
+    def postpone(self, seconds: float) -> None:
+        """Waiting for another job to leave the GPU is not charged to this one."""
+        self._deadline += seconds
+
     def share(self, workloads_left: int) -> float:
         """When the next workload must be done. What one leaves unused goes to those after it."""
         now = time.monotonic()

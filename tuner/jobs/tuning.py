@@ -36,6 +36,7 @@ def run_tuning(
     results: list[Result] = []
     try:
         with pace.catching_ctrl_c(), rig_for(kernel, device, pace.searching) as rig:
+            pace.postpone(rig.waited_s)
             workloads = describe(kernel, problems, rig, options, pace.searching)
             pace.workers_are_ready()
             edits.note(kernel.name, kernel.code.digest, kernel.code.functions, kernel.snapshot)

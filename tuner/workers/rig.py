@@ -13,6 +13,7 @@ from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.platform import devices
 from veritune.tuner.workers import shipping, spawner
 from veritune.tuner.workers.compilers import Compilers
+from veritune.tuner.workers.gpu_lock import holding_gpu
 from veritune.tuner.workers.process import Stop, Surroundings
 from veritune.tuner.workers.runner import Runner
 
@@ -23,7 +24,8 @@ class Rig:
         self._modules: dict[str, object] = {}
         self.runner = Runner(self.spawner, self._surroundings, device)
         self.compilers = Compilers(self.spawner, self._surroundings, devices.usable_cores())
-        self.device_name, self.device, self._uuid = self.runner.open(stop)
+        self.device_name, self.device, self.uuid = self.runner.open(stop)
+        self.waited_s = 0.0  # For another job to leave the GPU.
 
     def suits(self, kernel: Kernel, device: str | None) -> bool:
         """Whether nothing that the children took over has changed."""
@@ -48,7 +50,7 @@ class Rig:
     def is_shared(self) -> bool:
         """Whether a process other than this one and its child has the GPU open."""
         for _ in range(10):  # A child that was just killed takes a moment to let go.
-            count = devices.processes_on(self._uuid) if self._uuid else None
+            count = devices.processes_on(self.uuid) if self.uuid else None
             if (count or 0) <= 1 + torch.cuda.is_initialized():
                 return False
             time.sleep(0.05)
@@ -64,6 +66,13 @@ _one_job_at_a_time = threading.Lock()
 os.register_at_fork(after_in_child=_kept.clear)
 
 
+def close_kept() -> None:
+    """Frees the GPU's memory. The next job starts its processes anew."""
+    with _one_job_at_a_time:
+        while _kept:
+            _kept.pop().close()
+
+
 @contextlib.contextmanager
 def rig_for(kernel: Kernel, device: str | None, stop: Stop) -> Iterator[Rig]:
     """Children that have the kernel loaded. Jobs from several threads take turns, for true times."""
@@ -77,8 +86,10 @@ def rig_for(kernel: Kernel, device: str | None, stop: Stop) -> Iterator[Rig]:
             _kept.pop().close()
         rig = _kept.pop() if _kept else Rig(device, stop)
         try:
-            rig.load(kernel, stop)
-            yield rig
+            # The runner ends while it waits, which leaves the GPU and its memory to the job that has it.
+            with holding_gpu(rig.uuid, stop, rig.runner.close) as rig.waited_s:
+                rig.load(kernel, stop)
+                yield rig
         except BaseException:
             stop.request()
             rig.close()
