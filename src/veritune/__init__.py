@@ -23,13 +23,14 @@ _HOMES = {
     "tuner.lookup.kernel": ["Kernel", "MissError", "MissWarning", "tunable"],
     "tuner.lookup.serving": ["refresh", "use"],
     "tuner.search.evaluator": ["Trial"],
+    "tuner.service.submitting": ["Submission", "submit"],
     "tuner.workers.spawner": ["prestart"],
 }
 __all__ = [
     "Call", "Database", "DatabaseError", "DeclarationError", "Entry", "InputError", "Kernel", "Lookup",
-    "MissError", "MissWarning", "NotApplicable", "Result", "Trial", "VerituneError", "autotune", "check",
-    "compare_topk", "pow2", "prestart", "refresh", "tunable", "tune", "tuning", "use", "verify",
-    "warmup",
+    "MissError", "MissWarning", "NotApplicable", "Result", "Submission", "Trial", "VerituneError",
+    "autotune", "check", "compare_topk", "pow2", "prestart", "refresh", "submit", "tunable", "tune",
+    "tuning", "use", "verify", "warmup",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from veritune.tuner.lookup.kernel import Kernel, MissError, MissWarning, tunable
     from veritune.tuner.lookup.serving import refresh, use
     from veritune.tuner.search.evaluator import Trial
+    from veritune.tuner.service.submitting import Submission, submit
     from veritune.tuner.workers.spawner import prestart
 else:
 

@@ -7,7 +7,22 @@ import typer
 
 import veritune
 from veritune.storage.errors import VerituneError
-from veritune.tuner.cli import diff, entries, jobs, misses, prune, replay, report, run, serve, sharing, verify
+from veritune.tuner.cli import (
+    diff,
+    entries,
+    jobs,
+    misses,
+    prune,
+    queue,
+    replay,
+    report,
+    run,
+    serve,
+    sharing,
+    submit,
+    verify,
+    worker,
+)
 from veritune.tuner.cli.output import say
 
 # Typer does not export the base of its usage errors.
@@ -34,6 +49,10 @@ app.command()(diff.diff)
 app.command()(prune.prune)
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(replay.replay)
+app.command()(submit.submit)
+app.command()(queue.jobs)
+app.command()(queue.workers)
+app.command()(worker.worker)
 app.command()(serve.serve)
 app.command()(report.report)
 

@@ -11,12 +11,22 @@ from veritune.tuner.cli.output import print_json, stdout_to_stderr
 from veritune.tuner.cli.requests import Address, DryRun, Job, Shapes, planned, read_request
 
 if TYPE_CHECKING:
+    from veritune.storage.database import Database
     from veritune.tuner.jobs.request import Request
+    from veritune.tuner.jobs.results import Result
+    from veritune.tuner.jobs.running import Tell
 
 Dtype = Annotated[str | None, typer.Option(help="Such as bfloat16 or bf16; commas sweep. [default: float32]")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
 Timeout = Annotated[float | None, typer.Option(help="Seconds for one compile or one run. [default: 60]")]
 Seed = Annotated[int | None, typer.Option(help="For the search and the inputs. [default: 0]")]
+Trials = Annotated[int | None, typer.Option(help="Configs per shape. [default: while more pay]")]
+Cache = Annotated[
+    str | None, typer.Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")
+]
+Retune = Annotated[bool | None, typer.Option(help="Measure afresh, in place of going on from stored trials.")]
+Exhaustive = Annotated[bool | None, typer.Option(help="Try every config.")]
+Gpus = Annotated[str | None, typer.Option(help="Use several GPUs at once: all, or their numbers, as in 0,2.")]
 
 
 def tune(
@@ -29,20 +39,14 @@ def tune(
     ] = False,
     dtype: Dtype = None,
     device: Device = None,
-    trials: Annotated[
-        int | None,
-        typer.Option(help="Configs per shape. [default: while more pay]"),
-    ] = None,
+    gpus: Gpus = None,
+    trials: Trials = None,
     seconds: Annotated[float | None, typer.Option(help="A limit for the whole job.")] = None,
     timeout: Timeout = None,
     seed: Seed = None,
-    cache: Annotated[
-        str | None, typer.Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")
-    ] = None,
-    retune: Annotated[
-        bool | None, typer.Option(help="Measure afresh, in place of going on from stored trials.")
-    ] = None,
-    exhaustive: Annotated[bool | None, typer.Option(help="Try every config.")] = None,
+    cache: Cache = None,
+    retune: Retune = None,
+    exhaustive: Exhaustive = None,
     record: Annotated[
         Path | None, typer.Option(help="Write the trials to a CSV file for replay; one for each shape.")
     ] = None,
@@ -56,6 +60,8 @@ def tune(
             raise InputError(
                 "--misses has its own shapes, so it takes no SIZES, --shapes, --job or --record."
             )
+        if gpus is not None:
+            raise InputError("tune --misses uses one GPU. For several: worker --misses --burst --gpus all.")
         from veritune.tuner.cli.tuning_misses import tune_misses
 
         raise typer.Exit(tune_misses(
@@ -72,7 +78,8 @@ def tune(
         _list_workloads(request, job, as_json)
     from veritune.tuner.workers.spawner import prestart
 
-    prestart()
+    if gpus is None:
+        prestart()
     from veritune.storage.database import Database
     from veritune.tuner.cli import summary
     from veritune.tuner.cli.progress import progress_line
@@ -82,11 +89,8 @@ def tune(
     database.store.read([])  # Before the seconds that importing torch takes.
     status = 0
     with stdout_to_stderr(), progress_line() as progress:
-        tasks = planned(request, job)
-        from veritune.tuner.jobs.running import tune_job
-
         try:
-            results = tune_job(request, tasks, database, progress)
+            results = _tuned(request, job, gpus, database, progress)
         except Interrupted as interrupted:
             results, status = interrupted.results, 130
     if as_json:
@@ -97,6 +101,20 @@ def tune(
     if record is not None:
         summary.record(results, record)
     raise typer.Exit(status or int(any(result.winner is None for result in results)))
+
+
+def _tuned(
+    request: "Request", job: str | None, gpus: str | None, database: "Database", progress: "Tell"
+) -> list["Result"]:
+    if gpus is not None:
+        from veritune.tuner.cli.ordering import pieces, spread_over
+
+        with spread_over(gpus, request, job) as spread:
+            return spread.tune(pieces(planned(request, job)), progress)
+    tasks = planned(request, job)
+    from veritune.tuner.jobs.running import tune_job
+
+    return tune_job(request, tasks, database, progress)
 
 
 def check(

@@ -28,21 +28,27 @@ def _line(progress: Progress) -> str:
 
 
 @contextlib.contextmanager
-def progress_line() -> Iterator[Callable[[Progress], None]]:
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.text import Text
-
-        with Console(stderr=True).status("starting workers") as status:
-            yield lambda progress: status.update(Text(plain(_line(progress))))
+def status_line(first: str) -> Iterator[tuple[Callable[[str], None], bool]]:
+    """How to show a line, and whether each takes the place of the last."""
+    if not sys.stderr.isatty():
+        yield say, False
         return
+    from rich.console import Console
+    from rich.text import Text
 
+    with Console(stderr=True).status(first) as status:
+        yield lambda line: status.update(Text(plain(line))), True
+
+
+@contextlib.contextmanager
+def progress_line() -> Iterator[Callable[[Progress], None]]:
     last: dict[tuple[int, str, bool], float] = {}
+    with status_line("starting child processes") as (show, is_live):
 
-    def show(progress: Progress) -> None:
-        now, key = time.monotonic(), (progress.number, progress.stage, progress.done > 0)
-        if key not in last or now - last[key] > _PLAIN_EVERY_S:
-            last[key] = now
-            say(_line(progress))
+        def tell(progress: Progress) -> None:
+            now, key = time.monotonic(), (progress.number, progress.stage, progress.done > 0)
+            if is_live or key not in last or now - last[key] > _PLAIN_EVERY_S:
+                last[key] = now
+                show(_line(progress))
 
-    yield show
+        yield tell

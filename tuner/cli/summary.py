@@ -16,12 +16,13 @@ _O = TypeVar("_O", Result, Report)
 def print_workloads(workloads: Sequence[Mapping[str, Any]]) -> None:
     rows = [[each["kernel"], words(each["shape"]), each["dtype"], each["from"] or "-"] for each in workloads]
     print_table(["kernel", "shape", "dtype", "from"], rows)
-    say(f"{len(rows)} workload{'s' * (len(rows) > 1)}. Nothing was run.")
+    say(f"{len(rows)} workload{'s' * (len(rows) != 1)}. Nothing was run.")
 
 
 def print_results(results: Sequence[Result], database: str) -> None:
     for of_kernel in _by_kernel(results):
-        _print_kernel(of_kernel)
+        for device in dict.fromkeys(result.device for result in of_kernel):
+            _print_kernel([result for result in of_kernel if result.device == device])
     _print_log(results)
     if any(result.winner is not None for result in results):
         print(plain(f"Stored in {database}."))
@@ -103,6 +104,6 @@ def _print_notes(outcomes: Sequence[Result | Report]) -> None:
 
 
 def _print_log(outcomes: Sequence[Result | Report]) -> None:
-    log = next((Path(outcome.log) for outcome in outcomes if outcome.log), None)
-    if log and log.exists() and log.stat().st_size:
-        print(f"The workers' and compilers' output is in {log}.")
+    for log in dict.fromkeys(Path(outcome.log) for outcome in outcomes if outcome.log):
+        if log.exists() and log.stat().st_size:
+            print(f"The child processes' output is in {log}.")

@@ -37,22 +37,29 @@ class Order(_Model):
 
     kernel: _Name = Field(description="The kernel's name. A worker looks it up, and never imports it.")
     code: Annotated[str, Field(pattern="^[0-9a-f]{1,64}$")] | None = Field(
-        None, description="The kernel's fingerprint. Left out: whichever copy the worker has."
+        default=None, description="The kernel's fingerprint. Left out: whichever copy the worker has."
     )
     shape: Annotated[dict[_Name, _Size], Field(max_length=64)]
     dtype: _Name = "float32"
-    device: _Name = Field(ANY, description='A model such as "H200", "cuda" for any GPU, "cpu" or "any".')
+    device: _Name = Field(
+        default=ANY, description='A model such as "H200", "cuda" for any GPU, "cpu" or "any".'
+    )
     trials: Annotated[int, Field(gt=0, lt=2**31)] | None = None
-    seconds: _Seconds | None = Field(None, description="A limit for this job, from when a worker starts it.")
+    seconds: _Seconds | None = Field(
+        default=None, description="A limit for this job, from when a worker starts it."
+    )
     timeout: _Seconds | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     cache: Literal["cold", "warm"] = "cold"
     retune: bool = False
     exhaustive: bool = False
-    buckets: _Text | None = Field(None, description="A bucket rule, as in VERITUNE_BUCKETS.")
-    call: dict[str, Any] | None = Field(None, description="The sketch of real arguments, as a miss has it.")
+    buckets: _Text | None = Field(default=None, description="A bucket rule, as in VERITUNE_BUCKETS.")
+    call: dict[str, Any] | None = Field(
+        default=None, description="The sketch of real arguments, as a miss has it."
+    )
     arguments: Annotated[dict[_Name, _Text], Field(max_length=256)] | None = Field(
-        None, description="With `call`: what the scope must say of the arguments once they are rebuilt."
+        default=None,
+        description="With `call`: what the scope must say of the arguments once they are rebuilt.",
     )
 
     @field_validator("dtype")
@@ -137,7 +144,7 @@ class Job(Order):
     progress: Progress | None = None
     result: Outcome | None = None
     error: str | None = None
-    note: str | None = Field(None, description="Why it waits.")
+    note: str | None = Field(default=None, description="Why it waits.")
 
     @property
     def is_over(self) -> bool:
@@ -149,15 +156,16 @@ class Worker(_Model):
 
     name: str
     host: str
+    slot: str | None = Field(default=None, description="Which of its host's devices it has, such as cuda:1.")
     device: str = ""
     arch: str = ""
     is_gpu: bool = False
     compiler: str = ""
     kernels: list[str] = []
-    codes: dict[str, str] = Field({}, description="Each kernel's fingerprint.")
+    codes: dict[str, str] = Field(default={}, description="Each kernel's fingerprint.")
     state: Literal["starting", "idle", "busy"] = "starting"
     job: str | None = None
-    misses: bool = Field(False, description="Whether it tunes misses when it is idle.")
+    misses: bool = Field(default=False, description="Whether it tunes misses when it is idle.")
     started: str | None = None
     heartbeat: str | None = None
 

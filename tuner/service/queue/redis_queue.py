@@ -64,7 +64,7 @@ class RedisQueue:
     def job(self, id: str) -> Job | None:
         with self.board.errors("read"):
             stored = self._find(id)
-            return stored and self._noted([stored])[0]
+            return self._noted([stored])[0] if stored else None
 
     def cancel(self, id: str) -> Job:
         def decide(transaction: Any, found: list[Stored | None]) -> Stored | None:

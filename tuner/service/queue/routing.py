@@ -52,7 +52,8 @@ def obstacle(order: Order, workers: Sequence[Worker]) -> str | None:
         )
         if kinds:
             return f"No worker {wanted}. The workers have {listing(kinds)}."
-        return f"No worker {wanted}{' yet' if workers else '. Start one with `veritune worker`'}."
+        start = ". Start one with `veritune worker`, and --allow for a kernel of your own"
+        return f"No worker {wanted}{' yet' if workers else start}."
     on = "" if lane.device == ANY else f" on {order.device}"
     if not (copies := _distinct(worker.codes[lane.kernel] for worker in near if lane.kernel in worker.codes)):
         return (

@@ -65,9 +65,8 @@ class Stored:
             fields |= {"kernel": "?", "shape": {}, "error": self.fault, "status": "failed"}
         else:
             fields |= dict(self.order) | {"status": self.status}
-        return Job.model_construct(
-            **fields | {"id": self.id, "note": note, "created": fields["created"] or None}
-        )
+        fields |= {"id": self.id, "note": note, "created": self.state.created or None}
+        return Job.model_construct(None, **fields)
 
 
 def decode(id: str, fields: object) -> Stored | None:

@@ -1,0 +1,85 @@
+"""The devices of this machine that `--gpus` names, found without starting CUDA."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from veritune.storage.errors import InputError
+from veritune.storage.wording import counted
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One device. A GPU is the only one that its processes see, so none of them opens another by mistake."""
+
+    label: str | None  # As torch numbers it here. None for a GPU if there is one, else the CPU.
+    device: str | None  # As its processes know it.
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def slots_for(gpus: str | None, device: str | None) -> list[Slot]:
+    """`gpus` is "all", or numbers with commas, among which "cpu" may stand."""
+    if gpus is None:
+        kind, _, index = (device or "").strip().lower().partition(":")
+        if device is not None and not (kind in ("cpu", "cuda") and (index or "0").isdecimal()):
+            raise InputError(f'There is no device "{device}". Use cpu, cuda or cuda:N.')
+        if kind != "cuda":
+            return [Slot(kind or None, kind or None)]
+        gpus = index or "0"
+    elif device not in (None, "cuda"):
+        raise InputError(f"--gpus names the devices, so it cannot be given with the device {device}.")
+    words = [word.strip().lower().removeprefix("cuda:") for word in gpus.split(",")]
+    if words != ["all"] and not all(word == "cpu" or word.isdecimal() for word in words):
+        raise InputError(f'--gpus is "all", or the GPUs\' numbers, as in 0,2. It cannot be "{gpus}".')
+    variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    seen = [] if set(words) == {"cpu"} else visible(os.environ.get(variable), installed_gpus())
+    within = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
+    if words == ["all"]:
+        if not seen:
+            raise InputError(f"There is no GPU here{within}. For the CPU, give --device cpu.")
+        words = [str(index) for index in range(len(seen))]
+    numbers = [int(word) for word in words if word != "cpu"]
+    for number in numbers:
+        if number >= len(seen):
+            raise InputError(
+                f"There is no GPU {number}: this machine has {counted(len(seen), 'GPU')}{within}."
+            )
+        if numbers.count(number) > 1:
+            raise InputError(f"--gpus names GPU {number} twice. One GPU times one config at a time.")
+    return [
+        Slot("cpu", "cpu") if word == "cpu" else Slot(f"cuda:{word}", "cuda:0", {variable: seen[int(word)]})
+        for word in words
+    ]
+
+
+def visible(setting: str | None, installed: int) -> list[str]:
+    """How to name each GPU that a process sees. As in CUDA, the list ends at the first that is none."""
+    if setting is None:
+        return [str(index) for index in range(installed)]
+
+    def exists(word: str) -> bool:
+        return (
+            int(word) < installed if word.isdecimal() else installed > 0 and word.startswith(("GPU-", "MIG-"))
+        )
+
+    return list(dict.fromkeys(itertools.takewhile(exists, map(str.strip, setting.split(",")))))
+
+
+def installed_gpus() -> int:
+    """An upper bound where only the visible ones can be counted."""
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        try:
+            return int(pynvml.nvmlDeviceGetCount())
+        finally:
+            pynvml.nvmlShutdown()
+    except Exception:  # No NVIDIA driver.
+        import torch
+
+        setting = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES") or ""
+        count = torch.cuda.device_count()
+        named = [int(word) + 1 for word in setting.split(",")[:count] if word.strip().isdecimal()]
+        return max([count, *named])

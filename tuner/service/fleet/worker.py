@@ -1,0 +1,225 @@
+"""One device's worker: it takes jobs, hands them to its executor, and keeps the queue told."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from veritune.storage.errors import DatabaseError, VerituneError
+from veritune.storage.records import Entry, now
+from veritune.tuner.jobs import results
+from veritune.tuner.service.fleet.claims import Claims, after_death, put_back
+from veritune.tuner.service.fleet.executor import Executor
+from veritune.tuner.service.fleet.messages import Ended, FindMisses, Gone, Misses, Ready, Setup, Tune
+from veritune.tuner.service.fleet.outcomes import ended_as, progress_of
+from veritune.tuner.service.fleet.rounds import Rounds
+from veritune.tuner.service.fleet.slots import Slot
+from veritune.tuner.service.queue.models import Job, Worker
+from veritune.tuner.service.queue.redis_queue import RedisQueue
+from veritune.tuner.service.queue.stored import Stored
+
+log = logging.getLogger("veritune")
+
+_POLL_S = 0.2
+_MISSES_EVERY_S, _YIELD_S = 5.0, 2.0
+_RESTART_AFTER_S = 30.0  # Of idleness, for an executor that holds a GPU's memory.
+_BURST_OUTAGE_S = 300.0
+_NEVER = float("inf")
+
+
+@dataclass(frozen=True)
+class Terms:
+    setup: Setup
+    burst: bool = False
+    misses: Mapping[str, Any] | None = None  # The options to tune them with.
+    lease_s: float = 15.0
+    tell: Callable[[Worker, Job | None], None] = lambda worker, job: None  # When ready, and of each job.
+    stop: threading.Event = field(default_factory=threading.Event)
+
+
+class DeviceWorker:
+    def __init__(self, queue: RedisQueue, slot: Slot, terms: Terms) -> None:
+        self._queue, self._slot, self._terms = queue, slot, terms
+        self._claims, self._rounds = Claims(queue, terms.lease_s), Rounds(queue.board, terms.lease_s)
+        host = socket.gethostname()
+        name = f"{host}-{os.getpid()}-{uuid.uuid4().hex[:4]}"  # Containers share names and pids.
+        self.me = Worker(
+            name=name, host=host, slot=slot.label, misses=terms.misses is not None, started=now()
+        )
+        self._held: Stored | None = None
+        self._ending: tuple[Stored, Entry | None] | None = None
+        self._missed: Misses | None = None
+        self._leases: dict[str, bytes | None] | None = None
+        self._beat_at = self._misses_at = self._calm_at = self._asked_at = 0.0
+        self._restart_at = self._yield_at = self._failing_since = _NEVER
+
+    def run(self) -> None:
+        """Until it is stopped, or with `burst` has nothing left to do."""
+        self._executor = Executor(self._slot, self._terms.setup)
+        try:
+            while not self._terms.stop.is_set() and self._survive_a_step():
+                if (message := self._executor.receive(_POLL_S)) is not None:
+                    self._hear(message)
+        finally:
+            self._executor.close()
+            self._leave()
+
+    def _survive_a_step(self) -> bool:
+        try:
+            with self._queue.board.errors("written"):
+                goes_on = self._step()
+        except DatabaseError as error:
+            if self._failing_since == _NEVER:
+                log.warning("%s Trying again.", error)
+                self._failing_since = time.monotonic()
+            if self._terms.burst and time.monotonic() - self._failing_since > _BURST_OUTAGE_S:
+                raise
+            self._rounds.forget()
+            self._beat_at, self._calm_at = 0.0, time.monotonic() + self._terms.lease_s / 5
+            return True
+        self._failing_since = _NEVER
+        return goes_on
+
+    def _step(self) -> bool:
+        if self._held and self._ending:
+            self._finish(self._held, *self._ending)
+        if time.monotonic() >= self._beat_at:
+            self._beat()
+        if self._held or not self._executor.is_free:
+            return True
+        if job := self._claims.take(self.me) or self._take_miss():
+            self._start(job)
+        elif self._terms.misses is not None and time.monotonic() >= self._misses_at:
+            self._asked_at = time.monotonic()
+            self._executor.ask(FindMisses(self._terms.misses))
+        elif self._terms.burst:
+            return self._has_more()
+        elif time.monotonic() > self._restart_at:
+            self._restart()
+        return True
+
+    def _hear(self, message: object) -> None:
+        if isinstance(message, Ready):
+            is_first = self.me.state == "starting"
+            self.me = self.me.model_copy(
+                update=vars(message) | {"kernels": sorted(message.codes), "state": "idle"}
+            )
+            self._beat_at = 0.0
+            if is_first:
+                self._terms.tell(self.me, None)
+        elif isinstance(message, results.Progress) and self._held:
+            self._held = self._held.becoming("running", progress=progress_of(message))
+        elif isinstance(message, Misses):
+            # Reading them must not load a large database for more than a twentieth of the time.
+            pause = (
+                _NEVER
+                if self._terms.burst
+                else max(_MISSES_EVERY_S, 20 * (time.monotonic() - self._asked_at))
+            )
+            self._missed, self._misses_at = message, time.monotonic() + pause
+        elif isinstance(message, Ended):
+            self._restart_at = time.monotonic() + _RESTART_AFTER_S if message.holds_gpu else _NEVER
+            if self._held:
+                self._ending = ended_as(self._held, message), message.result.entry if message.result else None
+        elif isinstance(message, Gone):
+            self._lose_executor(message)
+
+    def _lose_executor(self, gone: Gone) -> None:
+        # A service manager may signal every process at once, and this one last.
+        if self._terms.stop.wait(0.2):
+            return
+        if not self._executor.has_started:
+            raise gone.error or VerituneError(f"The worker's tuning process {gone.cause} as it started.")
+        if self._held and not self._ending:
+            self._ending = after_death(self._held, f"the process that tuned it {gone.cause}"), None
+        self._restart()
+
+    def _restart(self) -> None:
+        self._executor.close()
+        self._executor, self._restart_at = Executor(self._slot, self._terms.setup), _NEVER
+
+    def _beat(self) -> None:
+        held = self._held
+        if held and not self._claims.update(held, held):
+            self._drop()
+        elif held and held.state.origin == "miss":
+            self._yield_to_submitted(held)
+        self._announce()
+        if self.me.state != "starting":
+            self._rounds.rescue(self.me)
+            self._refuse(at_once=False)
+            self._rounds.tidy()
+        self._beat_at = time.monotonic() + min(1.0, self._terms.lease_s / 5)
+
+    def _announce(self) -> None:
+        state = "busy" if self._held else "starting" if self.me.state == "starting" else "idle"
+        job = self._held and self._held.id
+        self.me = self.me.model_copy(update={"state": state, "job": job, "heartbeat": now()})
+        self._claims.announce(self.me)
+
+    def _refuse(self, *, at_once: bool) -> bool:
+        waits = self._rounds.refuse(self.me, at_once=at_once)
+        while self._rounds.refused:
+            self._terms.tell(self.me, self._rounds.refused.pop(0).job())
+        return waits
+
+    def _yield_to_submitted(self, held: Stored) -> None:
+        """After a pause in which an idle worker would take the job. The miss's trials stay stored."""
+        is_wanted = bool(self._claims.heads(self.me))
+        self._yield_at = min(self._yield_at, time.monotonic() + _YIELD_S) if is_wanted else _NEVER
+        if time.monotonic() > self._yield_at:
+            self._claims.update(held, None)
+            self._drop()
+
+    def _take_miss(self) -> Stored | None:
+        buckets, self._missed = self._missed.buckets if self._missed else [], None
+        return next(filter(None, (self._claims.take_miss(self.me, bucket) for bucket in buckets)), None)
+
+    def _start(self, job: Stored) -> None:
+        assert job.order is not None
+        self._held, self._missed, self._leases = job, None, None
+        self._misses_at, self._yield_at = 0.0, _NEVER
+        self._executor.ask(Tune(job.order.kernel, job.order))
+        self._terms.tell(self.me, job.job())
+        self._announce()
+
+    def _drop(self) -> None:
+        assert self._held is not None
+        self._executor.drop()
+        self._terms.tell(self.me, self._held.job("It was cancelled, or has gone back to the queue."))
+        self._held = self._ending = None
+
+    def _finish(self, held: Stored, ended: Stored, entry: Entry | None) -> None:
+        is_mine = self._claims.update(held, ended)
+        if entry is not None:
+            self._queue.database.add([entry])  # Redis may have restarted without it just before.
+        self._held = self._ending = None
+        if is_mine:
+            self._terms.tell(self.me, ended.job())
+        self._announce()
+
+    def _has_more(self) -> bool:
+        """Whether a burst must stay: until each job that it could take over has shown a sign of life."""
+        leases = self._rounds.rescue(self.me)
+        self._leases = leases | (self._leases or {})
+        is_in_doubt = any(lease in (None, self._leases[id]) for id, lease in leases.items())
+        if is_in_doubt or time.monotonic() < self._calm_at:
+            return True
+        return self._refuse(at_once=True) or bool(self._claims.heads(self.me))
+
+    def _leave(self) -> None:
+        """If Redis is away, the lease does the same a little later."""
+        with contextlib.suppress(DatabaseError), self._queue.board.errors("written"):
+            if self._held and self._ending:
+                self._finish(self._held, *self._ending)
+            elif held := self._held:
+                back = put_back(held, is_attempt=False)
+                if self._claims.update(held, None if held.state.origin == "miss" else back):
+                    self._terms.tell(self.me, back.job())
+            self._claims.leave(self.me)

@@ -1,0 +1,140 @@
+"""From a kernel and its workloads to orders, with every check that needs no GPU."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from veritune.storage import settings
+from veritune.storage.dtypes import dtype_name
+from veritune.storage.errors import InputError
+from veritune.storage.values import words
+from veritune.tuner.declare.buckets import rule_from_environment
+from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.declare.space import plain_value
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.sizes import sizes_of
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.scope import tensors_in
+from veritune.tuner.lookup.sketch import sketch
+from veritune.tuner.service.queue.models import ANY, Order
+from veritune.tuner.workers.messages import one_line
+
+log = logging.getLogger("veritune")
+
+
+def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
+    """`workload` is a dict of sizes, or real arguments."""
+    if isinstance(workload, Mapping):
+        fields, device = _by_sizes(kernel, workload, options), ANY
+    else:
+        fields, device = _by_arguments(kernel, workload)
+    if kernel.code.has_triton and not settings.interpreting():
+        device = "cuda"
+    rule = rule_from_environment()
+    return Order.of(
+        kernel=kernel.name,
+        code=kernel.code.digest,
+        device=device if options.device is None else str(options.device),
+        trials=options.trials and int(options.trials),
+        seconds=options.seconds and float(options.seconds),
+        timeout=options.timeout and float(options.timeout),
+        seed=int(options.seed),
+        cache=options.cache,
+        retune=bool(options.retune),
+        exhaustive=bool(options.exhaustive),
+        buckets=",".join(map(str, rule)) if isinstance(rule, tuple) else rule,
+        **fields,
+    )
+
+
+def declined(kernel: Kernel, order: Order) -> str | None:
+    """Why the kernel declines an order's sizes. It is asked with tensors that have no memory."""
+    if order.call is not None:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+            kernel.declaration.make_arguments(order.shape, getattr(torch, order.dtype), torch.device("meta"))
+    except NotApplicable as error:
+        return f"{kernel.name} declines {words(order.shape)}: {str(error).rstrip('.')}."
+    except Exception as error:
+        cause = one_line(error)
+        is_the_sizes = isinstance(error, TypeError | KeyError | InputError) or "negative dimension" in cause
+        # Anything else may be for want of real values or of a GPU, and is left to the worker.
+        if is_the_sizes and not any(word in str(error).lower() for word in ("meta", "cuda")):
+            raise InputError(
+                f"{kernel.name} has no call for {words(order.shape)}: {cause.rstrip('.')}."
+            ) from None
+    return None
+
+
+def without_declined(orders: list[tuple[Order, str | None]]) -> list[Order]:
+    """A sweep may hold sizes that make no sense, as long as some do."""
+    reasons = [reason for _, reason in orders if reason]
+    if len(reasons) == len(orders):
+        raise InputError(reasons[0] if reasons else "There are no workloads. Give sizes, or real arguments.")
+    for reason in reasons:
+        log.warning("%s It is not queued.", reason)
+    return [order for order, reason in orders if not reason]
+
+
+def _by_sizes(kernel: Kernel, workload: Mapping[str, Any], options: Options) -> dict[str, Any]:
+    sizes, given = sizes_of(kernel.declaration), {n: v for n, v in workload.items() if n != "dtype"}
+    sizes.check(given)
+    # With the defaults, so that naming one does not make other work of it.
+    usual = {n: v for n, v in sizes.defaults.items() if v is None or type(v) in (bool, int, float, str)}
+    shape = usual | {name: plain_value(value, f'The size "{name}"') for name, value in given.items()}
+    in_order = {name: shape[name] for name in (*(sizes.names or ()), *shape) if name in shape}
+    return {"shape": in_order, "dtype": dtype_name(workload.get("dtype") or options.dtype or "float32")}
+
+
+def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str]:
+    """The fields, and the kind of device that the tensors are on."""
+    declaration = kernel.declaration
+    if not isinstance(workload, tuple | list | Call):
+        raise InputError(
+            f"A workload is a dict of sizes, a tuple of arguments or a vt.Call, "
+            f"not a {type(workload).__name__}. For one argument write [(x,)]."
+        )
+    call = workload if isinstance(workload, Call) else Call(*workload)
+    try:
+        arguments = declaration.signature.bind(call)
+    except TypeError as error:
+        raise InputError(f"A workload does not fit {error}.") from None
+    way_out = "A job carries no objects and no tensor's contents. Submit sizes, or use tune."
+    if (sketched := sketch(arguments)) is None:
+        raise InputError(f"{kernel.name}'s arguments are too many to describe. {way_out}")
+    defaults = {p.name: p.default for p in declaration.signature.parameters}
+    for name, value in arguments.items() if declaration.inputs is None else ():
+        kinds = {part["is"] for part in _parts(sketched[name])}
+        is_of_the_default = type(value) is type(defaults.get(name)) and (
+            "enum" in kinds or value is defaults[name]
+        )
+        has_integers = any(
+            not (t.is_floating_point() or t.is_complex() or t.dtype is torch.bool) for t in tensors_in(value)
+        )
+        if has_integers or (kinds & {"object", "enum"} and not is_of_the_default):
+            raise InputError(
+                f'{kernel.name} declares no inputs from which a worker could make "{name}". {way_out}'
+            )
+    tensors = [part for part in _parts(list(sketched.values())) if part["is"] == "tensor"]
+    places = {tensor["device"] for tensor in tensors}
+    for tensor in tensors:  # Only those that stay on the host beside a GPU's keep their place.
+        if tensor["device"] != "cpu" or places == {"cpu"}:
+            tensor["device"] = "cuda"
+    question = kernel._question(call)
+    fields = {"shape": dict(question.shape), "call": sketched, "arguments": question.scope.arguments}
+    kind = "cuda" if "cuda" in places else "cpu" if places == {"cpu"} else ANY
+    return fields | {"dtype": question.scope.dtype or "float32"}, kind
+
+
+def _parts(sketched: Any) -> list[dict[str, Any]]:
+    if isinstance(sketched, list):
+        return [part for each in sketched for part in _parts(each)]
+    if not isinstance(sketched, dict):
+        return []
+    inner = sketched.get("parts", [])
+    return [sketched, *_parts(list(inner.values()) if isinstance(inner, dict) else inner)]

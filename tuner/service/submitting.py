@@ -1,0 +1,133 @@
+"""`submit`, and following what it queued."""
+
+import contextlib
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.wording import counted
+from veritune.tuner.service.queue.models import ACTIVE, Job, Queue
+from veritune.tuner.service.queue.opening import required_queue
+
+if TYPE_CHECKING:
+    from veritune.storage.database import Database
+    from veritune.tuner.lookup.kernel import Kernel
+
+log = logging.getLogger("veritune")
+
+_POLL_S, _ASKED_ONE_BY_ONE = 0.25, 8
+
+
+class Submission(list[Job]):
+    """The jobs that `submit` queued, one for each workload, as they were when last seen.
+
+    A job has `id`, `status`, `shape`, `progress`, `error`, `note`, which says why it waits, and when it is
+    done a `result` with `winner`, `time_us` and `default_us`.
+    """
+
+    def __init__(self, queue: Queue, jobs: Sequence[Job]) -> None:
+        super().__init__(jobs)
+        self._queue = queue
+
+    def refresh(self) -> "Submission":
+        """Asks how the jobs stand. One that the server has lost is submitted again."""
+        waiting = {job.id: job for job in self if not job.is_over}
+        seen = {job.id: job for job in self._queue.jobs(ACTIVE)} if len(waiting) > _ASKED_ONE_BY_ONE else {}
+        for id, last in waiting.items():
+            job = seen.get(id) or self._queue.job(id)
+            if job is None or (job.is_over and (job.created or "~") < (last.created or "")):
+                [job] = self._queue.submit([last.order])
+            seen[id] = job
+        self[:] = [seen[job.id] if job.id in waiting else job for job in self]
+        return self
+
+    def wait(
+        self, timeout: float | None = None, progress: "Callable[[Submission], None] | None" = None
+    ) -> "Submission":
+        """Returns when every job is done, failed or cancelled. It waits through a restart of the server.
+
+        Args:
+            timeout: Seconds after which to raise TimeoutError. The jobs go on.
+            progress: Called with this submission each time it was refreshed.
+        """
+        deadline, is_away = time.monotonic() + (math.inf if timeout is None else timeout), False
+        while True:
+            began = time.monotonic()
+            try:
+                self.refresh()
+                is_away = False
+            except DatabaseError as error:
+                if not is_away:
+                    log.warning("%s Trying again.", error)
+                is_away = True
+            if progress:
+                progress(self)
+            if not (left := [job for job in self if not job.is_over]):
+                break
+            if time.monotonic() >= deadline:
+                why = next((f" {job.note}" for job in left if job.note), "")
+                raise TimeoutError(f"{counted(len(left), 'job')} had not ended after {timeout:g} s.{why}")
+            pause = _POLL_S if is_away else max(_POLL_S, 4 * (time.monotonic() - began))
+            time.sleep(max(0.0, min(pause, deadline - time.monotonic())))
+        if serving := sys.modules.get("veritune.tuner.lookup.serving"):  # Importing it would load torch.
+            serving.refresh()  # As after `tune`, the next calls see the winners.
+        return self
+
+    def cancel(self) -> "Submission":
+        """Cancels the jobs that are not over, also for anyone else who submitted the same work."""
+        for index, job in enumerate(self):
+            with contextlib.suppress(InputError):  # It has expired.
+                self[index] = job if job.is_over else self._queue.cancel(job.id)
+        return self
+
+
+def submit(
+    kernel: "Kernel",
+    workloads: Iterable[Any],
+    *,
+    dtype: object = None,
+    device: object = None,
+    db: "Database | str | os.PathLike[str] | None" = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    timeout: float | None = None,
+    seed: int = 0,
+    cache: str = "cold",
+    retune: bool = False,
+    exhaustive: bool = False,
+) -> Submission:
+    """Queues a job for each workload, for workers to tune, and returns at once. It needs no GPU.
+
+    Work that is queued, running or done already is not queued again. `submit(...).wait()` waits for the end.
+
+    Args:
+        workloads: Each a dict of sizes, or real arguments, of which only the sizes, layouts and plain
+            values are sent.
+        device: A kind: a model such as "H200", "cuda" for any GPU, "cpu", or "any". Left out: "cuda" for a
+            Triton kernel, else that of the real arguments, else "any".
+        db: A Redis database, or a server's URL. Left out: the one that lookups use.
+        seconds: A limit for each job, from when a worker starts it.
+
+    The other arguments are those of `tune`.
+    """
+    from veritune.tuner.declare.call import Call
+    from veritune.tuner.jobs.options import Options
+    from veritune.tuner.lookup.kernel import Kernel
+    from veritune.tuner.lookup.serving import job_database
+    from veritune.tuner.service.ordering import declined, make_order, without_declined
+
+    if not isinstance(kernel, Kernel):
+        raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
+    queue = required_queue(job_database(db))
+    options = Options(dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive)
+    given = [workloads] if isinstance(workloads, Mapping | Call) else workloads
+    orders = [make_order(kernel, workload, options) for workload in given]
+    submission = Submission(queue, queue.submit(without_declined([(o, declined(kernel, o)) for o in orders])))
+    for note in dict.fromkeys(job.note for job in submission if job.note):
+        log.warning("%s", note)
+    return submission
