@@ -50,6 +50,11 @@ def _typed(value: Any) -> tuple[type, Any]:
 
 
 def _grid(grid: object, what: str) -> Grid:
+    if hasattr(grid, "all_kwargs"):
+        raise DeclarationError(
+            f'{what} holds a triton.Config. Write value lists, as in {{"BLOCK": [64, 128]}}, '
+            "or keep the configs and use vt.autotune."
+        )
     if not isinstance(grid, Mapping):
         raise DeclarationError(
             f"{what} must be a dict of value lists, or a list of such dicts: got {grid!r}."

@@ -22,7 +22,7 @@ from veritune.tuner.declare.validation import check_size_names, declare
 from veritune.tuner.lookup import by_sizes, compiling
 from veritune.tuner.lookup.choice import Lookup, Question
 from veritune.tuner.lookup.launching import Launcher, MissError, MissWarning
-from veritune.tuner.platform import devices, sources
+from veritune.tuner.platform import devices, sources, triton_jit
 from veritune.tuner.platform.fingerprint import Fingerprint
 from veritune.tuner.platform.wrappers import snapshot_of
 
@@ -178,6 +178,11 @@ def tunable(
         raise DeclarationError('tunable needs a space, as in @vt.tunable(space={"BLOCK": [64, 128]}).')
 
     def decorate(function: Function) -> Kernel:
+        if wrapper := triton_jit.unwrap(function):
+            raise DeclarationError(
+                f"{getattr(wrapper[0], '__name__', 'This')} is a Triton function. Put vt.tunable on the "
+                "Python function that launches it, or vt.autotune where triton.autotune would go."
+            )
         declaration = declare(function, given)
         shape_code = getattr(shape, "__code__", None)
         check_size_names(declaration, sources.returned_keys(shape_code) if shape_code else None)

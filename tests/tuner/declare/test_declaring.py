@@ -114,3 +114,15 @@ def test_an_incomplete_config_is_told_all_that_it_lacks():
         kernel(torch.ones(1), config={"way": "b"})
     with pytest.raises(KeyError, match="its own"):
         kernel(torch.ones(1), config={"X": 1})
+
+
+@pytest.mark.triton
+def test_the_habits_of_triton_autotune_are_told_the_way_out():
+    import triton
+
+    from veritune.kernels.ranks import pack
+
+    with pytest.raises(vt.DeclarationError, match=r"pack is a Triton function.*vt\.autotune"):
+        vt.tunable(space={"BLOCK": [64]})(pack)
+    with pytest.raises(vt.DeclarationError, match=r"holds a triton\.Config.*vt\.autotune"):
+        vt.tunable(space=[triton.Config({"BLOCK": 64})], name="k")(lambda x, *, config: x)
