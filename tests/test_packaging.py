@@ -36,6 +36,10 @@ def test_an_installed_copy_tunes_into_redis_and_serves_from_it(tmp_path, source)
     shutil.rmtree(checkout)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "veritune"}
     assert (site / "veritune/py.typed").exists()
+    bundles = sorted(path.relative_to(ROOT) for path in ROOT.glob("kernels/bundle/*.json"))
+    assert bundles and all(
+        (site / "veritune" / file).read_bytes() == (ROOT / file).read_bytes() for file in bundles
+    )
 
     with RedisServer(tmp_path) as server:
         environment = {

@@ -1,0 +1,70 @@
+"""The winners that ship with the built-in kernels, and the script that makes them."""
+
+import json
+import socket
+
+import make_bundle
+import pytest
+import torch
+from programs import python
+from serving import winner
+
+import veritune as vt
+from veritune import kernels
+from veritune.storage.records import Origin
+
+LAUNCH = """
+import json, torch, triton
+from veritune.kernels import matmul
+
+a, b = torch.randn(2, 2048, 2048, dtype=torch.bfloat16, device="cuda")
+torch.testing.assert_close(matmul(a, b).float(), a.float() @ b.float(), atol=0.05, rtol=0.01)
+found, gpu = matmul.lookup(a, b), torch.cuda.get_device_properties()
+here = [gpu.name, gpu.multi_processor_count, f"triton {triton.__version__}"]
+print(json.dumps([here, found.source, found.reason, found.entry and found.entry.id]))
+"""
+
+
+def bundled(name):
+    return vt.Database(getattr(kernels, name).declaration.bundled).entries()
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", kernels.__all__)
+def test_the_bundle_is_for_the_kernels_present_code(name):
+    stale = [entry for entry in bundled(name) if entry.scope.code != getattr(kernels, name).code.digest]
+    assert not stale, (
+        f"{name}'s code has changed. Run scripts/make_bundle.py on a GPU, and commit what it writes."
+    )
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", kernels.__all__)
+def test_no_code_outside_the_kernels_can_make_the_bundle_stale(name):
+    modules = {function.__module__ for function in getattr(kernels, name).code.functions}
+    assert {module.split(".")[1] for module in modules} == {"kernels"}
+
+
+def test_the_script_ships_no_host_path_atomics_or_stale_entry(db, device, tmp_path):
+    x, reduce = torch.ones(4, 64, device=device), kernels.reduce
+    made_here = {"origin": Origin(tool="test", host=socket.gethostname()), "notes": [f"See {tmp_path}."]}
+    good = vt.Entry(**winner(reduce, {"strategy": "block"}, x, 1).model_dump() | made_here)
+    stale = winner(reduce, {"strategy": "block"}, x[:1], 1, code="older")
+    db.add([good, stale, winner(reduce, {"strategy": "atomic"}, x[:2], 1)])
+    make_bundle.write(reduce, db, tmp_path)
+    shipped = vt.Database(tmp_path / "reduce.json").entries()
+    [entry] = [entry for entry in shipped if entry.origin.tool == "test"]
+    assert (entry.scope.id, entry.bucket, entry.config) == (good.scope.id, good.bucket, good.config)
+    assert (entry.origin.host, entry.notes) == ("bundled", [])
+
+
+@pytest.mark.gpu
+def test_a_fresh_process_with_no_database_launches_what_is_bundled_for_its_gpu():
+    done = python("-c", LAUNCH)
+    assert done.returncode == 0, done.stderr
+    here, source, reason, id = json.loads(done.stdout)
+    ours = [e.id for e in bundled("matmul") if [e.device, e.scope.sm_count, e.scope.compiler] == here]
+    if ours:
+        assert source == "exact" and id in ours and "bundled" in reason and "MissWarning" not in done.stderr
+    else:
+        assert source == "default" and "MissWarning" in done.stderr
