@@ -1,6 +1,7 @@
 """Installed outside the checkout, the package runs the main job."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -40,6 +41,8 @@ def test_an_installed_copy_tunes_into_redis_and_serves_from_it(tmp_path, source)
     assert bundles and all(
         (site / "veritune" / file).read_bytes() == (ROOT / file).read_bytes() for file in bundles
     )
+    for folder in ("tuner/service/page/templates", "tuner/service/page/assets"):
+        assert sorted(os.listdir(site / "veritune" / folder)) == sorted(os.listdir(ROOT / folder))
 
     with RedisServer(tmp_path) as server:
         environment = {
@@ -52,4 +55,7 @@ def test_an_installed_copy_tunes_into_redis_and_serves_from_it(tmp_path, source)
         tuned = python("-c", command, *words, env=environment, cwd=tmp_path)
         assert tuned.returncode == 0, tuned.stderr
         served = python("-c", ahead + SERVE, site, env=environment, cwd=tmp_path)
+        reported = python("-c", command, "report", "page.html", env=environment, cwd=tmp_path)
+    assert reported.returncode == 0, reported.stderr
+    assert "within 2% of it" in (tmp_path / "page.html").read_text()
     assert served.stdout.strip() == json.loads(tuned.stdout)[0]["entry"]["id"], served.stderr

@@ -1,0 +1,153 @@
+"""The file and the live page, in Chromium."""
+
+import pytest
+from facts import scope
+from http_servers import TOKEN, InThread
+from servers import RedisServer
+from shown import MARKUP, Roster, job, marked_up, missed, tried, won, worker
+
+import veritune as vt
+from veritune.storage.selection import Selection
+from veritune.tuner.service.page.report import write_report
+from veritune.tuner.service.queue.models import Order
+from veritune.tuner.service.queue.opening import queue_of
+
+OTHER = scope(kernel="other", device="NVIDIA A100")
+
+
+@pytest.fixture
+def roster(monkeypatch):
+    monkeypatch.setattr("veritune.tuner.service.api.app.queue_of", lambda _: queue)
+    queue = Roster()
+    return queue
+
+
+@pytest.fixture
+def open_report(tab, db, tmp_path):
+    return lambda: tab.goto(write_report(db, str(tmp_path / "report.html"), Selection()).as_uri())
+
+
+def refresh(tab):
+    """What the page's timers do, without the wait."""
+    tab.evaluate("Promise.all([refresh('fleet'), refresh('views')])")
+
+
+def assert_text(tab, texts):
+    shown = tab.locator("main").text_content()
+    assert [text for text in texts if text not in shown] == []
+    assert tab.locator("img").count() == 0
+    assert (tab.locator("script").count(), tab.locator("style").count()) == (1, 1)
+    assert tab.title().startswith("veritune")
+
+
+def test_markup_stays_text_in_the_file_which_asks_for_nothing(tab, db, open_report, expect):
+    texts, records = marked_up()
+    db.add([*records, won({"n": 1})])
+    open_report()
+    assert_text(tab, texts)
+    tab.select_option("#kernel", label=texts[0])
+    expect(tab.locator("#kernels section:visible h2")).to_have_text(f"{texts[0]} on {texts[1]}")
+    tab.locator(".map td.tuned:visible").click()
+    expect(tab.locator("#readout")).to_contain_text(f"{texts[7]}={texts[8]}")
+    assert tab.requests == [tab.url]
+
+
+def test_the_files_filters_choose_by_kernel_and_device(tab, db, open_report, expect):
+    db.add([won({"n": 1}), won({"n": 1}, scope=OTHER), won({"n": 1}, scope=scope(device="NVIDIA A100"))])
+    open_report()
+    headings = tab.locator("#kernels section:visible h2")
+    tab.select_option("#device", label="NVIDIA A100")
+    expect(headings).to_have_text(["k on NVIDIA A100", "other on NVIDIA A100"])
+    tab.select_option("#kernel", label="other")
+    expect(headings).to_have_text(["other on NVIDIA A100"])
+    tab.select_option("#device", label="NVIDIA H200")
+    expect(tab.get_by_text("There is nothing for that kernel on that device.")).to_be_visible()
+
+
+def test_the_keyboard_leads_from_a_cell_to_its_entry_in_a_narrow_dark_window(tab, db, open_report, expect):
+    sizes = [{"m": 2**m, "n": 2**n} for m in range(2, 14) for n in (2, 3)]
+    db.add([won(shape, "mn", config={"BLOCK": shape["m"] + shape["n"]}) for shape in sizes])
+    db.add([tried({"BLOCK": n}, 10 + n) for n in range(9)])
+    tab.set_viewport_size({"width": 360, "height": 700})
+    tab.emulate_media(color_scheme="dark")
+    open_report()
+    tab.locator("#overview tbody a").focus()
+    for key in ("Tab", "ArrowRight", "ArrowDown", "ArrowDown"):
+        tab.keyboard.press(key)
+    expect(tab.locator("#readout")).to_contain_text("Tuned: m=5-8 n=5-8 · BLOCK=16")
+    tab.keyboard.press("Enter")
+    expect(tab.locator("tr:target")).to_be_in_viewport()
+    expect(tab.locator("tr:target")).to_contain_text("BLOCK=16")
+    assert tab.locator(".map [tabindex]").count() == 1
+    assert tab.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_markup_stays_text_live_both_at_first_and_when_it_arrives_later(tab, db, roster, expect):
+    with InThread(db) as server:
+        tab.goto(server.url)
+        expect(tab.get_by_text("Nothing is tuned yet")).to_be_visible()
+        texts, records = marked_up()
+        db.add([*records, won({"n": 1})])
+        more = [f"{MARKUP}{letter}" for letter in "abcd"]
+        roster.all = [job("1", "failed", error=more[0]), job("2", "queued", kernel=more[1], note=more[2])]
+        roster.present = [worker(more[3])]
+        refresh(tab)
+        assert_text(tab, texts + more)
+        tab.select_option("#kernel", label=texts[0])
+        expect(tab.locator("#kernels section h2")).to_have_text([f"{texts[0]} on {texts[1]}"])
+        tab.reload()
+        assert_text(tab, [*texts, more[3]])
+        assert tab.locator("#kernel option").all_text_contents() == ["All", texts[0], "k"]
+        assert all(url.startswith(f"{server.url}/") for url in tab.requests)
+        tab.close()
+
+
+def test_the_live_page_updates_by_itself_and_keeps_the_readers_place(tab, db, roster, expect):
+    db.add([won({"n": 2**n}, "n") for n in range(2, 30)])
+    roster.all = [job("first", done=3)]
+    with InThread(db, is_loopback=False) as server:
+        tab.goto(f"http://anyone:{TOKEN}@127.0.0.1:{server.port}/")
+        tab.get_by_text("Entries and gains").click()
+        tab.locator(".map td.tuned").nth(3).click()
+        row = tab.locator("details[id$=entries] tbody tr").nth(10)
+        row.evaluate("row => { row.scrollIntoView(); getSelection().selectAllChildren(row) }")
+        place = "[document.activeElement.title, String(getSelection())]"
+        before, top = tab.evaluate(place), row.bounding_box()["y"]
+
+        roster.all = [job("second", done=1), job("first", done=17)]
+        expect(tab.locator("#fleet")).to_contain_text("17 of 40")
+        db.add([won({"n": 1}, scope=scope(kernel="ahead")), missed({"n": 5000}, 7, scope(code="new"))])
+        refresh(tab)
+        assert tab.locator("#kernels h2").all_text_contents() == ["ahead on NVIDIA H200", "k on NVIDIA H200"]
+        assert tab.locator(".map td.missed").text_content().startswith("! 7")
+        row = tab.locator("details[id$=entries]").last.locator("tbody tr").nth(10)
+        assert all(before) and tab.evaluate(place) == before
+        assert row.bounding_box()["y"] == pytest.approx(top, abs=2)
+        tab.close()
+
+
+def test_the_live_page_says_when_redis_or_the_server_is_gone_and_recovers(tab, tmp_path, expect):
+    with RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always", password="hunter2") as redis:
+        database, trouble = vt.Database(redis.url, timeout=1), tab.get_by_role("alert")
+        database.add([won({"n": 1})])
+        queue_of(database).submit([Order(kernel="waiting", shape={"n": 1}, device="B200")])
+        with InThread(database) as server:
+            tab.goto(server.url)
+            expect(tab.locator("#fleet")).to_contain_text("No worker")
+            redis.stop()
+            refresh(tab)
+            expect(trouble).to_contain_text("cannot be reached")
+            expect(tab.locator("#fleet")).to_contain_text("waiting")
+            assert "hunter2" not in tab.content()
+            assert tab.reload().status == 503
+            expect(trouble).to_contain_text("cannot be reached")
+            redis.start()
+            refresh(tab)
+            expect(trouble).to_be_hidden()
+            expect(tab.locator(".map td.tuned")).to_be_visible()
+            assert "hunter2" not in tab.content()
+        refresh(tab)
+        expect(trouble).to_contain_text("The server does not answer")
+        expect(tab.locator(".map td.tuned")).to_be_visible()
+    tab.close()
+    tab.errors[:] = [error for error in tab.errors if not error.startswith("Failed to load resource")]

@@ -1,0 +1,52 @@
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+
+from http_servers import InThread, Serve
+from programs import processes_with, wait_for
+from shown import won
+
+from veritune.tuner.service.page import drawer, live
+from veritune.tuner.service.page.views import Views
+
+
+def test_a_drawing_holds_up_nothing_else_and_readers_share_it(db, monkeypatch):
+    started, go, drawn = Event(), Event(), []
+
+    def slow(self, chosen):
+        started.set()
+        drawn.append(go.wait(60))
+        return drawer.Drawing(Views(), "1", seconds=60)
+
+    monkeypatch.setattr(live.Drawer, "draw", slow)
+    db.add([won({"n": 1})])
+    with InThread(db) as server, ThreadPoolExecutor(50) as readers:
+        pages = [readers.submit(server.get, "/") for _ in range(50)]  # More than the server has threads.
+        started.wait(60)
+        others = [server.get(path).status for path in ("/page/fleet", "/v1/best/k?n=1", "/v1/entries")]
+        go.set()
+        assert {*others, *(page.result().status for page in pages)} == {200}
+    assert drawn == [True]
+
+
+def test_the_page_is_drawn_by_a_process_that_is_replaced_and_ends_with_the_server(db, tmp_path, monkeypatch):
+    monkeypatch.setenv("MARKER", marker := str(tmp_path))
+    db.add([won({"n": 1})])
+    with Serve(db.store.name) as server:
+        first = server.get("/page/views")
+        assert "default-src 'none'" in first.headers["Content-Security-Policy"]
+        [child] = set(processes_with(f"MARKER={marker}")) - {server.process.pid}
+        assert "torch" not in Path(f"/proc/{child}/maps").read_text()
+        os.kill(child, signal.SIGKILL)
+        assert server.get("/page/views", If_None_Match=first.headers["ETag"]).status == 304
+        db.add([won({"n": 2}, config={"BLOCK": 77})])
+        assert b"BLOCK=77" in server.get("/page/views", If_None_Match=first.headers["ETag"]).body
+
+        os.unlink(db.store.name)
+        gone = server.get("/page/fleet")
+        assert (gone.status, gone.body.decode()) == (503, f"The database {db.store.name} is gone.")
+        server.process.kill()
+        wait_for(lambda: not processes_with(f"MARKER={marker}"))
+    assert "Traceback" not in server.output
