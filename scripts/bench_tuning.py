@@ -147,7 +147,7 @@ def main() -> None:
 
 
 def checking_share(found: Run) -> str:
-    checks = sum(stages.get("trial_checks", 0) + stages.get("verify", 0) for stages in found["stages"])
+    checks = sum(stages.get("trial_checks", 0) + stages.get("final_checks", 0) for stages in found["stages"])
     return (
         f"checks {checks / found['process']:.0%} of the process, {checks / found['seconds']:.0%} of the call"
     )

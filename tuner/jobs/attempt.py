@@ -8,20 +8,21 @@ import time
 from veritune.storage.database import Database
 from veritune.storage.records import Entry
 from veritune.storage.values import canonical, digest, words
+from veritune.tuner.jobs.failures import advice, none_passed
 from veritune.tuner.jobs.finals import Finals
 from veritune.tuner.jobs.ledger import Ledger, as_trial, rejection
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.pace import Pace
 from veritune.tuner.jobs.priors import find_priors
 from veritune.tuner.jobs.progress import Reporter
-from veritune.tuner.jobs.reproduce import with_command
+from veritune.tuner.jobs.reproduce import reported
 from veritune.tuner.jobs.results import Result
 from veritune.tuner.jobs.searching import Searched, Searcher, recall
 from veritune.tuner.jobs.seeds import imported_configs
 from veritune.tuner.jobs.winner import Winner, make_entry
 from veritune.tuner.jobs.workloads import Workload
-from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.platform.fingerprint import Fingerprint
+from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.workers.process import Cancelled, Stop
 
 log = logging.getLogger("veritune")
@@ -29,25 +30,29 @@ log = logging.getLogger("veritune")
 
 class Attempt:
     def __init__(
-        self, workload: Workload, database: Database, options: Options, pace: Pace, deadline: float
+        self, workload: Workload, database: Database, options: Options, pace: Pace, *, workloads_left: int
     ) -> None:
         self._workload, self._database, self._options, self._pace = workload, database, options, pace
         self._station = workload.station
-        self._finishing = Stop(pace.finishing, deadline)
+        self._finishing = Stop(pace.finishing, pace.share(workloads_left))
+        self._is_last = workloads_left == 1
         self._ledger = Ledger(workload, database, options)
         self._incumbents = database.holding(workload.scope, workload.shape, workload.kernel.judge_id)
+        # Stored winners for this shape run again, so that a new one replaces them only by beating them.
         self._rivals = [entry.config for entry in self._incumbents if self._ledger.is_eligible(entry.config)]
         self._seeds = imported_configs(workload, database)
         may_be_settled = not options.retune and options.sampler is None
+        # The entry of this very search, if it has ended before.
         self._settled = next(
             (e for e in self._incumbents if may_be_settled and e.search == self._terms), None
         )
+        self._earlier = len(self._ledger.stored)
         self._searched = Searched()
         self._seconds: dict[str, float] = {}
 
     def search(self, reporter: Reporter, number: int) -> None:
         workload, ledger = self._workload, self._ledger
-        reporter.begin(workload, number, len(ledger.stored))
+        reporter.begin(workload, number, self._earlier)
         if self._settled and not self._still_passes(self._settled):
             self._settled = None
         if self._settled:
@@ -66,7 +71,9 @@ class Attempt:
         entry = self._settled
         try:
             if entry is None and self._searched.failure is None:
-                finals = Finals(workload, ledger, self._rivals, self._finishing, self._pace.abort)
+                finals = Finals(
+                    workload, ledger, self._rivals, self._finishing, self._pace.abort, is_last=self._is_last
+                )
                 winner = finals.decide(self._database.revocations(workload.scope, finals.configs.values()))
                 self._seconds |= finals.seconds
                 if winner:
@@ -89,11 +96,12 @@ class Attempt:
     def _terms(self) -> str:
         """What a search depends on. The entry of a finished search on the same terms is its answer."""
         workload, options = self._workload, self._options
-        where = Fingerprint(workload.declaration.where, snapshot=workload.kernel.snapshot).digest
+        package = getattr(workload.declaration.where, "__module__", None) or ""
+        where = Fingerprint(workload.declaration.where, package=package, snapshot=workload.kernel.snapshot)
         budget = [options.trials and int(options.trials), options.exhaustive, options.cache, options.timeout]
         search = [
             workload.space.grids,
-            where,
+            where.digest,
             workload.default,
             budget,
             int(options.seed),
@@ -118,42 +126,37 @@ class Attempt:
         return statistics.median(verdict.value[0]) if verdict.ok else None
 
     def _result(self, entry: Entry | None) -> Result:
-        workload, failure, rig = self._workload, self._searched.failure, self._station.rig
+        workload, failure = self._workload, self._searched.failure
         trials = [as_trial(stored) for stored in self._ledger.stored]
-        notes, error = list(entry.notes) if entry else [], None
-        asked = self._station.problem.dtype
-        was_asked = self._options.dtype or asked != "float32"
         if failure:
             trials = [rejection(config, verdict, workload.shape) for config, verdict in failure.outcomes]
+        fields = reported(workload, trials)
+        fields.update(seconds=self._seconds, study=self._searched.study)
         if entry is None:
-            cause = "It was interrupted" if self._pace.is_interrupted else "Time ran out"
-            why = (
-                f"{cause} before any config had passed."
-                if self._searched.was_cut_short
-                else "No config passed."
-            )
-            notes, error = [str(failure or why)], failure.trace if failure else self._ledger.first_trace
-            log.warning("%s has no winner at %s. %s", workload.kernel.name, words(workload.shape), notes[0])
-            if rig.device.name == INTERPRETER and workload.scope.dtype == "bfloat16":
-                notes.append("Triton's interpreter computes wrongly in bfloat16. Try float16 or float32.")
-        elif was_asked and not workload.has_dtype(asked):
-            notes.append(f"The call has no tensor of {asked}: the entry is for {workload.scope.dtype}.")
-        elif self._settled:
-            notes.append("This search had ended before. Pass retune to measure afresh.")
+            why = self._why_none(trials)
+            log.warning("%s has no winner at %s. %s", workload.kernel.name, words(workload.shape), why)
+            notes = [why, *advice(workload, trials, 0 if failure else self._earlier)]
+            return Result(notes=notes, error=failure.trace if failure else self._ledger.first_trace, **fields)
         return Result(
-            kernel=workload.kernel.name,
-            shape=workload.shape,
-            dtype=workload.scope.dtype,
-            device=rig.device.name,
-            trials=[with_command(trial, workload) for trial in trials],
-            notes=notes,
-            error=error,
-            log=str(rig.spawner.log),
-            winner=workload.in_order(entry.config) if entry else None,
-            time_us=entry.time_us if entry else None,
-            default_us=entry.default_us if entry else None,
-            reference_us=entry.reference_us if entry else None,
-            seconds=self._seconds,
+            winner=workload.in_order(entry.config),
+            time_us=entry.time_us,
+            default_us=entry.default_us,
+            reference_us=entry.reference_us,
             entry=entry,
-            study=self._searched.study,
+            notes=[*entry.notes, *self._remarks()],
+            **fields,
         )
+
+    def _why_none(self, trials: list[Trial]) -> str:
+        if self._searched.failure:
+            return str(self._searched.failure)
+        if self._searched.was_cut_short:
+            cause = "It was interrupted" if self._pace.is_interrupted else "Time ran out"
+            return f"{cause} before any config had passed."
+        return none_passed(self._workload, trials)
+
+    def _remarks(self) -> list[str]:
+        workload, asked = self._workload, self._station.problem.dtype
+        if (self._options.dtype or asked != "float32") and not workload.has_dtype(asked):
+            return [f"The call has no tensor of {asked}: the entry is for {workload.scope.dtype}."]
+        return ["This search had ended before. Pass retune to measure afresh."] if self._settled else []

@@ -10,7 +10,7 @@ from veritune.tuner.declare.space import frozen_config
 from veritune.tuner.jobs.ledger import rejection
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.progress import Reporter
-from veritune.tuner.jobs.reproduce import with_command
+from veritune.tuner.jobs.reproduce import reported
 from veritune.tuner.jobs.results import Report
 from veritune.tuner.jobs.standard import NoStandard, settle
 from veritune.tuner.jobs.winner import bucket_shapes
@@ -111,14 +111,5 @@ def _check(
     if trials and all(trial.status == "skipped" for trial in trials.values()):
         notes["Every config declined, so nothing was checked."] = None
     in_order = [trials[key] for key in map(key_of, configs) if key in trials]
-    return Report(
-        kernel=workload.kernel.name,
-        shape=workload.shape,
-        dtype=workload.scope.dtype,
-        device=rig.device.name,
-        trials=[with_command(trial, workload) for trial in in_order],
-        notes=list(notes),
-        is_complete=not notes,
-        error=next(filter(None, traces), None),
-        log=str(rig.spawner.log),
-    )
+    error = next(filter(None, traces), None)
+    return Report(notes=list(notes), is_complete=not notes, error=error, **reported(workload, in_order))

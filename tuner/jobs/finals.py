@@ -16,14 +16,25 @@ from veritune.tuner.workers.process import Cancelled, Stop
 
 # How long finalists may go on failing on other shapes before only the default is still tried there.
 _PATIENCE_S = 90.0
+_BUCKET_BINARIES = 8  # Triton builds one for each of three sizes being a multiple of 16 or not.
 _REVOKED = "it is revoked until the kernel's code or version changes: "
 
 
 class Finals:
-    """`stop` cuts the checks across the bucket short. Only `abort` ends those on the tuned shape."""
+    """`stop` cuts the checks across the bucket short. Only `abort` ends those on the tuned shape.
+
+    With `is_last`, no other workload's search needs the compilers.
+    """
 
     def __init__(
-        self, workload: Workload, ledger: Ledger, rivals: Sequence[Config], stop: Stop, abort: Stop
+        self,
+        workload: Workload,
+        ledger: Ledger,
+        rivals: Sequence[Config],
+        stop: Stop,
+        abort: Stop,
+        *,
+        is_last: bool,
     ) -> None:
         self._workload, self._station, self._ledger = workload, workload.station, ledger
         self._stop, self._abort = stop, abort
@@ -36,7 +47,10 @@ class Finals:
         self._failed_elsewhere = {key: str(t.reason) for key, t in timed.items() if t.status != "ok"}
         self._race = Race(self._station, self.configs, stop, abort)
         self._runs: dict[str, int] = {}
-        self._hard_shapes: list[Shape] = []
+        self._hard_shapes: list[Shape] = []  # Other shapes of the bucket on which some finalist failed.
+        rig = self._station.rig
+        self._favourites = min(rig.compilers.size // _BUCKET_BINARIES, 2) if is_last and rig.compiles else 0
+        self._head_start = Stop(stop)
         self.seconds: dict[str, float] = {}
 
     def decide(self, revocations: Sequence[Revocation]) -> Winner | None:
@@ -46,7 +60,8 @@ class Finals:
             winner = self._across_the_bucket() or self._for_the_tuned_shape(is_hurried=False)
         except Cancelled:
             winner = self._for_the_tuned_shape(is_hurried=True)
-        self.seconds = {"race": self._race.seconds, "verify": time.monotonic() - began - self._race.seconds}
+        race_s = self._race.seconds
+        self.seconds = {"race": race_s, "final_checks": time.monotonic() - began - race_s}
         return winner
 
     def _across_the_bucket(self) -> Winner | None:
@@ -54,12 +69,13 @@ class Finals:
             is_patient = not self._hard_shapes or time.monotonic() - began < _PATIENCE_S
             return key not in self._failed_elsewhere and (is_patient or key in self._rivals)
 
+        if not has_other_shapes(self._workload):
+            return None
         began = time.monotonic()
-        return (
-            self._fastest_that_passes(may_hold, self._check_bucket)
-            if has_other_shapes(self._workload)
-            else None
-        )
+        # The compilers would be idle during the race, and one of the search's fastest mostly wins it.
+        for key in list(filter(may_hold, self._left))[: self._favourites]:
+            bucket_shapes(self._workload, self.configs[key], self._head_start)
+        return self._fastest_that_passes(may_hold, self._check_bucket)
 
     def _for_the_tuned_shape(self, *, is_hurried: bool) -> Winner | None:
         workload = self._workload
@@ -83,11 +99,11 @@ class Finals:
     ) -> Winner | None:
         race = self._race
         while admitted := {key: time_us for key, time_us in self._left.items() if admits(key)}:
-            if next(iter(admitted)) not in race:
+            if next(iter(admitted)) not in race:  # At first, and when the last race's leaders are out.
                 rivals = (key for key in self._left if key in self._rivals)
                 keys = list(dict.fromkeys([*race.finalists(admitted), *rivals]))
                 for key in keys:
-                    self._order(key)
+                    self._compile_for_hard_shapes(key)
                 for key, verdict in race.run(keys).items():
                     self._passed(key, verdict)
                 continue
@@ -117,6 +133,7 @@ class Finals:
         if not self._passed(key, sweep(self._hard_shapes)):
             return None
         shapes = bucket_shapes(workload, config, self._stop)
+        self._head_start.request()  # Ends the compiles of the favourites that lost.
         if not (winner := self._check_tuned_shape(key)) or not self._passed(key, verdict := sweep(shapes)):
             return None
         cover(winner, verdict.value, workload)
@@ -146,7 +163,7 @@ class Finals:
                 reason = _REVOKED + revocation.reason.removeprefix(_REVOKED)
                 self._passed(key, Verdict("wrong", reason, shape=dict(shape)))
 
-    def _order(self, key: str) -> None:
+    def _compile_for_hard_shapes(self, key: str) -> None:
         config = self.configs[key]
         with contextlib.suppress(Cancelled):
             self._station.order(

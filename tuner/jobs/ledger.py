@@ -21,9 +21,9 @@ def as_trial(stored: StoredTrial) -> Trial:
 
 def rejection(config: Config, verdict: Verdict, shape: Shape) -> Trial:
     """The trial of a config that did not pass, on a workload whose inputs and reference are known to work."""
-    status = (
-        verdict.status if verdict.status != "unchecked" else "crashed" if verdict.ends_child else "failed"
-    )
+    status = verdict.status
+    if status == "unchecked":
+        status = "crashed" if verdict.ends_child else "failed"
     reason = str(verdict.reason)
     if status != "wrong" and verdict.shape not in (None, shape):
         reason = f"{reason.rstrip('.')} (at {words(verdict.shape or {})})"
@@ -41,6 +41,9 @@ class Ledger:
         for stored in [] if options.retune else database.trials(workload.scope, workload.shape):
             if self._still_holds(stored):
                 self._stored[key_of(stored.config)] = self._in_this_bucket(stored)
+        if all(stored.time_us is None for stored in self._stored.values()):
+            # Where nothing ran, the cause may have been outside the code, such as a file that was missing.
+            self._stored = {key: stored for key, stored in self._stored.items() if stored.status != "failed"}
         self._find_best()
 
     @property
@@ -138,6 +141,7 @@ class Ledger:
         )
 
     def _in_this_bucket(self, stored: StoredTrial) -> StoredTrial:
+        """A failure on a shape that today's bucket does not hold no longer counts."""
         is_elsewhere = stored.failed_at and not ranges.holds(self._workload.bucket, stored.failed_at)
         return _as_passed(stored) if is_elsewhere and stored.time_us is not None else stored
 

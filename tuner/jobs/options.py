@@ -9,7 +9,7 @@ from typing import Any
 from veritune.storage.errors import InputError
 from veritune.tuner.jobs.results import Progress
 
-_TIMEOUT_S = 60.0
+TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,12 @@ class Options:
             raise InputError(f"seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
         if self.cache not in ("cold", "warm"):
             raise InputError(f'cache must be "cold" or "warm", not {self.cache!r}.')
+        if not (self.progress is None or callable(self.progress)):
+            raise InputError(f"progress must be a function of one argument, not {self.progress!r}.")
         if self.exhaustive and self.trials is not None:
             raise InputError("exhaustive tries every config, so it cannot be given with trials.")
 
     @property
     def timeout_s(self) -> float:
         """One hang, which is waited for twice, must not use up a short job."""
-        return float(self.timeout or min(_TIMEOUT_S, max(2.0, (self.seconds or math.inf) / 5)))
+        return float(self.timeout or min(TIMEOUT_S, max(2.0, (self.seconds or math.inf) / 5)))

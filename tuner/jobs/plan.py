@@ -15,7 +15,7 @@ from veritune.storage.formats.shapes import ShapesFile
 from veritune.storage.values import Value
 from veritune.storage.wording import refuse_unknown_sizes
 from veritune.tuner.jobs.request import Part, Request, Sweep
-from veritune.tuner.jobs.sizes import sizes_of
+from veritune.tuner.jobs.sizes import refuse_arguments, sizes_of
 from veritune.tuner.lookup.kernel import Kernel
 
 log = logging.getLogger("veritune")
@@ -51,7 +51,10 @@ def plan(request: Request, load: Callable[[str], Kernel]) -> list[Task]:
         with located(part.place):
             if part.address not in kernels:
                 kernels[part.address] = load(part.address)
-            sizes = sizes_of(kernels[part.address].declaration)
+            sizes = sizes_of(declaration := kernels[part.address].declaration)
+        for sweep in (part.sizes, *(each for each in part.shapes if isinstance(each, Sweep))):
+            with located(sweep.place):
+                refuse_arguments(declaration, sweep.values)
         room = MAX_WORKLOADS - sum(len(task.workloads) for task in tasks)
         tasks.append(Task(part.address, kernels[part.address], _workloads(part, sizes, room), part.options))
     return tasks

@@ -1,19 +1,35 @@
-"""The command that shows a rejection again."""
+"""Trials as a user is given them: each rejection with the command that shows it again."""
 
 import json
 import shlex
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from veritune.storage.values import Config
+from veritune.tuner.jobs.options import TIMEOUT_S
 from veritune.tuner.jobs.results import REPRODUCE
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.search.evaluator import Trial
 
 
+def reported(workload: Workload, trials: Iterable[Trial]) -> dict[str, Any]:
+    """The fields that a `Result` and a `Report` both have."""
+    rig = workload.station.rig
+    return {
+        "kernel": workload.kernel.name,
+        "shape": workload.shape,
+        "dtype": workload.scope.dtype,
+        "device": rig.device.name,
+        "trials": [with_command(trial, workload) for trial in trials],
+        "log": str(rig.spawner.log),
+    }
+
+
 def with_command(trial: Trial, workload: Workload) -> Trial:
-    """A trial as a user is given it. The command is not stored: its paths are this machine's."""
+    """The command is not stored: its paths are this machine's."""
     trial = replace(trial, config=workload.in_order(trial.config))
     if trial.status in ("ok", "skipped"):
         return trial
@@ -33,7 +49,7 @@ def _command(workload: Workload, config: Config) -> str:
         options = f"dtype={problem.dtype!r}, device={rig.device_name!r}, seed={seed}"
         return f"vt.check({workload.kernel.name}, [{sizes!r}], {dict(config)!r}, {options})"
     options = f"--dtype {problem.dtype} --device {rig.device_name}" + (f" --seed {seed}" if seed else "")
-    options += f" --timeout {workload.station.timeout:g}" if workload.station.timeout != 60 else ""
+    options += f" --timeout {workload.station.timeout:g}" if workload.station.timeout != TIMEOUT_S else ""
     words = [address, *(f"{name}={value}" for name, value in sizes.items()), *options.split()]
     return shlex.join(["veritune", "check", *words, "--config", json.dumps(dict(config))])
 

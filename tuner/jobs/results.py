@@ -54,9 +54,19 @@ class _Outcome:
 class Result(_Outcome):
     """How the tuning of one workload ended.
 
-    `winner` is None if no config passed; `notes` then say why, and `error` is the first real traceback.
-    `notes` also say where an entry covers less than its bucket, or a time deserves doubt. `seconds` gives
-    the wall time of each stage, and `study` is Optuna's.
+    Attributes:
+        kernel, shape, dtype, device: The workload. `dtype` is None if it has no floats, or was declined.
+        winner: The config that is now served, or None.
+        time_us, default_us, reference_us: The winner's time, the default's and the reference's, or None.
+        trials: A `Trial` for each config that was tried, in this run or an earlier one.
+        rejected: Those of the trials that neither passed nor declined.
+        notes: Why there is no winner, why the entry covers less than its bucket, or why to doubt a time.
+        error: Where there is no winner, the first traceback.
+        entry: What was stored, or None.
+        study: Optuna's study of the trials.
+        seconds: The wall time of each stage that ran: "start" (in a job's first result), "search" and its
+            part "trial_checks", "race" (timing the finalists) and "final_checks".
+        log: The file with what configs and compilers printed.
     """
 
     winner: Config | None = None
@@ -68,6 +78,7 @@ class Result(_Outcome):
     study: "optuna.Study | None" = field(default=None, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
+        """Every field but `study`, as `veritune tune --json` prints them."""
         fields = {name: value for name, value in super().to_json().items() if name != "study"}
         return fields | {"entry": self.entry and self.entry.to_json()}
 

@@ -33,6 +33,8 @@ class Searched:
 
 
 class _Idle:
+    """The evaluator of a search that only restores its history."""
+
     width = 1
 
     def submit(self, config: Config) -> None:
@@ -62,7 +64,7 @@ class Searcher:
         self._workload, self._station, self._ledger = workload, workload.station, ledger
         self._options, self._reporter, self._stop, self._deadline = options, reporter, stop, deadline
         self._share_s = deadline - time.monotonic()
-        stop.deadline = deadline + options.timeout_s
+        stop.deadline = deadline + options.timeout_s  # Until there is a trial: with none, all would be lost.
         self._known: dict[str, Verdict] = {}
 
     def run(self, first: Sequence[Config], priors: list[Prior]) -> Searched:
@@ -105,7 +107,7 @@ class Searcher:
     def _prepare(self, first: list[Config]) -> None:
         self._station.order(first, [None], self._stop)  # These compile while the reference runs.
         self._known = settle(self._workload, self._stop)
-        self._keep_time_back()
+        self._leave_time_for_finals()
 
     def _attempt(self, config: Config) -> Verdict:
         return self._known.get(key_of(config)) or self._station.trial(config, self._time_to_beat, self._stop)
@@ -116,12 +118,12 @@ class Searcher:
 
     def _record(self, outcomes: list[Outcome]) -> list[Trial]:
         trials = self._ledger.record(outcomes)
-        self._keep_time_back()
+        self._leave_time_for_finals()
         self._tell("search")
         return trials
 
-    def _keep_time_back(self) -> None:
-        """The first trial is waited for a little longer: with none, the time spent would all be lost."""
+    def _leave_time_for_finals(self) -> None:
+        """Ends the search early enough for the finalists, but not before its first trial has ended."""
         best, need = self._ledger.best, 0.0
         if best is not None:
             run_s = self._ledger.check_s.get(key_of(best.config), 0.0) / 2 or (best.time_us or 0.0) / 1e6

@@ -1,5 +1,6 @@
 """What a kernel's declaration says of its sizes."""
 
+from collections.abc import Iterable
 from inspect import Parameter
 
 from veritune.storage.errors import InputError
@@ -27,6 +28,17 @@ def sizes_of(declaration: Declaration) -> Sizes:
         bucketed=[name for name, rule in declaration.buckets.named.items() if rule != "exact"],
         is_closed=taken is not None,
     )
+
+
+def refuse_arguments(declaration: Declaration, given: Iterable[str]) -> None:
+    """An argument of the kernel, such as a flag, is easily taken for a size that `inputs` knows."""
+    if (sizes := sizes_of(declaration)).is_closed:
+        for name in given:
+            if name != DTYPE and name in declaration.signature.names and sizes.meaning(name) is None:
+                raise InputError(
+                    f'"{name}" is an argument of {declaration.name} that its inputs do not take. Give inputs '
+                    f'a parameter "{name}", or tune the real calls with `veritune tune --misses`.'
+                )
 
 
 def _kind(parameter: Parameter) -> type | None:

@@ -1,6 +1,7 @@
 """Settling what counts as right on a workload, before any config is judged by it."""
 
 import random
+from collections.abc import Sequence
 
 from veritune.storage.values import Config, key_of
 from veritune.tuner.checking.case import Standard
@@ -59,7 +60,7 @@ def _by_vote(workload: Workload, stop: Stop) -> tuple[Standard, list[Outcome]]:
     return Standard(jury, needs_result=2 * returning > len(voters)), alone
 
 
-def _run_each(workload: Workload, configs: list[Config], request: str, stop: Stop) -> list[Outcome]:
+def _run_each(workload: Workload, configs: Sequence[Config], request: str, stop: Stop) -> list[Outcome]:
     workload.station.order(configs, [None], stop)
     return [(config, workload.station.run(config, request, dict(config), stop=stop)) for config in configs]
 

@@ -1,16 +1,16 @@
 """A tuning job, from its workloads to their stored entries."""
 
-import logging
 import os
 import time
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from veritune.storage.database import Database
 from veritune.tuner.jobs.attempt import Attempt
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.overlap import MOST_AT_ONCE, Overlap
 from veritune.tuner.jobs.pace import Pace
 from veritune.tuner.jobs.progress import Reporter
 from veritune.tuner.jobs.results import Interrupted, Result
@@ -20,11 +20,6 @@ from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.workers.process import Cancelled
 from veritune.tuner.workers.rig import Rig, rig_for
 
-log = logging.getLogger("veritune")
-
-# Workloads whose finalists may still be compiling while the next is searched, if their tensors are small.
-_OVERLAPPING, _SMALL_BYTES = 3, 1 << 29
-
 
 def run_tuning(
     kernel: Kernel, given: Iterable[Any], options: Options, db: Database | str | os.PathLike[str] | None
@@ -32,7 +27,7 @@ def run_tuning(
     pace = Pace(options.seconds)
     problems, device = make_problems(kernel, given, options)
     database = serving.job_database(db)
-    database.add([])
+    database.add([])  # A database that cannot be written fails now, not after the first trial.
     results: list[Result] = []
     try:
         with pace.catching_ctrl_c(), rig_for(kernel, device, pace.searching) as rig:
@@ -59,50 +54,28 @@ def _tune_all(
     options: Options,
     pace: Pace,
 ) -> list[Result]:
+    """Each workload is searched, and then concluded: its finalists are checked, and its entry is stored."""
     start_s, reporter = time.monotonic() - pace.began, Reporter(options, len(workloads))
-    results: list[Future[Result]] = []
-    concluding: dict[Future[Result], Workload] = {}
-    with ThreadPoolExecutor(_OVERLAPPING, "veritune-finals") as threads:
+    results: list[Result | Future[Result]] = []
+    with ThreadPoolExecutor(MOST_AT_ONCE, "veritune-finals") as threads:
+        overlap = Overlap(threads, is_allowed=rig.compiles and options.seconds is None)
         try:
             for number, workload in enumerate(workloads):
                 if pace.is_interrupted:
                     break
                 if isinstance(workload, Declined):
-                    results.append(threads.submit(_declined, kernel, workload, rig))
+                    results.append(_declined(kernel, workload, rig))
                     continue
-                may_overlap = rig.compiles and options.seconds is None
-                _wait(
-                    [
-                        done
-                        for done, other in concluding.items()
-                        if not (may_overlap and _independent(workload, other))
-                    ]
-                )
-                _wait(list(concluding)[:-_OVERLAPPING])
-                attempt = Attempt(workload, database, options, pace, pace.share(len(workloads) - number))
+                overlap.make_room_for(workload)
+                left = len(workloads) - number
+                attempt = Attempt(workload, database, options, pace, workloads_left=left)
                 attempt.search(reporter, number + 1)
-                results.append(threads.submit(attempt.conclude))
-                concluding[results[-1]] = workload
-            _wait(results)
+                results.append(overlap.start(workload, attempt.conclude))
+            overlap.finish()
         finally:
             pace.abort.request()
-    ended = [future.result() for future in results]
+    ended = [each if isinstance(each, Result) else each.result() for each in results]
     return [replace(first, seconds={"start": start_s, **first.seconds}) for first in ended[:1]] + ended[1:]
-
-
-def _independent(one: Workload, other: Workload) -> bool:
-    """In one bucket, the later workload must meet the earlier one's winner."""
-    return max(one.size, other.size) < _SMALL_BYTES and (one.scope.id, one.bucket) != (
-        other.scope.id,
-        other.bucket,
-    )
-
-
-def _wait(futures: list[Future[Result]]) -> None:
-    while wait(futures, timeout=0.1).not_done:
-        pass  # In short waits, so that Ctrl-C is heard.
-    for future in futures:
-        future.result()
 
 
 def _declined(kernel: Kernel, workload: Declined, rig: Rig) -> Result:

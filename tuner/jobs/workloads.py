@@ -1,4 +1,4 @@
-"""From the workloads that a user gave to ones that a worker has built and named, before any tuning."""
+"""From the workloads that a user gave to ones that a child has built and named, before any tuning."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ from veritune.tuner.declare.declaration import WALK, Declaration
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.sizes import sizes_of
+from veritune.tuner.jobs.sizes import refuse_arguments, sizes_of
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.refusals import expect_kernel
@@ -43,7 +43,7 @@ class Workload:
     bucket: dict[str, Any]
     space: Space
     default: dict[str, Any]
-    size: int  # bytes
+    nbytes: int  # of its tensors
 
     @property
     def declaration(self) -> Declaration:
@@ -130,6 +130,7 @@ def _arguments(declaration: Declaration, workload: object) -> dict[str, Any]:
 
 
 def _sizes(declaration: Declaration, given: Mapping[str, Any]) -> dict[str, Any]:
+    refuse_arguments(declaration, given)
     sizes_of(declaration).check(given)
     return {size: plain_value(value, f'The size "{size}"') for size, value in given.items()}
 
@@ -142,7 +143,7 @@ def describe(
     stop: Stop,
     places: Sequence[str] = (),
 ) -> list[Workload | Declined]:
-    """Has a worker build each workload once, so that a mistake in the last is not found an hour later.
+    """Has a child build each workload once, so that a mistake in the last is not found an hour later.
 
     `places` say where in a file each was given, for the errors.
     """
@@ -174,19 +175,15 @@ def _describe(kernel: Kernel, station: Station, stop: Stop) -> Workload | Declin
         raise verdict.value or InputError(
             f"{kernel.name} has no call for {words(sizes) or 'these arguments'}: {cause}."
         )
-    shape, scope, size = verdict.value
+    shape, scope, nbytes = verdict.value
     if declaration.size_parameters() is None:
         refuse_unknown_sizes(kernel.name, sizes, list(shape))
-    default = next(declaration.untuned(shape, device), None)
+    space, default = declaration.space_for(shape, device), next(declaration.untuned(shape, device), None)
     if default is None:
-        size = declaration.space_for(shape, device).bound
-        sampled = f" of the {2 * WALK} tried among {size}. Give it a default, or split it into grids" * (
-            size > WALK
-        )
+        sampled = f" of the {2 * WALK} tried among {space.bound}. Give it a default, or split it into grids"
         raise DeclarationError(
-            f"{kernel.name}'s space is empty at {words(shape)}: `where` admits no config{sampled}."
+            f"{kernel.name}'s space is empty at {words(shape)}: "
+            f"`where` admits no config{sampled if space.bound > WALK else ''}."
         )
     bucket = declaration.buckets.of(shape, rule_from_environment())
-    return Workload(
-        kernel, station, shape, scope, bucket, declaration.space_for(shape, device), dict(default), size
-    )
+    return Workload(kernel, station, shape, scope, bucket, space, dict(default), nbytes)

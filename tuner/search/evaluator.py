@@ -9,7 +9,16 @@ from veritune.storage.values import Config, Shape, Status
 
 @dataclass(frozen=True)
 class Trial:
-    """One config's outcome on one shape. Only an `ok` trial has a time; every other has a reason."""
+    """One config's outcome on one shape.
+
+    Attributes:
+        config: The config.
+        status: "ok", "wrong", "failed" (it raised, or did not compile), "crashed", "timeout" or "skipped"
+            (it declined).
+        time_us: Its time in the search, if it is "ok". A result's own times come from later rounds.
+        reason: Why it is not "ok", with the command that shows that again; or a doubt about one that is.
+        compile_s: The seconds that its binaries took to compile: 0 if there were none to, None if not "ok".
+    """
 
     config: Config
     status: Status

@@ -92,6 +92,7 @@ def test_sizes_of_a_sweep_that_make_no_sense_get_no_winner_and_stop_nothing():
     ("declared", "workload", "options", "message"),
     [
         ({}, {"rows": 1, "col": 2}, {}, 'kernel has no size "col". Its sizes are rows and cols.'),
+        ({}, SHAPE | {"x": 1}, {}, '"x" is an argument of kernel that its inputs do not take'),
         ({}, {"rows": 1}, {}, "needs a value for cols"),
         ({}, {"rows": -1, "cols": 2}, {}, "no call for rows=-1 cols=2: RuntimeError"),
         ({}, torch.ones(2, 2), {}, r"write \[\(x,\)\]"),
@@ -115,6 +116,7 @@ def test_sizes_of_a_sweep_that_make_no_sense_get_no_winner_and_stop_nothing():
         ({}, SHAPE, {"device": "cuda:99"}, 'no device "cuda:99"'),
         ({}, SHAPE, {"trials": 0}, "trials must be a positive whole number"),
         ({}, SHAPE, {"cache": "hot"}, "cache must be"),
+        ({}, SHAPE, {"progress": True}, "progress must be a function"),
     ],
 )
 def test_bad_input_is_named_before_any_tuning(db, declared, workload, options, message):

@@ -11,7 +11,7 @@ import uuid
 
 import pytest
 import torch
-from programs import processes_with, veritune, wait_for, write
+from programs import load, processes_with, veritune, wait_for, write
 from servers import RedisServer
 from toys import contest, note, row_sum, trial_of, tune
 
@@ -124,6 +124,42 @@ def counting(log, values):
 def runs_of(log, tuning):
     log.write_text("")
     return tuning(), {int(n) for n in log.read_text().split()}
+
+
+def test_configs_that_all_failed_run_again_once_the_cause_is_mended(tmp_path):
+    table = str(tmp_path / "table")
+
+    @vt.tunable(space={"a": [0, 1]}, reference=torch.neg)
+    def needs_a_file(x, *, config):
+        os.stat(table)
+        return -x
+
+    assert "a=0: FileNotFoundError" in tune(needs_a_file, (torch.ones(2),)).notes[0]
+    note(table, "")
+    assert tune(needs_a_file, (torch.ones(2),)).winner is not None
+
+
+def test_when_every_config_is_wrong_the_reference_is_doubted_and_old_trials_are_called_old():
+    kernel = contest(row_sum, reference=lambda x: x.amax(-1), slow=row_sum)
+    [why] = tune(kernel).notes
+    assert "way=slow: output 0 differs" in why and "may be in the reference" in why
+    assert "An earlier run gave 2 of these trials" in tune(kernel).notes[1]
+
+
+def test_an_installed_kernel_is_searched_again_when_a_helper_of_where_changes(tmp_path):
+    source = """
+        import torch, veritune as vt
+
+        def most():
+            return {}
+
+        @vt.tunable(space={{"a": [0, 1]}}, where=lambda config, _: config["a"] <= most(), reference=torch.neg)
+        def negate(x, *, config):
+            return -x
+    """
+    for most in (0, 1):
+        module = load(tmp_path / f"v{most}" / "site-packages" / "installed.py", source.format(most))
+        assert len(tune(module.negate, (torch.ones(2),), trials=2).trials) == most + 1
 
 
 def test_old_trials_count_when_the_space_gains_and_loses_values(tmp_path):

@@ -1,0 +1,35 @@
+"""Saying why a workload has no winner, and what to try next."""
+
+from collections.abc import Sequence
+
+from veritune.storage.values import words
+from veritune.tuner.jobs.workloads import Workload
+from veritune.tuner.platform.devices import INTERPRETER
+from veritune.tuner.search.evaluator import Trial
+
+_NEWER_NUMPY = "only 0-dimensional arrays can be converted"
+
+
+def none_passed(workload: Workload, trials: Sequence[Trial]) -> str:
+    """With the first rejection, since a caller of `tune` may see nothing but this."""
+    if not (rejected := [trial for trial in trials if trial.status not in ("ok", "skipped")]):
+        return "No config passed."
+    first = f"{words(workload.in_order(rejected[0].config))}: {str(rejected[0].reason).rstrip('.')}"
+    is_unanimous = len(rejected) > 1 and all(trial.status == "wrong" for trial in rejected)
+    doubt = " Every one is wrong, so the fault may be in the reference." * (
+        is_unanimous and workload.declaration.reference is not None
+    )
+    return f"No config passed. {first}.{doubt}"
+
+
+def advice(workload: Workload, trials: Sequence[Trial], earlier: int) -> list[str]:
+    """`earlier` of the trials were stored by another run."""
+    notes = []
+    if earlier:
+        notes.append(f"An earlier run gave {earlier} of these trials. Pass retune to run them again.")
+    if workload.station.rig.device.name == INTERPRETER:
+        if workload.scope.dtype == "bfloat16":
+            notes.append("Triton's interpreter computes wrongly in bfloat16. Try float16 or float32.")
+        if any(_NEWER_NUMPY in str(trial.reason) for trial in trials):
+            notes.append("This Triton's interpreter needs an older NumPy: pip install 'numpy<2.4'.")
+    return notes
