@@ -10,8 +10,9 @@ from veritune.tuner.autotune.in_worker import WITH_HOOKS
 from veritune.tuner.checking.roles import Role
 from veritune.tuner.declare.call import Call
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.problems import make_problems
 from veritune.tuner.jobs.standard import panel_of
-from veritune.tuner.jobs.workloads import Workload, describe, make_problems
+from veritune.tuner.jobs.workloads import Workload, describe
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.workers.messages import Verdict
 from veritune.tuner.workers.process import Stop

@@ -1,4 +1,4 @@
-"""`tune`, `check` and `verify`. Each starts the workers' imports before its own, so that the two overlap."""
+"""`tune`, `check` and `verify`. Each starts the fork server before its own imports, so the two overlap."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -128,7 +128,7 @@ def verify(
     """
     prestart()
     from veritune.tuner.jobs.options import Options
-    from veritune.tuner.jobs.verifying import run_verify
+    from veritune.tuner.jobs.verify.verifying import run_verify
 
     options = Options(dtype, device, timeout=timeout, seed=seed, retune=True, progress=progress)
     return run_verify(kernel, options, db, sizes or {}, list(calls), is_rehearsal=check, is_bundled=bundled)

@@ -9,12 +9,13 @@ from veritune.storage.values import Config, key_of, words
 from veritune.tuner.declare.space import frozen_config
 from veritune.tuner.jobs.ledger import rejection
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.problems import make_problems
 from veritune.tuner.jobs.progress import Reporter
 from veritune.tuner.jobs.reproduce import reported
 from veritune.tuner.jobs.results import Report
 from veritune.tuner.jobs.standard import NoStandard, settle
 from veritune.tuner.jobs.winner import bucket_shapes
-from veritune.tuner.jobs.workloads import Declined, Workload, describe, make_problems
+from veritune.tuner.jobs.workloads import Declined, Workload, describe
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.workers.evaluator import HardwareEvaluator, Outcome

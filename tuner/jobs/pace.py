@@ -23,7 +23,7 @@ class Pace:
         self._deadline = self.began + self._seconds
         self.is_interrupted = False
 
-    def workers_are_ready(self) -> None:
+    def children_are_ready(self) -> None:
         """A budget that loading torch has used up would give no winner, so a little is always left."""
         self._deadline = max(self._deadline, time.monotonic() + min(self._seconds / 2, 3.0))
 

@@ -14,9 +14,10 @@ from veritune.tuner.jobs import api
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.pace import Pace
 from veritune.tuner.jobs.plan import Task
+from veritune.tuner.jobs.problems import make_problems
 from veritune.tuner.jobs.request import Request
 from veritune.tuner.jobs.results import CheckFailed, Interrupted, Progress, Report, Result
-from veritune.tuner.jobs.workloads import Declined, describe, make_problems
+from veritune.tuner.jobs.workloads import Declined, describe
 from veritune.tuner.platform.devices import parse_device
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import rig_for
@@ -33,7 +34,7 @@ def tune_job(request: Request, tasks: Sequence[Task], database: Database, progre
     results: list[Result] = []
     try:
         if _rehearse(request, tasks):
-            pace.workers_are_ready()
+            pace.children_are_ready()
         for task, arguments in _calls(request, tasks, progress):
             share = max((pace.share(left) - time.monotonic()) * len(task.workloads), _LEAST_S)
             limit = min(task.options.get("seconds", math.inf), request.seconds or math.inf)
@@ -88,7 +89,7 @@ def _calls(request: Request, tasks: Sequence[Task], progress: Tell) -> Iterator[
 
 
 def _rehearse(request: Request, tasks: Sequence[Task]) -> bool:
-    """Has a worker build every workload of a file before the first is tuned: only the kernel's own code
+    """Has a child build every workload of a file before the first is tuned: only the kernel's own code
     knows which dtypes and values it takes. Says whether there were any."""
     check_device(request)
     from_files = [task for task in tasks if any(workload.place for workload in task.workloads)]

@@ -12,9 +12,10 @@ from veritune.tuner.jobs.attempt import Attempt
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.overlap import MOST_AT_ONCE, Overlap
 from veritune.tuner.jobs.pace import Pace
+from veritune.tuner.jobs.problems import make_problems
 from veritune.tuner.jobs.progress import Reporter
 from veritune.tuner.jobs.results import Interrupted, Result
-from veritune.tuner.jobs.workloads import Declined, Workload, describe, make_problems
+from veritune.tuner.jobs.workloads import Declined, Workload, describe
 from veritune.tuner.lookup import edits, serving
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.workers.process import Cancelled
@@ -33,7 +34,7 @@ def run_tuning(
         with pace.catching_ctrl_c(), rig_for(kernel, device, pace.searching) as rig:
             pace.postpone(rig.waited_s)
             workloads = describe(kernel, problems, rig, options, pace.searching)
-            pace.workers_are_ready()
+            pace.children_are_ready()
             edits.note(kernel.name, kernel.code.digest, kernel.code.functions, kernel.snapshot)
             results = _tune_all(kernel, workloads, rig, database, options, pace)
     except Cancelled:

@@ -53,7 +53,8 @@ def cover(winner: Winner, coverage: Coverage, workload: Workload) -> None:
         why = "no other shape of the bucket was found that `inputs` and the config both take"
         winner.notes.append(f"The entry covers {words(workload.shape)} alone: {why}.")
     winner.checked = [shape for shape in coverage.checked if ranges.holds(winner.bucket, shape)]
-    for shape, reason in coverage.unchecked[:1]:
+    if coverage.unchecked:
+        shape, reason = coverage.unchecked[0]
         winner.notes.append(
             f"The entry covers {ranges.describe(winner.bucket)}, not its whole bucket: "
             f"{words(shape)} could not be checked ({reason})."

@@ -1,34 +1,24 @@
-"""From the workloads that a user gave to ones that a child has built and named, before any tuning."""
+"""A workload once a child has built it: its shape, scope, bucket and space are known."""
 
 import functools
 import itertools
-import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.formats.places import located
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, words
-from veritune.storage.wording import listing, refuse_unknown_sizes
+from veritune.storage.wording import refuse_unknown_sizes
 from veritune.tuner.declare.buckets import rule_from_environment
-from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.declaration import WALK, Declaration
 from veritune.tuner.declare.errors import DeclarationError
-from veritune.tuner.declare.space import Space, plain_value
+from veritune.tuner.declare.space import Space
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.sizes import refuse_arguments, sizes_of
-from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.refusals import expect_kernel
-from veritune.tuner.lookup.scope import device_of, tensors_in
-from veritune.tuner.platform.devices import INTERPRETER, parse_device
-from veritune.tuner.workers import shipping
-from veritune.tuner.workers.messages import Problem, one_line
+from veritune.tuner.platform.devices import INTERPRETER
+from veritune.tuner.workers.messages import Problem
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import Rig
 from veritune.tuner.workers.station import Station
@@ -67,72 +57,6 @@ class Declined:
 
     sizes: dict[str, Any]
     reason: str
-
-
-def make_problems(
-    kernel: Kernel, workloads: Iterable[Any], options: Options
-) -> tuple[list[Problem], str | None]:
-    """The workloads as they travel, and the device that they ask for, if any."""
-    expect_kernel(kernel)
-    serving.refresh()  # The job is for the code as it is now.
-    rule_from_environment()
-    dtype = dtype_name(options.dtype or "float32")
-    devices = {parse_device(options.device)} if options.device is not None else set()
-    if isinstance(workloads, Mapping | Call):
-        workloads = [workloads]
-    problems = []
-    for workload in workloads:
-        sizes, packed, own_dtype = None, None, dtype
-        if isinstance(workload, Mapping):
-            own_dtype = dtype_name(workload.get("dtype") or dtype)
-            sizes = _sizes(kernel.declaration, {n: v for n, v in workload.items() if n != "dtype"})
-        else:
-            arguments = _arguments(kernel.declaration, workload)
-            devices |= {parse_device(device_of(arguments))} if tensors_in(arguments) else set()
-            try:
-                packed = shipping.pack(arguments)
-            except Exception as error:
-                raise InputError(
-                    f"{kernel.name}'s arguments cannot be sent to a child process: {one_line(error)}."
-                ) from error
-        problems.append(
-            Problem(uuid.uuid4().hex, sizes, packed, own_dtype, int(options.seed), options.cache == "cold")
-        )
-    if not problems:
-        raise InputError(
-            f"There are no workloads for {kernel.name}. Give a dict of sizes, or real arguments."
-        )
-    return problems, _one_device(devices)
-
-
-def _one_device(devices: set[torch.device]) -> str | None:
-    if any(device.index is not None for device in devices):
-        devices = devices - {torch.device("cuda")}
-    if len(devices) > 1:
-        raise InputError(
-            f"One job runs on one device, but this one names {listing(sorted(map(str, devices)))}."
-        )
-    if torch.cuda.is_initialized() and devices <= {torch.device("cuda")}:
-        return f"cuda:{torch.cuda.current_device()}"
-    return str(devices.pop()) if devices else None
-
-
-def _arguments(declaration: Declaration, workload: object) -> dict[str, Any]:
-    if not isinstance(workload, tuple | list | Call):
-        raise InputError(
-            f"A workload is a dict of sizes, a tuple of arguments or a vt.Call, "
-            f"not a {type(workload).__name__}. For one argument write [(x,)]."
-        )
-    try:
-        return declaration.signature.bind(workload if isinstance(workload, Call) else Call(*workload))
-    except TypeError as error:
-        raise InputError(f"A workload does not fit {error}.") from None
-
-
-def _sizes(declaration: Declaration, given: Mapping[str, Any]) -> dict[str, Any]:
-    refuse_arguments(declaration, given)
-    sizes_of(declaration).check(given)
-    return {size: plain_value(value, f'The size "{size}"') for size, value in given.items()}
 
 
 def describe(

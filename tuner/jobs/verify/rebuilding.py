@@ -1,6 +1,5 @@
 """From a stored entry back to a call like the one that it was tuned on, for the kernel as it is now."""
 
-import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from inspect import Parameter
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 
 from veritune.storage import ranges
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import size_names
 from veritune.storage.formats.moe_tables import is_row
@@ -17,8 +15,8 @@ from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Shape
 from veritune.tuner.jobs.described import as_described
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.sizes import sizes_of
-from veritune.tuner.jobs.workloads import Workload, describe, make_problems
+from veritune.tuner.jobs.problems import by_sizes, make_problems
+from veritune.tuner.jobs.workloads import Workload, describe
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.workers.messages import Problem, one_line
 from veritune.tuner.workers.process import Stop
@@ -43,7 +41,7 @@ class Rebuilder:
         workload = workload or self._made(entry, {**self._sizes, **shape})
         if workload.scope.id == entry.scope.id and ranges.holds(bucket, workload.shape):
             return replace(workload, bucket=bucket)
-        if entry.scope.is_imported:  # Only a table's M is more than the one size that was timed.
+        if entry.scope.is_imported:  # Of other tools' sizes, only the M of an MoE table is a range.
             bucket = {"M": bucket.get("M")} if is_row(entry) else {}
         kept = {
             name: bucket[name]
@@ -68,20 +66,19 @@ class Rebuilder:
         if (taken := declaration.size_parameters()) is not None:
             sizes = {parameter.name: sizes[parameter.name] for parameter in taken if parameter.name in sizes}
         options = replace(self._options, dtype=entry.dtype or self._options.dtype, cache=entry.cache)
-        workload = self._by_sizes(sizes, options)
+        workload = self._describe(by_sizes(declaration, sizes, options), options)
         if not _unlike(workload.scope, entry.scope):
             return workload
         # It was tuned on real arguments, such as views, which `inputs` does not make by itself.
         try:
-            dtype, device = (
-                getattr(torch, workload.station.problem.dtype),
-                torch.device(self._rig.device_name),
-            )
+            dtype = getattr(torch, workload.station.problem.dtype)
+            device = torch.device(self._rig.device_name)
             arguments = as_described(declaration.make_arguments(sizes, dtype, device), entry.scope.arguments)
         except Exception as error:
             raise InputError(f"Its arguments could not be made: {one_line(error)}.") from error
         workload = self._real(declaration.signature.unbind(arguments), options)
-        for name in _unlike(workload.scope, entry.scope):
+        if unlike := _unlike(workload.scope, entry.scope):
+            name = unlike[0]
             raise InputError(
                 f'inputs cannot make "{name}" as {entry.scope.arguments.get(name, "it was")}. '
                 "Give vt.verify real arguments as calls."
@@ -90,14 +87,6 @@ class Rebuilder:
 
     def _real(self, call: Any, options: Options) -> Workload:
         return self._describe(make_problems(self._kernel, [call], options)[0][0], options)
-
-    def _by_sizes(self, sizes: dict[str, Any], options: Options) -> Workload:
-        """Not through `make_problems`, which would have the kernel fingerprinted again for each entry."""
-        sizes_of(self._kernel.declaration).check(sizes)
-        dtype, is_cold = dtype_name(options.dtype or "float32"), options.cache == "cold"
-        return self._describe(
-            Problem(uuid.uuid4().hex, sizes, None, dtype, int(options.seed), is_cold), options
-        )
 
     def _describe(self, problem: Problem, options: Options) -> Workload:
         try:

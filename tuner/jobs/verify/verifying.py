@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.dtypes import dtype_name
@@ -17,14 +15,14 @@ from veritune.storage.stores.urls import Location
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.rebuilding import Rebuilder
+from veritune.tuner.jobs.problems import make_problems, one_device
 from veritune.tuner.jobs.results import Verification
-from veritune.tuner.jobs.verifier import Verifier
-from veritune.tuner.jobs.workloads import make_problems
+from veritune.tuner.jobs.verify.rebuilding import Rebuilder
+from veritune.tuner.jobs.verify.verifier import Verifier
 from veritune.tuner.lookup import bundles, edits, serving
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.refusals import expect_kernel
-from veritune.tuner.platform.devices import Device, parse_device
+from veritune.tuner.platform.devices import Device
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import rig_for
 
@@ -55,7 +53,7 @@ def run_verify(
         log.warning("%s has no entries in %s.%s", kernel.name, source.store.name, hint)
         return []
     database.add([])
-    device, stop = make_problems(kernel, calls, options)[1] if calls else _device(options), Stop()
+    device, stop = make_problems(kernel, calls, options)[1] if calls else one_device(options), Stop()
     try:
         with rig_for(kernel, device, stop) as rig:
             if not is_rehearsal:
@@ -78,12 +76,6 @@ def _misnamed(kernel: Kernel, database: Database) -> str:
     if not (names := sorted(imported - {kernel.name})[:5]):
         return ""
     return f" Files were imported as {listing(names)}. To use them, import them with --kernel {kernel.name}."
-
-
-def _device(options: Options) -> str | None:
-    named = None if options.device is None else str(parse_device(options.device))
-    is_current = named in (None, "cuda") and torch.cuda.is_initialized()
-    return f"cuda:{torch.cuda.current_device()}" if is_current else named
 
 
 def _for_this_device(stored: list[Entry], kernel: Kernel, device: Device) -> list[Entry]:
