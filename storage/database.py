@@ -1,5 +1,6 @@
 """A database as users see it: finding winners, and sharing them."""
 
+import json
 import logging
 import os
 from collections.abc import Sequence
@@ -7,14 +8,16 @@ from typing import TYPE_CHECKING
 
 from veritune.storage import resolve
 from veritune.storage.dtypes import dtype_name
+from veritune.storage.errors import InputError
 from veritune.storage.queries import Queries
 from veritune.storage.records import (
     Entry,
 )
-from veritune.storage.selection import Selection, is_on
+from veritune.storage.selection import Selection, differences, is_on
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.urls import Location, existing_store, open_store
 from veritune.storage.values import Shape
+from veritune.storage.wording import listing
 
 if TYPE_CHECKING:
     from veritune.storage.sharing.comparing import Difference
@@ -47,7 +50,7 @@ class Database(Queries):
 
         This has no code to fingerprint, so it matches the fields that it is given. Where several scopes
         match, it returns the newest and logs that it did. `device` is a model's name, "cuda", "cpu" or
-        "interpreter".
+        "interpreter". `shape` may also give arguments that are bools, strings or None, to choose a scope.
         """
         shape = {name: size.item() if hasattr(size, "item") else size for name, size in shape.items()}
         dtype = None if dtype is None else dtype_name(dtype)
@@ -57,15 +60,20 @@ class Database(Queries):
             if (dtype is None or index.scope.dtype in (dtype, None)) and is_on(index.scope, device)
             if not index.scope.is_imported
         ]
+        sizes = {name for index in indexes for name in index.grain}
+        for flag in {name for index in indexes for name in index.scope.arguments} & shape.keys() - sizes:
+            wanted = json.dumps(shape.pop(flag))
+            indexes = [index for index in indexes if index.scope.arguments.get(flag) == wanted]
         by_scope: dict[str, Entry] = {}
         for entry in filter(resolve.served, self._live(self._holding(indexes, shape))):
             by_scope.setdefault(entry.scope.id, entry)
         newest = max(by_scope.values(), key=lambda entry: (entry.origin.created, entry.id), default=None)
         if newest and len(by_scope) > 1:
             log.warning(
-                "%s has entries for this shape in %d scopes (devices, compilers, layouts or versions of "
-                "its code). This is the newest, from %s with %s.",
-                *(kernel, len(by_scope), newest.device, newest.scope.compiler),
+                "%s has entries for this shape in %d scopes, which differ in %s. "
+                "This is the newest, from %s with %s.",
+                *(kernel, len(by_scope), listing(differences([entry.scope for entry in by_scope.values()]))),
+                *(newest.device, newest.scope.compiler),
             )
         return newest
 
@@ -77,19 +85,22 @@ class Database(Queries):
         self,
         file: "str | os.PathLike[str] | Database",
         *,
-        kernel: str | None = None,
+        kernel: str | Sequence[str] | None = None,
         device: str | None = None,
         trials: bool = False,
         format: str | None = None,
     ) -> "Counts":
         """Writes a JSON file that serves as a database, or adds to the database that `file` names.
 
-        `kernel` and `device` choose what goes. `format` is "json", "csv", "vllm" or "sglang"; for the last
-        two `file` is a folder.
+        `kernel`, a name or several, and `device` choose what goes. `format` is "json", "csv", "vllm" or
+        "sglang"; for the last two `file` is a folder.
         """
         from veritune.storage.sharing.exporting import export
 
-        return export(self, file, Selection(kernel, device, trials), format)
+        names = [kernel] if kernel is None or isinstance(kernel, str) else list(dict.fromkeys(kernel))
+        if not names:
+            raise InputError("kernel is an empty list. Name some, or leave it out for all.")
+        return export(self, file, [Selection(name, device, trials) for name in names], format)
 
     def import_(
         self,

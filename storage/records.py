@@ -118,6 +118,29 @@ class Origin(_Model):
     host: str
     created: str = Field(default_factory=now)
 
+    @property
+    def declared_in(self) -> str | None:
+        """The kernel's module, or a script's file name. Imported and older entries do not say."""
+        module = (self.model_extra or {}).get("module")
+        return module if isinstance(module, str) else None
+
+    @property
+    def package(self) -> str | None:
+        """Empty for a module that is in none."""
+        if self.declared_in is None:
+            return None
+        package, is_inside, _ = self.declared_in.removesuffix(".py").partition(".")
+        return package if is_inside else ""
+
+    @property
+    def is_autotuned(self) -> bool:
+        """Whether the kernel is one for `triton.autotune`, which only its own program can call."""
+        return (self.model_extra or {}).get("autotuned") is True
+
+    def is_same_project(self, other: "Origin") -> bool:
+        """Kernels of one name in two packages are not versions of one kernel."""
+        return None in (self.package, other.package) or self.package == other.package
+
 
 class Entry(Record):
     """A config that was checked across `bucket`, and won there.

@@ -1,6 +1,7 @@
 """Choosing scopes by kernel and device. No record acts outside its scope, so no choice revives an entry."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from veritune.storage import settings
@@ -43,3 +44,15 @@ def is_on(scope: Scope, device: object) -> bool:
     if word == "cpu" and not is_gpu:
         return (scope.arch == "interpreter") == settings.interpreting()
     return model_name(word) == model_name(scope.device) or word == scope.arch.lower()
+
+
+def varying_arguments(scopes: Sequence[Scope]) -> list[str]:
+    names = dict.fromkeys(name for scope in scopes for name in scope.arguments)
+    return [name for name in names if len({scope.arguments.get(name) for scope in scopes}) > 1]
+
+
+def differences(scopes: Sequence[Scope]) -> list[str]:
+    """What sets scopes of one kernel apart, by name."""
+    fields = {"device": "hardware", "compiler": "compiler", "code": "code", "dtype": "dtype"}
+    found = [word for word, field in fields.items() if len({getattr(scope, field) for scope in scopes}) > 1]
+    return found + ([] if "dtype" in found else varying_arguments(scopes))

@@ -50,6 +50,7 @@ class _Filed:
 def _is_later(successor: Entry, entry: Entry) -> bool:
     return (
         (successor.scope.code, successor.scope.compiler) != (entry.scope.code, entry.scope.compiler)
+        and successor.origin.is_same_project(entry.origin)
         and successor.origin.created > entry.origin.created
         and release(successor.scope.compiler) >= release(entry.scope.compiler)
     )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from veritune.storage.database import Database
@@ -23,7 +24,10 @@ FORMATS = ("json", "csv", "vllm", "sglang")
 
 @files.reported("write")
 def export(
-    database: Database, file: str | os.PathLike[str] | Database, selection: Selection, format: str | None
+    database: Database,
+    file: str | os.PathLike[str] | Database,
+    selections: Sequence[Selection],
+    format: str | None,
 ) -> Counts:
     format = files.format_named(format, FORMATS, "export")
     target = file.store if isinstance(file, Database) else open_store(file, timeout=60)
@@ -35,25 +39,32 @@ def export(
             raise InputError(
                 f"{target.name} is a database, so it cannot be written as {format}. Name a file."
             )
-        delivery = Delivery(target).take(database.store, selection)
+        delivery = _delivery(database, target, selections)
         counts = delivery.counts()
-        _expect_some(counts != Counts(), database, selection, None)
+        _expect_some(counts != Counts(), database, selections, None)
         delivery.write()
         return counts
     format = format or ("csv" if path.suffix.lower() == ".csv" else "json")
     if path.resolve() == Path(database.store.name).resolve():
         raise InputError(f"{path} is the database itself. Name another file.")
     if format == "json":
-        return _write_json(database, JsonStore(path), selection)
+        return _write_json(database, JsonStore(path), selections)
     if _is_an_export(path):
         raise InputError(f"{path} is an exported database, and would be lost. Name another file.")
     if format == "csv":
-        winners = [entry for entry in database.entries(selection.kernel) if selection.admits(entry.scope)]
-        _expect_some(len(winners), database, selection, path)
+        winners = [e for each in selections for e in database.entries(each.kernel) if each.admits(e.scope)]
+        _expect_some(len(winners), database, selections, path)
         spreadsheet.write(path, winners)
         return Counts(added=len(winners))
-    live = [entry for entry in database.live(selection.kernel) if selection.admits(entry.scope)]
+    live = [e for each in selections for e in database.live(each.kernel) if each.admits(e.scope)]
     return Counts(added=moe_writing.write(path, live, format))
+
+
+def _delivery(database: Database, target: Store, selections: Sequence[Selection]) -> Delivery:
+    delivery = Delivery(target)
+    for selection in selections:
+        delivery.take(database.store, selection)
+    return delivery
 
 
 def _is_an_export(path: Path) -> bool:
@@ -63,8 +74,8 @@ def _is_an_export(path: Path) -> bool:
         return database_file.starts_one(file.read(4096))
 
 
-def _write_json(database: Database, file: JsonStore, selection: Selection) -> Counts:
-    delivery = Delivery(MemoryStore(file.name)).take(database.store, selection)
+def _write_json(database: Database, file: JsonStore, selections: Sequence[Selection]) -> Counts:
+    delivery = _delivery(database, MemoryStore(file.name), selections)
     counts, rows = delivery.counts(), delivery.rows
     with file.locked():
         dropped = Counts()
@@ -72,7 +83,7 @@ def _write_json(database: Database, file: JsonStore, selection: Selection) -> Co
             left_behind = Delivery(MemoryStore(file.name, rows)).take(old, Selection(trials=False))
             _refuse_to_revive(left_behind, old, database)
             dropped = left_behind.counts()
-        _expect_some(len(rows), database, selection, file.path if old and any(old.scan()) else None)
+        _expect_some(len(rows), database, selections, file.path if old and any(old.scan()) else None)
         file.write(rows)
     if dropped.added or dropped.revocations:
         log.warning(
@@ -102,10 +113,12 @@ def _refuse_to_revive(left_behind: Delivery, old: Store, database: Database) -> 
             )
 
 
-def _expect_some(count: int, database: Database, selection: Selection, overwritten: Path | None) -> None:
+def _expect_some(
+    count: int, database: Database, selections: Sequence[Selection], overwritten: Path | None
+) -> None:
     """A misspelt kernel or database must not empty a good file."""
     if not count:
-        nothing = f"There is nothing{selection} in {database.store.name}"
+        nothing = f"There is nothing{' or'.join(map(str, selections))} in {database.store.name}"
         if overwritten is not None and overwritten.is_file() and overwritten.stat().st_size:
             raise InputError(f"{nothing}, so {overwritten} was left as it is.")
         log.warning("%s.", nothing)

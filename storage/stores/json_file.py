@@ -52,7 +52,7 @@ class JsonStore:
             except (OSError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
                 cause = getattr(error, "strerror", None) or error
                 if isinstance(error, FileNotFoundError | KeyError):
-                    cause = "there is no such file"
+                    cause = "there is no such file. Only `veritune export` makes one; a job writes to *.db"
                 raise DatabaseError(f"The database {self.name} cannot be read: {cause}.") from None
             self._loaded = loaded
         return loaded[1]

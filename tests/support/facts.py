@@ -11,10 +11,10 @@ def scope(**fields):
 SCOPE = scope()
 
 
-def entry(block, low=257, high=512, created="2026-01-01", **fields):
+def entry(block, low=257, high=512, created="2026-01-01", origin=None, **fields):
     usual = {"scope": SCOPE, "time_us": 10, "default_us": 20, "evidence": "reference", "shape": {"n": low}}
     usual |= {"bucket": {"n": [low, high]}, "config": {"BLOCK": block}}
-    return Entry(**usual | fields, origin=Origin(tool="test", host="here", created=created))
+    return Entry(**usual | fields, origin=Origin(tool="test", host="here", created=created, **origin or {}))
 
 
 def revocation(block, n=300, **fields):

@@ -42,6 +42,7 @@ class Extras:
     precision: str | None = None
     name: str | None = None
     version: object = None
+    bundled: Any = None
 
 
 class Launch:
@@ -63,6 +64,8 @@ class Launch:
 
 class Body:
     """The kernel's function. It has the Triton function's parameters, and that function's fingerprint."""
+
+    is_autotuned = True  # Its entries say so, and `veritune list` then names the right command for them.
 
     def __init__(self, fn: Any, configs: Sequence[Any]) -> None:
         jit, heuristics = triton_autotuner.below(fn)
@@ -148,6 +151,7 @@ def kernel_for(tuner: Any, extras: Extras, allowed: Table, timed: Table, **check
         "buckets": extras.buckets,
         "name": extras.name,
         "version": extras.version,
+        "bundled": extras.bundled,
     }
     function = triton_autotuner.below(tuner.fn)[0].fn
     return AutotunedKernel(declare(body, given | checks), snapshot_of(function))

@@ -1,7 +1,9 @@
 """`autotune`: Triton's decorator, served from the database and tuned with checks."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
+from importlib.resources.abc import Traversable
 from typing import Any
 
 from veritune.storage.wording import listing, suggestion
@@ -35,6 +37,7 @@ def autotune(
     precision: str | None = None,
     name: str | None = None,
     version: object = None,
+    bundled: str | os.PathLike[str] | Traversable | None = None,
 ) -> Callable[[Any], Any]:
     """In place of `triton.autotune`, whose arguments come first. docs/autotune.md has the details.
 
@@ -50,9 +53,10 @@ def autotune(
         precision: "tf32" loosens the built-in comparison. So does a `tl.dot` in the kernel.
         name: The name in the database.
         version: A value to change when code that the fingerprint cannot see changes.
+        bundled: An exported database that ships with the kernel, and serves beneath the user's own.
     """
     workspace = (scratch,) if isinstance(scratch, str) else tuple(scratch or ())
-    extras = Extras(reference, buckets, inputs, workspace, compare, precision, name, version)
+    extras = Extras(reference, buckets, inputs, workspace, compare, precision, name, version, bundled)
 
     def decorate(fn: Any) -> Any:
         if why := triton_autotuner.obstacle(fn):

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -43,6 +43,12 @@ def parse_value(text: str) -> Value:
 def refuse_url(word: str | None, what: str) -> None:
     if word and "://" in word:
         raise InputError(f"A URL is not {what}. Give a database with --db.")
+
+
+def stored_name(word: str, records_of: Callable[[str], Sequence[object]]) -> str:
+    """`file.py:name` and `module:name` stand for `name`, unless the database knows the whole word."""
+    refuse_url(word, "a kernel")
+    return word.rpartition(":")[2] if ":" in word and not records_of(word) else word
 
 
 def parse_sizes(words: Sequence[str] | None) -> list[dict[str, Value]]:

@@ -7,7 +7,14 @@ import typer
 from veritune.storage import ranges
 from veritune.storage.values import words
 from veritune.tuner.cli.arguments import Json
-from veritune.tuner.cli.output import device_and_compiler, microseconds, print_json, print_table, say
+from veritune.tuner.cli.output import (
+    device_and_compiler,
+    dtypes_and_flags,
+    microseconds,
+    print_json,
+    print_table,
+    say,
+)
 from veritune.tuner.cli.selecting import Device, Kernel, Side, chosen
 
 if TYPE_CHECKING:
@@ -24,10 +31,11 @@ def diff(a: Side, b: Side, kernel: Kernel = None, device: Device = None, as_json
         print_json([difference.to_json() for difference in differences])
     elif differences:
         rows = []
-        for difference in differences:
+        dtypes = dtypes_and_flags([difference.record.scope for difference in differences])
+        for difference, dtype in zip(differences, dtypes, strict=True):
             record, scope = difference.record, difference.record.scope
             where = ranges.describe(record.bucket) if record.kind == "entry" else words(record.shape)
-            described = [scope.kernel, device_and_compiler(scope), scope.dtype or "-", where]
+            described = [scope.kernel, device_and_compiler(scope), dtype, where]
             rows.append([difference.change, *described, _side(difference.a), _side(difference.b)])
         print_table(["change", "kernel", "device", "dtype", "bucket", "A", "B"], rows)
     else:

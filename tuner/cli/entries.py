@@ -11,9 +11,11 @@ from veritune.storage import ranges
 from veritune.storage.errors import InputError
 from veritune.storage.values import Shape, words
 from veritune.storage.wording import counted, listing, refuse_unknown_sizes, suggestion
-from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, refuse_url
+from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, refuse_url, stored_name
+from veritune.tuner.cli.cures import cures
 from veritune.tuner.cli.output import (
     device_and_compiler,
+    dtypes_and_flags,
     gain,
     microseconds,
     plain,
@@ -43,10 +45,8 @@ def get(
     from veritune.tuner.lookup.staleness import Staleness
 
     atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
-    refuse_url(name, "a kernel")
     database = Database(db)
-    if ":" in name and not database.indexes(name):
-        name = name.rpartition(":")[2]  # As `tune` names a kernel.
+    name = stored_name(name, database.indexes)
     given, *others = parse_sizes(sizes)
     if others:
         raise InputError("get takes one value for each size.")
@@ -82,12 +82,15 @@ def _as_json(entry: "Entry", stale: str | None) -> dict[str, Any]:
 
 def _completed(shape: Shape, name: str, database: "Database") -> Shape:
     """Refuses sizes that the stored entries lack. One that is left out is taken from them, if it is a word
-    on which they all agree, such as op=sum."""
-    known = [list(index.grain) for index in database.indexes(name) if not index.scope.is_imported]
-    if not known or any(set(sizes) == set(shape) for sizes in known):
+    on which they all agree, such as op=sum. A flag, which is in the scope and not the shape, passes."""
+    indexes = [index for index in database.indexes(name) if not index.scope.is_imported]
+    known = [list(index.grain) for index in indexes]
+    flags = {flag for index in indexes for flag in index.scope.arguments} - set().union(*known)
+    given = set(shape) - flags
+    if not known or any(set(sizes) == given for sizes in known):
         return shape
-    sizes = max(known, key=lambda sizes: len(set(sizes) & set(shape)))
-    refuse_unknown_sizes(name, shape, sizes)
+    sizes = max(known, key=lambda sizes: len(set(sizes) & given))
+    refuse_unknown_sizes(name, [size for size in shape if size in given], sizes)
     entries, completed = [e for e in database.entries(name) if not e.scope.is_imported], dict(shape)
     for size in (size for size in sizes if size not in shape):
         values = {entry.shape.get(size) for entry in entries}
@@ -133,31 +136,25 @@ def list_entries(
     if as_json:
         print_json([_as_json(entry, stale) for entry, stale in shown])
     elif shown:
-        _print_entries(shown, "veritune verify KERNEL" + " --bundled" * bundled)
+        _print_entries(shown, " --bundled" * bundled)
     else:
         say(f"There are no entries{selection} in {database.store.name}.")
 
 
-def _print_entries(shown: list[tuple["Entry", str | None]], cure: str) -> None:
+def _print_entries(shown: list[tuple["Entry", str | None]], options: str) -> None:
+    dtypes = dtypes_and_flags([entry.scope for entry, _ in shown])
     rows = [
         [
-            *(entry.kernel, device_and_compiler(entry.scope), entry.dtype or "-"),
+            *(entry.kernel, device_and_compiler(entry.scope), dtype),
             *(ranges.describe(entry.bucket), words(entry.config), microseconds(entry.time_us)),
             *(gain(entry.default_us, entry.time_us), entry.evidence + (", stale" if stale else "")),
         ]
-        for entry, stale in shown
+        for (entry, stale), dtype in zip(shown, dtypes, strict=True)
     ]
     print_table(["kernel", "device", "dtype", "bucket", "config", "time", "vs default", "evidence"], rows)
     for (kernel, stale), count in Counter((entry.kernel, stale) for entry, stale in shown if stale).items():
         say(f"{kernel} has {counted(count, 'stale entry')}: {stale}.")
-    current = {_place(entry) for entry, stale in shown if not stale}
-    if any(entry.scope.is_imported or (stale and _place(entry) not in current) for entry, stale in shown):
-        say(f"Stale and imported entries are served once they pass `{cure}`.")
-        if any("num_ctas" in entry.config for entry, stale in shown if stale):  # As every triton.Config has.
-            say("For an autotuned kernel, run its program under `veritune run --tune -- COMMAND` instead.")
+    if commands := cures(shown, options):
+        say("\n  ".join(["To have the stale and imported ones served, run:", *commands]))
     elif any(stale for _, stale in shown):
         say("Each has a successor. `veritune prune` drops them in time.")
-
-
-def _place(entry: "Entry") -> str:
-    return str((entry.kernel, entry.device, entry.dtype, entry.scope.arguments, entry.bucket))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from veritune.storage.values import words
-from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, refuse_url
+from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, stored_name
 from veritune.tuner.cli.output import (
     device_and_compiler,
     plain,
@@ -32,11 +32,8 @@ def misses(
     from veritune.storage.misses import summed
     from veritune.storage.selection import Selection
 
-    refuse_url(name, "a kernel")
     database = Database(db)
-    if name and ":" in name and not database.miss_records(name):
-        name = name.rpartition(":")[2]  # As `tune` names a kernel.
-    selection = Selection(name, device)
+    selection = Selection(name and stored_name(name, database.miss_records), device)
     shown = [each for each in summed(database, selection) if everything or not each.is_tuned]
     if as_json:
         print_json([each.to_json() for each in shown])
@@ -87,6 +84,9 @@ def explain(
         kernel = load_kernel(address, to_look_up=True)
         use(database)
         lookups = [kernel.lookup_sizes(shape, dtype, device) for shape in shapes]
+    origins = (entry.origin for entry in database.entries(address)) if ":" not in address else ()
+    for module in sorted({str(o.declared_in) for o in origins if o.package not in (None, "veritune")}):
+        say(f"{address} is the built-in kernel. For yours, name {module}:{address}.")
     answers = [
         {"kernel": kernel.name, "shape": shape, "source": lookup.source, "config": dict(lookup.config)}
         | {"reason": lookup.reason, "entry": lookup.entry and lookup.entry.to_json()}

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -48,6 +49,28 @@ def gain(baseline_us: float | None, time_us: float | None) -> str:
 
 def device_and_compiler(scope: "Scope") -> str:
     return ", ".join(filter(None, [scope.device, scope.compiler])) or "-"
+
+
+def dtypes_and_flags(scopes: Sequence["Scope"]) -> list[str]:
+    """A cell for each scope: its dtype, and the arguments that set it apart from its kernel's others."""
+    from veritune.storage.selection import varying_arguments
+
+    groups = defaultdict(list)
+    for scope in scopes:
+        groups[scope.kernel, scope.dtype, *sorted(scope.arguments)].append(scope)
+    varying = {group: varying_arguments(members) for group, members in groups.items()}
+
+    def cell(scope: "Scope") -> str:
+        names = varying[scope.kernel, scope.dtype, *sorted(scope.arguments)]
+        described = ((name, scope.arguments[name]) for name in names)
+        flags = [
+            f"{name}: {text.removeprefix(f'{scope.dtype} ')}"
+            for name, text in described
+            if text != scope.dtype
+        ]
+        return ", ".join([scope.dtype or "-", *flags])
+
+    return [cell(scope) for scope in scopes]
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -15,8 +16,11 @@ import typer
 
 from veritune.storage import settings
 from veritune.storage.database import Database
-from veritune.storage.errors import InputError
-from veritune.storage.wording import counted
+from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.misses import summed
+from veritune.storage.records import now
+from veritune.storage.selection import Selection
+from veritune.storage.wording import counted, listing
 from veritune.tuner.autotune import journal
 from veritune.tuner.cli.arguments import Db
 from veritune.tuner.cli.output import say
@@ -67,11 +71,25 @@ def run(
         if named := db or settings.database():  # The command may change its folder.
             store = Database(named).store
             environment["VERITUNE_DB"] = named if hasattr(store, "server") else store.name
+        began = now()
         status = _wait_for(command, environment)
         with contextlib.suppress(OSError):  # After a hangup there is nowhere to print.
             for line in summary(list(journal.read(Path(file.name)))):
                 say(line)
+            for line in _declared_misses(db, began) if tune or retune else ():
+                say(line)
     _end_as(status)
+
+
+def _declared_misses(db: str | None, began: str) -> list[str]:
+    """Calls of `vt.tunable` kernels are never tuned as they run, so their misses are named."""
+    try:
+        missed = [each.last for each in summed(Database(db), Selection()) if not each.is_tuned]
+    except DatabaseError:
+        return []
+    names = sorted({miss.scope.kernel for miss in missed if miss.created >= began and miss.address})
+    advice = f"  not tuned, as declared with vt.tunable: {listing(names)}. Run `veritune tune --misses`."
+    return [advice] if names else []
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
@@ -126,7 +144,11 @@ def summary(events: list[journal.Event]) -> list[str]:
         texts: dict[str, list[str]] = {}
         for event in (event for event in events if event.kind == kind):
             texts.setdefault(event.kernel, []).append(event.text)
-        for kernel, said in texts.items():
+        for kernel, each in texts.items():
+            said = [
+                text + f" (with {n} sets of dtypes, layouts or flags)" * (n > 1)
+                for text, n in Counter(each).items()
+            ]
             shown = said[:_SHOWN] if kind == "missed" else said
             lines += [f"  {heading} {kernel}: {text or 'its one key'}" for text in shown]
             lines += [f"  {heading} {kernel}: {len(said) - _SHOWN} more keys"] * (len(said) > len(shown))

@@ -23,6 +23,8 @@ class _Filters(TypedDict):
 def chosen(kernels: list[str] | None, devices: list[str] | None) -> _Filters:
     for option, given in (("--kernel", kernels), ("--device", devices)):
         if len(set(given or ())) > 1:
-            raise InputError(f"{option} is given more than once. Import or sync one after the other.")
-    kernel = re.sub(r"^[^:]*\.py:", "", kernels[0]) if kernels else None  # As `tune` names a kernel.
+            raise InputError(f"{option} is given more than once. Run the command once for each.")
+    kernel = (
+        re.sub(r"^(?:[^:]*\.py|\w+(?:\.\w+)+):(?!:)", "", kernels[0]) if kernels else None
+    )  # As `tune` names a kernel.
     return {"kernel": kernel, "device": devices[0] if devices else None}

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from veritune.storage.stores.urls import redact
-from veritune.storage.wording import counted, listing
-from veritune.tuner.cli.arguments import Db, DryRun, Json, parse_sizes
+from veritune.storage.wording import counted, listing, suggestion
+from veritune.tuner.cli.arguments import Db, DryRun, Json, parse_sizes, stored_name
 from veritune.tuner.cli.output import (
     plain,
     print_json,
     remind_of_dry_run,
+    say,
 )
 from veritune.tuner.cli.selecting import Device, Kernel, Side, chosen
 
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
 
 def export(
     file: Annotated[str, typer.Argument(help="A file; a folder for tables; or a database to add to.")],
-    kernel: Kernel = None,
+    kernel: Annotated[
+        list[str] | None, typer.Option(help="Only these kernels' records: repeat it, or use commas.")
+    ] = None,
     device: Device = None,
     trials: Annotated[
         bool, typer.Option("--trials", help="Also every trial, so that searches can go on.")
@@ -34,11 +37,21 @@ def export(
     """Write the database to a file that can be served, committed or imported."""
     from veritune.storage.database import Database
 
-    counts = Database(db).export(file, **chosen(kernel, device), trials=trials, format=format)
+    database = Database(db)
+    given = [
+        part for word in kernel or () for part in ([word] if database.indexes(word) else word.split(","))
+    ]
+    names = [stored_name(name.strip(), database.indexes) for name in given]
+    model = chosen(None, device)["device"]
+    counts = database.export(file, kernel=names or None, device=model, trials=trials, format=format)
     if as_json:
         print_json(counts.to_json())
     else:
         print(plain(f"{redact(file) if '://' in file else file}: {_summary(counts, 'wrote')}"))
+    absent = [name for name in names if not database.indexes(name)]
+    for name in absent:  # A build must not ship a file without them unawares.
+        say(f"{name} has no entries.{suggestion(name, {index.scope.kernel for index in database.indexes()})}")
+    raise typer.Exit(int(bool(absent)))
 
 
 def import_files(

@@ -10,6 +10,7 @@ from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.values import words
 from veritune.tuner.cli.arguments import Db, Json, parse_sizes
+from veritune.tuner.cli.cures import cures
 from veritune.tuner.cli.jobs import Device, Timeout
 from veritune.tuner.cli.output import gain, microseconds, plain, print_json, print_table, stdout_to_stderr
 
@@ -19,8 +20,11 @@ if TYPE_CHECKING:
 
 def verify(
     address: Annotated[
-        str, typer.Argument(metavar="KERNEL", help="A built-in name, package.module:name or file.py:name.")
-    ],
+        str | None,
+        typer.Argument(
+            metavar="KERNEL", help="A built-in name, package.module:name or file.py:name.", show_default=False
+        ),
+    ] = None,
     sizes: Annotated[
         list[str] | None,
         typer.Argument(help="name=value words, for sizes that an entry lacks.", show_default=False),
@@ -31,6 +35,9 @@ def verify(
     ] = False,
     bundled: Annotated[
         bool, typer.Option("--bundled", help="Check the entries that ship with the kernel, not your own.")
+    ] = False,
+    rewrite: Annotated[
+        bool, typer.Option("--rewrite", help="Where --db is an exported file, add the outcome to that file.")
     ] = False,
     dtype: Annotated[
         str | None, typer.Option(help="For imported entries that name none. [default: float32]")
@@ -44,8 +51,12 @@ def verify(
     """Check a kernel's entries here: adopt the stale and the imported, and revoke the wrong."""
     from veritune.tuner.workers.spawner import prestart
 
+    if address is None:
+        raise InputError(f"Name the kernel to verify.{_waiting(db)}")
     prestart()
     from veritune.storage.database import Database
+    from veritune.storage.stores.json_file import JsonStore
+    from veritune.storage.stores.memory import Rehearsal
     from veritune.tuner.cli.progress import progress_line
     from veritune.tuner.jobs import api
 
@@ -53,6 +64,14 @@ def verify(
     if others:
         raise InputError("verify takes one value for each size.")
     database.store.read([])  # Before the seconds that importing torch takes.
+    file = database.store if isinstance(database.store, JsonStore) and not check else None
+    if file is not None:
+        if not rewrite:
+            raise InputError(
+                f"{file.name} is an exported file, which is read-only. Add --rewrite, or --check."
+            )
+        file.prove_writable()
+        database = Database(Rehearsal(file))
     with stdout_to_stderr(), progress_line() as progress:
         from veritune.tuner.cli.loading import load_kernel
 
@@ -60,11 +79,22 @@ def verify(
             load_kernel(address), check=check, sizes=given, dtype=dtype, device=device, db=database,
             bundled=bundled, timeout=timeout, seed=seed, progress=progress,
         )  # fmt: skip
+    if file is not None:
+        Database(file).import_(database)
     if as_json:
         print_json([verification.to_json() for verification in found])
     elif found:
         _print(found)
     raise typer.Exit(int(not found or not all(verification.passed for verification in found)))
+
+
+def _waiting(db: str | None) -> str:
+    from veritune.storage.database import Database
+    from veritune.tuner.lookup.staleness import Staleness
+
+    staleness = Staleness(entries := Database(db).entries())
+    commands = cures([(entry, staleness.reason(entry)) for entry in entries])
+    return f" For the stale and imported entries here, run: {'; '.join(commands)}" if commands else ""
 
 
 def _print(found: Sequence["Verification"]) -> None:

@@ -1,7 +1,9 @@
 """A config that passed, how much of its bucket it was checked on, and the entry that says so."""
 
 import logging
+import os
 import socket
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -101,9 +103,18 @@ def make_entry(
         runs=winner.runs,
         search=search,
         notes=[*winner.notes, *_doubts(workload)],
-        origin=Origin(tool=f"veritune {veritune.__version__}", host=socket.gethostname()),
+        origin=_origin(workload),
         replaces=sorted(replaced),
     )
+
+
+def _origin(workload: Workload) -> Origin:
+    function = workload.declaration.function
+    module = getattr(function, "__module__", None)
+    if module == "__main__":
+        module = os.path.basename(getattr(sys.modules[module], "__file__", None) or module)
+    fields = {"tool": f"veritune {veritune.__version__}", "host": socket.gethostname(), "module": module}
+    return Origin.model_validate(fields | ({"autotuned": True} if hasattr(function, "is_autotuned") else {}))
 
 
 def _doubts(workload: Workload) -> list[str]:

@@ -1,6 +1,7 @@
 """Why an entry would not be served here, as far as can be told without importing torch or the kernel."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable
 
 from veritune.storage import compilers
@@ -13,12 +14,12 @@ class Staleness:
 
     def __init__(self, entries: Iterable[Entry] = (), code: str | None = None) -> None:
         self._code, self._edited = code, functools.cache(edits.edited)
-        self._newest_code: dict[str, str] = {}
+        self._newest: dict[str, dict[str | None, Entry]] = defaultdict(dict)  # By kernel, then package.
         self._newest_compiler: dict[tuple[str, str], str] = {}
         for entry in sorted(entries, key=lambda entry: entry.origin.created):
             if not (scope := entry.scope).is_imported:
                 if not self._edited(scope.kernel, scope.code):
-                    self._newest_code[scope.kernel] = scope.code
+                    self._newest[scope.kernel][entry.origin.package] = entry
                 known = self._newest_compiler.get((scope.kernel, scope.device), "")
                 self._newest_compiler[scope.kernel, scope.device] = max(
                     scope.compiler, known, key=compilers.release
@@ -42,6 +43,6 @@ class Staleness:
             return None if scope.code == self._code else "the code has changed"
         if what := self._edited(scope.kernel, scope.code):
             return f"{what} has changed"
-        return (
-            None if self._newest_code.get(scope.kernel, scope.code) == scope.code else "newer code was tuned"
-        )
+        ours = (e for e in self._newest[scope.kernel].values() if e.origin.is_same_project(entry.origin))
+        latest = max(ours, key=lambda each: each.origin.created, default=entry)
+        return None if latest.scope.code == scope.code else "newer code was tuned"

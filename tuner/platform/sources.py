@@ -3,8 +3,9 @@
 import ast
 import functools
 import linecache
+import sys
 from collections.abc import Iterator, Mapping
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -21,8 +22,16 @@ def read(filename: str, snapshot: Snapshot | None = None) -> str:
     if snapshot and filename in snapshot:
         return snapshot[filename]
     linecache.checkcache(filename)
-    text = "".join(linecache.getlines(filename))
+    text = "".join(linecache.getlines(filename) or linecache.getlines(filename, _globals_of(filename)))
     return snapshot.setdefault(filename, text) if isinstance(snapshot, Files) else text
+
+
+def _globals_of(filename: str) -> dict[str, Any] | None:
+    """A module's loader has the source of a file that is not on disk, as in a zipped wheel."""
+    if not filename.endswith(".py"):
+        return None
+    homes = (vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType)
+    return next((home for home in homes if home.get("__file__") == filename), None)
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ from facts import SCOPE, best, entry, revocation, rows, scope, trial
 import veritune as vt
 from veritune.storage.records import now
 from veritune.storage.sharing.pruning import Pruned
+from veritune.tuner.lookup.staleness import Staleness
 
 LATER = scope(compiler="triton 3.10.0")
 
@@ -64,3 +65,13 @@ def test_a_file_cannot_be_pruned_nor_can_days_be_negative(new):
         new("json", entry(1)).prune()
     with pytest.raises(vt.InputError, match="days"):
         new("sqlite").prune(days=-1)
+
+
+@pytest.mark.parametrize(
+    ("module", "dropped"), [("theirs.ops", 0), ("app.py", 0), ("mine.moved", 1), (None, 1)]
+)
+def test_a_kernel_of_the_same_name_in_another_package_is_no_successor(db, module, dropped):
+    old = entry(1, created="2020-01-01", origin={"module": "mine.ops"})
+    db.add([old, entry(2, scope=scope(code="new"), created="2020-02-02", origin={"module": module})])
+    assert (Staleness(db.entries()).reason(old, runs_here=False) is not None) == dropped
+    assert db.prune(stale=True).entries == dropped

@@ -53,7 +53,8 @@ def test_a_tune_from_another_thread_rejects_the_wrong_config_and_counts_as_one_l
     [rejected] = result.rejected
     assert (rejected.config["FAULT"], rejected.config["DTYPE"]) == ("short", "fp32")
     assert 'argument "out" differs in 1 of 40' in rejected.reason
-    assert db.best("double", {"n": N}, "float32").evidence == "consensus"
+    stored = db.best("double", {"n": N}, "float32")
+    assert (stored.evidence, stored.origin.is_autotuned) == ("consensus", True)
 
     monkeypatch.setenv("VERITUNE_ON_MISS", "error")
     restored = vt.autotune(space[::-1], ["n"])(double)

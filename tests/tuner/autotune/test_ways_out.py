@@ -55,9 +55,16 @@ def test_after_an_upgrade_every_road_leads_to_the_command_that_tunes(db, fill, d
     with pytest.warns(vt.MissWarning, match=f"other Triton version.*{way_out}") as caught:
         fill[(1,)](out, 8)
     assert caught[0].filename == __file__
-    assert way_out in command("list").stderr and way_out in command("list", address).stderr
+    assert "1 stale entry" in command("list", address).stderr
     for job in (vt.verify, vt.warmup, lambda kernel: vt.tune(kernel, [{"n": 8}])):
         with pytest.raises(InputError, match=f"fill is autotuned.*after an upgrade.*{way_out}"):
             job(fill)
     with pytest.raises(InputError, match=way_out):
         command("tune", address, "--misses", "--dry-run")
+
+
+def test_a_bundle_serves_an_autotuned_kernel(db, fill, device, tmp_path):
+    store_winner(other := vt.Database(tmp_path / "other.db"), fill, out := torch.zeros(8, device=device))
+    other.export(tmp_path / "tuned.json")
+    vt.autotune(fill.configs, ["n"], name="filling", bundled=tmp_path / "tuned.json")(fill.fn)[(1,)](out, 8)
+    assert out[0] == 32

@@ -6,7 +6,10 @@ import subprocess
 import sys
 
 import pytest
+from facts import scope
 from programs import veritune, wait_for, write
+
+from veritune.storage.records import Miss
 
 LIBRARY = """
     import torch, triton, triton.language as tl
@@ -111,3 +114,11 @@ def test_bad_input_is_named(words, message):
 def test_a_relative_url_names_one_file_wherever_the_command_goes(tmp_path):
     done = veritune("run", "--db", "sqlite:///here.db", "--", "printenv", "VERITUNE_DB", cwd=tmp_path)
     assert done.stdout == f"{tmp_path / 'here.db'}\n"
+
+
+def test_a_declared_kernel_that_missed_is_named_with_the_command_that_tunes_it(db):
+    db.add(
+        [Miss(scope=scope(), shape={"n": 1}, address="my.ops:k", counter="0" * 32, count=1, created="2999")]
+    )
+    done = veritune("run", "--tune", "--", "true")
+    assert "as declared with vt.tunable: k. Run `veritune tune --misses`." in done.stderr

@@ -3,11 +3,15 @@ import re
 import sys
 
 import pytest
+import torch
 from facts import entry, revocation, scope, trial
 from programs import load, python, write
 from servers import RedisServer
+from serving import winner
 from toys import tune
+from typer.testing import CliRunner
 
+import veritune as vt
 from veritune.tuner.cli.app import app
 from veritune.tuner.lookup.staleness import Staleness
 
@@ -23,6 +27,16 @@ for line in sys.argv[1:]:
     except SystemExit as end:
         print(f"#{end.code or 0}", flush=True)
 sys.exit("torch" in sys.modules)
+"""
+RENEWED = """
+import torch, veritune as vt
+
+@vt.tunable(
+    space={"step": [1, 2]}, shape=lambda x: {"n": len(x)}, reference=lambda x: -x,
+    inputs=lambda n, dtype, device: (torch.randn(n),),
+)
+def negate(x, *, config):
+    return -x
 """
 
 
@@ -136,5 +150,60 @@ def test_verify_check_fails_a_gate_until_verify_has_run(tmp_path, monkeypatch, c
 
 def test_a_filter_takes_a_kernels_address_and_is_not_given_twice(db):
     db.add([entry(1)])
-    statuses, printed, said = run("export a.json --kernel ops.py:k", "export b.json --kernel k --kernel j")
+    statuses, printed, said = run("export a.json --kernel ops.py:k", "prune --kernel k --kernel j")
     assert statuses == [0, 2] and "wrote 1 entry" in printed[0] and "--kernel is given more than once" in said
+
+
+def test_an_export_takes_several_kernels_and_fails_for_one_that_has_no_entries(db):
+    db.add([entry(1, scope=scope(kernel=name)) for name in ("one", "two", "three")])
+    statuses, _, said = run(
+        "export a.json --kernel one --kernel my.ops:two",
+        "export b.json --kernel one,two",
+        "export c.json --kernel one,tow",
+    )
+    assert statuses == [0, 0, 1] and 'tow has no entries. Did you mean "two"?' in said
+    for file in ("a.json", "b.json"):
+        assert [each.kernel for each in vt.Database(file).entries()] == ["one", "two"]
+
+
+def test_entries_that_differ_in_a_flag_are_told_apart_and_chosen_by_it(db):
+    flagged = {1: '"relu"', 2: '""'}
+    db.add(
+        [entry(block, scope=scope(arguments={"x": "bfloat16", "ACT": act})) for block, act in flagged.items()]
+    )
+    statuses, printed, said = run("list", "get k n=300 ACT=relu", "get k n=300 ACT=gelu", "get k n=300")
+    assert statuses == [0, 0, 1, 0] and printed[1] == "BLOCK=1\n"
+    assert 'bfloat16, ACT: "relu" ' in printed[0] and 'bfloat16, ACT: "" ' in printed[0]
+    assert "2 scopes, which differ in ACT." in said
+
+
+def test_the_command_for_each_stale_kernel_is_printed(db):
+    origins = {
+        "mine": {"module": "my.ops"},
+        "topk": {"module": "veritune.kernels.selection.topk"},
+        "auto": {"module": "my.ops", "autotuned": True},
+        "odd": {"module": "$(true)"},
+    }
+    db.add([entry(1, scope=scope(kernel=k, compiler="triton 1.0"), origin=o) for k, o in origins.items()])
+    statuses, _, said = run("list", "verify")
+    assert statuses == [0, 2]
+    for command in ("verify my.ops:mine", "verify topk", "run --tune", "verify KERNEL"):
+        assert said.count(f"veritune {command}") == 2
+
+
+def test_verify_renews_an_exported_file_only_when_told_to(db, tmp_path):
+    kernel = load(tmp_path / "renewed.py", RENEWED).negate
+    db.add([winner(kernel, {"step": 2}, torch.ones(4), code="older")])
+    db.export("tuned.json")
+    words = ["verify", "renewed.py:negate", "--device", "cpu", "--db", "tuned.json"]
+    with pytest.raises(vt.InputError, match="--rewrite"):
+        CliRunner().invoke(app, words, catch_exceptions=False)
+    assert CliRunner().invoke(app, [*words, "--rewrite"], catch_exceptions=False).exit_code == 0
+    vt.use("tuned.json")
+    assert kernel.lookup(torch.ones(4)).entry.origin.declared_in == "renewed"
+    assert vt.Database("tuned.json").workloads("negate") == []
+
+
+def test_a_built_in_kernel_does_not_adopt_the_entries_of_its_namesake(db, caplog):
+    db.add([entry(1, scope=scope(kernel="matmul"), origin={"module": "my.ops"})])
+    assert vt.verify(vt.kernels.matmul) == [] and "name my.ops:matmul" in caplog.text

@@ -1,4 +1,8 @@
 import ast
+import importlib.util
+import sys
+import zipfile
+import zipimport
 
 import pytest
 from programs import load
@@ -171,3 +175,14 @@ def test_a_large_library_is_not_read_whole(tmp_path):
     source = "import sympy, veritune as vt\n"
     source += "k = vt.tunable(space={'a': [1]}, name='k')(lambda *, config: sympy.simplify(1))"
     assert len(load(tmp_path / "fp_library.py", source).k.code.functions) < 5
+
+
+def test_a_module_in_a_zip_file_has_the_fingerprint_that_it_has_on_disk(tmp_path):
+    source = "def helper(x):\n    return x + 1\ndef kernel(x):\n    return helper(x)\n"
+    with zipfile.ZipFile(tmp_path / "a.whl", "w") as wheel:
+        wheel.writestr("zipped_kernel.py", source)
+    spec = zipimport.zipimporter(str(tmp_path / "a.whl")).find_spec("zipped_kernel")
+    zipped = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(zipped)
+    unpacked = load(tmp_path / "unpacked_kernel.py", source)
+    assert Fingerprint(zipped.kernel).digest == Fingerprint(unpacked.kernel).digest

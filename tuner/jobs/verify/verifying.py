@@ -47,7 +47,7 @@ def run_verify(
     database = serving.job_database(db)
     database = Database(Rehearsal(database.store)) if is_rehearsal else database
     source = bundles.database_of(kernel.declaration) if is_bundled else database
-    if not (stored := source.live(kernel.name, kernel.judge_id)):
+    if not (stored := _less_namesakes(kernel, source.live(kernel.name, kernel.judge_id))):
         hint = " To check its bundle, pass --bundled." * bool(kernel.declaration.bundled and not is_bundled)
         hint = _misnamed(kernel, source) or hint
         log.warning("%s has no entries in %s.%s", kernel.name, source.store.name, hint)
@@ -68,6 +68,21 @@ def run_verify(
         serving.refresh()
     found.sort(key=lambda verification: resolve.reading_order(verification.entry))
     return [_rehearsed(verification) for verification in found] if is_rehearsal else found
+
+
+def _less_namesakes(kernel: Kernel, stored: list[Entry]) -> list[Entry]:
+    """A bare name means the built-in kernel, which must not adopt the entries of a user's `matmul`."""
+    if not (kernel.declaration.address or "").startswith("veritune.kernels."):
+        return stored
+    others = {e.origin.declared_in for e in stored if e.origin.package not in (None, "veritune")}
+    for module in sorted(map(str, others)):
+        log.warning(
+            "%s is the built-in kernel. For the entries of yours, name %s:%s.",
+            kernel.name,
+            module,
+            kernel.name,
+        )
+    return [entry for entry in stored if entry.origin.declared_in not in others]
 
 
 def _misnamed(kernel: Kernel, database: Database) -> str:

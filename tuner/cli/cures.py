@@ -1,0 +1,34 @@
+"""The commands that get stale and imported entries served."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from veritune.storage.records import Entry
+
+# A database is another machine's text, and someone will paste it into a shell.
+_ADDRESS = re.compile(r"\w[\w .-]*:\w+|\w+")
+
+
+def cures(shown: Sequence[tuple["Entry", str | None]], options: str = "") -> list[str]:
+    """A command for each kernel that needs one. `shown` has each entry with why it is stale, if it is."""
+    current = {_place(entry) for entry, stale in shown if not stale}
+    waiting = (e for e, stale in shown if e.scope.is_imported or (stale and _place(e) not in current))
+    return list(dict.fromkeys(_cure(entry, options) for entry in waiting))
+
+
+def _place(entry: "Entry") -> str:
+    return str(
+        (entry.kernel, entry.origin.package, entry.device, entry.dtype, entry.scope.arguments, entry.bucket)
+    )
+
+
+def _cure(entry: "Entry", options: str) -> str:
+    origin = entry.origin
+    if origin.is_autotuned:
+        return f"veritune run --tune -- COMMAND, with a command that launches {entry.kernel}"
+    address = entry.kernel if origin.package == "veritune" else f"{origin.declared_in}:{entry.kernel}"
+    is_known = origin.declared_in is not None and _ADDRESS.fullmatch(address)
+    return f"veritune verify {shlex.quote(address) if is_known else 'KERNEL'}{options}"
