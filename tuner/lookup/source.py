@@ -142,7 +142,9 @@ class Source:
         self._failures.append(error)
         if self._failures[0] is error:  # Of several threads, one.
             copied = "use this machine's copy of it, or else " * bool(self._copy and self._copy.is_usable())
-            log.warning("%s Kernels %srun their default configs until veritune.refresh().", error, copied)
+            log.warning(
+                "%s Kernels %srun their bundled or default configs until vt.refresh().", error, copied
+            )
 
     @functools.cached_property
     def _fallback(self) -> Database:

@@ -8,6 +8,7 @@ import pytest
 from programs import load
 
 from veritune.tuner.platform import sources
+from veritune.tuner.platform.fingerprint import Fingerprint
 
 SOURCE = '''
     import functools, torch, triton, triton.language as tl, veritune as vt
