@@ -30,7 +30,7 @@ def db(tmp_path, monkeypatch):
     """Every test has a database and folders of its own, and none of the user's settings."""
     import veritune as vt
 
-    for name in ("VERITUNE_BUCKETS", "VERITUNE_ON_MISS"):
+    for name in ("VERITUNE_BUCKETS", "VERITUNE_ON_MISS", "VERITUNE_TOKEN", "VERITUNE_READ_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

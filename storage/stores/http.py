@@ -112,7 +112,8 @@ class HttpStore:
         upload, client = os.urandom(16).hex(), self.client
         for number, part in enumerate(parts[:-1]):
             path = f"/v1/store/uploads/{upload}/{number}"
-            client.ask("PUT", path, body={"rows": [*map(to_wire, part)]}, wait=client.timeout)
+            with client.expecting():
+                client.ask("PUT", path, body={"rows": [*map(to_wire, part)]}, wait=client.timeout)
         earlier = {"upload": upload, "parts": len(parts) - 1} if len(parts) > 1 else {}
         return self._post("/v1/store/rows", parts[-1], count, **earlier)
 

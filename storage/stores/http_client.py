@@ -1,13 +1,10 @@
 """Requests to a `veritune serve`. On http.client: other clients take longer to import than `get` may run."""
 
-import functools
 import gzip
 import http.client
 import json
-import os
 import ssl
 import time
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,13 +13,12 @@ from urllib.parse import urlencode
 from veritune.storage.errors import DatabaseError
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.stores.http_address import Address
+from veritune.storage.stores.http_pool import Connection, Pool
 
-FORMAT_HEADER = (
-    "veritune-format"  # On every answer. It tells the server's own from a proxy's or a stranger's.
-)
+# On every answer. It tells the server's own from a proxy's or a stranger's.
+FORMAT_HEADER = "veritune-format"
 _CONNECT_S, _ANSWER_S, _RIDE_OUT_S = 5.0, 15.0, 10.0
-_MOST_IDLE, _PACKED_FROM = 8, 16 << 10
-Connection = http.client.HTTPConnection
+_PACKED_FROM = 16 << 10
 
 
 class Refused(DatabaseError):
@@ -42,9 +38,7 @@ class Client:
 
     def __init__(self, url: str, *, timeout: float) -> None:
         self.address, self.timeout = Address(url), timeout
-        self.rides_out_restarts = False
-        self._idle: dict[int, list[Connection]] = {}  # by process: a child must not speak on its parent's
-        weakref.finalize(self, _close_all, self._idle).atexit = False
+        self.rides_out_restarts, self._pool = False, Pool(self.address, min(timeout, _CONNECT_S))
 
     def ask(self, method: str, path: str, query: Mapping[str, Any] | None = None, **options: Any) -> Any:
         """The answer's JSON."""
@@ -75,11 +69,7 @@ class Client:
         except BaseException:
             connection.close()
             raise
-        idle = self._idle.setdefault(os.getpid(), [])
-        if connection.sock is not None and len(idle) < _MOST_IDLE:
-            idle.append(connection)
-        else:
-            connection.close()
+        self._pool.give_back(connection)
 
     @contextmanager
     def expecting(self) -> Iterator[None]:
@@ -110,10 +100,7 @@ class Client:
             if len(data) >= _PACKED_FROM:
                 data, headers["Content-Encoding"] = gzip.compress(data, 1), "gzip"
         while True:
-            try:
-                connection, is_new = self._idle[os.getpid()].pop(), False
-            except LookupError:
-                connection, is_new = self._connect(), True
+            connection, is_new = self._pool.take()
             try:
                 connection.sock.settimeout(wait)
                 with suppress(BrokenPipeError, ConnectionResetError):  # A proxy may have said why it hung up.
@@ -124,27 +111,6 @@ class Client:
                 connection.close()
                 if is_new or not isinstance(error, ConnectionError | ssl.SSLError):
                     raise  # Else the server had closed it while it was idle.
-
-    def _connect(self) -> Connection:
-        where, wait = (self.address.host, self.address.port), min(self.timeout, _CONNECT_S)
-        connection = (
-            http.client.HTTPSConnection(*where, timeout=wait, context=self._tls)
-            if self.address.is_secure
-            else Connection(*where, timeout=wait)
-        )
-        connection.connect()
-        return connection
-
-    @functools.cached_property
-    def _tls(self) -> ssl.SSLContext:
-        files = self.address.tls
-        try:
-            context = ssl.create_default_context(cafile=files.get("ssl_ca_certs"))
-            if "ssl_certfile" in files:
-                context.load_cert_chain(files["ssl_certfile"], files.get("ssl_keyfile"), password="")
-        except (OSError, ValueError) as error:
-            raise self._failure(f"names a certificate or a key that cannot be read: {error}") from None
-        return context
 
     def _check(self, response: http.client.HTTPResponse, method: str) -> None:
         status, version = response.status, response.getheader(FORMAT_HEADER)
@@ -165,7 +131,8 @@ class Client:
         message = (
             f"The database {self.address.name} cannot be {'read' if method == 'GET' else 'written'}. {cause}"
         )
-        raise _Away(message) if status in (429, 502, 503, 504) else Refused(message, status, cause)
+        may_pass = response.getheader("Retry-After") if version else status in (429, 502, 503, 504)
+        raise _Away(message) if may_pass else Refused(message, status, cause)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -189,9 +156,3 @@ def _error_in(body: bytes) -> object:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         return json.loads(body)["error"]
     return None
-
-
-def _close_all(idle: dict[int, list[Connection]]) -> None:
-    for connections in idle.values():
-        for connection in connections:
-            connection.close()

@@ -11,9 +11,22 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from facts import SCOPE
 from programs import wait_for
 
+from veritune.storage import partitions
+from veritune.storage.records import Miss
+from veritune.storage.stores.http import to_wire
+
 TOKEN, READ_TOKEN = "s3cret-for-writing", "s3cret-for-reading"
+
+
+def wire(rows):
+    return {"rows": [*map(to_wire, rows)]}
+
+
+def miss_rows(n=300):
+    return list(partitions.rows(Miss(scope=SCOPE, shape={"n": n}, counter="0" * 32, count=3, created="2026")))
 
 
 class Answer(NamedTuple):
@@ -110,5 +123,6 @@ class InThread(_Served):
         return self
 
     def stop(self):
-        self._server.should_exit = self._server.force_exit = True
+        self._server.config.timeout_graceful_shutdown = 0.5  # TLS would wait for idle clients to hang up.
+        self._server.should_exit = True
         self._thread.join()

@@ -35,7 +35,7 @@ def serve(
 ) -> None:
     """Serve a database over HTTP: an API, a web page, and a URL that works as VERITUNE_DB."""
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise InputError(f"serve needs {listing(missing)}. Run `pip install '.[serve]'` in veritune's clone.")
+        raise InputError(f"serve needs {listing(missing)}. Run `pip install 'veritune[serve]'`.")
     from veritune.tuner.service.api import listening
 
     token = _token("--token", token, token_file, "VERITUNE_TOKEN", settings.token())

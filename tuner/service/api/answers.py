@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.errors import DatabaseError, InputError, NewerFormat
 from veritune.storage.stores.urls import redact_text
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -37,7 +37,7 @@ async def explain(request: Request, error: Exception) -> Response:
         return problem(error.status_code, error.detail, error.headers)
     if isinstance(error, InputError):
         return problem(400, str(error))
-    return problem(503, str(error), {"Retry-After": "1"})
+    return problem(503, str(error), None if isinstance(error, NewerFormat) else {"Retry-After": "1"})
 
 
 EXPLAINED = (RequestValidationError, HTTPException, InputError, DatabaseError)

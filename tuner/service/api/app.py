@@ -37,8 +37,9 @@ def create_app(
         redirect_slashes=False,  # A redirect would lose a proxy's prefix.
         generate_unique_id_function=lambda route: route.name,
     )
+    # Routes are tried in order, and one that is included is matched twice.
+    app.router.routes[:0] = lookup_routes.router(lookups, metrics).routes
     for routes in (
-        lookup_routes.router(lookups, metrics),  # Routes are tried in order.
         store_routes.router(store, writer),
         record_routes.router(database, writer),
         job_routes.router(queue),

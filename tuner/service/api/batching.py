@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import queue
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
 from veritune.storage.errors import DatabaseError
+from veritune.storage.stores.base import Row, Store
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -52,6 +54,13 @@ class Batcher(Generic[K, T]):
                 futures = [future for _, future in batch]
                 with contextlib.suppress(RuntimeError):  # The server has stopped.
                     futures[0].get_loop().call_soon_threadsafe(_settle, futures, outcome)
+
+
+def read_partitions(store: Store, names: Iterable[str]) -> defaultdict[str, list[Row]]:
+    rows = defaultdict[str, list[Row]](list)
+    for row in store.read(list(names)):
+        rows[row.partition].append(row)
+    return rows
 
 
 def _settle(futures: list[asyncio.Future[T]], outcome: T | Exception) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+import traceback
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -46,7 +47,7 @@ class Gate:
         except Exception:
             if status:
                 raise  # Only breaking the connection can say so now.
-            log.exception("A request failed.")
+            log.error("A request failed. %s", traceback.format_exc())
             await problem(500, "This is a bug in veritune. The server's log has more.")(
                 scope, receive, marking
             )

@@ -49,23 +49,23 @@ def url_of(listener: socket.socket) -> str:
 
 
 class _Protocol(HttpToolsProtocol):
-    """Limits a request's head, which uvicorn would keep in memory however long it grew."""
+    """Limits a request's head and trailers, which uvicorn would keep in memory however long they grew."""
 
-    _head_bytes, _is_in_head = 0, True
+    _head_bytes = 0
 
     def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data) * self._is_in_head
+        self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > _HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's head holds more than {_HEAD_BYTES >> 10} kB.")
 
     def on_headers_complete(self) -> None:
-        self._head_bytes, self._is_in_head = 0, False
+        self._head_bytes = 0
         super().on_headers_complete()
 
-    def on_message_complete(self) -> None:
-        self._is_in_head = True
-        super().on_message_complete()
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
 
 def server_for(app: ASGIApp, **options: Any) -> uvicorn.Server:

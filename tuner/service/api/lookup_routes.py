@@ -1,11 +1,12 @@
 """The best config for a shape."""
 
 import math
-from urllib.parse import parse_qsl
+from typing import Any
+from urllib.parse import unquote_plus
 
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 
-from veritune.storage.bounded import Bounded
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.formats import cells
@@ -39,11 +40,19 @@ _PARAMETERS = [
 ]
 
 
+class _Direct(APIRoute):
+    """Hands the request to its function as it is. FastAPI would parse the query again, for nothing."""
+
+    def get_route_handler(self) -> Any:
+        return self.endpoint
+
+
 def router(lookups: Lookups, metrics: Metrics) -> APIRouter:
-    routes, bodies = APIRouter(tags=["entries"]), Bounded[tuple[str, int], bytes]()
+    routes = APIRouter(tags=["entries"], route_class=_Direct)
 
     @routes.get(
         "/v1/best/{kernel:path}",
+        operation_id="get_best",
         response_model=schemas.Best,
         responses={404: {"model": schemas.Problem, "description": "There is no entry for this shape."}},
         openapi_extra={"parameters": _PARAMETERS},
@@ -58,17 +67,19 @@ def router(lookups: Lookups, metrics: Metrics) -> APIRouter:
             asked = " ".join(filter(None, [words(shape), dtype and f"in {dtype}", device and f"on {device}"]))
             return problem(404, f"{kernel} has no entry for {asked or 'no sizes'}.")
         metrics.hits.inc()
-        key = winners[0].id, len(winners)
-        return answer(
-            bodies.get(key) or bodies.put(key, line(winners[0].to_json() | {"scopes": len(winners)}))
-        )
+        entry = winners[0]
+        headline = line({"id": entry.id, **entry.scope.headline(), "scopes": len(winners)})
+        return answer(b"%s,%s\n" % (headline[:-2], entry.body.strip()[1:]))  # The record is JSON already.
 
     return routes
 
 
 def _question(query: bytes) -> tuple[dict[str, Value], str | None, str | None]:
     given: dict[str, str] = {}
-    for name, text in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
+    for pair in filter(None, query.decode(errors="replace").split("&")):  # parse_qsl is slower.
+        name, _, text = pair.partition("=")
+        if "%" in pair or "+" in pair:
+            name, text = unquote_plus(name), unquote_plus(text)
         if name in given:
             raise InputError(f'"{name}" is given twice. A lookup takes one value for each size.')
         given[name] = text

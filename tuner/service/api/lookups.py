@@ -1,7 +1,6 @@
 """`Database.best` for a busy server: the same answer, from reads that are shared and at most a second old."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from veritune.storage.selection import is_on
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing, refuse_unknown_sizes
-from veritune.tuner.service.api.batching import Batcher
+from veritune.tuner.service.api.batching import Batcher, read_partitions
 
 FRESH_S = 1.0
 _MOST_RECORDS = 20_000  # of about 7 kB each, once parsed
@@ -93,10 +92,10 @@ class Lookups:
         # Endings come after their entries, so that none is older. For known entries one read does both.
         now, before = time.monotonic(), [self._cells.get(name) for name in names]
         expected = {name for cell in before if cell for name in cell.ended_in}
-        rows = self._read([*names, *expected])
+        rows = read_partitions(self._store, [*names, *expected])
         cells = {name: self._cell(now, rows[name]) for name in names}
         if further := {name for cell in cells.values() for name in cell.ended_in} - expected:
-            rows |= self._read(list(further))
+            rows |= read_partitions(self._store, further)
         return {name: self._cells.put(name, self._ended(cell, rows)) for name, cell in cells.items()}
 
     def _cell(self, now: float, rows: list[Row]) -> _Cell:
@@ -121,12 +120,6 @@ class Lookups:
         except DatabaseError as error:
             return cell._replace(damage=str(unreadable(self._store.name, error)))
         return cell._replace(endings=endings) if endings else cell
-
-    def _read(self, names: list[str]) -> dict[str, list[Row]]:
-        rows = defaultdict(list)
-        for row in self._store.read(names):
-            rows[row.partition].append(row)
-        return rows
 
     def _parse(self, kind: type[R], rows: list[Row]) -> list[R]:
         records = []

@@ -74,7 +74,7 @@ class DatabaseFile(BaseModel):
 
 class Rows(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    rows: list[WireRow]
+    rows: list[WireRow] = Field(max_length=200_000)  # More than a body can hold of valid ones.
 
     def stored(self) -> list[Row]:
         try:

@@ -1,30 +1,42 @@
 """A store's own methods. They are what makes the server's URL a database."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.concurrency import run_in_threadpool
 
 from veritune.storage.errors import DatabaseError
 from veritune.storage.stores import base
 from veritune.storage.stores.http import to_wire
 from veritune.tuner.service.api import schemas
 from veritune.tuner.service.api.answers import answer, line
+from veritune.tuner.service.api.batching import Batcher, read_partitions
 from veritune.tuner.service.api.writing import Writer
 
 _PAGE, _LINES = 500, "application/x-ndjson"
+_FEW, _OF_LAUNCHES = 16, ("entry-index/", "entry/", "revocation/", "replacement/")
 Prefix = Annotated[str, Query(description="Only the partitions whose names start with this.")]
 
 
 def router(store: base.Store, writer: Writer) -> APIRouter:
     routes = APIRouter(prefix="/v1/store", tags=["store"])
+    reader = Batcher[str, dict[str, list[base.Row]]](functools.partial(read_partitions, store), store.name)
 
     @routes.get("/rows", response_model=schemas.Rows)
-    def read_rows(partition: Annotated[list[str], Query(default_factory=list, max_length=1000)]) -> Response:
+    async def read_rows(
+        partition: Annotated[list[str], Query(default_factory=list, max_length=1000)],
+    ) -> Response:
         """The rows of these partitions."""
-        return answer({"rows": [*map(to_wire, store.read(partition))]})
+        if len(partition) <= _FEW and all(name.startswith(_OF_LAUNCHES) for name in partition):
+            found = await reader.run(partition)  # A fleet that starts asks for these by the thousand.
+            rows = [row for name in dict.fromkeys(partition) for row in found[name]]
+        else:
+            rows = await run_in_threadpool(store.read, partition)
+        return answer({"rows": [*map(to_wire, rows)]})
 
     @routes.post("/rows")
     def add_rows(body: schemas.LastRows) -> schemas.Added:
