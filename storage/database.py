@@ -1,6 +1,5 @@
 """A database as users see it: finding winners, and sharing them."""
 
-import json
 import logging
 import os
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from veritune.storage.queries import Queries
 from veritune.storage.records import (
     Entry,
 )
-from veritune.storage.selection import Selection, differences, is_on
+from veritune.storage.selection import Selection, by_flags, differences, is_on
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.urls import Location, existing_store, open_store
 from veritune.storage.values import Shape
@@ -28,10 +27,10 @@ log = logging.getLogger("veritune")
 
 
 class Database(Queries):
-    """Tuned configs, in a SQLite file, on a Redis server, or in an exported JSON file, which is read-only.
+    """Tuned configs, in a SQLite file, in Redis, behind `veritune serve`, or in a read-only JSON export.
 
-    `url` is a path, a Redis URL, or a package's file from `importlib.resources`. Left out, it is
-    VERITUNE_DB, else a file in the user's data folder.
+    `url` is a path, a Redis or http URL, or a package's file from `importlib.resources`. Left out, it
+    is VERITUNE_DB, else a file in the user's data folder.
     Nothing is opened or created until it is needed. `timeout` is the seconds to wait for a locked file.
 
     Its interface is `best`, `entries`, `export`, `import_`, `sync`, `diff` and `prune`. The rest is internal.
@@ -60,10 +59,7 @@ class Database(Queries):
             if (dtype is None or index.scope.dtype in (dtype, None)) and is_on(index.scope, device)
             if not index.scope.is_imported
         ]
-        sizes = {name for index in indexes for name in index.grain}
-        for flag in {name for index in indexes for name in index.scope.arguments} & shape.keys() - sizes:
-            wanted = json.dumps(shape.pop(flag))
-            indexes = [index for index in indexes if index.scope.arguments.get(flag) == wanted]
+        indexes, shape = by_flags(indexes, shape)
         by_scope: dict[str, Entry] = {}
         for entry in filter(resolve.served, self._live(self._holding(indexes, shape))):
             by_scope.setdefault(entry.scope.id, entry)

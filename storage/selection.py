@@ -1,12 +1,14 @@
 """Choosing scopes by kernel and device. No record acts outside its scope, so no choice revives an entry."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from veritune.storage import settings
 from veritune.storage.errors import InputError
-from veritune.storage.records import Scope
+from veritune.storage.records import EntryIndex, Scope
+from veritune.storage.values import Shape
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,18 @@ def is_on(scope: Scope, device: object) -> bool:
     if word == "cpu" and not is_gpu:
         return (scope.arch == "interpreter") == settings.interpreting()
     return model_name(word) == model_name(scope.device) or word == scope.arch.lower()
+
+
+def by_flags(indexes: Sequence[EntryIndex], given: Shape) -> tuple[list[EntryIndex], Shape]:
+    """The indexes that have the bool and string arguments in `given`, and the sizes that are left."""
+    sizes = {name for index in indexes for name in index.grain}
+    flags = {name for index in indexes for name in index.scope.arguments if name in given} - sizes
+    chosen = [
+        i
+        for i in indexes
+        if all(i.scope.arguments.get(flag) == json.dumps(given[flag], default=str) for flag in flags)
+    ]
+    return chosen, {name: value for name, value in given.items() if name not in flags}
 
 
 def varying_arguments(scopes: Sequence[Scope]) -> list[str]:

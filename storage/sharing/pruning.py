@@ -34,6 +34,8 @@ def prune(
 ) -> Pruned:
     if isinstance(days, bool) or not isinstance(days, int | float) or not 0 <= days < math.inf:
         raise InputError(f"days must be a number from 0 up, not {days!r}.")
+    if not isinstance(store, Prunable) and hasattr(store, "server"):
+        raise DatabaseError(f"{store.name} cannot be pruned over HTTP. Prune the database that it serves.")
     if not isinstance(store, Prunable):
         raise DatabaseError(f"{store.name} cannot be pruned. Prune its source, and export that again.")
     cutoff = (datetime.now(UTC) - timedelta(days=min(days, 36500))).isoformat(timespec="microseconds")

@@ -131,7 +131,7 @@ class _Among:
 class AutotunedKernel(Kernel):
     def __init__(self, declaration: Declaration, snapshot: Snapshot) -> None:
         super().__init__(declaration, snapshot)
-        self._launcher.advice = f"To tune it, {TUNE_AUTOTUNED}."
+        self._launcher.advice = f"It is autotuned, so to tune or renew it, {TUNE_AUTOTUNED}."
 
     def missed_plan(self, arguments: Arguments) -> Plan | None:
         """The plan in which this call was counted, if it was a miss. The adapter counts its repeats there."""

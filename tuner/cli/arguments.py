@@ -17,7 +17,8 @@ Sizes = Annotated[
 Db = Annotated[
     str | None,
     typer.Option(
-        help="A SQLite or JSON file, or a Redis URL. [default: VERITUNE_DB, else a file in your data folder]"
+        help="A SQLite or JSON file, or a Redis or http URL. "
+        "[default: VERITUNE_DB, else a file in your data folder]"
     ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]

@@ -12,7 +12,7 @@ Kernel = Annotated[list[str] | None, typer.Option(help="Only this kernel's recor
 Device = Annotated[
     list[str] | None, typer.Option(help='Only a model\'s, such as "NVIDIA H200"; or cuda, or cpu.')
 ]
-Side = Annotated[str, typer.Argument(help="A SQLite file, a Redis URL or an exported JSON file.")]
+Side = Annotated[str, typer.Argument(help="A SQLite file, a Redis or http URL or an exported JSON file.")]
 
 
 class _Filters(TypedDict):

@@ -1,5 +1,6 @@
 """Looking a config up before there are arguments."""
 
+import json
 from inspect import Parameter
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.records import Scope
+from veritune.storage.selection import by_flags, varying_arguments
 from veritune.storage.values import Shape, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.declare.errors import NotApplicable
@@ -63,15 +65,20 @@ def _by_stored_scope(planner: Planner, sizes: Shape, dtype: str, on: torch.devic
     declaration, device = planner.declaration, devices.describe(on)
     indexes = serving.source().answer(lambda database: Layers(declaration, database).indexes())
     indexes = [index for index in indexes if not index.scope.is_imported]
+    flagged, bare_sizes = by_flags(indexes, sizes)
+    flags, sizes = (
+        {name: json.dumps(sizes[name], default=str) for name in sizes.keys() - bare_sizes.keys()},
+        bare_sizes,
+    )
     if indexes and not any(index.grain.keys() == sizes.keys() for index in indexes):
         refuse_unknown_sizes(declaration.name, sizes, list(indexes[0].grain))
         raise InputError(f"{declaration.name} needs a value for each of {listing(indexes[0].grain)}.")
-    stored = [index.scope for index in indexes if index.scope.dtype == dtype]
-    kinds = {tuple(sorted(scope.arguments.items())) for scope in stored}
+    stored = [index.scope for index in flagged or indexes if index.scope.dtype == dtype]
+    kinds = {tuple(sorted((scope.arguments | flags).items())) for scope in stored}
     if len(kinds) > 1:
         raise InputError(
-            f"{declaration.name} is tuned for several layouts or flags, and declares no inputs to tell which "
-            "is meant. Give its lookup real arguments."
+            f"{declaration.name} has several layouts or flags: {listing(varying_arguments(stored))}. "
+            "Give a flag among the sizes, or give its lookup real arguments."
         )
     bare = make_scope(declaration.name, planner.code.digest, device, {}).model_dump()
     scope = Scope.model_validate(bare | {"dtype": dtype, "arguments": dict(*kinds)})

@@ -102,3 +102,16 @@ def test_a_warm_up_takes_a_list(db):
 def test_warming_up_nothing_is_a_mistake():
     with pytest.raises(vt.InputError, match="Name the kernels"):
         vt.warmup()
+
+
+def test_a_lookup_by_sizes_chooses_among_stored_scopes_by_a_flag(db):
+    @vt.tunable(**DECLARED | {"inputs": None})
+    def flagged(x, op, *, config):
+        pass
+
+    db.add([winner(flagged, 2, X, "sum"), winner(flagged, 3, X, "max")])
+    sizes = dict(zip(("rows", "cols"), X.shape, strict=True))
+    found = [flagged.lookup_sizes(sizes | {"op": op}, device="cpu") for op in ("sum", "max", "min")]
+    assert [each.config["BLOCK"] for each in found] == [2, 3, 1] and "other argument" in found[2].reason
+    with pytest.raises(vt.InputError, match=r"several layouts or flags: op\. Give a flag"):
+        flagged.lookup_sizes(sizes, device="cpu")
