@@ -16,7 +16,7 @@ from veritune.kernels import qk_topk, reduce
 
 
 def restart_seconds() -> float:
-    """The time between the runs of configs that each take their worker down."""
+    """The time between the runs of configs that each take their process down."""
     with tempfile.TemporaryDirectory() as folder:
 
         @vt.tunable(space={"n": range(6)}, reference=torch.neg)
@@ -48,12 +48,12 @@ def main() -> None:
                 independent = statistics.median(timed(launch) for _ in range(7))
                 print(
                     f"{kernel.name} {result.shape}: {result.time_us:.1f} us, timer {independent:.1f}, "
-                    f"ratio {result.time_us / independent:.3f}; default {result.default_us:.1f}, "
-                    f"reference {result.reference_us:.1f}, "
+                    f"ratio {result.time_us / independent:.3f}; default {result.default_us}, "
+                    f"reference {result.reference_us}, "
                     f"{len(result.rejected)} of {len(result.trials)} rejected\n"
                     f"    {result.winner} {result.notes or ''}"
                 )
-    print(f"a new worker, from the crash of the last to its first run: {restart_seconds():.2f} s")
+    print(f"a new child process, from the crash of the last to its first run: {restart_seconds():.2f} s")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,23 @@
 """The cost of tuning the plain matmul, beside Helion's in the same run. Needs a GPU, and helion==1.2.0.
 
-    python scripts/bench_tuning.py [--out FOLDER] [PART ...]
+    python scripts/bench_tuning.py [--quick] [--out FOLDER] [PART ...]
 
-Each tuner runs in a new process with an empty compile cache and database. "process" runs from the start of
-that process to the winner, imports and the start of every worker included; "call" is the part spent in the
-call that tunes. Winners are then timed side by side with the best of all 1,692 configs, by an independent
-timer. The part "checks" alone is quick and needs no Helion: it gives only the share of time spent checking.
+Each part runs in a new process with an empty compile cache and database. "process" runs from the start of
+that process to the winner, imports and the start of every child process included; "call" is the part spent in
+the call that tunes. Winners are then timed side by side with the best of all 1,692 configs, by an independent
+timer.
+
+    single           2048 cubed, with three seeds
+    ten              ten shapes in one job
+    verify           the entries of "ten", after a change of code
+    helion           Helion's tuner on the same kernel
+    helion-language  Helion's tuner on a matmul in its own language
+
+--quick leaves out the search of every config, and with it the winners' shares of the best speed.
 """
 
 import argparse
+import collections
 import functools
 import json
 import os
@@ -20,73 +29,63 @@ import time
 from pathlib import Path
 from typing import Any
 
-PARTS = ("single", "ten", "helion", "helion-language")
+PARTS = ("single", "ten", "verify", "helion", "helion-language")
 Run = dict[str, Any]
 
 
-def veritune_job(shapes: list[tuple[int, int, int]], seed: int, **options: Any) -> Run:
-    import veritune as vt
-    from baselines.plain import plain_matmul
-
-    curve: list[tuple[float, float]] = []
-    began = time.monotonic()
-
-    def note(progress: Any) -> None:
-        if progress.best:
-            curve.append((time.monotonic() - began, progress.best.time_us))
-
-    workloads = [dict(zip("MNK", shape, strict=True)) for shape in shapes]
-    results = vt.tune(plain_matmul, workloads, dtype="bfloat16", seed=seed, progress=note, **options)
-    return {
-        "began": began,
-        "seconds": time.monotonic() - began,
-        "winners": [result.winner for result in results],
-        "stages": [result.seconds for result in results],
-        "trials": [len(result.trials) for result in results],
-        "rejected": [trial.reason for result in results for trial in result.rejected],
-        "notes": [note for result in results for note in result.notes],
-        "curve": curve,
-        "ranked": [
-            [trial.config for trial in sorted(result.trials, key=lambda trial: trial.time_us or 1e9)[:12]]
-            for result in results
-        ],
-    }
-
-
 def child(part: str, seed: int) -> Run:
-    if not part.startswith("helion"):
-        import veritune
-
-        veritune.prestart()
     if part.startswith("helion"):
         from baselines import helion_runs
 
         return helion_runs.on_the_plain_kernel() if part == "helion" else helion_runs.in_its_own_language()
+    import veritune
+
+    veritune.prestart()
+    from baselines import veritune_runs
     from baselines.plain import MATMUL_SHAPES
 
-    if part == "every":
-        return veritune_job(MATMUL_SHAPES[:1], seed, exhaustive=True)
-    return veritune_job(MATMUL_SHAPES if part == "ten" else MATMUL_SHAPES[:1], seed)
+    if part == "verify":
+        return veritune_runs.verify()
+    shapes = MATMUL_SHAPES if part == "ten" else MATMUL_SHAPES[:1]
+    return veritune_runs.tune(shapes, seed, exhaustive=part == "every")
 
 
-def run(part: str, seed: int, folder: Path) -> Run:
-    """One tuner, in a process and with caches of its own."""
-    folder.mkdir()
-    caches = {
-        name: str(folder / name) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VERITUNE_DB")
-    }
+def run(part: str, seed: int, scratch: Path) -> Run | None:
+    """One part, in a process and with caches of its own. If it fails, the others still count."""
+    (folder := scratch / f"{part}{seed}").mkdir()
+    caches = {name: str(folder / name) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+    caches["VERITUNE_DB"] = str((scratch / "ten0" if part == "verify" else folder) / "bench.db")
     began, file = time.monotonic(), folder / "run.json"
     command = [sys.executable, __file__, "--child", part, str(seed), str(file)]
-    subprocess.run(command, env=os.environ | caches, check=True)
+    if subprocess.run(command, env=os.environ | caches).returncode:
+        print(f"{part} failed, and is left out.", flush=True)
+        return None
     found: Run = json.loads(file.read_text()) | {"part": part}
     found["process"] = found["began"] + found["seconds"] - began  # The monotonic clock is the system's.
-    stages = {
-        name: round(sum(each.get(name, 0) for each in found["stages"]), 1) for name in found["stages"][0]
-    }
-    print(
-        f"{part}: {found['seconds']:.1f} s, {found['trials']} trials, {stages} {found['notes']}", flush=True
-    )
+    print(f"{part}: process {found['process']:.1f} s, call {found['seconds']:.1f} s", *found["notes"])
+    if "trials" in found:
+        print(f"    configs {found['trials']}")
+    if "stages" in found:
+        stages = collections.Counter[str]()
+        for of_workload in found["stages"]:
+            stages.update(of_workload)
+        print("   ", ", ".join(f"{name} {seconds:.2f} s" for name, seconds in stages.items()))
+        if part == "single":
+            checks = stages["trial_checks"] + stages["final_checks"]
+            process, call = checks / found["process"], checks / found["seconds"]
+            print(f"    checks: {process:.0%} of the process, {call:.0%} of the call; target: under 25%")
+    sys.stdout.flush()
     return found
+
+
+def report_verify(verified: Run, tuned: Run) -> None:
+    entries, compile_s = len(verified["statuses"]), statistics.mean(tuned["compile_s"])
+    seconds = verified["seconds"] / entries
+    print(
+        f"verify: {dict(collections.Counter(verified['statuses']))}. For each entry, {seconds:.2f} s and "
+        f"{verified['compiles'] / entries:.1f} binaries: the time of {seconds / compile_s:.1f} compiles of "
+        f"{compile_s:.2f} s (target: about 1), and {verified['seconds'] / tuned['seconds']:.0%} of tuning's."
+    )
 
 
 def shares(
@@ -122,6 +121,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all unless told")
+    parser.add_argument("--quick", action="store_true", help="do not look for the best config")
     parser.add_argument("--out", type=Path, help="a folder for the runs as JSON, which plot_tuning.py draws")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -130,27 +130,24 @@ def main() -> None:
         Path(file).write_text(json.dumps(child(part, int(seed))))
         return
 
-    parts = arguments.parts or PARTS
+    parts = {*(arguments.parts or PARTS)}
+    if unknown := parts - {*PARTS}:
+        parser.error(f"there is no part {unknown.pop()}")
+    parts |= {"ten"} if "verify" in parts else set()
+    plan = [(part, seed) for part in PARTS if part in parts for seed in range(3 if part == "single" else 1)]
+    plan += [] if arguments.quick else [("every", 0)]
     with tempfile.TemporaryDirectory() as scratch:
-        if parts == ["checks"]:
-            for seed in range(3):
-                print(checking_share(run("single", seed, Path(scratch, str(seed)))))
-            return
-        plan = [(part, seed) for part in parts for seed in range(3 if part == "single" else 1)] + [
-            ("every", 0)
-        ]
-        runs = [run(part, seed, Path(scratch, f"{part}{seed}")) for part, seed in plan]
-        os.environ["TRITON_CACHE_DIR"] = f"{scratch}/every0/TRITON_CACHE_DIR"
-        report(runs)
+        runs = [found for part, seed in plan if (found := run(part, seed, Path(scratch)))]
+        by_part = {each["part"]: each for each in runs}
+        if {"ten", "verify"} <= by_part.keys():
+            report_verify(by_part["verify"], by_part["ten"])
+        if "every" in by_part:
+            os.environ["TRITON_CACHE_DIR"] = f"{scratch}/every0/TRITON_CACHE_DIR"
+            report([each for each in runs if each["part"] != "verify"])
     if arguments.out:
+        arguments.out.mkdir(parents=True, exist_ok=True)
         (arguments.out / "tuning.json").write_text(json.dumps(runs))
-
-
-def checking_share(found: Run) -> str:
-    checks = sum(stages.get("trial_checks", 0) + stages.get("final_checks", 0) for stages in found["stages"])
-    return (
-        f"checks {checks / found['process']:.0%} of the process, {checks / found['seconds']:.0%} of the call"
-    )
+    sys.exit(len(runs) < len(plan))
 
 
 def report(runs: list[Run]) -> None:
@@ -180,10 +177,8 @@ def report(runs: list[Run]) -> None:
             line += f"  {name} {each[key]:5.1f} s" + (
                 f" ({each[key] / helion[key]:.2f} of Helion's)" if helion else ""
             )
-        if each["part"] == "single":
-            line += f"  {checking_share(each)}"
         print(line)
-    print("targets: single in 0.25 of Helion's time at 0.98, with checks under 25%; ten in 45 s at 0.99")
+    print("targets: single in 0.25 of Helion's time at 0.98; ten in 45 s at 0.99")
 
 
 if __name__ == "__main__":

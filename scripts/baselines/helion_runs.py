@@ -59,7 +59,6 @@ def on_the_plain_kernel() -> dict[str, Any]:
         "winners": [winner],
         "trials": [len(tried)],
         "curve": curve,
-        "stages": [{}],
         "notes": [],
     }
 
@@ -83,4 +82,4 @@ def in_its_own_language() -> dict[str, Any]:
     kernel(*operands)
     seconds = time.monotonic() - began
     time_us = statistics.median(timed(functools.partial(kernel, *operands)) for _ in range(9))
-    return {"began": began, "seconds": seconds, "time_us": time_us, "trials": [], "stages": [{}], "notes": []}
+    return {"began": began, "seconds": seconds, "time_us": time_us, "notes": []}
