@@ -1,5 +1,6 @@
 """The command that writes a database's page as one file."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -19,5 +20,6 @@ def report(
     from veritune.storage.selection import Selection
     from veritune.tuner.service.page.report import write_report
 
+    gc.disable()  # It would walk all the records, again and again as they are read.
     database, selection = Database(db), Selection(kernel or None, device or None)
     say(f"Wrote {write_report(database, file, selection)}, the page of {database.store.name}{selection}.")

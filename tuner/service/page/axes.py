@@ -1,5 +1,6 @@
 """The axes of a heat map: each size's ticks, and which sizes go across and which go down."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from veritune.storage import ranges
 from veritune.storage.ranges import Bucket
 from veritune.tuner.service.page import bounds
 
-_NO_TOP = 2**64
+_NO_TOP = math.inf
 
 
 class Tick(NamedTuple):

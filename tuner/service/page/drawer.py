@@ -4,6 +4,7 @@ A request is a line of JSON. An answer is a line of JSON, then the bytes of each
 """
 
 import contextlib
+import gc
 import json
 import os
 import select
@@ -95,6 +96,7 @@ def serve() -> None:
     import veritune.tuner.service.page.survey  # noqa: F401  So that no drawing is charged for the imports.
 
     os.nice(10)
+    gc.disable()  # It would walk all the records, again and again as they are read.
     database = None
     with contextlib.suppress(BrokenPipeError), open(os.dup(1), "wb") as answers:
         os.dup2(2, 1)
@@ -109,3 +111,4 @@ def serve() -> None:
             parts = [part.encode() for part in drawing.views]
             header = {"sizes": list(map(len, parts)), "version": drawing.version, "seconds": drawing.seconds}
             _send(answers, header, *parts)
+            gc.collect()

@@ -17,7 +17,7 @@ from veritune.tuner.service.page.standings import STATES, Standing, State, Winne
 K = TypeVar("K", bound=Hashable)
 GAIN_STEPS = (1.05, 1.25, 2.0)
 _MISS_STEPS = (100, 10_000)
-_LINES = 4
+_LINES = 2
 
 
 @dataclass

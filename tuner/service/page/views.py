@@ -8,6 +8,8 @@ from veritune.storage.database import Database
 from veritune.storage.selection import Selection, model_name
 from veritune.tuner.service.page.templating import fill
 
+_EVERYTHING = "veritune export --trials writes every record."
+
 
 class Filter(Selection):
     """A reader's choice among the names on a page, which may look like anything, a URL too."""
@@ -34,7 +36,7 @@ def views(database: Database, selection: Selection, *, live: bool) -> Views:
     values = {
         "survey": found,
         "selection": selection,
-        "narrow": "" if selection.kernel and selection.device else f"{narrow} to see more.",
+        "narrow": _EVERYTHING if selection.kernel and selection.device else f"{narrow} to see more.",
         "gain_levels": [f"<{heat_maps.GAIN_STEPS[0]:g}x", *(f"≥{step:g}x" for step in heat_maps.GAIN_STEPS)],
         "plot": charts,
         "gain_bar": charts.gain_bar,
