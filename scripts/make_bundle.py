@@ -20,7 +20,7 @@ import veritune as vt
 from veritune.storage import resolve
 from veritune.storage.formats import database_file
 from veritune.storage.partitions import rows
-from veritune.storage.records import Entry, Origin
+from veritune.storage.records import Entry
 
 FOLDER = Path(__file__).resolve().parents[1] / "kernels" / "bundle"
 # What a workload seldom takes more than, and the least that one is worth starting with.
@@ -28,8 +28,10 @@ AMPLE_S, LEAST_S = 12, 5
 
 
 def is_fit_to_ship(entry: Entry) -> bool:
-    """Atomics change the last bits from run to run, which nobody should meet without having tuned."""
-    return entry.config.get("strategy") != "atomic"
+    """Not if its checks were cut short. Nor with atomics: a call that nobody tuned must be deterministic."""
+    from veritune.tuner.workers.station import RUNS  # With it comes torch, which must follow `prestart`.
+
+    return entry.runs >= RUNS and entry.config.get("strategy") != "atomic"
 
 
 def groups() -> Iterator[tuple[str, list[Any]]]:
@@ -65,7 +67,7 @@ def tune(kernel: vt.Kernel, calls: list[vt.Call], database: vt.Database, deadlin
 
 def anonymous(entry: Entry) -> Entry:
     """Without the host's name, and the notes, which may quote an error with its paths."""
-    origin = Origin(tool=entry.origin.tool, host="bundled", created=entry.origin.created)
+    origin = entry.origin.model_dump() | {"host": "bundled"}
     return Entry(**entry.model_dump() | {"origin": origin, "notes": [], "replaces": []})
 
 

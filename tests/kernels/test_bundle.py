@@ -45,12 +45,16 @@ def test_no_code_outside_the_kernels_can_make_the_bundle_stale(name):
     assert {module.split(".")[1] for module in modules} == {"kernels"}
 
 
-def test_the_script_ships_no_host_path_atomics_or_stale_entry(db, device, tmp_path):
-    x, reduce = torch.ones(4, 64, device=device), kernels.reduce
+def test_the_script_ships_no_host_or_path_and_nothing_atomic_stale_or_hurried(db, device, tmp_path):
+    x, reduce = torch.ones(8, 64, device=device), kernels.reduce
     made_here = {"origin": Origin(tool="test", host=socket.gethostname()), "notes": [f"See {tmp_path}."]}
-    good = vt.Entry(**winner(reduce, {"strategy": "block"}, x, 1).model_dump() | made_here)
-    stale = winner(reduce, {"strategy": "block"}, x[:1], 1, code="older")
-    db.add([good, stale, winner(reduce, {"strategy": "atomic"}, x[:2], 1)])
+
+    def stored(strategy, rows, runs=64, **scope):
+        entry = winner(reduce, {"strategy": strategy}, x[:rows], 1, **scope)
+        return vt.Entry(**entry.model_dump() | made_here | {"runs": runs})
+
+    good = stored("block", 8)
+    db.add([good, stored("block", 1, code="older"), stored("atomic", 2), stored("block", 4, runs=9)])
     make_bundle.write(reduce, db, tmp_path)
     shipped = vt.Database(tmp_path / "reduce.json").entries()
     [entry] = [entry for entry in shipped if entry.origin.tool == "test"]
