@@ -44,7 +44,7 @@ def why_not_bundled(question: Question, database: Database) -> str | None:
         is_stale = other.hardware == scope.hardware and other.arguments == scope.arguments
         if is_stale and layers.shipped(other, question.shape):
             made = other.compiler if other.code == scope.code else "other code"
-            return f"its bundled entry is for {made} (`veritune verify --bundled` carries it over)"
+            return f"its bundled entry is for {made} (`veritune verify KERNEL --bundled` carries it over)"
     return None
 
 

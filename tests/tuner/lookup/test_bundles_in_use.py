@@ -34,7 +34,7 @@ def test_reasons_say_what_the_bundle_had_to_do_with_it(file):
     ship(file, winner(kernel, 3, X), winner(kernel, 2, X[:4], compiler="torch 1.0"))
     vt.refresh()
     assert kernel.lookup(X).reason.endswith("and bundled with the kernel")
-    assert "is for torch 1.0 (`veritune verify --bundled`" in kernel.lookup(X[:4]).reason
+    assert "is for torch 1.0 (`veritune verify KERNEL --bundled`" in kernel.lookup(X[:4]).reason
     assert "bundle" not in kernel.lookup(X[:2]).reason.replace(str(file.parent), "")
 
 
