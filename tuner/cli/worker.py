@@ -47,7 +47,7 @@ def worker(
     from veritune.tuner.service.fleet.crew import run_workers
     from veritune.tuner.service.fleet.messages import Setup
     from veritune.tuner.service.fleet.slots import slots_for
-    from veritune.tuner.service.fleet.worker import Terms
+    from veritune.tuner.service.fleet.terms import Terms
     from veritune.tuner.service.queue.opening import required_queue
     from veritune.tuner.service.queue.redis_queue import RedisQueue
 

@@ -1,5 +1,6 @@
 """From a kernel and its workloads to orders, with every check that needs no GPU."""
 
+import functools
 import logging
 import warnings
 from collections.abc import Mapping
@@ -14,12 +15,13 @@ from veritune.storage.values import words
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.space import plain_value
+from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.sizes import sizes_of
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.scope import tensors_in
 from veritune.tuner.lookup.sketch import sketch
+from veritune.tuner.platform.fingerprint import Fingerprint
 from veritune.tuner.service.queue.models import ANY, Order
 from veritune.tuner.workers.messages import one_line
 
@@ -38,6 +40,7 @@ def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
     return Order.of(
         kernel=kernel.name,
         code=kernel.code.digest,
+        declared=declared(kernel),
         device=device if options.device is None else str(options.device),
         trials=options.trials and int(options.trials),
         seconds=options.seconds and float(options.seconds),
@@ -49,6 +52,21 @@ def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
         buckets=",".join(map(str, rule)) if isinstance(rule, tuple) else rule,
         **fields,
     )
+
+
+def declared(kernel: Kernel) -> str:
+    """A digest of what a search depends on, and the code's fingerprint leaves out."""
+    return _declared(kernel, kernel.judge)
+
+
+@functools.lru_cache(maxsize=8)
+def _declared(kernel: Kernel, judge: Fingerprint) -> str:
+    d = kernel.declaration
+    space = d.space.grids if isinstance(d.space, Space) else d.space
+    roots = (space, d.where, d.default, d.buckets.named, d.buckets.rest, judge.digest)
+    return Fingerprint(
+        *roots, package=getattr(d.function, "__module__", None) or "", snapshot=kernel.snapshot
+    ).digest
 
 
 def declined(kernel: Kernel, order: Order) -> str | None:
@@ -63,6 +81,8 @@ def declined(kernel: Kernel, order: Order) -> str | None:
     except Exception as error:
         cause = one_line(error)
         is_the_sizes = isinstance(error, TypeError | KeyError | InputError) or "negative dimension" in cause
+        if "Expected cond" in cause and any(type(size) is int and size < 0 for size in order.shape.values()):
+            is_the_sizes, cause = True, "a size is negative"  # As torch.randn says it of such tensors.
         # Anything else may be for want of real values or of a GPU, and is left to the worker.
         if is_the_sizes and not any(word in str(error).lower() for word in ("meta", "cuda")):
             raise InputError(

@@ -118,12 +118,13 @@ def submit(
     from veritune.tuner.declare.call import Call
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.lookup.kernel import Kernel
-    from veritune.tuner.lookup.serving import job_database
+    from veritune.tuner.lookup.serving import job_database, refresh
     from veritune.tuner.service.ordering import declined, make_order, without_declined
 
     if not isinstance(kernel, Kernel):
         raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
     queue = required_queue(job_database(db))
+    refresh()  # The jobs are for the code as it is now.
     options = Options(dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive)
     given = [workloads] if isinstance(workloads, Mapping | Call) else workloads
     orders = [make_order(kernel, workload, options) for workload in given]

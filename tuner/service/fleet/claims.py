@@ -112,7 +112,8 @@ class Claims:
 
 def put_back(job: Stored, *, is_attempt: bool) -> Stored:
     attempts = job.state.attempts - (not is_attempt)
-    return job.becoming("queued", worker=None, process="", claim=None, started=None, attempts=attempts)
+    unheld = {"worker": None, "process": "", "claim": None, "started": None, "progress": None}
+    return job.becoming("queued", **unheld, attempts=attempts)
 
 
 def after_death(job: Stored, what: str) -> Stored:

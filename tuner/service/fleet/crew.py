@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from veritune.tuner.service.fleet.slots import Slot
-from veritune.tuner.service.fleet.worker import DeviceWorker, Terms
+from veritune.tuner.service.fleet.terms import Terms
+from veritune.tuner.service.fleet.worker import DeviceWorker
 from veritune.tuner.service.queue.redis_queue import RedisQueue
 
 log = logging.getLogger("veritune")

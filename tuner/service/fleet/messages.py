@@ -45,6 +45,7 @@ class Ready:
     is_gpu: bool
     compiler: str
     codes: dict[str, str]
+    needs_gpu: list[str]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from veritune.storage.records import now
 from veritune.storage.stores.urls import redact_text
-from veritune.storage.values import words
 from veritune.tuner.jobs import results
 from veritune.tuner.service.fleet.messages import Ended
 from veritune.tuner.service.queue.models import Outcome, Progress
@@ -21,7 +20,7 @@ def progress_of(step: results.Progress) -> Progress:
 def ended_as(job: Stored, ended: Ended) -> Stored:
     result, over = ended.result, {"ended": now(), "claim": None}
     if result is None or result.winner is None or result.entry is None:
-        why = str(ended.error or "It was interrupted.") if result is None else _why_no_winner(result)
+        why = str(ended.error or "It was interrupted.") if result is None else " ".join(result.notes)
         return job.becoming("failed", **over, error=_text(why))
     outcome = Outcome(
         winner=dict(result.winner),
@@ -33,14 +32,6 @@ def ended_as(job: Stored, ended: Ended) -> Stored:
         notes=[*map(_text, result.notes)],
     )
     return job.becoming("done", **over, result=outcome, scope=result.entry.scope, tuned=dict(result.shape))
-
-
-def _why_no_winner(result: results.Result) -> str:
-    examples = [
-        f"{words(trial.config)}: {str(trial.reason).partition(results.REPRODUCE)[0]}"
-        for trial in result.rejected[:1]
-    ]
-    return " ".join([*result.notes, *examples])
 
 
 def _text(text: str) -> str:

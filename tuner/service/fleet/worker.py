@@ -4,43 +4,30 @@ import contextlib
 import logging
 import os
 import socket
-import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
 
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry, now
 from veritune.tuner.jobs import results
 from veritune.tuner.service.fleet.claims import Claims, after_death, put_back
 from veritune.tuner.service.fleet.executor import Executor
-from veritune.tuner.service.fleet.messages import Ended, FindMisses, Gone, Misses, Ready, Setup, Tune
+from veritune.tuner.service.fleet.messages import Ended, Gone, Misses, Ready, Tune
 from veritune.tuner.service.fleet.outcomes import ended_as, progress_of
 from veritune.tuner.service.fleet.rounds import Rounds
 from veritune.tuner.service.fleet.slots import Slot
-from veritune.tuner.service.queue.models import Job, Worker
+from veritune.tuner.service.fleet.spare_time import SpareTime
+from veritune.tuner.service.fleet.terms import Terms
+from veritune.tuner.service.queue.models import Worker
 from veritune.tuner.service.queue.redis_queue import RedisQueue
 from veritune.tuner.service.queue.stored import Stored
 
 log = logging.getLogger("veritune")
 
 _POLL_S = 0.2
-_MISSES_EVERY_S, _YIELD_S = 5.0, 2.0
 _RESTART_AFTER_S = 30.0  # Of idleness, for an executor that holds a GPU's memory.
 _BURST_OUTAGE_S = 300.0
 _NEVER = float("inf")
-
-
-@dataclass(frozen=True)
-class Terms:
-    setup: Setup
-    burst: bool = False
-    misses: Mapping[str, Any] | None = None  # The options to tune them with.
-    lease_s: float = 15.0
-    tell: Callable[[Worker, Job | None], None] = lambda worker, job: None  # When ready, and of each job.
-    stop: threading.Event = field(default_factory=threading.Event)
 
 
 class DeviceWorker:
@@ -54,10 +41,10 @@ class DeviceWorker:
         )
         self._held: Stored | None = None
         self._ending: tuple[Stored, Entry | None] | None = None
-        self._missed: Misses | None = None
+        self._spare = SpareTime(terms)
         self._leases: dict[str, bytes | None] | None = None
-        self._beat_at = self._misses_at = self._calm_at = self._asked_at = 0.0
-        self._restart_at = self._yield_at = self._failing_since = _NEVER
+        self._beat_at = self._calm_at = 0.0
+        self._restart_at = self._failing_since = _NEVER
 
     def run(self) -> None:
         """Until it is stopped, or with `burst` has nothing left to do."""
@@ -95,9 +82,8 @@ class DeviceWorker:
             return True
         if job := self._claims.take(self.me) or self._take_miss():
             self._start(job)
-        elif self._terms.misses is not None and time.monotonic() >= self._misses_at:
-            self._asked_at = time.monotonic()
-            self._executor.ask(FindMisses(self._terms.misses))
+        elif question := self._spare.question():
+            self._executor.ask(question)
         elif self._terms.burst:
             return self._has_more()
         elif time.monotonic() > self._restart_at:
@@ -116,13 +102,7 @@ class DeviceWorker:
         elif isinstance(message, results.Progress) and self._held:
             self._held = self._held.becoming("running", progress=progress_of(message))
         elif isinstance(message, Misses):
-            # Reading them must not load a large database for more than a twentieth of the time.
-            pause = (
-                _NEVER
-                if self._terms.burst
-                else max(_MISSES_EVERY_S, 20 * (time.monotonic() - self._asked_at))
-            )
-            self._missed, self._misses_at = message, time.monotonic() + pause
+            self._spare.learn(message)
         elif isinstance(message, Ended):
             self._restart_at = time.monotonic() + _RESTART_AFTER_S if message.holds_gpu else _NEVER
             if self._held:
@@ -148,8 +128,11 @@ class DeviceWorker:
         held = self._held
         if held and not self._claims.update(held, held):
             self._drop()
-        elif held and held.state.origin == "miss":
-            self._yield_to_submitted(held)
+        elif (
+            held and held.state.origin == "miss" and self._spare.must_yield(bool(self._claims.heads(self.me)))
+        ):
+            self._claims.update(held, None)  # It is found again later, and its trials stay stored.
+            self._drop()
         self._announce()
         if self.me.state != "starting":
             self._rounds.rescue(self.me)
@@ -169,22 +152,14 @@ class DeviceWorker:
             self._terms.tell(self.me, self._rounds.refused.pop(0).job())
         return waits
 
-    def _yield_to_submitted(self, held: Stored) -> None:
-        """After a pause in which an idle worker would take the job. The miss's trials stay stored."""
-        is_wanted = bool(self._claims.heads(self.me))
-        self._yield_at = min(self._yield_at, time.monotonic() + _YIELD_S) if is_wanted else _NEVER
-        if time.monotonic() > self._yield_at:
-            self._claims.update(held, None)
-            self._drop()
-
     def _take_miss(self) -> Stored | None:
-        buckets, self._missed = self._missed.buckets if self._missed else [], None
+        buckets = iter(self._spare.next_bucket, None)
         return next(filter(None, (self._claims.take_miss(self.me, bucket) for bucket in buckets)), None)
 
     def _start(self, job: Stored) -> None:
         assert job.order is not None
-        self._held, self._missed, self._leases = job, None, None
-        self._misses_at, self._yield_at = 0.0, _NEVER
+        self._held, self._leases = job, None
+        self._spare.begin_again()
         self._executor.ask(Tune(job.order.kernel, job.order))
         self._terms.tell(self.me, job.job())
         self._announce()

@@ -19,10 +19,12 @@ from veritune.tuner.jobs.sketched import rebuild
 from veritune.tuner.jobs.tuning import run_tuning
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.scope import make_scope
+from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.service.fleet.messages import Misses, Ready, Setup, Tune
 from veritune.tuner.service.fleet.missed import missed_orders
 from veritune.tuner.service.fleet.patient import PatientStore
+from veritune.tuner.service.ordering import declared
 from veritune.tuner.service.queue.models import Order
 from veritune.tuner.workers import rig
 from veritune.tuner.workers.messages import one_line
@@ -39,9 +41,12 @@ class Workshop:
         probe.close()
         self._device, self._kind = probe.device_name, probe.device
         self._had_gpu, self._is_rested = torch.cuda.is_initialized(), True
-        self.ready = Ready(
-            probe.device.name, probe.device.arch, probe.device.is_gpu, probe.device.compiler, codes
+        kind = probe.device
+        is_plain = not kind.is_gpu and kind.name != INTERPRETER
+        needs_gpu = sorted(
+            key for key, kernel in self._kernels.items() if is_plain and kernel.code.has_triton
         )
+        self.ready = Ready(kind.name, kind.arch, kind.is_gpu, kind.compiler, codes, needs_gpu)
 
     @property
     def holds_gpu(self) -> bool:
@@ -67,7 +72,12 @@ class Workshop:
                 return None
             [result] = interrupted.results
         winner = None if result.winner is None else dict(result.winner)
-        return replace(result, winner=winner, trials=[*map(_plain, result.trials)], study=None)
+        notes = list(result.notes)
+        if winner is None and request.kernel in self.ready.needs_gpu:
+            notes.append(f"{kernel.name} launches Triton kernels, which need a GPU or TRITON_INTERPRET=1.")
+        if order.declared not in (None, declared(kernel)):
+            notes.append("The worker's copy has another space, default or check than the submitted one.")
+        return replace(result, winner=winner, notes=notes, trials=[*map(_plain, result.trials)], study=None)
 
     def misses(self, options: Mapping[str, Any]) -> Misses:
         os.environ["VERITUNE_BUCKETS"] = options.get("buckets") or ""

@@ -39,6 +39,9 @@ class Order(_Model):
     code: Annotated[str, Field(pattern="^[0-9a-f]{1,64}$")] | None = Field(
         default=None, description="The kernel's fingerprint. Left out: whichever copy the worker has."
     )
+    declared: _Name | None = Field(
+        default=None, description="A digest of the kernel's space and checks: with others, it is other work."
+    )
     shape: Annotated[dict[_Name, _Size], Field(max_length=64)]
     dtype: _Name = "float32"
     device: _Name = Field(
@@ -81,7 +84,12 @@ class Order(_Model):
     def _makes_sense(self) -> Self:
         if self.exhaustive and self.trials is not None:
             raise ValueError("exhaustive tries every config, so it cannot be given with trials")
-        if self.call is not None and len(canonical(self.call)) > _CALL_BYTES:
+        try:
+            call = self.model_dump_json(include={"call"})  # Raises for what could not be written back.
+            canonical(self.call)
+        except (ValueError, TypeError, RecursionError):
+            raise ValueError("its call is not plain JSON, or is nested too deeply") from None
+        if len(call) > _CALL_BYTES:
             raise ValueError(f"a call has at most {_CALL_BYTES} bytes")
         return self
 
@@ -163,6 +171,7 @@ class Worker(_Model):
     compiler: str = ""
     kernels: list[str] = []
     codes: dict[str, str] = Field(default={}, description="Each kernel's fingerprint.")
+    needs_gpu: list[str] = Field(default=[], description="On a plain CPU, the kernels that use Triton.")
     state: Literal["starting", "idle", "busy"] = "starting"
     job: str | None = None
     misses: bool = Field(default=False, description="Whether it tunes misses when it is idle.")

@@ -30,7 +30,7 @@ class Lane(NamedTuple):
         return "/".join(quote(part, safe="") for part in self)
 
     def is_on(self, worker: Worker) -> bool:
-        if worker.state == "starting":
+        if worker.state == "starting" or (self.device == ANY and self.kernel in worker.needs_gpu):
             return False
         kind = "cuda" if worker.is_gpu else "cpu"
         return self.device in (ANY, kind, model_name(worker.device), worker.arch.lower())
@@ -47,7 +47,7 @@ def obstacle(order: Order, workers: Sequence[Worker]) -> str | None:
         return None
     if not (near := [worker for worker in workers if lane.is_on(worker)]):
         kinds = _distinct(worker.device for worker in workers if worker.device)
-        wanted = {ANY: "is running", "cuda": "has a GPU (cuda)"}.get(
+        wanted = {ANY: "has a GPU" if kinds else "is running", "cuda": "has a GPU (cuda)"}.get(
             lane.device, f"has the device {order.device}"
         )
         if kinds:
