@@ -1,5 +1,6 @@
 """The `veritune` command. Exit status: 0 done, 1 no winner or no entry, 2 bad input."""
 
+import copy
 import logging
 import sys
 
@@ -77,11 +78,19 @@ class _Warnings(logging.Handler):
         say(f"warning: {record.getMessage()}")
 
 
+def _only(first: list[str]) -> typer.Typer:
+    """Typer builds every command's options at each start, which `get` would wait for."""
+    narrow = copy.copy(app)
+    named = [c for c in app.registered_commands if [c.name or getattr(c.callback, "__name__", "")] == first]
+    narrow.registered_commands = named or app.registered_commands
+    return narrow
+
+
 def main() -> None:
     logging.getLogger("veritune").addHandler(_Warnings(logging.WARNING))
     logging.getLogger("veritune").propagate = False
     try:
-        sys.exit(app(prog_name="veritune", standalone_mode=not sys.argv[1:]))
+        sys.exit(_only(sys.argv[1:2])(prog_name="veritune", standalone_mode=not sys.argv[1:]))
     except (VerituneError, _UsageError) as error:
         message = getattr(error, "format_message", error.__str__)()
         say(f"error: {' '.join(message.split())}")
