@@ -21,7 +21,7 @@ class Configured(RedisServer):
         self._command.insert(1, write(folder / "redis.conf", text.replace("/var/lib/redis", str(folder))))
 
     def client(self):
-        return redis.Redis("127.0.0.1", self.port, username="admin", password="ADMIN_PASSWORD")
+        return redis.Redis("127.0.0.1", self.port, password="ADMIN_PASSWORD")
 
     def queue(self, user, query=""):
         url = self.url.replace("//", f"//{user}:{user.upper()}_PASSWORD@")
