@@ -2,34 +2,20 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from veritune.storage import partitions, ranges, resolve
 from veritune.storage.bounded import Bounded
-from veritune.storage.errors import DatabaseError, InputError, unreadable
+from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.queries import R
 from veritune.storage.records import Entry, EntryIndex, Record, Replacement, Revocation
-from veritune.storage.selection import is_on
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Shape
-from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.service.api.batching import Batcher, read_partitions
+from veritune.tuner.service.api.scopes import Scopes
 
 FRESH_S = 1.0
 _MOST_RECORDS = 20_000  # of about 7 kB each, once parsed
-
-
-@dataclass
-class _Kernel:
-    """The scopes of a kernel that are served."""
-
-    read_at: float
-    indexes: list[EntryIndex]
-    sizes: list[list[str]]
-    chosen: Bounded[tuple[str | None, str | None], list[EntryIndex]] = field(
-        default_factory=lambda: Bounded(64)
-    )
 
 
 class _Cell(NamedTuple):
@@ -45,7 +31,7 @@ class _Cell(NamedTuple):
 class Lookups:
     def __init__(self, store: Store) -> None:
         self._store, self._written_at = store, 0.0
-        self._kernels, self._cells = Bounded[str, _Kernel](1024), Bounded[str, _Cell](_MOST_RECORDS)
+        self._kernels, self._cells = Bounded[str, Scopes](1024), Bounded[str, _Cell](_MOST_RECORDS)
         # A record never changes, so one that is parsed never goes stale.
         self._records = Bounded[tuple[type, str], Record](_MOST_RECORDS)
         self._kernel_reader = Batcher(self._read_kernels, store.name)
@@ -63,10 +49,7 @@ class Lookups:
             if isinstance(found := (await self._kernel_reader.run([kernel]))[kernel], str):
                 raise DatabaseError(found)
             known = found
-        _check_sizes(kernel, shape, known.sizes)
-        if (indexes := known.chosen.get((dtype, device))) is None:
-            typed = (each for each in known.indexes if dtype is None or each.scope.dtype in (dtype, None))
-            indexes = known.chosen.put((dtype, device), [each for each in typed if is_on(each.scope, device)])
+        indexes, shape = await known.matching(shape, dtype, device)
         names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
         cells = {name: cell for name in names if (cell := self._cells.get(name)) and cell.read_at > since}
         if stale := [name for name in names if name not in cells]:
@@ -74,18 +57,17 @@ class Lookups:
             cells |= {name: read[name] for name in stale}
         return _winners(cells.values(), shape)
 
-    def _read_kernels(self, names: set[str]) -> dict[str, _Kernel | str]:
+    def _read_kernels(self, names: set[str]) -> dict[str, Scopes | str]:
         """Or what is damaged, which must not fail the lookups that share the turn."""
-        found: dict[str, _Kernel | str] = {}
+        found: dict[str, Scopes | str] = {}
         for name in names:
             now, rows = time.monotonic(), list(self._store.scan(partitions.of_kernel("entry-index", name)))
             try:
-                indexes = [index for index in self._parse(EntryIndex, rows) if not index.scope.is_imported]
+                indexes = self._parse(EntryIndex, rows)
             except DatabaseError as error:
                 found[name] = str(unreadable(self._store.name, error))
-                continue
-            sizes = [list(each) for each in dict.fromkeys(tuple(index.grain) for index in indexes)]
-            found[name] = self._kernels.put(name, _Kernel(now, indexes, sizes))
+            else:
+                found[name] = self._kernels.put(name, Scopes(self._store, name, indexes, now))
         return found
 
     def _read_cells(self, names: set[str]) -> dict[str, _Cell]:
@@ -141,11 +123,3 @@ def _winners(cells: Iterable[_Cell], shape: Shape) -> list[Entry]:
     for entry in filter(resolve.served, resolve.live(entries, endings)):
         by_scope.setdefault(entry.scope.id, entry)
     return sorted(by_scope.values(), key=lambda entry: (entry.origin.created, entry.id), reverse=True)
-
-
-def _check_sizes(kernel: str, shape: Shape, known: list[list[str]]) -> None:
-    if known and not any(shape.keys() == set(sizes) for sizes in known):
-        sizes = max(known, key=lambda sizes: len(shape.keys() & sizes))
-        refuse_unknown_sizes(kernel, shape, sizes)
-        missing = listing(size for size in sizes if size not in shape)
-        raise InputError(f"{kernel} needs a value for {missing}. Its sizes are {listing(sizes)}.")

@@ -49,6 +49,18 @@ def test_a_lookup_gives_the_entry_that_get_gives(db, server):
     assert server.get("/v1/best/k").json == {"error": "k needs a value for n. Its sizes are n."}
 
 
+def test_a_flag_chooses_its_scope_and_a_word_that_all_share_may_be_left_out(db, server):
+    def summing(block, flag, op="sum"):
+        sizes = {"shape": {"n": 300, "op": op}, "bucket": {"n": [257, 512], "op": op}}
+        return entry(block, scope=scope(arguments={"largest": flag}), **sizes)
+
+    db.add([summing(1, "true"), summing(2, "false")])
+    assert [block(server, f"{BEST}&largest={flag}") for flag in ("True", "false", "7")] == [1, 2, None]
+    assert server.get(BEST).json["scopes"] == 2
+    vt.Database(server.url_with()).add([summing(3, "true", "max")])
+    assert "needs a value for op" in server.get(BEST).json["error"] and block(server, f"{BEST}&op=max") == 3
+
+
 def test_lookups_agree_with_the_database_as_it_grows(db):
     chance, stored, cached = random.Random(0), [], lookups.Lookups(db.store)
     scopes = [scope(), scope(device="NVIDIA H100"), scope(code="new"), scope(dtype="float16")]
