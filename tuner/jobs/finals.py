@@ -1,6 +1,7 @@
 """Checking the finalists, fastest first, until one holds across the bucket."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,7 @@ from veritune.tuner.workers.process import Cancelled, Stop
 
 # How long finalists may go on failing on other shapes before only the default is still tried there.
 _PATIENCE_S = 90.0
+_RERUNS = 2
 _BUCKET_BINARIES = 8  # Triton builds one for each of three sizes being a multiple of 16 or not.
 _REVOKED = "it is revoked until the kernel's code or version changes: "
 
@@ -43,9 +45,10 @@ class Finals:
         timed = {key_of(trial.config): trial for trial in ledger.stored if trial.time_us is not None}
         self.configs: dict[str, Config] = {key: trial.config for key, trial in timed.items()}
         # The configs that are right on the tuned shape so far, fastest first.
-        self._left = dict(sorted(((key, t.time_us or 0.0) for key, t in timed.items()), key=lambda p: p[1]))
+        self._left = _fastest_first({key: trial.time_us or 0.0 for key, trial in timed.items()})
         self._failed_elsewhere = {key: str(t.reason) for key, t in timed.items() if t.status != "ok"}
         self._race = Race(self._station, self.configs, stop, abort)
+        self._reruns = _RERUNS
         self._runs: dict[str, int] = {}
         self._hard_shapes: list[Shape] = []  # Other shapes of the bucket on which some finalist failed.
         rig = self._station.rig
@@ -108,11 +111,27 @@ class Finals:
                     self._passed(key, verdict)
                 continue
             fastest = min((key for key in admitted if key in race), key=race.time_us)
+            if self._race_disappointed(admitted, fastest):
+                continue
             if self._default in admitted and not race.beats(fastest, self._default):
                 fastest = self._default
             if winner := check(fastest):
                 return winner
         return None
+
+    def _race_disappointed(self, admitted: dict[str, float], fastest: str) -> bool:
+        """If a config that the race left out was twice as fast in the search, it is put first for another.
+
+        That happens when the finalists share a weakness, such as threads that stall on a busy CPU.
+        """
+        race = self._race
+        left_out = (time_us for key, time_us in admitted.items() if key not in race)
+        if not self._reruns or 2 * min(left_out, default=math.inf) >= race.time_us(fastest):
+            return False
+        self._reruns -= 1
+        self._rivals.add(fastest)
+        self._left = _fastest_first({k: race.time_us(k) if k in race else t for k, t in self._left.items()})
+        return True
 
     def _check_tuned_shape(self, key: str) -> Winner | None:
         config, race = self.configs[key], self._race
@@ -171,3 +190,7 @@ class Finals:
                 [s for s in self._hard_shapes if self._workload.declaration.applies(config, s)],
                 self._stop,
             )
+
+
+def _fastest_first(times: dict[str, float]) -> dict[str, float]:
+    return {key: times[key] for key in sorted(times, key=times.__getitem__)}

@@ -77,6 +77,18 @@ def test_the_environment_widens_the_bucket_and_lookup_needs_no_rule(monkeypatch)
     ]
 
 
+def test_finalists_that_turn_out_slow_give_way_to_the_next_best_and_not_to_the_default():
+    runs = []
+
+    def nap(config):
+        runs.append(config["way"])
+        if config["way"] == "lucky":  # Its trial takes 18 runs at most.
+            return 0.06 * (runs.count("lucky") > 18)
+        return {"default": 0.04, "steady": 0.002}[config["way"]]
+
+    assert tune(napping({"way": ["default", "lucky", "steady"]}, nap)).winner == {"way": "steady"}
+
+
 def test_sizes_of_a_sweep_that_make_no_sense_get_no_winner_and_stop_nothing():
     def inputs(rows, cols, dtype, device):
         if rows > cols:
