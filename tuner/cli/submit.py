@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from veritune.storage.errors import InputError
+from veritune.storage.wording import counted
 from veritune.tuner.cli.arguments import Db, Json, Sizes
 from veritune.tuner.cli.jobs import Cache, Dtype, Exhaustive, Retune, Seed, Timeout, Trials
 from veritune.tuner.cli.output import print_json, say, stdout_to_stderr
@@ -67,6 +68,8 @@ def submit(
     jobs = queue.submit(orders)
     if len(jobs) > 1 and (limit := seconds or (request and request.seconds)):
         say(f"Each of the {len(jobs)} jobs has up to {limit:g} s.")
+    if done := sum(each.status == "done" for each in jobs):
+        say(f"{counted(done, 'job')} had been done before. Pass --retune to measure afresh.")
     if wait and jobs:
         raise typer.Exit(queue_printing.follow(queue, jobs, as_json))
     if as_json:

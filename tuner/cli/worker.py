@@ -58,7 +58,7 @@ def worker(
         raise InputError(f"--lease must be from 1 to 86400 seconds, not {lease:g}.")
     for where in allow or ():
         refuse_url(where, "a module or a file")
-    slots, database = slots_for(gpus, device), Database(db)
+    slots, database = slots_for(gpus, device), Database(db, timeout=2)
     if not isinstance(queue := required_queue(database), RedisQueue):
         raise InputError(
             f"A worker needs Redis itself, and {database.store.name} is a server. Give Redis's URL."

@@ -1,5 +1,6 @@
 """Real workers. Each takes seconds to start, so a test follows one through several events."""
 
+import contextlib
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from programs import load, python, veritune, wait_for, write
 import veritune as vt
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
+from veritune.tuner.service.queue import pids
 
 
 @pytest.fixture
@@ -50,14 +52,14 @@ def test_a_worker_lives_through_a_cancel_a_dead_child_and_a_restart_and_stops_on
     fleet.await_holding(8)
     wait_for(lambda: (step := fleet.job(job).progress) and step.done == 1)
     assert [(each.state, each.job) for each in fleet.queue.workers()] == [("busy", job.id)]
-    lasting = set(sorted(fleet.family(worker))[:3])  # The worker, its executor and the fork server.
+    executor, fork_server, *_ = pids.descendants(worker.pid)
 
     fleet.queue.cancel(job.id)
     [second] = fleet.submit("held", 32)
     fleet.await_holding(32)
-    assert fleet.job(job).status == "cancelled" and lasting <= set(fleet.family(worker))
+    assert fleet.job(job).status == "cancelled"
+    assert pids.descendants(worker.pid)[:2] == [executor, fork_server]
 
-    [executor] = [pid for pid in fleet.family(worker) if b"executing" in open_cmdline(pid)]
     os.kill(executor, signal.SIGKILL)
     wait_for(lambda: fleet.job(second).attempts == 2)
     fleet.await_holding(32)
@@ -86,9 +88,10 @@ def test_a_worker_lives_through_a_cancel_a_dead_child_and_a_restart_and_stops_on
     assert fleet.database.revocations(entry.scope) == []
 
 
-def open_cmdline(pid):
-    with open(f"/proc/{pid}/cmdline", "rb") as file:
-        return file.read()
+def signal_all(processes, number):
+    for pid in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def test_a_burst_takes_over_from_a_killed_worker_and_waits_out_a_silent_one(fleet):
@@ -100,15 +103,13 @@ def test_a_burst_takes_over_from_a_killed_worker_and_waits_out_a_silent_one(flee
     fleet.await_holding(32)
     killed.kill()
     silent.send_signal(signal.SIGSTOP)
-    for pid in fleet.family(silent):  # As if its machine had vanished.
-        os.kill(pid, signal.SIGSTOP)
+    signal_all(fleet.family(silent), signal.SIGSTOP)  # As if its machine had vanished.
     try:
         wait_for(lambda: fleet.family(killed) == [])
         fleet.release()
         assert fleet.worker("--burst", "--lease", 2).wait(120) == 0
     finally:
-        for pid in fleet.family(silent):
-            os.kill(pid, signal.SIGCONT)
+        signal_all(fleet.family(silent), signal.SIGCONT)
     ended = [fleet.job(job) for job in jobs]
     assert [(job.status, job.attempts) for job in ended] == [("done", 2)] * 2
     scope = fleet.database.best("held", {"n": 8}).scope
