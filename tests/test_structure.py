@@ -1,4 +1,5 @@
 import ast
+import re
 
 import pytest
 from programs import ROOT
@@ -57,4 +58,11 @@ def test_built_in_kernels_use_the_public_interface_alone():
 
 
 def test_every_public_name_loads_and_has_a_docstring():
-    assert [name for name in vt.__all__ if not getattr(vt, name).__doc__] == []
+    # A dataclass with none gets its signature as one.
+    docstrings = {name: getattr(vt, name).__doc__ or f"{name}(" for name in vt.__all__}
+    assert [name for name, text in docstrings.items() if text.startswith(f"{name}(")] == []
+
+
+def test_the_public_names_are_those_of_the_manual():
+    listed = re.findall(r"`vt\.(\w+)`", (ROOT / "docs" / "python.md").read_text())
+    assert sorted(listed) == sorted(vt.__all__)
