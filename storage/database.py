@@ -9,9 +9,7 @@ from veritune.storage import resolve
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.queries import Queries
-from veritune.storage.records import (
-    Entry,
-)
+from veritune.storage.records import Entry
 from veritune.storage.selection import Selection, by_flags, differences, is_on
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.urls import Location, existing_store, open_store

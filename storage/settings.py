@@ -71,6 +71,6 @@ def interpreting() -> bool:
     return (_read("TRITON_INTERPRET") or "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def is_worker() -> bool:
-    """Whether this process is one of a job's workers, or was started by one."""
-    return bool(_read("VERITUNE_WORKER"))
+def is_child() -> bool:
+    """Whether this process is one of a job's children, or was started by one."""
+    return bool(_read("VERITUNE_CHILD"))

@@ -32,7 +32,7 @@ class Sizes:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     kinds: Mapping[str, type] = field(default_factory=dict)  # Only those that are declared.
     bucketed: Collection[str] = ()
-    is_closed: bool = True  # False if `inputs` takes `**sizes`: only a worker can then refuse a name.
+    is_closed: bool = True  # False if `inputs` takes `**sizes`: only a child can then refuse a name.
 
     def meanings(self, title: str) -> list[str]:
         """What a column's title may stand for. Letter case counts only where it tells two sizes apart."""

@@ -11,16 +11,15 @@ from veritune.storage.errors import InputError
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.autotune.configs import Table, stored_config, stored_value, table_of
 from veritune.tuner.declare.call import Call
-from veritune.tuner.declare.declaration import Declaration, Function
+from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.declare.validation import declare
+from veritune.tuner.lookup.choice import Question
 from veritune.tuner.lookup.kernel import Kernel, tunable
 from veritune.tuner.lookup.planning import Plan
-from veritune.tuner.lookup.refusals import TUNE_AUTOTUNED
 from veritune.tuner.lookup.scope import tensors_in
 from veritune.tuner.platform import triton_autotuner
-from veritune.tuner.platform.sources import Snapshot
 from veritune.tuner.platform.wrappers import snapshot_of
 
 ABSENT = ...  # An argument that a config or a heuristic supplies.
@@ -65,7 +64,7 @@ class Launch:
 class Body:
     """The kernel's function. It has the Triton function's parameters, and that function's fingerprint."""
 
-    is_autotuned = True  # Its entries say so, and `veritune list` then names the right command for them.
+    is_autotuned = True  # Messages and `veritune list` then name the right command for it.
 
     def __init__(self, fn: Any, configs: Sequence[Any]) -> None:
         jit, heuristics = triton_autotuner.below(fn)
@@ -129,9 +128,8 @@ class _Among:
 
 
 class AutotunedKernel(Kernel):
-    def __init__(self, declaration: Declaration, snapshot: Snapshot) -> None:
-        super().__init__(declaration, snapshot)
-        self._launcher.advice = f"It is autotuned, so to tune or renew it, {TUNE_AUTOTUNED}."
+    def question(self, call: Call) -> Question:
+        return self._question(call)
 
     def missed_plan(self, arguments: Arguments) -> Plan | None:
         """The plan in which this call was counted, if it was a miss. The adapter counts its repeats there."""

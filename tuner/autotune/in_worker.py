@@ -1,4 +1,4 @@
-"""What a worker runs and calls for an autotuned function. All of it is sent there."""
+"""What a job's child runs and calls for an autotuned function. All of it is sent there."""
 
 import inspect
 from dataclasses import dataclass

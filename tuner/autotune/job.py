@@ -59,7 +59,9 @@ def _grid(fn: Any, config: Any, grid: Any, named: dict[str, Any]) -> tuple[int, 
 
 def _tune(request: Request, call: Call, options: dict[str, Any]) -> Outcome:
     prestart()
-    from veritune.tuner.autotune.survey import survey  # Its imports overlap those of the workers.
+    # Their imports overlap those of the children.
+    from veritune.tuner.autotune.renewing import renewed
+    from veritune.tuner.autotune.survey import survey
 
     tuner, extras, candidates = request.tuner, request.extras, request.candidates
     checks = Checks(candidates, extras, call)
@@ -68,7 +70,7 @@ def _tune(request: Request, call: Call, options: dict[str, Any]) -> Outcome:
     found = survey(undeclared, call, updated, Options(**options))
     if found.roles is None:
         return Outcome(
-            obstacle=f"no config runs in a worker ({str(found.failures[0][1].reason).rstrip('.')})"
+            obstacle=f"no config runs in a child process ({str(found.failures[0][1].reason).rstrip('.')})"
         )
     shunned = {key_of(config) for config, _ in found.failures}
     if not found.roles:
@@ -76,16 +78,23 @@ def _tune(request: Request, call: Call, options: dict[str, Any]) -> Outcome:
 
     declared, call, notes = checks.declared(found.roles)
     kernel = kernel_for(tuner, extras, candidates.allowed, candidates.timed, **declared)
+    if request.entry() is None and (result := renewed(kernel, call, Options(**options))):
+        return Outcome(_finished(result, kernel, notes, is_wide=extras.inputs is None), is_renewed=True)
     is_small = len(candidates.timed) <= _SMALL_SPACE and options.get("trials") is None
     options = options | {"exhaustive": bool(options.get("exhaustive")) or is_small}
     [result] = tune(kernel, [call], dtype=checks.dtype, **options)
     # The line to reproduce a rejection with names a kernel that exists only here.
     trials = [replace(t, reason=t.reason and t.reason.partition(REPRODUCE)[0]) for t in result.trials]
-    result = replace(result, trials=trials, notes=[*result.notes, *notes])
+    result = _finished(replace(result, trials=trials), kernel, notes, is_wide=extras.inputs is None)
     if result.entry is not None:
-        return Outcome(_widened(result, result.entry, kernel) if extras.inputs is None else result)
+        return Outcome(result)
     shunned |= {key_of(t.config) for t in result.rejected if "cannot be trusted" not in str(t.reason)}
     return Outcome(result, shunned=frozenset(shunned if candidates.timed.keys() - shunned else ()))
+
+
+def _finished(result: Result, kernel: Kernel, notes: list[str], *, is_wide: bool) -> Result:
+    result = replace(result, notes=[*result.notes, *notes])
+    return _widened(result, result.entry, kernel) if result.entry and is_wide else result
 
 
 def _widened(result: Result, entry: Entry, kernel: Kernel) -> Result:
@@ -120,7 +129,8 @@ def _report(request: Request, outcome: Outcome, *, is_left: bool) -> None:
         if not is_left:
             journal.note(name, "unverified", f"{shape}: {why}", identity)
         return
-    journal.note(name, "tuned", f"{shape}: {words(result.winner)}", identity)
+    kind: journal.Kind = "renewed" if outcome.is_renewed else "tuned"
+    journal.note(name, kind, f"{shape}: {words(result.winner)}", identity)
     for trial in result.rejected:
         journal.note(name, "rejected", f"{words(trial.config)} ({trial.status}): {trial.reason}", identity)
     for note in result.notes:

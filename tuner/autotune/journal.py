@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from veritune.storage import settings
 
 VARIABLE = "VERITUNE_RUN"
-Kind = Literal["served", "missed", "single", "tuned", "unverified", "rejected", "note", "left"]
+Kind = Literal["served", "missed", "single", "tuned", "renewed", "unverified", "rejected", "note", "left"]
 _REMEMBERED = 4096
 
 
@@ -38,7 +38,7 @@ def tuning_options() -> dict[str, Any] | None:
 
 
 def is_kept() -> bool:
-    return bool(os.environ.get(VARIABLE)) and not settings.is_worker()
+    return bool(os.environ.get(VARIABLE)) and not settings.is_child()
 
 
 def note(kernel: str, kind: Kind, text: str = "", identity: str = "") -> None:

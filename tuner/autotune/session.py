@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How the tuning of one call ended. With an `obstacle`, no config could even be run in a worker.
+    """How the tuning of one call ended. With an `obstacle`, no config could even be run in a child.
 
     With no winner, `shunned` has the keys of the configs that crashed, hung or were wrong.
     """
@@ -31,6 +31,7 @@ class Outcome:
     result: "Result | None" = None
     obstacle: str | None = None
     shunned: frozenset[str] = frozenset()
+    is_renewed: bool = False  # A stale winner was checked, and there was no search.
 
 
 @dataclass(eq=False)
@@ -55,7 +56,7 @@ os.register_at_fork(after_in_child=lambda: _locks.__setitem__(0, threading.RLock
 
 
 def current() -> Session | None:
-    return None if settings.is_worker() else next(reversed(_sessions), None)
+    return None if settings.is_child() else next(reversed(_sessions), None)
 
 
 @contextlib.contextmanager
@@ -72,6 +73,7 @@ def tuning(
 ) -> Iterator[list["Result"]]:
     """While active, a launch of a `vt.autotune` kernel with no entry, in any thread, first tunes it.
 
+    A winner that is stale, after an upgrade or an edit, is checked and adopted in place of a search.
     It gives a list that gains a `Result` for each tune. The arguments are those of `tune`, for each key.
     Within the block, `db` is also where calls look.
     """

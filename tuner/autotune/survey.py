@@ -1,4 +1,4 @@
-"""Having a worker find out which arguments a launch writes, before any config is judged."""
+"""Having a child find out which arguments a launch writes, before any config is judged."""
 
 import math
 import time
@@ -18,7 +18,7 @@ from veritune.tuner.workers.messages import Verdict
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import rig_for
 
-# When this many end their workers and none has run, it is the call that cannot be moved to one.
+# When this many end their children and none has run, it is the call that cannot be moved to one.
 _CRASHES = 3
 
 

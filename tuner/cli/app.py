@@ -1,6 +1,8 @@
 """The `veritune` command. Exit status: 0 done, 1 no winner or no entry, 2 bad input."""
 
+import atexit
 import copy
+import gc
 import logging
 import sys
 
@@ -75,7 +77,8 @@ def _options(
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"warning: {record.getMessage()}")
+        # A record has a `brief` where a command's summary says the rest.
+        say(f"warning: {getattr(record, 'brief', None) or record.getMessage()}")
 
 
 def _only(first: list[str]) -> typer.Typer:
@@ -89,6 +92,8 @@ def _only(first: list[str]) -> typer.Typer:
 def main() -> None:
     logging.getLogger("veritune").addHandler(_Warnings(logging.WARNING))
     logging.getLogger("veritune").propagate = False
+    if sys.argv[1:2] == ["get"]:
+        atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
     try:
         sys.exit(_only(sys.argv[1:2])(prog_name="veritune", standalone_mode=not sys.argv[1:]))
     except (VerituneError, _UsageError) as error:

@@ -29,7 +29,7 @@ def bundle_of(address: str | None) -> Database:
         from veritune.tuner.cli.loading import load_kernel
         from veritune.tuner.lookup.bundles import database_of
 
-        return database_of(load_kernel(address).declaration)
+        return database_of(load_kernel(address, to_look_up=True).declaration)
     files = _built_in()
     if address and address not in files:
         raise InputError(

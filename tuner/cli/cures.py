@@ -12,8 +12,12 @@ if TYPE_CHECKING:
 _ADDRESS = re.compile(r"\w[\w .-]*:\w+|\w+")
 
 
-def cures(shown: Sequence[tuple["Entry", str | None]], options: str = "") -> list[str]:
-    """A command for each kernel that needs one. `shown` has each entry with why it is stale, if it is."""
+def cures(shown: Sequence[tuple["Entry", str | None]], db: str | None, bundled: bool = False) -> list[str]:
+    """A command for each kernel that needs one.
+
+    `shown` has each entry with why it is stale, if it is. `db` is what was given as --db.
+    """
+    options = " --bundled" * bundled + (f" --db {shlex.quote(db)}" if db else "")
     current = {_place(entry) for entry, stale in shown if not stale}
     waiting = (e for e, stale in shown if e.scope.is_imported or (stale and _place(e) not in current))
     return list(dict.fromkeys(_cure(entry, options) for entry in waiting))
@@ -28,7 +32,8 @@ def _place(entry: "Entry") -> str:
 def _cure(entry: "Entry", options: str) -> str:
     origin = entry.origin
     if origin.is_autotuned:
-        return f"veritune run --tune -- COMMAND, with a command that launches {entry.kernel}"
+        options = options.removeprefix(" --bundled")  # It renews a bundle's entries too.
+        return f"veritune run --tune{options} -- COMMAND, with a command that launches {entry.kernel}"
     address = entry.kernel if origin.package == "veritune" else f"{origin.declared_in}:{entry.kernel}"
     is_known = origin.declared_in is not None and _ADDRESS.fullmatch(address)
     return f"veritune verify {shlex.quote(address) if is_known else 'KERNEL'}{options}"

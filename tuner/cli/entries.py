@@ -1,7 +1,5 @@
 """The commands that read a database. They import neither torch nor a kernel, unless `list` is given one."""
 
-import atexit
-import gc
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -44,7 +42,6 @@ def get(
     from veritune.storage.database import Database
     from veritune.tuner.lookup.staleness import Staleness
 
-    atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
     database = Database(db)
     name = stored_name(name, database.indexes)
     given, *others = parse_sizes(sizes)
@@ -136,12 +133,12 @@ def list_entries(
     if as_json:
         print_json([_as_json(entry, stale) for entry, stale in shown])
     elif shown:
-        _print_entries(shown, " --bundled" * bundled)
+        _print_entries(shown, db, bundled)
     else:
         say(f"There are no entries{selection} in {database.store.name}.")
 
 
-def _print_entries(shown: list[tuple["Entry", str | None]], options: str) -> None:
+def _print_entries(shown: list[tuple["Entry", str | None]], db: str | None, bundled: bool) -> None:
     dtypes = dtypes_and_flags([entry.scope for entry, _ in shown])
     rows = [
         [
@@ -154,7 +151,7 @@ def _print_entries(shown: list[tuple["Entry", str | None]], options: str) -> Non
     print_table(["kernel", "device", "dtype", "bucket", "config", "time", "vs default", "evidence"], rows)
     for (kernel, stale), count in Counter((entry.kernel, stale) for entry, stale in shown if stale).items():
         say(f"{kernel} has {counted(count, 'stale entry')}: {stale}.")
-    if commands := cures(shown, options):
+    if commands := cures(shown, db, bundled):
         say("\n  ".join(["To have the stale and imported ones served, run:", *commands]))
     elif any(stale for _, stale in shown):
         say("Each has a successor. `veritune prune` drops them in time.")

@@ -31,6 +31,7 @@ _PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, sign
 _SET_PARENT_DEATH_SIGNAL = 1
 _HEADINGS = {
     "tuned": "tuned",
+    "renewed": "renewed",
     "rejected": "rejected",
     "unverified": "could not verify",
     "missed": "no entry for",
@@ -43,7 +44,9 @@ def run(
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")
     ],
-    tune: Annotated[bool, typer.Option("--tune", help="Tune each kernel and key that has no entry.")] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Tune keys with no entry, and renew stale ones.")
+    ] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Tune those that have one too.")] = False,
     trials: Annotated[int | None, typer.Option(help="Configs for each key.")] = None,
     seconds: Annotated[float | None, typer.Option(help="A limit for each key.")] = None,
@@ -134,7 +137,8 @@ def summary(events: list[journal.Event]) -> list[str]:
     events = [e for e in events if e.kind != "missed" or e.identity not in unverified]
     counts = [
         f"{len(keys('tuned'))} tuned",
-        f"{len(keys('served') - keys('tuned'))} served",
+        *[f"{len(keys('renewed'))} renewed"] * bool(keys("renewed")),
+        f"{len(keys('served') - keys('tuned') - keys('renewed'))} served",
         f"{len(keys('missed') | unverified)} without an entry",
         f"{len({e.kernel for e in events if e.kind == 'left'})} left to Triton",
     ]

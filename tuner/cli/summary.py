@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from veritune.storage.values import words
 from veritune.tuner.cli.output import gain, microseconds, plain, print_table, say
-from veritune.tuner.jobs.results import REPRODUCE, Report, Result
+from veritune.tuner.jobs.results import REPRODUCE, Report, Result, quoted
 from veritune.tuner.search.evaluator import Trial
 
 _KINDS = ("wrong", "crashed", "timeout", "failed", "skipped")
@@ -55,10 +55,12 @@ def _print_kernel(results: Sequence[Result]) -> None:
     ]
     print_table(["shape", "winner", "time", "vs default", "vs reference", "trials"], rows)
     trials = [trial for result in results for trial in result.trials]
+    shown = []
     for kind in _KINDS:
         if of_kind := [trial for trial in trials if trial.status == kind]:
             _print_rejection(f"{len(of_kind)} {kind}{', such as' if len(of_kind) > 1 else ':'}", of_kind[0])
-    _print_notes(results)
+            shown.append(of_kind[0])
+    _print_notes(results, shown)
 
 
 def print_reports(reports: Sequence[Report]) -> None:
@@ -96,10 +98,13 @@ def _print_rejection(lead: str, trial: Trial) -> None:
     print(plain(f"{lead} {words(trial.config)}: {evidence}" + (f"\n    {command}" if command else "")))
 
 
-def _print_notes(outcomes: Sequence[Result | Report]) -> None:
+def _print_notes(outcomes: Sequence[Result | Report], shown: Sequence[Trial] = ()) -> None:
+    """Less the rejections that have been `shown`."""
     labelled = list(zip(_labels(outcomes), outcomes, strict=True))
     for note in dict.fromkeys(note for outcome in outcomes for note in outcome.notes):
         concerned = [label for label, outcome in labelled if note in outcome.notes]
+        for trial in shown:
+            note = note.replace(f" {quoted(trial)}", "")
         print(plain(note if len(concerned) == len(outcomes) else f"{'; '.join(concerned)}: {note}"))
 
 

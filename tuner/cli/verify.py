@@ -93,7 +93,7 @@ def _waiting(db: str | None) -> str:
     from veritune.tuner.lookup.staleness import Staleness
 
     staleness = Staleness(entries := Database(db).entries())
-    commands = cures([(entry, staleness.reason(entry)) for entry in entries])
+    commands = cures([(entry, staleness.reason(entry)) for entry in entries], db)
     return f" For the stale and imported entries here, run: {'; '.join(commands)}" if commands else ""
 
 

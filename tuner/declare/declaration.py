@@ -62,6 +62,11 @@ class Declaration:
         is_plain = name.isidentifier() and isinstance(inspect.unwrap(self.function), FunctionType)
         return f"{module}:{name}" if module and is_plain else None
 
+    @property
+    def is_autotuned(self) -> bool:
+        """Whether it stands for an autotuned Triton function, whose arguments only its program has."""
+        return hasattr(self.function, "is_autotuned")
+
     def sizes_in(self, arguments: Arguments) -> Mapping[str, Any]:
         """As `shape` gives them: under torch.compile, some are symbols."""
         if self.shape is None:

@@ -51,7 +51,7 @@ class Signature:
         if any(p.kind is not Parameter.KEYWORD_ONLY and p.kind is not Parameter.VAR_KEYWORD
                for p in parameters[names.index("config") + 1 :]):  # fmt: skip
             raise DeclarationError(f'{kernel} has positional parameters after "config". Move it to the end.')
-        # Without annotations, which may not survive the trip to a worker.
+        # Without annotations, which may not survive the trip to a job's child.
         plain = [p.replace(annotation=Parameter.empty) for p in parameters if p.name != "config"]
         self._signature, self._kernel = inspect.Signature(plain), kernel
         self.parameters = plain

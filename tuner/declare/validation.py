@@ -125,7 +125,7 @@ def _check_reference(declaration: Declaration) -> None:
 def _bundle_file(file: object, kernel: str) -> Traversable | None:
     """Whether it exists is not asked: a bundle is first made by tuning the kernel that names it."""
     if isinstance(file, zipfile.Path) and file.root.filename:
-        file = str(file)  # An open archive could not be sent to a worker.
+        file = str(file)  # An open archive could not be sent to a job's child.
     if isinstance(file, str | os.PathLike) and "://" not in os.fspath(file):
         file = Path(os.path.expanduser(file)).absolute()
     if file is None or (isinstance(file, Traversable) and file.name.lower().endswith(JSON_SUFFIXES)):

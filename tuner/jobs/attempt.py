@@ -21,6 +21,7 @@ from veritune.tuner.jobs.searching import Searched, Searcher, recall
 from veritune.tuner.jobs.seeds import imported_configs
 from veritune.tuner.jobs.winner import Winner, make_entry
 from veritune.tuner.jobs.workloads import Workload
+from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.platform.fingerprint import Fingerprint
 from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.workers.process import Cancelled, Stop
@@ -38,8 +39,13 @@ class Attempt:
         self._is_last = workloads_left == 1
         self._ledger = Ledger(workload, database, options)
         self._incumbents = database.holding(workload.scope, workload.shape, workload.kernel.judge_id)
-        # Stored winners for this shape run again, so that a new one replaces them only by beating them.
-        self._rivals = [entry.config for entry in self._incumbents if self._ledger.is_eligible(entry.config)]
+        # Stored and bundled winners for this shape run again, so that a new one must beat them to be served.
+        layers = Layers(workload.declaration, database)
+        winners = [
+            *self._incumbents,
+            *layers.bundled(workload.scope, workload.kernel.judge_id, workload.shape),
+        ]
+        self._rivals = [entry.config for entry in winners if self._ledger.is_eligible(entry.config)]
         self._seeds = imported_configs(workload, database)
         may_be_settled = not options.retune and options.sampler is None
         # The entry of this very search, if it has ended before.
@@ -134,7 +140,8 @@ class Attempt:
         fields.update(seconds=self._seconds, study=self._searched.study)
         if entry is None:
             why = self._why_none(trials)
-            log.warning("%s has no winner at %s. %s", workload.kernel.name, words(workload.shape), why)
+            brief = f"{workload.kernel.name} has no winner at {words(workload.shape)}."
+            log.warning("%s %s", brief, why, extra={"brief": brief})
             notes = [why, *advice(workload, trials, 0 if failure else self._earlier)]
             return Result(notes=notes, error=failure.trace if failure else self._ledger.first_trace, **fields)
         return Result(

@@ -8,6 +8,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.values import Config, key_of, words
 from veritune.tuner.declare.space import frozen_config
 from veritune.tuner.jobs.ledger import rejection
+from veritune.tuner.jobs.misspelt import warn_of_misspelt_keys
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.problems import make_problems
 from veritune.tuner.jobs.progress import Reporter
@@ -34,6 +35,7 @@ def run_checks(
     stop = Stop()
     with rig_for(kernel, device, stop) as rig:
         described = describe(kernel, problems, rig, options, stop)
+        warn_of_misspelt_keys(kernel, described)
         workloads = [workload for workload in described if not isinstance(workload, Declined)]
         chosen = [_configs(workload, config, options) for workload in workloads]
         reporter, reports = Reporter(options, len(workloads)), []

@@ -1,8 +1,9 @@
 """Saying why a workload has no winner, and what to try next."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from veritune.storage.values import words
+from veritune.tuner.jobs.results import quoted
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.search.evaluator import Trial
@@ -14,12 +15,12 @@ def none_passed(workload: Workload, trials: Sequence[Trial]) -> str:
     """With the first rejection, since a caller of `tune` may see nothing but this."""
     if not (rejected := [trial for trial in trials if trial.status not in ("ok", "skipped")]):
         return "No config passed."
-    first = f"{words(workload.in_order(rejected[0].config))}: {str(rejected[0].reason).rstrip('.')}"
+    first = quoted(replace(rejected[0], config=workload.in_order(rejected[0].config)))
     is_unanimous = len(rejected) > 1 and all(trial.status == "wrong" for trial in rejected)
     doubt = " Every one is wrong, so the fault may be in the reference." * (
         is_unanimous and workload.declaration.reference is not None
     )
-    return f"No config passed. {first}.{doubt}"
+    return f"No config passed. {first}{doubt}"
 
 
 def advice(workload: Workload, trials: Sequence[Trial], earlier: int) -> list[str]:

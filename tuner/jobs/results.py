@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 REPRODUCE = " Reproduce with: "
 
 
+def quoted(trial: Trial) -> str:
+    """A rejection as a note gives it: a sentence, without the command that shows it again."""
+    return f"{words(trial.config)}: {str(trial.reason).partition(REPRODUCE)[0].rstrip('.')}."
+
+
 @dataclass(frozen=True)
 class Progress:
     """Where a job stands. `expected` and `seconds_left` are estimates where the search stops by itself."""

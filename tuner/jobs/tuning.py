@@ -9,6 +9,7 @@ from typing import Any
 
 from veritune.storage.database import Database
 from veritune.tuner.jobs.attempt import Attempt
+from veritune.tuner.jobs.misspelt import warn_of_misspelt_keys
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.overlap import MOST_AT_ONCE, Overlap
 from veritune.tuner.jobs.pace import Pace
@@ -35,8 +36,10 @@ def run_tuning(
             pace.postpone(rig.waited_s)
             workloads = describe(kernel, problems, rig, options, pace.searching)
             pace.children_are_ready()
+            warn_of_misspelt_keys(kernel, workloads)
             edits.note(kernel.name, kernel.code.digest, kernel.code.functions, kernel.snapshot)
             results = _tune_all(kernel, workloads, rig, database, options, pace)
+            kernel._launcher.tuned += [(each.entry, database.store.name) for each in results if each.entry]
     except Cancelled:
         if not pace.is_interrupted:
             raise

@@ -13,6 +13,7 @@ from veritune.storage import ranges, resolve
 from veritune.storage.records import Entry, Evidence, Origin
 from veritune.storage.values import Config, Shape, words
 from veritune.tuner.checking.samples import narrowed
+from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.workers.process import Stop
@@ -103,18 +104,17 @@ def make_entry(
         runs=winner.runs,
         search=search,
         notes=[*winner.notes, *_doubts(workload)],
-        origin=_origin(workload),
+        origin=origin_of(workload.declaration),
         replaces=sorted(replaced),
     )
 
 
-def _origin(workload: Workload) -> Origin:
-    function = workload.declaration.function
-    module = getattr(function, "__module__", None)
+def origin_of(declaration: Declaration) -> Origin:
+    module = getattr(declaration.function, "__module__", None)
     if module == "__main__":
         module = os.path.basename(getattr(sys.modules[module], "__file__", None) or module)
     fields = {"tool": f"veritune {veritune.__version__}", "host": socket.gethostname(), "module": module}
-    return Origin.model_validate(fields | ({"autotuned": True} if hasattr(function, "is_autotuned") else {}))
+    return Origin.model_validate(fields | ({"autotuned": True} if declaration.is_autotuned else {}))
 
 
 def _doubts(workload: Workload) -> list[str]:

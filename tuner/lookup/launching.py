@@ -17,7 +17,7 @@ from veritune.tuner.declare.call import Call, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup import counting, rerunning
+from veritune.tuner.lookup import commands, counting, rerunning
 from veritune.tuner.lookup.choice import Lookup
 from veritune.tuner.lookup.graphs import Graphs
 from veritune.tuner.lookup.keys import key_function
@@ -41,7 +41,6 @@ class MissWarning(UserWarning):
 class Launcher(Planner):
     def __init__(self, declaration: Declaration, snapshot: sources.Snapshot) -> None:
         self.function, self.graphs = declaration.function, Graphs(self)
-        self.advice: str | None = None  # How to tune it, where that is not by `tune`.
         self._warned: dict[str | None, object] = {}
         self._use_keys(declaration, every_number=False)
         super().__init__(declaration, snapshot)
@@ -138,7 +137,7 @@ class Launcher(Planner):
         if policy == "error" and choice.source == "default":
             if failure is not None:
                 raise DatabaseError(str(failure))
-            raise MissError(f"{plan.lookup.reason}. {self.advice or 'Tune it, or unset VERITUNE_ON_MISS.'}")
+            raise MissError(f"{plan.lookup.reason}. VERITUNE_ON_MISS is error.{_advice(plan)}")
         plan.policy = as_set
         # A config that no longer compiles is news, whatever was said before.
         topic = choice.passed_over if "no longer compiles" in (choice.passed_over or "") else None
@@ -147,8 +146,17 @@ class Launcher(Planner):
             self._warned.setdefault(None, token)
             reason = plan.lookup.reason
             if topic is not None or plan.source.failure is None:  # A database that fails has warned already.
-                message = f"{reason}. Running the {choice.source} config. {self.advice or ''}".rstrip()
+                message = f"{reason}. Running the {choice.source} config.{_advice(plan)}"
                 warnings.warn(message, MissWarning, stacklevel=_callers_level())
+
+
+def _advice(plan: Plan) -> str:
+    """How to tune the call, unless the reason names a shorter way, or tuning cannot help."""
+    declaration = plan.question.declaration
+    ways_out = commands.to_renew(declaration), commands.to_renew(declaration, bundled=True), "vt.use("
+    has_way_out = any(way in plan.lookup.reason for way in ways_out)
+    is_refused = plan.choice.passed_over is not None and "no longer compiles" not in plan.choice.passed_over
+    return "" if has_way_out or is_refused else f" {commands.to_tune(declaration)}"
 
 
 def _callers_level() -> int:

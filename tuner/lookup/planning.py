@@ -9,7 +9,7 @@ import torch
 
 from veritune.storage import ranges
 from veritune.storage.bounded import Bounded
-from veritune.storage.records import Scope
+from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Shape, key_of, words
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
@@ -27,10 +27,12 @@ from veritune.tuner.platform.fingerprint import Fingerprint
 class Plan:
     """What the calls of one scope and shape run. A miss gets its `policy` and `tally` when it first runs."""
 
-    __slots__ = ("_lookup", "choice", "is_miss", "launch", "policy", "question", "source", "tally")
+    __slots__ = (
+        "_elsewhere", "_lookup", "choice", "is_miss", "launch", "policy", "question", "source", "tally",
+    )  # fmt: skip
 
-    def __init__(self, question: Question, choice: Choice, source: Source) -> None:
-        self.question, self.choice, self.source = question, choice, source
+    def __init__(self, question: Question, choice: Choice, source: Source, elsewhere: str | None) -> None:
+        self.question, self.choice, self.source, self._elsewhere = question, choice, source, elsewhere
         self.launch = functools.partial(question.declaration.function, config=choice.config)
         self.is_miss = choice.source != "exact"
         self.policy: object = NotImplemented
@@ -51,14 +53,14 @@ class Plan:
             where = f"{where}, and bundled with the kernel"
         if not self.is_miss:
             return f"tuned for {where}"
-        cause = choice.passed_over or source.answer(
-            lambda database: why_not(database, question.scope, question.shape, question.judge)
-        )
+        cause = choice.passed_over or source.answer(functools.partial(why_not, question))
         if source.failure is not None and choice.passed_over is None:
             cause = "the database cannot be read"
         reason = f"{question} is not tuned in {source.name}: {cause}"
         if unserved := source.answer(functools.partial(why_not_bundled, question)):
             reason += f", and {unserved}"
+        if self._elsewhere not in (None, source.name):
+            reason += f", and it was tuned into {self._elsewhere}, which calls read only after vt.use(db)"
         if choice.known_wrong is not None:
             reason += f", and {words(choice.known_wrong)} is known to be wrong there"
         return f"{reason}; this is the winner for {where}" if where else reason
@@ -69,6 +71,8 @@ class Planner(serving.Memory):
 
     def __init__(self, declaration: Declaration, snapshot: sources.Snapshot) -> None:
         self.declaration, self._snapshot = declaration, snapshot
+        # What this process's jobs stored, each with its database's name: calls may be looking in another.
+        self.tuned: list[tuple[Entry, str]] = []
         self._start_afresh()
         super().__init__()
 
@@ -135,5 +139,7 @@ class Planner(serving.Memory):
 
     def candidates(self, question: Question) -> Iterator[Plan]:
         source = serving.source()
+        in_scope = ((entry, name) for entry, name in self.tuned[::-1] if entry.scope.id == question.scope.id)
+        stored_in = next((name for e, name in in_scope if ranges.holds(e.bucket, question.shape)), None)
         for choice in source.ask(functools.partial(choices, question, self.broken)):
-            yield Plan(question, choice, source)
+            yield Plan(question, choice, source, stored_in)

@@ -1,20 +1,21 @@
 """Why a call has no entry: what sets it apart from the nearest thing that is tuned."""
 
+import re
 from collections.abc import Iterator
 
-from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.records import Scope
-from veritune.storage.values import Shape
 from veritune.storage.wording import listing
 from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.choice import Question
+from veritune.tuner.lookup.commands import to_renew
 
 _SCOPES = 6  # The most that are read.
-_CURE = "`veritune verify` carries entries over"
+_TRANSPOSED = re.compile(r" order=1,0(?!,\d)")
 
 
-def why_not(database: Database, scope: Scope, shape: Shape, judge: resolve.Judge) -> str:
+def why_not(question: Question, database: Database) -> str:
+    scope, shape, judge = question.scope, question.shape, question.judge
     scopes = {index.scope.id: index.scope for index in database.indexes(scope.kernel)}
     if not scopes:
         return "the kernel has no entries there"
@@ -27,7 +28,7 @@ def why_not(database: Database, scope: Scope, shape: Shape, judge: resolve.Judge
     for other in others[:_SCOPES]:
         is_comparable = scope.id not in scopes or other.arguments == scope.arguments
         if is_comparable and database.holding(other, shape, judge):
-            return " and ".join(_differences(other, scope))
+            return " and ".join(_differences(other, scope, to_renew(question.declaration)))
     nearest = scopes.get(scope.id) or others[0]
     return " and ".join(["no such bucket", *_differences(nearest, scope)])
 
@@ -44,31 +45,35 @@ def why_not_bundled(question: Question, database: Database) -> str | None:
         is_stale = other.hardware == scope.hardware and other.arguments == scope.arguments
         if is_stale and layers.shipped(other, question.shape):
             made = other.compiler if other.code == scope.code else "other code"
-            return f"its bundled entry is for {made} (`veritune verify KERNEL --bundled` carries it over)"
+            command = to_renew(question.declaration, bundled=True)
+            return f"its bundled entry is for {made} ({command} carries it over)"
     return None
 
 
-def _differences(stored: Scope, asked: Scope) -> Iterator[str]:
+def _differences(stored: Scope, asked: Scope, cure: str | None = None) -> Iterator[str]:
+    """`cure` is the command that carries entries over, where that would get the call served."""
+    advice = f"{cure} carries entries over" if cure and stored.hardware == asked.hardware else ""
     if stored.is_imported:
-        yield "an imported entry that has not passed `veritune verify`"
+        yield f"an imported entry that has not passed {cure or 'a check'}"
         return
     if stored.code != asked.code:
-        yield f"changed code ({_CURE})"
+        yield f"changed code ({advice})" if advice else "changed code"
     if stored.hardware != asked.hardware:
         detail = f" with {stored.arch} and {stored.sm_count} SMs" if stored.device == asked.device else ""
         yield f"other device (tuned on {stored.device}{detail})"
     tool, then = asked.compiler.partition(" ")[0], stored.compiler
     if then != asked.compiler and then.startswith(tool):
         name = "Triton" if tool == "triton" else tool
-        cure = f"; {_CURE}" if stored.hardware == asked.hardware and stored.code == asked.code else ""
-        yield f"other {name} version (tuned with {then}, and this is {asked.compiler}{cure})"
+        rest = f"; {advice}" if advice and stored.code == asked.code else ""
+        yield f"other {name} version (tuned with {then}, and this is {asked.compiler}{rest})"
     elif then != asked.compiler and stored.device == asked.device:
         yield f"other compiler (tuned with {then}, and this is {asked.compiler})"
     changes: dict[str, list[str]] = {}
     for name in sorted(stored.arguments.keys() | asked.arguments.keys()):
         was, now = (scope.arguments.get(name, "a number or absent") for scope in (stored, asked))
         if was != now:
-            changes.setdefault(_kind(was, now), []).append(f"{name} is {now}, tuned as {was}")
+            change = f"{name} is {now}, tuned as {was}"
+            changes.setdefault(_kind(was, now), []).append(_TRANSPOSED.sub(" transposed", change))
     for kind, changed in changes.items():
         yield f"other {kind} ({listing(changed)})"
 

@@ -1,4 +1,4 @@
-"""Torch's settings that change what a kernel computes or how fast, carried from a caller to its worker."""
+"""Torch's settings that change what a kernel computes or how fast, carried from a caller to its child."""
 
 from dataclasses import dataclass
 

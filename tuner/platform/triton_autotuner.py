@@ -120,6 +120,6 @@ def is_dtype(value: object) -> bool:
 
 
 def provide_allocator() -> None:
-    """For a worker. A kernel that makes tensor descriptors needs one, and the caller's is not sent."""
+    """For a job's child. A kernel that makes tensor descriptors needs one, and the caller's is not sent."""
     if isinstance(_allocation._allocator.get(), _allocation.NullAllocator):
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))

@@ -1,7 +1,7 @@
 """Compiling the binaries of many calls side by side, in threads of the process that will launch them.
 
 A call is stopped at the first binary that it lacks, and made again later. Leaving only that launch out, as
-a worker does, would have the rest of the call read garbage, which a serving process cannot risk.
+a job does, would have the rest of the call read garbage, which a serving process cannot risk.
 """
 
 import contextlib

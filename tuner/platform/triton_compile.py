@@ -91,7 +91,7 @@ def build(function: Any, recipe: tuple[Any, ...]) -> str:
 
 
 def warm_up() -> None:
-    """Does once, before workers are forked, what each would do before its first compile. Starts no CUDA."""
+    """Does once, before children are forked, what each would do before its first compile. Starts no CUDA."""
     try:
         from triton.runtime.cache import triton_key
 

@@ -53,7 +53,7 @@ class _Requests:
         """Takes on the surroundings of the job, which may have changed since the fork server started."""
         os.environ.clear()
         # A kernel may call another, on shapes that only the checks ask for. Those are no real misses.
-        os.environ.update(environment, VERITUNE_WORKER="1", VERITUNE_RECORD_MISSES="0")
+        os.environ.update(environment, VERITUNE_CHILD="1", VERITUNE_RECORD_MISSES="0")
         os.chdir(folder)
         sys.path[:] = path
         os.nice(niceness)

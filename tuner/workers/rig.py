@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.platform import devices
@@ -76,7 +77,7 @@ def close_kept() -> None:
 @contextlib.contextmanager
 def rig_for(kernel: Kernel, device: str | None, stop: Stop) -> Iterator[Rig]:
     """Children that have the kernel loaded. Jobs from several threads take turns, for true times."""
-    if os.environ.get("VERITUNE_WORKER"):
+    if settings.is_child():
         raise InputError(
             "vt.tune was called while a config ran or its module loaded. "
             'Put the call under `if __name__ == "__main__":`.'

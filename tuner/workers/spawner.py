@@ -31,11 +31,11 @@ def _startup_environment() -> dict[str, str]:
 
 
 def _new_log() -> Path:
-    prefix = time.strftime("workers-%Y%m%d-%H%M%S-")
+    prefix = time.strftime("children-%Y%m%d-%H%M%S-")
     try:
         folder = settings.log_folder()
         folder.mkdir(parents=True, exist_ok=True)
-        for old in sorted(folder.glob("workers-*.log"))[:-_LOGS_KEPT]:
+        for old in sorted(folder.glob("children-*.log"))[:-_LOGS_KEPT]:
             old.unlink(missing_ok=True)
         handle, name = tempfile.mkstemp(".log", prefix, folder)
     except OSError:

@@ -1,4 +1,4 @@
-"""`with vt.tuning():`, with real workers."""
+"""`with vt.tuning():`, with real child processes."""
 
 import threading
 
@@ -6,9 +6,12 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from serving import winner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import veritune as vt
+from veritune.tuner.autotune.configs import stored_config
+from veritune.tuner.autotune.declaring import Launch, unpruned_kernel
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
 N = 40
@@ -83,6 +86,27 @@ def test_a_reference_and_inputs_check_a_voted_winner_again_and_across_its_bucket
     [result] = results
     assert (result.entry.evidence, result.entry.bucket) == ("reference", {"n": (3, 4)})
     assert (result.winner["FAULT"], result.entry.checked) == ("", [{"n": 4}, {"n": 3}])
+
+
+@pytest.mark.parametrize(("fault", "trials"), [("", 1), ("short", 2)], ids=["right", "wrong by now"])
+def test_a_stale_winner_is_adopted_with_no_search_unless_it_fails(device, db, fault, trials):
+    space = configs((32, ""), (64, fault))
+    kernel = vt.autotune(space, ["n"], reference=lambda x: 2 * x, buckets="pow2")(double)
+    args = (x := torch.rand(N, device=device)), torch.empty_like(x), None, N
+    stale = winner(
+        unpruned_kernel(kernel),
+        stored_config(space[1]),
+        *args,
+        kwargs={"grid": Launch(print)},
+        compiler="triton 1.0",
+    )
+    db.add([stale])
+    with vt.tuning() as results:
+        kernel[grid_for(x)](*args)
+    [result] = results
+    assert (len(result.trials), result.winner["FAULT"], result.entry.bucket) == (trials, "", {"n": (33, 64)})
+    assert any("triton 1.0 was checked here" in note for note in result.notes) == (not fault)
+    assert stored_config(kernel.best_config) == result.winner and torch.equal(args[1], 2 * x)
 
 
 @triton.jit

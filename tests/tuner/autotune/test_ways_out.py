@@ -54,7 +54,7 @@ def test_after_an_upgrade_every_road_leads_to_the_command_that_tunes(db, fill, d
     address, way_out = f"{tmp_path}/autotuned_fill.py:fill", "veritune run --tune"
     with pytest.warns(vt.MissWarning, match=f"other Triton version.*{way_out}") as caught:
         fill[(1,)](out, 8)
-    assert caught[0].filename == __file__
+    assert caught[0].filename == __file__ and "veritune verify" not in str(caught[0].message)
     assert "1 stale entry" in command("list", address).stderr
     for job in (vt.verify, vt.warmup, lambda kernel: vt.tune(kernel, [{"n": 8}])):
         with pytest.raises(InputError, match=f"fill is autotuned.*after an upgrade.*{way_out}"):
@@ -68,3 +68,8 @@ def test_a_bundle_serves_an_autotuned_kernel(db, fill, device, tmp_path):
     other.export(tmp_path / "tuned.json")
     vt.autotune(fill.configs, ["n"], name="filling", bundled=tmp_path / "tuned.json")(fill.fn)[(1,)](out, 8)
     assert out[0] == 32
+    source = SOURCE.replace('name="filling"', f'name="filling", bundled="{tmp_path}/tuned.json"')
+    listed = command(
+        "list", f"{load(tmp_path / 'shipping_fill.py', source).__file__}:fill", "--bundled", "--json"
+    )
+    assert [each["config"]["BLOCK"] for each in json.loads(listed.stdout)] == [32]

@@ -107,6 +107,13 @@ def test_no_winner_is_exit_status_1_with_the_first_traceback():
     assert done.returncode == 1 and "Traceback" in done.stderr and "no attribute 'nothing'" in done.stderr
 
 
+def test_with_no_winner_the_first_rejection_is_shown_once(tmp_path):
+    write(tmp_path / "my kernels/negate.py", KERNEL.replace("return -x +", "return x +"))
+    done = veritune(*TUNE, "n=16", "--trials", "1")
+    assert done.returncode == 1 and "has no winner" in done.stderr and "No config passed." in done.stdout
+    assert (done.stdout + done.stderr).count("differs in") == 1
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -195,6 +195,8 @@ def test_verify_renews_an_exported_file_only_when_told_to(db, tmp_path):
     kernel = load(tmp_path / "renewed.py", RENEWED).negate
     db.add([winner(kernel, {"step": 2}, torch.ones(4), code="older")])
     db.export("tuned.json")
+    listed = CliRunner().invoke(app, ["list", "renewed.py:negate", "--db", "tuned.json"])
+    assert listed.stderr.endswith(" --db tuned.json\n")
     words = ["verify", "renewed.py:negate", "--device", "cpu", "--db", "tuned.json"]
     with pytest.raises(vt.InputError, match="--rewrite"):
         CliRunner().invoke(app, words, catch_exceptions=False)

@@ -69,6 +69,14 @@ def test_a_job_that_finds_a_bundled_config_wrong_ends_its_entry(file, job):
     assert file.read_bytes() == before
 
 
+def test_a_short_search_tries_the_bundled_winner_before_it_hides_it(file):
+    kernel = scaling(
+        space={"BLOCK": list(range(1, 500))}, reference=lambda x: x, bundled=file, compare=lambda *_: None
+    )
+    ship(file, winner(kernel, 321, X))
+    assert [trial.config["BLOCK"] for trial in tune(kernel, (X,), trials=2).trials] == [1, 321]
+
+
 def test_verify_adopts_a_bundle_from_another_compiler_into_the_users_database(db, file):
     kernel = contest(row_sum, bundled=file)
     ship(file, winner(kernel, {"way": "fast"}, X, compiler="torch 1.0"))

@@ -4,9 +4,10 @@ import pytest
 import torch
 from facts import revocation
 from serving import DECLARED, scaling, winner
+from toys import contest, row_sum
 
 import veritune as vt
-from veritune.tuner.lookup import counting
+from veritune.tuner.lookup import counting, serving
 
 X = torch.ones(16, 64)
 SIZES = {"rows": 16, "cols": 64}
@@ -16,11 +17,11 @@ SIZES = {"rows": 16, "cols": 64}
     ("tuned_on", "scope", "reason"),
     [
         (X[:4], {}, ": no such bucket"),
-        (torch.ones(64, 16).T, {}, ": other layout (x is float32, tuned as float32 order=1,0)"),
+        (torch.ones(64, 16).T, {}, ": other layout (x is float32, tuned as float32 transposed)"),
         (X.half(), {}, ": other dtype (x is float32, tuned as float16)"),
         (X, {"device": "Other CPU"}, ": other device (tuned on Other CPU)"),
         (X, {"compiler": "torch 1.0"}, ": other torch version (tuned with torch 1.0, and this is torch"),
-        (X, {"code": "older"}, ": changed code (`veritune verify`"),
+        (X, {"code": "older"}, ": changed code (`veritune verify KERNEL`"),
         (X[:4], {"code": "older"}, ": no such bucket and changed code"),
         (X, {"arch": "imported"}, ": an imported entry that has not passed"),
         (X, {"kernel": "another"}, ": the kernel has no entries there"),
@@ -44,6 +45,37 @@ def test_a_revoked_entry_is_named_as_such(db):
     entry = winner(kernel := scaling(), 3, X)
     db.add([entry, revocation(3, scope=entry.scope).model_copy(update={"shape": SIZES})])
     assert kernel.lookup(X).reason.endswith("its entry was revoked")
+
+
+@vt.tunable(**DECLARED)
+def at_the_top(x, *, config):
+    return x
+
+
+@pytest.mark.parametrize(
+    ("tuned_on", "way_out"),
+    [
+        (X, f"`veritune verify {__name__}:at_the_top`"),
+        (X[:4], f"`veritune tune {__name__}:at_the_top --misses`"),
+    ],
+)
+def test_a_miss_names_the_one_command_that_gets_it_served(db, monkeypatch, tuned_on, way_out):
+    db.add([winner(at_the_top, 3, tuned_on, code="older")])
+    monkeypatch.setenv("VERITUNE_ON_MISS", "error")
+    vt.refresh()
+    with pytest.raises(vt.MissError) as raised:
+        at_the_top(X)
+    assert way_out in str(raised.value) and str(raised.value).count("`veritune ") == 1
+
+
+def test_a_miss_says_that_this_process_tuned_the_call_into_another_database(tmp_path):
+    vt.tune(kernel := contest(row_sum), [(X,)], db=tmp_path / "other.db", trials=1)
+    assert (
+        f"tuned into {tmp_path / 'other.db'}, which calls read only after vt.use" in kernel.lookup(X).reason
+    )
+    assert "vt.use" not in kernel.lookup(X[:2]).reason
+    with serving.using(tmp_path / "other.db"):
+        assert kernel.lookup(X).source == "exact"
 
 
 def test_the_nearest_bucket_is_by_ratio(db):

@@ -52,6 +52,22 @@ def run_verify(
         hint = _misnamed(kernel, source) or hint
         log.warning("%s has no entries in %s.%s", kernel.name, source.store.name, hint)
         return []
+    found = verify_entries(kernel, stored, options, database, sizes, calls, is_rehearsal=is_rehearsal)
+    found.sort(key=lambda verification: resolve.reading_order(verification.entry))
+    return [_rehearsed(verification) for verification in found] if is_rehearsal else found
+
+
+def verify_entries(
+    kernel: Kernel,
+    stored: list[Entry],
+    options: Options,
+    database: Database,
+    sizes: Shape,
+    calls: Sequence[Any],
+    *,
+    is_rehearsal: bool = False,
+) -> list[Verification]:
+    """Those of `stored` that are for this device, wherever they came from. Outcomes go to `database`."""
     database.add([])
     device, stop = make_problems(kernel, calls, options)[1] if calls else one_device(options), Stop()
     try:
@@ -61,13 +77,13 @@ def run_verify(
             verifier = Verifier(kernel, database, options, stored, stop)
             rebuilder = Rebuilder(kernel, rig, options, sizes, calls, stop)
             entries = _for_this_device(stored, kernel, rig.device)
-            if not (found := verifier.verify(entries, rebuilder)) and entries:
+            found = verifier.verify(entries, rebuilder)
+            if entries and not found and not kernel.declaration.is_autotuned:  # That goes on to a search.
                 log.warning("All of %s's entries are known to be wrong here. Tune it.", kernel.name)
     finally:
         stop.request()  # Ends the compiles that were not needed.
         serving.refresh()
-    found.sort(key=lambda verification: resolve.reading_order(verification.entry))
-    return [_rehearsed(verification) for verification in found] if is_rehearsal else found
+    return found
 
 
 def _less_namesakes(kernel: Kernel, stored: list[Entry]) -> list[Entry]:
