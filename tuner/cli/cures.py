@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -18,15 +19,19 @@ def cures(shown: Sequence[tuple["Entry", str | None]], db: str | None, bundled: 
     `shown` has each entry with why it is stale, if it is. `db` is what was given as --db.
     """
     options = " --bundled" * bundled + (f" --db {shlex.quote(db)}" if db else "")
-    current = {_place(entry) for entry, stale in shown if not stale}
-    waiting = (e for e, stale in shown if e.scope.is_imported or (stale and _place(e) not in current))
+    current = defaultdict(list)
+    for entry in (entry for entry, stale in shown if not stale):
+        current[_place(entry)].append(entry.origin)
+
+    def has_successor(entry: "Entry") -> bool:
+        return any(map(entry.origin.is_same_project, current[_place(entry)]))
+
+    waiting = (e for e, stale in shown if e.scope.is_imported or (stale and not has_successor(e)))
     return list(dict.fromkeys(_cure(entry, options) for entry in waiting))
 
 
 def _place(entry: "Entry") -> str:
-    return str(
-        (entry.kernel, entry.origin.package, entry.device, entry.dtype, entry.scope.arguments, entry.bucket)
-    )
+    return str((entry.kernel, entry.device, entry.dtype, entry.scope.arguments, entry.bucket))
 
 
 def _cure(entry: "Entry", options: str) -> str:

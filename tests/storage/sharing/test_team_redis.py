@@ -11,8 +11,9 @@ import veritune as vt
 from veritune.storage.stores import redis_tally
 from veritune.storage.stores.base import keys, tally
 
-# The users that the manual tells people to make, with the password s3cret.
-USERS = re.findall(r"^user (.*)$", (ROOT / "docs/sharing.md").read_text(), re.MULTILINE)
+# The users that the manual tells people to make, with the password s3cret and the prefix kernels.
+MANUAL = (ROOT / "docs/team.md").read_text().replace("~veritune:", "~kernels:")
+USERS = re.findall(r"^user (?!default)(.*)$", MANUAL, re.MULTILINE)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def url(team, user, password="s3cret", database=0, prefix="kernels", **options):
 
 
 def test_a_tuner_writes_and_prunes_and_a_server_only_reads_all_over_tls(team, new, tmp_path):
-    tuner, reader = (vt.Database(url(team, user, database=1)) for user in ("tuner", "server"))
+    tuner, reader = (vt.Database(url(team, user, database=1)) for user in ("tuner", "viewer"))
     tuner.import_(new("sqlite", entry(1), trial(1, created="2020-01-01")))
     assert tuner.prune().trials == 1
     assert best(reader) == 1 and reader.export(tmp_path / "a.json").added == 1
