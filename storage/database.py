@@ -5,12 +5,12 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from veritune.storage import resolve
+from veritune.storage import matching, resolve
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.queries import Queries
 from veritune.storage.records import Entry
-from veritune.storage.selection import Selection, by_flags, differences, is_on
+from veritune.storage.selection import Selection, by_flags, differences
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.urls import Location, existing_store, open_store
 from veritune.storage.values import Shape
@@ -51,25 +51,16 @@ class Database(Queries):
         """
         shape = {name: size.item() if hasattr(size, "item") else size for name, size in shape.items()}
         dtype = None if dtype is None else dtype_name(dtype)
-        indexes = [
-            index
-            for index in self.indexes(kernel)
-            if (dtype is None or index.scope.dtype in (dtype, None)) and is_on(index.scope, device)
-            if not index.scope.is_imported
-        ]
-        indexes, shape = by_flags(indexes, shape)
-        by_scope: dict[str, Entry] = {}
-        for entry in filter(resolve.served, self._live(self._holding(indexes, shape))):
-            by_scope.setdefault(entry.scope.id, entry)
-        newest = max(by_scope.values(), key=lambda entry: (entry.origin.created, entry.id), default=None)
-        if newest and len(by_scope) > 1:
+        indexes, shape = by_flags(matching.candidates(self.indexes(kernel), dtype, device), shape)
+        winners = matching.newest_first(self._live(self._holding(indexes, shape)))
+        if len(winners) > 1:
             log.warning(
                 "%s has entries for this shape in %d scopes, which differ in %s. "
                 "This is the newest, from %s with %s.",
-                *(kernel, len(by_scope), listing(differences([entry.scope for entry in by_scope.values()]))),
-                *(newest.device, newest.scope.compiler),
+                *(kernel, len(winners), listing(differences([entry.scope for entry in winners]))),
+                *(winners[0].device, winners[0].scope.compiler),
             )
-        return newest
+        return winners[0] if winners else None
 
     def entries(self, kernel: str | None = None) -> list[Entry]:
         """The winning entry of each scope and bucket, stale and imported ones included."""

@@ -21,6 +21,14 @@ from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Config, Shape
 
 R = TypeVar("R", bound=Record)
+Ending = Revocation | Replacement
+
+
+def partitions_ending(entries: Sequence[Entry]) -> list[str]:
+    """Where all that could end these entries is filed."""
+    names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
+    names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
+    return list(dict.fromkeys(names))
 
 
 class Queries:
@@ -83,15 +91,15 @@ class Queries:
         return [entry for entry in self._read(Entry, names) if ranges.holds(entry.bucket, shape)]
 
     def _live(self, entries: Sequence[Entry], judge: resolve.Judge = None) -> list[Entry]:
-        names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
-        names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
-        endings: list[Revocation | Replacement] = [
+        return resolve.live(entries, self._endings(self._rows(partitions_ending(entries))), judge)
+
+    def _endings(self, rows: Iterable[Row]) -> list[Ending]:
+        return [
             self._record(Revocation, row)
             if row.partition.startswith("revocation/")
             else self._record(Replacement, row)
-            for row in self._rows(names)
+            for row in rows
         ]
-        return resolve.live(entries, endings, judge)
 
     def _read(self, kind: type[R], names: Sequence[str]) -> list[R]:
         return self._parse(kind, self._rows(names))

@@ -38,7 +38,9 @@ def create_app(
         generate_unique_id_function=lambda route: route.name,
     )
     # Routes are tried in order, and one that is included is matched twice.
-    app.router.routes[:0] = lookup_routes.router(lookups, metrics).routes
+    app.router.routes[:0] = (
+        lookup_routes.router(lookups, metrics).routes + store_routes.reading_router(store).routes
+    )
     for routes in (
         store_routes.router(store, writer),
         record_routes.router(database, writer),

@@ -81,4 +81,5 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Uvicorn raises it again, once it has stopped.
     sys.setswitchinterval(0.0005)  # Beside a thread that exports, a lookup waits this long many times over.
     gc.freeze()
+    gc.set_threshold(20_000)  # Each collection walks the records that lookups keep, and stalls them all.
     server_for(app).run([listener])

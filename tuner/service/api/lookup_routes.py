@@ -1,11 +1,8 @@
 """The best config for a shape."""
 
 import math
-from typing import Any
-from urllib.parse import unquote_plus
 
 from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
 
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
@@ -13,6 +10,7 @@ from veritune.storage.formats import cells
 from veritune.storage.values import Value, power, words
 from veritune.tuner.service.api import schemas
 from veritune.tuner.service.api.answers import answer, line, problem
+from veritune.tuner.service.api.direct import Direct, query_of
 from veritune.tuner.service.api.lookups import Lookups
 from veritune.tuner.service.api.metrics import Metrics
 
@@ -40,15 +38,8 @@ _PARAMETERS = [
 ]
 
 
-class _Direct(APIRoute):
-    """Hands the request to its function as it is. FastAPI would parse the query again, for nothing."""
-
-    def get_route_handler(self) -> Any:
-        return self.endpoint
-
-
 def router(lookups: Lookups, metrics: Metrics) -> APIRouter:
-    routes = APIRouter(tags=["entries"], route_class=_Direct)
+    routes = APIRouter(tags=["entries"], route_class=Direct)
 
     @routes.get(
         "/v1/best/{kernel:path}",
@@ -60,7 +51,7 @@ def router(lookups: Lookups, metrics: Metrics) -> APIRouter:
     async def get_best(request: Request) -> Response:
         """The winning entry for a shape. Where several scopes match, it is the newest one's."""
         kernel = request.path_params["kernel"]
-        shape, dtype, device = _question(request.scope["query_string"])
+        shape, dtype, device = _question(request)
         winners = await lookups.best(kernel, shape, dtype, device)
         if not winners:
             metrics.misses.inc()
@@ -74,12 +65,9 @@ def router(lookups: Lookups, metrics: Metrics) -> APIRouter:
     return routes
 
 
-def _question(query: bytes) -> tuple[dict[str, Value], str | None, str | None]:
+def _question(request: Request) -> tuple[dict[str, Value], str | None, str | None]:
     given: dict[str, str] = {}
-    for pair in filter(None, query.decode(errors="replace").split("&")):  # parse_qsl is slower.
-        name, _, text = pair.partition("=")
-        if "%" in pair or "+" in pair:
-            name, text = unquote_plus(name), unquote_plus(text)
+    for name, text in query_of(request):
         if name in given:
             raise InputError(f'"{name}" is given twice. A lookup takes one value for each size.')
         given[name] = text

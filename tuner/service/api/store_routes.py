@@ -5,38 +5,55 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Path, Query, Response
+from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from veritune.storage.errors import DatabaseError
+from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.stores import base
 from veritune.storage.stores.http import to_wire
 from veritune.tuner.service.api import schemas
 from veritune.tuner.service.api.answers import answer, line
 from veritune.tuner.service.api.batching import Batcher, read_partitions
+from veritune.tuner.service.api.direct import Direct, query_of
 from veritune.tuner.service.api.writing import Writer
 
 _PAGE, _LINES = 500, "application/x-ndjson"
 _FEW, _OF_LAUNCHES = 16, ("entry-index/", "entry/", "revocation/", "replacement/")
+_MOST = 1000
+_NAMES = {
+    "name": "partition",
+    "in": "query",
+    "schema": {"type": "array", "items": {"type": "string"}, "maxItems": _MOST},
+}
 Prefix = Annotated[str, Query(description="Only the partitions whose names start with this.")]
+
+
+def reading_router(store: base.Store) -> APIRouter:
+    """The route that launches read through."""
+    routes = APIRouter(prefix="/v1/store", tags=["store"], route_class=Direct)
+    reader = Batcher[str, dict[str, list[base.Row]]](functools.partial(read_partitions, store), store.name)
+
+    @routes.get(
+        "/rows", operation_id="read_rows", response_model=schemas.Rows, openapi_extra={"parameters": [_NAMES]}
+    )
+    async def read_rows(request: Request) -> Response:
+        """The rows of these partitions."""
+        names = list(dict.fromkeys(text for name, text in query_of(request) if name == "partition"))
+        if len(names) > _MOST:
+            raise InputError(f"A request may name {_MOST:,} partitions. Ask for the rest in another.")
+        if len(names) <= _FEW and all(name.startswith(_OF_LAUNCHES) for name in names):
+            found = await reader.run(names)  # A fleet that starts asks for these by the thousand.
+            rows = [row for name in names for row in found[name]]
+        else:
+            rows = await run_in_threadpool(store.read, names)
+        return answer({"rows": [*map(to_wire, rows)]})
+
+    return routes
 
 
 def router(store: base.Store, writer: Writer) -> APIRouter:
     routes = APIRouter(prefix="/v1/store", tags=["store"])
-    reader = Batcher[str, dict[str, list[base.Row]]](functools.partial(read_partitions, store), store.name)
-
-    @routes.get("/rows", response_model=schemas.Rows)
-    async def read_rows(
-        partition: Annotated[list[str], Query(default_factory=list, max_length=1000)],
-    ) -> Response:
-        """The rows of these partitions."""
-        if len(partition) <= _FEW and all(name.startswith(_OF_LAUNCHES) for name in partition):
-            found = await reader.run(partition)  # A fleet that starts asks for these by the thousand.
-            rows = [row for name in dict.fromkeys(partition) for row in found[name]]
-        else:
-            rows = await run_in_threadpool(store.read, partition)
-        return answer({"rows": [*map(to_wire, rows)]})
 
     @routes.post("/rows")
     def add_rows(body: schemas.LastRows) -> schemas.Added:

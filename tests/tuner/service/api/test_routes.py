@@ -110,6 +110,15 @@ def test_a_damaged_revocation_fails_only_the_lookups_that_it_could_change(db, se
     assert [each.status for each in answers] == [503, 200] * 4 and "damaged" in answers[0].json["error"]
 
 
+def test_rows_are_read_by_partition_each_once_and_within_a_limit(db, server):
+    db.add([entry(64), trial(64)])
+    for stored in rows(db):
+        twice = f"partition={stored.partition}&partition={stored.partition.replace('/', '%2F')}&other=1"
+        assert server.get(f"/v1/store/rows?{twice}").json["rows"] == [list(wire([stored])["rows"][0])]
+    refused = server.get("/v1/store/rows?" + "&".join(f"partition={n}" for n in range(1001)))
+    assert refused.status == 400 and "1,000 partitions" in refused.json["error"]
+
+
 def test_entries_and_misses_are_listed_and_chosen(db, server):
     db.add([entry(64), entry(32, 513, 1024), entry(8, scope=scope(kernel="j", device="NVIDIA H100"))])
     db.store.add([*miss_rows(300), *miss_rows(9)])
