@@ -8,9 +8,8 @@ import typer
 from veritune.storage import ranges
 from veritune.storage.errors import InputError
 from veritune.storage.values import Shape, words
-from veritune.storage.wording import counted, listing, refuse_unknown_sizes, suggestion
+from veritune.storage.wording import counted, suggestion
 from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, refuse_url, stored_name
-from veritune.tuner.cli.cures import cures
 from veritune.tuner.cli.output import (
     device_and_compiler,
     dtypes_and_flags,
@@ -22,9 +21,9 @@ from veritune.tuner.cli.output import (
     say,
     stdout_to_stderr,
 )
+from veritune.tuner.lookup.cures import cures
 
 if TYPE_CHECKING:
-    from veritune.storage.database import Database
     from veritune.storage.records import Entry
 
 
@@ -39,15 +38,18 @@ def get(
     as_json: Json = False,
 ) -> None:
     """Print the best stored config for a shape."""
+    from veritune.storage import matching
     from veritune.storage.database import Database
     from veritune.tuner.lookup.staleness import Staleness
 
     database = Database(db)
     name = stored_name(name, database.indexes)
-    given, *others = parse_sizes(sizes)
+    shape: Shape
+    shape, *others = parse_sizes(sizes)
     if others:
         raise InputError("get takes one value for each size.")
-    shape = _completed(given, name, database)
+    if (named := matching.Sizes(name, database.indexes(name))).are_lacking(shape):
+        shape = named.completed(shape, matching.shared_words(database.entries(name)))
     entry = database.best(name, shape, dtype, device)
     stale = Staleness().reason(entry) if entry else None
     if as_json:
@@ -75,26 +77,6 @@ def get(
 
 def _as_json(entry: "Entry", stale: str | None) -> dict[str, Any]:
     return entry.to_json() | {"stale": stale is not None, "stale_reason": stale}
-
-
-def _completed(shape: Shape, name: str, database: "Database") -> Shape:
-    """Refuses sizes that the stored entries lack. One that is left out is taken from them, if it is a word
-    on which they all agree, such as op=sum. A flag, which is in the scope and not the shape, passes."""
-    indexes = [index for index in database.indexes(name) if not index.scope.is_imported]
-    known = [list(index.grain) for index in indexes]
-    flags = {flag for index in indexes for flag in index.scope.arguments} - set().union(*known)
-    given = set(shape) - flags
-    if not known or any(set(sizes) == given for sizes in known):
-        return shape
-    sizes = max(known, key=lambda sizes: len(set(sizes) & given))
-    refuse_unknown_sizes(name, [size for size in shape if size in given], sizes)
-    entries, completed = [e for e in database.entries(name) if not e.scope.is_imported], dict(shape)
-    for size in (size for size in sizes if size not in shape):
-        values = {entry.shape.get(size) for entry in entries}
-        if len(values) != 1 or not isinstance(value := values.pop(), str):
-            raise InputError(f"{name} needs a value for {size}. Its sizes are {listing(sizes)}.")
-        completed[size] = value
-    return completed
 
 
 def list_entries(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from veritune.tuner.cli.arguments import Db
+from veritune.tuner.cli.arguments import Db, stored_name
 from veritune.tuner.cli.output import say
 
 
@@ -21,5 +21,6 @@ def report(
     from veritune.tuner.service.page.report import write_report
 
     gc.disable()  # It would walk all the records, again and again as they are read.
-    database, selection = Database(db), Selection(kernel or None, device or None)
+    database = Database(db)
+    selection = Selection(stored_name(kernel, database.indexes) if kernel else None, device or None)
     say(f"Wrote {write_report(database, file, selection)}, the page of {database.store.name}{selection}.")

@@ -1,6 +1,5 @@
 """`tune --misses`. A database is shared, so nothing in it decides what is imported."""
 
-import shlex
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +7,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.wording import counted
 from veritune.tuner.cli.misses import print_misses
 from veritune.tuner.cli.output import print_json, say, stdout_to_stderr
+from veritune.tuner.lookup import cures
 
 if TYPE_CHECKING:
     from veritune.storage.misses import Missed
@@ -72,8 +72,7 @@ def _choose(
     chosen, notes = defaultdict(list), Counter[str]()
     for missed in tuner.waiting(named.name if named else None):
         miss = missed.last
-        is_ours = (miss.address or "").startswith("veritune.kernels.")
-        kernel = named or (built_in_kernels().get(miss.scope.kernel) if is_ours else None)
+        kernel = named or (built_in_kernels().get(miss.scope.kernel) if cures.is_built_in(miss) else None)
         if not tuner.is_for_this_device(missed):
             notes[f"{miss.scope.kernel} has {{}} on {miss.scope.device}. Run this there."] += 1
         elif kernel is not None:
@@ -86,10 +85,7 @@ def _choose(
 
 
 def _advice(missed: "Missed") -> str:
-    name, address, grid = missed.last.scope.kernel, missed.last.address, (missed.last.call or {}).get("grid")
-    if isinstance(grid, dict) and grid.get("name") == "Launch":
+    name = missed.last.scope.kernel
+    if cures.is_autotuned(missed.last):
         return f"{name} has {{}}. Run its program under `veritune run --tune`, or within vt.tuning()."
-    # Quoted, and never an option: it is another machine's text, which someone will paste into a shell.
-    is_plain = address is not None and address.isprintable() and not address.startswith("-")
-    command = f"veritune tune {shlex.quote(str(address)) if is_plain else 'FILE.py:NAME'} --misses"
-    return f"{name} has {{}}, and is not built in. If you trust its code, run: {command}"
+    return f"{name} has {{}}, and is not built in. If you trust its code, run: {cures.for_miss(missed.last)}"

@@ -10,9 +10,9 @@ from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.values import words
 from veritune.tuner.cli.arguments import Db, Json, parse_sizes
-from veritune.tuner.cli.cures import cures
 from veritune.tuner.cli.jobs import Device, Timeout
 from veritune.tuner.cli.output import gain, microseconds, plain, print_json, print_table, stdout_to_stderr
+from veritune.tuner.lookup.cures import cures
 
 if TYPE_CHECKING:
     from veritune.tuner.jobs.results import Verification

@@ -1,6 +1,7 @@
 """Why an entry would not be served here, as far as can be told without importing torch or the kernel."""
 
 import functools
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -8,12 +9,15 @@ from veritune.storage import compilers
 from veritune.storage.records import Entry
 from veritune.tuner.lookup import edits
 
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
 
 class Staleness:
     """`entries` are those to compare with. `code` is the kernel's fingerprint, if that is known."""
 
     def __init__(self, entries: Iterable[Entry] = (), code: str | None = None) -> None:
         self._code, self._edited = code, functools.cache(edits.edited)
+        self._has_gpu = any(map(os.path.exists, _GPU_DRIVERS))
         self._newest: dict[str, dict[str | None, Entry]] = defaultdict(dict)  # By kernel, then package.
         self._newest_compiler: dict[tuple[str, str], str] = {}
         for entry in sorted(entries, key=lambda entry: entry.origin.created):
@@ -25,20 +29,18 @@ class Staleness:
                     scope.compiler, known, key=compilers.release
                 )
 
-    def reason(self, entry: Entry, *, runs_here: bool = True) -> str | None:
-        """None if it seems current. An imported entry is not stale: it was never checked.
-
-        Unless it `runs_here`, the compiler that is installed here says nothing about it.
-        """
+    def reason(self, entry: Entry) -> str | None:
+        """None if it seems current. An imported entry is not stale: it was never checked."""
         scope = entry.scope
         if scope.is_imported:
             return None
+        runs_here = self._has_gpu or not scope.sm_count  # A laptop's Triton says nothing of the fleet's.
         here = compilers.installed(scope.compiler.partition(" ")[0]) if runs_here else None
         if here not in (None, scope.compiler):
             return f"{here} is installed"
         newest = self._newest_compiler.get((scope.kernel, scope.device), scope.compiler)
         if here is None and newest != scope.compiler:
-            return f"{newest} was tuned for"
+            return f"the kernel has entries for {newest}"
         if self._code is not None:
             return None if scope.code == self._code else "the code has changed"
         if what := self._edited(scope.kernel, scope.code):

@@ -71,7 +71,9 @@ def test_a_file_cannot_be_pruned_nor_can_days_be_negative(new):
     ("module", "dropped"), [("theirs.ops", 0), ("app.py", 0), ("mine.moved", 1), (None, 1)]
 )
 def test_a_kernel_of_the_same_name_in_another_package_is_no_successor(db, module, dropped):
-    old = entry(1, created="2020-01-01", origin={"module": "mine.ops"})
-    db.add([old, entry(2, scope=scope(code="new"), created="2020-02-02", origin={"module": module})])
-    assert (Staleness(db.entries()).reason(old, runs_here=False) is not None) == dropped
+    old = entry(1, scope=scope(compiler=""), created="2020-01-01", origin={"module": "mine.ops"})
+    db.add(
+        [old, entry(2, scope=scope(code="new", compiler=""), created="2020-02-02", origin={"module": module})]
+    )
+    assert (Staleness(db.entries()).reason(old) is not None) == dropped
     assert db.prune(stale=True).entries == dropped

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import veritune as vt
 from veritune.tuner.cli.app import app
-from veritune.tuner.cli.cures import cures
+from veritune.tuner.lookup.cures import cures
 from veritune.tuner.lookup.staleness import Staleness
 
 # Several commands in one process, which fails if any of them imported torch.
@@ -89,7 +89,7 @@ def test_list_goes_by_the_triton_that_is_installed_and_by_the_newest_code(db, tm
     write(tmp_path / "triton/__init__.py", "raise ImportError\n__version__ = '3.6.0'")
     db.add(
         [
-            entry(1, 1, 1, scope=scope(compiler="triton 3.5.0")),
+            entry(1, 1, 1, scope=scope(compiler="triton 3.5.0", arch="interpreter", sm_count=0)),
             entry(2, 2, 2, scope=scope(code="older"), created="2025-01-01"),
             entry(3, 3, 3),
         ]
@@ -185,7 +185,8 @@ def test_the_command_for_each_stale_kernel_is_printed(db):
         "auto": {"module": "my.ops", "autotuned": True},
         "odd": {"module": "$(true)"},
     }
-    db.add([entry(1, scope=scope(kernel=k, compiler="triton 1.0"), origin=o) for k, o in origins.items()])
+    old = {"compiler": "torch 1.0", "sm_count": 0}
+    db.add([entry(1, scope=scope(kernel=k, **old), origin=o) for k, o in origins.items()])
     statuses, _, said = run("list", "verify")
     assert statuses == [0, 2]
     for command in ("verify my.ops:mine", "verify topk", "run --tune", "verify KERNEL"):

@@ -17,6 +17,7 @@ TRIALS = 50_000
 REJECTIONS = 3000
 REVOCATIONS = 1000
 JOBS = 50
+JOBS_SEARCHED = 1000  # for those of one kernel
 WORKERS = 200
 
 # For one heat map, one chart and one piece of text.

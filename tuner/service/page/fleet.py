@@ -21,9 +21,10 @@ def fleet(queue: Queue | None, kernel: str | None = None, *, live: bool) -> Mark
         return fill("fleet.html", has_queue=False)
     workers, lists = queue.workers(), []
     for id, title, statuses in _LISTS:
-        jobs = queue.jobs(statuses, bounds.JOBS + 1)
-        shown = [job for job in jobs[: bounds.JOBS] if kernel in (None, job.kernel)]
-        lists.append((id, title, shown, len(jobs) > bounds.JOBS))
+        read = bounds.JOBS if kernel is None else bounds.JOBS_SEARCHED
+        jobs = queue.jobs(statuses, read + 1)
+        chosen = [job for job in jobs if kernel in (None, job.kernel)]
+        lists.append((id, title, chosen[: bounds.JOBS], len(chosen) > bounds.JOBS or len(jobs) > read))
     return fill(
         "fleet.html",
         has_queue=live or any([workers, *(jobs for _, _, jobs, _ in lists)]),

@@ -1,7 +1,6 @@
 """What a database says of each kernel on each device: its entries, misses, revocations and workloads."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,13 +16,14 @@ from veritune.storage.selection import Selection, model_name
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.values import key_of
+from veritune.tuner.lookup import cures
 from veritune.tuner.lookup.staleness import Staleness
 from veritune.tuner.service.page.text import anchor
 
 R = TypeVar("R", bound=Record)
 State = Literal["missed", "stale", "imported", "tuned"]
 STATES: tuple[State, ...] = ("missed", "stale", "imported", "tuned")  # What needs attention comes first.
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_UNTRUSTED = "Tune only code that you trust."  # Whoever may record a miss chooses its address.
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,15 @@ class Winner:
     def reference_gain(self) -> float | None:
         return _ratio(self.entry.reference_us, self.entry.time_us)
 
-    @property
-    def place(self) -> str:
-        return repr((self.entry.dtype, self.entry.scope.arguments, self.entry.bucket))
+
+@dataclass(frozen=True)
+class Advice:
+    """`count` entries, or missed shapes, that one command sees to."""
+
+    state: State
+    note: str | None
+    command: str
+    count: int
 
 
 @dataclass
@@ -68,16 +74,22 @@ class Standing:
     @cached_property
     def current(self) -> list[Winner]:
         """The winners, less the stale and imported ones whose buckets have been tuned since."""
-        tuned = {winner.place for winner in self.winners if winner.state == "tuned"}
-        return [winner for winner in self.winners if winner.state == "tuned" or winner.place not in tuned]
+        has_successor = cures.succeeded_by(each.entry for each in self.winners if each.state == "tuned")
+        return [each for each in self.winners if each.state == "tuned" or not has_successor(each.entry)]
 
     @cached_property
     def counts(self) -> Counter[State]:
         return Counter(winner.state for winner in self.current) + Counter({"missed": len(self.misses)})
 
     @property
-    def stale_reasons(self) -> list[tuple[str, int]]:
-        return Counter(winner.stale for winner in self.current if winner.stale).most_common(5)
+    def advice(self) -> list[Advice]:
+        """A few lines for each state that needs attention. The commands are those of the command line."""
+        found = Counter[tuple[State, str | None, str]]()
+        for miss in (missed.last for missed in self.misses):
+            found["missed", None if cures.is_built_in(miss) else _UNTRUSTED, cures.for_miss(miss)] += 1
+        found.update((w.state, w.stale, cures.for_entry(w.entry)) for w in self.current if w.state != "tuned")
+        lines = [Advice(*line, count) for line, count in found.most_common()]
+        return [line for state in STATES for line in [each for each in lines if each.state == state][:5]]
 
 
 def _ratio(baseline_us: float | None, time_us: float | None) -> float | None:
@@ -107,12 +119,10 @@ def standings(database: Database, selection: Selection) -> list[Standing]:
         return standing
 
     entries = copy.entries()
-    staleness, has_gpu = Staleness(entries), any(map(os.path.exists, _GPU_DRIVERS))
+    staleness = Staleness(entries)
     for entry in entries:
         if selection.admits(entry.scope):
-            # The Triton of a machine with no GPU says nothing of the fleet's.
-            stale = staleness.reason(entry, runs_here=has_gpu or not entry.scope.sm_count)
-            of(entry.scope).winners.append(Winner(entry, stale))
+            of(entry.scope).winners.append(Winner(entry, staleness.reason(entry)))
     for missed in misses.summed(copy, selection):
         if not missed.is_tuned:
             of(missed.last.scope).misses.append(missed)

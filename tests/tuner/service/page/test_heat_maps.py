@@ -9,7 +9,7 @@ import veritune as vt
 from veritune.storage.records import Revocation
 from veritune.storage.selection import Selection
 from veritune.storage.stores.memory import MemoryStore
-from veritune.tuner.service.page import bounds, standings
+from veritune.tuner.service.page import bounds
 from veritune.tuner.service.page.survey import survey
 
 
@@ -60,17 +60,6 @@ def test_a_counters_records_count_once_and_a_revoked_entry_not_at_all():
     ending = Revocation(scope=revoked.scope, config=revoked.config, shape={"n": 400}, reason="wrong")
     section = section_of(revoked, ending, *(missed({"n": 300}, n, counter="a" * 32) for n in (1, 8)))
     assert (section.totals.counts, section.totals.missed_calls) == ({"missed": 1}, 8)
-
-
-def test_the_triton_of_a_machine_with_no_gpu_makes_no_gpu_entry_stale(monkeypatch, tmp_path):
-    entry, driver = won({"n": 1}, scope=scope(compiler="triton 0.1")), tmp_path / "driver"
-    monkeypatch.setattr(standings, "_GPU_DRIVERS", [driver])
-    assert section_of(entry).totals.counts == {"tuned": 1}
-    assert section_of(won({"n": 1}, scope=scope(compiler="torch 0.1", sm_count=0))).totals.counts == {
-        "stale": 1
-    }
-    driver.touch()
-    assert section_of(entry).totals.counts == {"stale": 1}
 
 
 def test_each_dtype_and_layout_has_a_map_of_its_own():

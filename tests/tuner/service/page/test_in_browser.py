@@ -82,6 +82,17 @@ def test_the_keyboard_leads_from_a_cell_to_its_entry_in_a_narrow_dark_window(tab
     assert tab.evaluate("document.documentElement.scrollWidth") == 360
 
 
+def test_a_reason_and_a_jobs_progress_are_in_sight_in_a_narrow_window(tab, db, roster):
+    db.add([tried({"BLOCK": 8}, status="wrong", reason="got -1, expected 419")])
+    roster.all = [job("1", done=3)]
+    tab.set_viewport_size({"width": 360, "height": 700})
+    with InThread(db) as server:
+        tab.goto(server.url)
+        boxes = [tab.locator(cell).bounding_box() for cell in (".reason", ".outcome")]
+        tab.goto("about:blank")
+    assert all(box["x"] + box["width"] <= 360 for box in boxes)
+
+
 def test_markup_stays_text_live_both_at_first_and_when_it_arrives_later(tab, db, roster, expect):
     with InThread(db) as server:
         tab.goto(server.url)

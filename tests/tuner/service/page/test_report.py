@@ -150,3 +150,15 @@ def test_no_more_trials_are_read_than_the_bound_allows(db, monkeypatch):
     monkeypatch.setattr(bounds, "TRIALS", 10)
     db.add([tried({"n": each}, 5, {"n": n}) for n in range(1, 9) for each in range(5)])
     assert "Left out: 6 more searches." in render(db, None, live=False)
+
+
+def test_a_kernels_jobs_are_found_behind_those_of_others(db):
+    queue = Roster()
+    queue.all = [*(job(str(n)) for n in range(bounds.JOBS + 5)), job("the-last", "queued", kernel="mine")]
+    assert "the-last" in render(db, queue, live=True, selection=Selection("mine"))
+
+
+def test_a_search_gives_the_winners_time_beside_its_best_trials(db):
+    db.add([won({"n": 300}, time_us=11.6), tried({"BLOCK": 64}, 14)])
+    said = "best 14.0 µs · within 2% of it after 1 trial · the winner took 11.6 µs when timed again"
+    assert said in render(db, None, live=False)

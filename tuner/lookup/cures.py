@@ -1,0 +1,63 @@
+"""The commands that get stale and imported entries served, and missed shapes tuned."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from veritune.storage.records import Entry, Miss
+
+# A database is another machine's text, and someone will paste it into a shell.
+_ADDRESS = re.compile(r"\w[\w .-]*:\w+|\w+")
+
+
+def cures(shown: Sequence[tuple["Entry", str | None]], db: str | None, bundled: bool = False) -> list[str]:
+    """A command for each kernel that needs one.
+
+    `shown` has each entry with why it is stale, if it is. `db` is what was given as --db.
+    """
+    options = " --bundled" * bundled + (f" --db {shlex.quote(db)}" if db else "")
+    has_successor = succeeded_by(entry for entry, stale in shown if not stale)
+    waiting = (e for e, stale in shown if e.scope.is_imported or (stale and not has_successor(e)))
+    return list(dict.fromkeys(for_entry(entry, options) for entry in waiting))
+
+
+def succeeded_by(current: Iterable["Entry"]) -> Callable[["Entry"], bool]:
+    """Tells whether one of these has taken an entry's place."""
+    origins = defaultdict(list)
+    for entry in current:
+        origins[_place(entry)].append(entry.origin)
+    return lambda entry: any(map(entry.origin.is_same_project, origins[_place(entry)]))
+
+
+def _place(entry: "Entry") -> str:
+    return str((entry.kernel, entry.device, entry.dtype, entry.scope.arguments, entry.bucket))
+
+
+def for_entry(entry: "Entry", options: str = "") -> str:
+    origin = entry.origin
+    if origin.is_autotuned:
+        options = options.removeprefix(" --bundled")  # It renews a bundle's entries too.
+        return f"veritune run --tune{options} -- COMMAND, with a command that launches {entry.kernel}"
+    address = entry.kernel if origin.package == "veritune" else f"{origin.declared_in}:{entry.kernel}"
+    is_known = origin.declared_in is not None and _ADDRESS.fullmatch(address)
+    return f"veritune verify {shlex.quote(address) if is_known else 'KERNEL'}{options}"
+
+
+def is_built_in(miss: "Miss") -> bool:
+    return (miss.address or "").startswith("veritune.kernels.")
+
+
+def is_autotuned(miss: "Miss") -> bool:
+    grid = (miss.call or {}).get("grid")
+    return isinstance(grid, dict) and grid.get("name") == "Launch"
+
+
+def for_miss(miss: "Miss") -> str:
+    if is_autotuned(miss):
+        return f"veritune run --tune -- COMMAND, with a command that launches {miss.scope.kernel}"
+    address = miss.scope.kernel if is_built_in(miss) else miss.address or ""
+    is_plain = address and address.isprintable() and not address.startswith("-")  # Never an option.
+    return f"veritune tune {shlex.quote(address) if is_plain else 'FILE.py:NAME'} --misses"
