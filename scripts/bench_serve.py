@@ -1,10 +1,12 @@
 """Measures `veritune serve` under lookups on loopback, on SQLite and on a redis-server.
 
-    python scripts/bench_serve.py [--entries 10000] [--seconds 20] [--stores sqlite redis] [--no-most]
+    python scripts/bench_serve.py [--entries 10000] [--seconds 10] [--stores sqlite redis] [--no-most]
 
 Every answer is checked. The baseline is a FastAPI route that returns a constant of an entry's size, on the
-same uvicorn. Exit status 1 unless 1,000 lookups a second are held without an error, a write through the
-server is seen at once, and one beside it within the stated time.
+same uvicorn, and like a lookup skips FastAPI's parsing of parameters.
+
+Exit status 1 unless 1,000 lookups, or reads of a launch, a second are held without an error, a write through
+the server is seen at once, and one beside it within the stated time.
 """
 
 import argparse
@@ -33,13 +35,14 @@ RATE, MISSES, TOKEN = 1000, 0.2, os.urandom(16).hex()
 HELD_MS = 100  # A rate is held if the 99th percentile stays under this, with no error.
 BARE = """
 import sys
-from fastapi import FastAPI, Response
-from veritune.tuner.service.api import listening
+from fastapi import FastAPI, Request, Response
+from veritune.tuner.service.api import direct, listening
 
 app = FastAPI()
+app.router.route_class = direct.Direct
 
 @app.get("/{path:path}")
-async def bare():
+async def bare(request: Request):
     return Response(b" " * 1400, media_type="application/json")
 
 listening.run(app, listening.listen("127.0.0.1", int(sys.argv[1]), has_token=False))
@@ -109,11 +112,11 @@ def queued_seconds(process):
     return 0.0
 
 
-def measure(server, asked, rate, seconds):
+def measure(server, asked, rate, seconds, grace_s=5.0):
     port, process = server
     status_of(port, "/health")  # It waits for the server to start, or to finish an earlier load.
     before, waited, start = cpu_seconds(process), queued_seconds(process), time.monotonic()
-    outcome = offer(port, asked, rate, seconds)
+    outcome = offer(port, asked, rate, seconds, grace_s)
     outcome.starved = (queued_seconds(process) - waited) / (time.monotonic() - start)
     outcome.cpu_us = (cpu_seconds(process) - before) / max(len(outcome.latencies), 1) * 1e6
     return outcome
@@ -124,11 +127,11 @@ def is_held(outcome):
 
 
 def most(server, asked):
-    """The highest rate that is held for three seconds, to within a tenth."""
+    """The highest rate that is held for two seconds, to within a tenth."""
     low, high = 0, None
     while high is None or high - low > max(low / 10, 50):
         rate = 2 * max(low, RATE) if high is None else (low + high) / 2
-        low, high = (rate, high) if is_held(measure(server, asked, rate, 3)) else (low, rate)
+        low, high = (rate, high) if is_held(measure(server, asked, rate, 2, HELD_MS / 500)) else (low, rate)
     return low
 
 
@@ -172,29 +175,30 @@ def bench(name, url, options, bare_cpu_us, bare_most):
             outcome = measure(server, asked, RATE, options.seconds)
             print(f"{label}: {outcome}, {outcome.cpu_us / bare_cpu_us:.1f}x the bare route's", flush=True)
             is_met &= is_held(outcome)
-            if bare_most:
-                rate = most(server, asked)
-                print(f"{label}: holds {rate:,.0f}/s, {rate / bare_most:.2f} of the bare route's", flush=True)
             if not is_skewed:
                 through = unseen_for(server[0], f"http://:{TOKEN}@127.0.0.1:{server[0]}", next(numbers))
                 beside = unseen_for(server[0], url, next(numbers))
                 print(f"{name}: a write is unseen for {through:.2f} s through it, {beside:.2f} s beside it")
                 is_met &= through == 0 and beside <= FRESH_S
-                reads = measure(server, launch_reads(options.entries), RATE, min(options.seconds, 5))
+                reads = measure(server, launch_reads(options.entries), RATE, min(options.seconds, 3))
                 print(f"{name}, a launch's reads: {reads}", flush=True)
+                is_met &= is_held(reads)
+            if bare_most and not is_skewed:  # The harder of the two.
+                rate = most(server, asked)
+                print(f"{label}: holds {rate:,.0f}/s, {rate / bare_most:.2f} of the bare route's", flush=True)
     return is_met
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--entries", type=int, default=10_000)
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--stores", nargs="+", choices=["sqlite", "redis"], default=["sqlite", "redis"])
     parser.add_argument("--no-most", action="store_true", help="leave out the search for the highest rate")
     options = parser.parse_args()
     with started(sys.executable, "-c", BARE) as server:
         asked = ((text, 200, b"") for text, *_ in questions(options.entries, is_skewed=True))
-        bare = measure(server, asked, RATE, min(options.seconds, 10))
+        bare = measure(server, asked, RATE, min(options.seconds, 5))
         bare_most = None if options.no_most else most(server, asked)
         print(
             f"bare route: {bare}" + (f"\nbare route: holds {bare_most:,.0f}/s" if bare_most else ""),

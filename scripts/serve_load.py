@@ -9,7 +9,7 @@ import socket
 import time
 from dataclasses import dataclass, field
 
-CONNECTIONS, GRACE_S = 128, 5.0
+CONNECTIONS = 128
 
 
 @dataclass
@@ -37,17 +37,17 @@ def request(path):
     return f"GET {path} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n".encode()
 
 
-def offer(port, questions, rate, seconds):
+def offer(port, questions, rate, seconds, grace_s):
     """`questions` yields a request, the status that it must get, and bytes that the body must hold.
 
-    An error is any other answer, a broken connection, or no answer by `GRACE_S` after the end.
+    An error is any other answer, a broken connection, or no answer by `grace_s` after the end.
     """
     chance, outcome = random.Random(0), Outcome(rate)
     gaps = (chance.expovariate(rate) for _ in range(round(rate * seconds)))
     waiting = collections.deque(zip(itertools.accumulate(gaps), questions, strict=False))
     idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(CONNECTIONS)]
     everyone, busy, start = idle[:], {}, time.perf_counter()
-    while (waiting or busy) and (now := time.perf_counter() - start) < seconds + GRACE_S:
+    while (waiting or busy) and (now := time.perf_counter() - start) < seconds + grace_s:
         while waiting and idle and waiting[0][0] <= now:
             due, (text, status, content) = waiting.popleft()
             (connection := idle.pop()).sendall(text)
