@@ -47,6 +47,7 @@ def missed_orders(address: str | None, database: Database, flags: Mapping[str, A
     """The most frequent miss of each bucket, for the device that missed it. Nothing in one is imported."""
     from veritune.tuner.cli.loading import built_in_kernels, load_kernel
     from veritune.tuner.declare.buckets import rule_from_environment
+    from veritune.tuner.service.ordering import order_of_miss
 
     given = {name: value for name, value in flags.items() if value is not None}
     Options(**given)
@@ -69,17 +70,7 @@ def missed_orders(address: str | None, database: Database, flags: Mapping[str, A
             left[f"{scope.kernel} has {{}} whose arguments were too many to record."] += 1
         else:
             bucket = kernel.declaration.buckets.of(miss.shape, rule_from_environment())
-            order = Order.of(
-                kernel=kernel.name,
-                code=kernel.code.digest,
-                shape=miss.shape,
-                dtype=scope.dtype or "float32",
-                device=scope.device,
-                call=miss.call,
-                arguments=scope.arguments,
-                buckets=settings.buckets(),
-                **given,
-            )
+            order = order_of_miss(kernel, miss, given | {"buckets": settings.buckets()})
             orders.setdefault((scope.kernel, scope.device, key_of(scope.arguments), key_of(bucket)), order)
     for note, count in left.items():
         say(note.replace("{}", counted(count, "missed shape"), 1))

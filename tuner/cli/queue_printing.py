@@ -39,7 +39,7 @@ def tally(jobs: Sequence[Job]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status]) + "."
 
 
-def print_jobs(jobs: Sequence[Job]) -> None:
+def print_jobs(jobs: Sequence[Job], *, with_results_notes: bool = False) -> None:
     rows = [
         [
             job.id,
@@ -54,10 +54,12 @@ def print_jobs(jobs: Sequence[Job]) -> None:
         for job in jobs
     ]
     print_table(["id", "status", "kernel", "shape", "dtype", "device", "age", "outcome"], rows)
-    notes = Counter(job.note for job in jobs if job.note)
-    for note, count in notes.items():
-        ids = [job.id for job in jobs if job.note == note]
-        print(plain(f"{ids[0]}{f' and {count - 1} more' * (count > 1)}: {note}"))
+    noted: dict[str, list[str]] = {}
+    for job in jobs:
+        for note in filter(None, job.result.notes if job.result and with_results_notes else [job.note]):
+            noted.setdefault(note, []).append(job.id)
+    for note, (first, *others) in noted.items():
+        print(plain(f"{first}{f' and {len(others)} more' * bool(others)}: {note}"))
 
 
 def print_details(jobs: Sequence[Job]) -> None:
@@ -116,7 +118,7 @@ def follow(queue: Queue, jobs: Sequence[Job], as_json: bool) -> int:
     if as_json:
         print_json([job.to_json() for job in submission])
     else:
-        print_jobs(submission)
+        print_jobs(submission, with_results_notes=True)
     if status:
         say("The jobs go on. `veritune jobs cancel ID` ends one.")
     return status or int(any(job.status != "done" for job in submission))

@@ -11,6 +11,7 @@ import torch
 from veritune.storage import settings
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
+from veritune.storage.records import Miss
 from veritune.storage.values import words
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
@@ -51,6 +52,20 @@ def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
         exhaustive=bool(options.exhaustive),
         buckets=",".join(map(str, rule)) if isinstance(rule, tuple) else rule,
         **fields,
+    )
+
+
+def order_of_miss(kernel: Kernel, miss: Miss, options: Mapping[str, Any]) -> Order:
+    """For the model of device that missed, and the code that is here."""
+    return Order.of(
+        kernel=kernel.name,
+        code=kernel.code.digest,
+        shape=miss.shape,
+        dtype=miss.scope.dtype or "float32",
+        device=miss.scope.device,
+        call=miss.call,
+        arguments=miss.scope.arguments,
+        **options,
     )
 
 

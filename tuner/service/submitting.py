@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.wording import counted
-from veritune.tuner.service.queue.models import ACTIVE, Job, Queue
+from veritune.tuner.service.queue.models import ACTIVE, SET_ASIDE, Job, Queue
 from veritune.tuner.service.queue.opening import required_queue
 
 if TYPE_CHECKING:
@@ -30,9 +31,18 @@ class Submission(list[Job]):
     done a `result` with `winner`, `time_us` and `default_us`.
     """
 
-    def __init__(self, queue: Queue, jobs: Sequence[Job]) -> None:
+    def __init__(self, queue: Queue | None, jobs: Sequence[Job]) -> None:
         super().__init__(jobs)
-        self._queue = queue
+        self._queue_or_none = queue
+
+    @property
+    def _queue(self) -> Queue:
+        if self._queue_or_none is None:
+            raise InputError(
+                "A worker is loading a module that follows its own jobs, and would wait for itself. "
+                'Put vt.submit under `if __name__ == "__main__":`.'
+            )
+        return self._queue_or_none
 
     def refresh(self) -> "Submission":
         """Asks how the jobs stand. One that the server has lost is submitted again."""
@@ -40,7 +50,9 @@ class Submission(list[Job]):
         seen = {job.id: job for job in self._queue.jobs(ACTIVE)} if len(waiting) > _ASKED_ONE_BY_ONE else {}
         for id, last in waiting.items():
             job = seen.get(id) or self._queue.job(id)
-            if job is None or (job.is_over and (job.created or "~") < (last.created or "")):
+            if job is None and last.origin == "miss":  # Its worker finds it again by itself.
+                job = last.model_copy(update={"status": "cancelled", "note": SET_ASIDE})
+            elif job is None or (job.is_over and (job.created or "~") < (last.created or "")):
                 [job] = self._queue.submit([last.order])
             seen[id] = job
         self[:] = [seen[job.id] if job.id in waiting else job for job in self]
@@ -123,12 +135,16 @@ def submit(
 
     if not isinstance(kernel, Kernel):
         raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
-    queue = required_queue(job_database(db))
+    # A script with no main guard runs again wherever a worker loads its kernel, and must queue nothing there.
+    queue = None if settings.is_child() else required_queue(job_database(db))
     refresh()  # The jobs are for the code as it is now.
     options = Options(dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive)
     given = [workloads] if isinstance(workloads, Mapping | Call) else workloads
     orders = [make_order(kernel, workload, options) for workload in given]
-    submission = Submission(queue, queue.submit(without_declined([(o, declined(kernel, o)) for o in orders])))
+    orders = without_declined([(order, declined(kernel, order)) for order in orders])
+    if queue is None:
+        return Submission(None, [Job(**dict(order), id=order.work_id, status="queued") for order in orders])
+    submission = Submission(queue, queue.submit(orders))
     for note in dict.fromkeys(job.note for job in submission if job.note):
         log.warning("%s", note)
     return submission

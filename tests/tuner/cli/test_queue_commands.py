@@ -14,7 +14,7 @@ from veritune.storage.records import Miss
 from veritune.tuner.cli.allowing import allowed_kernels
 from veritune.tuner.cli.app import app
 from veritune.tuner.service.fleet.claims import Claims
-from veritune.tuner.service.queue.models import Worker
+from veritune.tuner.service.queue.models import Order, Worker
 
 
 @pytest.fixture
@@ -142,6 +142,23 @@ def test_waiting_submits_again_what_redis_lost_and_reports_a_failure(fleet):
     held = claims.take(me)
     claims.update(held, held.becoming("failed", error="why"))
     assert [job.status for job in submission.refresh().cancel().wait()] == ["failed", *["cancelled"] * 9]
+
+
+def test_waiting_does_not_queue_a_miss_that_its_worker_set_aside(fleet):
+    claims, me = Claims(fleet.queue, 60), Worker(name="w", host="h", state="idle")
+    held = claims.take_miss(me, {"missed": Order(kernel="negate", shape={"n": 4})})
+    followed = vt.Submission(fleet.queue, fleet.queue.jobs())
+    claims.update(held, None)
+    assert "set aside" in followed.wait(0)[0].note and fleet.queue.jobs() == []
+
+
+def test_a_script_with_no_main_guard_neither_submits_nor_waits_where_a_worker_loads_it(fleet):
+    unguarded = (
+        '\n    jobs = vt.submit(negate, [{"n": 4}])\n    print("queued", jobs[0].shape)\n    jobs.wait()'
+    )
+    done = veritune("worker", "--allow", write(fleet.folder / "script.py", KERNELS + unguarded), "--burst")
+    assert done.returncode == 2 and "queued {'n': 4}" in done.stderr and "__main__" in done.stderr
+    assert fleet.queue.jobs() == []
 
 
 def test_jobs_and_workers_import_no_torch(fleet):

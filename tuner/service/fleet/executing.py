@@ -68,7 +68,7 @@ def main(descriptor: int) -> None:
     logging.getLogger("veritune").propagate = False
     device, setup = line.requests.get()
     prestart()
-    from veritune.tuner.service.fleet.workshop import Workshop
+    from veritune.tuner.service.fleet.workshop import Workshop, turn_log_over
 
     try:
         workshop = Workshop(device, setup)
@@ -98,6 +98,7 @@ def main(descriptor: int) -> None:
             except (Exception, SystemExit) as error:
                 failure = _plain(error)
             line.send(Ended(result, failure, workshop.holds_gpu))
+            turn_log_over()
 
 
 def _plain(error: BaseException) -> Exception:

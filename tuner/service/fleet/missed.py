@@ -16,6 +16,7 @@ from veritune.tuner.lookup.choice import applies
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.scope import make_scope
 from veritune.tuner.platform.devices import Device
+from veritune.tuner.service.ordering import order_of_miss
 from veritune.tuner.service.queue.models import Order
 
 log = logging.getLogger("veritune")
@@ -48,7 +49,7 @@ def missed_orders(
             orders = buckets.get(bucket, {})
             if len(orders) < _SHAPES_OF_A_BUCKET and not _is_served(database, kernel, scope, miss):
                 id = digest(canonical(["miss", scope.id, miss.shape]))[:16]
-                buckets[bucket] = orders | {id: _order(scope, miss, options)}
+                buckets[bucket] = orders | {id: order_of_miss(kernel, miss, options)}
         except DatabaseError:
             raise
         except Exception as error:  # A miss is anyone's data, and `where` may raise on it.
@@ -59,16 +60,3 @@ def missed_orders(
 def _is_served(database: Database, kernel: Kernel, scope: Scope, miss: Miss) -> bool:
     entries = filter(resolve.served, database.holding(scope, miss.shape, kernel.judge_id))
     return any(applies(kernel.declaration, entry.config, miss.shape) for entry in entries)
-
-
-def _order(scope: Scope, miss: Miss, options: Mapping[str, Any]) -> Order:
-    return Order(
-        kernel=scope.kernel,
-        code=scope.code,
-        shape=miss.shape,
-        dtype=scope.dtype or "float32",
-        device=scope.device,
-        call=miss.call,
-        arguments=scope.arguments,
-        **options,
-    )

@@ -25,7 +25,7 @@ class Rounds:
 
     def __init__(self, board: Board, lease_s: float) -> None:
         self._board, self._lease_s = board, lease_s
-        self.refused: list[Stored] = []
+        self.failed: list[Stored] = []  # For the worker to report.
         self.forget()
 
     def forget(self) -> None:
@@ -83,19 +83,24 @@ class Rounds:
     def _settle(self, id: str, seen: Stored | None, me: Worker, is_expired: bool) -> None:
         board = self._board
 
-        def decide(transaction: Any, found: list[Stored | None]) -> None:
+        def decide(transaction: Any, found: list[Stored | None]) -> Stored | None:
+            """Gives what became of a dead worker's job."""
             [job] = found
             if job != seen or (is_expired and board.redis.exists(board.key("lease", id))):
-                return
+                return None
             transaction.zrem(board.registry("running"), id)
             if job is not None and job.order is None:
                 board.write(transaction, job, job.becoming("failed", ended=now()))
             elif job is not None and job.status == "running" and job.state.worker == me.name:
                 board.write(transaction, job, put_back(job, is_attempt=False))  # Redis lost how it ended.
             elif job is not None and job.status == "running":
-                board.write(transaction, job, after_death(job, f"its worker {job.state.worker} died"))
+                return board.write(transaction, job, after_death(job, f"its worker {job.state.worker} died"))
+            return None
 
-        board.change([id], decide)
+        if (orphan := board.change([id], decide)) and orphan.status == "failed":
+            self.failed.append(orphan)
+        elif orphan and seen:
+            log.warning("The worker %s is gone, so %s goes back to the queue.", seen.state.worker, id)
 
     def _fail_some(self, lane: str, workers: list[Worker]) -> None:
         board, key = self._board, self._board.key("queue", lane)
@@ -115,4 +120,4 @@ class Rounds:
                     )
             return failed
 
-        self.refused += board.change([as_id(raw) or "-" for raw in raws] or ["-"], decide)
+        self.failed += board.change([as_id(raw) or "-" for raw in raws] or ["-"], decide)

@@ -18,7 +18,7 @@ from veritune.tuner.service.fleet.rounds import Rounds
 from veritune.tuner.service.fleet.slots import Slot
 from veritune.tuner.service.fleet.spare_time import SpareTime
 from veritune.tuner.service.fleet.terms import Terms
-from veritune.tuner.service.queue.models import Worker
+from veritune.tuner.service.queue.models import SET_ASIDE, Worker
 from veritune.tuner.service.queue.redis_queue import RedisQueue
 from veritune.tuner.service.queue.stored import Stored
 
@@ -70,6 +70,8 @@ class DeviceWorker:
             self._rounds.forget()
             self._beat_at, self._calm_at = 0.0, time.monotonic() + self._terms.lease_s / 5
             return True
+        if self._failing_since != _NEVER:
+            log.warning("The database answers again.")
         self._failing_since = _NEVER
         return goes_on
 
@@ -117,6 +119,7 @@ class DeviceWorker:
         if not self._executor.has_started:
             raise gone.error or VerituneError(f"The worker's tuning process {gone.cause} as it started.")
         if self._held and not self._ending:
+            log.warning("The process that tuned %s %s.", self._held.id, gone.cause)
             self._ending = after_death(self._held, f"the process that tuned it {gone.cause}"), None
         self._restart()
 
@@ -127,12 +130,12 @@ class DeviceWorker:
     def _beat(self) -> None:
         held = self._held
         if held and not self._claims.update(held, held):
-            self._drop()
+            self._drop("It was cancelled, or another worker has taken it over.")
         elif (
             held and held.state.origin == "miss" and self._spare.must_yield(bool(self._claims.heads(self.me)))
         ):
             self._claims.update(held, None)  # It is found again later, and its trials stay stored.
-            self._drop()
+            self._drop(SET_ASIDE)
         self._announce()
         if self.me.state != "starting":
             self._rounds.rescue(self.me)
@@ -148,8 +151,8 @@ class DeviceWorker:
 
     def _refuse(self, *, at_once: bool) -> bool:
         waits = self._rounds.refuse(self.me, at_once=at_once)
-        while self._rounds.refused:
-            self._terms.tell(self.me, self._rounds.refused.pop(0).job())
+        while self._rounds.failed:
+            self._terms.tell(self.me, self._rounds.failed.pop(0).job())
         return waits
 
     def _take_miss(self) -> Stored | None:
@@ -164,10 +167,10 @@ class DeviceWorker:
         self._terms.tell(self.me, job.job())
         self._announce()
 
-    def _drop(self) -> None:
+    def _drop(self, why: str) -> None:
         assert self._held is not None
         self._executor.drop()
-        self._terms.tell(self.me, self._held.job("It was cancelled, or has gone back to the queue."))
+        self._terms.tell(self.me, self._held.job(why))
         self._held = self._ending = None
 
     def _finish(self, held: Stored, ended: Stored, entry: Entry | None) -> None:

@@ -1,5 +1,6 @@
 """Tuning orders on one device, with the kernels that the operator allowed."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -25,17 +26,20 @@ from veritune.tuner.service.fleet.messages import Misses, Ready, Setup, Tune
 from veritune.tuner.service.fleet.missed import missed_orders
 from veritune.tuner.service.fleet.patient import PatientStore
 from veritune.tuner.service.ordering import declared
-from veritune.tuner.service.queue.models import Order
-from veritune.tuner.workers import rig
+from veritune.tuner.service.queue.models import DECLARED_OTHERWISE, Order
+from veritune.tuner.workers import rig, spawner
 from veritune.tuner.workers.messages import one_line
 from veritune.tuner.workers.process import Stop
 
 log = logging.getLogger("veritune")
 
+_OPTIONS = {"trials", "seconds", "timeout", "seed", "cache", "retune", "exhaustive"}
+LOG_BYTES = 16 << 20
+
 
 class Workshop:
     def __init__(self, device: str | None, setup: Setup) -> None:
-        self._kernels, self._setup, self._store = dict(setup.load()), setup, Database(setup.db).store
+        self._kernels, self._setup, self._store = _loaded(setup), setup, Database(setup.db).store
         codes = {key: kernel.code.digest for key, kernel in self._kernels.items()}
         probe = rig.Rig(device, Stop())  # So that this process need not start CUDA to learn its device.
         probe.close()
@@ -58,9 +62,9 @@ class Workshop:
         os.environ["VERITUNE_BUCKETS"] = order.buckets or ""
         workload = {**order.shape, "dtype": order.dtype} if order.call is None else self._call(kernel, order)
         options = Options(
-            order.dtype if order.call is None and order.dtype != "float32" else None,
-            *(self._device, order.trials, order.seconds, order.timeout, order.seed, order.cache),
-            *(order.retune, order.exhaustive),
+            dtype=order.dtype if order.call is None and order.dtype != "float32" else None,
+            device=self._device,
+            **order.model_dump(include=_OPTIONS),
             progress=lambda step: tell(
                 replace(step, shape=dict(step.shape), best=step.best and _plain(step.best))
             ),
@@ -76,7 +80,7 @@ class Workshop:
         if winner is None and request.kernel in self.ready.needs_gpu:
             notes.append(f"{kernel.name} launches Triton kernels, which need a GPU or TRITON_INTERPRET=1.")
         if order.declared not in (None, declared(kernel)):
-            notes.append("The worker's copy has another space, default or check than the submitted one.")
+            notes.append(DECLARED_OTHERWISE)
         return replace(result, winner=winner, notes=notes, trials=[*map(_plain, result.trials)], study=None)
 
     def misses(self, options: Mapping[str, Any]) -> Misses:
@@ -129,6 +133,26 @@ class Workshop:
                 f"the shape {words(question.shape)}."
             )
         return call
+
+
+def turn_log_over() -> None:
+    """Between jobs. A log lasts as long as its fork server, and starting one removes the oldest logs."""
+    server = spawner.current()
+    with contextlib.suppress(FileNotFoundError):  # One that was removed would fill the disk unseen.
+        if server.log.stat().st_size < LOG_BYTES:
+            return
+    rig.close_kept()
+    server.close()
+    spawner.prestart()
+
+
+def _loaded(setup: Setup) -> dict[str, Kernel]:
+    """As in a job's children, a module that tunes or submits as it is imported must not do so here."""
+    os.environ["VERITUNE_CHILD"] = "1"
+    try:
+        return dict(setup.load())
+    finally:
+        del os.environ["VERITUNE_CHILD"]
 
 
 def _plain(trial: Trial) -> Trial:

@@ -1,7 +1,7 @@
 """The queue's keys in Redis, and the transactions that move a job between them.
 
-Jobs, queues and registries are RQ's, under the database's prefix. RQ's workers are not used: they import
-and call what a job names, and cannot tell a paused worker from its successor.
+Jobs and queues are RQ's, under the database's prefix. The rest is ours: RQ's workers import and call what
+a job names, and cannot tell a paused worker from its successor.
 """
 
 import contextlib

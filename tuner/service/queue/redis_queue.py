@@ -13,7 +13,15 @@ from veritune.storage.stores.redis import RedisStore
 from veritune.storage.wording import listing
 from veritune.tuner.service.queue import pids
 from veritune.tuner.service.queue.board import Board, as_id
-from veritune.tuner.service.queue.models import ACTIVE, STATUSES, Job, Order, Status, Worker
+from veritune.tuner.service.queue.models import (
+    ACTIVE,
+    DECLARED_OTHERWISE,
+    STATUSES,
+    Job,
+    Order,
+    Status,
+    Worker,
+)
 from veritune.tuner.service.queue.routing import Lane, obstacle
 from veritune.tuner.service.queue.stored import State, Stored
 
@@ -86,7 +94,11 @@ class RedisQueue:
     def still_holds(self, done: Stored, workers: Sequence[Worker]) -> bool:
         """Whether a done job's shape is still served, for the code and the compiler that workers have now."""
         scope, order = done.state.scope, done.order
-        if scope is None or order is None:
+        if (
+            scope is None
+            or order is None
+            or (done.state.result and DECLARED_OTHERWISE in done.state.result.notes)
+        ):
             return False
         copies = {(w.codes[order.kernel], w.compiler) for w in workers if Lane.of(order).suits(w)}
         if copies and (scope.code, scope.compiler) not in copies:

@@ -33,6 +33,7 @@ def queue(tmp_path):
 def outlive_the_lease(queue, id):
     rounds = Rounds(queue.board, 0.05)
     wait_for(lambda: rounds.rescue(B) is None or queue.job(id).status != "running")
+    return rounds.failed
 
 
 def test_a_paused_worker_cannot_write_over_its_successor(queue):
@@ -47,11 +48,12 @@ def test_a_paused_worker_cannot_write_over_its_successor(queue):
     assert (job.status, job.worker, job.attempts, job.error) == ("running", "b", 2, None)
 
 
-def test_a_job_that_outlives_its_workers_fails_in_the_end(queue):
+def test_a_job_that_outlives_its_workers_fails_in_the_end(queue, caplog):
     [job] = queue.submit([ORDER])
     for _ in range(ATTEMPTS):
         assert Claims(queue, 0.05).take(A)
-        outlive_the_lease(queue, job.id)
+        reported = outlive_the_lease(queue, job.id)
+    assert [each.id for each in reported] == [job.id] and caplog.text.count("The worker a is gone") == 2
     assert queue.job(job.id).status == "failed" and "started 3 times" in queue.job(job.id).error
     assert queue.submit([ORDER])[0].attempts == 0
 

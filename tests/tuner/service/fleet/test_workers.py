@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from programs import load, python, veritune, wait_for, write
 import veritune as vt
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
+from veritune.tuner.service.fleet.workshop import LOG_BYTES
 from veritune.tuner.service.queue import pids
 
 
@@ -28,6 +30,8 @@ def test_a_burst_runs_what_is_allowed_and_says_why_the_rest_failed(fleet):
     [plain], [hopeless] = fleet.submit("negate", 8, dtype="fp64"), fleet.submit("hopeless", 8)
     [strided] = vt.submit(fleet.kernels.negate, [(torch.randn(12)[::2],)])
     [unknown], [elsewhere] = fleet.submit("held", 8), fleet.submit("negate", 8, device="H200")
+    wider = load(fleet.folder / "wider.py", KERNELS.replace('["slow", "fast"]', '["slow", "fast", "new"]'))
+    [other_space] = vt.submit(wider.negate, [{"n": 8}])
     [other_code] = vt.submit(edited.negate, [{"n": 8}])
 
     allow = ["--allow", f"{fleet.file}:negate", "--allow", f"{fleet.file}:hopeless"]
@@ -43,6 +47,8 @@ def test_a_burst_runs_what_is_allowed_and_says_why_the_rest_failed(fleet):
     assert "way=wrong" in jobs[0].error and "--allow" in jobs[1].error
     assert edited.negate.code.digest in jobs[2].error and plain.code in jobs[2].error
     assert fleet.submit("negate", 8, dtype="fp64")[0].result.notes == []
+    assert "another space" in veritune("jobs", other_space.id, "--wait").stdout
+    assert vt.submit(wider.negate, [{"n": 8}])[0].status == "queued"
     assert fleet.queue.workers() == []
 
 
@@ -63,6 +69,9 @@ def test_a_worker_lives_through_a_cancel_a_dead_child_and_a_restart_and_stops_on
     os.kill(executor, signal.SIGKILL)
     wait_for(lambda: fleet.job(second).attempts == 2)
     fleet.await_holding(32)
+    assert f"The process that tuned {second.id} was killed by signal 9" in worker.log.read_text()
+    full_log = Path(f"/proc/{pids.descendants(worker.pid)[1]}/fd/1").readlink()
+    os.truncate(full_log, LOG_BYTES)
 
     waiting = fleet.start("jobs", second.id, "--wait")
     wait_for(lambda: "1 running" in waiting.log.read_text())
@@ -82,6 +91,8 @@ def test_a_worker_lives_through_a_cancel_a_dead_child_and_a_restart_and_stops_on
     fleet.hold()
     [last] = fleet.submit("held", 128)
     fleet.await_holding(128)
+    new_log = Path(f"/proc/{pids.descendants(worker.pid)[1]}/fd/1").readlink()
+    assert new_log != full_log and new_log.exists() and "answers again" in worker.log.read_text()
     worker.terminate()
     assert worker.wait(30) == 0 and fleet.family(worker) == []
     assert (fleet.job(last).status, fleet.job(last).attempts) == ("queued", 0)
@@ -159,16 +170,20 @@ def test_an_idle_worker_tunes_misses_by_frequency_and_yields_to_a_submitted_job(
 
 def test_forty_workloads_survive_two_killed_workers_and_a_restart_of_redis(fleet):
     sizes = range(20, 60)
-    workers, submission = [fleet.worker() for _ in range(4)], fleet.submit("negate", *sizes, device="cpu")
+    workers, orphans = [fleet.worker() for _ in range(4)], []
+    wait_for(lambda: [each.state for each in fleet.queue.workers()] == ["idle"] * 4, 300)
+    fleet.submit("negate", *sizes, device="cpu")
 
     def kill_a_busy_worker():
-        for job in fleet.queue.jobs(["running"]):
-            for worker in workers:
-                if f"-{worker.pid}-" in job.worker:
-                    workers.remove(worker)
-                    worker.kill()
-                    return True
-        return False
+        worker = workers[0]
+        worker.send_signal(signal.SIGSTOP)  # So that its job cannot end between the look and the kill.
+        os.waitpid(worker.pid, os.WUNTRACED)
+        held = [job for job in fleet.queue.jobs(["running"]) if f"-{worker.pid}-" in job.worker]
+        worker.send_signal(signal.SIGKILL if held else signal.SIGCONT)
+        if held:
+            workers.remove(worker)
+            orphans.extend(held)
+        return held
 
     def await_done(count):
         wait_for(lambda: len(fleet.queue.jobs(["done"])) >= count, 300)
@@ -181,7 +196,8 @@ def test_forty_workloads_survive_two_killed_workers_and_a_restart_of_redis(fleet
     fleet.server.start()
     await_done(20)
     wait_for(kill_a_busy_worker)
-    assert [job.status for job in submission.wait(300)] == ["done"] * 40
+    await_done(40)
+    assert len(orphans) >= 2 and all(fleet.job(job).worker != job.worker for job in orphans)
     assert sorted(entry.shape["n"] for entry in fleet.database.entries("negate")) == list(sizes)
     for worker in workers:
         worker.terminate()

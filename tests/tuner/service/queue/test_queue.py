@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import rq
 from facts import entry
+from programs import python
 from rq.serializers import JSONSerializer
 from servers import RedisServer, tls_server
 
@@ -195,6 +196,12 @@ def test_what_is_no_job_fails_unrun_and_the_rest_go_on(server, queue, tmp_path):
     assert faults() == {job.id for job in queue.jobs(["failed"])} == set(causes)
     assert client.llen(lane.key) == 0 and not sprung.exists()
     assert queue.submit([order(0)])[0].status == "queued"
+
+
+def test_rq_s_own_tool_counts_the_queued_jobs(server, queue):
+    queue.submit([order(1), order(2)])
+    words = ["info", "--url", server.url, "--serializer", "json", "--only-queues", "--raw"]
+    assert "any/k/aa 2," in python("-m", "rq.cli", *words, env={"RQ_KEY_PREFIX": "veritune:rq"}).stdout
 
 
 def test_a_plain_rq_queue_on_the_same_server_is_left_alone(server, queue):
