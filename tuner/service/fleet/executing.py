@@ -97,6 +97,8 @@ def main(descriptor: int) -> None:
                 pass
             except (Exception, SystemExit) as error:
                 failure = _plain(error)
+            if (failure or (result and result.winner is None)) and not workshop.has_device():
+                sys.exit(1)  # Not the job's fault, and this worker would fail every other one too.
             line.send(Ended(result, failure, workshop.holds_gpu))
             turn_log_over()
 

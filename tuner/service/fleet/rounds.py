@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import redis
@@ -18,6 +19,7 @@ from veritune.tuner.service.queue.stored import Stored
 log = logging.getLogger("veritune")
 
 _BATCH = 200
+_START_S = 300
 
 
 class Rounds:
@@ -59,7 +61,7 @@ class Rounds:
         workers = [me, *board.workers()] if near else []
         unserved = [name for name in near if not any(map(lanes[name].suits, workers))]
         self._unserved = {name: self._unserved.get(name, time.monotonic()) for name in unserved}
-        if not any(worker.state == "starting" for worker in workers):
+        if not any(map(_may_yet_start, workers)):
             for name, since in list(self._unserved.items()):
                 if at_once or time.monotonic() - since > self._lease_s:
                     self._fail_some(name, workers)
@@ -121,3 +123,12 @@ class Rounds:
             return failed
 
         self.failed += board.change([as_id(raw) or "-" for raw in raws] or ["-"], decide)
+
+
+def _may_yet_start(worker: Worker) -> bool:
+    """One that hangs as it imports its kernels is not waited for. Both times are by its own clock."""
+    try:
+        began, last = (datetime.fromisoformat(text or "") for text in (worker.started, worker.heartbeat))
+        return worker.state == "starting" and (last - began).total_seconds() < _START_S
+    except (ValueError, TypeError):
+        return worker.state == "starting"

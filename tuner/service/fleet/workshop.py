@@ -93,6 +93,16 @@ class Workshop:
             log.warning("The misses cannot be read. %s", error)
             return Misses([])
 
+    def has_device(self) -> bool:
+        """Whether a new process can still open it."""
+        rig.close_kept()
+        try:
+            rig.Rig(self._device, Stop()).close()
+        except Exception as error:
+            log.warning("%s cannot be opened: %s", self._device, one_line(error))
+            return False
+        return True
+
     def rest(self) -> None:
         """Gives back the GPU's memory. The fork server stays, so the next job costs only a fork."""
         if not self._is_rested:

@@ -102,6 +102,15 @@ def test_a_job_waits_for_the_worker_that_has_its_kernel_or_may_have(queue):
     assert queue.job(job.id).status == "failed"
 
 
+@pytest.mark.parametrize(("heartbeat", "status"), [("00:01", "queued"), ("00:06", "failed")])
+def test_a_worker_that_never_starts_is_not_waited_for(queue, heartbeat, status):
+    [job] = queue.submit([ORDER])
+    times = {"started": "2026-01-01T00:00+00:00", "heartbeat": f"2026-01-01T{heartbeat}+00:00"}
+    Claims(queue, 60).announce(worker("b", state="starting", codes={}, **times))
+    Rounds(queue.board, 60).refuse(worker("s", codes={"k": "bb"}), at_once=True)
+    assert queue.job(job.id).status == status
+
+
 def test_jobs_are_taken_oldest_first_across_lanes(queue):
     jobs = queue.submit([ORDER.model_copy(update={"device": kind}) for kind in ("X", "any", "cpu")])
     assert [Claims(queue, 60).take(A).id for _ in jobs] == [job.id for job in jobs]

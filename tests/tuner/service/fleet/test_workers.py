@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -166,6 +167,29 @@ def test_an_idle_worker_tunes_misses_by_frequency_and_yields_to_a_submitted_job(
     ]
     left = [each.last.scope.kernel for each in summed(fleet.database, Selection()) if not each.is_tuned]
     assert left == ["stranger", "hopeless"] and not (fleet.folder / "imported").exists()
+
+
+def test_a_worker_whose_device_breaks_ends_and_leaves_the_jobs_to_others(fleet):
+    stand_in = """
+        import os, pathlib
+        from veritune.tuner.workers.runner import Runner
+        from veritune import VerituneError
+
+        def open_unless_broken(*arguments, real=Runner.open):
+            if pathlib.Path(os.environ["FLEET_FOLDER"], "broken").exists():
+                raise VerituneError("The GPU has fallen off the bus.")
+            return real(*arguments)
+
+        Runner.open = open_unless_broken
+    """
+    write(fleet.folder / "breaking.py", textwrap.dedent(stand_in) + textwrap.dedent(KERNELS))
+    worker = fleet.start("worker", "--device", "cpu", "--allow", fleet.folder / "breaking.py")
+    wait_for(lambda: [each.state for each in fleet.queue.workers()] == ["idle"], 120)
+    (fleet.folder / "broken").touch()
+    jobs = fleet.submit("negate", 1, 2, 3)
+    assert worker.wait(120) == 2
+    assert "fallen off the bus" in worker.log.read_text()
+    assert [fleet.job(job).status for job in jobs] == ["queued"] * 3
 
 
 def test_forty_workloads_survive_two_killed_workers_and_a_restart_of_redis(fleet):
