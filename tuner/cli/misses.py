@@ -31,6 +31,7 @@ def misses(
     from veritune.storage.database import Database
     from veritune.storage.misses import summed
     from veritune.storage.selection import Selection
+    from veritune.tuner.lookup.cures import for_miss
 
     database = Database(db)
     selection = Selection(name and stored_name(name, database.miss_records), device)
@@ -39,6 +40,8 @@ def misses(
         print_json([each.to_json() for each in shown])
     elif shown:
         print_misses(shown)
+        if commands := dict.fromkeys(for_miss(each.last) for each in shown if not each.is_tuned):
+            say("\n  ".join(["To tune them, run these, for the code that you trust:", *commands]))
     else:
         say(f"There are no misses{selection} in {database.store.name}.")
 

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from veritune.storage.records import Entry, Miss
+    from veritune.tuner.declare.declaration import Declaration
 
+RUN_AND_TUNE = "`veritune run --tune -- COMMAND`"
 # A database is another machine's text, and someone will paste it into a shell.
 _ADDRESS = re.compile(r"\w[\w .-]*:\w+|\w+")
 
@@ -61,3 +63,24 @@ def for_miss(miss: "Miss") -> str:
     address = miss.scope.kernel if is_built_in(miss) else miss.address or ""
     is_plain = address and address.isprintable() and not address.startswith("-")  # Never an option.
     return f"veritune tune {shlex.quote(address) if is_plain else 'FILE.py:NAME'} --misses"
+
+
+def to_renew(declaration: "Declaration", *, bundled: bool = False) -> str:
+    """What carries stale entries over."""
+    if declaration.is_autotuned:
+        return RUN_AND_TUNE
+    return f"`veritune verify {_name(declaration)}{' --bundled' * bundled}`"
+
+
+def to_tune(declaration: "Declaration") -> str:
+    """A sentence on how to get a call that missed tuned."""
+    if declaration.is_autotuned:
+        return f"To tune it, use {RUN_AND_TUNE} or vt.tuning()."
+    if declaration.address is None:
+        return "To tune it, give vt.tune these arguments."
+    return f"To tune it, give vt.tune these arguments, or run `veritune tune {_name(declaration)} --misses`."
+
+
+def _name(declaration: "Declaration") -> str:
+    address = declaration.address or "KERNEL"
+    return declaration.name if address.startswith("veritune.kernels.") else shlex.quote(address)

@@ -17,7 +17,7 @@ from veritune.tuner.declare.call import Call, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup import commands, counting, rerunning
+from veritune.tuner.lookup import counting, cures, rerunning
 from veritune.tuner.lookup.choice import Lookup
 from veritune.tuner.lookup.graphs import Graphs
 from veritune.tuner.lookup.keys import key_function
@@ -153,10 +153,10 @@ class Launcher(Planner):
 def _advice(plan: Plan) -> str:
     """How to tune the call, unless the reason names a shorter way, or tuning cannot help."""
     declaration = plan.question.declaration
-    ways_out = commands.to_renew(declaration), commands.to_renew(declaration, bundled=True), "vt.use("
+    ways_out = cures.to_renew(declaration), cures.to_renew(declaration, bundled=True), "vt.use("
     has_way_out = any(way in plan.lookup.reason for way in ways_out)
     is_refused = plan.choice.passed_over is not None and "no longer compiles" not in plan.choice.passed_over
-    return "" if has_way_out or is_refused else f" {commands.to_tune(declaration)}"
+    return "" if has_way_out or is_refused else f" {cures.to_tune(declaration)}"
 
 
 def _callers_level() -> int:

@@ -8,7 +8,7 @@ from veritune.storage.records import Scope
 from veritune.storage.wording import listing
 from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.choice import Question
-from veritune.tuner.lookup.commands import to_renew
+from veritune.tuner.lookup.cures import to_renew
 
 _SCOPES = 6  # The most that are read.
 _TRANSPOSED = re.compile(r" order=1,0(?!,\d)")

@@ -1,7 +1,7 @@
 """What to tell someone who gives something else where a kernel is needed."""
 
 from veritune.storage.errors import InputError
-from veritune.tuner.lookup.commands import RUN_AND_TUNE
+from veritune.tuner.lookup.cures import RUN_AND_TUNE
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.platform import triton_jit
 

@@ -45,7 +45,8 @@ def test_what_a_program_missed_is_listed_tuned_and_then_served(tmp_path):
 
     _, listed, _ = command("misses", "--json")
     assert [(each["count"], each["shape"]["rows"]) for each in listed] == [(3, 4), (2, 4), (1, 3)]
-    assert "negate: true, x: order=1,0" in command("misses", "signed")[1]
+    _, table, said = command("misses", "signed")
+    assert "negate: true, x: order=1,0" in table and "veritune tune served:signed --misses" in said
     status, answer, _ = command("explain", address, "rows=4", "cols=8", "--device", "cpu", "--json")
     assert (status, answer["source"]) == (1, "default")
 
