@@ -150,7 +150,7 @@ class Attempt:
             default_us=entry.default_us,
             reference_us=entry.reference_us,
             entry=entry,
-            notes=[*entry.notes, *self._remarks()],
+            notes=[*entry.notes, *_unsteady(trials, entry), *self._remarks()],
             **fields,
         )
 
@@ -167,3 +167,15 @@ class Attempt:
         if (self._options.dtype or asked != "float32") and not workload.has_dtype(asked):
             return [f"The call has no tensor of {asked}: the entry is for {workload.scope.dtype}."]
         return ["This search had ended before. Pass retune to measure afresh."] if self._settled else []
+
+
+def _unsteady(trials: list[Trial], entry: Entry) -> list[str]:
+    """Says why a config that was far faster in the search has lost."""
+    times = {words(trial.config): trial.time_us for trial in trials if trial.status == "ok" and trial.time_us}
+    fastest = min(times, key=times.__getitem__, default=None)
+    if fastest is None or 3 * times[fastest] > (entry.time_us or 0):
+        return []
+    return [
+        f"{fastest} took {times[fastest]:.1f} us in the search, and much longer when it was timed again. "
+        "If the machine was busy, pass retune when it is quiet."
+    ]

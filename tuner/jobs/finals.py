@@ -17,7 +17,7 @@ from veritune.tuner.workers.process import Cancelled, Stop
 
 # How long finalists may go on failing on other shapes before only the default is still tried there.
 _PATIENCE_S = 90.0
-_RERUNS = 2
+_RERUNS, _CLEARLY = 2, 1.25
 _BUCKET_BINARIES = 8  # Triton builds one for each of three sizes being a multiple of 16 or not.
 _REVOKED = "it is revoked until the kernel's code or version changes: "
 
@@ -120,13 +120,13 @@ class Finals:
         return None
 
     def _race_disappointed(self, admitted: dict[str, float], fastest: str) -> bool:
-        """If a config that the race left out was twice as fast in the search, it is put first for another.
+        """If a config that the race left out was clearly faster in the search, it is put first for another.
 
         That happens when the finalists share a weakness, such as threads that stall on a busy CPU.
         """
         race = self._race
         left_out = (time_us for key, time_us in admitted.items() if key not in race)
-        if not self._reruns or 2 * min(left_out, default=math.inf) >= race.time_us(fastest):
+        if not self._reruns or _CLEARLY * min(left_out, default=math.inf) >= race.time_us(fastest):
             return False
         self._reruns -= 1
         self._rivals.add(fastest)

@@ -86,7 +86,9 @@ def test_finalists_that_turn_out_slow_give_way_to_the_next_best_and_not_to_the_d
             return 0.06 * (runs.count("lucky") > 18)
         return {"default": 0.04, "steady": 0.002}[config["way"]]
 
-    assert tune(napping({"way": ["default", "lucky", "steady"]}, nap)).winner == {"way": "steady"}
+    result = tune(napping({"way": ["default", "lucky", "steady"]}, nap))
+    assert result.winner == {"way": "steady"}
+    assert any(note.startswith("way=lucky took") for note in result.notes)
 
 
 def test_sizes_of_a_sweep_that_make_no_sense_get_no_winner_and_stop_nothing():
