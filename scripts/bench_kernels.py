@@ -51,6 +51,7 @@ def ceilings() -> tuple[float, float, float]:
 def measure(kernel: vt.Kernel, workload: Any, db: str) -> dict[str, Any]:
     import torch
 
+    object.__setattr__(kernel.declaration, "bundled", None)  # Or the search would start from its winner.
     arguments, began = workload.make(), time.monotonic()
     [result] = vt.tune(kernel, [arguments], db=db)
     found = {"kernel": kernel.name, "workload": workload.label, "seconds": time.monotonic() - began}

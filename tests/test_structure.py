@@ -20,7 +20,10 @@ LAYERS = [
             "workers",
             "jobs",
             "autotune",
-            "service",
+            "service/queue",
+            "service/fleet",
+            "service/page",
+            "service/api",
             "cli",
         ]
     ),
@@ -43,6 +46,11 @@ def test_imports_point_one_way(layer):
     )
     barred = (*later, "torch", "triton") if layer in ("storage", "tuner/search") else later
     assert [name for name in imports(layer) if name.startswith(barred)] == []
+
+
+def test_nothing_before_the_service_imports_it():
+    before = LAYERS[: LAYERS.index("tuner/service/queue")]
+    assert [name for layer in before for name in imports(layer) if ".tuner.service" in name] == []
 
 
 def test_only_the_platform_touches_triton():
