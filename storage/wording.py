@@ -17,6 +17,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun if count == 1 else noun[:-1] + 'ies' if noun.endswith('y') else noun + 's'}"
 
 
+def duration(time_us: float) -> str:
+    if time_us < 1e3:
+        return f"{time_us:.1f} us"
+    return f"{time_us / 1e3:.2f} ms" if time_us < 1e6 else f"{time_us / 1e6:.2f} s"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence to append when `word` looks like a misspelling, else nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from veritune.storage import wording
 from veritune.storage.stores.urls import redact_text
 
 if TYPE_CHECKING:
@@ -36,11 +37,7 @@ def print_json(value: object) -> None:
 
 
 def microseconds(time_us: float | None) -> str:
-    if time_us is None:
-        return "-"
-    if time_us < 1e3:
-        return f"{time_us:.1f} us"
-    return f"{time_us / 1e3:.2f} ms" if time_us < 1e6 else f"{time_us / 1e6:.2f} s"
+    return "-" if time_us is None else wording.duration(time_us)
 
 
 def gain(baseline_us: float | None, time_us: float | None) -> str:

@@ -8,6 +8,7 @@ import time
 from veritune.storage.database import Database
 from veritune.storage.records import Entry
 from veritune.storage.values import canonical, digest, words
+from veritune.storage.wording import duration
 from veritune.tuner.jobs.failures import advice, none_passed
 from veritune.tuner.jobs.finals import Finals
 from veritune.tuner.jobs.ledger import Ledger, as_trial, rejection
@@ -176,6 +177,6 @@ def _unsteady(trials: list[Trial], entry: Entry) -> list[str]:
     if fastest is None or 3 * times[fastest] > (entry.time_us or 0):
         return []
     return [
-        f"{fastest} took {times[fastest]:.1f} us in the search, and much longer when it was timed again. "
+        f"{fastest} took {duration(times[fastest])} in the search, and much longer when it was timed again. "
         "If the machine was busy, pass retune when it is quiet."
     ]

@@ -129,12 +129,11 @@ def submit(
     """
     from veritune.tuner.declare.call import Call
     from veritune.tuner.jobs.options import Options
-    from veritune.tuner.lookup.kernel import Kernel
+    from veritune.tuner.lookup.refusals import expect_kernel
     from veritune.tuner.lookup.serving import job_database, refresh
     from veritune.tuner.service.ordering import declined, make_order, without_declined
 
-    if not isinstance(kernel, Kernel):
-        raise InputError(f"{kernel!r} is not a kernel. Declare it with @vt.tunable.")
+    expect_kernel(kernel)
     # A script with no main guard runs again wherever a worker loads its kernel, and must queue nothing there.
     queue = None if settings.is_child() else required_queue(job_database(db))
     refresh()  # The jobs are for the code as it is now.

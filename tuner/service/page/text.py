@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from veritune.storage import wording
 from veritune.storage.records import Scope
 from veritune.storage.stores.urls import redact_text
 from veritune.storage.values import canonical, digest
@@ -34,11 +35,7 @@ def anchor(*parts: object) -> str:
 
 
 def duration(time_us: float | None) -> str:
-    if time_us is None:
-        return ""
-    if time_us < 1e3:
-        return f"{time_us:.1f} µs"
-    return f"{time_us / 1e3:.2f} ms" if time_us < 1e6 else f"{time_us / 1e6:.2f} s"
+    return "" if time_us is None else wording.duration(time_us).replace("us", "µs")
 
 
 def times(ratio: float | None) -> str:
