@@ -72,3 +72,13 @@ def test_a_fresh_process_with_no_database_launches_what_is_bundled_for_its_gpu()
         assert source == "exact" and id in ours and "bundled" in reason and "MissWarning" not in done.stderr
     else:
         assert source == "default" and "MissWarning" in done.stderr
+
+
+@pytest.mark.parametrize("name", kernels.__all__)
+def test_every_kernel_ships_with_checked_winners_for_a_gpu(name):
+    entries = bundled(name)
+    assert entries, f"{name}'s bundle is empty. Run scripts/make_bundle.py on a GPU."
+    for entry in entries:
+        assert (entry.kernel, entry.evidence, entry.origin.host) == (name, "reference", "bundled")
+        assert entry.scope.sm_count and make_bundle.is_fit_to_ship(entry)
+        assert getattr(kernels, name).declaration.applies(entry.config, entry.shape)
