@@ -141,13 +141,18 @@ def main() -> None:
         by_part = {each["part"]: each for each in runs}
         if {"ten", "verify"} <= by_part.keys():
             report_verify(by_part["verify"], by_part["ten"])
+        save(runs, arguments.out)  # Timing the winners takes minutes, and may be cut short.
         if "every" in by_part:
             os.environ["TRITON_CACHE_DIR"] = f"{scratch}/every0/TRITON_CACHE_DIR"
             report([each for each in runs if each["part"] != "verify"])
-    if arguments.out:
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        (arguments.out / "tuning.json").write_text(json.dumps(runs))
+    save(runs, arguments.out)
     sys.exit(len(runs) < len(plan))
+
+
+def save(runs: list[Run], folder: Path | None) -> None:
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tuning.json").write_text(json.dumps(runs))
 
 
 def report(runs: list[Run]) -> None:
@@ -165,7 +170,7 @@ def report(runs: list[Run]) -> None:
     print(
         f"rejected among all {every['trials'][0]} configs: {len(every['rejected'])} {every['rejected'][:2]}"
     )
-    for each in runs:
+    for each in sorted(runs, key=lambda each: each["part"] == "ten"):  # Its shares take the longest.
         if each["part"] == "ten":
             pairs = zip(MATMUL_SHAPES, each["winners"], strict=True)
             each["shares"] = [shares(shape, [winner], None)[0][0] for shape, winner in pairs]
@@ -177,7 +182,7 @@ def report(runs: list[Run]) -> None:
             line += f"  {name} {each[key]:5.1f} s" + (
                 f" ({each[key] / helion[key]:.2f} of Helion's)" if helion else ""
             )
-        print(line)
+        print(line, flush=True)
     print("targets: single in 0.25 of Helion's time at 0.98; ten in 45 s at 0.99")
 
 
