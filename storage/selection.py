@@ -60,6 +60,13 @@ def by_flags(indexes: Sequence[EntryIndex], given: Shape) -> tuple[list[EntryInd
     return chosen, {name: value for name, value in given.items() if name not in flags}
 
 
+def unusual_arguments(scope: Scope, names: Sequence[str] | None = None) -> list[str]:
+    """`name: words` for each argument, or each of `names`, that is not a plain tensor of its dtype."""
+    texts = ((name, scope.arguments[name]) for name in (scope.arguments if names is None else names))
+    described = ((name, text.removeprefix(f"{scope.dtype} ")) for name, text in texts)
+    return [f"{name}: {text}" for name, text in described if text != scope.dtype]
+
+
 def varying_arguments(scopes: Sequence[Scope]) -> list[str]:
     names = dict.fromkeys(name for scope in scopes for name in scope.arguments)
     return [name for name in names if len({scope.arguments.get(name) for scope in scopes}) > 1]

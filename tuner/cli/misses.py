@@ -17,7 +17,6 @@ from veritune.tuner.cli.output import (
 
 if TYPE_CHECKING:
     from veritune.storage.misses import Missed
-    from veritune.storage.records import Scope
 
 
 def misses(
@@ -47,20 +46,17 @@ def misses(
 
 
 def print_misses(shown: list["Missed"]) -> None:
+    from veritune.storage.selection import unusual_arguments
+
     rows = [
         [
             *(str(each.count), (scope := each.last.scope).kernel, words(each.last.shape), scope.dtype or "-"),
-            *(_unusual(scope), device_and_compiler(scope)),
+            *(", ".join(unusual_arguments(scope)) or "-", device_and_compiler(scope)),
             each.last.created[:16].replace("T", " ") + (", tuned since" if each.is_tuned else ""),
         ]
         for each in shown
     ]
     print_table(["calls", "kernel", "shape", "dtype", "arguments", "device", "last seen (UTC)"], rows)
-
-
-def _unusual(scope: "Scope") -> str:
-    described = {name: text.removeprefix(f"{scope.dtype} ") for name, text in scope.arguments.items()}
-    return ", ".join(f"{name}: {text}" for name, text in described.items() if text != scope.dtype) or "-"
 
 
 def explain(

@@ -20,6 +20,7 @@ from veritune.tuner.cli.allowing import addressed_kernels
 from veritune.tuner.cli.output import say
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.request import Request
+from veritune.tuner.lookup.cures import is_built_in
 from veritune.tuner.service.fleet.messages import Setup, Tune
 from veritune.tuner.service.fleet.slots import slots_for
 from veritune.tuner.service.fleet.spreading import Piece, Spread
@@ -61,7 +62,7 @@ def missed_orders(address: str | None, database: Database, flags: Mapping[str, A
         miss, scope = missed.last, missed.last.scope
         if missed.is_tuned or (wanted and scope.dtype not in wanted):
             continue
-        is_ours = (miss.address or "").startswith("veritune.kernels.")
+        is_ours = is_built_in(miss)
         if (kernel := named or (built_in_kernels().get(scope.kernel) if is_ours else None)) is None:
             left[
                 f"{scope.kernel} is not built in. To queue its {{}}, name it: submit FILE.py:NAME --misses"

@@ -50,7 +50,7 @@ def device_and_compiler(scope: "Scope") -> str:
 
 def dtypes_and_flags(scopes: Sequence["Scope"]) -> list[str]:
     """A cell for each scope: its dtype, and the arguments that set it apart from its kernel's others."""
-    from veritune.storage.selection import varying_arguments
+    from veritune.storage.selection import unusual_arguments, varying_arguments
 
     groups = defaultdict(list)
     for scope in scopes:
@@ -59,13 +59,7 @@ def dtypes_and_flags(scopes: Sequence["Scope"]) -> list[str]:
 
     def cell(scope: "Scope") -> str:
         names = varying[scope.kernel, scope.dtype, *sorted(scope.arguments)]
-        described = ((name, scope.arguments[name]) for name in names)
-        flags = [
-            f"{name}: {text.removeprefix(f'{scope.dtype} ')}"
-            for name, text in described
-            if text != scope.dtype
-        ]
-        return ", ".join([scope.dtype or "-", *flags])
+        return ", ".join([scope.dtype or "-", *unusual_arguments(scope, names)])
 
     return [cell(scope) for scope in scopes]
 

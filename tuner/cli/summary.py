@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from veritune.storage.values import words
+from veritune.storage.wording import counted
 from veritune.tuner.cli.output import gain, microseconds, plain, print_table, say
 from veritune.tuner.jobs.results import REPRODUCE, Report, Result, quoted
 from veritune.tuner.search.evaluator import Trial
@@ -16,7 +17,7 @@ _O = TypeVar("_O", Result, Report)
 def print_workloads(workloads: Sequence[Mapping[str, Any]]) -> None:
     rows = [[each["kernel"], words(each["shape"]), each["dtype"], each["from"] or "-"] for each in workloads]
     print_table(["kernel", "shape", "dtype", "from"], rows)
-    say(f"{len(rows)} workload{'s' * (len(rows) != 1)}. Nothing was run.")
+    say(f"{counted(len(rows), 'workload')}. Nothing was run.")
 
 
 def print_results(results: Sequence[Result], database: str) -> None:

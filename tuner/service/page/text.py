@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from veritune.storage import wording
 from veritune.storage.records import Scope
+from veritune.storage.selection import unusual_arguments
 from veritune.storage.stores.urls import redact_text
 from veritune.storage.values import canonical, digest
 from veritune.storage.wording import counted
@@ -69,6 +70,4 @@ def joined(parts: Iterable[object]) -> str:
 
 def layout(scope: Scope) -> str:
     """The dtype, and the arguments that are not plain tensors of it."""
-    described = {name: text.removeprefix(f"{scope.dtype} ") for name, text in scope.arguments.items()}
-    unusual = (f"{name}: {text}" for name, text in described.items() if text != scope.dtype)
-    return joined([scope.dtype, *unusual])
+    return joined([scope.dtype, *unusual_arguments(scope)])
