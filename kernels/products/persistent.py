@@ -18,6 +18,9 @@ from veritune.kernels.sizes import INT32_MAX, Ints, cdiv, ceil_pow2, floor_pow2
 
 _MAX_SIZE, _MAX_STRIDE = INT32_MAX - 1024, 1 << 37
 _STAYS_IN_L2 = 1 << 21  # elements
+_MOST_PIECES, _NARROWEST_PIECE = 4, 32
+_SHORTEST_PIECE = 640  # With less of K, starting a second pipeline costs more than the pieces save.
+_MOST_STAGES = 8
 
 
 class _View(NamedTuple):
@@ -85,12 +88,15 @@ def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Confi
     def target(width: int) -> TensorDescriptor | torch.Tensor:
         return TensorDescriptor(c, [batch, m, n], [m * n, n, 1], [1, block_m, width]) if is_described else c
 
-    persistent_kernel[(min(tiles, per_sm * gpu.multiprocessors or tiles),)](
+    programs = min(tiles, per_sm * gpu.multiprocessors or tiles)
+    piece_n = _piece_width(tiles, programs, block_n, k) if per_sm == 1 and not extra_n else 0
+    narrow, piece_bytes = extra_n or piece_n, (block_m + piece_n) * block_k * itemsize
+    persistent_kernel[(programs,)](
         left.describe(a, block_m, block_k),
         right.describe(b, block_n, block_k),
-        right.describe(b, extra_n, block_k) if extra_n else None,
+        right.describe(b, narrow, block_k) if narrow else None,
         target(strip),
-        target(extra_n) if extra_n else None,
+        target(narrow) if narrow else None,
         *(tiles, m, n, k),
         *(batch_sizes[:-1], left.batch_steps, right.batch_steps),
         A_FLIPPED=not left.along_k,
@@ -100,6 +106,8 @@ def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Confi
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         EXTRA_N=extra_n,
+        PIECE_N=piece_n,
+        PIECE_STAGES=stages_that_fit(_MOST_STAGES, piece_bytes, free) if piece_n else 0,
         BLOCK_K=block_k,
         GROUP=_group(problem),
         LOOP=per_sm > 0,
@@ -107,6 +115,14 @@ def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Confi
         num_stages=stages_that_fit(config["num_stages"], stage_bytes, free),
     )
     return c
+
+
+def _piece_width(tiles: int, programs: int, columns: int, k: int) -> int:
+    """How narrow to cut the tiles of a last, partial wave for idle programs to share. 0 for no cut."""
+    if not (left := tiles % programs) or k < _SHORTEST_PIECE:
+        return 0
+    pieces = min(floor_pow2(programs // left), _MOST_PIECES, columns // _NARROWEST_PIECE)
+    return columns // pieces if pieces > 1 else 0
 
 
 def _group(problem: Problem) -> int:

@@ -6,7 +6,8 @@ import torch
 
 import veritune as vt
 from veritune.kernels import matmul
-from veritune.kernels.products import alignment, pointers
+from veritune.kernels.gpus import gpu_of
+from veritune.kernels.products import alignment, persistent, pointers
 from veritune.kernels.products.problem import problem_of
 
 pytestmark = [
@@ -210,6 +211,22 @@ def test_uneven_tiles_are_tried_where_they_save_a_wave():
     assert 288 not in space_on("sm_90").axes["BLOCK_N"]
 
 
+@pytest.mark.parametrize("pieces", [2, 4])
+@pytest.mark.parametrize("n", [72, 70], ids=["stored by descriptor", "by pointers"])
+def test_the_tiles_of_a_last_wave_are_cut_into_pieces(device, monkeypatch, pieces, n):
+    programs = gpu_of(torch.device(device)).multiprocessors
+    tiles = programs + programs // pieces
+    assert persistent._piece_width(tiles, programs, 128, 4096) == 128 // pieces
+    monkeypatch.setattr(persistent, "_SHORTEST_PIECE", 0)
+    a, b = make((tiles, 20, 40), device), make((tiles, n, 40), device).mT
+    assert_right(a, b, CONFIGS["persistent"] | {"BLOCK_N": 128})
+
+
+def test_pieces_fit_in_the_memory_of_the_largest_pipeline(compiled):
+    [product] = compiled("matmul", {"M": 3072, "N": 3072, "K": 3072})
+    assert product["shared"] <= 227 * 1024
+
+
 def test_results_go_in_strips_where_the_pipeline_needs_the_room(device):
     config = CONFIGS["persistent"] | {"BLOCK_N": 256, "BLOCK_K": 64, "num_stages": 5}
     assert_right(make((8, 8), device), make((8, 264), device), config)
@@ -241,6 +258,13 @@ def test_every_algorithm_passes_the_checker(config):
     sizes = [{"M": 72, "N": 104, "K": 168}]
     vt.check(matmul, sizes, config, dtype="bfloat16")
     vt.check(matmul, sizes, config, dtype="float32", quick=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_cut_last_wave_passes_the_checker(dtype):
+    sizes = {"M": 2300, "N": 2312, "K": 712}
+    vt.check(matmul, [sizes], matmul.declaration.default(sizes | {"batch": 1}), dtype=dtype, quick=True)
 
 
 @pytest.mark.gpu
