@@ -3,6 +3,7 @@
 A rank is an int32 that orders as torch.topk orders floats, with NaN above infinity. That of a 16-bit float
 lies in the upper half. None is EMPTY, so a real -inf is still selected, with an index of its own.
 A pair is an int64 of a rank and an index. No two of a row are equal, so pairs need no rule for ties.
+A short pair is the same in an int32, for a 16-bit float and an index below 2^16: it sorts faster.
 """
 
 import triton
@@ -11,6 +12,7 @@ import triton.language as tl
 EMPTY = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)
 EMPTY_PAIR = tl.constexpr(-(2**63))
+LOW_HALF = tl.constexpr(0xFFFF)
 _NAN = tl.constexpr(0x7FFEFFFF)  # NaN in all three dtypes, and not EMPTY when the order is reversed.
 
 
@@ -53,6 +55,24 @@ def index_in(pairs: tl.tensor) -> tl.tensor:
     return (pairs.to(tl.int32) ^ -1).to(tl.uint32).to(tl.int64)
 
 
+@triton.constexpr_function
+def empty_of(dtype: tl.dtype) -> int:
+    """What is below every pair of this type, short or not."""
+    return -(1 << int(dtype.primitive_bitwidth) - 1)
+
+
+@triton.jit
+def pack_short(ranks: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    return (ranks | LOW_HALF) ^ indices.to(tl.int32)
+
+
+@triton.jit
+def lengthened(pairs: tl.tensor) -> tl.tensor:
+    if pairs.dtype == tl.int32:
+        pairs = pack(pairs | LOW_HALF, (pairs ^ -1) & LOW_HALF)
+    return pairs
+
+
 @triton.jit
 def store_pairs(
     values: tl.tensor,
@@ -66,5 +86,6 @@ def store_pairs(
     if indices is None:
         tl.store(values + offsets, pairs, mask)
     else:
+        pairs = lengthened(pairs)
         tl.store(values + offsets, value_of(rank_in(pairs), values.dtype.element_ty, LARGEST), mask)
         tl.store(indices + offsets, index_in(pairs).to(indices.dtype.element_ty), mask)

@@ -28,7 +28,7 @@ def in_one_pass(problem: Problem, config: Config, redo: torch.Tensor | None = No
         raise vt.NotApplicable(f"The bitonic merge needs a BLOCK_S of at least {slots} for k={k}.")
     span = cdiv(max(cdiv(S, config.get("SPLIT", 1)), k), block_s) * block_s
     parts, results = cdiv(S, span), Results(problem.values, problem.indices, k)
-    runs = results if parts == 1 else Results.pairs(B * L * H, parts * k, problem.keys.device)
+    runs = results if parts == 1 else Results.pairs(B * L * H, parts * k, problem.keys)
     fused_kernel[(grid_size(problem.blocks(config["BLOCK_L"])), parts)](
         *problem.operands,
         runs.values,

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from veritune.kernels.ranks import EMPTY_PAIR, store_pairs
+from veritune.kernels.ranks import empty_of, store_pairs
 from veritune.kernels.selection.rows import Results, result_offsets
 from veritune.kernels.sizes import cdiv, ceil_pow2, clamp, grid_size
 
@@ -28,7 +28,7 @@ def merge_runs(
         parts, kept = cdiv(n, span), min(k, span)
         ways = min(ceil_pow2(parts), 64 if runs.numel() * min(parts, 64) <= _FEW_SEARCHES else 8)
         merges, merged_kept = cdiv(parts, ways), min(k, span * ways)
-        merged = results if merges == 1 else Results.pairs(rows, merges * merged_kept, runs.device)
+        merged = results if merges == 1 else Results.pairs(rows, merges * merged_kept, runs)
         block = min(_TILE // ways, 128, ceil_pow2(kept))
         blocks = cdiv(kept, block)
         merge_kernel[(grid_size(rows * parts * blocks),)](
@@ -83,7 +83,7 @@ def merge_kernel(
     # One axis, with a search for each pair and run: neighbouring threads then read neighbouring pairs.
     ways, own = tl.arange(0, WAYS * BLOCK) // BLOCK, first + tl.arange(0, WAYS * BLOCK) % BLOCK
     mine = runs + (part % WAYS).to(tl.int64) * kept
-    pairs = tl.load(mine + own, own < size, other=EMPTY_PAIR)
+    pairs = tl.load(mine + own, own < size, other=empty_of(runs.dtype.element_ty))
     sizes = tl.minimum(tl.maximum(columns - (merge * WAYS + ways) * span, 0), kept).to(kept.dtype)
     sizes = tl.where(ways == part % WAYS, 0, sizes)
     before_runs = runs + (ways.to(tl.int64) * kept - 1)
@@ -91,7 +91,7 @@ def merge_kernel(
     step = tl.full((), 1, kept.dtype) << (steps - 1)
     for _ in range(steps):
         further = larger + step
-        other = tl.load(before_runs + further, further <= sizes, other=EMPTY_PAIR)
+        other = tl.load(before_runs + further, further <= sizes, other=empty_of(runs.dtype.element_ty))
         larger, step = tl.where(other > pairs, further, larger), step >> 1
 
     own = first + tl.arange(0, BLOCK)

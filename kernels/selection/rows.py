@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from veritune.kernels.ranks import EMPTY_PAIR, pack, rank_of
+from veritune.kernels.ranks import empty_of, pack, pack_short, rank_of
 
 
 class Rows(NamedTuple):
@@ -33,6 +33,12 @@ class Rows(NamedTuple):
         return cls(x, outer * inner, n, inner, stride_outer, stride_n, stride_inner, lengths)
 
     @property
+    def vector(self) -> int:
+        """How many neighbouring columns Triton gives a thread. It knows only of multiples of 16."""
+        is_aligned = (self.data.data_ptr() | self.stride_outer | self.stride_inner) % 16 == 0
+        return 16 // self.data.element_size() if is_aligned and self.stride_n == 1 else 1
+
+    @property
     def operands(self) -> tuple[Any, ...]:
         """The arguments of `row_starts`, and then the stride along a row."""
         return self.data, (self.inner, self.stride_outer, self.stride_inner), self.stride_n
@@ -47,8 +53,10 @@ class Results(NamedTuple):
     inner: int = 1
 
     @classmethod
-    def pairs(cls, rows: int, width: int, device: torch.device) -> "Results":
-        return cls(torch.empty((rows, width), dtype=torch.int64, device=device), None, width)
+    def pairs(cls, rows: int, width: int, source: torch.Tensor) -> "Results":
+        """For what is selected from `source`. Short pairs stay short."""
+        dtype = torch.int64 if source.is_floating_point() else source.dtype
+        return cls(source.new_empty((rows, width), dtype=dtype), None, width)
 
 
 @triton.jit
@@ -64,9 +72,14 @@ def result_offsets(width: tl.tensor, inner: tl.tensor, rows: tl.tensor, places: 
 
 @triton.jit
 def load_pairs(
-    starts: tl.tensor, stride: tl.tensor, columns: tl.tensor, mask: tl.tensor, LARGEST: tl.constexpr
+    starts: tl.tensor,
+    stride: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    LARGEST: tl.constexpr,
+    PAIR: tl.constexpr,
 ) -> tl.tensor:
-    found = tl.load(starts + columns * stride, mask)
-    if found.dtype != tl.int64:
-        found = pack(rank_of(found, LARGEST), columns)
-    return tl.where(mask, found, EMPTY_PAIR)
+    """Floats with their columns, as pairs of the type PAIR."""
+    ranks = rank_of(tl.load(starts + columns * stride, mask), LARGEST)
+    pairs = pack_short(ranks, columns) if PAIR.is_int32() else pack(ranks, columns)
+    return tl.where(mask, pairs, empty_of(PAIR))

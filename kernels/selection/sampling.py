@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from veritune.kernels.ranks import EMPTY_PAIR
+from veritune.kernels.ranks import empty_of
 from veritune.kernels.selection.bisection import bisect, midpoint
 from veritune.kernels.selection.bits import count_bits, lowest_bit
 from veritune.kernels.selection.rows import Rows, load_pairs, row_starts
@@ -38,9 +38,10 @@ def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Row
     room = cdiv(room, 16) * 16
     if room >= source.n:
         return source
-    empty = source.data.new_empty
-    thresholds, lengths = (empty(source.rows, dtype=torch.int64) for _ in range(2))
-    candidates, rows = empty((source.rows, room), dtype=torch.int64), grid_size(source.rows)
+    empty, rows = source.data.new_empty, grid_size(source.rows)
+    pair = torch.int32 if source.data.element_size() == 2 and source.n <= 2**16 else torch.int64
+    thresholds, candidates = empty(rows, dtype=pair), empty((rows, room), dtype=pair)
+    lengths = empty(rows, dtype=torch.int64)
     row = (*source.operands, source.n)
     threshold_kernel[(rows,)](
         *row,
@@ -63,6 +64,7 @@ def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Row
         blocks,
         largest,
         block,
+        source.vector,
         num_warps=clamp(block // 512, 1, 8),
     )
     if every > 1:
@@ -96,8 +98,8 @@ def threshold_kernel(
     row, draws = tl.program_id(0).to(tl.int64), tl.arange(0, SAMPLES)[None, :]
     columns = draws.to(tl.int64) * every + _draw(draws + 1, every)
     start = row_starts(x, layout, row)
-    threshold = bisect(load_pairs(start, stride, columns, columns < n, LARGEST), least, most)
-    tl.store(thresholds + row, tl.max(threshold))
+    pairs = load_pairs(start, stride, columns, columns < n, LARGEST, thresholds.dtype.element_ty)
+    tl.store(thresholds + row, tl.max(bisect(pairs, least, most)))
     tl.store(lengths + row, 0)
 
 
@@ -114,15 +116,16 @@ def collect_kernel(
     blocks: tl.tensor,
     LARGEST: tl.constexpr,
     BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
     row, first = (tl.program_id(0) // blocks).to(tl.int64), (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
     start = row_starts(x, layout, row)
     columns = first + tl.arange(0, BLOCK)
-    pairs = load_pairs(start, stride, columns, columns < n, LARGEST)
-    is_taken = pairs >= tl.maximum(tl.load(thresholds + row), EMPTY_PAIR + 1)
+    PAIR: tl.constexpr = candidates.dtype.element_ty
+    pairs = load_pairs(start, stride, columns, columns < n, LARGEST, PAIR)
+    is_taken = pairs >= tl.maximum(tl.load(thresholds + row), empty_of(PAIR) + 1)
 
     # Few are taken. So each thread notes its own as bits, and then reads those again, one at a time.
-    VECTOR: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
     THREADS: tl.constexpr = BLOCK // _EACH
     bit = tl.arange(0, BLOCK) // (THREADS * VECTOR) * VECTOR + tl.arange(0, BLOCK) % VECTOR
     bits = tl.reshape(tl.where(is_taken, 1 << bit, 0), (_EACH // VECTOR, THREADS, VECTOR))
@@ -136,9 +139,8 @@ def collect_kernel(
             at = lowest_bit(bits)
             taken = first + ((at // VECTOR * THREADS + tl.arange(0, THREADS)) * VECTOR + at % VECTOR)
             is_kept = (bits != 0) & (places < room)
-            tl.store(
-                candidates + row * room + places, load_pairs(start, stride, taken, is_kept, LARGEST), is_kept
-            )
+            pair = load_pairs(start, stride, taken, is_kept, LARGEST, PAIR)
+            tl.store(candidates + row * room + places, pair, is_kept)
             bits, places = bits & (bits - 1), places + 1
 
 
@@ -160,12 +162,13 @@ def repair_kernel(
     if (length >= k) & (length <= room):
         return
     start, within = row_starts(x, layout, row), tl.arange(0, BLOCK).to(tl.int64)
-    low, high = tl.full((), EMPTY_PAIR + 1, tl.int64), tl.full((), -(EMPTY_PAIR + 1), tl.int64)
+    PAIR: tl.constexpr = candidates.dtype.element_ty
+    low, high = tl.full((), empty_of(PAIR) + 1, PAIR), tl.full((), -(empty_of(PAIR) + 1), PAIR)
     length = n.to(tl.int64)
     while length > room:
         middle, counts = midpoint(low, high), tl.zeros((BLOCK,), tl.int32)
         for first in range(0, n.to(tl.int64), BLOCK):
-            pairs = load_pairs(start, stride, first + within, first + within < n, LARGEST)
+            pairs = load_pairs(start, stride, first + within, first + within < n, LARGEST, PAIR)
             counts += (pairs >= middle).to(tl.int32)
         count = tl.sum(counts.to(tl.int64))
         low, high = tl.where(count >= k, middle, low), tl.where(count >= k, high, middle - 1)
@@ -174,7 +177,7 @@ def repair_kernel(
 
     length = tl.zeros((), tl.int64)
     for first in range(0, n.to(tl.int64), BLOCK):
-        pairs = load_pairs(start, stride, first + within, first + within < n, LARGEST)
+        pairs = load_pairs(start, stride, first + within, first + within < n, LARGEST, PAIR)
         places = length - 1 + tl.cumsum((pairs >= low).to(tl.int32), 0)
         tl.store(candidates + row * room + places, pairs, pairs >= low)
         length += tl.sum((pairs >= low).to(tl.int32))

@@ -8,13 +8,23 @@ those k groups go through a sorting network. With one member in a group, the who
 import triton
 import triton.language as tl
 
-from veritune.kernels.ranks import EMPTY, EMPTY_PAIR, HIGHEST, index_in, pack, rank_of, store_pairs
+from veritune.kernels.ranks import (
+    EMPTY,
+    EMPTY_PAIR,
+    HIGHEST,
+    LOW_HALF,
+    empty_of,
+    index_in,
+    pack,
+    pack_short,
+    rank_of,
+    store_pairs,
+)
 from veritune.kernels.selection.bitonic import best_descending, best_run
 from veritune.kernels.selection.merging import merge_runs
 from veritune.kernels.selection.rows import Results, Rows, result_offsets, row_starts
 from veritune.kernels.sizes import cdiv, ceil_pow2, grid_size
 
-_LOW_HALF = tl.constexpr(0xFFFF)
 MAX_SEGMENT = 2**15  # A column within a segment fits beside a 16-bit rank, and is never all ones.
 
 
@@ -31,7 +41,7 @@ def select_by_segments(
     """Segments have `groups * members` columns. With several members, k is at most `groups`."""
     segment = groups * members
     parts, kept = cdiv(source.n, segment), min(results.width, segment)
-    runs = results if parts == 1 else Results.pairs(source.rows, parts * kept, source.data.device)
+    runs = results if parts == 1 else Results.pairs(source.rows, parts * kept, source.data)
     segments_kernel[(grid_size(cdiv(source.rows, block_rows) * parts),)](
         *source.operands,
         source.lengths,
@@ -61,9 +71,9 @@ def sort_rows(source: Rows, results: Results, largest: bool, run: int, warps: in
 
 @triton.jit
 def _keys(ranks: tl.tensor, columns: tl.tensor, mask: tl.tensor, IS_NARROW: tl.constexpr) -> tl.tensor:
-    """Pairs; or for 16-bit floats the same in an int32, which sorts in under half the time."""
+    """Pairs within a segment, which for 16-bit floats are short."""
     if IS_NARROW:
-        keys = tl.where(mask, (ranks | _LOW_HALF) ^ columns, EMPTY)
+        keys = tl.where(mask, pack_short(ranks, columns), EMPTY)
     else:
         keys = tl.where(mask, pack(ranks, columns), EMPTY_PAIR)
     return keys
@@ -71,14 +81,15 @@ def _keys(ranks: tl.tensor, columns: tl.tensor, mask: tl.tensor, IS_NARROW: tl.c
 
 @triton.jit
 def _column_in(keys: tl.tensor) -> tl.tensor:
-    return (keys ^ -1) & _LOW_HALF if keys.dtype == tl.int32 else index_in(keys).to(tl.int32)
+    return (keys ^ -1) & LOW_HALF if keys.dtype == tl.int32 else index_in(keys).to(tl.int32)
 
 
 @triton.jit
 def _by_thread(pairs: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
-    """Makes neighbours of the pairs that a thread loaded, two at a time: most exchanges are then its own."""
-    if EACH > 2:
-        loads = tl.reshape(pairs, (pairs.shape[0], EACH // 2, pairs.shape[1] // EACH, 2))
+    """Makes neighbours of the pairs that a thread loaded: most exchanges are then its own."""
+    VECTOR: tl.constexpr = 128 // pairs.dtype.primitive_bitwidth
+    if EACH > VECTOR:
+        loads = tl.reshape(pairs, (pairs.shape[0], EACH // VECTOR, pairs.shape[1] // EACH, VECTOR))
         pairs = tl.reshape(tl.permute(loads, (0, 2, 1, 3)), pairs.shape)
     return pairs
 
@@ -151,11 +162,12 @@ def segments_kernel(
         columns = tl.reshape(columns, (BLOCK_ROWS, MEMBERS * SLOTS))
 
     found = tl.load(starts + columns.to(tl.int64) * stride, columns < length)
-    if found.dtype == tl.int64:
-        pairs = best_descending(_by_thread(tl.where(columns < length, found, EMPTY_PAIR), EACH), SLOTS)
+    if found.dtype.is_int():
+        found = tl.where(columns < length, found, empty_of(found.dtype))
+        pairs = best_descending(_by_thread(found, EACH), SLOTS)
     else:
         keys = best_descending(_keys(rank_of(found, LARGEST), columns, columns < length, IS_NARROW), SLOTS)
-        ranks = keys | _LOW_HALF if IS_NARROW else (keys >> 32).to(tl.int32)
+        ranks = keys | LOW_HALF if IS_NARROW else (keys >> 32).to(tl.int32)
         pairs = pack(ranks, first + _column_in(keys))
     slots = tl.arange(0, SLOTS)[None, :]
     offsets = result_offsets(width, result_inner, rows, part * kept + slots)

@@ -75,14 +75,22 @@ def test_a_k_longer_than_a_run(device, cols, k, name):
     assert_right(randn(1, cols, device=device), k, config=CONFIGS[name])
 
 
+@pytest.mark.parametrize(("cols", "largest"), [(2**16, True), (2**16, False), (2**16 + 1, True)])
+def test_sampled_16_bit_values_keep_their_indices_around_16_bits(device, cols, largest):
+    x, sign = randn(1, cols, device=device, dtype=torch.float16).round(), 1 if largest else -1
+    x[0, [0, 2**15, -1]], x[0, 7] = sign * math.inf, math.nan
+    assert_right(x, 40, largest=largest, config=CONFIGS["sample"] | {"SAMPLES": 8192, "BLOCK": 8192})
+
+
 def test_more_runs_than_one_merge_takes(device):
     config = {"algorithm": "groups", "GROUPS": 2, "MEMBERS": 1, "BLOCK_ROWS": 1, "num_warps": 1}
     assert_right(randn(1, 131, device=device), 1, config=config)
 
 
 @pytest.mark.parametrize("outliers", [100.0, -100.0], ids=["too few candidates", "too many"])
-def test_a_row_that_defeats_the_sample_is_done_again(device, outliers):
-    x, every = randn(1, 1024, device=device), 4
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_row_that_defeats_the_sample_is_done_again(device, outliers, dtype):
+    x, every = randn(1, 1024, device=device, dtype=dtype), 4
     bits = torch.arange(1, 257) * 0x2C1B3C6D % 2**32
     bits = (bits ^ (bits >> 15)) * 0x297A2D39 % 2**32
     bits = (bits ^ (bits >> 13)) * 0x5BD1E995 % 2**32
@@ -133,6 +141,10 @@ def test_every_shape_has_a_default_in_the_space_that_takes_its_k():
 @each_algorithm
 def test_each_algorithm_compiles(compiled, config, target):
     assert compiled("topk", {"rows": 64, "cols": 4096, "k": 2}, config=config, target=target)
+
+
+def test_a_sample_of_float32_compiles_with_long_pairs(compiled):
+    assert compiled("topk", {"rows": 64, "cols": 4096, "k": 2}, "float32", CONFIGS["sample"])
 
 
 @pytest.mark.gpu
