@@ -8,8 +8,10 @@ from pathlib import Path
 from types import ModuleType
 
 from veritune.storage.errors import InputError, VerituneError
+from veritune.storage.records import Miss
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.cli.arguments import refuse_url
+from veritune.tuner.lookup.cures import is_built_in
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.refusals import expect_kernel
 from veritune.tuner.platform.triton_jit import autotuner_in
@@ -45,6 +47,11 @@ def built_in_kernels() -> dict[str, Kernel]:
     return {
         each.name: each for each in vars(_import("veritune.kernels")).values() if isinstance(each, Kernel)
     }
+
+
+def kernel_of_miss(miss: Miss, named: Kernel | None) -> Kernel | None:
+    """The kernel that the user named, else a built-in one. A database never decides what is imported."""
+    return named or (built_in_kernels().get(miss.scope.kernel) if is_built_in(miss) else None)
 
 
 def _import(where: str) -> ModuleType:

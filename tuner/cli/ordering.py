@@ -14,13 +14,11 @@ from veritune.storage.errors import InputError
 from veritune.storage.formats.places import located
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
-from veritune.storage.values import key_of
 from veritune.storage.wording import counted
 from veritune.tuner.cli.allowing import addressed_kernels
 from veritune.tuner.cli.output import say
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.request import Request
-from veritune.tuner.lookup.cures import is_built_in
 from veritune.tuner.service.fleet.messages import Setup, Tune
 from veritune.tuner.service.fleet.slots import slots_for
 from veritune.tuner.service.fleet.spreading import Piece, Spread
@@ -46,8 +44,8 @@ def planned_orders(request: Request, tasks: Sequence["Task"]) -> Placed:
 
 def missed_orders(address: str | None, database: Database, flags: Mapping[str, Any]) -> Placed:
     """The most frequent miss of each bucket, for the device that missed it. Nothing in one is imported."""
-    from veritune.tuner.cli.loading import built_in_kernels, load_kernel
-    from veritune.tuner.declare.buckets import rule_from_environment
+    from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
+    from veritune.tuner.jobs.unserved import bucket_key
     from veritune.tuner.service.ordering import order_of_miss
 
     given = {name: value for name, value in flags.items() if value is not None}
@@ -62,17 +60,14 @@ def missed_orders(address: str | None, database: Database, flags: Mapping[str, A
         miss, scope = missed.last, missed.last.scope
         if missed.is_tuned or (wanted and scope.dtype not in wanted):
             continue
-        is_ours = is_built_in(miss)
-        if (kernel := named or (built_in_kernels().get(scope.kernel) if is_ours else None)) is None:
-            left[
-                f"{scope.kernel} is not built in. To queue its {{}}, name it: submit FILE.py:NAME --misses"
-            ] += 1
+        if (kernel := kernel_of_miss(miss, named)) is None:
+            note = f"{scope.kernel} is not built in. To queue its {{}}, name it: submit FILE.py:NAME --misses"
+            left[note] += 1
         elif miss.call is None:
             left[f"{scope.kernel} has {{}} whose arguments were too many to record."] += 1
         else:
-            bucket = kernel.declaration.buckets.of(miss.shape, rule_from_environment())
             order = order_of_miss(kernel, miss, given | {"buckets": settings.buckets()})
-            orders.setdefault((scope.kernel, scope.device, key_of(scope.arguments), key_of(bucket)), order)
+            orders.setdefault(bucket_key(kernel, miss), order)
     for note, count in left.items():
         say(note.replace("{}", counted(count, "missed shape"), 1))
     if not (orders or left):

@@ -66,13 +66,13 @@ def _choose(
     address: str | None, tuner: "MissTuner"
 ) -> tuple[list[tuple["Kernel", list["Missed"]]], list[str]]:
     """The misses to tune here, by kernel, and what to say of the rest."""
-    from veritune.tuner.cli.loading import built_in_kernels, load_kernel
+    from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
 
     named = None if address is None else load_kernel(address)
     chosen, notes = defaultdict(list), Counter[str]()
     for missed in tuner.waiting(named.name if named else None):
         miss = missed.last
-        kernel = named or (built_in_kernels().get(miss.scope.kernel) if cures.is_built_in(miss) else None)
+        kernel = kernel_of_miss(miss, named)
         if not tuner.is_for_this_device(missed):
             notes[f"{miss.scope.kernel} has {{}} on {miss.scope.device}. Run this there."] += 1
         elif kernel is not None:

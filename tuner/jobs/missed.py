@@ -2,28 +2,27 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
-from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.misses import Missed, summed
-from veritune.storage.records import Scope
 from veritune.storage.selection import Selection
 from veritune.storage.values import key_of, words
 from veritune.tuner.declare.call import Call
+from veritune.tuner.jobs import unserved
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Interrupted, Result
 from veritune.tuner.jobs.sketched import rebuild
 from veritune.tuner.jobs.tuning import run_tuning
 from veritune.tuner.lookup.by_sizes import serving_device
-from veritune.tuner.lookup.choice import Question, applies
+from veritune.tuner.lookup.choice import Question
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.scope import make_scope, tensors_in
+from veritune.tuner.lookup.scope import tensors_in
 from veritune.tuner.platform import devices
 from veritune.tuner.workers.messages import one_line
 
@@ -47,9 +46,7 @@ class MissTuner:
         return [each for each in misses if not each.is_tuned and self._dtype in (None, each.last.scope.dtype)]
 
     def is_for_this_device(self, missed: Missed) -> bool:
-        scope = missed.last.scope
-        here = make_scope("", "", devices.describe(self._device_for(missed)), {})
-        return (scope.device, scope.arch, scope.sm_count) == (here.device, here.arch, here.sm_count)
+        return unserved.is_from(missed.last, devices.describe(self._device_for(missed)))
 
     def _device_for(self, missed: Missed) -> torch.device:
         return self._device if missed.last.scope.sm_count or self._is_device_named else torch.device("cpu")
@@ -65,20 +62,17 @@ class MissTuner:
                 self._run(kernel, batch, len(batch) / (len(batch) + len(waiting)))
 
     def _next_batch(self, kernel: Kernel, waiting: list[Missed]) -> Iterator[tuple[Missed, Call]]:
-        buckets, size = set[tuple[str, str]](), 0
+        buckets, size = set[Hashable](), 0
         device = self._device_for(waiting[0])
         for missed in [each for each in waiting if self._device_for(each) == device]:
-            bucket = (
-                key_of(missed.last.scope.arguments),
-                key_of(kernel.declaration.buckets.of(missed.last.shape)),
-            )
+            bucket = unserved.bucket_key(kernel, missed.last)
             if bucket in buckets:
                 continue
             waiting.remove(missed)
-            if self._has_winner(kernel, missed):
+            if unserved.has_winner(self._database, kernel, missed.last, devices.describe(device)):
                 continue
             try:
-                call = rebuild(kernel.declaration, missed.last, self._device_for(missed))
+                call = rebuild(kernel.declaration, missed.last, device)
                 _expect_the_same(kernel, call, missed)
             except InputError as error:
                 self._leave(missed, error)
@@ -88,16 +82,6 @@ class MissTuner:
             size += sum(tensor.untyped_storage().nbytes() for tensor in tensors_in([call.args, call.kwargs]))
             if len(buckets) >= _CALLS or size >= _BYTES:
                 return
-
-    def _has_winner(self, kernel: Kernel, missed: Missed) -> bool:
-        """For the code and the compiler that are here, which need not be those that missed."""
-        here = make_scope(kernel.name, kernel.code.digest, devices.describe(self._device_for(missed)), {})
-        scope = Scope.model_validate(
-            missed.last.scope.model_dump() | {"code": here.code, "compiler": here.compiler}
-        )
-        shape = missed.last.shape
-        entries = filter(resolve.served, self._database.holding(scope, shape, kernel.judge_id))
-        return any(applies(kernel.declaration, entry.config, shape) for entry in entries)
 
     def _run(self, kernel: Kernel, batch: list[tuple[Missed, Call]], share: float) -> None:
         options = self._options
