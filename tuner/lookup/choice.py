@@ -43,7 +43,10 @@ class Question:
 
 @dataclass(frozen=True)
 class Choice:
-    """A config that may run. `passed_over` says what became of a stored one that came before it."""
+    """A config that may run. `passed_over` says what became of a stored one that came before it.
+
+    `follows_broken` is true where that one no longer compiles.
+    """
 
     config: Config
     source: Source
@@ -51,6 +54,7 @@ class Choice:
     passed_over: str | None = None
     known_wrong: Config | None = None
     is_bundled: bool = False
+    follows_broken: bool = False
 
 
 def choices(question: Question, broken: Mapping[str, str], database: Database) -> Iterator[Choice]:
@@ -60,22 +64,24 @@ def choices(question: Question, broken: Mapping[str, str], database: Database) -
     """
     declaration, shape = question.declaration, question.shape
     layers, passed_over, known_wrong = Layers(declaration, database), None, None
+    is_broken = False
     for source, entry, is_bundled in _entries(question, layers):
         config: Config = MappingProxyType(entry.config)
         if entry.id in broken:
             passed_over = f"the stored config {words(config)} no longer compiles ({broken[entry.id]})"
+            is_broken = True
         elif applies(declaration, config, shape):
             if source == "exact" or not _known_wrong(question, layers, config):
-                yield Choice(config, source, entry, passed_over, is_bundled=is_bundled)
-                passed_over = f"it declined the stored config {words(config)}"
+                yield Choice(config, source, entry, passed_over, None, is_bundled, is_broken)
+                passed_over, is_broken = f"it declined the stored config {words(config)}", False
                 break
         elif source == "exact":
-            passed_over = f"the stored config {words(config)} does not apply"
+            passed_over, is_broken = f"the stored config {words(config)} does not apply", False
     for config in declaration.untuned(shape, question.device):
         if _known_wrong(question, layers, config):
             known_wrong = known_wrong or config
         else:
-            yield Choice(config, "default", None, passed_over, known_wrong)
+            yield Choice(config, "default", None, passed_over, known_wrong, follows_broken=is_broken)
 
 
 def applies(declaration: Declaration, config: Config, shape: Shape) -> bool:

@@ -140,7 +140,7 @@ class Launcher(Planner):
             raise MissError(f"{plan.lookup.reason}. VERITUNE_ON_MISS is error.{_advice(plan)}")
         plan.policy = as_set
         # A config that no longer compiles is news, whatever was said before.
-        topic = choice.passed_over if "no longer compiles" in (choice.passed_over or "") else None
+        topic = choice.passed_over if choice.follows_broken else None
         is_due = topic is not None or (policy != "default" and failure is None)
         if is_due and self._warned.setdefault(topic, token := object()) is token:
             self._warned.setdefault(None, token)
@@ -152,11 +152,8 @@ class Launcher(Planner):
 
 def _advice(plan: Plan) -> str:
     """How to tune the call, unless the reason names a shorter way, or tuning cannot help."""
-    declaration = plan.question.declaration
-    ways_out = cures.to_renew(declaration), cures.to_renew(declaration, bundled=True), "vt.use("
-    has_way_out = any(way in plan.lookup.reason for way in ways_out)
-    is_refused = plan.choice.passed_over is not None and "no longer compiles" not in plan.choice.passed_over
-    return "" if has_way_out or is_refused else f" {cures.to_tune(declaration)}"
+    is_refused = plan.choice.passed_over is not None and not plan.choice.follows_broken
+    return "" if plan.cause.has_cure or is_refused else f" {cures.to_tune(plan.question.declaration)}"
 
 
 def _callers_level() -> int:

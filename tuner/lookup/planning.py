@@ -16,7 +16,7 @@ from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.choice import Choice, Lookup, Question, choices
-from veritune.tuner.lookup.reasons import why_not, why_not_bundled
+from veritune.tuner.lookup.reasons import Cause, why_not, why_not_bundled
 from veritune.tuner.lookup.scope import describe_arguments, device_of, make_scope
 from veritune.tuner.lookup.source import Source
 from veritune.tuner.lookup.turns import building
@@ -28,7 +28,8 @@ class Plan:
     """What the calls of one scope and shape run. A miss gets its `policy` and `tally` when it first runs."""
 
     __slots__ = (
-        "_elsewhere", "_lookup", "choice", "is_miss", "launch", "policy", "question", "source", "tally",
+        "_cause", "_elsewhere", "_lookup", "choice", "is_miss", "launch", "policy", "question", "source",
+        "tally",
     )  # fmt: skip
 
     def __init__(self, question: Question, choice: Choice, source: Source, elsewhere: str | None) -> None:
@@ -37,33 +38,42 @@ class Plan:
         self.is_miss = choice.source != "exact"
         self.policy: object = NotImplemented
         self.tally: Any = None
+        self._cause: Cause | None = None
         self._lookup: Lookup | None = None
 
     @property
     def lookup(self) -> Lookup:
-        """Made only when it is asked for, as the reason for a miss takes more reading."""
         if self._lookup is None:
-            self._lookup = Lookup(self.choice.config, self.choice.source, self._reason(), self.choice.entry)
+            self._lookup = Lookup(self.choice.config, self.choice.source, self.cause.words, self.choice.entry)
         return self._lookup
 
-    def _reason(self) -> str:
+    @property
+    def cause(self) -> Cause:
+        """Made only when it is asked for, as the reason for a miss takes more reading."""
+        self._cause = self._cause or self._reason()
+        return self._cause
+
+    def _reason(self) -> Cause:
         question, choice, source = self.question, self.choice, self.source
         where = choice.entry and f"{ranges.describe(choice.entry.bucket)} on {choice.entry.device}"
         if choice.is_bundled:
             where = f"{where}, and bundled with the kernel"
         if not self.is_miss:
-            return f"tuned for {where}"
-        cause = choice.passed_over or source.answer(functools.partial(why_not, question))
-        if source.failure is not None and choice.passed_over is None:
-            cause = "the database cannot be read"
-        reason = f"{question} is not tuned in {source.name}: {cause}"
+            return Cause(f"tuned for {where}")
+        if choice.passed_over:
+            cause = Cause(choice.passed_over)
+        else:
+            cause = source.answer(functools.partial(why_not, question))
+            cause = cause if source.failure is None else Cause("the database cannot be read")
+        reason, has_cure = f"{question} is not tuned in {source.name}: {cause.words}", cause.has_cure
         if unserved := source.answer(functools.partial(why_not_bundled, question)):
-            reason += f", and {unserved}"
+            reason, has_cure = f"{reason}, and {unserved.words}", has_cure or unserved.has_cure
         if self._elsewhere not in (None, source.name):
             reason += f", and it was tuned into {self._elsewhere}, which calls read only after vt.use(db)"
+            has_cure = True
         if choice.known_wrong is not None:
             reason += f", and {words(choice.known_wrong)} is known to be wrong there"
-        return f"{reason}; this is the winner for {where}" if where else reason
+        return Cause(f"{reason}; this is the winner for {where}" if where else reason, has_cure)
 
 
 class Planner(serving.Memory):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from veritune.storage.database import Database
 from veritune.storage.records import Scope
@@ -14,13 +15,18 @@ _SCOPES = 6  # The most that are read.
 _TRANSPOSED = re.compile(r" order=1,0(?!,\d)")
 
 
-def why_not(question: Question, database: Database) -> str:
+class Cause(NamedTuple):
+    words: str
+    has_cure: bool = False  # Whether the words name a shorter way than tuning.
+
+
+def why_not(question: Question, database: Database) -> Cause:
     scope, shape, judge = question.scope, question.shape, question.judge
     scopes = {index.scope.id: index.scope for index in database.indexes(scope.kernel)}
     if not scopes:
-        return "the kernel has no entries there"
+        return Cause("the kernel has no entries there")
     if database.ever_held(scope, shape):
-        return "its entry was revoked"
+        return Cause("its entry was revoked")
     others = sorted(
         (other for other in scopes.values() if other.id != scope.id),
         key=lambda other: (len(list(_differences(other, scope))), other.is_imported, other.id),
@@ -28,46 +34,51 @@ def why_not(question: Question, database: Database) -> str:
     for other in others[:_SCOPES]:
         is_comparable = scope.id not in scopes or other.arguments == scope.arguments
         if is_comparable and database.holding(other, shape, judge):
-            return " and ".join(_differences(other, scope, to_renew(question.declaration)))
+            return _joined(*_differences(other, scope, to_renew(question.declaration)))
     nearest = scopes.get(scope.id) or others[0]
-    return " and ".join(["no such bucket", *_differences(nearest, scope)])
+    return _joined(Cause("no such bucket"), *_differences(nearest, scope))
 
 
-def why_not_bundled(question: Question, database: Database) -> str | None:
+def why_not_bundled(question: Question, database: Database) -> Cause | None:
     """Why the bundle does not serve a call, where there is something to be done about it."""
     layers, scope = Layers(question.declaration, database), question.scope
     if failure := layers.bundle.failure:
-        return f"its bundle is passed over ({failure.rstrip('.')})"
+        return Cause(f"its bundle is passed over ({failure.rstrip('.')})")
     if layers.shipped(scope, question.shape):
         is_live = layers.bundled(scope, question.judge, question.shape)
-        return None if is_live else "its bundled entry was revoked"
+        return None if is_live else Cause("its bundled entry was revoked")
     for other in (index.scope for index in layers.bundle.indexes):
         is_stale = other.hardware == scope.hardware and other.arguments == scope.arguments
         if is_stale and layers.shipped(other, question.shape):
             made = other.compiler if other.code == scope.code else "other code"
             command = to_renew(question.declaration, bundled=True)
-            return f"its bundled entry is for {made} ({command} carries it over)"
+            return Cause(f"its bundled entry is for {made} ({command} carries it over)", has_cure=True)
     return None
 
 
-def _differences(stored: Scope, asked: Scope, cure: str | None = None) -> Iterator[str]:
+def _joined(*causes: Cause) -> Cause:
+    return Cause(" and ".join(cause.words for cause in causes), any(cause.has_cure for cause in causes))
+
+
+def _differences(stored: Scope, asked: Scope, cure: str | None = None) -> Iterator[Cause]:
     """`cure` is the command that carries entries over, where that would get the call served."""
     advice = f"{cure} carries entries over" if cure and stored.hardware == asked.hardware else ""
     if stored.is_imported:
-        yield f"an imported entry that has not passed {cure or 'a check'}"
+        yield Cause(f"an imported entry that has not passed {cure or 'a check'}", bool(cure))
         return
     if stored.code != asked.code:
-        yield f"changed code ({advice})" if advice else "changed code"
+        yield Cause(f"changed code ({advice})" if advice else "changed code", bool(advice))
     if stored.hardware != asked.hardware:
         detail = f" with {stored.arch} and {stored.sm_count} SMs" if stored.device == asked.device else ""
-        yield f"other device (tuned on {stored.device}{detail})"
+        yield Cause(f"other device (tuned on {stored.device}{detail})")
     tool, then = asked.compiler.partition(" ")[0], stored.compiler
     if then != asked.compiler and then.startswith(tool):
         name = "Triton" if tool == "triton" else tool
         rest = f"; {advice}" if advice and stored.code == asked.code else ""
-        yield f"other {name} version (tuned with {then}, and this is {asked.compiler}{rest})"
+        versions = f"tuned with {then}, and this is {asked.compiler}"
+        yield Cause(f"other {name} version ({versions}{rest})", bool(rest))
     elif then != asked.compiler and stored.device == asked.device:
-        yield f"other compiler (tuned with {then}, and this is {asked.compiler})"
+        yield Cause(f"other compiler (tuned with {then}, and this is {asked.compiler})")
     changes: dict[str, list[str]] = {}
     for name in sorted(stored.arguments.keys() | asked.arguments.keys()):
         was, now = (scope.arguments.get(name, "a number or absent") for scope in (stored, asked))
@@ -75,7 +86,7 @@ def _differences(stored: Scope, asked: Scope, cure: str | None = None) -> Iterat
             change = f"{name} is {now}, tuned as {was}"
             changes.setdefault(_kind(was, now), []).append(_TRANSPOSED.sub(" transposed", change))
     for kind, changed in changes.items():
-        yield f"other {kind} ({listing(changed)})"
+        yield Cause(f"other {kind} ({listing(changed)})")
 
 
 def _kind(was: str, now: str) -> str:
