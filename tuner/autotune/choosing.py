@@ -22,25 +22,26 @@ log = logging.getLogger("veritune")
 
 def tune_if_asked(request: Request, grid: Any, *, may_leave: bool) -> session.Outcome | None:
     """Gives how this call's tune ended, now or earlier in the session. Triton may take it if `may_leave`."""
-
-    def is_due(current: session.Session) -> bool:
-        if request.identity in current.outcomes:
-            return False
-        if (entry := request.entry()) is None or current.replaces(entry):
-            return True
-        return request.extras.reference is not None and entry.evidence != "reference"
-
     if (current := session.current()) is None or not request.has_a_choice:
         return None
-    if is_due(current) and is_capturing():
-        log.warning("%s is not tuned while a CUDA graph is captured. Call it once before.", request.name)
-    elif is_due(current):
+    if _is_due(request, current):
+        if is_capturing():
+            log.warning("%s is not tuned while a CUDA graph is captured. Call it once before.", request.name)
+            return None
         with session.turn(request.identity):
-            if is_due(current):
+            if _is_due(request, current):  # Whoever had the turn before may have tuned it.
                 from veritune.tuner.autotune.job import tune_launch
 
                 current.add(request.identity, tune_launch(request, grid, current.options, may_leave))
     return current.outcomes.get(request.identity)
+
+
+def _is_due(request: Request, current: session.Session) -> bool:
+    if request.identity in current.outcomes:
+        return False
+    if (entry := request.entry()) is None or current.replaces(entry):
+        return True
+    return request.extras.reference is not None and entry.evidence != "reference"
 
 
 def launch(request: Request, grid: Any, shunned: frozenset[str]) -> tuple[Any, Any]:
