@@ -5,7 +5,7 @@
     checking   `check`
     verify/    `verify`
     running    a job from a command line or a file: `job_file` reads a `request`, and `plan` checks it
-    missed     tuning the calls that missed
+    missed     tuning the calls that missed; `unserved` says how each stands here
 
 They share `problems` and `workloads` (what is tuned), `standard` (what counts as right), `ledger` (the stored
 trials) and `race` (timing side by side).

@@ -9,12 +9,12 @@ from veritune.storage.values import key_of
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.lookup.choice import applies
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.scope import make_scope
+from veritune.tuner.lookup.scope import hardware_of
 from veritune.tuner.platform.devices import Device
 
 
 def is_from(miss: Miss, device: Device) -> bool:
-    return miss.scope.hardware == make_scope("", "", device, {}).hardware
+    return miss.scope.hardware == hardware_of(device)
 
 
 def scope_here(kernel: Kernel, miss: Miss, device: Device) -> Scope:

@@ -40,6 +40,11 @@ def describe_arguments(arguments: Arguments) -> dict[str, str]:
     return described
 
 
+def hardware_of(device: Device) -> tuple[str, str, int]:
+    """As `Scope.hardware` has it."""
+    return make_scope("", "", device, {}).hardware
+
+
 def make_scope(kernel: str, code: str, device: Device, arguments: Arguments) -> Scope:
     tensors = tensors_in(arguments)
     typical = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors

@@ -22,6 +22,7 @@ from veritune.tuner.jobs.verify.verifier import Verifier
 from veritune.tuner.lookup import bundles, edits, serving
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.refusals import expect_kernel
+from veritune.tuner.lookup.scope import hardware_of
 from veritune.tuner.platform.devices import Device
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import rig_for
@@ -111,8 +112,8 @@ def _misnamed(kernel: Kernel, database: Database) -> str:
 
 def _for_this_device(stored: list[Entry], kernel: Kernel, device: Device) -> list[Entry]:
     """In the order to go by: what is served, then the stale from the newest scope on, then the imported."""
-    here = device.name, device.arch, device.sm_count if device.is_gpu else 0
-    own = [e for e in stored if (e.scope.device, e.scope.arch, e.scope.sm_count) == here]
+    here = hardware_of(device)
+    own = [entry for entry in stored if entry.scope.hardware == here]
     newest = {entry.scope.id: entry.origin.created for entry in sorted(own, key=lambda e: e.origin.created)}
     own.sort(key=lambda entry: newest[entry.scope.id], reverse=True)
     own.sort(
