@@ -47,6 +47,10 @@ def _tensor(storage: Storage, dtype: torch.dtype, *view: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
 
 
+def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
 def _named(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
@@ -113,6 +117,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if triton_jit.is_jit(value):
             may_name = not self._jit_by_value or is_platform(value.fn.__module__)
             return (may_name and _by_name(value, value.fn, self._by_value)) or self._rebuilt(value)
+        if isinstance(value, functools._lru_cache_wrapper):  # Pickle knows one only by its name.
+            cached = value.__wrapped__, value.cache_parameters()
+            return _by_name(value, value.__wrapped__, self._by_value) or (_cached, cached)
         if isinstance(value, type | FunctionType | ModuleType):
             self._choose_way(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         reduced = super().reducer_override(value)

@@ -1,5 +1,6 @@
 """Triton kernels from wherever people write them. They run in the interpreter where there is no GPU."""
 
+import functools
 import textwrap
 
 import pytest
@@ -79,6 +80,18 @@ def test_a_module_that_was_loaded_by_its_path_and_then_edited(tmp_path, device):
     module = load(tmp_path / "by_path.py", DEVICE_CODE + KERNEL)
     write(tmp_path / "by_path.py", (DEVICE_CODE + KERNEL).replace("v * FACTOR", "v + FACTOR"))
     assert tune(module.scale, (torch.randn(40, device=device),), device=device).winner == {"BLOCK": 64}
+
+
+def test_a_cached_helper_that_cannot_be_imported_travels_with_its_kernel():
+    @functools.lru_cache(8)
+    def power(n):
+        return 2 * power(n - 1) if n else 1
+
+    @vt.tunable(space={"n": [2, 3]}, reference=lambda x: 8 * x)
+    def times(x, *, config):
+        return x * power(config["n"])
+
+    assert tune(times, (torch.randn(2),)).winner == {"n": 3}
 
 
 def test_what_cannot_be_sent_to_a_child_process_is_named():
