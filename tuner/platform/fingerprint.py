@@ -12,7 +12,9 @@ import os
 import sys
 from collections import deque
 from collections.abc import Hashable
-from types import CodeType, FunctionType, MethodType, ModuleType
+from decimal import Decimal
+from fractions import Fraction
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -20,28 +22,40 @@ import torch
 from veritune.storage.values import digest, from_numpy
 from veritune.tuner.platform import references, sources, triton_jit
 from veritune.tuner.platform.references import Variable, is_platform
-from veritune.tuner.platform.wrappers import attribute_of, has_source, written_code_in
+from veritune.tuner.platform.wrappers import (
+    attribute_of,
+    can_hold_state,
+    function_of,
+    has_source,
+    is_nested_in,
+    written_code_in,
+)
 
 _CONTAINERS = (list, dict, set)
 
 
 class Fingerprint:
-    """Walks `roots`. Afterwards it has their `digest`, and knows which `functions` they reach."""
+    """Walks `roots`. Afterwards it has their `digest`, and knows which `functions` they reach.
+
+    `may_keep_state` is whether they reach anything in which one call could leave something for the next.
+    """
 
     def __init__(self, *roots: object, package: str = "", snapshot: sources.Snapshot | None = None) -> None:
         """`package` is the author's own. Of other installed packages, only what is called directly counts."""
         self._package, self._snapshot = package.partition(".")[0], sources.Files(snapshot or {})
         self._state: set[Hashable] = set()
+        self._changed: set[int] = set()  # The part of the state that the walked code itself fills.
         text = self._walk(roots)
         # Only the whole walk shows what is state: the helper that fills a cache may come after its reader.
         self.digest = digest((self._walk(roots) if self._state else text).encode())
+        self.may_keep_state |= bool(self._state)
 
     def _walk(self, roots: tuple[object, ...]) -> str:
         self._seen: dict[int, tuple[int, object]] = {}
         self._waiting: deque[tuple[object, int]] = deque()
         self._registered: deque[object] = deque()
         self.functions: list[FunctionType] = []
-        self.has_triton = False
+        self.has_triton = self.may_keep_state = False
         parts = [self._value(roots)]
         while self._waiting or self._registered:
             if self._waiting:
@@ -63,6 +77,11 @@ class Fingerprint:
             return f"{value.name}={self._value(value.value)}"
         if value is None or isinstance(value, int | float | complex | str | bytes | range | torch.dtype):
             return ascii(value)
+        if isinstance(value, slice):
+            return f"slice{self._value((value.start, value.stop, value.step))}"
+        if isinstance(value, Fraction | Decimal):
+            return str(value)
+        self.may_keep_state |= can_hold_state(value)
         if isinstance(value, tuple):
             return f"({','.join(map(self._value, value))})"
         if isinstance(value, ModuleType):
@@ -75,8 +94,8 @@ class Fingerprint:
         self._seen[id(value)] = len(self._seen), value
         if isinstance(value, set | frozenset):
             return f"{{{','.join(sorted(map(self._value, value)))}}}"
-        if isinstance(value, list | dict):
-            return self._value(tuple(value.items() if isinstance(value, dict) else value))
+        if isinstance(value, list | dict | MappingProxyType):
+            return self._value(tuple(value if isinstance(value, list) else value.items()))
         self._waiting.append((value, wrappers))
         return f"#{len(self._seen) - 1}"
 
@@ -104,7 +123,7 @@ class Fingerprint:
                 return self._value(wrapped, wrappers + isinstance(value, FunctionType))
         if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
             return self._value((type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))))
-        if not is_platform(type(value).__module__):
+        if not is_platform(type(value).__module__) or isinstance(value, torch.nn.Module):
             return self._value(type(value))
         # Functions of the platform, and Triton's dtypes: `op = torch.sin` differs from `op = torch.cos`.
         is_named = callable(value) or type(value).__module__.startswith("triton.")
@@ -134,7 +153,8 @@ class Fingerprint:
             chains = list(references.chains(node))
             for name, *rest in references.changed_chains(node):
                 changed = known[name].follow(rest).value if name in known else defaults.get(name)
-                self._state |= {id(changed)} if isinstance(changed, _CONTAINERS) else set()
+                self._changed |= {id(changed)} if isinstance(changed, _CONTAINERS) else set()
+            self._state |= self._changed
         used = [self._variable(known[name].follow(rest), code) for name, *rest in chains if name in known]
         return f"{text}{self._value(tuple(defaults.items()))}{used}"
 
@@ -150,7 +170,19 @@ class Fingerprint:
         if variable.place not in self._state and id(value) not in self._state:
             return self._value(value)
         contents = self._value(value) if variable.place not in self._state else ""
-        return self._written(written, home or {}, but=variable.name) + contents
+        is_table = isinstance(value, _CONTAINERS) and id(value) not in self._changed
+        filled = self._filled(variable, file, user) if file and is_table else ""
+        return self._written(written, home or {}, but=variable.name) + contents + filled
+
+    def _filled(self, variable: Variable, file: str, user: CodeType) -> str:
+        """The top level's own statements that fill a table. Those below its reader may not have run yet."""
+        parts = []
+        for statement in references.filling(variable.name, sources.parse(sources.read(file, self._snapshot))):
+            has_run = file != user.co_filename or statement.lineno < user.co_firstlineno
+            home, own = variable.home or {}, references.stored_in(statement)
+            known = {name: value for name, value in home.items() if has_run and name not in own}
+            parts.append(self._written([statement], known, but=variable.name))
+        return "".join(parts)
 
     def _written(self, nodes: list[Any], home: dict[str, Any], but: str = "") -> str:
         """Code at the top level of a module or a class, with what it names."""
@@ -165,13 +197,12 @@ class Fingerprint:
         for base in kind.__mro__:
             if is_platform(base.__module__) or self._is_foreign(base.__module__):
                 continue
-            members = [
-                attribute_of(m, "__func__") or attribute_of(m, "fget") or m for m in vars(base).values()
-            ]
+            members = [function_of(member) for member in vars(base).values()]
             methods = [member for member in members if has_source(member, self._snapshot)]
             home = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
             files = (method.__code__.co_filename for method in methods if isinstance(method, FunctionType))
             file = home.get("__file__") or next(files, "")
             parts.append(self._written(sources.class_attributes(base.__name__, file, self._snapshot), home))
             parts += map(self._value, methods)
+            parts += (self._value(inner) for inner in members if is_nested_in(base, inner))
         return ",".join(parts)

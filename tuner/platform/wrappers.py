@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+import torch
+
 from veritune.tuner.platform import references, sources, triton_jit
 from veritune.tuner.platform.references import is_platform
 
@@ -28,6 +31,23 @@ def attribute_of(value: object, name: str) -> Any:
         return object.__getattribute__(value, name)  # Never a proxy's or a mock's __getattr__.
     except AttributeError:
         return None
+
+
+def function_of(member: object) -> object:
+    """What a static method, a property or the like stands for. Any other member of a class is itself."""
+    return next(filter(None, (attribute_of(member, name) for name in ("__func__", "fget", "func"))), member)
+
+
+def is_nested_in(kind: type, member: object) -> bool:
+    return isinstance(member, type) and member.__qualname__ == f"{kind.__qualname__}.{member.__name__}"
+
+
+def can_hold_state(value: object) -> bool:
+    """A tensor, a function's cache, or a class of the author's or an object of one."""
+    kind = value if isinstance(value, type) else type(value)
+    is_cached = attribute_of(value, "cache_info") is not None
+    is_authors = not is_platform(kind.__module__) and not issubclass(kind, tuple)
+    return is_cached or is_authors or isinstance(value, np.ndarray | torch.Tensor)
 
 
 def _innermost(value: object) -> object:

@@ -93,6 +93,41 @@ def test_a_change_to_anything_that_runs_changes_the_fingerprint(tmp_path, old, n
     assert code(tmp_path) != code(tmp_path, old, new, "second")
 
 
+def reading(tmp_path, name, above, below=""):
+    head = "import fractions, functools, types, torch, veritune as vt"
+    kernel = "@vt.tunable(space={'a': [1]})\ndef kernel(x, *, config): return T, __T"
+    return load(tmp_path / f"{name}.py", "\n".join([head, above, kernel, below]))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "T = {}\nT['step'] = ?",
+        "T = []\nfor i in range(3): T.append(i * ?)",
+        "T = {}\nBASE = ?\nif BASE: T.update(step=BASE)",
+        "T = {}\ndef times(x, by): return x * by * ?\nT['a'] = functools.partial(times, by=1)",
+        "T = types.MappingProxyType({'step': ?})",
+        "T = slice(0, ?), fractions.Fraction(1)",
+        "T = fractions.Fraction(1, ?)",
+        "T = [torch.nn.ReLU, torch.nn.GELU][? - 2]()",
+        "class T:\n  class Inner:\n    step = ?",
+        "class T:\n  @functools.cached_property\n  def step(self): return ?",
+        "__T = ?",
+    ],
+)
+def test_a_constant_counts_however_it_is_put_together(tmp_path, source):
+    one, other = (reading(tmp_path, f"fp_{value}", source.replace("?", value)) for value in "23")
+    assert one.kernel.code.digest != other.kernel.code.digest
+
+
+def test_a_table_keeps_its_fingerprint_while_its_script_runs_on(tmp_path):
+    above = "T = []\nfor i in range(3): T.append(i)"
+    below = "seen = set()\nfor i in range(2):\n  T.append(i); vt.refresh(); seen.add(kernel.code.digest)"
+    main = "\nif __name__ == '__main__': T.append(9)"
+    one, other = reading(tmp_path, "fp_on", above, below), reading(tmp_path, "fp_main", above, below + main)
+    assert one.seen == other.seen == {one.kernel.code.digest}
+
+
 def test_a_helper_in_another_module_counts_however_it_is_imported(tmp_path):
     def digests(factor):
         load(tmp_path / "fp_helpers.py", f"def times(x): return x * {factor}")
