@@ -11,11 +11,13 @@ import torch
 from veritune.storage.values import Config, key_of
 from veritune.tuner.checking.answers import Answer
 from veritune.tuner.checking.arena import Arena
-from veritune.tuner.checking.evidence import Mismatch
+from veritune.tuner.checking.evidence import Mismatch, Unchecked
 from veritune.tuner.checking.guards import POISONS, GuardedAllocations
 from veritune.tuner.checking.oracle import Oracle, elect
+from veritune.tuner.checking.outlines import Outlines
 from veritune.tuner.declare.call import map_leaves
 from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup.scope import device_of, tensors_in
 
@@ -64,7 +66,11 @@ class Case:
 
         Gives whether it returned anything.
         """
-        oracle = self.oracle
+        try:
+            oracle = self.oracle
+        except NotApplicable as refusal:
+            self._run(config, poison, lambda _: None)  # A config that declines too is never served here.
+            raise Unchecked(f"the reference declines it: {refusal}") from None
         has_result = self._run(config, poison, oracle.judge)
         if self._standard.needs_result and not has_result:
             raise Mismatch("it returns None", "other configs return their result")
@@ -130,6 +136,7 @@ class Case:
         juror: str | None = None,
     ) -> bool:
         allocations = None if poison is None else GuardedAllocations(poison)
+        outlines = Outlines(self.declaration, arguments)
         with self._watch(juror=juror):
             with allocations or nullcontext():
                 result = self.declaration.run(arguments, config)
@@ -139,6 +146,7 @@ class Case:
         finally:
             # Of a stray write and a wrong value, the write is reported: it is the likely cause.
             self.arena.check()
+            outlines.check()
             if allocations:
                 allocations.check()
         return result is not None

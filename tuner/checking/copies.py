@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from veritune.tuner.declare.call import Path, map_leaves
@@ -44,10 +45,12 @@ def storage_from(data: torch.Tensor, device: torch.device, misalignment: int) ->
 
 
 def rehouse(arguments: Arguments, move: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
-    """The arguments with each tensor moved, once however often it appears."""
-    moved: dict[int, torch.Tensor] = {}
+    """The arguments with each tensor moved and each array copied, once however often it appears."""
+    moved: dict[int, Any] = {}
 
     def leaf(_: Path, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return moved.setdefault(id(value), value.copy("K"))
         if not isinstance(value, torch.Tensor):
             return value
         if id(value) not in moved:

@@ -8,6 +8,10 @@ import torch
 from veritune.tuner.lookup.layout import dtype_of
 
 
+class Unchecked(Exception):
+    """A shape has no call, or no right answer, so nothing is known of any config there."""
+
+
 class Mismatch(AssertionError):
     """A run was wrong. `what` and `detail` stand on either side of the shape in a rejection."""
 

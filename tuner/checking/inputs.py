@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from veritune.tuner.checking.copies import copy_arguments, same_bits, without_repeats
+from veritune.tuner.checking.copies import bits_of, copy_arguments, same_bits, without_repeats
 from veritune.tuner.declare.call import Path, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
@@ -92,6 +92,29 @@ def varied(arguments: Arguments, declaration: Declaration, turn: int) -> Argumen
             values = values.roll([turn] * tensor.dim(), list(range(tensor.dim())))
         tensor.copy_(values * (1 - turn % 8 / 16) if floats and not _is_whole(values) else values)
     return copies
+
+
+def enlivened(arguments: Arguments, declaration: Declaration, turn: int) -> Arguments | None:
+    """With differing values in each float input that has only one, as a warm-up batch does. None if none has.
+
+    On such a batch nearly any config is right. Zeros become zeros and ones, which still suit a mask.
+    """
+    copies, generator = copy_arguments(arguments), torch.Generator().manual_seed(turn)
+    inputs = _read(
+        {name: value for name, value in copies.items() if name not in declaration.mutates}, declaration
+    )
+    constants = [view for tensor in inputs if _is_constant(view := without_repeats(tensor.detach()))]
+    for tensor in constants:
+        value, noise = float(tensor[(0,) * tensor.dim()]), torch.rand(tensor.shape, generator=generator)
+        tensor.copy_(value * (1 - noise / 2) if abs(value) > 0 else noise < 0.5)
+    return copies if constants else None
+
+
+def _is_constant(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.numel() < 2 or Layout.of(tensor).density == "overlapping":
+        return False
+    bits = bits_of(tensor)
+    return bool((bits == bits[(0,) * bits.dim()]).all())
 
 
 def _has_no_pattern(values: torch.Tensor, *, is_float: bool) -> bool:

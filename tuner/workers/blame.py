@@ -6,12 +6,11 @@ import torch
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import words
-from veritune.tuner.checking.evidence import Mismatch
+from veritune.tuner.checking.evidence import Mismatch, Unchecked
 from veritune.tuner.checking.oracle import NoMajority
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.platform import triton_compile
 from veritune.tuner.workers.messages import Verdict, one_line, trace_of
-from veritune.tuner.workers.remaking import Unchecked
 from veritune.tuner.workers.watcher import Watcher
 
 

@@ -10,7 +10,7 @@ import torch
 from veritune.storage.ranges import Bucket, holds
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.checking.case import Case, Standard, Watch
-from veritune.tuner.checking.inputs import same_values, varied
+from veritune.tuner.checking.inputs import enlivened, same_values, varied
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
@@ -54,6 +54,8 @@ class Cases:
                 with contextlib.suppress(Exception):  # `inputs` may not know a real call's sizes.
                     arguments = self._remaker.remake(self.shape, turn)
             if arguments is None or same_values(arguments, tuned.arguments, self._declaration):
+                if turn % 2 == 0 and (lively := self._enlivened(turn)):
+                    return self._keep(key, lively)
                 arguments = varied(tuned.arguments, self._declaration, turn)
             return self._case(arguments, tuned) if turn % 2 else self._keep(key, self._case(arguments))
         return self._others[key][0]
@@ -79,6 +81,14 @@ class Cases:
             return None
         real = declaration.shape_of(case.arguments)
         return (case, real) if holds(bucket, real) and declaration.applies(config, real) else None
+
+    def _enlivened(self, turn: int) -> Case | None:
+        """Not where the reference or the vote fails on it: the kernel may need its constants as they are."""
+        with contextlib.suppress(Exception):
+            if arguments := enlivened(self.tuned.arguments, self._declaration, turn):
+                case = self._case(arguments)
+                return case if case.oracle else None
+        return None
 
     def _case(self, arguments: Arguments, recycle: Case | None = None) -> Case:
         return Case(self._declaration, arguments, self._watch, self._standard, recycle)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from veritune.storage.values import Shape, words
+from veritune.tuner.checking.evidence import Unchecked
 from veritune.tuner.checking.inputs import conform, departures, seed_everything
 from veritune.tuner.checking.ranks import Grouping, groupings, regrouped
 from veritune.tuner.declare.call import Path, label, leaves
@@ -17,10 +18,6 @@ from veritune.tuner.lookup.layout import Layout
 from veritune.tuner.lookup.scope import describe_arguments, device_of, tensors_in
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.messages import Problem
-
-
-class Unchecked(Exception):
-    """No call could be made for a shape, so nothing is known of any config there."""
 
 
 class Remaker:

@@ -131,6 +131,14 @@ class Runner:
                 return second
             return replace(second, reason=f"passed alone, after this beside other configs: {verdict.reason}")
 
+    @contextlib.contextmanager
+    def alone(self, config: Config) -> Iterator[None]:
+        """Has a child to oneself in which nothing but this config has run."""
+        with self._lock:
+            if self._has_run - {key_of(config)}:
+                self._child.kill()
+            yield
+
     def close(self) -> None:
         self._child.kill()
 

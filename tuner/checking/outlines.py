@@ -1,0 +1,39 @@
+"""What a config can change of its inputs without a write to a tensor's memory, which the arena would see."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from veritune.tuner.checking.evidence import Mismatch
+from veritune.tuner.declare.call import Path, label, leaves
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.signature import Arguments
+
+
+class Outlines:
+    """Made before a run: each input tensor's sizes, strides and address, and each NumPy array's contents."""
+
+    def __init__(self, declaration: Declaration, arguments: Arguments) -> None:
+        written = (*declaration.outputs, *declaration.mutates, *declaration.scratch)
+        self._inputs = {name: value for name, value in arguments.items() if name not in written}
+        aliases = {id(leaf) for _, leaf in leaves([arguments[name] for name in written])}
+        outlines = ((path, _outline(leaf)) for path, leaf in leaves(self._inputs) if id(leaf) not in aliases)
+        self._before: dict[Path, Any] = {path: outline for path, outline in outlines if outline}
+
+    def check(self) -> None:
+        after = dict(leaves(self._inputs))
+        for path, outline in self._before.items():
+            if _outline(value := after.get(path)) != outline:
+                raise Mismatch(
+                    f'it changes argument "{label(path)}", which is not in outputs, mutates or scratch,',
+                    "the array differs" if isinstance(value, np.ndarray) else "it is reshaped or replaced",
+                )
+
+
+def _outline(value: object) -> tuple[object, ...] | None:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.numel():
+        return value.shape, value.stride(), value.dtype, value.data_ptr()
+    return None
