@@ -97,5 +97,7 @@ class Origin(Model):
         return (self.model_extra or {}).get("autotuned") is True
 
     def is_same_project(self, other: "Origin") -> bool:
-        """Kernels of one name in two packages are not versions of one kernel."""
-        return None in (self.package, other.package) or self.package == other.package
+        """Kernels of one name in two packages, or two modules of one, are not versions of one kernel."""
+        if None in (self.package, other.package):
+            return True
+        return self.declared_in == other.declared_in if self.package else not other.package

@@ -68,9 +68,9 @@ def test_a_file_cannot_be_pruned_nor_can_days_be_negative(new):
 
 
 @pytest.mark.parametrize(
-    ("module", "dropped"), [("theirs.ops", 0), ("app.py", 0), ("mine.moved", 1), (None, 1)]
+    ("module", "dropped"), [("theirs.ops", 0), ("app.py", 0), ("mine.other", 0), ("mine.ops", 1), (None, 1)]
 )
-def test_a_kernel_of_the_same_name_in_another_package_is_no_successor(db, module, dropped):
+def test_a_kernel_of_the_same_name_in_another_package_or_module_is_no_successor(db, module, dropped):
     old = entry(1, scope=scope(compiler=""), created="2020-01-01", origin={"module": "mine.ops"})
     db.add(
         [old, entry(2, scope=scope(code="new", compiler=""), created="2020-02-02", origin={"module": module})]
