@@ -81,12 +81,15 @@ def tune(
     if gpus is None:
         prestart()
     from veritune.storage.database import Database
+    from veritune.storage.stores.overwriting import refuse_to_overwrite
     from veritune.tuner.cli import summary
     from veritune.tuner.cli.progress import progress_line
     from veritune.tuner.jobs.results import Interrupted
 
     database = Database(request.db)
     database.store.read([])  # Before the seconds that importing torch takes.
+    if record is not None:
+        refuse_to_overwrite(record, database.store.name, "trials.csv")
     status = 0
     with stdout_to_stderr(), progress_line() as progress:
         try:

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from veritune.storage.values import Config
+from veritune.storage import settings
+from veritune.storage.values import LITERALS, Config
 from veritune.tuner.jobs.options import TIMEOUT_S
 from veritune.tuner.jobs.results import REPRODUCE
 from veritune.tuner.jobs.workloads import Workload
@@ -50,8 +51,15 @@ def _command(workload: Workload, config: Config) -> str:
         return f"vt.check({workload.kernel.name}, [{sizes!r}], {dict(config)!r}, {options})"
     options = f"--dtype {problem.dtype} --device {rig.device_name}" + (f" --seed {seed}" if seed else "")
     options += f" --timeout {workload.station.timeout:g}" if workload.station.timeout != TIMEOUT_S else ""
-    words = [address, *(f"{name}={value}" for name, value in sizes.items()), *options.split()]
-    return shlex.join(["veritune", "check", *words, "--config", json.dumps(dict(config))])
+    words = [address, *(f"{name}={_typed(value)}" for name, value in sizes.items()), *options.split()]
+    rule = f"VERITUNE_BUCKETS={shlex.quote(text)} " if (text := settings.buckets()) else ""
+    return rule + shlex.join(["veritune", "check", *words, "--config", json.dumps(dict(config))])
+
+
+def _typed(value: object) -> object:
+    """A string is quoted unless a command line would read it as one anyway."""
+    is_plain = not isinstance(value, str) or (value.isidentifier() and value.lower() not in LITERALS)
+    return value if is_plain else f'"{value}"'
 
 
 def _address(kernel: Kernel) -> str | None:

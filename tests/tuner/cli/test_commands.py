@@ -87,6 +87,20 @@ def test_the_closing_table_counts_rejections_and_its_command_reproduces_one(tmp_
     assert veritune("check", *TUNE[1:], "n=16", "--config", "way=fast").returncode == 0
 
 
+def test_the_command_of_a_rejection_keeps_the_bucket_rule_and_the_kind_of_a_size(tmp_path):
+    source = KERNEL.replace("getattr(x, op)()", "-x").replace("len(x) % 2", "op == '8' and len(x) == 2")
+    write(tmp_path / "tagged.py", source)
+    done = veritune("tune", "tagged.py:negate", "n=64", 'op="8"', env={"VERITUNE_BUCKETS": "min2"})
+    [line] = [line for line in done.stdout.splitlines() if "veritune check" in line and "odd" in line]
+    rule, _, *words = shlex.split(line)
+    assert "differs" in veritune(*words, env=dict([rule.split("=")])).stdout
+
+
+def test_a_recording_is_not_written_over_the_database(tmp_path):
+    done = veritune(*TUNE, "n=16", "--record", "mine", "--db", "mine")
+    assert done.returncode == 2 and "mine is a database" in done.stderr
+
+
 def test_a_terminal_gets_one_live_line():
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
