@@ -151,7 +151,7 @@ class Attempt:
             default_us=entry.default_us,
             reference_us=entry.reference_us,
             entry=entry,
-            notes=[*entry.notes, *_unsteady(trials, entry), *self._remarks()],
+            notes=[*entry.notes, *_unsteady(trials, entry), *self._outranked(entry), *self._remarks()],
             **fields,
         )
 
@@ -162,6 +162,16 @@ class Attempt:
             cause = "It was interrupted" if self._pace.is_interrupted else "Time ran out"
             return f"{cause} before any config had passed."
         return none_passed(self._workload, trials)
+
+    def _outranked(self, entry: Entry) -> list[str]:
+        """A stored winner stays in force unless it was timed here, which few `trials` can prevent."""
+        workload = self._workload
+        served = self._database.holding(workload.scope, workload.shape, workload.kernel.judge_id)[:1]
+        return [
+            f"Calls still run {words(other.config)}, which won at {words(other.shape)} and ranks higher."
+            for other in served
+            if other.config != entry.config
+        ]
 
     def _remarks(self) -> list[str]:
         workload, asked = self._workload, self._station.problem.dtype

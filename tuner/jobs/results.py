@@ -61,7 +61,7 @@ class Result(_Outcome):
 
     Attributes:
         kernel, shape, dtype, device: The workload. `dtype` is None if it has no floats, or was declined.
-        winner: The config that is now served, or None.
+        winner: The fastest config that passed, which is now served unless `notes` say not; or None.
         time_us, default_us, reference_us: The winner's time, the default's and the reference's, or None.
         trials: A `Trial` for each config that was tried, in this run or an earlier one.
         rejected: Those of the trials that neither passed nor declined.

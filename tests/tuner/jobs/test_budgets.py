@@ -65,6 +65,13 @@ def test_a_second_shape_in_a_bucket_is_timed_against_the_winner_and_replaces_it(
     assert [entry.id for entry in db.entries()] == [second.entry.id]
 
 
+def test_a_winner_that_a_stored_one_outranks_says_so():
+    kernel = contest(row_sum)
+    tune(kernel)
+    result = tune(kernel, {"rows": 10, "cols": 40}, trials=1)
+    assert result.winner == {"way": "slow"} and "Calls still run way=fast" in result.notes[0]
+
+
 def test_the_environment_widens_the_bucket_and_lookup_needs_no_rule(monkeypatch):
     monkeypatch.setenv("VERITUNE_BUCKETS", "min2")
     result = tune(kernel := contest(row_sum, buckets={"rows": "pow2"}))
