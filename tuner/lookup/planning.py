@@ -28,9 +28,16 @@ class Plan:
     """What the calls of one scope and shape run. A miss gets its `policy` and `tally` when it first runs."""
 
     __slots__ = (
-        "_cause", "_elsewhere", "_lookup", "choice", "is_miss", "launch", "policy", "question", "source",
+        "_cause",
+        "_elsewhere",
+        "choice",
+        "is_miss",
+        "launch",
+        "policy",
+        "question",
+        "source",
         "tally",
-    )  # fmt: skip
+    )
 
     def __init__(self, question: Question, choice: Choice, source: Source, elsewhere: str | None) -> None:
         self.question, self.choice, self.source, self._elsewhere = question, choice, source, elsewhere
@@ -39,13 +46,10 @@ class Plan:
         self.policy: object = NotImplemented
         self.tally: Any = None
         self._cause: Cause | None = None
-        self._lookup: Lookup | None = None
 
     @property
     def lookup(self) -> Lookup:
-        if self._lookup is None:
-            self._lookup = Lookup(self.choice.config, self.choice.source, self.cause.words, self.choice.entry)
-        return self._lookup
+        return Lookup(dict(self.choice.config), self.choice.source, self.cause.words, self.choice.entry)
 
     @property
     def cause(self) -> Cause:
