@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from veritune.storage import matching, resolve
@@ -49,6 +49,8 @@ class Database(Queries):
         match, it returns the newest and logs that it did. `device` is a model's name, "cuda", "cpu" or
         "interpreter". `shape` may also give arguments that are bools, strings or None, to choose a scope.
         """
+        if not isinstance(kernel, str) or not isinstance(shape, Mapping):
+            raise InputError('best takes a name and a dict of sizes, as in best("row_sum", {"rows": 64}).')
         shape = {name: size.item() if hasattr(size, "item") else size for name, size in shape.items()}
         dtype = None if dtype is None else dtype_name(dtype)
         indexes, shape = by_flags(matching.candidates(self.indexes(kernel), dtype, device), shape)

@@ -24,6 +24,10 @@ class Address:
         if any(mark in url.partition("://")[2].rpartition("@")[0] for mark in "/?#"):
             raise self._malformed()
         server, _, query = url.partition("?")
+        number = server.partition("://")[2].partition("/")[2].strip("/")
+        if number and not number.isdigit() and not server.lower().startswith("unix:"):
+            # redis-py would take database 0 without a word.
+            raise InputError(f"{self.name} must end in a database's number. For a name, write ?prefix=NAME.")
         self._options = dict(parse_qsl(query, keep_blank_values=True))
         self.prefix = self._options.pop("prefix", "veritune").removesuffix(":")
         if not _PREFIX.fullmatch(self.prefix):

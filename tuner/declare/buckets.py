@@ -32,11 +32,13 @@ def parse_rule(rule: object, what: str) -> Rule:
 
 def rule_from_environment() -> Rule | None:
     text = settings.buckets()
-    if text is None:
-        return None
+    return None if text is None else rule_in(text, "VERITUNE_BUCKETS")
+
+
+def rule_in(text: str, what: str) -> Rule:
     if re.fullmatch(r"[\[(]?\s*\d+([,\s]+\d+)*[,\s]*[\])]?", text):
-        return parse_rule([int(edge) for edge in re.findall(r"\d+", text)], "VERITUNE_BUCKETS")
-    return parse_rule(text.lower(), "VERITUNE_BUCKETS")
+        return parse_rule([int(edge) for edge in re.findall(r"\d+", text)], what)
+    return parse_rule(text.lower(), what)
 
 
 def range_of(size: int, rule: Rule) -> list[int | None]:

@@ -99,6 +99,11 @@ def test_an_import_past_a_servers_limit_leaves_nothing(new, tmp_path, limit):
         assert rows(db) == before
 
 
+def test_a_name_in_place_of_a_database_number_is_refused():
+    with pytest.raises(vt.InputError, match="must end in a database's number"):
+        vt.Database("redis://localhost:1/team")
+
+
 @pytest.mark.parametrize(
     ("query", "message"),
     [

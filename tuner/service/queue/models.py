@@ -9,6 +9,7 @@ from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.selection import model_name
 from veritune.storage.values import canonical, digest, words
+from veritune.tuner.declare.buckets import rule_in
 
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 STATUSES: tuple[Status, ...] = ("running", "queued", "done", "failed", "cancelled")
@@ -84,6 +85,13 @@ class Order(_Model):
         if word.partition(":")[0] in ("cuda", "gpu"):
             return "cuda"
         return word if word in ("cpu", ANY) else device.strip()
+
+    @field_validator("buckets")
+    @classmethod
+    def _a_rule(cls, text: str | None) -> str | None:
+        if text is not None:
+            rule_in(text, "it")
+        return text
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
