@@ -20,14 +20,13 @@ from typing import Any
 import torch
 
 from veritune.storage.values import digest, from_numpy
-from veritune.tuner.platform import references, sources, triton_jit
+from veritune.tuner.platform import references, sources, tables, triton_jit
 from veritune.tuner.platform.references import Variable, is_platform
 from veritune.tuner.platform.wrappers import (
     attribute_of,
-    can_hold_state,
     function_of,
     has_source,
-    is_nested_in,
+    holds_tensors,
     written_code_in,
 )
 
@@ -35,10 +34,7 @@ _CONTAINERS = (list, dict, set)
 
 
 class Fingerprint:
-    """Walks `roots`. Afterwards it has their `digest`, and knows which `functions` they reach.
-
-    `may_keep_state` is whether they reach anything in which one call could leave something for the next.
-    """
+    """Walks `roots`. Afterwards it has their `digest`, and knows which `functions` they reach."""
 
     def __init__(self, *roots: object, package: str = "", snapshot: sources.Snapshot | None = None) -> None:
         """`package` is the author's own. Of other installed packages, only what is called directly counts."""
@@ -48,14 +44,17 @@ class Fingerprint:
         text = self._walk(roots)
         # Only the whole walk shows what is state: the helper that fills a cache may come after its reader.
         self.digest = digest((self._walk(roots) if self._state else text).encode())
-        self.may_keep_state |= bool(self._state)
+
+    def holds_state(self) -> bool:
+        """Whether an earlier call in this process may have left something for the next."""
+        return bool(self._state) or any(holds_tensors(value) for _, value in self._seen.values())
 
     def _walk(self, roots: tuple[object, ...]) -> str:
         self._seen: dict[int, tuple[int, object]] = {}
         self._waiting: deque[tuple[object, int]] = deque()
         self._registered: deque[object] = deque()
         self.functions: list[FunctionType] = []
-        self.has_triton = self.may_keep_state = False
+        self.has_triton = False
         parts = [self._value(roots)]
         while self._waiting or self._registered:
             if self._waiting:
@@ -81,7 +80,6 @@ class Fingerprint:
             return f"slice{self._value((value.start, value.stop, value.step))}"
         if isinstance(value, Fraction | Decimal):
             return str(value)
-        self.may_keep_state |= can_hold_state(value)
         if isinstance(value, tuple):
             return f"({','.join(map(self._value, value))})"
         if isinstance(value, ModuleType):
@@ -171,18 +169,10 @@ class Fingerprint:
             return self._value(value)
         contents = self._value(value) if variable.place not in self._state else ""
         is_table = isinstance(value, _CONTAINERS) and id(value) not in self._changed
-        filled = self._filled(variable, file, user) if file and is_table else ""
+        filled = (
+            tables.filling(variable.name, sources.read(file, self._snapshot)) if file and is_table else ""
+        )
         return self._written(written, home or {}, but=variable.name) + contents + filled
-
-    def _filled(self, variable: Variable, file: str, user: CodeType) -> str:
-        """The top level's own statements that fill a table. Those below its reader may not have run yet."""
-        parts = []
-        for statement in references.filling(variable.name, sources.parse(sources.read(file, self._snapshot))):
-            has_run = file != user.co_filename or statement.lineno < user.co_firstlineno
-            home, own = variable.home or {}, references.stored_in(statement)
-            known = {name: value for name, value in home.items() if has_run and name not in own}
-            parts.append(self._written([statement], known, but=variable.name))
-        return "".join(parts)
 
     def _written(self, nodes: list[Any], home: dict[str, Any], but: str = "") -> str:
         """Code at the top level of a module or a class, with what it names."""
@@ -202,7 +192,9 @@ class Fingerprint:
             home = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
             files = (method.__code__.co_filename for method in methods if isinstance(method, FunctionType))
             file = home.get("__file__") or next(files, "")
-            parts.append(self._written(sources.class_attributes(base.__name__, file, self._snapshot), home))
+            attributes = sources.class_body(base.__name__, file, self._snapshot, ast.Assign, ast.AnnAssign)
+            parts.append(self._written(attributes, home))
             parts += map(self._value, methods)
-            parts += (self._value(inner) for inner in members if is_nested_in(base, inner))
+            nested = sources.class_body(base.__name__, file, self._snapshot, ast.ClassDef)
+            parts += (sources.normal_form(node, annotations=False) for node in nested)
         return ",".join(parts)

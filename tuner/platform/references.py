@@ -16,8 +16,8 @@ from typing import Any
 # The compiler's version stands for these.
 _PLATFORM = ("torch.", "triton.", "numpy.", "veritune.tuner.", "veritune.storage.")
 _STDLIB = sysconfig.get_path("stdlib")
-_FILLERS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
-_MUTATORS = _FILLERS | {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
+FILLERS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
+_MUTATORS = FILLERS | {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
 
 
 def is_platform(module: str | None) -> bool:
@@ -132,23 +132,6 @@ def changed_chains(node: ast.AST, methods: set[str] = _MUTATORS) -> Iterator[lis
             case _:
                 continue
         yield next(chains(target), [""])
-
-
-def filling(name: str, node: ast.AST) -> Iterator[ast.stmt]:
-    """The statements that put something in a container as its module is imported. A loop counts as one."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.If | ast.Try | ast.ExceptHandler | ast.With):
-            is_main = isinstance(child, ast.If) and ["__name__"] in chains(child.test)
-            yield from () if is_main else filling(name, child)
-        elif isinstance(child, ast.Assign | ast.AugAssign | ast.Expr | ast.For | ast.While):
-            is_added_to = isinstance(child, ast.AugAssign) and name in stored_in(child)
-            yield from [child] if is_added_to or [name] in changed_chains(child, _FILLERS) else ()
-
-
-def stored_in(node: ast.AST) -> set[str]:
-    return {
-        part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
-    }
 
 
 def _imports(node: ast.AST, home: dict[str, Any]) -> dict[str, Variable]:

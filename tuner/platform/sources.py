@@ -104,10 +104,10 @@ def _classes(text: str) -> list[ast.ClassDef]:
     return [node for node in ast.walk(parse(text)) if isinstance(node, ast.ClassDef)]
 
 
-def class_attributes(name: str, filename: str, snapshot: Snapshot | None = None) -> list[ast.stmt]:
-    """The assignments in the body of a file's class."""
+def class_body(name: str, filename: str, snapshot: Snapshot | None, *kinds: type) -> list[ast.stmt]:
+    """The statements of these kinds in the body of a file's class."""
     bodies = (node.body for node in _classes(read(filename, snapshot)) if node.name == name)
-    return [part for body in bodies for part in body if isinstance(part, ast.Assign | ast.AnnAssign)]
+    return [part for body in bodies for part in body if isinstance(part, kinds)]
 
 
 def returned_keys(code: CodeType) -> list[str] | None:

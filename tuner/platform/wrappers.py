@@ -1,5 +1,6 @@
 """Finding the author's own functions under decorators, in classes and in containers."""
 
+import gc
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from veritune.tuner.declare.call import leaves
 from veritune.tuner.platform import references, sources, triton_jit
 from veritune.tuner.platform.references import is_platform
 
@@ -38,16 +40,13 @@ def function_of(member: object) -> object:
     return next(filter(None, (attribute_of(member, name) for name in ("__func__", "fget", "func"))), member)
 
 
-def is_nested_in(kind: type, member: object) -> bool:
-    return isinstance(member, type) and member.__qualname__ == f"{kind.__qualname__}.{member.__name__}"
-
-
-def can_hold_state(value: object) -> bool:
-    """A tensor, a function's cache, or a class of the author's or an object of one."""
-    kind = value if isinstance(value, type) else type(value)
-    is_cached = attribute_of(value, "cache_info") is not None
-    is_authors = not is_platform(kind.__module__) and not issubclass(kind, tuple)
-    return is_cached or is_authors or isinstance(value, np.ndarray | torch.Tensor)
+def holds_tensors(value: object) -> bool:
+    """Whether it is a tensor or an array, or has one now: as a part, as an attribute, or in its cache."""
+    if attribute_of(value, "cache_info") is not None:
+        value = gc.get_referents(value)
+    elif isinstance(value, type):
+        value = None if is_platform(value.__module__) else dict(vars(value))
+    return any(isinstance(leaf, torch.Tensor | np.ndarray) for _, leaf in leaves(value))
 
 
 def _innermost(value: object) -> object:
