@@ -36,6 +36,9 @@ class Standard:
 
     jury: Sequence[Config] = ()  # They vote where there is no reference.
     needs_result: bool = False  # The kernel returns something, so a config that returns None is wrong.
+    enlivens: bool = (
+        False  # The call is a batch of constants, and the kernel takes other values in their place.
+    )
 
 
 class Case:
@@ -69,7 +72,10 @@ class Case:
         try:
             oracle = self.oracle
         except NotApplicable as refusal:
-            self._run(config, poison, lambda _: None)  # A config that declines too is never served here.
+            try:
+                self.run_unchecked(self.arena.load(poison), config)
+            except Exception:
+                raise refusal from None  # It gives no answer here, and so no wrong one.
             raise Unchecked(f"the reference declines it: {refusal}") from None
         has_result = self._run(config, poison, oracle.judge)
         if self._standard.needs_result and not has_result:

@@ -69,11 +69,11 @@ def _laid_out(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def same_values(one: Arguments, other: Arguments, declaration: Declaration) -> bool:
-    ones, others = (_read(arguments, declaration) for arguments in (one, other))
+    ones, others = (read_by_kernel(arguments, declaration) for arguments in (one, other))
     return len(ones) == len(others) and all(map(same_bits, ones, others))
 
 
-def _read(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:
+def read_by_kernel(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:
     unread = (*declaration.outputs, *declaration.scratch)
     tensors = tensors_in([value for name, value in arguments.items() if name not in unread])
     return [tensor for tensor in tensors if tensor.layout is torch.strided]
@@ -82,39 +82,25 @@ def _read(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:
 def varied(arguments: Arguments, declaration: Declaration, turn: int) -> Arguments:
     """Other values, where nothing can make them. A kernel may rely on sign, order and zeros: those stay."""
     copies = copy_arguments(arguments)
-    tensors = [without_repeats(tensor.detach()) for tensor in _read(copies, declaration) if tensor.numel()]
+    tensors = [
+        without_repeats(tensor.detach()) for tensor in read_by_kernel(copies, declaration) if tensor.numel()
+    ]
     floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    has_variety = not all(map(is_constant, floats))
     for tensor in floats or tensors:  # Integers beside floats are indices or lengths, and stay.
         if Layout.of(tensor).density == "overlapping":
             continue
         values = tensor.float() if floats and tensor.itemsize == 1 else tensor
         if tensor.dim() and _has_no_pattern(values, is_float=bool(floats)):
             values = values.roll([turn] * tensor.dim(), list(range(tensor.dim())))
-        tensor.copy_(values * (1 - turn % 8 / 16) if floats and not _is_whole(values) else values)
+        is_scaled = floats and not (has_variety and _is_whole(values))
+        tensor.copy_(values * (1 - turn % 8 / 16) if is_scaled else values)
     return copies
 
 
-def enlivened(arguments: Arguments, declaration: Declaration, turn: int) -> Arguments | None:
-    """With differing values in each float input that has only one, as a warm-up batch does. None if none has.
-
-    On such a batch nearly any config is right. Zeros become zeros and ones, which still suit a mask.
-    """
-    copies, generator = copy_arguments(arguments), torch.Generator().manual_seed(turn)
-    inputs = _read(
-        {name: value for name, value in copies.items() if name not in declaration.mutates}, declaration
-    )
-    constants = [view for tensor in inputs if _is_constant(view := without_repeats(tensor.detach()))]
-    for tensor in constants:
-        value, noise = float(tensor[(0,) * tensor.dim()]), torch.rand(tensor.shape, generator=generator)
-        tensor.copy_(value * (1 - noise / 2) if abs(value) > 0 else noise < 0.5)
-    return copies if constants else None
-
-
-def _is_constant(tensor: torch.Tensor) -> bool:
-    if not tensor.is_floating_point() or tensor.numel() < 2 or Layout.of(tensor).density == "overlapping":
-        return False
+def is_constant(tensor: torch.Tensor) -> bool:
     bits = bits_of(tensor)
-    return bool((bits == bits[(0,) * bits.dim()]).all())
+    return bool((bits == bits[(0,) * tensor.dim()]).all())
 
 
 def _has_no_pattern(values: torch.Tensor, *, is_float: bool) -> bool:
@@ -127,5 +113,5 @@ def _has_no_pattern(values: torch.Tensor, *, is_float: bool) -> bool:
 
 
 def _is_whole(values: torch.Tensor) -> bool:
-    """Floats that hold counts or a mask, of more than one value, which scaling would spoil."""
-    return not values.is_complex() and bool((values == values.round()).all() and values.min() != values.max())
+    """Floats that hold counts or a mask, which scaling would spoil."""
+    return not values.is_complex() and bool((values == values.round()).all())

@@ -1,12 +1,10 @@
 """What a config can change of its inputs without a write to a tensor's memory, which the arena would see."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from veritune.tuner.checking.evidence import Mismatch
-from veritune.tuner.declare.call import Path, label, leaves
+from veritune.tuner.declare.call import label, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
 
@@ -18,16 +16,20 @@ class Outlines:
         written = (*declaration.outputs, *declaration.mutates, *declaration.scratch)
         self._inputs = {name: value for name, value in arguments.items() if name not in written}
         aliases = {id(leaf) for _, leaf in leaves([arguments[name] for name in written])}
-        outlines = ((path, _outline(leaf)) for path, leaf in leaves(self._inputs) if id(leaf) not in aliases)
-        self._before: dict[Path, Any] = {path: outline for path, outline in outlines if outline}
+        found = (
+            (path, leaf, _outline(leaf)) for path, leaf in leaves(self._inputs) if id(leaf) not in aliases
+        )
+        self._before = [(path, leaf, outline) for path, leaf, outline in found if outline]
 
     def check(self) -> None:
         after = dict(leaves(self._inputs))
-        for path, outline in self._before.items():
-            if _outline(value := after.get(path)) != outline:
+        for path, leaf, outline in self._before:
+            # An object may replace a tensor of its own, as when it grows a table.
+            now = after.get(path) if isinstance(self._inputs[path[0]], dict | list) else leaf
+            if _outline(now) != outline:
                 raise Mismatch(
                     f'it changes argument "{label(path)}", which is not in outputs, mutates or scratch,',
-                    "the array differs" if isinstance(value, np.ndarray) else "it is reshaped or replaced",
+                    "the array differs" if isinstance(leaf, np.ndarray) else "it is reshaped or replaced",
                 )
 
 

@@ -1,7 +1,9 @@
 """Settling what counts as right on a workload, before any config is judged by it."""
 
+import logging
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from veritune.storage.values import Config, key_of
 from veritune.tuner.checking.case import Standard
@@ -9,6 +11,8 @@ from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.workers.evaluator import Outcome
 from veritune.tuner.workers.messages import Verdict
 from veritune.tuner.workers.process import Stop
+
+log = logging.getLogger("veritune")
 
 _WHOLE_SPACE, _PANEL, _JURY, _WITNESSES = 32, 15, 7, 3
 
@@ -27,7 +31,23 @@ def settle(workload: Workload, stop: Stop) -> dict[str, Verdict]:
     by = _by_vote if workload.declaration.reference is None else _by_reference
     standard, outcomes = by(workload, stop)
     workload.station.rig.runner.hold_to(workload.station.problem, standard)
+    if workload.declaration.inputs is None and _should_enliven(workload, stop):
+        workload.station.rig.runner.hold_to(workload.station.problem, replace(standard, enlivens=True))
     return {key_of(config): verdict for config, verdict in outcomes if not verdict.ok}
+
+
+def _should_enliven(workload: Workload, stop: Stop) -> bool:
+    """Only if some config is right on other values. If none is, the kernel may need the given ones."""
+    station = workload.station
+    if not (dull := station.ask("is_dull", stop=stop)).ok or not dull.value:
+        return False
+    if any(station.run(c, "check_lively", dict(c), stop=stop).ok for c in panel_of(workload)):
+        return True
+    log.warning(
+        "%s is tuned on inputs of one value throughout, which show few faults. Tune it on real data.",
+        workload.kernel.name,
+    )
+    return False
 
 
 def _by_reference(workload: Workload, stop: Stop) -> tuple[Standard, list[Outcome]]:

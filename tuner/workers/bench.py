@@ -10,6 +10,7 @@ from veritune.storage.ranges import Bucket
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, Shape
 from veritune.tuner.checking.case import Case
+from veritune.tuner.checking.constants import is_dull
 from veritune.tuner.checking.guards import POISONS
 from veritune.tuner.checking.roles import Role, find_roles
 from veritune.tuner.checking.samples import sample_shapes, towards
@@ -89,6 +90,14 @@ class Bench:
                     _check_often(case, MappingProxyType(config), runs, time.monotonic() + seconds)
                     return self._watch.shape
         return None
+
+    def is_dull(self) -> bool:
+        case = self._tuned()
+        return is_dull(case.arguments, case.declaration, case.oracle.answer)
+
+    def check_lively(self, config: Config) -> None:
+        for turn in range(2, _FRESH_SETS + 1, 2):
+            self.cases.lively(turn).check(MappingProxyType(config), POISONS[0])
 
     def check_alone(self, config: Config) -> bool:
         """Gives whether the config returns anything."""

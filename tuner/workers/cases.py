@@ -10,7 +10,8 @@ import torch
 from veritune.storage.ranges import Bucket, holds
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.checking.case import Case, Standard, Watch
-from veritune.tuner.checking.inputs import enlivened, same_values, varied
+from veritune.tuner.checking.constants import enlivened
+from veritune.tuner.checking.inputs import same_values, varied
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
@@ -43,10 +44,12 @@ class Cases:
     def hold_to(self, standard: Standard) -> None:
         # In place: the cases that were made already share this one.
         self._standard.jury = [MappingProxyType(config) for config in standard.jury]
-        self._standard.needs_result = standard.needs_result
+        self._standard.needs_result, self._standard.enlivens = standard.needs_result, standard.enlivens
 
     def fresh(self, turn: int) -> Case:
         """The tuned shape with other values. Odd turns reuse its addresses, as a caching allocator would."""
+        if self._standard.enlivens and turn % 2 == 0:
+            return self.lively(turn)
         key = f"fresh {turn}"
         if key not in self._others:
             tuned, arguments = self.tuned, None
@@ -54,10 +57,14 @@ class Cases:
                 with contextlib.suppress(Exception):  # `inputs` may not know a real call's sizes.
                     arguments = self._remaker.remake(self.shape, turn)
             if arguments is None or same_values(arguments, tuned.arguments, self._declaration):
-                if turn % 2 == 0 and (lively := self._enlivened(turn)):
-                    return self._keep(key, lively)
                 arguments = varied(tuned.arguments, self._declaration, turn)
             return self._case(arguments, tuned) if turn % 2 else self._keep(key, self._case(arguments))
+        return self._others[key][0]
+
+    def lively(self, turn: int) -> Case:
+        """The tuned call with differing values in place of its constants."""
+        if (key := f"lively {turn}") not in self._others:
+            return self._keep(key, self._case(enlivened(self.tuned.arguments, self._declaration, turn)))
         return self._others[key][0]
 
     def at(self, shape: Shape | None) -> Case:
@@ -81,14 +88,6 @@ class Cases:
             return None
         real = declaration.shape_of(case.arguments)
         return (case, real) if holds(bucket, real) and declaration.applies(config, real) else None
-
-    def _enlivened(self, turn: int) -> Case | None:
-        """Not where the reference or the vote fails on it: the kernel may need its constants as they are."""
-        with contextlib.suppress(Exception):
-            if arguments := enlivened(self.tuned.arguments, self._declaration, turn):
-                case = self._case(arguments)
-                return case if case.oracle else None
-        return None
 
     def _case(self, arguments: Arguments, recycle: Case | None = None) -> Case:
         return Case(self._declaration, arguments, self._watch, self._standard, recycle)

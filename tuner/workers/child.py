@@ -96,6 +96,9 @@ class _Requests:
             self._benches[problem.key] = Bench(cases, self._watch, self._clock)
         self._benches[problem.key].cases.hold_to(standard)
 
+    def holds_state(self, key: str) -> bool:
+        return self._kernel.code.holds_state()
+
     def release(self, key: str | None) -> None:
         """Frees a workload's memory, or that of them all, which the calling process may want next."""
         self._benches = {each: bench for each, bench in self._benches.items() if key not in (None, each)}

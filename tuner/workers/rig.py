@@ -43,7 +43,6 @@ class Rig:
         # A reloaded module has a new spec, and the child would still have the old module.
         self._modules |= {name: module.__spec__ for name, module in shipping.own_modules(kernel).items()}
         self.compiles = self.device.is_gpu and kernel.code.has_triton
-        self.may_keep_state = kernel.code.may_keep_state
         if self.compiles:
             self.compilers.start()
         self.compilers.forget()

@@ -1,6 +1,7 @@
 """The one child that checks and times, replaced whenever it dies or its word is in doubt."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,6 @@ class Runner:
     def __init__(self, spawner: Spawner, surroundings: Surroundings, device: str | None) -> None:
         self._spawner, self._surroundings, self._wanted = spawner, surroundings, device
         self._lock = threading.RLock()
-        self._load: tuple[Any, ...] = ()
         self._standards: dict[str, Standard] = {}
         self._start()
 
@@ -44,30 +44,16 @@ class Runner:
 
     def load(self, kernel: Kernel, stop: Stop) -> None:
         """Gives the child a kernel, and makes sure that it has the very code that this process has."""
-        causes = []
         with self._lock:
             self._standards.clear()
-            for by_value in (False, True):
-                try:
-                    packed = shipping.pack_kernel(kernel, by_value=by_value)
-                except Exception as error:
-                    causes.append(one_line(error))
-                    continue
-                self._load = packed, TorchSettings.current()
-                if not self._child.is_alive:
-                    self._start()
-                verdict = self._send(stop, 0.0, "load", *self._load)
-                # By value it is the same code, even if the state of an installed package differs there.
-                if verdict.ok and (by_value or verdict.value == (kernel.code.digest, kernel.judge.digest)):
-                    self._is_loaded = True
-                    self._admitted.clear()
-                    return
-                causes.append(verdict.raised or verdict.reason or "its code differs there")
-                self._child.kill()
-        raise InputError(
-            f"{kernel.name} cannot be sent to a child process: {causes[-1]}. "
-            "Define it, and what it refers to, at the top level of a module that can be imported."
-        )
+            self._pack = functools.cache(functools.partial(shipping.pack_kernel, kernel))
+            self._settings, self._digests = TorchSettings.current(), (kernel.code.digest, kernel.judge.digest)
+            verdict = self._load(stop)
+        if not verdict.ok:
+            raise InputError(
+                f"{kernel.name} cannot be sent to a child process: {verdict.raised or verdict.reason}. "
+                "Define it, and what it refers to, at the top level of a module that can be imported."
+            )
 
     def hold_to(self, problem: Problem, standard: Standard) -> None:
         """Sets what configs are judged by on a problem, in this child and in any that replaces it."""
@@ -132,10 +118,10 @@ class Runner:
             return replace(second, reason=f"passed alone, after this beside other configs: {verdict.reason}")
 
     @contextlib.contextmanager
-    def alone(self, config: Config) -> Iterator[None]:
-        """Has a child to oneself in which nothing but this config has run."""
-        with self._lock:
-            if self._has_run - {key_of(config)}:
+    def alone(self, problem: Problem, config: Config, stop: Stop) -> Iterator[None]:
+        """Has a child to oneself in which no other config has left anything, such as a table in a cache."""
+        with self.turn(problem, [], 0.0, stop) as ask:
+            if self._has_run - {key_of(config)} and ask("holds_state").value is not False:
                 self._child.kill()
             yield
 
@@ -149,14 +135,31 @@ class Runner:
         self._admitted: set[str] = set()
         self._has_run: set[str] = set()
 
+    def _load(self, stop: Stop) -> Verdict:
+        """By name, else by value. Each new child is asked: the file may have been edited since the last."""
+        for by_value in (False, True):
+            try:
+                packed = self._pack(by_value=by_value)
+            except Exception as error:
+                verdict = Verdict("unchecked", one_line(error))
+                continue
+            if not self._child.is_alive:
+                self._start()
+            verdict = self._send(stop, 0.0, "load", packed, self._settings)
+            # By value it is the same code, even if the state of an installed package differs there.
+            if verdict.ok and (by_value or verdict.value == self._digests):
+                self._is_loaded = True
+                self._admitted.clear()
+                break
+            self._child.kill()
+        return verdict
+
     def _make_ready(self, problem: Problem, stop: Stop) -> Verdict:
         if not (last := self._child).is_alive:
             self._start()
             last.join()
-        if not self._is_loaded:
-            if not (verdict := self._send(stop, 0.0, "load", *self._load)).ok:
-                return verdict
-            self._is_loaded = True
+        if not self._is_loaded and not (verdict := self._load(stop)).ok:
+            return verdict
         if problem.key not in self._admitted:
             self._child.post("admit", problem, self.standard(problem))
             self._admitted.add(problem.key)

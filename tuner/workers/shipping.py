@@ -118,8 +118,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             may_name = not self._jit_by_value or is_platform(value.fn.__module__)
             return (may_name and _by_name(value, value.fn, self._by_value)) or self._rebuilt(value)
         if isinstance(value, functools._lru_cache_wrapper):  # Pickle knows one only by its name.
-            cached = value.__wrapped__, value.cache_parameters()
-            return _by_name(value, value.__wrapped__, self._by_value) or (_cached, cached)
+            module, path = value.__module__, getattr(value, "__qualname__", "").split(".")
+            found = functools.reduce(
+                lambda home, name: getattr(home, name, None), path, sys.modules.get(module)
+            )
+            if found is not value or module in self._by_value or not _is_importable(module):
+                return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, type | FunctionType | ModuleType):
             self._choose_way(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         reduced = super().reducer_override(value)

@@ -105,8 +105,7 @@ class Station:
     def repeat(self, config: Config, seconds: float, stop: Stop) -> Verdict:
         """Many checked runs on the tuned shape, with fresh inputs. The value is their number."""
         self.compile(config, None, stop)  # Now, so that the child is not held while it waits.
-        # It may have been right only by what another config left behind, such as a table in a cache.
-        with self.rig.runner.alone(config) if self.rig.may_keep_state else contextlib.nullcontext():
+        with self.rig.runner.alone(self.problem, config, stop):
             return self.run(config, "repeat", dict(config), RUNS, min(seconds, REPEAT_S), stop=stop)
 
     def sweep(self, config: Config, shapes: Sequence[Shape], bucket: Bucket, stop: Stop) -> Verdict:

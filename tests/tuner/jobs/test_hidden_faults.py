@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,13 +29,31 @@ def test_a_warm_up_batch_of_one_value_does_not_certify_a_wrong_config(fast, valu
     assert result.winner == {"way": "slow"} and trial_of(result, "fast").status == "wrong"
 
 
-def test_a_constant_that_the_reference_insists_on_is_left_as_it_is():
+def test_a_constant_that_the_reference_insists_on_is_left_as_it_is(caplog):
     def reference(x):
         assert x.min() == x.max()
         return row_sum(x)
 
     kernel = contest(takes_the_first_for_all, reference, inputs=None, buckets=None)
     assert tune(kernel, (torch.ones(4, 64),)).winner == {"way": "fast"}
+    assert "inputs of one value throughout" in caplog.text
+
+
+@pytest.mark.parametrize("make", [torch.randn, torch.zeros], ids=["beside real data", "in a warm-up batch"])
+def test_a_mask_of_zeros_stays_a_mask(make):
+    @vt.tunable(space={"a": [1, 2]}, reference=lambda x, mask: (x + mask).softmax(-1))
+    def masked(x, mask, *, config):
+        return x.masked_fill(mask < 0, -math.inf).softmax(-1)
+
+    assert not tune(masked, (make(4, 8), torch.zeros(4, 8))).rejected
+
+
+def test_a_mask_of_ones_is_not_scaled():
+    @vt.tunable(space={"a": [1, 2]}, reference=lambda x, mask: x * mask)
+    def masked(x, mask, *, config):
+        return torch.where(mask != 0, x, 0)
+
+    assert not tune(masked, (torch.randn(4, 8), torch.ones(8))).rejected
 
 
 @functools.cache
@@ -67,8 +86,22 @@ def test_a_shape_that_only_the_reference_declines_is_not_covered():
     assert result.entry.bucket["cols"] == (33, 40) and "the reference declines it" in result.notes[0]
 
 
-def test_a_shape_that_the_config_declines_too_does_not_cut_the_bucket():
-    assert tune(contest(up_to_60, up_to_60), {"rows": 16, "cols": 40}).entry.bucket["cols"] == (33, 64)
+@pytest.mark.parametrize("way", [up_to_60, lambda x: x.sum(-1) + x.new_zeros(60 - x.shape[1]).sum()])
+def test_a_shape_that_the_config_refuses_too_does_not_cut_the_bucket(way):
+    result = tune(contest(way, up_to_60, way), {"rows": 16, "cols": 40})
+    assert result.entry.bucket["cols"] == (33, 64) and not result.rejected
+
+
+def test_an_object_may_grow_a_table_of_its_own():
+    def scaled(x, ramp):
+        ramp.steps = ramp.steps if len(ramp.steps) >= len(x) else torch.arange(len(x))
+        return x * ramp.steps
+
+    @vt.tunable(space={"a": [1]}, reference=scaled)
+    def kernel(x, ramp, *, config):
+        return scaled(x, ramp)
+
+    assert tune(kernel, (torch.randn(8), SimpleNamespace(steps=torch.arange(2)))).winner == {"a": 1}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Triton kernels from wherever people write them. They run in the interpreter where there is no GPU."""
 
 import functools
+import importlib
 import textwrap
 
 import pytest
@@ -80,6 +81,28 @@ def test_a_module_that_was_loaded_by_its_path_and_then_edited(tmp_path, device):
     module = load(tmp_path / "by_path.py", DEVICE_CODE + KERNEL)
     write(tmp_path / "by_path.py", (DEVICE_CODE + KERNEL).replace("v * FACTOR", "v + FACTOR"))
     assert tune(module.scale, (torch.randn(40, device=device),), device=device).winner == {"BLOCK": 64}
+
+
+def test_a_file_that_is_edited_during_a_job_does_not_reach_a_new_child(tmp_path, monkeypatch):
+    source = """
+        import os, pathlib, veritune as vt
+
+        @vt.tunable(space={"way": ["edits", "wrong", "right"]}, reference=lambda x: 2 * x)
+        def edited(x, *, config):
+            if config["way"] == "edits":
+                file = pathlib.Path(__file__)
+                file.write_text(file.read_text().replace("else " + "3", "else 2.0"))
+                os._exit(1)
+            return x * (2 if config["way"] == "right" else 3)
+    """
+    write(tmp_path / "edited_meanwhile.py", source)
+    monkeypatch.syspath_prepend(tmp_path)
+    result = tune(importlib.import_module("edited_meanwhile").edited, (torch.randn(4),))
+    assert {t.config["way"]: t.status for t in result.trials} == {
+        "edits": "crashed",
+        "wrong": "wrong",
+        "right": "ok",
+    }
 
 
 def test_a_cached_helper_that_cannot_be_imported_travels_with_its_kernel():
