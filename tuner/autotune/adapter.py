@@ -11,7 +11,7 @@ from veritune.storage.bounded import Bounded
 from veritune.storage.ranges import Bucket
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import key_of
-from veritune.tuner.autotune import choosing, journal, session
+from veritune.tuner.autotune import choosing, journal
 from veritune.tuner.autotune.declaring import Extras
 from veritune.tuner.autotune.requests import Request
 from veritune.tuner.lookup.layout import Layout
@@ -101,8 +101,7 @@ class Adapter:
             shunned = self._shunned.get(request.identity) if self._shunned else None
             config, compiled = choosing.launch(request, grid, shunned or frozenset())
             tuner.best_config = config
-            # A capture puts a tune off, so the next call must ask again.
-            if key is not None and not (session.current() and choosing.is_capturing()):
+            if key is not None and not choosing.is_put_off(request):
                 repeat = repeater(tuner.fn, config, args, kwargs, compiled)
                 plan = (
                     request.candidates.kernel.missed_plan(request.arguments) if request.has_a_choice else None

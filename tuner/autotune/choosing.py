@@ -25,15 +25,22 @@ def tune_if_asked(request: Request, grid: Any, *, may_leave: bool) -> session.Ou
     if (current := session.current()) is None or not request.has_a_choice:
         return None
     if _is_due(request, current):
-        if is_capturing():
+        if _is_capturing():
             log.warning("%s is not tuned while a CUDA graph is captured. Call it once before.", request.name)
             return None
         with session.turn(request.identity):
             if _is_due(request, current):  # Whoever had the turn before may have tuned it.
                 from veritune.tuner.autotune.job import tune_launch
 
-                current.add(request.identity, tune_launch(request, grid, current.options, may_leave))
+                if (outcome := tune_launch(request, grid, current, may_leave)) is not None:
+                    current.add(request.identity, outcome)
     return current.outcomes.get(request.identity)
+
+
+def is_put_off(request: Request) -> bool:
+    """Whether a tune is still owed, as after a launch in a capture or one that wrote nothing."""
+    current = session.current()
+    return current is not None and request.has_a_choice and _is_due(request, current)
 
 
 def _is_due(request: Request, current: session.Session) -> bool:
@@ -89,7 +96,7 @@ def for_a_graph(request: Request) -> tuple[Any, Bucket] | None:
     return request.candidates.allowed[key], entry.bucket
 
 
-def is_capturing() -> bool:
+def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 

@@ -15,7 +15,7 @@ from veritune.tuner.autotune.checks import Checks
 from veritune.tuner.autotune.declaring import Launch, call_of, kernel_for, kernel_name
 from veritune.tuner.autotune.in_worker import ConfigLauncher
 from veritune.tuner.autotune.requests import Request
-from veritune.tuner.autotune.session import Outcome
+from veritune.tuner.autotune.session import Outcome, Session
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import DeclarationError
@@ -32,20 +32,27 @@ log = logging.getLogger("veritune")
 
 # The vote compiles a space of this size whole, so timing it all costs little more.
 _SMALL_SPACE = 32
+_IDLE_LAUNCHES = 4  # After this many that write nothing, a key is taken never to.
 
 
-def tune_launch(request: Request, grid: Any, options: dict[str, Any], may_leave: bool) -> Outcome:
-    """The caller's tensors are only read. Whatever the configs do, this returns."""
+def tune_launch(request: Request, grid: Any, session: Session, may_leave: bool) -> Outcome | None:
+    """None if it waits for a launch that does something. The caller's tensors are only read."""
     tuner, table = request.tuner, request.candidates.allowed
     named = dict(zip(tuner.arg_names, request.args, strict=False)) | request.kwargs
     grids = {key: _grid(tuner.fn, config, grid, named) for key, config in table.items()}
+    if all(isinstance(each, tuple) and 0 in each for each in grids.values()):
+        return None
     launch = Launch(ConfigLauncher(table, grids, triton_autotuner.own_hooks(tuner)))
     try:
-        outcome = _tune(request, call_of(launch, request.args, request.kwargs), options)
+        outcome = _tune(request, call_of(launch, request.args, request.kwargs), session.options)
     except (DeclarationError, DatabaseError):
         raise
     except (VerituneError, torch.OutOfMemoryError) as error:
         outcome = Outcome(obstacle=str(error).partition(". ")[0].rstrip("."))
+    session.idle[request.identity] += outcome.is_idle
+    if outcome.is_idle and session.idle[request.identity] < _IDLE_LAUNCHES:
+        journal.note(request.name, "note", "A launch wrote to none of its arguments, so it was not tuned.")
+        return None
     _report(request, outcome, is_left=may_leave and outcome.obstacle is not None)
     return outcome
 
@@ -74,7 +81,7 @@ def _tune(request: Request, call: Call, options: dict[str, Any]) -> Outcome:
         )
     shunned = {key_of(config) for config, _ in found.failures}
     if not found.roles:
-        return Outcome(obstacle="it writes to none of its arguments, so nothing can be checked")
+        return Outcome(obstacle="it writes to none of its arguments, so nothing can be checked", is_idle=True)
 
     declared, call, notes = checks.declared(found.roles)
     kernel = kernel_for(tuner, extras, candidates.allowed, candidates.timed, **declared)

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ class Outcome:
     result: "Result | None" = None
     obstacle: str | None = None
     shunned: frozenset[str] = frozenset()
+    is_idle: bool = False  # It wrote nothing, and another launch with its key may.
     is_renewed: bool = False  # A stale winner was checked, and there was no search.
 
 
@@ -40,6 +42,7 @@ class Session:
     results: list["Result"] = field(default_factory=list)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     began: str = field(default_factory=now)
+    idle: Counter[str] = field(default_factory=Counter)  # Launches that wrote nothing.
 
     def replaces(self, entry: Entry) -> bool:
         return bool(self.options.get("retune")) and entry.origin.created < self.began

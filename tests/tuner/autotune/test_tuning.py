@@ -40,6 +40,16 @@ def grid_for(x):
     return lambda meta: unsendable and (triton.cdiv(x.numel(), meta["BLOCK"]),)
 
 
+def test_launches_that_write_nothing_put_the_tune_off(device):
+    kernel, x = vt.autotune(configs((32, ""), (64, "")), [])(double), torch.rand(N, device=device)
+    with vt.tuning() as results:
+        kernel[(0,)](x, torch.empty_like(x), None, N)
+        kernel[(1,)](x, torch.empty_like(x), None, 0)
+        assert not results
+        kernel[grid_for(x)](x, torch.empty_like(x), None, N)
+    assert [bool(result.winner) for result in results] == [True]
+
+
 def test_a_tune_from_another_thread_rejects_the_wrong_config_and_counts_as_one_launch(
     device, db, monkeypatch
 ):

@@ -48,7 +48,8 @@ PROGRAM = """
     x, sums = (torch.full((n,), v, device=sys.argv[1]) for n, v in [(40, 1.0), (3, 0.0)])
     library.summed[lambda meta: (triton.cdiv(40, meta["BLOCK"]),)](x, sums, 40)
     library.own[(1,)](x)
-    library.idle[(1,)](x)
+    for _ in range(4):
+        library.idle[(1,)](x)
     print(int(sums.sum()), "optuna" in sys.modules, "veritune.tuner.jobs" in sys.modules)
 """
 
