@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from veritune.storage.values import digest, from_numpy
-from veritune.tuner.platform import references, sources, tables, triton_jit
+from veritune.tuner.platform import references, sources, tables, triton_jit, volatile
 from veritune.tuner.platform.references import Variable, is_platform
 from veritune.tuner.platform.wrappers import (
     attribute_of,
@@ -159,9 +159,14 @@ class Fingerprint:
     def _variable(self, variable: Variable, user: CodeType) -> str:
         """By its value; or, if it is state, by the code that first assigns it."""
         value, home = variable.value, variable.home
-        if variable.place not in self._state and not isinstance(value, _CONTAINERS):
-            return self._value(value)
         file = home.get("__file__", user.co_filename) if home is not None else None
+        if variable.place not in self._state and not isinstance(value, _CONTAINERS):
+            is_plain = isinstance(value, int | float | str)
+            if file and is_plain and variable.name in volatile.names_in(sources.read(file, self._snapshot)):
+                return sources.normal_form(
+                    sources.assignments(variable.name, file, self._snapshot), annotations=False
+                )
+            return self._value(value)
         written = sources.assignments(variable.name, file, self._snapshot) if file else []
         if isinstance(value, _CONTAINERS) and written and all(map(sources.is_empty, written)):
             self._state.add(id(value))  # Whoever fills it, it is a cache or a registry.

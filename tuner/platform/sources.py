@@ -68,19 +68,19 @@ def definition(code: CodeType, snapshot: Snapshot | None = None) -> Definition |
     return max(reversed(nodes), key=instructions_inside)
 
 
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
+def top_level(node: ast.AST) -> Iterator[ast.AST]:
     """What runs at a module's top level, also under `if` and `try`."""
     for child in ast.iter_child_nodes(node):
         yield child
         if not isinstance(child, Definition | ast.ClassDef | ast.expr):
-            yield from _statements(child)
+            yield from top_level(child)
 
 
 def assignments(name: str, filename: str, snapshot: Snapshot | None = None) -> list[ast.expr]:
     """What the top level of a file assigns to a name."""
     return [
         statement.value
-        for statement in _statements(parse(read(filename, snapshot)))
+        for statement in top_level(parse(read(filename, snapshot)))
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None
         for target in (statement.targets if isinstance(statement, ast.Assign) else [statement.target])
         if isinstance(target, ast.Name) and target.id == name

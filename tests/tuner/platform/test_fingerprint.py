@@ -128,6 +128,16 @@ def test_a_table_keeps_its_fingerprint_while_its_script_runs_on(tmp_path):
     assert one.seen == other.seen == {one.kernel.code.digest}
 
 
+def test_the_rank_and_the_clock_do_not_count_but_another_variable_does(tmp_path, monkeypatch):
+    def digest(rank, tile):
+        monkeypatch.setenv("LOCAL_RANK", rank)
+        monkeypatch.setenv("TILE", tile)
+        above = "import os, time\nRANK = int(os.environ['LOCAL_RANK'])\nT = f'{RANK} {time.time()}'"
+        return reading(tmp_path, "fp_rank", f"{above}\n__T = os.getenv('TILE')").kernel.code.digest
+
+    assert digest("0", "16") == digest("1", "16") != digest("0", "32")
+
+
 def test_a_helper_in_another_module_counts_however_it_is_imported(tmp_path):
     def digests(factor):
         load(tmp_path / "fp_helpers.py", f"def times(x): return x * {factor}")
