@@ -39,9 +39,9 @@ class Answer:
 
     def returns_its_arguments(self) -> bool:
         """Whether the result is nothing, or only the written arguments again."""
-        written = {id(tensor) for tensor in tensors_in(self.written)}
+        written = {_identity(tensor) for tensor in tensors_in(self.written)}
         return bool(self.written) and all(
-            leaf is None or id(leaf) in written for _, leaf in leaves(self.result)
+            leaf is None or _identity(leaf) in written for _, leaf in leaves(self.result)
         )
 
     def whole(self, has_result: bool) -> Any:
@@ -61,6 +61,13 @@ def only_returns(answer: Answer, before: Arguments) -> bool:
         and [tensor.shape for tensor in returned] == [tensor.shape for tensor in written]
         and all(map(same_bits, written, originals))
     )
+
+
+def _identity(value: object) -> object:
+    """Equal for a tensor and its `.data`."""
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.numel():
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
+    return id(value)
 
 
 def _comparable(value: Any) -> Any:

@@ -45,12 +45,14 @@ def storage_from(data: torch.Tensor, device: torch.device, misalignment: int) ->
 
 
 def rehouse(arguments: Arguments, move: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
-    """The arguments with each tensor moved and each array copied, once however often it appears."""
+    """The arguments with each tensor moved, and each array or generator copied: once, wherever it appears."""
     moved: dict[int, Any] = {}
 
     def leaf(_: Path, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return moved.setdefault(id(value), value.copy("K"))
+        if isinstance(value, torch.Generator):
+            return moved.setdefault(id(value), value.clone_state())
         if not isinstance(value, torch.Tensor):
             return value
         if id(value) not in moved:

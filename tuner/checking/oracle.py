@@ -122,7 +122,9 @@ def elect(
             camps.append((Oracle(declaration, arguments, answer), [number]))
     sizes = sorted((len(members) for _, members in camps), reverse=True)
     if sum(sizes) < 2:
-        raise NoMajority("there is no reference, and no two configs ran to be checked against each other")
+        raise NoMajority(
+            "there is no reference, and no two configs passed alone, to be checked against each other"
+        )
     if 2 * sizes[0] <= sum(sizes):
         split = " to ".join(map(str, sizes))
         raise NoMajority(f"there is no reference, and the configs disagree, {split}, with no majority")

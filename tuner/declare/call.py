@@ -1,5 +1,6 @@
 """The arguments of one call, and walking the containers that they and results come in."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +32,8 @@ def children(value: object) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
     if isinstance(value, _WHOLE) or not hasattr(value, "__dict__"):
         return None
     return {name: part for name, part in vars(value).items() if _is_tensors(part)} or None
@@ -62,11 +64,24 @@ def map_leaves(change: Callable[[Path, Any], Any], value: Any, path: Path = ()) 
     if isinstance(value, tuple | list):
         return getattr(type(value), "_make", type(value))(list(changed.values()))
     if isinstance(value, Mapping):
-        return changed
+        return _like(value, changed)
     other = copy.copy(value)
     for name, part in changed.items():
         object.__setattr__(other, name, part)
     return other
+
+
+def _like(model: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """A subclass of dict keeps its type if it can, as one whose items are also its attributes must."""
+    if isinstance(model, dict) and type(model) is not dict:
+        with contextlib.suppress(Exception):
+            other = copy.copy(model)
+            if getattr(model, "__dict__", None) is model:
+                other.__dict__ = other
+            for key, item in items.items():
+                other[key] = item
+            return other
+    return items
 
 
 def label(path: Path) -> str:

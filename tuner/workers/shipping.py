@@ -12,7 +12,8 @@ import linecache
 import marshal
 import pickle
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
@@ -26,6 +27,11 @@ from veritune.tuner.declare.space import Space
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.platform import sources, triton_jit
 from veritune.tuner.platform.references import is_installed, is_platform
+
+# What they hold or guard is of this process's threads.
+_AFRESH: dict[type, Callable[[], object]] = {
+    type(make()): make for make in (threading.Lock, threading.RLock, threading.local)
+}
 
 
 class _Memory:
@@ -124,6 +130,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
             if found is not value or module in self._by_value or not _is_importable(module):
                 return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) in _AFRESH:
+            return _AFRESH[type(value)], ()
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and is_platform(value.__name__):
+            return importlib.import_module, (
+                value.__name__,
+            )  # Such as torch.ops, which cloudpickle does not know.
         if isinstance(value, type | FunctionType | ModuleType):
             self._choose_way(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         reduced = super().reducer_override(value)

@@ -168,3 +168,35 @@ def test_the_callers_autocast_holds_in_the_worker():
         passes(
             contest(lambda x: x @ x.bfloat16(), lambda x: x.bfloat16() @ x, inputs=None), (torch.randn(4, 4),)
         )
+
+
+class Settings(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@dataclasses.dataclass
+class Lazy:
+    bias: float
+    table: object = dataclasses.field(init=False)
+
+
+def test_arguments_may_be_a_dict_with_attributes_a_half_made_dataclass_and_a_generator():
+    def reference(x, settings, lazy, generator):
+        return x * settings.scale + lazy.bias + torch.rand(len(x), generator=generator)
+
+    @vt.tunable(space={"a": [1, 2]}, reference=reference)
+    def noisy(x, settings, lazy, generator, *, config):
+        return reference(x, settings, lazy, generator)
+
+    result = tune(noisy, (torch.randn(4), Settings(scale=torch.randn(4)), Lazy(1.0), torch.Generator()))
+    assert result.winner and not result.rejected
+
+
+def test_a_reference_may_update_an_argument_through_its_data():
+    @vt.tunable(space={"a": [1]}, mutates="p", reference=lambda p, g: p.data.add_(g))
+    def step(p, g, *, config):
+        p.data += g
+
+    assert tune(step, (torch.randn(4), torch.randn(4))).winner == {"a": 1}

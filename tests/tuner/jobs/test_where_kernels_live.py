@@ -3,6 +3,7 @@
 import functools
 import importlib
 import textwrap
+import threading
 
 import pytest
 import torch
@@ -118,14 +119,23 @@ def test_a_cached_helper_that_cannot_be_imported_travels_with_its_kernel():
 
 
 def test_what_cannot_be_sent_to_a_child_process_is_named():
-    import threading
-
-    lock = threading.Lock()
+    signs = (sign for sign in [-1])
 
     @vt.tunable(space={"a": [1]}, reference=torch.neg)
+    def drawn(x, *, config):
+        return x * next(signs)
+
+    with pytest.raises(vt.InputError, match=r"drawn cannot be sent to a child process.*generator"):
+        tune(drawn, (torch.ones(2),))
+
+
+def test_a_closure_may_use_locks_and_the_special_modules_of_torch():
+    lock, local = threading.Lock(), threading.local()
+
+    @vt.tunable(space={"a": [1]}, reference=lambda x: torch.ops.aten.neg(x))
     def locked(x, *, config):
         with lock:
+            local.flags = torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
             return -x
 
-    with pytest.raises(vt.InputError, match=r"locked cannot be sent to a child process.*lock"):
-        tune(locked, (torch.ones(2),))
+    assert tune(locked, (torch.randn(2),)).winner == {"a": 1}
