@@ -17,7 +17,7 @@ def none_passed(workload: Workload, trials: Sequence[Trial]) -> str:
         return "No config passed."
     first = quoted(replace(rejected[0], config=workload.in_order(rejected[0].config)))
     is_unanimous = len(rejected) > 1 and all(trial.status == "wrong" for trial in rejected)
-    doubt = " Every one is wrong, so the fault may be in the reference." * (
+    doubt = " Every one is wrong, so the fault may be in the reference, or it may need a `compare`." * (
         is_unanimous and workload.declaration.reference is not None
     )
     return f"No config passed. {first}{doubt}"

@@ -69,6 +69,8 @@ def to_renew(declaration: "Declaration", *, bundled: bool = False) -> str:
     """What carries stale entries over."""
     if declaration.is_autotuned:
         return RUN_AND_TUNE
+    if declaration.inputs is None:
+        return f"`vt.verify({declaration.name}, calls=[these_arguments]{', bundled=True' * bundled})`"
     return f"`veritune verify {_name(declaration)}{' --bundled' * bundled}`"
 
 

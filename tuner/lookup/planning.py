@@ -16,7 +16,7 @@ from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.choice import Choice, Lookup, Question, choices
-from veritune.tuner.lookup.reasons import Cause, why_not, why_not_bundled
+from veritune.tuner.lookup.reasons import Cause, why_none_runs, why_not, why_not_bundled
 from veritune.tuner.lookup.scope import describe_arguments, device_of, make_scope
 from veritune.tuner.lookup.source import Source
 from veritune.tuner.lookup.turns import building
@@ -148,7 +148,8 @@ class Planner(serving.Memory):
         plans, key = self.plans, (question.scope.id, key_of(question.shape), mode)
         plan = plans.get(key) or next(self.candidates(question), None)
         if plan is None:
-            raise NotApplicable(f"No config can run {question}: none applies, or all are known to be wrong.")
+            why = serving.source().answer(functools.partial(why_none_runs, question))
+            raise NotApplicable(f"No config can run {question}: {why}")
         return plan if key in plans else plans.put(key, plan)
 
     def candidates(self, question: Question) -> Iterator[Plan]:

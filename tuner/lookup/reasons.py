@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.records import Scope
+from veritune.storage.values import key_of, words
 from veritune.storage.wording import listing
 from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.choice import Question
@@ -54,6 +56,15 @@ def why_not_bundled(question: Question, database: Database) -> Cause | None:
             command = to_renew(question.declaration, bundled=True)
             return Cause(f"its bundled entry is for {made} ({command} carries it over)", has_cure=True)
     return None
+
+
+def why_none_runs(question: Question, database: Database) -> str:
+    for each in Layers(question.declaration, database).revocations(question.scope):
+        if resolve.binding(each, question.judge) and key_of(each.shape) == key_of(question.shape):
+            doubt = " If the check is at fault, mend the reference or compare, and they run again."
+            evidence = f"{words(each.config)}: {each.reason.rstrip('.')}."
+            return f"all that apply are known to be wrong. {evidence}{doubt * (each.judge is not None)}"
+    return "none applies."
 
 
 def _joined(*causes: Cause) -> Cause:

@@ -12,6 +12,11 @@ def expect_kernel(value: object, called: str | None = None) -> Kernel:
     """`called` is what the user called it, such as file.py:name."""
     if isinstance(value, Kernel):
         return value
+    if isinstance(kernel := getattr(value, "__func__", None), Kernel):
+        name = kernel.__qualname__
+        raise InputError(
+            f"{name} is bound to an object. Give {name} itself, with the object as its first argument."
+        )
     if (tuner := triton_jit.autotuner_in(value)) is not None:
         raise InputError(
             f"{called or tuner.base_fn.__name__} is autotuned, so only its program has its arguments. "

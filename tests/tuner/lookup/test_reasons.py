@@ -147,3 +147,10 @@ def test_a_lookup_by_sizes_chooses_among_stored_scopes_by_a_flag(db):
     assert [each.config["BLOCK"] for each in found] == [2, 3, 1] and "other argument" in found[2].reason
     with pytest.raises(vt.InputError, match=r"several layouts or flags: op\. Give a flag"):
         flagged.lookup_sizes(sizes, device="cpu")
+
+
+def test_a_call_whose_every_config_failed_a_doubtful_check_says_why_and_what_to_mend():
+    kernel = contest(row_sum, lambda x: x.double().sum(-1), row_sum)
+    vt.tune(kernel, [(X,)])
+    with pytest.raises(vt.NotApplicable, match=r"has the wrong dtype.*mend the reference"):
+        kernel(X)
