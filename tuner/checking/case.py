@@ -36,9 +36,7 @@ class Standard:
 
     jury: Sequence[Config] = ()  # They vote where there is no reference.
     needs_result: bool = False  # The kernel returns something, so a config that returns None is wrong.
-    enlivens: bool = (
-        False  # The call is a batch of constants, and the kernel takes other values in their place.
-    )
+    enlivens: bool = False  # The call is a batch of constants, and other values may take their place.
 
 
 class Case:
