@@ -18,12 +18,12 @@ class Staleness:
     def __init__(self, entries: Iterable[Entry] = (), code: str | None = None) -> None:
         self._code, self._edited = code, functools.cache(edits.edited)
         self._has_gpu = any(map(os.path.exists, _GPU_DRIVERS))
-        self._newest: dict[str, dict[str | None, Entry]] = defaultdict(dict)  # By kernel, then package.
+        self._newest: dict[str, dict[str | None, Entry]] = defaultdict(dict)  # By kernel, then module.
         self._newest_compiler: dict[tuple[str, str], str] = {}
         for entry in sorted(entries, key=lambda entry: entry.origin.created):
             if not (scope := entry.scope).is_imported:
                 if not self._edited(scope.kernel, scope.code):
-                    self._newest[scope.kernel][entry.origin.package] = entry
+                    self._newest[scope.kernel][entry.origin.declared_in] = entry
                 known = self._newest_compiler.get((scope.kernel, scope.device), "")
                 self._newest_compiler[scope.kernel, scope.device] = max(
                     scope.compiler, known, key=compilers.release

@@ -77,3 +77,12 @@ def test_a_kernel_of_the_same_name_in_another_package_or_module_is_no_successor(
     )
     assert (Staleness(db.entries()).reason(old) is not None) == dropped
     assert db.prune(stale=True).entries == dropped
+
+
+def test_a_namesake_in_another_module_does_not_hide_that_an_entry_is_stale():
+    made = [("old", "mine.ops"), ("new", "mine.ops"), ("other", "mine.other")]
+    entries = [
+        entry(n, scope=scope(code=code, compiler=""), created=f"2020-0{n}-01", origin={"module": module})
+        for n, (code, module) in enumerate(made, 1)
+    ]
+    assert list(map(Staleness(entries).reason, entries)) == ["newer code was tuned", None, None]
