@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from veritune.tuner.checking.copies import same_bits
+from veritune.tuner.checking.copies import placement, same_bits
 from veritune.tuner.declare.call import label, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
@@ -65,9 +65,7 @@ def only_returns(answer: Answer, before: Arguments) -> bool:
 
 def _identity(value: object) -> object:
     """Equal for a tensor and its `.data`."""
-    if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.numel():
-        return value.data_ptr(), value.shape, value.stride(), value.dtype
-    return id(value)
+    return placement(value) or id(value)
 
 
 def _comparable(value: Any) -> Any:

@@ -64,6 +64,13 @@ def rehouse(arguments: Arguments, move: Callable[[torch.Tensor], torch.Tensor]) 
     return map_leaves(leaf, arguments)  # type: ignore[no-any-return]
 
 
+def placement(value: object) -> tuple[object, ...] | None:
+    """Which memory a tensor is, and how it is viewed. None for what is no dense tensor, or an empty one."""
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.numel():
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
+    return None
+
+
 def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

@@ -1,8 +1,8 @@
 """What a config can change of its inputs without a write to a tensor's memory, which the arena would see."""
 
 import numpy as np
-import torch
 
+from veritune.tuner.checking.copies import placement
 from veritune.tuner.checking.evidence import Mismatch
 from veritune.tuner.declare.call import label, leaves
 from veritune.tuner.declare.declaration import Declaration
@@ -34,8 +34,4 @@ class Outlines:
 
 
 def _outline(value: object) -> tuple[object, ...] | None:
-    if isinstance(value, np.ndarray):
-        return value.shape, value.tobytes()
-    if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.numel():
-        return value.shape, value.stride(), value.dtype, value.data_ptr()
-    return None
+    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else placement(value)

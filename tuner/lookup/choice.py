@@ -7,7 +7,7 @@ from typing import Literal
 
 from veritune.storage import ranges, resolve
 from veritune.storage.database import Database
-from veritune.storage.records import Entry, Scope
+from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError
@@ -71,14 +71,14 @@ def choices(question: Question, broken: Mapping[str, str], database: Database) -
             passed_over = f"the stored config {words(config)} no longer compiles ({broken[entry.id]})"
             is_broken = True
         elif applies(declaration, config, shape):
-            if source == "exact" or not _known_wrong(question, layers, config):
+            if source == "exact" or not revoked_here(question, layers, [config]):
                 yield Choice(config, source, entry, passed_over, None, is_bundled, is_broken)
                 passed_over, is_broken = f"it declined the stored config {words(config)}", False
                 break
         elif source == "exact":
             passed_over, is_broken = f"the stored config {words(config)} does not apply", False
     for config in declaration.untuned(shape, question.device):
-        if _known_wrong(question, layers, config):
+        if revoked_here(question, layers, [config]):
             known_wrong = known_wrong or config
         else:
             yield Choice(config, "default", None, passed_over, known_wrong, follows_broken=is_broken)
@@ -131,11 +131,13 @@ def lenders(question: Question, database: Database) -> list[Scope]:
     return sorted(others.values(), key=lambda other: _unlikeness(other, scope))
 
 
-def _known_wrong(question: Question, layers: Layers, config: Config) -> bool:
-    return any(
-        resolve.binding(revocation, question.judge) and key_of(revocation.shape) == key_of(question.shape)
-        for revocation in layers.revocations(question.scope, [config])
-    )
+def revoked_here(question: Question, layers: Layers, configs: list[Config] | None = None) -> list[Revocation]:
+    """What is known to be wrong on this very shape: of these configs, or else of any."""
+    return [
+        revocation
+        for revocation in layers.revocations(question.scope, configs)
+        if resolve.binding(revocation, question.judge) and key_of(revocation.shape) == key_of(question.shape)
+    ]
 
 
 def _distance(question: Question, shape: Shape, entry: Entry) -> tuple[int, int] | None:

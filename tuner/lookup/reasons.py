@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.records import Scope
-from veritune.storage.values import key_of, words
+from veritune.storage.values import words
 from veritune.storage.wording import listing
 from veritune.tuner.lookup.bundles import Layers
-from veritune.tuner.lookup.choice import Question
+from veritune.tuner.lookup.choice import Question, revoked_here
 from veritune.tuner.lookup.cures import to_renew
 
 _SCOPES = 6  # The most that are read.
@@ -59,12 +58,12 @@ def why_not_bundled(question: Question, database: Database) -> Cause | None:
 
 
 def why_none_runs(question: Question, database: Database) -> str:
-    for each in Layers(question.declaration, database).revocations(question.scope):
-        if resolve.binding(each, question.judge) and key_of(each.shape) == key_of(question.shape):
-            doubt = " If the check is at fault, mend the reference or compare, and they run again."
-            evidence = f"{words(each.config)}: {each.reason.rstrip('.')}."
-            return f"all that apply are known to be wrong. {evidence}{doubt * (each.judge is not None)}"
-    return "none applies."
+    if not (revocations := revoked_here(question, Layers(question.declaration, database))):
+        return "none applies."
+    first = revocations[0]
+    doubt = " If the check is at fault, mend the reference or compare, and they run again."
+    evidence = f"{words(first.config)}: {first.reason.rstrip('.')}."
+    return f"all that apply are known to be wrong. {evidence}{doubt * (first.judge is not None)}"
 
 
 def _joined(*causes: Cause) -> Cause:

@@ -134,6 +134,12 @@ def changed_chains(node: ast.AST, methods: set[str] = _MUTATORS) -> Iterator[lis
         yield next(chains(target), [""])
 
 
+def assigned(node: ast.AST) -> set[str]:
+    """The names that a piece of code assigns."""
+    found = (part for part in ast.walk(node) if isinstance(part, ast.Name))
+    return {name.id for name in found if isinstance(name.ctx, ast.Store)}
+
+
 def _imports(node: ast.AST, home: dict[str, Any]) -> dict[str, Variable]:
     found = {}
     for statement in ast.walk(node):

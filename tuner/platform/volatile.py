@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 
-from veritune.tuner.platform import sources
+from veritune.tuner.platform import references, sources
 
 _VARIABLES = re.compile(r"(\w+_)?RANK|SLURM_(PROC|LOCAL|NODE)ID")
 _CALLS = {
@@ -18,10 +18,9 @@ def names_in(text: str) -> frozenset[str]:
     """The names that a module's top level works out from such a thing, or from another of these names."""
     found: set[str] = set()
     for statement in sources.top_level(sources.parse(text)):
-        is_assigned = isinstance(statement, ast.Assign | ast.AnnAssign)
-        parts = list(ast.walk(statement)) if is_assigned else []
-        if any(_is_volatile(part, found) for part in parts):
-            found |= {p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)}
+        is_assignment = isinstance(statement, ast.Assign | ast.AnnAssign)
+        if is_assignment and any(_is_volatile(part, found) for part in ast.walk(statement)):
+            found |= references.assigned(statement)
     return frozenset(found)
 
 

@@ -133,9 +133,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) in _AFRESH:
             return _AFRESH[type(value)], ()
         if isinstance(value, ModuleType) and type(value) is not ModuleType and is_platform(value.__name__):
-            return importlib.import_module, (
-                value.__name__,
-            )  # Such as torch.ops, which cloudpickle does not know.
+            # Such as torch.ops, which cloudpickle does not know.
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, type | FunctionType | ModuleType):
             self._choose_way(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         reduced = super().reducer_override(value)
