@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.storage.records import EntryIndex, Scope
 from veritune.storage.values import Shape
+from veritune.storage.wording import listing
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,14 @@ def is_on(scope: Scope, device: object) -> bool:
     if word == "cpu" and not is_gpu:
         return (scope.arch == "interpreter") == settings.interpreting()
     return model_name(word) == model_name(scope.device) or word == scope.arch.lower()
+
+
+def other_devices(scopes: Iterable[Scope], device: object) -> str:
+    """A sentence to append when no scope is on a device. People say H100 for the "NVIDIA H100 80GB HBM3"."""
+    named = [scope for scope in scopes if scope.device]
+    if not named or any(is_on(scope, device) for scope in named):
+        return ""
+    return f" It has records for {listing(sorted({scope.device for scope in named}))}."
 
 
 def by_flags(indexes: Sequence[EntryIndex], given: Shape) -> tuple[list[EntryIndex], Shape]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError, NewerFormat
 from veritune.storage.formats import database_file, files, moe_writing, spreadsheet
-from veritune.storage.selection import Selection
+from veritune.storage.selection import Selection, other_devices
 from veritune.storage.sharing.delivery import Counts, Delivery
 from veritune.storage.stores import sqlite
 from veritune.storage.stores.base import Store
@@ -119,6 +119,8 @@ def _expect_some(
     """A misspelt kernel or database must not empty a good file."""
     if not count:
         nothing = f"There is nothing{' or'.join(map(str, selections))} in {database.store.name}"
+        scopes = (index.scope for each in selections for index in database.indexes(each.kernel))
+        hint = other_devices(scopes, selections[0].device)
         if overwritten is not None and overwritten.is_file() and overwritten.stat().st_size:
-            raise InputError(f"{nothing}, so {overwritten} was left as it is.")
-        log.warning("%s.", nothing)
+            raise InputError(f"{nothing}, so {overwritten} was left as it is.{hint}")
+        log.warning("%s.%s", nothing, hint)

@@ -40,6 +40,7 @@ def get(
     """Print the best stored config for a shape."""
     from veritune.storage import matching
     from veritune.storage.database import Database
+    from veritune.storage.selection import other_devices
     from veritune.tuner.lookup.staleness import Staleness
 
     database = Database(db)
@@ -56,9 +57,10 @@ def get(
         print_json(entry and _as_json(entry, stale))
     if entry is None:
         known = {index.scope.kernel for index in database.indexes()}
-        hint = "" if name in known else suggestion(name, known)
-        if any(index.scope.is_imported for index in database.indexes(name)):
-            hint = " Imported entries are served once they pass `veritune verify`."
+        scopes = [index.scope for index in database.indexes(name)]
+        hint = other_devices(scopes, device) if scopes else suggestion(name, known)
+        if any(scope.is_imported for scope in scopes):
+            hint += " Imported entries are served once they pass `veritune verify`."
         from veritune.tuner.cli.bundles import mention
 
         hint = mention(name, shape, dtype, device) or hint
@@ -93,7 +95,7 @@ def list_entries(
 ) -> None:
     """List the winning entries, and say which are stale."""
     from veritune.storage.database import Database
-    from veritune.storage.selection import Selection
+    from veritune.storage.selection import Selection, other_devices
     from veritune.tuner.lookup.staleness import Staleness
 
     refuse_url(name, "a kernel")
@@ -117,7 +119,8 @@ def list_entries(
     elif shown:
         _print_entries(shown, db, bundled)
     else:
-        say(f"There are no entries{selection} in {database.store.name}.")
+        hint = other_devices((entry.scope for entry in entries), device)
+        say(f"There are no entries{selection} in {database.store.name}.{hint}")
 
 
 def _print_entries(shown: list[tuple["Entry", str | None]], db: str | None, bundled: bool) -> None:

@@ -29,7 +29,7 @@ def misses(
     """List the calls that found no entry, the most frequent first."""
     from veritune.storage.database import Database
     from veritune.storage.misses import summed
-    from veritune.storage.selection import Selection
+    from veritune.storage.selection import Selection, other_devices
     from veritune.tuner.lookup.cures import for_miss
 
     database = Database(db)
@@ -42,7 +42,8 @@ def misses(
         if commands := dict.fromkeys(for_miss(each.last) for each in shown if not each.is_tuned):
             say("\n  ".join(["To tune them, run these, for the code that you trust:", *commands]))
     else:
-        say(f"There are no misses{selection} in {database.store.name}.")
+        hint = other_devices((each.scope for each in database.miss_records(selection.kernel)), device)
+        say(f"There are no misses{selection} in {database.store.name}.{hint}")
 
 
 def print_misses(shown: list["Missed"]) -> None:

@@ -12,6 +12,7 @@ from toys import tune
 from typer.testing import CliRunner
 
 import veritune as vt
+from veritune.storage.records import Miss
 from veritune.tuner.cli.app import app
 from veritune.tuner.lookup.cures import cures
 from veritune.tuner.lookup.staleness import Staleness
@@ -217,3 +218,14 @@ def test_verify_renews_an_exported_file_only_when_told_to(db, tmp_path):
 def test_a_built_in_kernel_does_not_adopt_the_entries_of_its_namesake(db, caplog):
     db.add([entry(1, scope=scope(kernel="matmul"), origin={"module": "my.ops"})])
     assert vt.verify(vt.kernels.matmul) == [] and "name my.ops:matmul" in caplog.text
+
+
+@pytest.mark.parametrize("command", ["get k n=300", "list k", "misses", "export a.json"])
+def test_a_device_that_matches_nothing_is_answered_with_those_that_there_are(db, command):
+    h100 = scope(device="NVIDIA H100 80GB HBM3")
+    missed = [Miss(scope=each, shape={"n": 1}, counter="0" * 32, count=1) for each in (scope(), h100)]
+    db.add([entry(1), entry(2, scope=h100), *missed])
+    *_, said = run(f"{command} --device H100")
+    assert "It has records for NVIDIA H100 80GB HBM3 and NVIDIA H200." in said
+    statuses, _, said = run(f"{command} --device 'H100 80GB HBM3'", "get k n=1 --device H200")
+    assert statuses == [0, 1] and "It has records" not in said
