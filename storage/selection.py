@@ -49,12 +49,12 @@ def is_on(scope: Scope, device: object) -> bool:
     return model_name(word) == model_name(scope.device) or word == scope.arch.lower()
 
 
-def other_devices(scopes: Iterable[Scope], device: object) -> str:
+def other_devices(scopes: Iterable[Scope], device: object, opening: str = "It has entries") -> str:
     """A sentence to append when no scope is on a device. People say H100 for the "NVIDIA H100 80GB HBM3"."""
     named = [scope for scope in scopes if scope.device]
     if not named or any(is_on(scope, device) for scope in named):
         return ""
-    return f" It has records for {listing(sorted({scope.device for scope in named}))}."
+    return f" {opening} for {listing(sorted({scope.device for scope in named}))}."
 
 
 def by_flags(indexes: Sequence[EntryIndex], given: Shape) -> tuple[list[EntryIndex], Shape]:

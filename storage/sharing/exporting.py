@@ -57,6 +57,8 @@ def export(
         spreadsheet.write(path, winners)
         return Counts(added=len(winners))
     live = [e for each in selections for e in database.live(each.kernel) if each.admits(e.scope)]
+    if not live:
+        raise InputError(_nothing(database, selections))
     return Counts(added=moe_writing.write(path, live, format))
 
 
@@ -117,10 +119,14 @@ def _expect_some(
     count: int, database: Database, selections: Sequence[Selection], overwritten: Path | None
 ) -> None:
     """A misspelt kernel or database must not empty a good file."""
-    if not count:
-        nothing = f"There is nothing{' or'.join(map(str, selections))} in {database.store.name}"
-        scopes = (index.scope for each in selections for index in database.indexes(each.kernel))
-        hint = other_devices(scopes, selections[0].device)
-        if overwritten is not None and overwritten.is_file() and overwritten.stat().st_size:
-            raise InputError(f"{nothing}, so {overwritten} was left as it is.{hint}")
-        log.warning("%s.%s", nothing, hint)
+    if count:
+        return
+    if overwritten is not None and overwritten.is_file() and overwritten.stat().st_size:
+        raise InputError(_nothing(database, selections, f", so {overwritten} was left as it is"))
+    log.warning("%s", _nothing(database, selections))
+
+
+def _nothing(database: Database, selections: Sequence[Selection], outcome: str = "") -> str:
+    scopes = (index.scope for each in selections for index in database.indexes(each.kernel))
+    hint = other_devices(scopes, selections[0].device)
+    return f"There is nothing{' or'.join(map(str, selections))} in {database.store.name}{outcome}.{hint}"

@@ -8,7 +8,7 @@ from veritune.storage import ranges
 from veritune.storage.database import Database
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import DatabaseError, InputError
-from veritune.storage.selection import is_on
+from veritune.storage.selection import is_on, other_devices
 from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing
@@ -45,10 +45,12 @@ def bundle_of(address: str | None) -> Database:
 def mention(name: str, shape: Shape, dtype: str | None, device: str | None) -> str:
     """What to add where a database has no entry for some sizes, and a built-in kernel's bundle has."""
     with contextlib.suppress(DatabaseError):
-        for entry in bundle_of(name).entries(name) if name in _built_in() else ():
+        entries = bundle_of(name).entries(name) if name in _built_in() else []
+        for entry in entries:
             named = {size: part for size, part in entry.bucket.items() if size in shape}
             is_alike = is_on(entry.scope, device) and (dtype is None or dtype_name(dtype) == entry.dtype)
             if is_alike and ranges.holds(named, shape):
                 where = f"{ranges.describe(entry.bucket)} on {entry.device}"
                 return f" Its bundle has one for {where}: see `veritune list {name} --bundled`."
+        return other_devices((entry.scope for entry in entries), device, "Its bundle has entries")
     return ""

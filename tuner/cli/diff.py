@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from veritune.storage import ranges
+from veritune.storage.errors import InputError
 from veritune.storage.values import words
 from veritune.tuner.cli.arguments import Json
 from veritune.tuner.cli.output import (
@@ -24,9 +25,17 @@ if TYPE_CHECKING:
 def diff(a: Side, b: Side, kernel: Kernel = None, device: Device = None, as_json: Json = False) -> None:
     """Show where two databases have different winners or revocations. Exit status 1 if they do."""
     from veritune.storage.database import Database
+    from veritune.storage.selection import Selection, other_devices
     from veritune.storage.stores.urls import existing_store
 
-    differences = Database(existing_store(a)).diff(b, **chosen(kernel, device))
+    filters = chosen(kernel, device)
+    sides, selection = [Database(existing_store(side)) for side in (a, b)], Selection(**filters)
+    differences = sides[0].diff(sides[1], **filters)
+    if not differences and str(selection):  # A misspelt name must not pass for agreement.
+        scopes = [index.scope for side in sides for index in side.indexes(selection.kernel)]
+        if not any(map(selection.admits, scopes)):
+            hint = other_devices(scopes, selection.device, "They have entries")
+            raise InputError(f"Neither has any entry{selection}, so nothing was compared.{hint}")
     if as_json:
         print_json([difference.to_json() for difference in differences])
     elif differences:

@@ -58,12 +58,12 @@ def get(
     if entry is None:
         known = {index.scope.kernel for index in database.indexes()}
         scopes = [index.scope for index in database.indexes(name)]
-        hint = other_devices(scopes, device) if scopes else suggestion(name, known)
+        hint = other_devices(scopes, device)
         if any(scope.is_imported for scope in scopes):
             hint += " Imported entries are served once they pass `veritune verify`."
         from veritune.tuner.cli.bundles import mention
 
-        hint = mention(name, shape, dtype, device) or hint
+        hint += mention(name, shape, dtype, device) or ("" if scopes else suggestion(name, known))
         asked = " ".join(filter(None, [words(shape), dtype and f"in {dtype}", device and f"on {device}"]))
         say(f"{name} has no entry for {asked or 'no sizes'} in {database.store.name}.{hint}")
         raise typer.Exit(1)

@@ -42,7 +42,8 @@ def misses(
         if commands := dict.fromkeys(for_miss(each.last) for each in shown if not each.is_tuned):
             say("\n  ".join(["To tune them, run these, for the code that you trust:", *commands]))
     else:
-        hint = other_devices((each.scope for each in database.miss_records(selection.kernel)), device)
+        scopes = (each.scope for each in database.miss_records(selection.kernel))
+        hint = other_devices(scopes, device, "It has misses")
         say(f"There are no misses{selection} in {database.store.name}.{hint}")
 
 

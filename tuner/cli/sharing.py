@@ -36,6 +36,7 @@ def export(
 ) -> None:
     """Write the database to a file that can be served, committed or imported."""
     from veritune.storage.database import Database
+    from veritune.storage.selection import is_on
 
     database = Database(db)
     given = [
@@ -48,9 +49,11 @@ def export(
         print_json(counts.to_json())
     else:
         print(plain(f"{redact(file) if '://' in file else file}: {_summary(counts, 'wrote')}"))
-    absent = [name for name in names if not database.indexes(name)]
+    absent = [name for name in names if not any(is_on(each.scope, model) for each in database.indexes(name))]
     for name in absent:  # A build must not ship a file without them unawares.
-        say(f"{name} has no entries.{suggestion(name, {index.scope.kernel for index in database.indexes()})}")
+        known = {index.scope.kernel for index in database.indexes()}
+        ending = f" on {model}." if name in known else f".{suggestion(name, known)}"
+        say(f"{name} has no entries{ending}")
     raise typer.Exit(int(bool(absent)))
 
 

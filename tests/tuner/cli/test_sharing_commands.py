@@ -226,6 +226,23 @@ def test_a_device_that_matches_nothing_is_answered_with_those_that_there_are(db,
     missed = [Miss(scope=each, shape={"n": 1}, counter="0" * 32, count=1) for each in (scope(), h100)]
     db.add([entry(1), entry(2, scope=h100), *missed])
     *_, said = run(f"{command} --device H100")
-    assert "It has records for NVIDIA H100 80GB HBM3 and NVIDIA H200." in said
+    assert "for NVIDIA H100 80GB HBM3 and NVIDIA H200." in said
     statuses, _, said = run(f"{command} --device 'H100 80GB HBM3'", "get k n=1 --device H200")
-    assert statuses == [0, 1] and "It has records" not in said
+    assert statuses == [0, 1] and "It has" not in said
+
+
+def test_a_filter_that_matches_nothing_passes_for_no_success(db):
+    db.add([entry(1, scope=scope(device="NVIDIA H100 80GB HBM3"))])
+    db.export("a.json")
+    statuses, _, said = run(
+        "diff a.json a.json --device 'H100 80GB HBM3'",
+        "diff a.json a.json --device H100",
+        "diff a.json a.json --kernel other",
+        "export b.json --kernel k --device H100",
+        "export tables --format vllm --device H100",
+        "get matmul batch=1 M=4096 N=4096 K=4096 --device H100",
+    )
+    assert statuses == [0, 2, 2, 1, 2, 1]
+    assert "nothing was compared. They have entries for NVIDIA H100 80GB HBM3." in said
+    assert "k has no entries on H100." in said and "fit a table" not in said
+    assert "Its bundle has entries for NVIDIA H100 80GB HBM3" in said
