@@ -23,7 +23,7 @@ _HOMES = {
     "tuner.lookup.kernel": ["Kernel", "MissError", "MissWarning", "tunable"],
     "tuner.lookup.serving": ["refresh", "use"],
     "tuner.search.evaluator": ["Trial"],
-    "tuner.service.submitting": ["Submission", "submit"],
+    "tuner.service.submission": ["Submission", "submit"],
     "tuner.workers.spawner": ["prestart"],
 }
 __all__ = [
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from veritune.tuner.lookup.kernel import Kernel, MissError, MissWarning, tunable
     from veritune.tuner.lookup.serving import refresh, use
     from veritune.tuner.search.evaluator import Trial
-    from veritune.tuner.service.submitting import Submission, submit
+    from veritune.tuner.service.submission import Submission, submit
     from veritune.tuner.workers.spawner import prestart
 else:
 

@@ -9,7 +9,7 @@ from programs import load, processes_with, wait_for
 from servers import RedisServer
 
 import veritune as vt
-from veritune.tuner.service.queue.opening import queue_of
+from veritune.tuner.service.queue.client import queue_of
 
 KERNELS = """
     import os, pathlib, time, torch, veritune as vt

@@ -19,10 +19,10 @@ from veritune.tuner.cli.allowing import addressed_kernels
 from veritune.tuner.cli.output import say
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.request import Request
-from veritune.tuner.service.fleet.messages import Setup, Tune
-from veritune.tuner.service.fleet.slots import slots_for
-from veritune.tuner.service.fleet.spreading import Piece, Spread
 from veritune.tuner.service.queue.models import Order
+from veritune.tuner.service.worker.messages import Setup, Tune
+from veritune.tuner.service.worker.multi_gpu import Piece, Spread
+from veritune.tuner.service.worker.slots import slots_for
 
 if TYPE_CHECKING:
     from veritune.tuner.jobs.plan import Task
@@ -31,7 +31,7 @@ Placed = list[tuple[Order, str | None]]  # With where in a file each was given.
 
 
 def planned_orders(request: Request, tasks: Sequence["Task"]) -> Placed:
-    from veritune.tuner.service.ordering import without_declined
+    from veritune.tuner.service.orders import without_declined
 
     found = []
     for task in tasks:
@@ -46,7 +46,7 @@ def missed_orders(address: str | None, database: Database, flags: Mapping[str, A
     """The most frequent miss of each bucket, for the device that missed it. Nothing in one is imported."""
     from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
     from veritune.tuner.jobs.unserved import bucket_key
-    from veritune.tuner.service.ordering import order_of_miss
+    from veritune.tuner.service.orders import order_of_miss
 
     given = {name: value for name, value in flags.items() if value is not None}
     Options(**given)
@@ -92,7 +92,7 @@ def pieces(tasks: Sequence["Task"]) -> list[Piece]:
 
 def _orders(task: "Task", options: Options) -> list[tuple[Order, str | None, str | None]]:
     """Each workload's order, why the kernel declines it, if it does, and its place."""
-    from veritune.tuner.service.ordering import declined, make_order
+    from veritune.tuner.service.orders import declined, make_order
 
     found = []
     for workload in task.workloads:

@@ -87,7 +87,7 @@ def workers(db: Db = None, as_json: Json = False) -> None:
 
 def _queue(db: str | None) -> "Queue":
     from veritune.storage.database import Database
-    from veritune.tuner.service.queue.opening import required_queue
+    from veritune.tuner.service.queue.client import required_queue
 
     return required_queue(Database(db))
 

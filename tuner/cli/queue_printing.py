@@ -9,7 +9,7 @@ from veritune.storage.values import words
 from veritune.tuner.cli.output import gain, microseconds, plain, print_json, print_table, say
 from veritune.tuner.cli.progress import status_line
 from veritune.tuner.service.queue.models import STATUSES, Job, Queue, Worker
-from veritune.tuner.service.submitting import Submission
+from veritune.tuner.service.submission import Submission
 
 _CELL, _PLAIN_EVERY_S = 200, 5.0
 

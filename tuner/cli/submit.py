@@ -43,7 +43,7 @@ def submit(
     """Queue a job for each shape, for workers to tune. Needs no GPU."""
     from veritune.storage.database import Database
     from veritune.tuner.cli import ordering, queue_printing, summary
-    from veritune.tuner.service.queue.opening import required_queue
+    from veritune.tuner.service.queue.client import required_queue
 
     flags = {
         "dtype": dtype, "device": device, "trials": trials, "seconds": seconds, "timeout": timeout,

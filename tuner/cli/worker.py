@@ -44,12 +44,12 @@ def worker(
     from veritune.tuner.cli.allowing import allowed_kernels
     from veritune.tuner.cli.queue_printing import detail
     from veritune.tuner.jobs.options import Options
-    from veritune.tuner.service.fleet.crew import run_workers
-    from veritune.tuner.service.fleet.messages import Setup
-    from veritune.tuner.service.fleet.slots import slots_for
-    from veritune.tuner.service.fleet.terms import Terms
-    from veritune.tuner.service.queue.opening import required_queue
+    from veritune.tuner.service.queue.client import required_queue
     from veritune.tuner.service.queue.redis_queue import RedisQueue
+    from veritune.tuner.service.worker.crew import run_workers
+    from veritune.tuner.service.worker.messages import Setup
+    from veritune.tuner.service.worker.slots import slots_for
+    from veritune.tuner.service.worker.terms import Terms
 
     Options(trials=trials, seconds=seconds)
     if (trials or seconds) and not misses:

@@ -13,8 +13,8 @@ import veritune as vt
 from veritune.storage.records import Miss
 from veritune.tuner.cli.allowing import allowed_kernels
 from veritune.tuner.cli.app import app
-from veritune.tuner.service.fleet.claims import Claims
 from veritune.tuner.service.queue.models import Order, Worker
+from veritune.tuner.service.worker.claims import Claims
 
 
 @pytest.fixture

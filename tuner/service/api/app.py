@@ -20,7 +20,7 @@ from veritune.tuner.service.api.gate import Gate
 from veritune.tuner.service.api.lookups import Lookups
 from veritune.tuner.service.api.metrics import Metrics
 from veritune.tuner.service.api.writing import Writer
-from veritune.tuner.service.queue.opening import queue_of
+from veritune.tuner.service.queue.client import queue_of
 
 
 def create_app(

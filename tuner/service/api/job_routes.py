@@ -7,8 +7,8 @@ from starlette.exceptions import HTTPException
 
 from veritune.tuner.service.api import schemas
 from veritune.tuner.service.api.answers import answer
+from veritune.tuner.service.queue.client import MOST_ORDERS
 from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worker
-from veritune.tuner.service.queue.remote import MOST_ORDERS
 
 Id = Annotated[str, Path(description="A job's id, or the start of it.")]
 _NO_JOB: dict[int | str, Any] = {404: {"model": schemas.Problem, "description": "There is no such job."}}

@@ -12,7 +12,7 @@ from veritune.storage.stores import sqlite
 from veritune.storage.stores.overwriting import refuse_to_overwrite
 from veritune.storage.stores.urls import redact
 from veritune.tuner.service.page.rendering import render
-from veritune.tuner.service.queue.opening import queue_of
+from veritune.tuner.service.queue.client import queue_of
 
 
 def write_report(database: Database, file: str, selection: Selection) -> Path:

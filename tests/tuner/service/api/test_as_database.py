@@ -17,8 +17,8 @@ from veritune.storage import partitions
 from veritune.storage.stores import http
 from veritune.tuner.lookup import counting
 from veritune.tuner.service.api import bodies, store_routes
+from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Order
-from veritune.tuner.service.queue.opening import queue_of
 
 X = torch.ones(16, 64)
 MANY = [entry(64, n, n) for n in range(1, 121)]

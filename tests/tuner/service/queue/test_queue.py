@@ -12,10 +12,10 @@ from servers import RedisServer, tls_server
 
 import veritune as vt
 from veritune.storage.records import now
-from veritune.tuner.service.fleet.claims import Claims
+from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Order, Outcome, Worker
-from veritune.tuner.service.queue.opening import queue_of
 from veritune.tuner.service.queue.routing import Lane
+from veritune.tuner.service.worker.claims import Claims
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ from programs import ROOT, write
 from servers import RedisServer
 
 import veritune as vt
-from veritune.tuner.service.fleet.claims import Claims
-from veritune.tuner.service.fleet.rounds import Rounds
+from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Order, Worker
-from veritune.tuner.service.queue.opening import queue_of
+from veritune.tuner.service.worker.claims import Claims
+from veritune.tuner.service.worker.rounds import Rounds
 
 
 class Configured(RedisServer):

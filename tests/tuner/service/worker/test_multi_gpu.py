@@ -5,7 +5,7 @@ import pytest
 from fleets import Fleet
 
 import veritune as vt
-from veritune.tuner.service.fleet import slots
+from veritune.tuner.service.worker import slots
 
 
 @pytest.fixture

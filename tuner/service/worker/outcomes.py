@@ -3,9 +3,9 @@
 from veritune.storage.records import now
 from veritune.storage.stores.urls import redact_text
 from veritune.tuner.jobs import results
-from veritune.tuner.service.fleet.messages import Ended
 from veritune.tuner.service.queue.models import Outcome, Progress
 from veritune.tuner.service.queue.stored import Stored
+from veritune.tuner.service.worker.messages import Ended
 
 _MOST_CHARACTERS = 2000
 

@@ -12,7 +12,7 @@ from veritune.storage.values import canonical, digest
 from veritune.tuner.jobs import unserved
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.platform.devices import Device
-from veritune.tuner.service.ordering import order_of_miss
+from veritune.tuner.service.orders import order_of_miss
 from veritune.tuner.service.queue.models import Order
 
 log = logging.getLogger("veritune")

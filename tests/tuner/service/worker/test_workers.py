@@ -15,8 +15,8 @@ from programs import load, python, veritune, wait_for, write
 import veritune as vt
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
-from veritune.tuner.service.fleet.workshop import LOG_BYTES
 from veritune.tuner.service.queue import pids
+from veritune.tuner.service.worker.tuning import LOG_BYTES
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from veritune.tuner.service.fleet.messages import Setup
 from veritune.tuner.service.queue.models import Job, Worker
+from veritune.tuner.service.worker.messages import Setup
 
 
 @dataclass(frozen=True)

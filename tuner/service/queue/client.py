@@ -1,17 +1,43 @@
-"""The queue behind a `veritune serve`."""
+"""Opens a database's queue: in Redis itself, or through the HTTP routes of `veritune serve`."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from urllib.parse import quote
 
+from veritune.storage.database import Database
 from veritune.storage.errors import InputError
+from veritune.storage.stores.http import HttpStore
 from veritune.storage.stores.http_client import Client, Refused
-from veritune.tuner.service.queue.models import Job, Order, Status, Worker
+from veritune.storage.stores.redis import RedisStore
+from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worker
 
-MOST_ORDERS = 1000  # in one request
+MOST_ORDERS = 1000  # In one HTTP request.
 
 
-class RemoteQueue:
+def queue_of(database: Database) -> Queue | None:
+    """The database's queue, which connects when it is first used. A SQLite or JSON file has none."""
+    if isinstance(database.store, RedisStore):
+        from veritune.tuner.service.queue.redis_queue import RedisQueue  # RQ is slow to import.
+
+        return RedisQueue(database)
+    if isinstance(database.store, HttpStore):
+        return HttpQueue(database.store.client)
+    return None
+
+
+def required_queue(database: Database) -> Queue:
+    """Like `queue_of`, but a database without a queue is an InputError."""
+    if (queue := queue_of(database)) is None:
+        raise InputError(
+            f"The queue lives in Redis, and the database {database.store.name} is a file. "
+            "Name a server with --db or VERITUNE_DB, as in redis://host:6379. Without one, use tune."
+        )
+    return queue
+
+
+class HttpQueue:
+    """The queue behind a `veritune serve`. `Queue` describes its methods."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
 

@@ -3,9 +3,9 @@
 import math
 import time
 
-from veritune.tuner.service.fleet.messages import FindMisses, Misses
-from veritune.tuner.service.fleet.terms import Terms
 from veritune.tuner.service.queue.models import Order
+from veritune.tuner.service.worker.messages import FindMisses, Misses
+from veritune.tuner.service.worker.terms import Terms
 
 _EVERY_S, _YIELD_S = 5.0, 2.0
 

@@ -5,10 +5,10 @@ import signal
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from veritune.tuner.service.fleet.slots import Slot
-from veritune.tuner.service.fleet.terms import Terms
-from veritune.tuner.service.fleet.worker import DeviceWorker
 from veritune.tuner.service.queue.redis_queue import RedisQueue
+from veritune.tuner.service.worker.device_worker import DeviceWorker
+from veritune.tuner.service.worker.slots import Slot
+from veritune.tuner.service.worker.terms import Terms
 
 log = logging.getLogger("veritune")
 

@@ -13,9 +13,9 @@ from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.wording import listing
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Interrupted, Progress, Result
-from veritune.tuner.service.fleet.executor import Executor
-from veritune.tuner.service.fleet.messages import Ended, Gone, Ready, Setup, Tune
-from veritune.tuner.service.fleet.slots import Slot
+from veritune.tuner.service.worker.executor import Executor
+from veritune.tuner.service.worker.messages import Ended, Gone, Ready, Setup, Tune
+from veritune.tuner.service.worker.slots import Slot
 
 log = logging.getLogger("veritune")
 

@@ -10,17 +10,17 @@ import uuid
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry, now
 from veritune.tuner.jobs import results
-from veritune.tuner.service.fleet.claims import Claims, after_death, put_back
-from veritune.tuner.service.fleet.executor import Executor
-from veritune.tuner.service.fleet.messages import Ended, Gone, Misses, Ready, Tune
-from veritune.tuner.service.fleet.outcomes import ended_as, progress_of
-from veritune.tuner.service.fleet.rounds import Rounds
-from veritune.tuner.service.fleet.slots import Slot
-from veritune.tuner.service.fleet.spare_time import SpareTime
-from veritune.tuner.service.fleet.terms import Terms
 from veritune.tuner.service.queue.models import SET_ASIDE, Worker
 from veritune.tuner.service.queue.redis_queue import RedisQueue
 from veritune.tuner.service.queue.stored import Stored
+from veritune.tuner.service.worker.claims import Claims, after_death, put_back
+from veritune.tuner.service.worker.executor import Executor
+from veritune.tuner.service.worker.messages import Ended, Gone, Misses, Ready, Tune
+from veritune.tuner.service.worker.outcomes import ended_as, progress_of
+from veritune.tuner.service.worker.rounds import Rounds
+from veritune.tuner.service.worker.slots import Slot
+from veritune.tuner.service.worker.spare_time import SpareTime
+from veritune.tuner.service.worker.terms import Terms
 
 log = logging.getLogger("veritune")
 

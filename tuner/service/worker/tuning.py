@@ -22,11 +22,11 @@ from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.scope import make_scope
 from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.search.evaluator import Trial
-from veritune.tuner.service.fleet.messages import Misses, Ready, Setup, Tune
-from veritune.tuner.service.fleet.missed import missed_orders
 from veritune.tuner.service.fleet.patient import PatientStore
-from veritune.tuner.service.ordering import declared
+from veritune.tuner.service.orders import declared
 from veritune.tuner.service.queue.models import DECLARED_OTHERWISE, Order
+from veritune.tuner.service.worker.messages import Misses, Ready, Setup, Tune
+from veritune.tuner.service.worker.missed import missed_orders
 from veritune.tuner.workers import rig, spawner
 from veritune.tuner.workers.messages import one_line
 from veritune.tuner.workers.process import Stop

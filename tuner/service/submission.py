@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.wording import counted
+from veritune.tuner.service.queue.client import required_queue
 from veritune.tuner.service.queue.models import ACTIVE, SET_ASIDE, Job, Queue
-from veritune.tuner.service.queue.opening import required_queue
 
 if TYPE_CHECKING:
     from veritune.storage.database import Database
@@ -131,7 +131,7 @@ def submit(
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.lookup.refusals import expect_kernel
     from veritune.tuner.lookup.serving import job_database, refresh
-    from veritune.tuner.service.ordering import declined, make_order, without_declined
+    from veritune.tuner.service.orders import declined, make_order, without_declined
 
     expect_kernel(kernel)
     # A script with no main guard runs again wherever a worker loads its kernel, and must queue nothing there.

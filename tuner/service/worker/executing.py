@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from veritune.storage.errors import VerituneError
-from veritune.tuner.service.fleet.messages import Ended, FindMisses, Gone, Interrupt, Tune
+from veritune.tuner.service.worker.messages import Ended, FindMisses, Gone, Interrupt, Tune
 from veritune.tuner.workers.messages import one_line
 from veritune.tuner.workers.spawner import prestart
 
@@ -68,7 +68,7 @@ def main(descriptor: int) -> None:
     logging.getLogger("veritune").propagate = False
     device, setup = line.requests.get()
     prestart()
-    from veritune.tuner.service.fleet.workshop import Workshop, turn_log_over
+    from veritune.tuner.service.worker.tuning import Workshop, turn_log_over
 
     try:
         workshop = Workshop(device, setup)

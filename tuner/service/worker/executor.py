@@ -10,16 +10,16 @@ import sys
 import time
 from multiprocessing.connection import Connection
 
-from veritune.tuner.service.fleet.messages import Ended, Gone, Interrupt, Misses, Ready, Setup
-from veritune.tuner.service.fleet.slots import Slot
 from veritune.tuner.service.queue import pids
+from veritune.tuner.service.worker.messages import Ended, Gone, Interrupt, Misses, Ready, Setup
+from veritune.tuner.service.worker.slots import Slot
 from veritune.tuner.workers.spawner import search_path
 
 log = logging.getLogger("veritune")
 
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from veritune.tuner.service.fleet.executing import main; main(int(sys.argv[2]))"
+    "from veritune.tuner.service.worker.executing import main; main(int(sys.argv[2]))"
 )
 _DROP_S = 5.0
 

@@ -9,12 +9,12 @@ from typing import Any
 import redis
 
 from veritune.storage.records import now
-from veritune.tuner.service.fleet.claims import after_death, put_back
 from veritune.tuner.service.queue import pids
 from veritune.tuner.service.queue.board import Board, as_id
 from veritune.tuner.service.queue.models import Worker
 from veritune.tuner.service.queue.routing import Lane, obstacle
 from veritune.tuner.service.queue.stored import Stored
+from veritune.tuner.service.worker.claims import after_death, put_back
 
 log = logging.getLogger("veritune")
 
