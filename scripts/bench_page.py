@@ -18,8 +18,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from veritune.storage.bucket import pow2_range
 from veritune.storage.database import Database
-from veritune.storage.ranges import pow2_range
 from veritune.storage.records import Entry, Fact, Miss, Origin, Scope, StoredTrial
 
 COMMAND = [sys.executable, "-m", "veritune"]

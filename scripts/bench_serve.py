@@ -28,7 +28,8 @@ from bench_sharing import entry, fill, workload
 from serve_load import offer, request
 
 import veritune as vt
-from veritune.storage import partitions, ranges
+from veritune.storage import partitions
+from veritune.storage.bucket import pow2_range
 from veritune.tuner.service.api.lookups import FRESH_S
 
 RATE, MISSES, TOKEN = 1000, 0.2, os.urandom(16).hex()
@@ -61,7 +62,7 @@ def questions(count, *, is_skewed):
     while True:
         [number] = chance.choices(numbers, cum_weights=weights)
         scope, tuned = workload(number)
-        shape = tuned | {size: chance.randint(*ranges.pow2_range(tuned[size])) for size in "MN"}
+        shape = tuned | {size: chance.randint(*pow2_range(tuned[size])) for size in "MN"}
         if chance.random() < MISSES:
             yield request(path_of(scope, shape | {"K": chance.randint(10**6, 10**7)})), 404, b"no entry"
         else:

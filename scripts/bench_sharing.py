@@ -23,7 +23,7 @@ from pathlib import Path
 import redis
 
 import veritune as vt
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket, pow2_range
 from veritune.storage.records import Entry, Origin, Scope
 
 SMALL, LOOKUPS = 1000, 2000
@@ -46,7 +46,7 @@ def workload(number):
 def entry(number):
     """As large as a tuned matmul's: it lists the 16 shapes that it was checked on."""
     scope, shape = workload(number)
-    bucket = ranges.exact_bucket(shape) | {size: ranges.pow2_range(shape[size]) for size in "MN"}
+    bucket = Bucket.exact(shape) | {size: pow2_range(shape[size]) for size in "MN"}
     return Entry(
         scope=scope, bucket=bucket, shape=shape, time_us=10 + number / 7e3, default_us=25.5,
         config={"BLOCK_M": 128, "BLOCK_N": 32 << number % 3, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3},

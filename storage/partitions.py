@@ -1,15 +1,17 @@
 """Where each record is filed, so that a lookup reads a handful of records however many there are."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from typing import Any
 
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket, is_range, is_size, pow2_range
 from veritune.storage.errors import DatabaseError
 from veritune.storage.records import (
     FACTS,
     EntryIndex,
     Fact,
+    Grain,
     Scope,
     TrialIndex,
     Unknown,
@@ -38,8 +40,8 @@ def of_scope(kind: str, scope: Scope) -> str:
 
 
 def of_entries(index: EntryIndex, shape: Shape) -> str | None:
-    cell = ranges.cell(shape, index.grain)
-    return None if cell is None else f"{of_scope('entry', index.scope)}/{_hash([index.grain, cell])}"
+    where = cell(shape, index.grain)
+    return None if where is None else f"{of_scope('entry', index.scope)}/{_hash([index.grain, where])}"
 
 
 def of_revocations(scope: Scope, config: Config) -> str:
@@ -52,6 +54,34 @@ def of_trials(scope: Scope, shape: Shape) -> str:
 
 def of_replacements(scope: Scope, entry: str) -> str:
     return f"{of_scope('replacement', scope)}/{entry}"
+
+
+def filing(bucket: Bucket) -> tuple[dict[str, Grain], dict[str, Any]]:
+    """How finely each size of a bucket can be filed, so that every shape in it leads to the same place,
+    and the `cell` that they all have at that grain."""
+    grain: dict[str, Grain] = {}
+    place = {}
+    for name, part in bucket.items():
+        if not is_range(part):
+            grain[name], place[name] = "exact", part
+        elif part[0] == part[1]:
+            grain[name], place[name] = "exact", part[0]
+        elif part[1] is not None and part[1] <= (around := pow2_range(part[0]))[1]:
+            grain[name], place[name] = "pow2", around
+        else:
+            grain[name] = "wide"
+    return grain, place
+
+
+def cell(shape: Shape, grain: Mapping[str, Grain]) -> dict[str, Any] | None:
+    """Where buckets of that grain which hold `shape` are filed; None if there can be none."""
+    if shape.keys() != grain.keys() or not all(is_size(shape[n]) or grain[n] == "exact" for n in shape):
+        return None
+    return {
+        name: pow2_range(value) if grain[name] == "pow2" else value
+        for name, value in shape.items()
+        if grain[name] != "wide"
+    }
 
 
 def kind_of(partition: str) -> str:
@@ -94,11 +124,11 @@ class Filer:
         scope = record.scope
         if record.kind == "entry":
             if (bucket := repr(record.bucket)) not in self._cells:
-                filing = ranges.filing(record.bucket)
-                self._cells[bucket] = repr(filing[0]), _hash(filing)
+                filed = filing(record.bucket)
+                self._cells[bucket] = repr(filed[0]), _hash(filed)
             (grain, cell), prefix = self._cells[bucket], of_scope("entry", scope)
             if (key := (prefix, grain)) not in self._indexes:
-                self._indexes[key] = EntryIndex(scope=scope, grain=ranges.filing(record.bucket)[0])
+                self._indexes[key] = EntryIndex(scope=scope, grain=filing(record.bucket)[0])
             return f"{prefix}/{cell}"
         if record.kind == "trial":
             if (key := (scope.id, key_of(record.shape))) not in self._indexes:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from veritune.storage import partitions, ranges, resolve
+from veritune.storage import partitions, resolve
 from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.records import (
     Entry,
@@ -88,7 +88,7 @@ class Queries:
 
     def _holding(self, indexes: Iterable[EntryIndex], shape: Shape) -> list[Entry]:
         names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
-        return [entry for entry in self._read(Entry, names) if ranges.holds(entry.bucket, shape)]
+        return [entry for entry in self._read(Entry, names) if entry.bucket.holds(shape)]
 
     def _live(self, entries: Sequence[Entry], judge: resolve.Judge = None) -> list[Entry]:
         return resolve.live(entries, self._endings(self._rows(partitions_ending(entries))), judge)

@@ -2,15 +2,15 @@
 
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import Field, StrictInt, ValidationError
+from pydantic import AfterValidator, Field, GetPydanticSchema, StrictInt, ValidationError
 
+from veritune.storage.bucket import Bucket, Range
 from veritune.storage.errors import DatabaseError, NewerFormat
 from veritune.storage.models import IMPORTED as IMPORTED
 from veritune.storage.models import Model
 from veritune.storage.models import Origin as Origin
 from veritune.storage.models import Scope as Scope
 from veritune.storage.models import now as now
-from veritune.storage.ranges import Grain
 from veritune.storage.values import Status, Value, digest
 
 FORMAT: Final = 1
@@ -20,6 +20,11 @@ _Value = Annotated[StrictInt | Annotated[Value, Field()], Field(union_mode="left
 Values = dict[str, _Value]
 Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+_Parts = dict[str, Annotated[Range | _Value, Field(union_mode="left_to_right")]]
+_Bucket = Annotated[
+    Bucket, GetPydanticSchema(lambda _, schema_of: schema_of(_Parts)), AfterValidator(Bucket.from_validated)
+]
+Grain = Literal["exact", "pow2", "wide"]
 Evidence = Literal["reference", "consensus", "imported"]
 
 
@@ -61,7 +66,7 @@ class Entry(Record):
     """
 
     kind: Literal["entry"] = "entry"
-    bucket: dict[str, Annotated[tuple[int, int | None] | _Value, Field(union_mode="left_to_right")]]
+    bucket: _Bucket
     config: Values
     shape: Values
     time_us: Time | None

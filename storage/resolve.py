@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from veritune.storage import ranges
+from veritune.storage.bucket import is_size
 from veritune.storage.records import Entry, Replacement, Revocation
 from veritune.storage.values import key_of
 
@@ -33,7 +33,7 @@ def live(
 
     def revoked(entry: Entry) -> bool:
         return any(
-            ranges.holds(entry.bucket, revocation.shape)
+            entry.bucket.holds(revocation.shape)
             and (revocation.judge == entry.judge or binding(revocation, judge))
             for revocation in against.get((entry.scope.id, key_of(entry.config)), ())
         )
@@ -50,7 +50,7 @@ def winners(ranked: Iterable[Entry]) -> dict[tuple[str, str], Entry]:
 
 
 def reading_order(record: Entry | Revocation) -> tuple[object, ...]:
-    sizes = [(n, v, "") if ranges.is_size(v) else (n, 0, str(v)) for n, v in record.shape.items()]
+    sizes = [(n, v, "") if is_size(v) else (n, 0, str(v)) for n, v in record.shape.items()]
     scope = record.scope
     return scope.kernel, scope.device, scope.dtype or "", sizes, scope.compiler, scope.code, record.id
 
@@ -58,7 +58,7 @@ def reading_order(record: Entry | Revocation) -> tuple[object, ...]:
 def rank(entry: Entry) -> tuple[int, tuple[int, int], float, str]:
     # A ratio, because times taken on two machines, or on two shapes of a bucket, cannot be compared.
     ratio = entry.time_us / entry.default_us if entry.time_us is not None and entry.default_us else math.inf
-    return EVIDENCE_RANK[entry.evidence], ranges.width(entry.bucket), ratio, entry.id
+    return EVIDENCE_RANK[entry.evidence], entry.bucket.width, ratio, entry.id
 
 
 def served(entry: Entry) -> bool:

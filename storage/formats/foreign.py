@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from veritune.storage import ranges
+from veritune.storage.bucket import is_size
 from veritune.storage.errors import InputError
 from veritune.storage.formats import moe_tables, triton_cache
 from veritune.storage.formats.imported import Imported, Labels
@@ -42,7 +42,7 @@ def read(document: Any, path: Path, labels: Labels, format: str | None) -> Impor
     # T4 has no place for any of these three.
     kernel, device, size = (document.get(key) for key in ("kernel_name", "device_name", "problem_size"))
     sizes = size if isinstance(size, list) else [size]
-    shape = labels.shape(sizes if all(map(ranges.is_size, sizes)) else [], str(path))
+    shape = labels.shape(sizes if all(map(is_size, sizes)) else [], str(path))
     scope = labels.scope(found, _text(kernel) or path.name.partition(".")[0], _text(device))
     return Imported.measured(str(path), scope, shape, measurements(document, str(path)))
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket
 from veritune.storage.errors import InputError
 from veritune.storage.formats.measurement import Measurement, checked_config
 from veritune.storage.records import IMPORTED, Entry, Origin, Scope, StoredTrial
@@ -100,7 +100,7 @@ class Imported:
             raise InputError(f"{source} holds no config that ran.")
         entry = Entry(
             scope=scope,
-            bucket=ranges.exact_bucket(shape),
+            bucket=Bucket.exact(shape),
             config=dict(best.config),
             shape=shape,
             time_us=best.time_us,

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket
 from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import Imported, Labels
 from veritune.storage.formats.measurement import checked_config, shown
@@ -81,7 +81,7 @@ def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> Import
         origin = Origin.model_validate(
             {"tool": tool, "host": "", "position": position, "parameters": list(config)}
         )
-        bucket: dict[str, Any] = ranges.exact_bucket(shape) | {"M": covered[key]}
+        bucket = Bucket.exact(shape) | {"M": covered[key]}
         entries.append(
             Entry(
                 scope=scope,

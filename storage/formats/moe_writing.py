@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from veritune.storage import compilers, ranges, resolve
+from veritune.storage import compilers, resolve
+from veritune.storage.bucket import is_size
 from veritune.storage.errors import InputError
 from veritune.storage.formats.files import replacing
 from veritune.storage.formats.moe_tables import NAME, VERSION_KEY, is_row, subject
@@ -60,13 +61,13 @@ def _overlap(one: Entry, other: Entry) -> bool:
     return (
         isinstance(a, tuple)
         and isinstance(b, tuple)
-        and all(ranges.holds({"M": part}, {"M": max(a[0], b[0])}) for part in (a, b))
+        and all(each.bucket.admits({"M": max(a[0], b[0])}) for each in (one, other))
     )
 
 
 def _file_name(entry: Entry, tool: str) -> str | None:
     shape, dtype, device = entry.shape, entry.dtype or "", re.sub(r"[\s/]+", "_", entry.device)
-    if not all(ranges.is_size(shape.get(size)) for size in ("M", "E", "N")):
+    if not all(is_size(shape.get(size)) for size in ("M", "E", "N")):
         return None
     is_its_own = is_row(entry) and entry.scope.code == tool  # It keeps the name that it came with.
     if tool == "vllm" and not is_its_own and "H200" in device.split("_"):
@@ -110,7 +111,7 @@ def _table(entries: list[Entry], name: Path, tool: str) -> dict[str, Any]:
     rows = {entry.shape["M"]: entry for entry in used}
     origins = {entry.shape["M"]: entry.origin for entry in base}
     positions: dict[Any, Any] = {key: getattr(origins.get(key), "position", None) for key in rows}
-    is_as_read = all(map(ranges.is_size, positions.values()))
+    is_as_read = all(map(is_size, positions.values()))
     versions = filter(None, (_version(entry.scope.compiler) for entry in reversed(used)))
     table: dict[str, Any] = (
         {VERSION_KEY: version} if tool == "vllm" and (version := next(versions, None)) else {}

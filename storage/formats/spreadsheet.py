@@ -5,7 +5,6 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from veritune.storage import ranges
 from veritune.storage.formats.files import replacing
 from veritune.storage.records import Entry
 from veritune.storage.values import Value
@@ -34,7 +33,7 @@ def _row(entry: Entry) -> dict[str, Value]:
         "compiler": entry.scope.compiler,
         "dtype": entry.dtype or "",
         "arguments": "; ".join(f"{name}: {words}" for name, words in entry.scope.arguments.items()),
-        "bucket": ranges.describe(entry.bucket),
+        "bucket": str(entry.bucket),
         **{name: "" if time is None else time for name, time in times.items()},
         "evidence": entry.evidence,
         "created": entry.origin.created,

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from veritune.storage import partitions, ranges, resolve
+from veritune.storage import partitions, resolve
 from veritune.storage.compilers import release
-from veritune.storage.ranges import Grain
-from veritune.storage.records import Entry, Scope
+from veritune.storage.records import Entry, Grain, Scope
 from veritune.storage.sharing.standing import Standing
 from veritune.storage.stores.base import Store
 from veritune.storage.values import Shape, key_of
@@ -39,12 +38,12 @@ class _Filed:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._cells: dict[tuple[tuple[str, Grain], ...], dict[str, list[Entry]]] = defaultdict(dict)
         for entry in entries:
-            grain, cell = ranges.filing(entry.bucket)
+            grain, cell = partitions.filing(entry.bucket)
             self._cells[tuple(grain.items())].setdefault(key_of(cell), []).append(entry)
 
     def near(self, shape: Shape) -> Iterator[Entry]:
         for grain, cells in self._cells.items():
-            yield from cells.get(key_of(ranges.cell(shape, dict(grain)) or {}), ())
+            yield from cells.get(key_of(partitions.cell(shape, dict(grain)) or {}), ())
 
 
 def _is_later(successor: Entry, entry: Entry) -> bool:
@@ -62,5 +61,5 @@ def _succeeds(successor: Entry, entry: Entry) -> bool:
         is_same_call
         and resolve.served(successor)
         and _is_later(successor, entry)
-        and ranges.holds(successor.bucket, entry.shape)
+        and successor.bucket.holds(entry.shape)
     )

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import veritune as vt
-from veritune.storage import partitions, ranges, resolve
+from veritune.storage import partitions, resolve
 from veritune.storage.records import Entry, Revocation
 from veritune.storage.values import canonical, digest
 
@@ -124,5 +124,5 @@ def test_partitions_and_the_order_of_writes_never_change_the_answer(some_buckets
     db = vt.Database(InMemory())
     for record in rng.sample(records := entries + revocations, len(records)):
         db.add([record])
-    expected = [each.id for each in resolve.live(entries, revocations) if ranges.holds(each.bucket, shape)]
+    expected = [each.id for each in resolve.live(entries, revocations) if each.bucket.holds(shape)]
     assert [each.id for each in db.holding(SCOPE, shape)] == list(dict.fromkeys(expected))

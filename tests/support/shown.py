@@ -5,7 +5,7 @@ import uuid
 
 from facts import SCOPE, scope
 
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket, pow2_range
 from veritune.storage.records import Entry, Miss, Origin, Revocation, StoredTrial
 from veritune.tuner.service.queue.models import Job, Progress, Worker
 
@@ -14,7 +14,7 @@ _ticks = itertools.count()
 
 
 def won(shape, bucketed=(), scope=SCOPE, created="2026-01-01", **fields):
-    bucket = ranges.exact_bucket(shape) | {name: ranges.pow2_range(shape[name]) for name in bucketed}
+    bucket = Bucket.exact(shape) | {name: pow2_range(shape[name]) for name in bucketed}
     usual = {"time_us": 10, "default_us": 20, "evidence": "reference", "config": {"BLOCK": 64}}
     origin = Origin(tool="test", host="here", created=created)
     return Entry(**usual | {"bucket": bucket} | fields, scope=scope, shape=shape, origin=origin)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from veritune.storage.bounded import Bounded
-from veritune.storage.ranges import Bucket
+from veritune.storage.bucket import Bucket
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import key_of
 from veritune.tuner.autotune import choosing, journal

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from veritune.storage import settings
-from veritune.storage.ranges import Bucket
+from veritune.storage.bucket import Bucket
 from veritune.storage.values import Config, key_of
 from veritune.tuner.autotune import journal, session
 from veritune.tuner.autotune.declaring import Launch

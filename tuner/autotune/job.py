@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry
 from veritune.storage.values import key_of, words
@@ -107,15 +107,15 @@ def _finished(result: Result, kernel: Kernel, notes: list[str], *, is_wide: bool
 def _widened(result: Result, entry: Entry, kernel: Kernel) -> Result:
     """Without `inputs`, a bucket is a coarser key: like a key without sizes, it is the author's word."""
     bucket = kernel.declaration.buckets.of(entry.shape, rule_from_environment())
-    if bucket == ranges.exact_bucket(entry.shape):
+    if bucket == Bucket.exact(entry.shape):
         return result
-    note = f"The entry covers {ranges.describe(bucket)}, but was checked at {words(entry.shape)} alone."
+    note = f"The entry covers {bucket}, but was checked at {words(entry.shape)} alone."
 
     def renoted(notes: list[str]) -> list[str]:
         return [note, *(each for each in notes if not each.startswith("The entry covers"))]
 
     database = serving.job_database(None)
-    inside = [e.id for e in database.holding(entry.scope, entry.shape) if ranges.encloses(bucket, e.bucket)]
+    inside = [e.id for e in database.holding(entry.scope, entry.shape) if bucket.encloses(e.bucket)]
     changes = {
         "bucket": bucket,
         "notes": renoted(entry.notes),

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket, is_size
 from veritune.storage.values import Shape, key_of
 
 _CORNERS = 16
@@ -29,15 +29,11 @@ def _sizes(low: int, high: int, rng: random.Random) -> list[int]:
 
 
 def sample_shapes(
-    shape: Shape, bucket: ranges.Bucket, seed: int, realise: Callable[[Shape], dict[str, Any] | None]
+    shape: Shape, bucket: Bucket, seed: int, realise: Callable[[Shape], dict[str, Any] | None]
 ) -> list[dict[str, Any]]:
     """Each size moved alone, then the corners. One that `realise` refuses gives way to one near it."""
     rng = random.Random(seed)
-    edges = {
-        name: (part[0], _top(part, shape[name]))
-        for name, part in bucket.items()
-        if ranges.is_range(part) and part[0] != part[1]
-    }
+    edges = {name: (part[0], _top(part, shape[name])) for name, part in bucket.spans.items()}
     alone = [{name: size} for name, (low, high) in edges.items() for size in _sizes(low, high, rng)]
     if 2 ** len(edges) <= _CORNERS:
         corners: Iterable[Iterable[int]] = itertools.product(*edges.values())
@@ -66,7 +62,7 @@ def towards(start: Shape, tuned: Shape) -> Iterator[dict[str, Any]]:
     def stepped(name: str, step: int) -> int:
         return int(start[name] + max(-step, min(step, tuned[name] - start[name])))
 
-    moved = [name for name in start if start[name] != tuned[name] and ranges.is_size(start[name])]
+    moved = [name for name in start if start[name] != tuned[name] and is_size(start[name])]
     # Lazily: finding them takes milliseconds, and `start` itself nearly always serves.
     divisors = (d for d in range(2, _DIVISORS_UP_TO) if any(tuned[name] % d == 0 for name in moved))
     changes = itertools.chain(
@@ -82,14 +78,3 @@ def towards(start: Shape, tuned: Shape) -> Iterator[dict[str, Any]]:
         if key_of(shape) not in seen:
             seen.add(key_of(shape))
             yield shape
-
-
-def narrowed(bucket: ranges.Bucket, shape: Shape, unchecked: Iterable[Shape]) -> dict[str, Any]:
-    """The bucket, cut back to the tuned size on each side where a shape could not be checked."""
-    cut = dict(bucket)
-    for sample in sorted(unchecked, key=lambda sample: sum(sample[n] != shape[n] for n in shape)):
-        if ranges.holds(cut, sample):
-            for name in (name for name in shape if sample[name] != shape[name]):
-                low, high = cut[name]
-                cut[name] = [low, shape[name]] if sample[name] > shape[name] else [shape[name], high]
-    return cut

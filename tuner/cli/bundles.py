@@ -4,7 +4,6 @@ import contextlib
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from veritune.storage import ranges
 from veritune.storage.database import Database
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import DatabaseError, InputError
@@ -47,10 +46,9 @@ def mention(name: str, shape: Shape, dtype: str | None, device: str | None) -> s
     with contextlib.suppress(DatabaseError):
         entries = bundle_of(name).entries(name) if name in _built_in() else []
         for entry in entries:
-            named = {size: part for size, part in entry.bucket.items() if size in shape}
             is_alike = is_on(entry.scope, device) and (dtype is None or dtype_name(dtype) == entry.dtype)
-            if is_alike and ranges.holds(named, shape):
-                where = f"{ranges.describe(entry.bucket)} on {entry.device}"
+            if is_alike and entry.bucket.admits(shape):
+                where = f"{entry.bucket} on {entry.device}"
                 return f" Its bundle has one for {where}: see `veritune list {name} --bundled`."
         return other_devices((entry.scope for entry in entries), device, "Its bundle has entries")
     return ""

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from veritune.storage import ranges
 from veritune.storage.errors import InputError
 from veritune.storage.values import words
 from veritune.tuner.cli.arguments import Json
@@ -43,7 +42,7 @@ def diff(a: Side, b: Side, kernel: Kernel = None, device: Device = None, as_json
         dtypes = dtypes_and_flags([difference.record.scope for difference in differences])
         for difference, dtype in zip(differences, dtypes, strict=True):
             record, scope = difference.record, difference.record.scope
-            where = ranges.describe(record.bucket) if record.kind == "entry" else words(record.shape)
+            where = str(record.bucket) if record.kind == "entry" else words(record.shape)
             described = [scope.kernel, device_and_compiler(scope), dtype, where]
             rows.append([difference.change, *described, _side(difference.a), _side(difference.b)])
         print_table(["change", "kernel", "device", "dtype", "bucket", "A", "B"], rows)

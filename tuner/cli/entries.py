@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from veritune.storage import ranges
 from veritune.storage.errors import InputError
 from veritune.storage.values import Shape, words
 from veritune.storage.wording import counted, suggestion
@@ -69,7 +68,7 @@ def get(
         raise typer.Exit(1)
     if not as_json:
         print(plain(words(entry.config)))
-        where = f"{ranges.describe(entry.bucket)}, {entry.dtype}, {entry.device}"
+        where = f"{entry.bucket}, {entry.dtype}, {entry.device}"
         say(
             f"{microseconds(entry.time_us)} at {words(entry.shape)}; checked by {entry.evidence} for {where}."
         )
@@ -128,7 +127,7 @@ def _print_entries(shown: list[tuple["Entry", str | None]], db: str | None, bund
     rows = [
         [
             *(entry.kernel, device_and_compiler(entry.scope), dtype),
-            *(ranges.describe(entry.bucket), words(entry.config), microseconds(entry.time_us)),
+            *(str(entry.bucket), words(entry.config), microseconds(entry.time_us)),
             *(gain(entry.default_us, entry.time_us), entry.evidence + (", stale" if stale else "")),
         ]
         for (entry, stale), dtype in zip(shown, dtypes, strict=True)

@@ -4,9 +4,9 @@ import bisect
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from veritune.storage import ranges, settings
+from veritune.storage import settings
+from veritune.storage.bucket import Bucket, is_size, pow2_range
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.declare.errors import DeclarationError
@@ -19,7 +19,7 @@ _EDGES = {"min2": (1,), "zero_nonzero": ()}
 def parse_rule(rule: object, what: str) -> Rule:
     if isinstance(rule, str) and rule in _NAMED:
         return rule
-    if isinstance(rule, list | tuple | range) and rule and all(ranges.is_size(e) and e >= 0 for e in rule):
+    if isinstance(rule, list | tuple | range) and rule and all(is_size(e) and e >= 0 for e in rule):
         if list(rule) != sorted(set(rule)):
             raise DeclarationError(f"{what} has the edges {list(rule)}. They must increase.")
         return tuple(rule)
@@ -45,7 +45,7 @@ def range_of(size: int, rule: Rule) -> list[int | None]:
     if rule == "exact" or size <= 0:
         return [size, size]
     if rule == "pow2":
-        return [*ranges.pow2_range(size)]
+        return [*pow2_range(size)]
     edges = (0, *(_EDGES[rule] if isinstance(rule, str) else rule))
     above = bisect.bisect_left(edges, size)
     return [edges[above - 1] + 1, edges[above] if above < len(edges) else None]
@@ -78,10 +78,11 @@ class Buckets:
                     f"Its sizes are {listing(sizes)}."
                 )
 
-    def of(self, shape: Shape, override: Rule | None = None) -> dict[str, Any]:
+    def of(self, shape: Shape, override: Rule | None = None) -> Bucket:
         """The bucket that holds a shape. `override` replaces every rule but "exact"."""
-        bucket = ranges.exact_bucket(shape)
-        for name, value in shape.items():
-            if ranges.is_size(value) and not self.is_exact(name):
-                bucket[name] = range_of(value, override or self.named.get(name, self.rest))
-        return bucket
+        widened = {
+            name: range_of(value, override or self.named.get(name, self.rest))
+            for name, value in shape.items()
+            if is_size(value) and not self.is_exact(name)
+        }
+        return Bucket.exact(shape) | widened

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from veritune.storage import ranges, resolve
+from veritune.storage import resolve
 from veritune.storage.records import Revocation
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.jobs.ledger import Ledger
@@ -175,9 +175,7 @@ class Finals:
         for revocation in revocations:
             key, shape = key_of(revocation.config), revocation.shape
             is_news = key in self._left and (key not in self._failed_elsewhere or shape == workload.shape)
-            holds = resolve.binding(revocation, workload.kernel.judge_id) and ranges.holds(
-                workload.bucket, shape
-            )
+            holds = resolve.binding(revocation, workload.kernel.judge_id) and workload.bucket.holds(shape)
             if is_news and holds:
                 reason = _REVOKED + revocation.reason.removeprefix(_REVOKED)
                 self._passed(key, Verdict("wrong", reason, shape=dict(shape)))

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
-from veritune.storage import ranges
 from veritune.storage.database import Database
 from veritune.storage.records import Revocation, StoredTrial
 from veritune.storage.values import Config, Shape, key_of, words
@@ -142,7 +141,7 @@ class Ledger:
 
     def _in_this_bucket(self, stored: StoredTrial) -> StoredTrial:
         """A failure on a shape that today's bucket does not hold no longer counts."""
-        is_elsewhere = stored.failed_at and not ranges.holds(self._workload.bucket, stored.failed_at)
+        is_elsewhere = stored.failed_at and not self._workload.bucket.holds(stored.failed_at)
         return _as_passed(stored) if is_elsewhere and stored.time_us is not None else stored
 
 

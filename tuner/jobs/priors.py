@@ -2,9 +2,9 @@
 
 import math
 
+from veritune.storage.bucket import is_size
 from veritune.storage.database import Database
 from veritune.storage.formats.imported import size_names
-from veritune.storage.ranges import is_size
 from veritune.storage.records import Scope
 from veritune.storage.selection import model_name
 from veritune.storage.values import Config, Shape, key_of

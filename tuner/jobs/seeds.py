@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from veritune.storage import ranges
 from veritune.storage.database import Database
 from veritune.storage.formats.measurement import is_number
 from veritune.storage.records import Entry
@@ -20,7 +19,7 @@ def imported_configs(workload: Workload, database: Database) -> list[dict[str, A
     def remoteness(entry: Entry) -> tuple[bool, float, str]:
         names = as_sizes_of(workload, entry.shape)
         shared = {old: workload.shape[new] for old, new in names.items() if new in workload.shape}
-        holds = ranges.holds({name: entry.bucket.get(name) for name in shared}, shared)
+        holds = entry.bucket.admits(shared)
         return not holds, distance(entry.scope, entry.shape, workload), key_of(entry.config)
 
     scopes = {i.scope.id: i.scope for i in database.indexes(workload.kernel.name) if i.scope.is_imported}

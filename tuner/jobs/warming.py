@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from veritune.storage import ranges, resolve
+from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
@@ -123,12 +123,10 @@ def _call(kernel: Kernel, entry: Entry, shape: Shape, on: torch.device) -> Call 
 
 def _shapes(entry: Entry) -> list[dict[str, Any]]:
     """Every mix of the kinds of size. If those are too many, of the three main ones, and the rest alone."""
-    bucket: ranges.Bucket = entry.bucket
     tuned: Shape = entry.shape
     kinds = {
         name: _sizes(part[0], max(2 * tuned[name], part[0] + 32) if part[1] is None else part[1])
-        for name, part in bucket.items()
-        if ranges.is_range(part) and part[0] != part[1]
+        for name, part in entry.bucket.spans.items()
     }
     every = {name: [*main, *rest] for name, (main, rest) in kinds.items()}
     is_few = math.prod(map(len, every.values())) <= _MOST_SHAPES

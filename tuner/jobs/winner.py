@@ -6,13 +6,12 @@ import socket
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import veritune
-from veritune.storage import ranges, resolve
+from veritune.storage import resolve
+from veritune.storage.bucket import Bucket
 from veritune.storage.records import Entry, Evidence, Origin
 from veritune.storage.values import Config, Shape, words
-from veritune.tuner.checking.samples import narrowed
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.platform.devices import INTERPRETER
@@ -27,7 +26,7 @@ class Winner:
     config: Config
     time_us: float
     default_us: float | None
-    bucket: dict[str, Any]
+    bucket: Bucket
     runs: int
     checked: list[Shape] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -35,7 +34,7 @@ class Winner:
 
 
 def has_other_shapes(workload: Workload) -> bool:
-    return workload.declaration.inputs is not None and workload.bucket != ranges.exact_bucket(workload.shape)
+    return workload.declaration.inputs is not None and workload.bucket != Bucket.exact(workload.shape)
 
 
 def bucket_shapes(workload: Workload, config: Config, stop: Stop) -> list[Shape]:
@@ -51,15 +50,15 @@ def bucket_shapes(workload: Workload, config: Config, stop: Stop) -> list[Shape]
 def cover(winner: Winner, coverage: Coverage, workload: Workload) -> None:
     """Widens a winner from the tuned shape to as much of the bucket as was checked."""
     if coverage.checked:
-        winner.bucket = narrowed(workload.bucket, workload.shape, (s for s, _ in coverage.unchecked))
+        winner.bucket = workload.bucket.narrowed(workload.shape, (s for s, _ in coverage.unchecked))
     elif not coverage.unchecked:
         why = "no other shape of the bucket was found that `inputs` and the config both take"
         winner.notes.append(f"The entry covers {words(workload.shape)} alone: {why}.")
-    winner.checked = [shape for shape in coverage.checked if ranges.holds(winner.bucket, shape)]
+    winner.checked = [shape for shape in coverage.checked if winner.bucket.holds(shape)]
     if coverage.unchecked:
         shape, reason = coverage.unchecked[0]
         winner.notes.append(
-            f"The entry covers {ranges.describe(winner.bucket)}, not its whole bucket: "
+            f"The entry covers {winner.bucket}, not its whole bucket: "
             f"{words(shape)} could not be checked ({reason})."
         )
 
@@ -67,7 +66,7 @@ def cover(winner: Winner, coverage: Coverage, workload: Workload) -> None:
 def on_the_tuned_shape(
     workload: Workload, config: Config, time_us: float, default_us: float | None, runs: int
 ) -> Winner:
-    winner = Winner(config, time_us, default_us, ranges.exact_bucket(workload.shape), runs)
+    winner = Winner(config, time_us, default_us, Bucket.exact(workload.shape), runs)
     if runs < RUNS:
         winner.notes.append(f"There was time for {runs} checked runs of the winner, not {RUNS}.")
     return winner
@@ -86,7 +85,7 @@ def make_entry(
     replaced = [
         entry.id
         for entry in outrun
-        if ranges.encloses(winner.bucket, entry.bucket)
+        if winner.bucket.encloses(entry.bucket)
         and resolve.EVIDENCE_RANK[entry.evidence] >= resolve.EVIDENCE_RANK[evidence]
     ]
     return Entry(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from veritune.storage.bucket import Bucket
 from veritune.storage.errors import InputError
 from veritune.storage.formats.places import located
 from veritune.storage.records import Scope
@@ -30,7 +31,7 @@ class Workload:
     station: Station
     shape: dict[str, Any]
     scope: Scope
-    bucket: dict[str, Any]
+    bucket: Bucket
     space: Space
     default: dict[str, Any]
     nbytes: int  # of its tensors

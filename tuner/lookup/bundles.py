@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 
-from veritune.storage import partitions, ranges, resolve
+from veritune.storage import partitions, resolve
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.records import Entry, EntryIndex, Revocation, Scope
@@ -82,7 +82,7 @@ class Layers:
     def shipped(self, scope: Scope, shape: Shape | None) -> list[Entry]:
         """The same, with those that have been revoked since."""
         entries = self.bundle.entries.get(scope.id, ())
-        return [entry for entry in entries if shape is None or ranges.holds(entry.bucket, shape)]
+        return [entry for entry in entries if shape is None or entry.bucket.holds(shape)]
 
     def is_bundled(self, entry: Entry) -> bool:
         """By identity: a copy that the user has imported is the user's."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
-from veritune.storage import ranges, resolve
+from veritune.storage import resolve
+from veritune.storage.bucket import is_size
 from veritune.storage.database import Database
 from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, key_of, words
@@ -147,8 +148,8 @@ def _distance(question: Question, shape: Shape, entry: Entry) -> tuple[int, int]
     above, below, is_outside = 1, 1, False
     for name, value in shape.items():
         part, plain = entry.bucket[name], question.shape[name]
-        if not (ranges.is_size(plain) and isinstance(part, tuple)):
-            if not ranges.holds({name: part}, {name: plain}):
+        if not (is_size(plain) and isinstance(part, tuple)):
+            if not entry.bucket.admits({name: plain}):
                 return None
         elif value < part[0] or (part[1] is not None and value > part[1]):
             if question.declaration.buckets.is_exact(name) or value < 0 or part[0] < 0:

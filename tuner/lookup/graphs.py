@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from veritune.storage import ranges, resolve
+from veritune.storage import resolve
+from veritune.storage.bucket import Bucket, is_range, is_size
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.records import Entry, Scope
@@ -35,7 +36,7 @@ class Graphs:
         except Exception:  # It may insist on real numbers.
             sizes = declaration.sizes_in(map_leaves(lambda _, value: pinned(value), arguments))
         shape = declaration.checked_shape({name: hint(size) for name, size in sizes.items()})
-        sizes = {name: size if ranges.is_size(shape[name]) else pinned(size) for name, size in sizes.items()}
+        sizes = {name: size if is_size(shape[name]) else pinned(size) for name, size in sizes.items()}
         question = planner.question(arguments, shape)
         plan = next(itertools.islice(planner.candidates(question), declined, None), None)
         if plan is None:
@@ -87,7 +88,7 @@ def _guard(question: Question, sizes: Shape, choice: Choice, database: Database)
         if choice.source == "exact":
             return
         for group in _by_config(layers.revocations(question.scope)).values():
-            _holds(question, sizes, [ranges.exact_bucket(each.shape) for each in group])
+            _holds(question, sizes, [Bucket.exact(each.shape) for each in group])
         up_to_the_choice(entry.config for entry in nearest(question, sizes, database))
         for scope in lenders(question, database):
             tell_apart(scope)
@@ -115,7 +116,7 @@ def _by_config(records: Iterable[Any]) -> dict[str, list[Any]]:
     return groups
 
 
-def _holds(question: Question, sizes: Shape, buckets: list[ranges.Bucket]) -> bool:
+def _holds(question: Question, sizes: Shape, buckets: list[Bucket]) -> bool:
     """Whether any of them holds the shape."""
     free = [name for name, size in sizes.items() if is_traced(size)]
     fixed = {name: size for name, size in question.shape.items() if name not in free}
@@ -123,7 +124,7 @@ def _holds(question: Question, sizes: Shape, buckets: list[ranges.Bucket]) -> bo
         [
             [(sizes[name], *bucket[name]) for name in free]
             for bucket in buckets
-            if bucket.keys() == sizes.keys() and all(ranges.is_range(bucket[name]) for name in free)
-            if ranges.holds({name: bucket[name] for name in fixed}, fixed)
+            if bucket.keys() == sizes.keys() and all(is_range(bucket[name]) for name in free)
+            if bucket.admits(fixed)
         ]
     )

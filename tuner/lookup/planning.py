@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from veritune.storage import ranges
 from veritune.storage.bounded import Bounded
 from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Shape, key_of, words
@@ -59,7 +58,7 @@ class Plan:
 
     def _reason(self) -> Cause:
         question, choice, source = self.question, self.choice, self.source
-        where = choice.entry and f"{ranges.describe(choice.entry.bucket)} on {choice.entry.device}"
+        where = choice.entry and f"{choice.entry.bucket} on {choice.entry.device}"
         if choice.is_bundled:
             where = f"{where}, and bundled with the kernel"
         if not self.is_miss:
@@ -155,6 +154,6 @@ class Planner(serving.Memory):
     def candidates(self, question: Question) -> Iterator[Plan]:
         source = serving.source()
         in_scope = ((entry, name) for entry, name in self.tuned[::-1] if entry.scope.id == question.scope.id)
-        stored_in = next((name for e, name in in_scope if ranges.holds(e.bucket, question.shape)), None)
+        stored_in = next((name for e, name in in_scope if e.bucket.holds(question.shape)), None)
         for choice in source.ask(functools.partial(choices, question, self.broken)):
             yield Plan(question, choice, source, stored_in)

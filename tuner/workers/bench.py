@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 
-from veritune.storage.ranges import Bucket
+from veritune.storage.bucket import Bucket
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, Shape
 from veritune.tuner.checking.case import Case

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from veritune.storage.ranges import Bucket, holds
+from veritune.storage.bucket import Bucket
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.checking.case import Case, Standard, Watch
 from veritune.tuner.checking.constants import enlivened
@@ -87,7 +87,7 @@ class Cases:
         except NotApplicable:
             return None
         real = declaration.shape_of(case.arguments)
-        return (case, real) if holds(bucket, real) and declaration.applies(config, real) else None
+        return (case, real) if bucket.holds(real) and declaration.applies(config, real) else None
 
     def _case(self, arguments: Arguments, recycle: Case | None = None) -> Case:
         return Case(self._declaration, arguments, self._watch, self._standard, recycle)

@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from veritune.storage.ranges import Bucket
+from veritune.storage.bucket import Bucket
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.workers.messages import Measured, Order, Problem, Verdict
 from veritune.tuner.workers.process import Cancelled, Stop

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import veritune as vt
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket
 from veritune.storage.formats.moe_tables import nearest_ranges
 
 VLLM = "E=8,N=1792,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,64].json"
@@ -40,7 +40,7 @@ def test_ranges_pick_what_the_nearest_key_does_for_every_m(keys):
     covered = nearest_ranges(keys)
     for m in [*range(50), 10**9]:
         distances = [abs(key - m) for key in keys]
-        holding = [key for key, part in covered.items() if ranges.holds({"M": part}, {"M": m})]
+        holding = [key for key, part in covered.items() if Bucket({"M": part}).holds({"M": m})]
         assert holding == [keys[distances.index(min(distances))]]
 
 
@@ -96,7 +96,7 @@ def test_a_table_may_be_packed_or_renamed_and_none_is_left_out_in_silence(db, tm
 def test_each_tool_gets_its_own_names_folders_and_version_key(db, tmp_path):
     shape = {"M": 16, "E": 8, "N": 64, "block_n": 128, "block_k": 128}
     nvl = scope(device="NVIDIA H200 NVL", dtype="float8_e4m3fn")
-    db.add([entry(1, scope=nvl, shape=shape, bucket=ranges.exact_bucket(shape)), entry(2)])
+    db.add([entry(1, scope=nvl, shape=shape, bucket=Bucket.exact(shape)), entry(2)])
     for tool in ("vllm", "sglang"):
         db.export(tmp_path / "out", format=tool)
     name = "E=8,N=64,device_name=NVIDIA_H200{},dtype=fp8_w8a8,block_shape=[128,{}128].json".format
@@ -111,7 +111,7 @@ def test_names_from_a_database_cannot_leave_the_folder(db, tmp_path):
     odd = scope(device="../../up", compiler="triton ../../..")
     db.add(
         [
-            entry(1, scope=odd, shape=each, bucket=ranges.exact_bucket(each))
+            entry(1, scope=odd, shape=each, bucket=Bucket.exact(each))
             for each in (shape, shape | {"quant": "/../x"})
         ]
     )

@@ -11,7 +11,8 @@ from programs import ROOT, python
 from servers import RedisServer
 
 import veritune as vt
-from veritune.storage import ranges, resolve
+from veritune.storage import resolve
+from veritune.storage.bucket import Bucket
 
 SCOPES = [scope(), scope(code="later"), scope(device="NVIDIA H20"), scope(kernel="other")]
 BUCKETS, SIZES = [(257, 512), (300, 300), (1, None)], [300, 400]
@@ -47,7 +48,7 @@ def test_any_history_ends_with_the_same_winners_and_revives_nothing(new, new_url
         match event, details:
             case "tune", [where, block, (low, high), time_us]:
                 bucket = {"n": [low, high]}
-                outrun = [e.id for e in db.holding(where, {"n": 300}) if ranges.encloses(bucket, e.bucket)]
+                outrun = [e.id for e in db.holding(where, {"n": 300}) if Bucket(bucket).encloses(e.bucket)]
                 fields = {"scope": where, "shape": {"n": 300}, "time_us": time_us, "replaces": outrun}
                 made.append(entry(block, low, high, f"2020-01-01T00:{tick:02}", **fields))
                 db.add(made[-1:])

@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from veritune.storage import ranges
-from veritune.tuner.checking.samples import narrowed, sample_shapes
+from veritune.storage.bucket import Bucket
+from veritune.tuner.checking.samples import sample_shapes
 from veritune.tuner.declare.buckets import Buckets
 
 
@@ -15,7 +15,7 @@ def test_each_size_is_checked_at_both_edges_and_on_both_sides_of_16(sizes, rule)
     shape = {f"n{axis}": size for axis, size in enumerate(sizes)}
     bucket = Buckets.parse(rule, "k").of(shape)
     samples = [shape, *sample_shapes(shape, bucket, 0, dict)]
-    assert all(ranges.holds(bucket, sample) for sample in samples)
+    assert all(bucket.holds(sample) for sample in samples)
     for name, (low, high) in bucket.items():
         seen = {sample[name] for sample in samples}
         assert min(seen) == low and max(seen) >= (high or 4 * shape[name])
@@ -23,10 +23,6 @@ def test_each_size_is_checked_at_both_edges_and_on_both_sides_of_16(sizes, rule)
 
 
 def test_an_edge_that_makes_no_sense_gives_way_to_the_nearest_size_that_does():
-    samples = sample_shapes({"n": 96}, {"n": [65, 128]}, 0, lambda shape: None if shape["n"] % 8 else shape)
+    bucket = Bucket({"n": [65, 128]})
+    samples = sample_shapes({"n": 96}, bucket, 0, lambda shape: None if shape["n"] % 8 else shape)
     assert {72, 128} <= {sample["n"] for sample in samples} <= set(range(72, 129, 8))
-
-
-def test_a_bucket_is_cut_only_on_the_side_that_could_not_be_checked():
-    unchecked = [{"n": 8, "m": 8}, {"n": 8, "m": 6}]
-    assert narrowed({"n": [5, 8], "m": [5, 8]}, {"n": 6, "m": 6}, unchecked) == {"n": [5, 6], "m": [5, 8]}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket
 from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import size_names
 from veritune.storage.formats.moe_tables import is_row
@@ -36,19 +36,17 @@ class Rebuilder:
         """With as much of the entry's bucket as the kernel allows. An InputError says why there is none."""
         names = self._names(entry)
         shape = {new: entry.shape[old] for old, new in names.items()}
-        bucket = {new: entry.bucket[old] for old, new in names.items() if old in entry.bucket}
+        bucket = Bucket({new: entry.bucket[old] for old, new in names.items() if old in entry.bucket})
         workload = next((call for call in self._calls if _fits(call, entry.scope, bucket)), None)
         workload = workload or self._made(entry, {**self._sizes, **shape})
-        if workload.scope.id == entry.scope.id and ranges.holds(bucket, workload.shape):
+        if workload.scope.id == entry.scope.id and bucket.holds(workload.shape):
             return replace(workload, bucket=bucket)
         if entry.scope.is_imported:  # Of other tools' sizes, only the M of an MoE table is a range.
-            bucket = {"M": bucket.get("M")} if is_row(entry) else {}
+            bucket = Bucket({"M": bucket.get("M")} if is_row(entry) else {})
         kept = {
             name: bucket[name]
             for name, size in workload.shape.items()
-            if name in bucket
-            and not self._kernel.declaration.buckets.is_exact(name)
-            and ranges.holds({name: bucket[name]}, {name: size})
+            if bucket.admits({name: size}) and not self._kernel.declaration.buckets.is_exact(name)
         }
         return replace(workload, bucket=workload.bucket | kept)
 
@@ -104,7 +102,7 @@ def _unlike(scope: Scope, stored: Scope) -> list[str]:
     return [] if stored.is_imported else sorted(name for name in names if ours.get(name) != theirs.get(name))
 
 
-def _fits(call: Workload, stored: Scope, bucket: ranges.Bucket) -> bool:
+def _fits(call: Workload, stored: Scope, bucket: Bucket) -> bool:
     shared = {name: size for name, size in call.shape.items() if name in bucket}
-    is_inside = ranges.holds({name: bucket[name] for name in shared}, shared) and bool(shared or not bucket)
+    is_inside = bucket.admits(shared) and bool(shared or not bucket)
     return is_inside and stored.dtype in (None, call.scope.dtype) and not _unlike(call.scope, stored)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from veritune.storage import ranges, resolve
+from veritune.storage import resolve
+from veritune.storage.bucket import Bucket
 from veritune.storage.database import Database
 from veritune.storage.records import Entry
 from veritune.storage.values import Config, Shape
@@ -46,9 +47,7 @@ def candidate_for(entry: Entry, workload: Workload) -> Candidate:
 class Succession:
     def __init__(self, kernel: Kernel, database: Database) -> None:
         self._kernel, self._database = kernel, database
-        self.adopted: dict[
-            str, ranges.Bucket
-        ] = {}  # This job's new entries, with the bucket each was to cover.
+        self.adopted: dict[str, Bucket] = {}  # This job's new entries, with the bucket each was to cover.
 
     def is_due(self, candidate: Candidate) -> bool:
         """Not if it is known to be wrong here, nor if another entry has taken its place."""
@@ -64,16 +63,15 @@ class Succession:
     def _stands_for(self, entry: Entry, candidate: Candidate) -> bool:
         bucket, offered = candidate.workload.bucket, candidate.entry
         if entry.id in self.adopted:
-            return ranges.encloses(self.adopted[entry.id], bucket)
+            return self.adopted[entry.id].encloses(bucket)
         # A file that was imported since, such as a table's next version, may hold news.
         if candidate.config and offered.scope.is_imported and offered.origin.created > entry.origin.created:
-            return entry.config == candidate.config and ranges.encloses(entry.bucket, bucket)
+            return entry.config == candidate.config and entry.bucket.encloses(bucket)
         return True
 
     def is_revoked(self, config: Config, workload: Workload) -> bool:
         return any(
-            resolve.binding(revocation, self._kernel.judge_id)
-            and ranges.holds(workload.bucket, revocation.shape)
+            resolve.binding(revocation, self._kernel.judge_id) and workload.bucket.holds(revocation.shape)
             for revocation in self._database.revocations(workload.scope, [config])
         )
 
@@ -84,10 +82,10 @@ def has_successor(entry: Entry, shape: Shape, entries: Sequence[Entry]) -> bool:
     def succeeds(other: Entry) -> bool:
         if not entry.scope.is_imported:
             is_same_call = (other.dtype, other.scope.arguments) == (entry.dtype, entry.scope.arguments)
-            return is_same_call and ranges.holds(other.bucket, shape)
+            return is_same_call and other.bucket.holds(shape)
         # What its file left out was given to the run that adopted it.
         shared = {name: size for name, size in shape.items() if name in other.bucket}
-        is_held = ranges.holds({name: other.bucket[name] for name in shared}, shared)
+        is_held = other.bucket.admits(shared)
         return entry.dtype in (None, other.dtype) and is_held and bool(shared or not shape)
 
     later = (e for e in entries if e.scope.id != entry.scope.id and e.origin.created > entry.origin.created)

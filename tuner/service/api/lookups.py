@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from veritune.storage import matching, partitions, ranges, resolve
+from veritune.storage import matching, partitions, resolve
 from veritune.storage.bounded import Bounded
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError
@@ -128,6 +128,6 @@ def _winners(cells: Iterable[_Cell], shape: Shape) -> list[Entry]:
     for cell in cells:
         if cell.damage:
             raise DatabaseError(cell.damage)
-        entries += [entry for entry in cell.entries if ranges.holds(entry.bucket, shape)]
+        entries += [entry for entry in cell.entries if entry.bucket.holds(shape)]
         endings += cell.endings
     return matching.newest_first(resolve.live(entries, endings))

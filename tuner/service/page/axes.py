@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from veritune.storage import ranges
-from veritune.storage.ranges import Bucket
+from veritune.storage.bucket import Bucket, pow2_range
 from veritune.tuner.service.page import bounds
 
 _NO_TOP = math.inf
@@ -37,17 +36,13 @@ class Tick(NamedTuple):
     @property
     def rounded(self) -> "Tick":
         """The range up to a power of two that holds it, if one does."""
-        around = self if self.word is not None else Tick(None, *ranges.pow2_range(int(self.low)))
+        around = self if self.word is not None else Tick(None, *pow2_range(int(self.low)))
         return around if self.high <= around.high else self
 
     @property
     def is_power(self) -> bool:
         """Whether it is a range such as 257-512."""
-        return (
-            self.is_range
-            and self.high != _NO_TOP
-            and [self.low, self.high] == ranges.pow2_range(int(self.low))
-        )
+        return self.is_range and self.high != _NO_TOP and (self.low, self.high) == pow2_range(int(self.low))
 
     @property
     def in_full(self) -> str:
@@ -140,7 +135,7 @@ def with_gaps(found: set[Tick]) -> list[Tick]:
     if others != found and others <= {Tick(None, size, size) for size in (0, 1, 2)}:
         filled = ordered[:1]
         while filled[-1].high < ordered[-1].high:
-            filled.append(Tick(None, *ranges.pow2_range(int(filled[-1].high) + 1)))
+            filled.append(Tick(None, *pow2_range(int(filled[-1].high) + 1)))
         if len(filled) <= min(bounds.COLUMNS, 2 * len(found) + 4):
             return filled
     return ordered

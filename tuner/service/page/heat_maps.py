@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from veritune.storage import ranges
+from veritune.storage.bucket import Bucket
 from veritune.storage.misses import Missed
 from veritune.storage.records import Scope
 from veritune.storage.values import Shape, words
@@ -85,7 +85,7 @@ def _kind(scope: Scope, shape: Shape) -> tuple[object, ...]:
 
 def heat_map(group: Group, cells: int) -> HeatMap:
     buckets = [winner.entry.bucket for winner in group.winners]
-    shapes = [ranges.exact_bucket(missed.last.shape) for missed in group.misses]
+    shapes = [Bucket.exact(missed.last.shape) for missed in group.misses]
     scope = group.winners[0].entry.scope if buckets else group.misses[0].last.scope
     sizes = {name: axes.ticks(name, buckets, shapes) for name in (buckets or shapes)[0]}
     grouped = {name: fewer for name, ticks in sizes.items() if (fewer := axes.coarser(ticks))}
@@ -146,5 +146,5 @@ def _won(winner: Winner) -> str:
     if winner.state == "imported":
         state += f" from {entry.origin.tool}, not served until verified"
     gain = winner.gain and f"{text.times(winner.gain)} the default's speed"
-    facts = [ranges.describe(entry.bucket), words(entry.config), text.duration(entry.time_us), gain]
+    facts = [str(entry.bucket), words(entry.config), text.duration(entry.time_us), gain]
     return f"{state}: {text.joined(facts)}"

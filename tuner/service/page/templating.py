@@ -9,7 +9,6 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from veritune.storage import ranges
 from veritune.storage.selection import model_name
 from veritune.storage.values import words
 from veritune.storage.wording import listing
@@ -34,7 +33,7 @@ _templates.globals["anchor"] = text.anchor
 _templates.filters.update(
     {each.__name__: each for each in (text.brief, text.duration, text.joined, text.layout, text.many)},
     **{each.__name__: each for each in (text.minute, text.number, text.times, listing, words)},
-    bucket=ranges.describe,
+    bucket=str,
     model=model_name,
     key=functools.partial(quote, safe="", errors="replace"),
 )

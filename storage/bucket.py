@@ -1,0 +1,128 @@
+"""A bucket: the set of shapes that one entry covers."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn, Self
+
+from veritune.storage.values import Shape
+
+# Both ends are included. A range whose top is None has no upper limit.
+Range = tuple[int, int | None]
+
+
+class Bucket(dict[str, Any]):
+    """Maps each name of a shape to a `Range` if its value is a size, and otherwise to that exact value.
+
+    `Bucket({"rows": (257, 512), "op": "sum"})` holds the shape `{"rows": 300, "op": "sum"}`. It lists the
+    ranges themselves, so a reader does not need the rule that made them.
+
+    It cannot be changed. It is a dict because programs compare `Entry.bucket` with one and pass it to `json`.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, parts: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> None:
+        pairs = dict(parts).items()
+        super().__init__({name: tuple(part) if isinstance(part, list) else part for name, part in pairs})
+
+    @classmethod
+    def exact(cls, shape: Shape) -> Self:
+        """The bucket that holds this shape and no other."""
+        return cls({name: (value, value) if is_size(value) else value for name, value in shape.items()})
+
+    @classmethod
+    def from_validated(cls, parts: dict[str, Any]) -> Self:
+        """For pydantic, whose ranges are tuples already. Skipping `__init__` keeps large reads fast."""
+        dict.update(bucket := dict.__new__(cls), parts)
+        return bucket
+
+    def holds(self, shape: Shape) -> bool:
+        """Whether the shape has exactly this bucket's names, and lies inside it."""
+        return len(shape) == len(self) and self.admits(shape)
+
+    def admits(self, sizes: Shape) -> bool:
+        """Like `holds`, for part of a shape: the bucket may have names that `sizes` leaves out."""
+        return all(
+            name in self and _covers(self[name], (value, value) if is_size(value) else value)
+            for name, value in sizes.items()
+        )
+
+    def encloses(self, other: "Bucket") -> bool:
+        """Whether this bucket holds every shape that the other does."""
+        return self.keys() == other.keys() and all(_covers(self[name], other[name]) for name in self)
+
+    @property
+    def spans(self) -> dict[str, Range]:
+        """The ranges that have more than one size."""
+        return {name: part for name, part in self.items() if is_range(part) and part[0] != part[1]}
+
+    @property
+    def width(self) -> tuple[int, int]:
+        """A sort key that puts a bucket before any that encloses it: unlimited ranges, then shapes held."""
+        unlimited, shapes = 0, 1
+        for low, high in filter(is_range, self.values()):
+            unlimited += high is None
+            shapes *= (2**63 if high is None else high) - low + 1
+        return unlimited, shapes
+
+    def narrowed(self, tuned: Shape, unchecked: Iterable[Shape]) -> "Bucket":
+        """This bucket, cut back to the tuned size on each side where a shape could not be checked."""
+        bucket = self
+        # Shapes that differ in few sizes go first: cutting those off may leave out the corners too.
+        for shape in sorted(unchecked, key=lambda shape: sum(shape[n] != tuned[n] for n in tuned)):
+            if bucket.holds(shape):
+                bucket |= {
+                    name: (bucket[name][0], size) if shape[name] > size else (size, bucket[name][1])
+                    for name, size in tuned.items()
+                    if shape[name] != size
+                }
+        return bucket
+
+    def __str__(self) -> str:
+        """For example `rows=257-512 cols=2+ k=8`."""
+        return " ".join(f"{name}={_describe(part)}" for name, part in self.items())
+
+    def __or__(self, parts: Mapping[str, Any]) -> "Bucket":  # type: ignore[override]
+        return Bucket({**self, **parts})
+
+    __ior__ = __or__  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[type["Bucket"], tuple[dict[str, Any]]]:
+        return Bucket, (dict(self),)
+
+    def _refuse_change(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A bucket cannot be changed. Use `bucket | {...}` or `dict(bucket)` for a new one.")
+
+    __setitem__ = __delitem__ = clear = pop = popitem = setdefault = update = _refuse_change
+
+
+def is_size(value: object) -> bool:
+    """Whether a value of a shape can lie in a range. A bool is an int to Python, but no size."""
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def is_range(part: object) -> bool:
+    """Whether a part of a bucket is a range, and not an exact value."""
+    return isinstance(part, (list, tuple))
+
+
+def pow2_range(size: int) -> tuple[int, int]:
+    """The one of 0, 1, 2, 3-4, 5-8 and so on that holds a size. A negative number, like an axis, is alone."""
+    if size <= 1:
+        return size, size
+    high = 1 << (size - 1).bit_length()
+    return high // 2 + 1, high
+
+
+def _covers(outer: Any, inner: Any) -> bool:
+    if not (is_range(outer) and is_range(inner)):
+        return type(outer) is type(inner) and bool(outer == inner)
+    return bool(
+        outer[0] <= inner[0] and (outer[1] is None or (inner[1] is not None and inner[1] <= outer[1]))
+    )
+
+
+def _describe(part: Any) -> str:
+    if not is_range(part):
+        return str(part)
+    low, high = part
+    return f"{low}+" if high is None else str(low) if low == high else f"{low}-{high}"

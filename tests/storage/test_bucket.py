@@ -1,0 +1,56 @@
+import copy
+import json
+import pickle
+
+import pytest
+from facts import entry
+
+from veritune.storage.bucket import Bucket
+from veritune.storage.records import Entry
+
+BUCKET = Bucket({"rows": [257, 512], "cols": [2, None], "k": [8, 8], "op": "sum"})
+SHAPE = {"rows": 300, "cols": 10**12, "k": 8, "op": "sum"}
+
+
+def test_a_bucket_holds_the_shapes_inside_its_ranges():
+    assert BUCKET.holds(SHAPE) and Bucket.exact(SHAPE).holds(SHAPE)
+    for change in [{"rows": 256}, {"rows": 513}, {"cols": 1}, {"op": "max"}, {"k": 8.0}, {"other": 1}]:
+        assert not BUCKET.holds(SHAPE | change)
+    assert not Bucket.exact({"n": 1}).holds({"n": True}) and not Bucket.exact({"n": True}).holds({"n": 1})
+
+
+def test_part_of_a_shape_is_admitted_but_not_held():
+    assert BUCKET.admits({"rows": 300}) and not BUCKET.holds({"rows": 300})
+    assert not BUCKET.admits({"rows": 3}) and not BUCKET.admits({"other": None})
+
+
+def test_a_bucket_sorts_before_those_that_enclose_it():
+    for inner in [BUCKET | {"rows": [300, 400]}, BUCKET | {"cols": [2, 2**62]}, Bucket.exact(SHAPE)]:
+        assert BUCKET.encloses(inner) and not inner.encloses(BUCKET) and inner.width < BUCKET.width
+
+
+def test_a_bucket_prints_its_ranges():
+    assert str(BUCKET) == f"{BUCKET}" == "rows=257-512 cols=2+ k=8 op=sum"
+    assert BUCKET.spans == {"rows": (257, 512), "cols": (2, None)}
+
+
+def test_a_bucket_cannot_be_changed_but_can_be_copied():
+    with pytest.raises(TypeError, match="cannot be changed"):
+        BUCKET["rows"] = (1, 2)
+    other = BUCKET
+    other |= {"k": [1, 2]}
+    assert (BUCKET["k"], other["k"]) == ((8, 8), (1, 2))
+    for copied in [pickle.loads(pickle.dumps(BUCKET)), copy.deepcopy(BUCKET)]:
+        assert type(copied) is Bucket and copied == BUCKET
+
+
+def test_the_bucket_of_an_entry_is_usable_as_a_dict():
+    made = entry(1)
+    for each in [made, Entry.parse(made.id, made.body), entry(1, bucket=made.bucket)]:
+        assert type(each.bucket) is Bucket and type(each.model_dump()["bucket"]) is dict
+        assert each.bucket == {"n": (257, 512)} and json.dumps(each.bucket) == '{"n": [257, 512]}'
+
+
+def test_a_bucket_is_cut_only_on_the_side_that_could_not_be_checked():
+    bucket, unchecked = Bucket({"n": [5, 8], "m": [5, 8]}), [{"n": 8, "m": 8}, {"n": 8, "m": 6}]
+    assert bucket.narrowed({"n": 6, "m": 6}, unchecked) == {"n": (5, 6), "m": (5, 8)}
