@@ -37,16 +37,16 @@ HELD_MS = 100  # A rate is held if the 99th percentile stays under this, with no
 BARE = """
 import sys
 from fastapi import FastAPI, Request, Response
-from veritune.tuner.service.api import direct, listening
+from veritune.tuner.service.api import routes, server
 
 app = FastAPI()
-app.router.route_class = direct.Direct
+app.router.route_class = routes.Direct
 
 @app.get("/{path:path}")
 async def bare(request: Request):
     return Response(b" " * 1400, media_type="application/json")
 
-listening.run(app, listening.listen("127.0.0.1", int(sys.argv[1]), has_token=False))
+server.run(app, server.listen("127.0.0.1", int(sys.argv[1]), has_token=False))
 """
 
 

@@ -113,10 +113,10 @@ class InThread(_Served):
         )
 
     def start(self):
-        from veritune.tuner.service.api import listening
+        from veritune.tuner.service.api import server
 
-        listener = listening.listen("127.0.0.1", self.port, has_token=False)
-        self.port, self._server = listener.getsockname()[1], listening.server_for(self._make(), **self._tls)
+        listener = server.listen("127.0.0.1", self.port, has_token=False)
+        self.port, self._server = listener.getsockname()[1], server.server_for(self._make(), **self._tls)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
         wait_for(lambda: self._server.started)

@@ -10,22 +10,7 @@ import typer
 
 import veritune
 from veritune.storage.errors import VerituneError
-from veritune.tuner.cli import (
-    diff,
-    entries,
-    jobs,
-    misses,
-    prune,
-    queue,
-    replay,
-    report,
-    run,
-    serve,
-    sharing,
-    submit,
-    verify,
-    worker,
-)
+from veritune.tuner.cli import entries, queue, run, serve, sharing, submit, tuning, worker
 from veritune.tuner.cli.output import say
 
 # Typer does not export the base of its usage errors.
@@ -38,26 +23,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # Those print local variables, and with them passwords.
     rich_markup_mode=None,
 )
-app.command()(jobs.tune)
-app.command()(jobs.check)
+app.command()(tuning.tune)
+app.command()(tuning.check)
 app.command()(entries.get)
 app.command("list")(entries.list_entries)
-app.command()(misses.misses)
-app.command()(misses.explain)
-app.command()(verify.verify)
+app.command()(entries.misses)
+app.command()(entries.explain)
+app.command()(tuning.verify)
 app.command()(sharing.export)
 app.command("import")(sharing.import_files)
 app.command()(sharing.sync)
-app.command()(diff.diff)
-app.command()(prune.prune)
+app.command()(sharing.diff)
+app.command()(sharing.prune)
 app.command(context_settings=run.CONTEXT)(run.run)
-app.command()(replay.replay)
+app.command()(tuning.replay)
 app.command()(submit.submit)
 app.command()(queue.jobs)
 app.command()(queue.workers)
 app.command()(worker.worker)
 app.command()(serve.serve)
-app.command()(report.report)
+app.command()(serve.report)
 
 
 def _version(asked: bool) -> None:

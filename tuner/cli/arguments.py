@@ -3,8 +3,9 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 import typer
 
@@ -75,3 +76,26 @@ def parse_config(text: str) -> dict[str, Any]:
         return dict(json.loads(text))
     except (ValueError, RecursionError) as error:
         raise InputError(f"--config is not valid JSON: {error}.") from None
+
+
+# Lists, because of an option that is given twice the last would silently win.
+Kernel = Annotated[list[str] | None, typer.Option(help="Only this kernel's records.")]
+Device = Annotated[
+    list[str] | None, typer.Option(help='Only a model\'s, such as "NVIDIA H200"; or cuda, or cpu.')
+]
+Side = Annotated[str, typer.Argument(help="A SQLite file, a Redis or http URL or an exported JSON file.")]
+
+
+class _Filters(TypedDict):
+    kernel: str | None
+    device: str | None
+
+
+def chosen(kernels: list[str] | None, devices: list[str] | None) -> _Filters:
+    for option, given in (("--kernel", kernels), ("--device", devices)):
+        if len(set(given or ())) > 1:
+            raise InputError(f"{option} is given more than once. Run the command once for each.")
+    kernel = (
+        re.sub(r"^(?:[^:]*\.py|\w+(?:\.\w+)+):(?!:)", "", kernels[0]) if kernels else None
+    )  # As `tune` names a kernel.
+    return {"kernel": kernel, "device": devices[0] if devices else None}

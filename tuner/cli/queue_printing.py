@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from veritune.storage.values import words
-from veritune.tuner.cli.output import gain, microseconds, plain, print_json, print_table, say
-from veritune.tuner.cli.progress import status_line
+from veritune.tuner.cli.output import gain, microseconds, plain, print_json, print_table, say, status_line
 from veritune.tuner.service.queue.models import STATUSES, Job, Queue, Worker
 from veritune.tuner.service.submission import Submission
 

@@ -1,5 +1,6 @@
 """The command that serves a database over HTTP."""
 
+import gc
 import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,7 @@ import typer
 from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.wording import listing
-from veritune.tuner.cli.arguments import Db
+from veritune.tuner.cli.arguments import Db, stored_name
 from veritune.tuner.cli.output import say
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def serve(
     """Serve a database over HTTP: an API, a web page, and a URL that works as VERITUNE_DB."""
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise InputError(f"serve needs {listing(missing)}. Run `pip install 'veritune[serve]'`.")
-    from veritune.tuner.service.api import listening
+    from veritune.tuner.service.api import server
 
     token = _token("--token", token, token_file, "VERITUNE_TOKEN", settings.token())
     read_token = _token(
@@ -44,17 +45,17 @@ def serve(
     )
     if token is not None and token == read_token:
         raise InputError("The token and the read token are the same, so readers could write. Make another.")
-    with listening.listen(host, port, has_token=bool(token or read_token)) as listener:
+    with server.listen(host, port, has_token=bool(token or read_token)) as listener:
         from veritune.tuner.service.api.app import create_app
 
-        database, is_loopback = _open(db), listening.is_loopback(listener)
+        database, is_loopback = _open(db), server.is_loopback(listener)
         app = create_app(database, token, read_token=read_token, is_loopback=is_loopback)
-        say(f"Serving {database.store.name} at {listening.url_of(listener)}")
+        say(f"Serving {database.store.name} at {server.url_of(listener)}")
         if token is None:
             say("It is read-only. To allow writes, set VERITUNE_TOKEN, or give --token-file or --token.")
         if not is_loopback and any(len(each) < 16 for each in (token, read_token) if each):
             say("warning: A token of fewer than 16 characters can be guessed. Try `openssl rand -hex 32`.")
-        listening.run(app, listener)
+        server.run(app, listener)
 
 
 def _token(
@@ -96,3 +97,20 @@ def _open(location: str | None) -> "Database":
     except DatabaseError as error:  # Redis may be starting too.
         say(f"warning: {error} Requests get a 503 until it is up.")
     return database
+
+
+def report(
+    file: Annotated[str, typer.Argument(metavar="FILE.html", help="The file to write.")],
+    kernel: Annotated[str | None, typer.Option(help="Only this kernel.")] = None,
+    device: Annotated[str | None, typer.Option(help="Only this device.")] = None,
+    db: Db = None,
+) -> None:
+    """Write a page of what is tuned, stale and missed, and of how each search went."""
+    from veritune.storage.database import Database
+    from veritune.storage.selection import Selection
+    from veritune.tuner.service.page.rendering import write_report
+
+    gc.disable()  # It would walk all the records, again and again as they are read.
+    database = Database(db)
+    selection = Selection(stored_name(kernel, database.indexes) if kernel else None, device or None)
+    say(f"Wrote {write_report(database, file, selection)}, the page of {database.store.name}{selection}.")

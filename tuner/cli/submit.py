@@ -7,9 +7,22 @@ import typer
 from veritune.storage.errors import InputError
 from veritune.storage.wording import counted
 from veritune.tuner.cli.arguments import Db, Json, Sizes
-from veritune.tuner.cli.jobs import Cache, Dtype, Exhaustive, Retune, Seed, Timeout, Trials
+from veritune.tuner.cli.job_options import (
+    Address,
+    Cache,
+    DryRun,
+    Dtype,
+    Exhaustive,
+    Job,
+    Retune,
+    Seed,
+    Shapes,
+    Timeout,
+    Trials,
+    planned,
+    read_request,
+)
 from veritune.tuner.cli.output import print_json, say, stdout_to_stderr
-from veritune.tuner.cli.requests import Address, DryRun, Job, Shapes, planned, read_request
 
 
 def submit(

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from veritune.storage import partitions
 from veritune.storage.bounded import Bounded
+from veritune.storage.cached import CachedDatabase
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError
-from veritune.storage.queries import R
-from veritune.storage.records import Record
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.local_copy import LocalCopy
 from veritune.storage.stores.memory import MemoryStore
@@ -23,13 +22,12 @@ log = logging.getLogger("veritune")
 _COPYING_S = 0.15  # The most that a process waits, in all, for its local copy to be written.
 
 
-class _Remembering(Database):
+class _Remembering(CachedDatabase):
     """Keeps what it read, empty partitions included: a new size in a known bucket costs no I/O or parsing."""
 
     def __init__(self, store: Store) -> None:
-        super().__init__(store)
+        super().__init__(store, lock=building.take)
         self._partitions, self._scans = Bounded[str, list[Row]](), Bounded[str, list[Row]](256)
-        self._records = Bounded[tuple[type, str], Record]()
 
     def _rows(self, names: Sequence[str]) -> list[Row]:
         known = {name: self._partitions.get(name) for name in names}
@@ -42,13 +40,6 @@ class _Remembering(Database):
     def _rows_under(self, prefix: str) -> list[Row]:
         rows = self._scans.get(prefix)
         return self._scans.put(prefix, list(self.store.scan(prefix))) if rows is None else rows
-
-    def _record(self, kind: type[R], row: Row) -> R:
-        known = self._records.get((kind, row.id))
-        if not isinstance(known, kind):
-            with building.take():
-                self._records.put((kind, row.id), known := super()._record(kind, row))
-        return known
 
 
 class Source:

@@ -12,7 +12,6 @@ from toys import SHAPE, contest, row_sum, tune
 from typer.testing import CliRunner
 
 import veritune as vt
-from veritune.tuner.cli import bundles
 from veritune.tuner.cli.app import app
 
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
@@ -98,7 +97,7 @@ def test_list_shows_a_bundle_only_when_asked_and_explain_names_it(file, tmp_path
 
 def test_get_mentions_a_built_in_kernels_bundled_entry_and_does_not_print_it(file, monkeypatch):
     ship(file, entry(64, scope=scope(kernel="topk")))
-    monkeypatch.setattr(bundles, "_built_in", lambda: {"topk": file})
+    monkeypatch.setattr("veritune.tuner.cli.entries._built_in", lambda: {"topk": file})
     found = command("get", "topk", "n=300", "--dtype", "bf16")
     assert (found.exit_code, found.stdout) == (1, "")
     assert "`veritune list topk --bundled`" in " ".join(found.stderr.split())

@@ -10,7 +10,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.formats.measurement import Measurement
 from veritune.storage.formats.recording_csv import write_recording
 from veritune.storage.values import key_of
-from veritune.tuner.cli import replay as command
+from veritune.tuner.cli import tuning as command
 from veritune.tuner.search.replay import Recording, replay
 
 LANDSCAPES = Path(__file__).parents[3] / "benchmarks" / "landscapes"

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from veritune.storage import matching, partitions, resolve
 from veritune.storage.bounded import Bounded
+from veritune.storage.cached import CachedDatabase
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError
-from veritune.storage.queries import Ending, Queries, R, partitions_ending
-from veritune.storage.records import Entry, EntryIndex, Record
+from veritune.storage.queries import Ending, partitions_ending
+from veritune.storage.records import Entry, EntryIndex
 from veritune.storage.selection import by_flags
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Shape
@@ -43,15 +44,13 @@ class _Cell(NamedTuple):
     damage: str | None = None
 
 
-class Lookups(Queries):
+class Lookups(CachedDatabase):
     """Damage is kept with what was read, as it must not fail the lookups that share a read."""
 
     def __init__(self, store: Store) -> None:
-        super().__init__(store)
+        super().__init__(store, _MOST_RECORDS)
         self._written_at = 0.0
         self._kernels, self._cells = Bounded[str, _Kernel](1024), Bounded[str, _Cell](_MOST_RECORDS)
-        # A record never changes, so one that is parsed never goes stale.
-        self._records = Bounded[tuple[type, str], Record](_MOST_RECORDS)
         self._kernel_reader = Batcher(self._read_kernels, store.name)
         self._cell_reader = Batcher(self._read_cells, store.name)
 
@@ -59,7 +58,7 @@ class Lookups(Queries):
         """After a write. It also covers the reads that are under way."""
         self._written_at = time.monotonic()
 
-    async def best(self, kernel: str, shape: Shape, dtype: str | None, device: str | None) -> list[Entry]:
+    async def winners(self, kernel: str, shape: Shape, dtype: str | None, device: str | None) -> list[Entry]:
         """The winner in each scope that matches, the newest first."""
         since = max(time.monotonic() - FRESH_S, self._written_at)
         if (known := self._kernels.get(kernel)) is None or known.read_at <= since:
@@ -116,11 +115,6 @@ class Lookups(Queries):
         except DatabaseError as error:
             return cell._replace(damage=str(error))
         return cell._replace(endings=endings) if endings else cell
-
-    def _record(self, kind: type[R], row: Row) -> R:
-        if not isinstance(record := self._records.get((kind, row.id)), kind):
-            self._records.put((kind, row.id), record := super()._record(kind, row))
-        return record
 
 
 def _winners(cells: Iterable[_Cell], shape: Shape) -> list[Entry]:

@@ -13,10 +13,10 @@ from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.stores import base
 from veritune.storage.stores.http import to_wire
 from veritune.tuner.service.api import schemas
-from veritune.tuner.service.api.answers import answer, line
 from veritune.tuner.service.api.batching import Batcher, read_partitions
-from veritune.tuner.service.api.direct import Direct, query_of
-from veritune.tuner.service.api.writing import Writer
+from veritune.tuner.service.api.responses import answer, line
+from veritune.tuner.service.api.routes import Direct, query_of
+from veritune.tuner.service.api.writer import Writer
 
 _PAGE, _LINES = 500, "application/x-ndjson"
 _FEW, _OF_LAUNCHES = 16, ("entry-index/", "entry/", "revocation/", "replacement/")

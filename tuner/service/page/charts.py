@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from veritune.tuner.service.page import bounds
-from veritune.tuner.service.page.standings import State
+from veritune.tuner.service.page import limits
+from veritune.tuner.service.page.coverage import State
 
 # The plot within a chart of 440 by 190. Rejected configs have a strip of their own above it.
 LEFT, RIGHT, TOP, BOTTOM, STRIP = 72, 428, 28, 156, 12
@@ -45,7 +45,7 @@ def progress(times: Sequence[float | None], rejected: Sequence[int], default_us:
         if time < fastest:
             steps[x(index)] = y(fastest := time)
     line = "".join(f"H{at}V{to}" for at, to in steps.items())
-    dots = timed[:: math.ceil(len(timed) / bounds.DOTS)]
+    dots = timed[:: math.ceil(len(timed) / limits.DOTS)]
     return Progress(
         dots="".join(f"M{x(index)} {y(time)}h0" for index, time in dots),
         crosses="".join(f"M{at - 3} {STRIP - 3}l6 6m0-6l-6 6" for at in sorted({x(i) for i in rejected})),

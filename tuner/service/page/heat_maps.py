@@ -1,18 +1,20 @@
 """Which shapes are tuned, stale, imported or missed: a map for each dtype and layout of a kernel."""
 
-import bisect
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from __future__ import annotations
 
-from veritune.storage.bucket import Bucket
+import bisect
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from veritune.storage.bucket import Bucket, pow2_range
 from veritune.storage.misses import Missed
 from veritune.storage.records import Scope
 from veritune.storage.values import Shape, words
-from veritune.tuner.service.page import axes, bounds, text
-from veritune.tuner.service.page.axes import Tick
-from veritune.tuner.service.page.standings import STATES, Standing, State, Winner, mean_gain
+from veritune.tuner.service.page import limits, templating
+from veritune.tuner.service.page.coverage import STATES, Standing, State, Winner, mean_gain
 
 K = TypeVar("K", bound=Hashable)
 GAIN_STEPS = (1.05, 1.25, 2.0)
@@ -54,7 +56,7 @@ class HeatMap:
     id: str
     title: str
     fixed: str
-    axes: axes.Axes
+    axes: Axes
     grouped: list[str]
     columns: list[Tick]
     rows: list[tuple[tuple[Tick, ...], list[Cell | None]]]
@@ -87,10 +89,10 @@ def heat_map(group: Group, cells: int) -> HeatMap:
     buckets = [winner.entry.bucket for winner in group.winners]
     shapes = [Bucket.exact(missed.last.shape) for missed in group.misses]
     scope = group.winners[0].entry.scope if buckets else group.misses[0].last.scope
-    sizes = {name: axes.ticks(name, buckets, shapes) for name in (buckets or shapes)[0]}
-    grouped = {name: fewer for name, ticks in sizes.items() if (fewer := axes.coarser(ticks))}
-    sizes = axes.with_twins_joined(sizes | grouped)
-    chosen = axes.choose(sizes, cells)
+    sizes = {name: ticks(name, buckets, shapes) for name in (buckets or shapes)[0]}
+    grouped = {name: fewer for name, ticks in sizes.items() if (fewer := coarser(ticks))}
+    sizes = with_twins_joined(sizes | grouped)
+    chosen = choose(sizes, cells)
     xs = [Tick("")] * len(group) if chosen.across is None else sizes[chosen.across]
     ys = [tuple(sizes[name][index] for name in chosen.down) for index in range(len(group))]
     grid = defaultdict[tuple[Tick, tuple[Tick, ...]], Group](Group)
@@ -98,15 +100,15 @@ def heat_map(group: Group, cells: int) -> HeatMap:
     for x, y, mark in zip(xs, ys, marks, strict=True):
         grid[x, y].add(mark)
 
-    columns = axes.with_gaps(_fullest(xs, bounds.COLUMNS))
-    room = max(1, min(bounds.ROWS, cells // len(columns)))
+    columns = with_gaps(_fullest(xs, limits.COLUMNS))
+    room = max(1, min(limits.ROWS, cells // len(columns)))
     rows = sorted(_fullest(ys, room), key=lambda row: [tick.order for tick in row])
-    if len(chosen.down) == 1 and len(filled := axes.with_gaps({row[0] for row in rows})) <= room:
+    if len(chosen.down) == 1 and len(filled := with_gaps({row[0] for row in rows})) <= room:
         rows = [(tick,) for tick in filled]
     drawn = [(y, [_cell(grid[x, y]) if (x, y) in grid else None for x in columns]) for y in rows]
     return HeatMap(
-        id=text.anchor(scope.kernel, scope.device, _kind(scope, (buckets or shapes)[0])),
-        title=text.layout(scope),
+        id=templating.anchor(scope.kernel, scope.device, _kind(scope, (buckets or shapes)[0])),
+        title=templating.layout(scope),
         fixed=" ".join(f"{name}={sizes[name][0].in_full}" for name in chosen.fixed),
         axes=chosen,
         grouped=list(grouped),
@@ -129,15 +131,15 @@ def _cell(group: Group) -> Cell:
     level, label = 0, "stale" if state == "stale" else "import"
     if state == "missed":
         calls = sum(missed.count for missed in group.misses)
-        level, label = bisect.bisect(_MISS_STEPS, calls), f"! {text.brief(calls)}"
+        level, label = bisect.bisect(_MISS_STEPS, calls), f"! {templating.brief(calls)}"
     elif state == "tuned":
         gain = mean_gain(winner.gain for winner in winners)
-        level, label = bisect.bisect(GAIN_STEPS, gain or 1), text.times(gain) or "tuned"
+        level, label = bisect.bisect(GAIN_STEPS, gain or 1), templating.times(gain) or "tuned"
     return Cell(state, level, label, "\n".join(lines), len(group), winners[0].entry.id if winners else None)
 
 
 def _missed(missed: Missed) -> str:
-    return f"Missed: {words(missed.last.shape) or 'no sizes'}, by {text.many(missed.count, 'call')}"
+    return f"Missed: {words(missed.last.shape) or 'no sizes'}, by {templating.many(missed.count, 'call')}"
 
 
 def _won(winner: Winner) -> str:
@@ -145,6 +147,138 @@ def _won(winner: Winner) -> str:
     state = f"Stale ({winner.stale})" if winner.stale else winner.state.capitalize()
     if winner.state == "imported":
         state += f" from {entry.origin.tool}, not served until verified"
-    gain = winner.gain and f"{text.times(winner.gain)} the default's speed"
-    facts = [str(entry.bucket), words(entry.config), text.duration(entry.time_us), gain]
-    return f"{state}: {text.joined(facts)}"
+    gain = winner.gain and f"{templating.times(winner.gain)} the default's speed"
+    facts = [str(entry.bucket), words(entry.config), templating.duration(entry.time_us), gain]
+    return f"{state}: {templating.joined(facts)}"
+
+
+_NO_TOP = math.inf
+
+
+class Tick(NamedTuple):
+    """A range of ints, or any other value."""
+
+    word: str | None = None
+    low: float = 0
+    high: float = 0
+
+    @classmethod
+    def of(cls, part: object) -> Tick:
+        if isinstance(part, list | tuple):
+            return cls(None, part[0], _NO_TOP if part[1] is None else part[1])
+        return cls(repr(part), part, part) if isinstance(part, float) else cls(str(part))
+
+    @property
+    def order(self) -> tuple[bool, float, float, str]:
+        return self.word is not None, self.high, self.low, self.word or ""
+
+    @property
+    def is_range(self) -> bool:
+        return self.low != self.high
+
+    @property
+    def rounded(self) -> Tick:
+        """The range up to a power of two that holds it, if one does."""
+        around = self if self.word is not None else Tick(None, *pow2_range(int(self.low)))
+        return around if self.high <= around.high else self
+
+    @property
+    def is_power(self) -> bool:
+        """Whether it is a range such as 257-512."""
+        return self.is_range and self.high != _NO_TOP and (self.low, self.high) == pow2_range(int(self.low))
+
+    @property
+    def in_full(self) -> str:
+        if self.word is not None:
+            return self.word
+        return (
+            f"{self.low}+"
+            if self.high == _NO_TOP
+            else f"{self.low}-{self.high}"
+            if self.is_range
+            else str(self.low)
+        )
+
+    def __str__(self) -> str:
+        return f"≤{_power(int(self.high))}" if self.is_power else self.in_full
+
+
+def _power(size: int) -> str:
+    for unit, bits in (("G", 30), ("M", 20), ("K", 10)):
+        if size >> bits:
+            return f"{size >> bits}{unit}"
+    return str(size)
+
+
+def ticks(name: str, buckets: Sequence[Bucket], shapes: Sequence[Bucket]) -> list[Tick]:
+    """The place of each entry's bucket on one size's axis, then that of each missed shape."""
+    tuned, missed = ([Tick.of(each[name]) for each in some] for some in (buckets, shapes))
+    known = sorted(set(tuned), key=lambda tick: (tick.high - tick.low, tick.order))
+    exact, wide = set(known), [tick for tick in known if tick.is_range]
+
+    def bucket_of(size: Tick) -> Tick:
+        if size in exact or size.word is not None or not wide:
+            return size
+        return next((tick for tick in wide if tick.low <= size.low <= tick.high), size.rounded)
+
+    places = {size: bucket_of(size) for size in set(missed)}
+    return tuned + [places[size] for size in missed]
+
+
+def coarser(found: list[Tick]) -> list[Tick] | None:
+    """By powers of two, where there are too many ticks to show and that makes them fewer."""
+    places = {tick: tick.rounded for tick in set(found)}
+    is_better = len(places) > max(limits.COLUMNS, len(set(places.values())))
+    return [places[tick] for tick in found] if is_better else None
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The sizes that label the columns and the rows, those that never vary, and those with no room."""
+
+    across: str | None
+    down: list[str]
+    fixed: list[str]
+    merged: list[str]
+
+
+def choose(sizes: dict[str, list[Tick]], cells: int) -> Axes:
+    """A table with one size across, and a row for each combination of the others: as few rows as can be."""
+    spread = {name: len(set(column)) for name, column in sizes.items()}
+    fixed = [name for name in sizes if spread[name] == 1]
+    varying = sorted((name for name in sizes if spread[name] > 1), key=lambda name: (-spread[name], name))
+    if not varying:
+        return Axes(None, [], fixed, [])
+
+    def rows(names: Iterable[str]) -> int:
+        return len(set(zip(*(sizes[name] for name in names), strict=True)))
+
+    def cost(name: str) -> tuple[bool, int]:
+        return spread[name] > limits.COLUMNS, min(rows(set(varying) - {name}), limits.ROWS)
+
+    across = min(varying, key=cost)
+    down, merged = [name for name in varying if name != across], []
+    while len(down) > 1 and rows(down) > min(limits.ROWS, cells // min(spread[across], limits.COLUMNS)):
+        merged.append(down.pop())
+    return Axes(across, sorted(down, key=lambda name: (spread[name], name)), fixed, sorted(merged))
+
+
+def with_twins_joined(sizes: dict[str, list[Tick]]) -> dict[str, list[Tick]]:
+    """Sizes that vary and are always equal, as an image's height and width often are, share an axis."""
+    twins = defaultdict[object, list[str]](list)
+    for name, column in sizes.items():
+        twins[tuple(column) if len(set(column)) > 1 else name].append(name)
+    return {" = ".join(names): sizes[names[0]] for names in twins.values()}
+
+
+def with_gaps(found: set[Tick]) -> list[Tick]:
+    """In order. Where they are buckets of powers of two, those between them too, so that a hole shows."""
+    ordered = sorted(found, key=lambda tick: tick.order)
+    others = {tick for tick in found if not tick.is_power}
+    if others != found and others <= {Tick(None, size, size) for size in (0, 1, 2)}:
+        filled = ordered[:1]
+        while filled[-1].high < ordered[-1].high:
+            filled.append(Tick(None, *pow2_range(int(filled[-1].high) + 1)))
+        if len(filled) <= min(limits.COLUMNS, 2 * len(found) + 4):
+            return filled
+    return ordered

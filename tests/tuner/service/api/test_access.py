@@ -10,7 +10,7 @@ from facts import best, entry, rows
 from http_servers import READ_TOKEN, TOKEN, InThread, miss_rows, wire
 
 from veritune.storage import partitions
-from veritune.tuner.service.api import bodies
+from veritune.tuner.service.api import middleware
 
 NEW = wire(partitions.rows(entry(64)))
 
@@ -101,7 +101,7 @@ def test_other_web_sites_and_proxies_get_nothing_for_being_on_loopback(db, token
 
 
 def test_the_body_limit_holds_for_chunks_and_gzip(db, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(middleware, "MAX_BYTES", 1 << 20)
     fits = b'{"rows": []}'.ljust(1 << 20)
     with InThread(db) as server:
         for body, status in ((fits, 200), (fits + b" ", 413)):
@@ -125,6 +125,7 @@ def test_a_refusal_does_not_wait_for_the_body_or_for_the_end_of_a_long_head(db):
     with InThread(db) as server:
         assert status("Content-Length: 100\r\n\r\n") == status("Transfer-Encoding: chunked\r\n\r\n") == 401
         assert (
-            status(f"Authorization: Bearer {TOKEN}\r\nContent-Length: {bodies.MAX_BYTES + 1}\r\n\r\n") == 413
+            status(f"Authorization: Bearer {TOKEN}\r\nContent-Length: {middleware.MAX_BYTES + 1}\r\n\r\n")
+            == 413
         )
         assert status("Cookie: " + "x" * (64 << 10)) == 400

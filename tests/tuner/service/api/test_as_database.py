@@ -16,7 +16,7 @@ import veritune as vt
 from veritune.storage import partitions
 from veritune.storage.stores import http
 from veritune.tuner.lookup import counting
-from veritune.tuner.service.api import bodies, store_routes
+from veritune.tuner.service.api import middleware, store_routes
 from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Order
 
@@ -89,7 +89,7 @@ def test_sync_moves_everything_once_and_then_almost_nothing(db, tmp_path, monkey
 
 
 def test_a_write_over_the_body_limit_goes_in_parts_and_lands_whole_or_not_at_all(db, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(middleware, "MAX_BYTES", 20_000)
     good = list(partitions.rows(*MANY))
     with InThread(db) as server:
         remote = vt.Database(server.url_with())

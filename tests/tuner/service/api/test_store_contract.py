@@ -8,7 +8,6 @@ from http_servers import InThread
 from programs import ROOT
 
 from veritune.storage.stores.urls import open_store
-from veritune.tuner.service.api import writing
 
 CONTRACT = {
     name: test
@@ -19,7 +18,9 @@ CONTRACT = {
 
 @pytest.mark.parametrize("name", CONTRACT)
 def test_a_server_keeps_the_contract(name, db, monkeypatch):
-    monkeypatch.setattr(writing, "checked", list)  # The contract's rows are any bytes, and not records.
+    monkeypatch.setattr(
+        "veritune.tuner.service.api.writer.checked", list
+    )  # The contract's rows are any bytes, and not records.
     with InThread(db) as server:
         # One test reaches behind the store, to change the version of its file.
         url = db.store.name if "newer_format" in name else server.url_with()

@@ -9,8 +9,8 @@ import veritune as vt
 from veritune.storage.records import Revocation
 from veritune.storage.selection import Selection
 from veritune.storage.stores.memory import MemoryStore
-from veritune.tuner.service.page import bounds
-from veritune.tuner.service.page.survey import survey
+from veritune.tuner.service.page import limits
+from veritune.tuner.service.page.contents import survey
 
 
 def section_of(*records):
@@ -113,4 +113,4 @@ def test_every_entry_and_miss_is_in_one_cell_or_is_counted_as_left_out(marks):
     [found] = section.maps.shown
     drawn = sum(cell.count for _, cells in found.rows for cell in cells if cell)
     assert drawn > 0 and drawn + found.left_out == section.totals.counts.total()
-    assert len(found.columns) <= bounds.COLUMNS and len(found.rows) <= bounds.ROWS
+    assert len(found.columns) <= limits.COLUMNS and len(found.rows) <= limits.ROWS

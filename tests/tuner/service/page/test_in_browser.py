@@ -8,7 +8,7 @@ from shown import MARKUP, Roster, job, marked_up, missed, tried, won, worker
 
 import veritune as vt
 from veritune.storage.selection import Selection
-from veritune.tuner.service.page.report import write_report
+from veritune.tuner.service.page.rendering import write_report
 from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Order
 

@@ -8,8 +8,8 @@ from http_servers import InThread, Serve
 from programs import processes_with, wait_for
 from shown import won
 
-from veritune.tuner.service.page import drawer, live
-from veritune.tuner.service.page.views import Views
+from veritune.tuner.service.page import live
+from veritune.tuner.service.page.rendering import Views
 
 
 def test_a_drawing_holds_up_nothing_else_and_readers_share_it(db, monkeypatch):
@@ -18,7 +18,7 @@ def test_a_drawing_holds_up_nothing_else_and_readers_share_it(db, monkeypatch):
     def slow(self, chosen):
         started.set()
         drawn.append(go.wait(60))
-        return drawer.Drawing(Views(), "1", seconds=60)
+        return live.Drawing(Views(), "1", seconds=60)
 
     monkeypatch.setattr(live.Drawer, "draw", slow)
     db.add([won({"n": 1})])

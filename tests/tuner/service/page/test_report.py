@@ -12,9 +12,8 @@ import veritune as vt
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.records import Revocation
 from veritune.storage.selection import Selection
-from veritune.tuner.service.page import bounds
-from veritune.tuner.service.page.rendering import render
-from veritune.tuner.service.page.report import write_report
+from veritune.tuner.service.page import limits
+from veritune.tuner.service.page.rendering import render, write_report
 
 WITHOUT_EXTRAS = """
 import sys
@@ -59,7 +58,7 @@ def test_every_kind_of_database_gives_the_same_views_and_no_password(filled, tmp
 
 def test_a_password_in_an_errors_text_is_hidden_however_long_the_text(db):
     url = "redis://user:hunter2@host:6379"
-    reasons = [f"{'x' * length} {url}" for length in (1, *range(bounds.CHARACTERS - 32, bounds.CHARACTERS))]
+    reasons = [f"{'x' * length} {url}" for length in (1, *range(limits.CHARACTERS - 32, limits.CHARACTERS))]
     db.add([tried({"n": n}, status="failed", reason=reason) for n, reason in enumerate(reasons)])
     html = render(db, None, live=False)
     assert "hunt" not in html and "redis://user:***@host" in html and "(cut short)" in html
@@ -129,7 +128,7 @@ def test_what_is_past_the_bounds_is_left_out_and_said_to_be(db, monkeypatch):
         "JOBS",
         "WORKERS",
     ):
-        monkeypatch.setattr(bounds, name, 2)
+        monkeypatch.setattr(limits, name, 2)
     for kernel, n in ((kernel, n) for kernel in "abc" for n in range(1, 6)):
         where = scope(kernel=kernel, dtype=f"int{n}")
         revocation = Revocation(scope=where, config={}, shape={"n": n}, reason="wrong")
@@ -147,14 +146,14 @@ def test_what_is_past_the_bounds_is_left_out_and_said_to_be(db, monkeypatch):
 
 
 def test_no_more_trials_are_read_than_the_bound_allows(db, monkeypatch):
-    monkeypatch.setattr(bounds, "TRIALS", 10)
+    monkeypatch.setattr(limits, "TRIALS", 10)
     db.add([tried({"n": each}, 5, {"n": n}) for n in range(1, 9) for each in range(5)])
     assert "Left out: 6 more searches." in render(db, None, live=False)
 
 
 def test_a_kernels_jobs_are_found_behind_those_of_others(db):
     queue = Roster()
-    queue.all = [*(job(str(n)) for n in range(bounds.JOBS + 5)), job("the-last", "queued", kernel="mine")]
+    queue.all = [*(job(str(n)) for n in range(limits.JOBS + 5)), job("the-last", "queued", kernel="mine")]
     assert "the-last" in render(db, queue, live=True, selection=Selection("mine"))
 
 

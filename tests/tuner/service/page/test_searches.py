@@ -6,9 +6,9 @@ import pytest
 from shown import tried, won
 
 from veritune.storage.selection import Selection
-from veritune.tuner.service.page.importance import effects
+from veritune.tuner.service.page.contents import survey
 from veritune.tuner.service.page.rendering import render
-from veritune.tuner.service.page.survey import survey
+from veritune.tuner.service.page.searches import effects
 
 AXES = {"BM": [16, 32, 64, 128], "BN": [16, 32, 64, 128], "stages": [2, 3, 4], "way": ["a", "b", None]}
 SPACE = [dict(zip(AXES, values, strict=True)) for values in itertools.product(*AXES.values())]

@@ -10,11 +10,11 @@ from veritune.storage.database import Database
 from veritune.storage.misses import Missed
 from veritune.storage.records import Revocation, StoredTrial
 from veritune.storage.selection import Selection
-from veritune.tuner.service.page import bounds, heat_maps
-from veritune.tuner.service.page.bounds import Some
+from veritune.tuner.service.page import heat_maps, limits
+from veritune.tuner.service.page.coverage import Standing, State, Winner, mean_gain, standings
 from veritune.tuner.service.page.heat_maps import HeatMap
+from veritune.tuner.service.page.limits import Some
 from veritune.tuner.service.page.searches import Search, searches
-from veritune.tuner.service.page.standings import Standing, State, Winner, mean_gain, standings
 
 T = TypeVar("T")
 
@@ -68,10 +68,10 @@ class Survey:
 
 def survey(database: Database, selection: Selection) -> Survey:
     everything = standings(database, selection)
-    busiest = {each.id for each in sorted(everything, key=lambda e: -e.counts.total())[: bounds.SECTIONS]}
+    busiest = {each.id for each in sorted(everything, key=lambda e: -e.counts.total())[: limits.SECTIONS]}
     shown = [each for each in everything if each.id in busiest]
     found = searches(database, shown)
-    rejections = iter(_shared([search.rejected for some in found for search in some], bounds.REJECTIONS))
+    rejections = iter(_shared([search.rejected for some in found for search in some], limits.REJECTIONS))
     revocations = [sorted(each.revocations, key=resolve.reading_order) for each in shown]
     sections = map(
         Section,
@@ -79,10 +79,10 @@ def survey(database: Database, selection: Selection) -> Survey:
         [Totals.of([each]) for each in shown],
         _maps(shown),
         _winners(shown),
-        _shared([each.misses for each in shown], bounds.MISSES),
+        _shared([each.misses for each in shown], limits.MISSES),
         [Some(some, len(each.workloads)) for some, each in zip(found, shown, strict=True)],
         [[(each, part) for each in some if (part := next(rejections)).total] for some in found],
-        _shared(revocations, bounds.REVOCATIONS),
+        _shared(revocations, limits.REVOCATIONS),
     )
     return Survey(
         totals=Totals.of(everything),
@@ -93,13 +93,13 @@ def survey(database: Database, selection: Selection) -> Survey:
 
 
 def _shared(lists: Sequence[Sequence[T]], budget: int) -> list[Some[T]]:
-    return list(map(Some.first, lists, bounds.shares(map(len, lists), budget)))
+    return list(map(Some.first, lists, limits.shares(map(len, lists), budget)))
 
 
 def _maps(shown: Sequence[Standing]) -> list[Some[HeatMap]]:
-    groups = _shared([heat_maps.groups(each) for each in shown], bounds.MAPS)
-    wants = (min(len(group), bounds.ROWS) * bounds.COLUMNS for some in groups for group in some.shown)
-    cells = iter(bounds.shares(wants, bounds.CELLS))
+    groups = _shared([heat_maps.groups(each) for each in shown], limits.MAPS)
+    wants = (min(len(group), limits.ROWS) * limits.COLUMNS for some in groups for group in some.shown)
+    cells = iter(limits.shares(wants, limits.CELLS))
     return [Some([heat_maps.heat_map(g, next(cells)) for g in some.shown], some.total) for some in groups]
 
 
@@ -108,5 +108,5 @@ def _winners(shown: Sequence[Standing]) -> list[Some[Winner]]:
     newest = [sorted(each.winners, key=lambda w: w.entry.origin.created, reverse=True) for each in shown]
     return [
         Some(sorted(some.shown, key=lambda w: (w.state != "tuned", -(w.gain or 0))), some.total)
-        for some in _shared(newest, bounds.ENTRIES)
+        for some in _shared(newest, limits.ENTRIES)
     ]

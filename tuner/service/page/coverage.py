@@ -18,7 +18,7 @@ from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.values import key_of
 from veritune.tuner.lookup import cures
 from veritune.tuner.lookup.staleness import Staleness
-from veritune.tuner.service.page.text import anchor
+from veritune.tuner.service.page.templating import anchor
 
 R = TypeVar("R", bound=Record)
 State = Literal["missed", "stale", "imported", "tuned"]

@@ -1,20 +1,24 @@
 """What every request passes through: the access rule, the body's limit, and the metrics."""
 
 import contextlib
+import gzip
+import io
 import logging
 import time
 import traceback
+import zlib
 
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from veritune.storage.formats.files import GZIP
 from veritune.storage.records import FORMAT
 from veritune.storage.stores.http_client import FORMAT_HEADER
-from veritune.tuner.service.api import bodies
-from veritune.tuner.service.api.access import READING, Access
-from veritune.tuner.service.api.answers import problem
+from veritune.tuner.service.api.access import READING, Access, Headers
 from veritune.tuner.service.api.metrics import Metrics
+from veritune.tuner.service.api.responses import problem
 
 log = logging.getLogger("veritune")
 
@@ -65,7 +69,7 @@ class Gate:
             await self._app(scope, receive, send)
             return
         try:
-            whole = [{"type": "http.request", "body": await bodies.read(headers, receive)}]
+            whole = [{"type": "http.request", "body": await _read_body(headers, receive)}]
         except HTTPException as error:
             await problem(error.status_code, error.detail)(scope, receive, send)
             return
@@ -76,3 +80,47 @@ class Gate:
         # Every body is JSON, though curl calls it a form. No real form gets this far without the token.
         scope["headers"] = [*(headers | {b"content-type": b"application/json"}).items()]
         await self._app(scope, replaying, send)
+
+
+MAX_BYTES = 32 << 20
+
+
+async def _read_body(headers: Headers, receive: Receive) -> bytes:
+    """Unpacked, whether a header says that it is gzip or it is plainly a .gz file."""
+    encoding = headers.get(b"content-encoding", b"identity").lower()
+    if encoding not in (b"identity", b"gzip"):
+        raise HTTPException(415, "A body must be plain, or gzip.")
+    _limit(int(headers.get(b"content-length", 0)))
+    received, is_more = bytearray(), True
+    while is_more:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        received += message.get("body", b"")
+        _limit(len(received))
+        is_more = message.get("more_body", False)
+    body = bytes(received)
+    if encoding == b"gzip" or body.startswith(GZIP):
+        body = await run_in_threadpool(_unpacked, body)
+    if body.startswith(GZIP):
+        raise HTTPException(415, "The body is gzipped twice. Send it gzipped once.")
+    return body
+
+
+def _unpacked(body: bytes) -> bytes:
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(body)) as packed:
+            body = packed.read(MAX_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise HTTPException(400, f"The body is not gzip, or is damaged or cut short: {error}.") from None
+    _limit(len(body))
+    return body
+
+
+def _limit(size: int) -> None:
+    if size > MAX_BYTES:
+        raise HTTPException(
+            413,
+            f"The body holds more than {MAX_BYTES >> 20} MB, counted unpacked, which is the limit. "
+            "`veritune import FILE --db URL` sends a larger file in parts.",
+        )

@@ -89,3 +89,32 @@ def planned(request: "Request", job: str | None) -> list["Task"]:
     if job is not None:
         sys.path.append(str(Path(job).parent.resolve()))
     return plan(request, load_kernel)
+
+
+Dtype = Annotated[str | None, typer.Option(help="Such as bfloat16 or bf16; commas sweep. [default: float32]")]
+
+
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
+
+
+Timeout = Annotated[float | None, typer.Option(help="Seconds for one compile or one run. [default: 60]")]
+
+
+Seed = Annotated[int | None, typer.Option(help="For the search and the inputs. [default: 0]")]
+
+
+Trials = Annotated[int | None, typer.Option(help="Configs per shape. [default: while more pay]")]
+
+
+Cache = Annotated[
+    str | None, typer.Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")
+]
+
+
+Retune = Annotated[bool | None, typer.Option(help="Measure afresh, in place of going on from stored trials.")]
+
+
+Exhaustive = Annotated[bool | None, typer.Option(help="Try every config.")]
+
+
+Gpus = Annotated[str | None, typer.Option(help="Use several GPUs at once: all, or their numbers, as in 0,2.")]
