@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from veritune.storage.bucket import is_size
-from veritune.storage.records import Entry, Replacement, Revocation
-from veritune.storage.values import key_of
+from veritune.storage.bucket import Bucket, is_size
+from veritune.storage.records import Entry, Evidence, Replacement, Revocation
+from veritune.storage.values import Shape, key_of
 
 # Gives the fingerprint of a kernel's check. It is seldom needed, and may import what the reference imports.
 Judge = Callable[[], str] | None
@@ -62,4 +62,54 @@ def rank(entry: Entry) -> tuple[int, tuple[int, int], float, str]:
 
 
 def served(entry: Entry) -> bool:
+    """Whether a lookup may return an entry. One from another tool's file was never checked."""
     return entry.evidence != "imported"
+
+
+def supersedes(successor: Entry, entry: Entry, shape: Shape | None = None) -> bool:
+    """Whether the call that `entry` was tuned on has been tuned since, in another scope, as `successor`.
+
+    The other scope has, for example, edited code or another compiler. Pass entries of one kernel and one kind
+    of device. `verify` passes over a superseded entry, and gives the `shape` that it has rebuilt from it if
+    that is not the entry's own. `prune` also demands the same project, and a compiler that is no older.
+    """
+    if successor.scope.id == entry.scope.id or successor.origin.created <= entry.origin.created:
+        return False
+    shape = entry.shape if shape is None else shape
+    if not entry.scope.is_imported:
+        return served(successor) and _call(successor) == _call(entry) and successor.bucket.holds(shape)
+    # Another tool's file may leave out the dtype and some sizes, which `verify` was then given.
+    shared = {name: size for name, size in shape.items() if name in successor.bucket}
+    is_held = successor.bucket.admits(shared) and bool(shared or not shape)
+    return served(successor) and entry.dtype in (None, successor.dtype) and is_held
+
+
+def retuned_in(current: Iterable[Entry]) -> Callable[[Entry], bool]:
+    """A test of whether one of the `current` entries has the very bucket of a stale or imported one.
+
+    Lists use this in place of `supersedes`: they know which entries are current, whatever their dates.
+    """
+
+    def subject(entry: Entry) -> tuple[object, ...]:
+        return entry.kernel, entry.device, _call(entry), key_of(entry.bucket)
+
+    origins = defaultdict(list)
+    for entry in current:
+        origins[subject(entry)].append(entry.origin)
+    return lambda entry: any(map(entry.origin.is_same_project, origins.get(subject(entry), ())))
+
+
+def replaced_by(bucket: Bucket, evidence: Evidence, rivals: Iterable[Entry]) -> list[str]:
+    """The `replaces` of a new entry: the ids of the `rivals` that it covers whole, with evidence as good.
+
+    The rivals are entries of its own scope, such as those that it was timed against.
+    """
+    return sorted(
+        rival.id
+        for rival in rivals
+        if bucket.encloses(rival.bucket) and EVIDENCE_RANK[rival.evidence] >= EVIDENCE_RANK[evidence]
+    )
+
+
+def _call(entry: Entry) -> tuple[str | None, str]:
+    return entry.dtype, key_of(entry.scope.arguments)

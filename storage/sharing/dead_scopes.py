@@ -27,7 +27,8 @@ def superseded(store: Store, scopes: Iterable[Scope], cutoff: str, *, is_lenient
             last = max(standing.entries, key=lambda entry: entry.origin.created)
             is_behind = is_lenient and any(_is_later(successor, last) for successor in settled)
             if is_behind or all(
-                any(_succeeds(successor, e) for successor in filed.near(e.shape)) for e in standing.live
+                any(resolve.supersedes(new, e) and _is_later(new, e) for new in filed.near(e.shape))
+                for e in standing.live
             ):
                 yield standing
 
@@ -52,14 +53,4 @@ def _is_later(successor: Entry, entry: Entry) -> bool:
         and successor.origin.is_same_project(entry.origin)
         and successor.origin.created > entry.origin.created
         and release(successor.scope.compiler) >= release(entry.scope.compiler)
-    )
-
-
-def _succeeds(successor: Entry, entry: Entry) -> bool:
-    is_same_call = (successor.dtype, successor.scope.arguments) == (entry.dtype, entry.scope.arguments)
-    return (
-        is_same_call
-        and resolve.served(successor)
-        and _is_later(successor, entry)
-        and successor.bucket.holds(entry.shape)
     )

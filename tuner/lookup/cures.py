@@ -2,9 +2,10 @@
 
 import re
 import shlex
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+from veritune.storage import resolve
 
 if TYPE_CHECKING:
     from veritune.storage.records import Entry, Miss
@@ -21,21 +22,9 @@ def cures(shown: Sequence[tuple["Entry", str | None]], db: str | None, bundled: 
     `shown` has each entry with why it is stale, if it is. `db` is what was given as --db.
     """
     options = " --bundled" * bundled + (f" --db {shlex.quote(db)}" if db else "")
-    has_successor = succeeded_by(entry for entry, stale in shown if not stale)
+    has_successor = resolve.retuned_in(entry for entry, stale in shown if not stale)
     waiting = (e for e, stale in shown if e.scope.is_imported or (stale and not has_successor(e)))
     return list(dict.fromkeys(for_entry(entry, options) for entry in waiting))
-
-
-def succeeded_by(current: Iterable["Entry"]) -> Callable[["Entry"], bool]:
-    """Tells whether one of these has taken an entry's place."""
-    origins = defaultdict(list)
-    for entry in current:
-        origins[_place(entry)].append(entry.origin)
-    return lambda entry: any(map(entry.origin.is_same_project, origins[_place(entry)]))
-
-
-def _place(entry: "Entry") -> str:
-    return str((entry.kernel, entry.device, entry.dtype, entry.scope.arguments, entry.bucket))
 
 
 def for_entry(entry: "Entry", options: str = "") -> str:

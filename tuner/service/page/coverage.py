@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeVar
 
-from veritune.storage import misses, partitions
+from veritune.storage import misses, partitions, resolve
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.misses import Missed
@@ -74,7 +74,7 @@ class Standing:
     @cached_property
     def current(self) -> list[Winner]:
         """The winners, less the stale and imported ones whose buckets have been tuned since."""
-        has_successor = cures.succeeded_by(each.entry for each in self.winners if each.state == "tuned")
+        has_successor = resolve.retuned_in(each.entry for each in self.winners if each.state == "tuned")
         return [each for each in self.winners if each.state == "tuned" or not has_successor(each.entry)]
 
     @cached_property
