@@ -13,6 +13,10 @@ class DatabaseError(VerituneError):
     """A database that cannot be reached, read or written."""
 
 
+class Outage(DatabaseError):
+    """A server that is down or busy. Unlike a wrong password or a damaged record, this may pass by itself."""
+
+
 class NewerFormat(DatabaseError):
     """A database, file or record of a format version that this veritune does not know."""
 

@@ -4,20 +4,21 @@ import gzip
 import http.client
 import json
 import ssl
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
 
-from veritune.storage.errors import DatabaseError
+from veritune.storage.errors import DatabaseError, Outage
 from veritune.storage.records import FORMAT, newer_format
+from veritune.storage.retry import RESTART
 from veritune.storage.stores.http_address import Address
 from veritune.storage.stores.http_pool import Connection, Pool
 
 # On every answer. It tells the server's own from a proxy's or a stranger's.
 FORMAT_HEADER = "veritune-format"
-_CONNECT_S, _ANSWER_S, _RIDE_OUT_S = 5.0, 15.0, 10.0
+_CONNECT_S, _ANSWER_S = 5.0, 15.0
 _PACKED_FROM = 16 << 10
 
 
@@ -27,10 +28,6 @@ class Refused(DatabaseError):
     def __init__(self, message: str, status: int = 0, cause: str = "") -> None:
         super().__init__(message)
         self.status, self.cause = status, cause
-
-
-class _Away(DatabaseError):
-    """The server, or the database behind it, may be back in a moment."""
 
 
 class Client:
@@ -80,16 +77,8 @@ class Client:
             raise self._failure("gave an answer that this veritune does not understand") from None
 
     def _patiently(self, *request: Any) -> tuple[Connection, http.client.HTTPResponse]:
-        deadline, pause = time.monotonic() + min(self.timeout, _RIDE_OUT_S), 0.25
-        while True:
-            try:
-                with self._errors():
-                    return self._start(*request)
-            except _Away:
-                if not self.rides_out_restarts or time.monotonic() + pause > deadline:
-                    raise
-            time.sleep(pause)
-            pause = min(2 * pause, 1.0)
+        total_s = min(self.timeout, RESTART.total_s) if self.rides_out_restarts else 0.0
+        return replace(RESTART, total_s=total_s).call(self._errors()(lambda: self._start(*request)))
 
     def _start(
         self, method: str, target: str, data: bytes | None, wait: float
@@ -132,7 +121,7 @@ class Client:
             f"The database {self.address.name} cannot be {'read' if method == 'GET' else 'written'}. {cause}"
         )
         may_pass = response.getheader("Retry-After") if version else status in (429, 502, 503, 504)
-        raise _Away(message) if may_pass else Refused(message, status, cause)
+        raise Outage(message) if may_pass else Refused(message, status, cause)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -144,7 +133,7 @@ class Client:
         except (OSError, http.client.HTTPException) as error:
             cause = str(error) if isinstance(error, OSError) else "its answer is cut short, or is not HTTP"
             hint = ". If the server speaks no TLS, write http://" if "WRONG_VERSION" in cause else ""
-            raise _Away(f"The database {self.address.name} cannot be reached: {cause}{hint}.") from None
+            raise Outage(f"The database {self.address.name} cannot be reached: {cause}{hint}.") from None
         except (ValueError, RecursionError):
             raise self._failure("gave an answer that is cut short, or is not JSON") from None
 

@@ -9,8 +9,8 @@ import redis
 from redis.backoff import ExponentialBackoff
 from redis.retry import Retry
 
-from veritune.storage.errors import DatabaseError
 from veritune.storage.records import FORMAT, newer_format
+from veritune.storage.retry import RESTART
 from veritune.storage.stores.base import Key, Row, Tally, tally
 from veritune.storage.stores.local_copy import LocalCopy
 from veritune.storage.stores.redis_address import Address
@@ -96,8 +96,8 @@ class RedisStore:
                 self._has_written = True
                 self._warn_unless_durable()
                 # Adding is idempotent, so a job that has begun can ride out a restart of the server.
-                tries = int(min(self._timeout, 10.0))
-                self._redis.set_retry(Retry(ExponentialBackoff(cap=1.0, base=0.25), tries))
+                tries = int(min(self._timeout, RESTART.total_s) / RESTART.longest_s)
+                self._redis.set_retry(Retry(ExponentialBackoff(RESTART.longest_s, RESTART.first_s), tries))
             return int(added)
 
     def _each(self, command: str, names: Sequence[str]) -> list[tuple[str, Any]]:
@@ -141,7 +141,7 @@ class RedisStore:
         try:
             yield
         except (redis.RedisError, OSError, UnicodeError) as error:
-            raise DatabaseError(self._address.explain(error, verb)) from None
+            raise self._address.failure(error, verb) from None
 
 
 def _span(prefix: str) -> tuple[bytes, bytes]:

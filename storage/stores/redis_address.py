@@ -8,11 +8,12 @@ import redis
 from redis.backoff import ExponentialBackoff
 from redis.retry import Retry
 
-from veritune.storage.errors import InputError
+from veritune.storage.errors import DatabaseError, InputError, Outage
 from veritune.storage.stores.urls import redact
 from veritune.storage.wording import listing, suggestion
 
 _PREFIX = re.compile(r"[\w.:{}/-]{1,200}")
+_OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, OSError)
 _USUAL_OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
@@ -51,7 +52,8 @@ class Address:
         ]
         return client
 
-    def explain(self, error: Exception, verb: str) -> str:
+    def failure(self, error: Exception, verb: str) -> DatabaseError:
+        """Our error for one of redis-py's: an `Outage` if it may pass. `verb` is "read" or "written"."""
         cause = str(error)
         for secret in self._secrets:  # A server that does not know a command quotes its arguments.
             cause = re.sub(rf"(?<![\w.]){re.escape(secret)}(?![\w.])", "***", cause)
@@ -70,7 +72,9 @@ class Address:
                     hint = " A server does that to an import larger than its client-query-buffer-limit."
                 elif self.name.startswith("redis:"):
                     hint = " If the server speaks TLS, write rediss://."
-        return f"The database {self.name} cannot be {verb}: {cause}.{hint}"
+        may_pass = isinstance(error, _OUTAGES) and not isinstance(error, redis.AuthenticationError)
+        kind = Outage if may_pass else DatabaseError
+        return kind(f"The database {self.name} cannot be {verb}: {cause}.{hint}")
 
     def _bad_option(self, refusal: str) -> InputError | None:
         """redis-py quotes the name of an option that it refuses."""

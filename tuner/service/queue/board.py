@@ -16,7 +16,6 @@ import rq.job
 from pydantic import ValidationError
 from rq.serializers import JSONSerializer
 
-from veritune.storage.errors import DatabaseError
 from veritune.storage.stores.redis_address import Address
 from veritune.tuner.service.queue import pids
 from veritune.tuner.service.queue.models import Status, Worker
@@ -56,7 +55,7 @@ class Board:
         try:
             yield
         except (redis.RedisError, OSError) as error:
-            raise DatabaseError(self._address.explain(error, verb)) from None
+            raise self._address.failure(error, verb) from None
 
     def each(self, command: str, keys: Sequence[str], *arguments: Any) -> list[Any]:
         """One command's answer for each key, in one round trip. None for a key of another type."""
