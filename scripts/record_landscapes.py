@@ -14,7 +14,7 @@ def main(folder: Path) -> None:
     vt.prestart()
     from baselines.more_kernels import attention, softmax, transpose
     from veritune.kernels import reduce
-    from veritune.storage.formats.recording_csv import write_recording
+    from veritune.storage.formats.recording import write_recording
 
     jobs: dict[vt.Kernel, list[dict[str, int]]] = {
         softmax: [{"rows": 8192, "cols": 4096}, {"rows": 65536, "cols": 256}, {"rows": 256, "cols": 65536}],

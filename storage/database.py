@@ -5,21 +5,20 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from veritune.storage import matching, resolve
-from veritune.storage.dtypes import dtype_name
+from veritune.storage import selection
 from veritune.storage.errors import InputError
 from veritune.storage.queries import Queries
 from veritune.storage.records import Entry
 from veritune.storage.selection import Selection, by_flags, differences
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.urls import Location, existing_store, open_store
-from veritune.storage.values import Shape
+from veritune.storage.values import Shape, dtype_name
 from veritune.storage.wording import listing
 
 if TYPE_CHECKING:
-    from veritune.storage.sharing.comparing import Difference
-    from veritune.storage.sharing.delivery import Counts
+    from veritune.storage.sharing.diff import Difference
     from veritune.storage.sharing.pruning import Pruned
+    from veritune.storage.sharing.transfer import Counts
 
 log = logging.getLogger("veritune")
 
@@ -53,8 +52,8 @@ class Database(Queries):
             raise InputError('best takes a name and a dict of sizes, as in best("row_sum", {"rows": 64}).')
         shape = {name: size.item() if hasattr(size, "item") else size for name, size in shape.items()}
         dtype = None if dtype is None else dtype_name(dtype)
-        indexes, shape = by_flags(matching.candidates(self.indexes(kernel), dtype, device), shape)
-        winners = matching.newest_first(self._live(self._holding(indexes, shape)))
+        indexes, shape = by_flags(selection.candidates(self.indexes(kernel), dtype, device), shape)
+        winners = selection.newest_first(self._live(self._holding(indexes, shape)))
         if len(winners) > 1:
             log.warning(
                 "%s has entries for this shape in %d scopes, which differ in %s. "
@@ -66,7 +65,7 @@ class Database(Queries):
 
     def entries(self, kernel: str | None = None) -> list[Entry]:
         """The winning entry of each scope and bucket, stale and imported ones included."""
-        return sorted(resolve.winners(self.live(kernel)).values(), key=resolve.reading_order)
+        return self.winning_entries(kernel)
 
     def export(
         self,
@@ -124,7 +123,7 @@ class Database(Queries):
 
         Left to itself, it moves trials into any database but a JSON file.
         """
-        from veritune.storage.sharing.syncing import sync
+        from veritune.storage.sharing.transfer import sync
 
         store = (other if isinstance(other, Database) else Database(other)).store
         return sync(self.store, store, Selection(kernel, device), trials, dry_run)
@@ -133,7 +132,7 @@ class Database(Queries):
         self, other: "Location | Database", *, kernel: str | None = None, device: str | None = None
     ) -> list["Difference"]:
         """The buckets in which the two databases have different winners, and revocations that one lacks."""
-        from veritune.storage.sharing.comparing import diff
+        from veritune.storage.sharing.diff import diff
 
         store = other.store if isinstance(other, Database) else existing_store(other)
         return diff(self.store, store, Selection(kernel, device))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from veritune.storage import resolve
-from veritune.storage.database import Database
+from veritune.storage.queries import Queries
 from veritune.storage.records import Miss, Scope
 from veritune.storage.selection import Selection
 from veritune.storage.values import key_of
@@ -29,7 +29,7 @@ class Missed:
         return scope.headline() | {"shape": last.shape} | counts | {"tuned": self.is_tuned} | rest
 
 
-def summed(database: Database, selection: Selection) -> list[Missed]:
+def summed(database: Queries, selection: Selection) -> list[Missed]:
     """The most frequent first."""
     groups = defaultdict(list)
     for miss in database.miss_records(selection.kernel):
@@ -55,7 +55,7 @@ def _call_on_device(scope: Scope) -> tuple[object, ...]:
     return scope.kernel, scope.hardware, key_of(scope.arguments)
 
 
-def _is_tuned(database: Database, miss: Miss, scopes: Iterable[Scope]) -> bool:
+def _is_tuned(database: Queries, miss: Miss, scopes: Iterable[Scope]) -> bool:
     """An entry for other code, or another compiler, counts if it is newer than the last such call."""
     return any(
         resolve.served(entry) and (scope.id == miss.scope.id or entry.origin.created > miss.created)

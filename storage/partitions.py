@@ -7,15 +7,7 @@ from typing import Any
 
 from veritune.storage.bucket import Bucket, is_range, is_size, pow2_range
 from veritune.storage.errors import DatabaseError
-from veritune.storage.records import (
-    FACTS,
-    EntryIndex,
-    Fact,
-    Grain,
-    Scope,
-    TrialIndex,
-    Unknown,
-)
+from veritune.storage.records import FACTS, EntryIndex, Fact, Grain, Scope, TrialIndex, UnknownRecord
 from veritune.storage.stores.base import Row
 from veritune.storage.values import Config, Shape, canonical, digest, key_of
 
@@ -112,7 +104,7 @@ class Filer:
         if kind := FACTS.get(kind_of(row.partition)):
             is_in_place = self._partition(kind.parse(row.id, row.body)) == row.partition
         else:
-            record = Unknown.parse(row.id, row.body)
+            record = UnknownRecord.parse(row.id, row.body)
             is_in_place = f"{row.partition}/".startswith(of_scope(record.kind, record.scope) + "/")
             is_in_place &= PARTITION.fullmatch(row.partition) is not None
         if not is_in_place:

@@ -1,11 +1,13 @@
 """The reads and writes that lookups and jobs make of a store. `Database` adds those that are for users."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from veritune.storage import partitions, resolve
 from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.records import (
+    FACTS,
     Entry,
     EntryIndex,
     Fact,
@@ -46,6 +48,10 @@ class Queries:
         entries = self._scan(Entry, "entry", kernel)
         revocations = self._scan(Revocation, "revocation", kernel)
         return resolve.live(entries, [*revocations, *self._scan(Replacement, "replacement", kernel)], judge)
+
+    def winning_entries(self, kernel: str | None = None) -> list[Entry]:
+        """The best live entry of each scope and bucket, in the order in which lists show them."""
+        return sorted(resolve.winners(self.live(kernel)).values(), key=resolve.reading_order)
 
     def indexes(self, kernel: str | None = None) -> list[EntryIndex]:
         """The scopes that have entries."""
@@ -122,3 +128,46 @@ class Queries:
             return kind.parse(row.id, row.body)
         except DatabaseError as error:
             raise unreadable(self.store.name, error) from None
+
+
+# MERGED All that decides the winners of one scope.
+
+DECIDING = ("entry", "revocation", "replacement")
+
+
+@dataclass(frozen=True)
+class ScopeRecords:
+    facts: tuple[Fact, ...]
+
+    @classmethod
+    def of(cls, store: Store, place: str) -> "ScopeRecords":
+        rows = [row for kind in DECIDING for row in store.scan(f"{kind}/{place}/")]
+        try:
+            return cls(()).after(rows)
+        except DatabaseError as error:
+            raise unreadable(store.name, error) from None
+
+    def after(self, rows: Iterable[Row]) -> "ScopeRecords":
+        added = (FACTS[partitions.kind_of(row.partition)].parse(row.id, row.body) for row in rows)
+        return ScopeRecords((*self.facts, *added))
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [fact for fact in self.facts if isinstance(fact, Entry)]
+
+    @property
+    def newest(self) -> str:
+        """When its last entry was made."""
+        return max((entry.origin.created for entry in self.entries), default="")
+
+    @property
+    def revocations(self) -> list[Revocation]:
+        return [fact for fact in self.facts if isinstance(fact, Revocation)]
+
+    @property
+    def live(self) -> list[Entry]:
+        return resolve.live(self.entries, (f for f in self.facts if isinstance(f, Revocation | Replacement)))
+
+    @property
+    def winning_entries(self) -> dict[tuple[str, str], Entry]:
+        return resolve.winners(self.live)

@@ -1,6 +1,7 @@
 """Error messages, and pieces of them, that several layers share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 from veritune.storage.errors import InputError
@@ -33,3 +34,28 @@ def refuse_unknown_sizes(kernel: str, given: Iterable[str], known: Sequence[str]
     for size in given:
         if size not in known:
             raise InputError(f'{kernel} has no size "{size}". Its sizes are {listing(known)}.')
+
+
+def shown(value: object) -> str:
+    """A value from a file, short enough for a message."""
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def redact(url: str) -> str:
+    """A URL with its passwords hidden, also where it is too malformed to parse."""
+    url = re.sub(r"(?i)(password=|token=)[^&]*", r"\1***", url)
+    url = re.sub(r"(?s)^([\w+.-]+://[\w.-]*:)(?!\d+(?:[/?]|$))[^@]+$", r"\1***", url)  # Its @ is missing.
+    return re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([\w.-]*):)?.*@", _hide, url)
+
+
+def redact_text(text: str) -> str:
+    """A message with the passwords of its URLs hidden, whatever the user typed them in place of."""
+    return re.sub(r"[A-Za-z][\w+-]*://\S*[^\s.,:;\"')]", lambda url: redact(url[0]), text)
+
+
+def _hide(match: re.Match[str]) -> str:
+    scheme, user = match.groups()
+    return f"{scheme or ''}{'' if user is None else user + ':'}***@"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from veritune.storage.bucket import Bucket
 from veritune.storage.errors import InputError
-from veritune.storage.formats.measurement import Measurement, checked_config
+from veritune.storage.formats.recording import Measurement, checked_config
 from veritune.storage.records import IMPORTED, Entry, Origin, Scope, StoredTrial
 from veritune.storage.values import Shape, Value
 from veritune.storage.wording import listing
@@ -79,7 +79,7 @@ def size_names(shape: Shape, known: Sequence[str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedFile:
     source: str
     entries: list[Entry]
     trials: list[StoredTrial] = field(default_factory=list)
@@ -91,7 +91,7 @@ class Imported:
     @classmethod
     def measured(
         cls, source: str, scope: Scope, shape: dict[str, Value], rows: Sequence[Measurement]
-    ) -> "Imported":
+    ) -> "ImportedFile":
         """A search on one shape. Its fastest config is the entry."""
         best = min(
             (row for row in rows if row.status == "ok"), key=lambda row: row.time_us or 0.0, default=None

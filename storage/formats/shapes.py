@@ -1,23 +1,22 @@
 """Files of shapes: CSV, JSON or JSON Lines, which the contents decide and the name does not."""
 
+import csv
+import io
+import itertools
+import json
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from veritune.storage.dtypes import dtype_name
-from veritune.storage.errors import InputError
-from veritune.storage.formats import cells, shapes_json
-from veritune.storage.formats.files import is_json
-from veritune.storage.formats.measurement import shown
-from veritune.storage.formats.places import located
-from veritune.storage.formats.saved_text import read_saved
-from veritune.storage.formats.shape_sizes import DTYPE, KERNEL, Sizes
-from veritune.storage.formats.shapes_csv import Table
-from veritune.storage.values import Value
-from veritune.storage.wording import listing, suggestion
+from veritune.storage.errors import InputError, located
+from veritune.storage.formats import cells
+from veritune.storage.formats.cells import readings
+from veritune.storage.formats.files import is_json, not_json, read_text
+from veritune.storage.values import LITERALS, Value, dtype_name, power
+from veritune.storage.wording import listing, refuse_unknown_sizes, shown, suggestion
 
 log = logging.getLogger("veritune")
 
@@ -28,8 +27,107 @@ _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|[A-Z/0]+[!?]|#+)")
 _Picked = tuple[tuple[str, Any, type], ...]
 
 
+# MERGED What a kernel expects of a shape, and how the names and values that people write become one.
+
+# What a row may say besides its sizes.
+DTYPE, KERNEL = "dtype", "kernel"
+_OTHERS = {"dtype": DTYPE, "dtypes": DTYPE, "datatype": DTYPE, "torchdtype": DTYPE, "kernel": KERNEL}
+_SHORTENED = re.compile(r"[0-9][.,]([0-9]+)E\+([0-9]{1,3})")  # What a narrow column shows, and saves.
+_LARGEST = 2**63 - 1
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold())
+
+
 @dataclass(frozen=True)
-class Row:
+class DeclaredSizes:
+    """A kernel's sizes. `names` is None where its declaration does not spell them out."""
+
+    kernel: str
+    names: tuple[str, ...] | None
+    required: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    kinds: Mapping[str, type] = field(default_factory=dict)  # Only those that are declared.
+    bucketed: Collection[str] = ()
+    is_closed: bool = True  # False if `inputs` takes `**sizes`: only a child can then refuse a name.
+
+    def meanings(self, title: str) -> list[str]:
+        """What a column's title may stand for. Letter case counts only where it tells two sizes apart."""
+        names, loose = self.names or (), _loosely(title)
+        if title in names:
+            return [title]
+        if found := [name for name in names if _loosely(name) == loose]:
+            return found
+        if loose in _OTHERS:
+            return [_OTHERS[loose]]
+        return [title] if self.names is None and title.isidentifier() else []
+
+    def meaning(self, title: str) -> str | None:
+        meanings = self.meanings(title)
+        if len(meanings) > 1:
+            raise InputError(
+                f"{shown(title)} fits {self.kernel}'s sizes {listing(meanings)} alike. Use one of them."
+            )
+        return meanings[0] if meanings else None
+
+    def is_size(self, name: str | None) -> bool:
+        """Whether a column with this meaning holds a size. A convolution may have one called `kernel`."""
+        return name in (self.names or ()) or name not in (None, DTYPE, KERNEL)
+
+    def check(self, given: Collection[str]) -> None:
+        if self.names is not None and self.is_closed:
+            refuse_unknown_sizes(self.kernel, given, self.names)
+        if missing := [name for name in self.required if name not in given]:
+            raise InputError(f"{self.kernel} needs a value for {listing(missing)}. {self.sentence}")
+
+    @property
+    def sentence(self) -> str:
+        return f"Its sizes are {listing(self.names)}." if self.names else "Name each size."
+
+    def value(self, name: str, given: Any, mark: str | None = None) -> Value:
+        """A size from a cell, or from JSON or TOML. `mark` is the file's decimal mark, if it shows one."""
+        kind = self.kinds.get(name)
+        if kind is str and isinstance(given, str):
+            return cells.unquoted(given.strip())
+        value = _parsed(name, given.strip(), mark) if isinstance(given, str) else given
+        if not (value is None or isinstance(value, bool | int | float | str)):
+            raise InputError(f"{name} is {shown(given)}. A size is one number, bool or string.")
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            if not abs(value) <= _LARGEST:
+                raise InputError(f"{name} is not a finite number below 2^63.")
+            value = float(value) if kind is float or value != int(value) else int(value)
+            if kind is bool and value in (0, 1):
+                return bool(value)
+            if name in self.bucketed and not (isinstance(value, int) and value >= 0):
+                raise InputError(f"{name} is {shown(given)}. It must be a whole number, 0 or more.")
+        if kind is not None and type(value) is not kind:
+            wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
+            raise InputError(f"{name} is {shown(given)}. It must be {wanted[kind]}.")
+        return value
+
+
+def _parsed(name: str, text: str, mark: str | None) -> Value:
+    if text.lower() in LITERALS:
+        return LITERALS[text.lower()]
+    if (raised := power(text)) is not None:
+        return raised
+    if (shortened := _SHORTENED.fullmatch(text)) and len(shortened[1]) < int(shortened[2]):
+        raise InputError(f"{name} is {shown(text)}, which a spreadsheet may have rounded. Write every digit.")
+    numbers = cells.readings(text.replace("_", " "))
+    if len(set(numbers.values())) > 1:
+        if mark is None:
+            small, large = sorted(numbers.values())
+            raise InputError(
+                f"{name} is {shown(text)}, which may mean {large} or {small:g}. "
+                "Write it without a thousands separator, or with another number of decimals."
+            )
+        return numbers[mark]
+    return next(iter(numbers.values())) if numbers else cells.unquoted(text)
+
+
+@dataclass(frozen=True)
+class ShapeRow:
     """A shape as a file gives it, which may leave sizes out. `place` is for messages."""
 
     place: str
@@ -41,24 +139,24 @@ class ShapesFile:
     """Reading needs no kernel, so a damaged file is refused before torch is imported."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.source, self._text = str(path), read_saved(path, MAX_BYTES, "a file of shapes")
+        self.source, self._text = str(path), read_text(path, MAX_BYTES, "a file of shapes")
         # Repeats and empty rows count too: the millions that fit in MAX_BYTES would take most of a minute.
         if max(map(self._text.count, "\n\r{")) > MAX_LINES:
             raise InputError(
                 f"{self.source} has more than {MAX_LINES} lines or objects. Take the repeats out."
             )
-        is_table = not is_json(shapes_json.COMMENT.sub("", self._text))
-        self._documents = None if is_table else shapes_json.documents(self._text, self.source)
+        is_table = not is_json(COMMENT.sub("", self._text))
+        self._documents = None if is_table else documents(self._text, self.source)
 
-    def rows(self, sizes: Sizes, given: Collection[str] = ()) -> list[Row]:
+    def rows(self, sizes: DeclaredSizes, given: Collection[str] = ()) -> list[ShapeRow]:
         """The different rows, in the order of the file. The sizes in `given` need no column."""
         rows: Iterable[tuple[str, tuple[str, ...], Sequence[object]]]
         if self._documents is None:
-            rows = Table(self._text, self.source, sizes, [n for n in sizes.required if n not in given])
+            rows = _ShapeTable(self._text, self.source, sizes, [n for n in sizes.required if n not in given])
         else:
-            rows = shapes_json.rows(self._documents, self.source)
+            rows = _json_rows(self._documents, self.source)
         picked = _of_kernel(self._picked(rows, sizes), sizes, self.source)
-        delimiter = rows.delimiter if isinstance(rows, Table) else None
+        delimiter = rows.delimiter if isinstance(rows, _ShapeTable) else None
         mark = _decimal_mark(picked, sizes, delimiter)
         found = []
         for row, place in picked.items():
@@ -67,13 +165,13 @@ class ShapesFile:
                     _refuse_split_numbers(row, sizes)
                 values = _values(row, sizes, mark)
             dtype = values.pop(DTYPE, None)
-            found.append(Row(place, values, dtype))
+            found.append(ShapeRow(place, values, dtype))
         if not found:
             raise InputError(f"{self.source} holds no shapes.")
         return found
 
     def _picked(
-        self, rows: Iterable[tuple[str, tuple[str, ...], Sequence[object]]], sizes: Sizes
+        self, rows: Iterable[tuple[str, tuple[str, ...], Sequence[object]]], sizes: DeclaredSizes
     ) -> dict[_Picked, str]:
         meanings: dict[str, str | None] = {}
         picked: dict[_Picked, str] = {}
@@ -99,13 +197,13 @@ class ShapesFile:
         return picked
 
 
-def _is_blank(value: object, name: str, sizes: Sizes) -> bool:
+def _is_blank(value: object, name: str, sizes: DeclaredSizes) -> bool:
     if value is None:  # A value only for a size that has no default and may be None.
         return name in sizes.defaults or name in sizes.kinds or not sizes.is_size(name)
     return isinstance(value, str) and value.strip().lower() in _NO_VALUE
 
 
-def _of_kernel(picked: dict[_Picked, str], sizes: Sizes, source: str) -> dict[_Picked, str]:
+def _of_kernel(picked: dict[_Picked, str], sizes: DeclaredSizes, source: str) -> dict[_Picked, str]:
     """A log of several kernels names them in a column. One that never names this kernel holds labels."""
     if sizes.is_size(KERNEL):
         return picked
@@ -117,11 +215,11 @@ def _of_kernel(picked: dict[_Picked, str], sizes: Sizes, source: str) -> dict[_P
     return {tuple(cell for cell in row if cell[0] != KERNEL): place for row, place in picked.items()}
 
 
-def _texts(row: _Picked, sizes: Sizes) -> Iterator[tuple[str, str]]:
+def _texts(row: _Picked, sizes: DeclaredSizes) -> Iterator[tuple[str, str]]:
     return ((name, v.strip()) for name, v, kind in row if kind is str and sizes.kinds.get(name) is not str)
 
 
-def _decimal_mark(rows: Iterable[_Picked], sizes: Sizes, delimiter: str | None) -> str | None:
+def _decimal_mark(rows: Iterable[_Picked], sizes: DeclaredSizes, delimiter: str | None) -> str | None:
     """The mark that the sizes show, if they agree. If none shows, commas between cells imply a point."""
     readings = (cells.readings(text) for row in rows for _, text in _texts(row, sizes))
     marks = {mark for each in readings if len(each) == 1 for mark in each}
@@ -130,13 +228,13 @@ def _decimal_mark(rows: Iterable[_Picked], sizes: Sizes, delimiter: str | None) 
     return marks.pop() if len(marks) == 1 else None
 
 
-def _refuse_split_numbers(row: _Picked, sizes: Sizes) -> None:
+def _refuse_split_numbers(row: _Picked, sizes: DeclaredSizes) -> None:
     for name, text in _texts(row, sizes):
         if re.fullmatch(r"0[0-9]{2}", text):
             raise InputError(f"{name} is {shown(text)}, like the end of 4,096. Write numbers without commas.")
 
 
-def _values(row: _Picked, sizes: Sizes, mark: str | None) -> dict[str, Any]:
+def _values(row: _Picked, sizes: DeclaredSizes, mark: str | None) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, given, _ in row:
         if isinstance(given, str) and _SPREADSHEET_ERROR.fullmatch(given):
@@ -147,3 +245,202 @@ def _values(row: _Picked, sizes: Sizes, mark: str | None) -> dict[str, Any]:
                 f"{name} is given twice, as {shown(values[name])} and as {shown(value)}. Keep one of them."
             )
     return values
+
+
+# MERGED The rows of a table of shapes, from under whatever a spreadsheet or a person has put around them.
+
+_HEADER_WITHIN, _LONGEST_HEADER = 200, 10_000  # Lines, and characters.
+_SEP = re.compile(r'\s*"?sep=(.)', re.IGNORECASE)
+# A spreadsheet's errors, such as #N/A and #REF!, are values, and so is #3 in a column of row numbers.
+_COMMENT = re.compile(r'\s*"?(?:#(?!N/A|[A-Z/0]+[!?]|[0-9]+"?[,;\t|])|//|sep=)')
+_REMARK = re.compile(r"(?:^|\s)#(?!N/A|[A-Z/0]+[!?]|#+$)")
+_RULE = re.compile(r":?[-=]+:?|")  # The line under a header in Markdown.
+_AS_TEXT = re.compile(r"""="(.*)"|'([^']*)'?""")  # Two ways to keep a spreadsheet from touching a cell.
+
+
+def _cleaned(cell: str) -> str:
+    cell = cell.strip()
+    found = cell.startswith(("=", "'")) and _AS_TEXT.fullmatch(cell)
+    return (found[1] or found[2] or "").strip() if found else cell
+
+
+def _spaced(line: str, delimiter: str) -> str:
+    return " ".join(line.split()) + "\n" if delimiter == " " else line
+
+
+class _ShapeTable:
+    """Rows as (place, titles, cells). A header that comes again, as in joined files, holds from there on."""
+
+    def __init__(self, text: str, source: str, sizes: DeclaredSizes, needed: Sequence[str]) -> None:
+        self._lines, self._source = io.StringIO(text, newline="").readlines(), source
+        self._sizes, self._needed = sizes, needed
+        self._start, self.delimiter, self._header = self._find_header()
+
+    def _named(self, titles: Sequence[str]) -> set[str]:
+        return {name for title in titles for name in self._sizes.meanings(title) if self._sizes.is_size(name)}
+
+    def _candidates(self) -> Iterator[tuple[int, str, list[str]]]:
+        """Each way to read an early line as the header. Spaces come last: a title has them too."""
+        head = [line[:_LONGEST_HEADER].rstrip("\r\n") for line in self._lines[:_HEADER_WITHIN]]
+        declared = next((found[1] for line in head if (found := _SEP.match(line)) and found[1] != '"'), "")
+        for delimiters, in_comments in itertools.product((f"{declared},;\t|", " "), (False, True)):
+            for index, line in enumerate(head):
+                if bool(_COMMENT.match(line)) == in_comments:
+                    bare = line.lstrip("#/ ") if in_comments else line
+                    for delimiter in delimiters:
+                        yield index, delimiter, self._split(_spaced(bare, delimiter), delimiter)
+
+    def _split(self, line: str, delimiter: str) -> list[str]:
+        row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        return [_cleaned(cell) for cell in row]
+
+    def _find_header(self) -> tuple[int, str, list[str]]:
+        sizes, candidates = self._sizes, [(self._named(each[2]), each) for each in self._candidates()]
+        for named, (index, delimiter, titles) in candidates:
+            if named and named >= set(self._needed) and self._is_no_title(index, delimiter, titles):
+                return index, delimiter, titles
+        partial = [(named, index) for named, (index, *_) in candidates if not named >= set(self._needed)]
+        named, index = max(partial, key=lambda each: len(each[0]), default=(set(), 0))
+        if named:
+            missing = [name for name in self._needed if name not in named]
+            raise InputError(
+                f"{self._source}, line {index + 1}: {sizes.kernel} needs a column for {listing(missing)}. "
+                f"{sizes.sentence} Add the column, or give one value for every row, as in {missing[0]}=8."
+            )
+        raise InputError(
+            f"{self._source} has no header: no early line names a size of {sizes.kernel}. {sizes.sentence}"
+        )
+
+    def _is_no_title(self, index: int, delimiter: str, titles: list[str]) -> bool:
+        """Where prose could pass for it, the header is the line that has numbers under it."""
+        if self._sizes.names is not None and delimiter != " ":
+            return True
+        later = self._lines[index + 1 : index + _HEADER_WITHIN]
+        line = next((line for line in later if not _COMMENT.match(line) and line.strip("-=:| \t\r\n")), "")
+        below = self._split(_spaced(line[:_LONGEST_HEADER], delimiter), delimiter)
+        return len(below) >= len(titles) and any(readings(cell) for cell in below)
+
+    def _records(self) -> Iterator[tuple[str, list[str], bool]]:
+        """Each row's place, its cells, and whether the file ends in it with no line break."""
+        lines = ((n, line) for n, line in enumerate(self._lines, 1) if n > self._start + 1)
+        taken: list[tuple[int, str]] = []
+
+        def feed() -> Iterator[str]:
+            # The empty line at the end lets a quote that is open there show as a row of two lines.
+            for number, line in itertools.chain(lines, [(0, "\n")]):
+                if taken or not _COMMENT.match(line):
+                    taken.append((number, _spaced(line, self.delimiter)))
+                    yield taken[-1][1]
+
+        try:
+            for row in csv.reader(feed(), delimiter=self.delimiter, skipinitialspace=True):
+                if len(taken) > 1:  # A stray quote must not swallow the rows after it.
+                    whole = (line for _, line in taken)
+                    list(csv.reader(whole, delimiter=self.delimiter, skipinitialspace=True, strict=True))
+                is_open = not self._lines[taken[-1][0] - 1].endswith(("\n", "\r"))
+                yield f"{self._source}, line {taken[0][0]}", [_cleaned(cell) for cell in row], is_open
+                taken.clear()
+        except csv.Error as error:
+            raise InputError(
+                f"{self._source}, line {taken[0][0]} cannot be read: {error}. "
+                "Is a quote left open, or the file cut short?"
+            ) from error
+
+    def __iter__(self) -> Iterator[tuple[str, tuple[str, ...], Sequence[object]]]:
+        named, known = self._named(self._header), {title.casefold() for title in self._header if title}
+        titles = self._titles(self._header, f"{self._source}, line {self._start + 1}")
+        was_full = True
+        for place, row, is_open in self._records():
+            if all(_RULE.fullmatch(cell) for cell in row):
+                continue
+            if any(cell.casefold() in known for cell in row) and self._named(row) >= named:
+                titles = self._titles(row, place)
+                continue
+            is_cut = is_open and was_full and len(row) < self._titled
+            row, was_full = self._without_remark(row), len(row) >= self._titled
+            if cause := "Is the file cut short?" if is_cut else self._misfit(row, len(titles)):
+                raise InputError(f"{place} has {len(row)} cells under {self._titled} columns. {cause}")
+            yield place, titles, row
+
+    def _titles(self, header: list[str], place: str) -> tuple[str, ...]:
+        with located(place):
+            names = [self._sizes.meaning(title) for title in header]
+        self._titled = max(at for at, title in enumerate(header, 1) if title)
+        self._filled = max((at for at, name in enumerate(names, 1) if name in self._needed), default=1)
+        return tuple(header)
+
+    def _without_remark(self, row: list[str]) -> list[str]:
+        """Less a comment at the end of the line."""
+        for at in range(self._titled - 1, len(row)):
+            if found := _REMARK.search(row[at]):
+                return [*row[:at], row[at][: found.start()].strip()]
+        return row
+
+    def _misfit(self, row: list[str], width: int) -> str | None:
+        """Why a row's cells may not stand under their own titles."""
+        if len(row) < (self._titled if self.delimiter == " " else self._filled):
+            return "Is the file cut short? If the line is a note, start it with #."
+        has_spilt = self.delimiter == "," and "".join(row[self._titled : self._titled + 1]).isdigit()
+        if has_spilt or any(row[width:]):
+            return "Does a number hold a comma, or a column lack its title?"
+        return None
+
+
+# MERGED The rows of a JSON file of shapes: a list of objects, or one object after another as in JSON Lines.
+
+COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)  # No string of JSON goes over a line's end.
+_BETWEEN = re.compile(r"[\s,]*")
+_LISTS, _NESTED = ("shapes", "workloads"), ("shape", "sizes")
+
+
+class _Object(dict[str, Any]):
+    """An object that remembers its pairs, since a key may be there twice."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
+
+
+def documents(text: str, source: str) -> list[tuple[int, Any]]:
+    """Each value at the top of a file, with the line on which it starts."""
+    text, decoder = COMMENT.sub("", text), json.JSONDecoder(object_pairs_hook=_Object)
+    found, line, start, end = [], 1, 0, 0
+    try:
+        while (between := _BETWEEN.match(text, end)) and between.end() < len(text):
+            line, start = line + text.count("\n", start, between.end()), between.end()
+            document, end = decoder.raw_decode(text, start)
+            found.append((line, document))
+    except (ValueError, RecursionError) as error:
+        raise not_json(error, source, line) from error
+    return found
+
+
+def _json_rows(
+    found: list[tuple[int, Any]], source: str
+) -> Iterator[tuple[str, tuple[str, ...], Sequence[object]]]:
+    """Rows as (place, keys, values)."""
+    for line, document in found:
+        place, shared = f"{source}, line {line}", []
+        if isinstance(document, _Object) and (key := _holding(document, _LISTS, list)):
+            document, shared = document[key], [pair for pair in document.pairs if pair[0] != key]
+        if not isinstance(document, list):
+            yield _row(document, place, [])
+            continue
+        for number, item in enumerate(document, 1):
+            if item is not None:
+                yield _row(item, f"{source if len(found) == 1 else place}, row {number}", shared)
+
+
+def _holding(item: _Object, keys: Sequence[str], kind: type) -> str | None:
+    return next((key for key, value in item.items() if key.lower() in keys and isinstance(value, kind)), None)
+
+
+def _row(item: Any, place: str, shared: list[tuple[str, Any]]) -> tuple[str, tuple[str, ...], list[object]]:
+    if not isinstance(item, _Object):
+        raise InputError(f'{place} is {shown(item)}. A shape is an object of sizes, such as {{"rows": 64}}.')
+    pairs = item.pairs
+    if key := _holding(item, _NESTED, _Object):  # As `tune --json` and `list --json` print a shape.
+        pairs = [*item[key].pairs, *(pair for pair in pairs if pair[0] != key)]
+    own = {key.strip().casefold() for key, _ in pairs} if shared else ()
+    pairs = [*pairs, *(pair for pair in shared if pair[0].strip().casefold() not in own)]
+    return place, tuple(key.strip() for key, _ in pairs), [value for _, value in pairs]

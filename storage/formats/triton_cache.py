@@ -9,16 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
-from veritune.storage.formats.imported import Imported, Labels
-from veritune.storage.formats.measurement import Measurement, checked_config, checked_time, is_number
-from veritune.storage.values import Value, key_of
+from veritune.storage.formats.imported import ImportedFile, Labels
+from veritune.storage.formats.recording import Measurement, checked_config, checked_time
+from veritune.storage.values import Value, dtype_name, is_number, key_of
 
 SUFFIX = ".autotune.json"
 
 
-def read(document: dict[str, Any], path: Path, labels: Labels) -> Imported:
+def read(document: dict[str, Any], path: Path, labels: Labels) -> ImportedFile:
     key, timings = document.get("key"), document["configs_timings"]
     if not isinstance(key, list) or not isinstance(timings, list):
         raise InputError(f'{path}: "key" and "configs_timings" must be lists.')
@@ -34,7 +33,7 @@ def read(document: dict[str, Any], path: Path, labels: Labels) -> Imported:
         if row := _measurement(pair, f"{path}, config {number}"):
             rows.setdefault(key_of(row.config), row)
     scope = labels.scope("triton", path.name.partition(".")[0], dtype=dtype, dtypes=" ".join(dtypes))
-    return Imported.measured(str(path), scope, labels.shape(values, str(path)), list(rows.values()))
+    return ImportedFile.measured(str(path), scope, labels.shape(values, str(path)), list(rows.values()))
 
 
 def _plain(part: Any) -> Value:

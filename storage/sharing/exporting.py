@@ -5,11 +5,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError, NewerFormat
-from veritune.storage.formats import database_file, files, moe_writing, spreadsheet
+from veritune.storage.formats import database_file, files, moe_tables, spreadsheet
+from veritune.storage.queries import Queries
 from veritune.storage.selection import Selection, other_devices
-from veritune.storage.sharing.delivery import Counts, Delivery
+from veritune.storage.sharing.transfer import Counts, Transfer
 from veritune.storage.stores import sqlite
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.json_file import JsonStore
@@ -24,16 +24,16 @@ FORMATS = ("json", "csv", "vllm", "sglang")
 
 @files.reported("write")
 def export(
-    database: Database,
-    file: str | os.PathLike[str] | Database,
+    database: Queries,
+    file: str | os.PathLike[str] | Queries,
     selections: Sequence[Selection],
     format: str | None,
 ) -> Counts:
     format = files.format_named(format, FORMATS, "export")
-    target = file.store if isinstance(file, Database) else open_store(file, timeout=60)
+    target = file.store if isinstance(file, Queries) else open_store(file, timeout=60)
     path = Path(target.name)
     is_file = isinstance(target, JsonStore | sqlite.SqliteStore) and not sqlite.is_named(path)
-    is_opened = isinstance(file, Database) and not isinstance(target, JsonStore)
+    is_opened = isinstance(file, Queries) and not isinstance(target, JsonStore)
     if not is_file or is_opened or str(file).lower().startswith("sqlite:"):
         if format is not None:
             raise InputError(
@@ -52,18 +52,20 @@ def export(
     if _is_an_export(path):
         raise InputError(f"{path} is an exported database, and would be lost. Name another file.")
     if format == "csv":
-        winners = [e for each in selections for e in database.entries(each.kernel) if each.admits(e.scope)]
+        winners = [
+            e for each in selections for e in database.winning_entries(each.kernel) if each.admits(e.scope)
+        ]
         _expect_some(len(winners), database, selections, path)
         spreadsheet.write(path, winners)
         return Counts(added=len(winners))
     live = [e for each in selections for e in database.live(each.kernel) if each.admits(e.scope)]
     if not live:
         raise InputError(_nothing(database, selections))
-    return Counts(added=moe_writing.write(path, live, format))
+    return Counts(added=moe_tables.write(path, live, format))
 
 
-def _delivery(database: Database, target: Store, selections: Sequence[Selection]) -> Delivery:
-    delivery = Delivery(target)
+def _delivery(database: Queries, target: Store, selections: Sequence[Selection]) -> Transfer:
+    delivery = Transfer(target)
     for selection in selections:
         delivery.take(database.store, selection)
     return delivery
@@ -76,13 +78,13 @@ def _is_an_export(path: Path) -> bool:
         return database_file.starts_one(file.read(4096))
 
 
-def _write_json(database: Database, file: JsonStore, selections: Sequence[Selection]) -> Counts:
+def _write_json(database: Queries, file: JsonStore, selections: Sequence[Selection]) -> Counts:
     delivery = _delivery(database, MemoryStore(file.name), selections)
     counts, rows = delivery.counts(), delivery.rows
     with file.locked():
         dropped = Counts()
         if (old := _earlier(file)) is not None:
-            left_behind = Delivery(MemoryStore(file.name, rows)).take(old, Selection(trials=False))
+            left_behind = Transfer(MemoryStore(file.name, rows)).take(old, Selection(trials=False))
             _refuse_to_revive(left_behind, old, database)
             dropped = left_behind.counts()
         _expect_some(len(rows), database, selections, file.path if old and any(old.scan()) else None)
@@ -106,7 +108,7 @@ def _earlier(file: JsonStore) -> Store | None:
         return None  # Damaged, as by a merge conflict: exporting again is the cure.
 
 
-def _refuse_to_revive(left_behind: Delivery, old: Store, database: Database) -> None:
+def _refuse_to_revive(left_behind: Transfer, old: Store, database: Queries) -> None:
     for before, after in left_behind.changes():
         if ended := {entry.id for entry in before.live} - {entry.id for entry in after.live}:
             raise InputError(
@@ -116,7 +118,7 @@ def _refuse_to_revive(left_behind: Delivery, old: Store, database: Database) -> 
 
 
 def _expect_some(
-    count: int, database: Database, selections: Sequence[Selection], overwritten: Path | None
+    count: int, database: Queries, selections: Sequence[Selection], overwritten: Path | None
 ) -> None:
     """A misspelt kernel or database must not empty a good file."""
     if count:
@@ -126,7 +128,31 @@ def _expect_some(
     log.warning("%s", _nothing(database, selections))
 
 
-def _nothing(database: Database, selections: Sequence[Selection], outcome: str = "") -> str:
+def _nothing(database: Queries, selections: Sequence[Selection], outcome: str = "") -> str:
     scopes = (index.scope for each in selections for index in database.indexes(each.kernel))
     hint = other_devices(scopes, selections[0].device)
     return f"There is nothing{' or'.join(map(str, selections))} in {database.store.name}{outcome}.{hint}"
+
+
+# MERGED Keeping a report or a recording from being written over a database.
+
+
+@files.reported("write")
+def refuse_to_overwrite(path: Path, in_use: str, example: str) -> None:
+    """`in_use` is the name of the command's own database, which may not have been made yet."""
+    if _is_a_database(path.resolve()) or path.resolve() == Path(in_use).resolve():
+        raise InputError(
+            f"{path} is a database, or is named like one. Name a file to write, such as {example}, "
+            "and give the database with --db."
+        )
+
+
+def _is_a_database(path: Path) -> bool:
+    """SQLite's, an export, packed or not, or a Redis server's own file, whatever it is called."""
+    if sqlite.is_named(path) or path.name.lower().endswith((*JSON_SUFFIXES, ".rdb", ".aof")):
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return start.startswith((files.GZIP, b"REDIS")) or files.is_json(files.decode(start))

@@ -5,34 +5,38 @@ import json
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from veritune.storage.database import Database
+from veritune.storage import partitions
 from veritune.storage.errors import InputError
-from veritune.storage.formats import database_file, files, foreign
-from veritune.storage.formats.imported import Imported, Labels
-from veritune.storage.formats.recording_json import load_document
+from veritune.storage.formats import database_file, detection, files
+from veritune.storage.formats.imported import ImportedFile, Labels
+from veritune.storage.formats.kernel_tuner import load_document
+from veritune.storage.formats.moe_tables import is_row, subject
+from veritune.storage.queries import Queries, ScopeRecords
+from veritune.storage.records import Entry, Fact, Replacement
 from veritune.storage.selection import Selection
-from veritune.storage.sharing.delivery import Counts, Delivery, contents
-from veritune.storage.sharing.superseding import imported_records
+from veritune.storage.sharing.transfer import Counts, Transfer, contents
 from veritune.storage.stores import sqlite
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.stores.urls import Location, existing_store
+from veritune.storage.values import canonical
 
 log = logging.getLogger("veritune")
 
-FORMATS = ("json", *foreign.FORMATS)
+FORMATS = ("json", *detection.FORMATS)
 _ESCAPED_SURROGATE, _SURROGATE = re.compile(r"(?i)\\ud[89a-f]"), re.compile("[\ud800-\udfff]")
 
 
 @files.reported("read")
 def import_all(
-    database: Database,
-    sources: Sequence["Location | Database"],
+    database: Queries,
+    sources: Sequence["Location | Queries"],
     selection: Selection,
     labels: Labels,
     format: str | None,
@@ -42,18 +46,16 @@ def import_all(
     sources = [each for given in sources for each in (given if isinstance(given, list | tuple) else [given])]
     if not sources or "" in sources:  # An unset shell variable must not stand for this whole folder.
         raise InputError("There is nothing to import. Name a file, a folder or a database.")
-    delivery, imported = Delivery(database.store), list[Imported]()
+    delivery, imported = Transfer(database.store), list[ImportedFile]()
     trials = not isinstance(database.store, JsonStore)
     for source in sources:
         for found in _read(source, labels, format):
-            if not isinstance(found, Imported):
+            if not isinstance(found, ImportedFile):
                 delivery.take(found, replace(selection, trials=trials))
             elif not found.scope.device or replace(selection, kernel=None).admits(found.scope):
                 imported.append(found)
     if imported:
-        delivery.take(
-            imported_records(imported, Database(contents(database.store))), Selection(trials=trials)
-        )
+        delivery.take(imported_records(imported, Queries(contents(database.store))), Selection(trials=trials))
     counts = delivery.counts()
     if counts == Counts():
         log.warning("There are no entries%s to import.", selection)
@@ -62,20 +64,20 @@ def import_all(
     return counts
 
 
-def _read(source: "Location | Database", labels: Labels, format: str | None) -> Iterator[Store | Imported]:
-    if isinstance(source, Database):
+def _read(source: "Location | Queries", labels: Labels, format: str | None) -> Iterator[Store | ImportedFile]:
+    if isinstance(source, Queries):
         yield source.store
     elif not isinstance(source, str | os.PathLike) or "://" in os.fspath(source):
         yield existing_store(source)
     elif (path := Path(os.path.expanduser(source))).is_dir():
-        if not (inside := foreign.files_in(path)):
+        if not (inside := detection.files_in(path)):
             raise InputError(f"The folder {path} has no mixture-of-experts table and no *.autotune.json.")
         yield from (_read_file(file, labels, format) for file in inside)
     else:
         yield _read_file(path, labels, format)
 
 
-def _read_file(path: Path, labels: Labels, format: str | None) -> Store | Imported:
+def _read_file(path: Path, labels: Labels, format: str | None) -> Store | ImportedFile:
     if not path.exists():
         return existing_store(path)  # It may be in a zip file.
     with path.open("rb") as file:
@@ -94,4 +96,41 @@ def _read_file(path: Path, labels: Labels, format: str | None) -> Store | Import
         return MemoryStore(str(path), database_file.read(io.BytesIO(text.encode()), str(path)))
     if _ESCAPED_SURROGATE.search(text) and _SURROGATE.search(json.dumps(document, ensure_ascii=False)):
         raise InputError(f"{path} holds half of a surrogate pair, which is not text.")
-    return foreign.read(document, path, labels, format)
+    return detection.read(document, path, labels, format)
+
+
+# MERGED Another tool's file has no history, so what it says now takes the place of what it said before.
+
+
+def imported_records(files: Sequence[ImportedFile], database: Queries) -> MemoryStore:
+    """The files' records. An entry that the database has from an earlier import stands for its equal."""
+    by_scope, facts = defaultdict(list), list[Fact]()
+    for file in files:
+        by_scope[partitions.place(file.scope)].append(file)
+        facts += file.trials
+    for place, of_scope in by_scope.items():
+        _refuse_rival_tables(of_scope)
+        standing = ScopeRecords.of(database.store, place)
+        replaced = {fact.entry for fact in standing.facts if isinstance(fact, Replacement)}
+        subjects = {subject(entry) for file in of_scope for entry in file.entries}
+        earlier = [e for e in standing.entries if e.id not in replaced and subject(e) in subjects]
+        entries = {_content(entry): entry for file in of_scope for entry in file.entries}
+        for entry in earlier:
+            if (content := _content(entry)) in entries:
+                entries[content] = entry
+            else:
+                facts.append(Replacement(scope=entry.scope, entry=entry.id))
+        facts += entries.values()
+    return MemoryStore("the files", partitions.rows(*facts))
+
+
+def _content(entry: Entry) -> bytes:
+    return canonical(entry.model_dump(mode="json", exclude={"origin": {"created"}}))
+
+
+def _refuse_rival_tables(files: Sequence[ImportedFile]) -> None:
+    seen: dict[str, ImportedFile] = {}
+    for file in (file for file in files if is_row(file.entries[0])):
+        first = seen.setdefault(subject(file.entries[0]), file)
+        if first is not file and list(map(_content, first.entries)) != list(map(_content, file.entries)):
+            raise InputError(f"{first.source} and {file.source} are two versions of one table. Import one.")

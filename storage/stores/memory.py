@@ -26,7 +26,7 @@ class MemoryStore:
         return rows[bisect.bisect_left(rows, (first,)) : bisect.bisect_left(rows, (beyond,))]
 
 
-class Rehearsal:
+class DryRunStore:
     """Reads as `store` would after the writes, and never writes to it."""
 
     def __init__(self, store: Store) -> None:

@@ -1,20 +1,22 @@
 """The shared store: a Redis server. Each partition is a hash, and a sorted set lists the partitions."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 import redis
 from redis.backoff import ExponentialBackoff
 from redis.retry import Retry
 
+from veritune.storage.errors import DatabaseError, InputError, Outage
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.retry import RESTART
 from veritune.storage.stores.base import Key, Row, Tally, tally
 from veritune.storage.stores.local_copy import LocalCopy
-from veritune.storage.stores.redis_address import Address
-from veritune.storage.stores.redis_tally import tally_on_server
+from veritune.storage.wording import listing, redact, suggestion
 
 log = logging.getLogger("veritune")
 
@@ -25,7 +27,7 @@ _ROWS_A_SECOND = 2000
 
 class RedisStore:
     def __init__(self, url: str, *, timeout: float) -> None:
-        self._address, self._timeout, self._has_written = Address(url), timeout, False
+        self._address, self._timeout, self._has_written = RedisAddress(url), timeout, False
         self.name, self._redis = self._address.name, self._address.client(min(timeout, 5.0))
         self._format, self._partitions, self._records = (
             f"{self._address.prefix}:{key}" for key in ("format", "partitions", "records:")
@@ -150,3 +152,128 @@ def _span(prefix: str) -> tuple[bytes, bytes]:
 
 def _pages(names: list[str]) -> Iterator[list[str]]:
     return (names[start : start + _PAGE] for start in range(0, len(names), _PAGE))
+
+
+# MERGED A Redis URL: its server, its credentials and its key prefix. Nothing that this says holds a password.
+
+_PREFIX = re.compile(r"[\w.:{}/-]{1,200}")
+_OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, OSError)
+_USUAL_OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+
+
+class RedisAddress:
+    def __init__(self, url: str) -> None:
+        self.name = redact(url)
+        self._secrets: list[str] = []
+        # Redis would take the start of such a password for the host, and name it in its errors.
+        if any(mark in url.partition("://")[2].rpartition("@")[0] for mark in "/?#"):
+            raise self._malformed()
+        server, _, query = url.partition("?")
+        number = server.partition("://")[2].partition("/")[2].strip("/")
+        if number and not number.isdigit() and not server.lower().startswith("unix:"):
+            # redis-py would take database 0 without a word.
+            raise InputError(f"{self.name} must end in a database's number. For a name, write ?prefix=NAME.")
+        self._options = dict(parse_qsl(query, keep_blank_values=True))
+        self.prefix = self._options.pop("prefix", "veritune").removesuffix(":")
+        if not _PREFIX.fullmatch(self.prefix):
+            raise InputError(f"The prefix of {self.name} must be letters, digits and any of _ - . : / {{ }}.")
+        self._url = f"{server}?{urlencode(self._options)}"
+
+    def client(self, wait: float) -> Any:
+        """It connects when it is first used."""
+        try:
+            client: Any = redis.Redis.from_url(self._url, socket_connect_timeout=wait, socket_timeout=wait)
+            client.set_retry(Retry(ExponentialBackoff(), 1, (redis.ConnectionError,)))
+            pool = client.connection_pool
+            pool.connection_kwargs["decode_responses"] = False  # Records are bytes.
+            pool.connection_class(**pool.connection_kwargs)  # refuses unknown options, without connecting
+        except (ValueError, TypeError, redis.RedisError) as error:
+            raise self._bad_option(str(error)) or self._malformed() from None
+        where = [pool.connection_kwargs.get(part) for part in ("host", "path", "port", "db")]
+        self.server = repr([*where[:2], int(where[2] or 6379), int(where[3] or 0), self.prefix])
+        self._secrets = [
+            value for name, value in pool.connection_kwargs.items() if "password" in name and value
+        ]
+        return client
+
+    def failure(self, error: Exception, verb: str) -> DatabaseError:
+        """Our error for one of redis-py's: an `Outage` if it may pass. `verb` is "read" or "written"."""
+        cause = str(error)
+        for secret in self._secrets:  # A server that does not know a command quotes its arguments.
+            cause = re.sub(rf"(?<![\w.]){re.escape(secret)}(?![\w.])", "***", cause)
+        cause = " ".join(cause.split()).rpartition("caused error: ")[2].rstrip(".")
+        hint = ""
+        if isinstance(error, redis.AuthenticationError):
+            verb, hint = "opened", " Give the user and the password as in redis://user:password@host:6379."
+        elif isinstance(error, redis.exceptions.NoPermissionError):
+            hint = f" These credentials are read-only, or not for the keys {self.prefix}:*."
+        elif isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            was_writing, verb = verb == "written", "reached"
+            if "CERTIFICATE_VERIFY_FAILED" in cause:
+                hint = " Name its authority's certificate, as in rediss://host:6379?ssl_ca_certs=ca.pem."
+            elif re.search("reset by peer|closed by server|Broken pipe", cause):
+                if was_writing:
+                    hint = " A server does that to an import larger than its client-query-buffer-limit."
+                elif self.name.startswith("redis:"):
+                    hint = " If the server speaks TLS, write rediss://."
+        may_pass = isinstance(error, _OUTAGES) and not isinstance(error, redis.AuthenticationError)
+        kind = Outage if may_pass else DatabaseError
+        return kind(f"The database {self.name} cannot be {verb}: {cause}.{hint}")
+
+    def _bad_option(self, refusal: str) -> InputError | None:
+        """redis-py quotes the name of an option that it refuses."""
+        name = next(
+            (name for name in self._options if re.search(f"['`]{re.escape(name)}['`]", refusal)), None
+        )
+        if name is None:
+            return None
+        if "Invalid value" in refusal:
+            return InputError(f'The option "{name}" of {self.name} has a value that it cannot take.')
+        if name.startswith("ssl_") and not self.name.startswith("rediss:"):
+            return InputError(f'The option "{name}" of {self.name} is for TLS. Write rediss://.')
+        hint = suggestion(name, _USUAL_OPTIONS) or f" The usual ones are {listing(_USUAL_OPTIONS)}."
+        return InputError(f'{self.name} has the unknown option "{name}".{hint}')
+
+    def _malformed(self) -> InputError:
+        return InputError(
+            f"{self.name} is not a Redis URL such as redis://user:password@host:6379/0. "
+            "In a password, percent-encode / ? # [ and ]."
+        )
+
+
+# MERGED Tallying on the Redis server, so that two databases that agree find it out without sending their ids.
+
+# Partitions for each run of the script, during which the server answers nobody else.
+_TALLY_PAGE = 5000
+# Lua's numbers are doubles, so an id is summed as four parts of 32 bits.
+_SCRIPT = """
+local names = redis.call('ZRANGEBYLEX', KEYS[1], ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])
+local groups, last = {}, {}
+for _, name in ipairs(names) do
+  local group = name:match(ARGV[5]) or name
+  if group ~= last[1] then last = {group, 0, 0, 0, 0, 0}; groups[#groups + 1] = last end
+  for _, id in ipairs(redis.call('HKEYS', ARGV[4] .. name)) do
+    last[2] = last[2] + 1
+    for i = 1, 4 do last[2 + i] = last[2 + i] + (tonumber(id:sub(8 * i - 7, 8 * i), 16) or 0) end
+  end
+end
+return {#names, names[#names] or '', groups}
+"""
+
+
+def tally_on_server(
+    client: Any, partitions: str, records: str, span: tuple[bytes, bytes], depth: int
+) -> dict[str, Tally]:
+    (start, end), pattern = span, "^" + "/".join(["[^/]*"] * depth)
+    found: dict[str, Tally] = {}
+    while True:
+        count, last, groups = client.eval_ro(
+            _SCRIPT, 1, partitions, start, end, _TALLY_PAGE, records, pattern
+        )
+        for name, rows, *parts in (group for group in groups if group[1]):
+            before = found.get(name := name.decode(errors="replace"), Tally())
+            total = sum(part << shift for part, shift in zip(parts, (96, 64, 32, 0), strict=True))
+            found[name] = Tally(before.rows + rows, before.total + total)
+        if count < _TALLY_PAGE:
+            return found
+        start = b"(" + last

@@ -8,29 +8,13 @@ from typing import TYPE_CHECKING, TypeAlias
 from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.storage.stores.base import Store
+from veritune.storage.wording import redact
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
 Location: TypeAlias = "str | os.PathLike[str] | Traversable"
 JSON_SUFFIXES = (".json", ".json.gz")
-
-
-def redact(url: str) -> str:
-    """A URL with its passwords hidden, also where it is too malformed to parse."""
-    url = re.sub(r"(?i)(password=|token=)[^&]*", r"\1***", url)
-    url = re.sub(r"(?s)^([\w+.-]+://[\w.-]*:)(?!\d+(?:[/?]|$))[^@]+$", r"\1***", url)  # Its @ is missing.
-    return re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([\w.-]*):)?.*@", _hide, url)
-
-
-def redact_text(text: str) -> str:
-    """A message with the passwords of its URLs hidden, whatever the user typed them in place of."""
-    return re.sub(r"[A-Za-z][\w+-]*://\S*[^\s.,:;\"')]", lambda url: redact(url[0]), text)
-
-
-def _hide(match: re.Match[str]) -> str:
-    scheme, user = match.groups()
-    return f"{scheme or ''}{'' if user is None else user + ':'}***@"
 
 
 def open_store(location: "Location | None", *, timeout: float) -> Store:

@@ -9,7 +9,8 @@ from servers import RedisServer, free_port
 
 import veritune as vt
 from veritune.storage.stores.base import Row, kinds
-from veritune.storage.stores.urls import open_store, redact
+from veritune.storage.stores.urls import open_store
+from veritune.storage.wording import redact
 
 
 @pytest.fixture(params=["sqlite", "redis"])

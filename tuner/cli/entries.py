@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from veritune.storage.database import Database
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.selection import is_on, other_devices
 from veritune.storage.stores.memory import MemoryStore
-from veritune.storage.values import Shape, words
+from veritune.storage.values import Shape, dtype_name, words
 from veritune.storage.wording import counted, listing, suggestion
 from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_sizes, refuse_url, stored_name
 from veritune.tuner.cli.output import (
@@ -43,7 +42,7 @@ def get(
     as_json: Json = False,
 ) -> None:
     """Print the best stored config for a shape."""
-    from veritune.storage import matching
+    from veritune.storage import selection
     from veritune.storage.database import Database
     from veritune.storage.selection import other_devices
     from veritune.tuner.lookup.staleness import Staleness
@@ -54,8 +53,8 @@ def get(
     shape, *others = parse_sizes(sizes)
     if others:
         raise InputError("get takes one value for each size.")
-    if (named := matching.Sizes(name, database.indexes(name))).are_lacking(shape):
-        shape = named.completed(shape, matching.shared_words(database.entries(name)))
+    if (named := selection.StoredSizes(name, database.indexes(name))).are_lacking(shape):
+        shape = named.completed(shape, selection.shared_words(database.entries(name)))
     entry = database.best(name, shape, dtype, device)
     stale = Staleness().reason(entry) if entry else None
     if as_json:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
+from veritune.storage.values import dtype_name
 from veritune.tuner.cli.arguments import parse_sizes, refuse_url
 
 if TYPE_CHECKING:

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from veritune.storage import settings
 from veritune.storage.database import Database
-from veritune.storage.dtypes import dtype_name
-from veritune.storage.errors import InputError
-from veritune.storage.formats.places import located
+from veritune.storage.errors import InputError, located
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
+from veritune.storage.values import dtype_name
 from veritune.storage.wording import counted
 from veritune.tuner.cli.allowing import addressed_kernels
 from veritune.tuner.cli.output import say

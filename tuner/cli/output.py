@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from veritune.storage import wording
-from veritune.storage.stores.urls import redact_text
 from veritune.storage.values import words
+from veritune.storage.wording import redact_text
 from veritune.tuner.jobs.results import Progress
 
 if TYPE_CHECKING:

@@ -62,7 +62,7 @@ def _token(
     option: str, given: str | None, file: Path | None, variable: str, preset: str | None
 ) -> str | None:
     from veritune.storage.formats.files import decode
-    from veritune.storage.stores.http_address import checked_token
+    from veritune.storage.stores.http import checked_token
 
     if file is None:
         text, source = (preset, variable) if given is None else (given, option)

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from veritune.storage.errors import InputError
-from veritune.storage.stores.urls import redact
 from veritune.storage.values import words
-from veritune.storage.wording import counted, listing, suggestion
+from veritune.storage.wording import counted, listing, redact, suggestion
 from veritune.tuner.cli.arguments import (
     Db,
     Device,
@@ -31,7 +30,7 @@ from veritune.tuner.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from veritune.storage.sharing.delivery import Counts
+    from veritune.storage.sharing.transfer import Counts
 
 
 def export(

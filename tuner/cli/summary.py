@@ -82,7 +82,7 @@ def print_first_error(outcomes: Sequence[Result | Report]) -> None:
 
 
 def record(results: Sequence[Result], path: Path) -> None:
-    from veritune.storage.formats.recording_csv import write_recording
+    from veritune.storage.formats.recording import write_recording
 
     has_kernels, has_dtypes = len(_by_kernel(results)) > 1, len(_dtypes(results)) > 1
     for result in (result for result in results if result.trials):

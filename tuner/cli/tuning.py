@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
-from veritune.storage.values import words
+from veritune.storage.values import dtype_name, words
 from veritune.storage.wording import counted
 from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_config, parse_sizes
 from veritune.tuner.cli.entries import print_misses
@@ -101,7 +100,7 @@ def tune(
     if gpus is None:
         prestart()
     from veritune.storage.database import Database
-    from veritune.storage.stores.overwriting import refuse_to_overwrite
+    from veritune.storage.sharing.exporting import refuse_to_overwrite
     from veritune.tuner.cli import summary
     from veritune.tuner.cli.output import progress_line
     from veritune.tuner.jobs.results import Interrupted
@@ -335,7 +334,7 @@ def verify(
     prestart()
     from veritune.storage.database import Database
     from veritune.storage.stores.json_file import JsonStore
-    from veritune.storage.stores.memory import Rehearsal
+    from veritune.storage.stores.memory import DryRunStore
     from veritune.tuner.cli.output import progress_line
     from veritune.tuner.jobs import api
 
@@ -350,7 +349,7 @@ def verify(
                 f"{file.name} is an exported file, which is read-only. Add --rewrite, or --check."
             )
         file.prove_writable()
-        database = Database(Rehearsal(file))
+        database = Database(DryRunStore(file))
     with stdout_to_stderr(), progress_line() as progress:
         from veritune.tuner.cli.loading import load_kernel
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from veritune.storage.database import Database
-from veritune.storage.errors import InputError
-from veritune.storage.formats.places import located
-from veritune.storage.formats.saved_text import read_saved
+from veritune.storage.errors import InputError, located
+from veritune.storage.formats.files import read_text
 from veritune.storage.formats.shapes import ShapesFile
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.jobs.job_schema import Section, listed, validated
@@ -55,7 +54,7 @@ def read_job(
 
 
 def _document(path: str | os.PathLike[str]) -> dict[str, Any]:
-    text = read_saved(path, MAX_BYTES, "a job file")
+    text = read_text(path, MAX_BYTES, "a job file")
     try:
         if _LONG_KEY.search(text):
             raise RecursionError

@@ -14,10 +14,9 @@ from pydantic import (
     field_validator,
 )
 
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
-from veritune.storage.formats.measurement import shown
-from veritune.storage.wording import listing, suggestion
+from veritune.storage.values import dtype_name
+from veritune.storage.wording import listing, shown, suggestion
 from veritune.tuner.jobs.options import Options
 
 _ERRORS_SHOWN = 5

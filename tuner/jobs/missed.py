@@ -8,11 +8,10 @@ from dataclasses import replace
 import torch
 
 from veritune.storage.database import Database
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.misses import Missed, summed
 from veritune.storage.selection import Selection
-from veritune.storage.values import key_of, words
+from veritune.storage.values import dtype_name, key_of, words
 from veritune.tuner.declare.call import Call
 from veritune.tuner.jobs import unserved
 from veritune.tuner.jobs.options import Options

@@ -7,12 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from veritune.storage.dtypes import dtype_name
-from veritune.storage.errors import InputError
-from veritune.storage.formats.places import located
-from veritune.storage.formats.shape_sizes import DTYPE, Sizes
-from veritune.storage.formats.shapes import ShapesFile
-from veritune.storage.values import Value
+from veritune.storage.errors import InputError, located
+from veritune.storage.formats.shapes import DTYPE, DeclaredSizes, ShapesFile
+from veritune.storage.values import Value, dtype_name
 from veritune.storage.wording import refuse_unknown_sizes
 from veritune.tuner.jobs.request import Part, Request, Sweep
 from veritune.tuner.jobs.sizes import refuse_arguments, sizes_of
@@ -60,7 +57,7 @@ def plan(request: Request, load: Callable[[str], Kernel]) -> list[Task]:
     return tasks
 
 
-def _workloads(part: Part, sizes: Sizes, room: int) -> list[Planned]:
+def _workloads(part: Part, sizes: DeclaredSizes, room: int) -> list[Planned]:
     filling = {DTYPE: part.dtypes} if part.dtypes else {}
     filling |= _checked(part.sizes, sizes)
     unused = set(filling)
@@ -89,7 +86,7 @@ def _workloads(part: Part, sizes: Sizes, room: int) -> list[Planned]:
     return list(found.values())
 
 
-def _shapes(part: Part, sizes: Sizes, filling: _Values) -> Iterator[tuple[str | None, _Values]]:
+def _shapes(part: Part, sizes: DeclaredSizes, filling: _Values) -> Iterator[tuple[str | None, _Values]]:
     if not part.shapes:
         yield part.sizes.place, {}
     for source in part.shapes:
@@ -101,7 +98,7 @@ def _shapes(part: Part, sizes: Sizes, filling: _Values) -> Iterator[tuple[str | 
             yield source.place, _checked(source, sizes)
 
 
-def _checked(sweep: Sweep, sizes: Sizes) -> _Values:
+def _checked(sweep: Sweep, sizes: DeclaredSizes) -> _Values:
     """Its values by the kernel's own names. A command line's are taken as they are, as `get` takes them."""
     checked: _Values = {}
     for title, values in sweep.values.items():

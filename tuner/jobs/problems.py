@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
+from veritune.storage.values import dtype_name
 from veritune.storage.wording import listing
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call

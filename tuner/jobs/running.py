@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from veritune.storage.database import Database
-from veritune.storage.formats.places import located
+from veritune.storage.errors import located
 from veritune.storage.values import Config
 from veritune.tuner.jobs import api
 from veritune.tuner.jobs.options import Options

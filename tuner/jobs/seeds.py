@@ -3,9 +3,8 @@
 from typing import Any
 
 from veritune.storage.database import Database
-from veritune.storage.formats.measurement import is_number
 from veritune.storage.records import Entry
-from veritune.storage.values import Config, Value, key_of
+from veritune.storage.values import Config, Value, is_number, key_of
 from veritune.tuner.declare.space import Grid
 from veritune.tuner.jobs.priors import as_sizes_of, distance
 from veritune.tuner.jobs.workloads import Workload

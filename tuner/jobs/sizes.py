@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from inspect import Parameter
 
 from veritune.storage.errors import InputError
-from veritune.storage.formats.shape_sizes import DTYPE, Sizes
+from veritune.storage.formats.shapes import DTYPE, DeclaredSizes
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.platform import sources
 
 _KINDS = (bool, int, float, str)
 
 
-def sizes_of(declaration: Declaration) -> Sizes:
+def sizes_of(declaration: Declaration) -> DeclaredSizes:
     if declaration.inputs is None:
         raise InputError(
             f"{declaration.name} declares no inputs, so it cannot be tuned by sizes. Give it real arguments."
@@ -19,7 +19,7 @@ def sizes_of(declaration: Declaration) -> Sizes:
     taken, code = declaration.size_parameters(), getattr(declaration.shape, "__code__", None)
     parameters, returned = taken or [], code and sources.returned_keys(code)
     names = tuple(n for n in dict.fromkeys([*(p.name for p in parameters), *(returned or ())]) if n != DTYPE)
-    return Sizes(
+    return DeclaredSizes(
         declaration.name,
         None if taken is None and not returned else names,
         required=tuple(p.name for p in parameters if p.default is Parameter.empty),

@@ -12,10 +12,9 @@ import torch
 
 from veritune.storage import resolve
 from veritune.storage.database import Database
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.records import Entry
-from veritune.storage.values import Shape, key_of
+from veritune.storage.values import Shape, dtype_name, key_of
 from veritune.tuner.checking.samples import towards
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable

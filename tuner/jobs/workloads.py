@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from veritune.storage.bucket import Bucket
-from veritune.storage.errors import InputError
-from veritune.storage.formats.places import located
+from veritune.storage.errors import InputError, located
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, words
 from veritune.storage.wording import refuse_unknown_sizes

@@ -5,11 +5,10 @@ from inspect import Parameter
 
 import torch
 
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.records import Scope
 from veritune.storage.selection import by_flags, varying_arguments
-from veritune.storage.values import Shape, words
+from veritune.storage.values import Shape, dtype_name, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup import serving

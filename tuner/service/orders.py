@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from veritune.storage import settings
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.records import Miss
-from veritune.storage.values import words
+from veritune.storage.values import dtype_name, words
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable

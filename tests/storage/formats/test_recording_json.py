@@ -4,8 +4,8 @@ import json
 import pytest
 
 from veritune.storage.errors import InputError
-from veritune.storage.formats.measurement import Measurement
-from veritune.storage.formats.recordings import read_recording
+from veritune.storage.formats.detection import read_recording
+from veritune.storage.formats.recording import Measurement
 
 CACHE = {
     "tune_params_keys": ["x"],

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from veritune import InputError
-from veritune.storage.formats.shape_sizes import Sizes
-from veritune.storage.formats.shapes import MAX_BYTES, MAX_LINES, MAX_ROWS, ShapesFile
+from veritune.storage.formats.shapes import MAX_BYTES, MAX_LINES, MAX_ROWS, DeclaredSizes, ShapesFile
 
-SIZES = Sizes("sum", ("rows", "cols", "op"), ("rows", "cols"), kinds={"rows": int, "cols": int, "op": str})
+SIZES = DeclaredSizes(
+    "sum", ("rows", "cols", "op"), ("rows", "cols"), kinds={"rows": int, "cols": int, "op": str}
+)
 CLEAN = [({"rows": 4096, "cols": 64}, "bfloat16"), ({"rows": 8, "cols": 1024}, "float16")]
 TEXT = "rows,cols,dtype\n4096,64,bf16\n8,1024,fp16\n"
 OBJECTS = [{**shape, "dtype": dtype} for shape, dtype in CLEAN]
@@ -126,7 +127,7 @@ def test_a_file_past_the_limit_is_refused(read, pack):
 
 
 def test_letter_case_counts_only_where_it_tells_sizes_apart(read):
-    both = Sizes("both", ("K", "k", "Dk", "dK", "n"), ("K", "k"))
+    both = DeclaredSizes("both", ("K", "k", "Dk", "dK", "n"), ("K", "k"))
     assert read("k,K,N\n1,2,3\n", both) == [({"k": 1, "K": 2, "n": 3}, None)]
     with pytest.raises(InputError, match="line 1: both needs a column for k"):
         read("K,K\n1,2\n", both)
@@ -135,7 +136,9 @@ def test_letter_case_counts_only_where_it_tells_sizes_apart(read):
 
 
 def test_a_value_takes_the_type_that_its_size_declares(read):
-    sizes = Sizes("f", ("p", "flag", "mode", "pad", "kernel"), kinds={"p": float, "flag": bool, "mode": str})
+    sizes = DeclaredSizes(
+        "f", ("p", "flag", "mode", "pad", "kernel"), kinds={"p": float, "flag": bool, "mode": str}
+    )
     rows = read("p;flag;mode;pad;kernel\n1;1;none;same;3\n0,125;FALSE;8;None;5.0\n", sizes)
     assert [repr(list(shape.values())) for shape, _ in rows] == [
         "[1.0, True, 'none', 'same', 3]",
@@ -148,7 +151,7 @@ def test_a_size_that_is_filled_in_needs_no_column(read):
 
 
 def test_every_column_is_a_size_where_the_kernel_names_none(read):
-    assert read("Shapes\na;b;dtype\n1;2;bf16\n", Sizes("f", None)) == [({"a": 1, "b": 2}, "bfloat16")]
+    assert read("Shapes\na;b;dtype\n1;2;bf16\n", DeclaredSizes("f", None)) == [({"a": 1, "b": 2}, "bfloat16")]
 
 
 def test_ignored_columns_are_named_so_that_a_misspelt_one_is_seen(read, caplog):

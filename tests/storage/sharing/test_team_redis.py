@@ -8,7 +8,6 @@ from programs import ROOT
 from servers import RedisServer, tls_server
 
 import veritune as vt
-from veritune.storage.stores import redis_tally
 from veritune.storage.stores.base import keys, tally
 
 # The users that the manual tells people to make, with the password s3cret and the prefix kernels.
@@ -78,7 +77,7 @@ def test_prefixes_keep_databases_apart_and_other_keys_alone(tmp_path):
 
 
 def test_the_servers_tallies_are_the_clients_with_or_without_scripts(team, monkeypatch):
-    monkeypatch.setattr(redis_tally, "_PAGE", 7)
+    monkeypatch.setattr("veritune.storage.stores.redis._TALLY_PAGE", 7)
     db = vt.Database(url(team, "tuner", database=2))
     db.add([*(entry(n, n % 20, n % 20) for n in range(60)), revocation(1), trial(1)])
     for store in (db.store, vt.Database(url(team, "plain", database=2)).store):

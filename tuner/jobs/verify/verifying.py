@@ -7,12 +7,11 @@ from typing import Any
 
 from veritune.storage import resolve
 from veritune.storage.database import Database
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.records import Entry
 from veritune.storage.selection import model_name
-from veritune.storage.stores.memory import Rehearsal
+from veritune.storage.stores.memory import DryRunStore
 from veritune.storage.stores.urls import Location
-from veritune.storage.values import Shape
+from veritune.storage.values import Shape, dtype_name
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.problems import make_problems, one_device
@@ -46,7 +45,7 @@ def run_verify(
     options = replace(options, dtype=options.dtype and dtype_name(options.dtype))
     serving.refresh()  # The job is for the code as it is now.
     database = serving.job_database(db)
-    database = Database(Rehearsal(database.store)) if is_rehearsal else database
+    database = Database(DryRunStore(database.store)) if is_rehearsal else database
     source = bundles.database_of(kernel.declaration) if is_bundled else database
     if not (stored := _less_namesakes(kernel, source.live(kernel.name, kernel.judge_id))):
         hint = " To check its bundle, pass --bundled." * bool(kernel.declaration.bundled and not is_bundled)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from veritune.storage import matching, partitions, resolve
+from veritune.storage import partitions, resolve, selection
 from veritune.storage.bounded import Bounded
 from veritune.storage.cached import CachedDatabase
 from veritune.storage.database import Database
@@ -28,7 +28,7 @@ class _Kernel:
 
     read_at: float
     indexes: list[EntryIndex]
-    sizes: matching.Sizes
+    sizes: selection.StoredSizes
     damage: str | None = None
     words: asyncio.Future[Shape] | None = None
     candidates: Bounded[object, list[EntryIndex]] = field(default_factory=lambda: Bounded(64))
@@ -69,7 +69,9 @@ class Lookups(CachedDatabase):
             known.words = known.words or asyncio.ensure_future(asyncio.to_thread(self._words, kernel))
             shape = known.sizes.completed(shape, await asyncio.shield(known.words))
         if (indexes := known.candidates.get((dtype, device))) is None:
-            indexes = known.candidates.put((dtype, device), matching.candidates(known.indexes, dtype, device))
+            indexes = known.candidates.put(
+                (dtype, device), selection.candidates(known.indexes, dtype, device)
+            )
         indexes, shape = by_flags(indexes, shape)
         names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
         cells = {name: cell for name in names if (cell := self._cells.get(name)) and cell.read_at > since}
@@ -79,7 +81,7 @@ class Lookups(CachedDatabase):
         return _winners(cells.values(), shape)
 
     def _words(self, kernel: str) -> Shape:
-        return matching.shared_words(Database(self.store).entries(kernel))
+        return selection.shared_words(Database(self.store).entries(kernel))
 
     def _read_kernels(self, names: set[str]) -> dict[str, _Kernel]:
         return {name: self._kernels.put(name, self._read_kernel(name)) for name in names}
@@ -89,8 +91,8 @@ class Lookups(CachedDatabase):
         try:
             indexes = self._parse(EntryIndex, rows)
         except DatabaseError as error:
-            return _Kernel(now, [], matching.Sizes(name, []), damage=str(error))
-        return _Kernel(now, indexes, matching.Sizes(name, indexes))
+            return _Kernel(now, [], selection.StoredSizes(name, []), damage=str(error))
+        return _Kernel(now, indexes, selection.StoredSizes(name, indexes))
 
     def _read_cells(self, names: set[str]) -> dict[str, _Cell]:
         # Endings come after their entries, so that none is older. For known entries one read does both.
@@ -124,4 +126,4 @@ def _winners(cells: Iterable[_Cell], shape: Shape) -> list[Entry]:
             raise DatabaseError(cell.damage)
         entries += [entry for entry in cell.entries if entry.bucket.holds(shape)]
         endings += cell.endings
-    return matching.newest_first(resolve.live(entries, endings))
+    return selection.newest_first(resolve.live(entries, endings))

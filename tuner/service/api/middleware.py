@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from veritune.storage.formats.files import GZIP
 from veritune.storage.records import FORMAT
-from veritune.storage.stores.http_client import FORMAT_HEADER
+from veritune.storage.stores.http import FORMAT_HEADER
 from veritune.tuner.service.api.access import READING, Access, Headers
 from veritune.tuner.service.api.metrics import Metrics
 from veritune.tuner.service.api.responses import problem

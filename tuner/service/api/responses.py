@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from veritune.storage.errors import DatabaseError, InputError, NewerFormat
-from veritune.storage.stores.urls import redact_text
+from veritune.storage.wording import redact_text
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 

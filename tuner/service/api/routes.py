@@ -17,15 +17,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from veritune.storage.database import Database
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.formats import cells, database_file
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
-from veritune.storage.sharing.delivery import Counts, Delivery
+from veritune.storage.sharing.transfer import Counts, Transfer
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.memory import MemoryStore
-from veritune.storage.values import Value, digest, power, words
+from veritune.storage.values import Value, digest, dtype_name, power, words
 from veritune.tuner.service.api import schemas
 from veritune.tuner.service.api.access import Access
 from veritune.tuner.service.api.batching import Batcher
@@ -178,7 +177,7 @@ def record_router(database: Database, writer: Writer) -> APIRouter:
     ) -> Response:
         """The file that `veritune export` writes."""
         chosen = Selection(selection.kernel, selection.device, trials)
-        lines = database_file.lines(Delivery(MemoryStore("export")).take(database.store, chosen).rows)
+        lines = database_file.lines(Transfer(MemoryStore("export")).take(database.store, chosen).rows)
         headers = {"Content-Disposition": 'attachment; filename="veritune.json"'}
         return StreamingResponse(_joined(lines), headers=headers, media_type="application/json")
 

@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 
 from veritune.storage import partitions
 from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.queries import DECIDING
 from veritune.storage.selection import Selection
-from veritune.storage.sharing.delivery import Counts, Delivery
-from veritune.storage.sharing.standing import DECIDING
+from veritune.storage.sharing.transfer import Counts, Transfer
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
@@ -84,7 +84,7 @@ class Writer:
 
     def import_(self, rows: Sequence[Row], selection: Selection, dry_run: bool) -> Counts:
         self._refuse_if_read_only()
-        delivery = Delivery(self._store).take(MemoryStore("in the body", checked(rows)), selection)
+        delivery = Transfer(self._store).take(MemoryStore("in the body", checked(rows)), selection)
         counts = delivery.counts()
         if not dry_run and (lacking := delivery.rows):
             self._write(lacking)

@@ -14,9 +14,9 @@ from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.formats import files
 from veritune.storage.records import now
 from veritune.storage.selection import Selection, model_name
+from veritune.storage.sharing.exporting import refuse_to_overwrite
 from veritune.storage.stores import sqlite
-from veritune.storage.stores.overwriting import refuse_to_overwrite
-from veritune.storage.stores.urls import redact
+from veritune.storage.wording import redact
 from veritune.tuner.service.page import limits, templating
 from veritune.tuner.service.page.limits import Some
 from veritune.tuner.service.page.templating import fill

@@ -14,9 +14,8 @@ from markupsafe import Markup
 from veritune.storage import wording
 from veritune.storage.records import Scope
 from veritune.storage.selection import model_name, unusual_arguments
-from veritune.storage.stores.urls import redact_text
 from veritune.storage.values import canonical, digest, words
-from veritune.storage.wording import counted, listing
+from veritune.storage.wording import counted, listing, redact_text
 from veritune.tuner.service.page import limits
 
 # Control characters, halves of surrogate pairs, and marks that would turn the text after them around.

@@ -16,7 +16,7 @@ import rq.job
 from pydantic import ValidationError
 from rq.serializers import JSONSerializer
 
-from veritune.storage.stores.redis_address import Address
+from veritune.storage.stores.redis import RedisAddress
 from veritune.tuner.service.queue import pids
 from veritune.tuner.service.queue.models import Status, Worker
 from veritune.tuner.service.queue.routing import Lane
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class Board:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: RedisAddress) -> None:
         self._address, self.redis = address, address.client(_WAIT_S)
         root = self._root = f"{address.prefix}:rq"
         # RQ reads its own prefix once for a process, and a process may have several databases.

@@ -6,8 +6,7 @@ from urllib.parse import quote
 
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
-from veritune.storage.stores.http import HttpStore
-from veritune.storage.stores.http_client import Client, Refused
+from veritune.storage.stores.http import HttpClient, HttpStore, Refused
 from veritune.storage.stores.redis import RedisStore
 from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worker
 
@@ -38,7 +37,7 @@ def required_queue(database: Database) -> Queue:
 class HttpQueue:
     """The queue behind a `veritune serve`. `Queue` describes its methods."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: HttpClient) -> None:
         self._client = client
 
     def submit(self, orders: Sequence[Order]) -> list[Job]:

@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from veritune.storage.dtypes import dtype_name
 from veritune.storage.errors import InputError
 from veritune.storage.selection import model_name
-from veritune.storage.values import canonical, digest, words
+from veritune.storage.values import canonical, digest, dtype_name, words
 from veritune.tuner.declare.buckets import rule_in
 
 Status = Literal["queued", "running", "done", "failed", "cancelled"]

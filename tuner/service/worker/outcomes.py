@@ -1,7 +1,7 @@
 """From what a tuning process reports to what its job says."""
 
 from veritune.storage.records import now
-from veritune.storage.stores.urls import redact_text
+from veritune.storage.wording import redact_text
 from veritune.tuner.jobs import results
 from veritune.tuner.service.queue.models import Outcome, Progress
 from veritune.tuner.service.queue.stored import Stored

@@ -5,8 +5,9 @@ from typing import Any
 
 from veritune.storage.errors import InputError
 from veritune.storage.formats.files import load_json
-from veritune.storage.formats.measurement import Measurement, checked_config, checked_time, is_number, shown
-from veritune.storage.values import Status, key_of
+from veritune.storage.formats.recording import Measurement, checked_config, checked_time
+from veritune.storage.values import Status, is_number, key_of
+from veritune.storage.wording import shown
 
 _T4_STATUS: dict[str, Status] = {
     "correct": "ok",

@@ -1,14 +1,29 @@
-"""Telling other tools' files apart, and reading Kernel Tuner's and T4's."""
+"""Reads recorded timings in any format that we know, which the contents decide and the name does not."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from veritune.storage.bucket import is_size
 from veritune.storage.errors import InputError
 from veritune.storage.formats import moe_tables, triton_cache
-from veritune.storage.formats.imported import Imported, Labels
-from veritune.storage.formats.recording_json import measurements
+from veritune.storage.formats.files import MAX_BYTES, is_json, read_text
+from veritune.storage.formats.imported import ImportedFile, Labels
+from veritune.storage.formats.kernel_tuner import measurements, parse_json
+from veritune.storage.formats.recording import Measurement, parse_csv
+
+
+def read_recording(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> list[Measurement]:
+    """Each config of our CSV, a Kernel Tuner cache or a T4 file, once, in the order of the file."""
+    text = read_text(path, max_bytes, "a recording")
+    parse = parse_json if is_json(text) else parse_csv
+    if not (rows := parse(text, str(path))):
+        raise InputError(f"{path} holds no configs.")
+    return rows
+
+
+# MERGED Telling other tools' files apart, and reading Kernel Tuner's and T4's.
 
 log = logging.getLogger("veritune")
 
@@ -26,7 +41,7 @@ def files_in(folder: Path) -> list[Path]:
     return found
 
 
-def read(document: Any, path: Path, labels: Labels, format: str | None) -> Imported:
+def read(document: Any, path: Path, labels: Labels, format: str | None) -> ImportedFile:
     found = _format_of(document, path)
     if found is None:
         raise InputError(
@@ -44,7 +59,7 @@ def read(document: Any, path: Path, labels: Labels, format: str | None) -> Impor
     sizes = size if isinstance(size, list) else [size]
     shape = labels.shape(sizes if all(map(is_size, sizes)) else [], str(path))
     scope = labels.scope(found, _text(kernel) or path.name.partition(".")[0], _text(device))
-    return Imported.measured(str(path), scope, shape, measurements(document, str(path)))
+    return ImportedFile.measured(str(path), scope, shape, measurements(document, str(path)))
 
 
 def _text(value: object) -> str:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from veritune.storage import partitions, resolve
+from veritune.storage.queries import DECIDING, ScopeRecords
 from veritune.storage.records import Entry, Revocation
 from veritune.storage.selection import Selection
-from veritune.storage.sharing.standing import DECIDING, Standing
 from veritune.storage.stores.base import Store, tallies
 from veritune.storage.values import key_of
 
@@ -47,7 +47,7 @@ def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:
         places |= {partitions.place_of(group) for group, _ in ours ^ theirs}
     found: list[Difference] = []
     for place in places:
-        one, other = (_shown(Standing.of(store, place)) for store in (a, b))
+        one, other = (_shown(ScopeRecords.of(store, place)) for store in (a, b))
         pairs = ((one.get(key), other.get(key)) for key in {*one, *other})
         found += (Difference(x, y) for x, y in pairs if not (x and y and _agree(x, y)))
     found = [difference for difference in found if selection.admits(difference.record.scope)]
@@ -61,7 +61,7 @@ def _agree(one: Entry | Revocation, other: Entry | Revocation) -> bool:
     return one.id == other.id
 
 
-def _shown(standing: Standing) -> dict[object, Entry | Revocation]:
+def _shown(standing: ScopeRecords) -> dict[object, Entry | Revocation]:
     shown: dict[object, Entry | Revocation] = {each.id: each for each in standing.revocations}
     shown.update(standing.winners.items())
     return shown

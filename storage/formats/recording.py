@@ -1,24 +1,58 @@
-"""Our own recordings: a column for each parameter, then status, time_us and compile_s."""
+"""One row of a recording, whichever format it came in."""
 
 import csv
 import io
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
-from typing import Protocol, cast, get_args
+from dataclasses import dataclass
+from typing import Any, Protocol, cast, get_args
 
 from veritune.storage.errors import InputError
 from veritune.storage.formats import cells
 from veritune.storage.formats.files import replacing
-from veritune.storage.formats.measurement import Measurement, checked_config, checked_time, is_number, shown
-from veritune.storage.values import Config, Status, key_of
+from veritune.storage.values import Config, Status, is_number, key_of
+from veritune.storage.wording import shown
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One config's recorded outcome. Only an `ok` one has a time."""
+
+    config: Config
+    status: Status
+    time_us: float | None = None
+    compile_s: float | None = None
+
+
+def checked_time(value: Any, where: str, name: str, to_us: float = 1.0) -> float:
+    if not is_number(value) or not 0 < value * to_us <= sys.float_info.max:
+        found = "missing" if value is None else shown(value)
+        raise InputError(f"{where}: {name} is {found}. A config that ran needs a time above zero.")
+    return float(value * to_us)
+
+
+def checked_config(values: Any, where: str) -> Config:
+    if not isinstance(values, dict) or not values:
+        raise InputError(f"{where} has no config: it needs a value for at least one parameter.")
+    for name, value in values.items():
+        if not (value is None or isinstance(value, bool | str) or is_number(value)):
+            raise InputError(
+                f"{where}: {shown(name)} is {shown(value)}. "
+                "A parameter is a finite number, a bool, a string or null."
+            )
+    return values
+
+
+# MERGED Our own recordings: a column for each parameter, then status, time_us and compile_s.
 
 _OUTCOME = ("status", "time_us", "compile_s")
 _HEADER_WITHIN = 50  # Lines: titles and notes may stand above the header.
 _NO_VALUE = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null")
 
 
-class Row(Protocol):
+class Recordable(Protocol):
     @property
     def config(self) -> Config: ...
     @property
@@ -35,7 +69,7 @@ def _outcome(title: str) -> str | None:
     return name if name in _OUTCOME else None
 
 
-def write_recording(path: str | os.PathLike[str], rows: Iterable[Row]) -> None:
+def write_recording(path: str | os.PathLike[str], rows: Iterable[Recordable]) -> None:
     """Writes the whole file or leaves it as it was. A parameter that a config lacks is an empty cell."""
     rows = list(rows)
     names = list(dict.fromkeys(name for row in rows for name in row.config))

@@ -1,0 +1,195 @@
+"""Records on their way into a store: all checked first, then written at once."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+
+from veritune.storage import partitions, resolve
+from veritune.storage.errors import DatabaseError, unreadable
+from veritune.storage.partitions import INDEXES, KIND, SCOPE
+from veritune.storage.queries import DECIDING, ScopeRecords
+from veritune.storage.records import Record, Scope
+from veritune.storage.selection import Selection
+from veritune.storage.stores.base import Row, Store, keys, kinds, tallies
+from veritune.storage.stores.json_file import JsonStore
+from veritune.storage.stores.memory import MemoryStore
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What a database or a file received.
+
+    `added` entries were new to it, and the others it `already_had`. Of its winners, `replaced` gave way to
+    another entry, and `revoked` turned out to be wrong. `revocations` and `trials` count the new ones, and
+    `other` the new records of any other kind.
+    """
+
+    added: int = 0
+    already_had: int = 0
+    replaced: int = 0
+    revoked: int = 0
+    revocations: int = 0
+    trials: int = 0
+    other: int = 0
+
+    def to_json(self) -> dict[str, int]:
+        return asdict(self)
+
+
+def contents(store: Store) -> Store:
+    """What a store holds, where a file that is yet to be written holds nothing."""
+    if isinstance(store, JsonStore):
+        return store.load() if store.exists() else MemoryStore(store.name)
+    return store
+
+
+class Transfer:
+    def __init__(self, target: Store) -> None:
+        self._target, self._before = target, contents(target)
+        self._filer, self._rows, self._offered = partitions.Filer(), dict[str, Row](), 0
+
+    def take(self, source: Store, selection: Selection) -> "Transfer":
+        """Adds what the target lacks of `source`. Nothing is written yet."""
+        lacking = _MissingRows(source, self._before, selection)
+        for row in lacking:
+            try:
+                self._filer.check(row)
+            except DatabaseError as error:
+                raise unreadable(source.name, error) from None
+            self._rows[row.id] = row
+        self._offered += lacking.entries
+        return self
+
+    @property
+    def rows(self) -> list[Row]:
+        return [*self._rows.values(), *self._filer.indexes()]
+
+    def counts(self) -> Counts:
+        """Ask before `write`."""
+        replaced = revoked = 0
+        for before, after in self.changes():
+            still_win = {entry.id for entry in after.winners.values()}
+            lost = [entry for entry in before.winners.values() if entry.id not in still_win]
+            wrong = sum(not resolve.live([entry], after.revocations) for entry in lost)
+            replaced, revoked = replaced + len(lost) - wrong, revoked + wrong
+        kinds = Counter(partitions.kind_of(row.partition) for row in self._rows.values())
+        added, revocations, trials = (kinds.pop(kind, 0) for kind in ("entry", "revocation", "trial"))
+        had = max(self._offered - added, 0)
+        return Counts(added, had, replaced, revoked, revocations, trials, kinds.total())
+
+    def changes(self) -> Iterator[tuple[ScopeRecords, ScopeRecords]]:
+        """Each scope in which the target has entries that these rows could end, before them and after."""
+        by_place = defaultdict(list)
+        for row in self._rows.values():
+            if partitions.kind_of(row.partition) in DECIDING:
+                by_place[partitions.place_of(row.partition)].append(row)
+        known = (
+            {partitions.place_of(name) for name, _ in keys(self._before, "entry-index/")} if by_place else ()
+        )
+        for place in filter(known.__contains__, by_place):
+            before = ScopeRecords.of(self._before, place)
+            yield before, before.after(by_place[place])
+
+    def prove_writable(self) -> None:
+        if self._rows and isinstance(self._target, JsonStore):
+            self._target.prove_writable()
+        elif self._rows:
+            self._target.add([])
+
+    def write(self) -> None:
+        if self._rows and isinstance(self._target, JsonStore):
+            with self._target.locked():
+                self._target.write([*contents(self._target).scan(), *self.rows])
+        elif self._rows:
+            self._target.add(self.rows)
+
+
+# MERGED Finding the rows of one store that another lacks. What both have is compared by tallies, not read.
+
+_PAGE = 500
+
+
+class _MissingRows:
+    """Walks the selected rows of `source` that `target` lacks, less the indexes, which follow from them.
+
+    Afterwards `entries` is the number of selected entries in the source, lacking or not.
+    """
+
+    def __init__(self, source: Store, target: Store, selection: Selection) -> None:
+        self._source, self._target, self._selection = source, target, selection
+        self._is_admitted: dict[str, bool] = {}
+        self.entries = 0
+
+    def __iter__(self) -> Iterator[Row]:
+        source, target, selection = self._source, self._target, self._selection
+        # Whatever kinds the source has, so a later veritune's too. Replacements and revocations are read
+        # after entries, even if there were none at first: a job or a prune may write one meanwhile.
+        left_out = {*INDEXES, *(() if selection.trials else ["trial", "miss"])}
+        for kind in sorted({*kinds(source), "replacement", "revocation"} - left_out):
+            prefix = partitions.of_kernel(kind, selection.kernel)
+            if selection.device is not None:
+                yield from self._by_scope(kind, prefix)
+            elif not (theirs := tallies(target, prefix, KIND)):
+                for row in source.scan(prefix):
+                    self.entries += kind == "entry"
+                    yield row
+            elif tallies(source, prefix, KIND) != theirs:
+                yield from self._by_scope(kind, prefix)
+            elif kind == "entry":
+                self.entries += theirs[kind].rows
+
+    def _by_scope(self, kind: str, prefix: str) -> Iterator[Row]:
+        theirs = tallies(self._target, prefix, SCOPE)
+        for group, ours in tallies(self._source, prefix, SCOPE).items():
+            if not self._admits(group):
+                continue
+            self.entries += ours.rows if kind == "entry" else 0
+            if group not in theirs:
+                yield from self._source.scan(group)
+            elif theirs[group] != ours:
+                absent = set(keys(self._source, group)) - set(keys(self._target, group))
+                names = sorted({partition for partition, _ in absent})
+                for start in range(0, len(names), _PAGE):
+                    yield from (r for r in self._source.read(names[start : start + _PAGE]) if r[:2] in absent)
+
+    def _admits(self, group: str) -> bool:
+        if self._selection.device is None:
+            return True
+        if (place := partitions.place_of(group)) not in self._is_admitted:
+            scope = self._scope(place, group)
+            self._is_admitted[place] = scope is not None and self._selection.admits(scope)
+        return self._is_admitted[place]
+
+    def _scope(self, place: str, group: str) -> Scope | None:
+        row = next(iter(self._source.read([f"entry-index/{place}"]) or self._source.scan(group)), None)
+        try:
+            return row and Record.parse(row.id, row.body).scope
+        except DatabaseError as error:
+            raise unreadable(self._source.name, error) from None
+
+
+# MERGED Making two databases hold the same records.
+
+log = logging.getLogger("veritune")
+
+
+def sync(
+    a: Store, b: Store, selection: Selection, trials: bool | None, dry_run: bool
+) -> tuple[Counts, Counts]:
+    """What `a` received, and what `b` did."""
+
+    def delivery(source: Store, target: Store) -> Transfer:
+        wanted = not isinstance(target, JsonStore) if trials is None else trials
+        return Transfer(target).take(contents(source), replace(selection, trials=wanted))
+
+    to_a, to_b = delivery(b, a), delivery(a, b)
+    counts = to_a.counts(), to_b.counts()
+    if counts == (Counts(), Counts()):
+        log.warning("Neither %s nor %s has any entry%s.", a.name, b.name, selection)
+    if not dry_run:
+        to_a.prove_writable()
+        to_b.prove_writable()
+        to_a.write()
+        to_b.write()
+    return counts
