@@ -1,1 +1,1 @@
-"""The command line. Nothing else in the package prints."""
+"""The command line, with one module for each group of commands. Nothing else in the package prints."""

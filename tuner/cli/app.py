@@ -1,4 +1,7 @@
-"""The `veritune` command. Exit status: 0 done, 1 no winner or no entry, 2 bad input."""
+"""The `veritune` command. Its exit status is 0 when done, 1 for no winner or no entry, and 2 for bad input.
+
+Every start imports all the commands. So each imports what is slow (torch, Optuna, FastAPI, RQ) when it runs.
+"""
 
 import atexit
 import copy
@@ -20,7 +23,7 @@ app = typer.Typer(
     help=veritune.__doc__,
     add_completion=False,
     no_args_is_help=True,
-    pretty_exceptions_enable=False,  # Those print local variables, and with them passwords.
+    pretty_exceptions_enable=False,  # Typer's tracebacks print local variables, which may hold passwords.
     rich_markup_mode=None,
 )
 app.command()(tuning.tune)
@@ -60,14 +63,16 @@ def _options(
     pass
 
 
-class _Warnings(logging.Handler):
+class _WarningPrinter(logging.Handler):
+    """Prints the warnings that the library logs."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        # A record has a `brief` where a command's summary says the rest.
+        # A warning has a shorter text, `brief`, if the command's summary gives the details.
         say(f"warning: {getattr(record, 'brief', None) or record.getMessage()}")
 
 
-def _only(first: list[str]) -> typer.Typer:
-    """Typer builds every command's options at each start, which `get` would wait for."""
+def _narrowed(first: list[str]) -> typer.Typer:
+    """Keeps only the command named by the first word, as Typer takes time to build each one's options."""
     narrow = copy.copy(app)
     named = [c for c in app.registered_commands if [c.name or getattr(c.callback, "__name__", "")] == first]
     narrow.registered_commands = named or app.registered_commands
@@ -75,12 +80,12 @@ def _only(first: list[str]) -> typer.Typer:
 
 
 def main() -> None:
-    logging.getLogger("veritune").addHandler(_Warnings(logging.WARNING))
+    logging.getLogger("veritune").addHandler(_WarningPrinter(logging.WARNING))
     logging.getLogger("veritune").propagate = False
     if sys.argv[1:2] == ["get"]:
         atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
     try:
-        sys.exit(_only(sys.argv[1:2])(prog_name="veritune", standalone_mode=not sys.argv[1:]))
+        sys.exit(_narrowed(sys.argv[1:2])(prog_name="veritune", standalone_mode=not sys.argv[1:]))
     except (VerituneError, _UsageError) as error:
         message = getattr(error, "format_message", error.__str__)()
         say(f"error: {' '.join(message.split())}")

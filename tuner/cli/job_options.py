@@ -1,7 +1,10 @@
-"""From the arguments that `tune` and `check` share to a job. Nothing here runs a kernel or needs a GPU."""
+"""The options that `tune`, `check` and `submit` share, and the job that they describe.
+
+Nothing here runs a kernel or needs a GPU.
+"""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +12,8 @@ import typer
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import dtype_name
-from veritune.tuner.cli.arguments import parse_sizes, refuse_url
+from veritune.tuner.cli.arguments import ADDRESS_HELP, parse_sweep, refuse_url
+from veritune.tuner.cli.loading import load_kernel
 
 if TYPE_CHECKING:
     from veritune.tuner.jobs.plan import Task
@@ -18,9 +22,7 @@ if TYPE_CHECKING:
 Address = Annotated[
     str | None,
     typer.Argument(
-        metavar="KERNEL",
-        help="A built-in name, package.module:name or file.py:name. With --job, the one kernel to run.",
-        show_default=False,
+        metavar="KERNEL", help=f"{ADDRESS_HELP} With --job, the one kernel to run.", show_default=False
     ),
 ]
 Shapes = Annotated[
@@ -33,6 +35,16 @@ Job = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="Kernels, shapes and settings in TOML. Options replace its settings."),
 ]
+Dtype = Annotated[str | None, typer.Option(help="Such as bfloat16 or bf16; commas sweep. [default: float32]")]
+Gpus = Annotated[str | None, typer.Option(help="Use several GPUs at once: all, or their numbers, as in 0,2.")]
+Trials = Annotated[int | None, typer.Option(help="Configs per shape. [default: while more pay]")]
+Timeout = Annotated[float | None, typer.Option(help="Seconds for one compile or one run. [default: 60]")]
+Seed = Annotated[int | None, typer.Option(help="For the search and the inputs. [default: 0]")]
+Cache = Annotated[
+    str | None, typer.Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")
+]
+Retune = Annotated[bool | None, typer.Option(help="Measure afresh, in place of going on from stored trials.")]
+Exhaustive = Annotated[bool | None, typer.Option(help="Try every config.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workloads, and run nothing.")]
 
 
@@ -41,15 +53,14 @@ def read_request(
     sizes: Sequence[str] | None,
     shapes: Sequence[str] | None,
     job: str | None,
+    db: str | None = None,
     **flags: Any,
 ) -> "Request":
-    """Reads every file, and imports no torch. A flag that is None was not given."""
+    """Turns a command line into a job's request. Imports no torch, so that a mistake is reported at once."""
     from veritune.storage.formats.shapes import ShapesFile
-    from veritune.tuner.jobs.options import Options
     from veritune.tuner.jobs.request import Part, Request, Sweep
 
-    flags = {name: value for name, value in flags.items() if value is not None}
-    Options(**{name: value for name, value in flags.items() if name != "db"})
+    flags = given_flags(flags) | ({} if db is None else {"db": db})
     if dtypes := flags.pop("dtype", None):
         flags["dtype"] = [dtype_name(dtype) for dtype in dtypes.split(",")]
     for path in (job, *(shapes or ())):
@@ -64,57 +75,25 @@ def read_request(
         raise InputError("Name a KERNEL, as in `reduce outer=1 n=4096 inner=64`, or give --job FILE.")
     if address.endswith(".toml"):
         raise InputError(f"{address} is not a kernel. For a job file, write --job {address}.")
-    whole = {name: flags.pop(name) for name in ("db", "device", "seconds") if name in flags}
+    of_job = {name: flags.pop(name) for name in ("db", "device", "seconds") if name in flags}
     files = [ShapesFile(path) for path in shapes or ()]
-    return Request([Part(address, files, Sweep(None, _swept(sizes)), flags.pop("dtype", ()), flags)], **whole)
+    part = Part(address, files, Sweep(None, parse_sweep(sizes)), flags.pop("dtype", ()), flags)
+    return Request([part], **of_job)
 
 
-def _swept(words: Sequence[str] | None) -> dict[str, list[Any]]:
-    """Each size's values. Their combinations wait until `plan` has counted them."""
-    swept: dict[str, list[Any]] = {}
-    for word in words or ():
-        shapes = parse_sizes([word])
-        [name] = shapes[0]
-        if name in swept:
-            raise InputError(f'The size "{name}" is given twice. Write {name}=8,16 to sweep.')
-        swept[name] = [shape[name] for shape in shapes]
-    return swept
+def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the flags that the user gave, which are those that are not None, after checking them."""
+    from veritune.tuner.jobs.options import Options
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    Options(**given)
+    return given
 
 
 def planned(request: "Request", job: str | None) -> list["Task"]:
-    """Imports the kernels. A job file's `package.module:name` may lie beside it."""
-    from veritune.tuner.cli.loading import load_kernel
+    """Imports a request's kernels and lists their workloads. A job file may name modules in its folder."""
     from veritune.tuner.jobs.plan import plan
 
     if job is not None:
         sys.path.append(str(Path(job).parent.resolve()))
     return plan(request, load_kernel)
-
-
-Dtype = Annotated[str | None, typer.Option(help="Such as bfloat16 or bf16; commas sweep. [default: float32]")]
-
-
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
-
-
-Timeout = Annotated[float | None, typer.Option(help="Seconds for one compile or one run. [default: 60]")]
-
-
-Seed = Annotated[int | None, typer.Option(help="For the search and the inputs. [default: 0]")]
-
-
-Trials = Annotated[int | None, typer.Option(help="Configs per shape. [default: while more pay]")]
-
-
-Cache = Annotated[
-    str | None, typer.Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")
-]
-
-
-Retune = Annotated[bool | None, typer.Option(help="Measure afresh, in place of going on from stored trials.")]
-
-
-Exhaustive = Annotated[bool | None, typer.Option(help="Try every config.")]
-
-
-Gpus = Annotated[str | None, typer.Option(help="Use several GPUs at once: all, or their numbers, as in 0,2.")]

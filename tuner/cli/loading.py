@@ -1,4 +1,4 @@
-"""Finding the kernel that a command line names."""
+"""Imports the kernel that a command line names. This module imports torch only when it is asked for one."""
 
 import importlib
 import importlib.util
@@ -6,26 +6,32 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.records import Miss
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.cli.arguments import refuse_url
 from veritune.tuner.lookup.cures import is_built_in
-from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.refusals import expect_kernel
-from veritune.tuner.platform.triton_jit import autotuner_in
-from veritune.tuner.workers.messages import one_line
+
+if TYPE_CHECKING:
+    from veritune.tuner.lookup.kernel import Kernel
 
 
-def load_kernel(address: str, *, to_look_up: bool = False) -> Kernel:
-    """By a built-in name, `package.module:name` or `file.py:name`. An autotuned one only `to_look_up`."""
+def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
+    """Imports a kernel by its built-in name, `package.module:name` or `file.py:name`.
+
+    An autotuned kernel can be tuned only within its program, so it is accepted only `to_look_up` entries.
+    """
+    from veritune.tuner.lookup.refusals import expect_kernel
+    from veritune.tuner.platform.triton_jit import autotuner_in
+
     refuse_url(address, "a kernel")
     where, is_own, name = address.rpartition(":")
     if not is_own and name.endswith(".py"):
         where, name = name, ""
     module = _import(where or "veritune.kernels")
-    kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
+    kernels = kernels_in(module)
     found = kernels.get(name) or next((kernel for kernel in kernels.values() if kernel.name == name), None)
     if found is not None:
         return found
@@ -43,14 +49,22 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> Kernel:
     raise InputError(f'{where} has no kernel "{name}". Its kernels are {listing(sorted(kernels))}.')
 
 
-def built_in_kernels() -> dict[str, Kernel]:
-    return {
-        each.name: each for each in vars(_import("veritune.kernels")).values() if isinstance(each, Kernel)
-    }
+def kernels_in(module: ModuleType) -> dict[str, "Kernel"]:
+    """Returns a module's kernels, by the names of the variables that hold them."""
+    from veritune.tuner.lookup.kernel import Kernel
+
+    return {name: value for name, value in vars(module).items() if isinstance(value, Kernel)}
 
 
-def kernel_of_miss(miss: Miss, named: Kernel | None) -> Kernel | None:
-    """The kernel that the user named, else a built-in one. A database never decides what is imported."""
+def built_in_kernels() -> dict[str, "Kernel"]:
+    return {kernel.name: kernel for kernel in kernels_in(_import("veritune.kernels")).values()}
+
+
+def kernel_of_miss(miss: Miss, named: "Kernel | None") -> "Kernel | None":
+    """Returns the kernel that the user named, else a built-in one.
+
+    A miss's own address is never imported: anyone who can write to the database could have chosen it.
+    """
     return named or (built_in_kernels().get(miss.scope.kernel) if is_built_in(miss) else None)
 
 
@@ -64,21 +78,23 @@ def _import(where: str) -> ModuleType:
     except VerituneError:
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(f"{where} cannot be imported: {one_line(error)}{_place(error)}.") from error
+        from veritune.tuner.workers.messages import one_line
+
+        raise InputError(f"{where} cannot be imported: {one_line(error)}{_raised_at(error)}.") from error
 
 
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
-    while (root / "__init__.py").exists():  # Under its package's name, so that relative imports work.
+    while (root / "__init__.py").exists():  # Import it within its package, so that relative imports work.
         root, parts = root.parent, [root.name, *parts]
     sys.path.insert(0, str(root))
     name = ".".join(parts)
     top = root / parts[0] / "__init__.py" if root != path.parent else path
     if "." not in path.stem and _is_free_for(parts[0], top):
         return importlib.import_module(name)
-    # The name is taken, as by a file called select.py, or is no module's name.
+    # The file's name is taken (select.py) or is not a valid module name (v1.2.py), so it gets an alias.
     alias = f"_file_{name.replace('.', '_')}"
     while not _is_free_for(alias, path):
         alias += "_"
@@ -92,14 +108,16 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _is_free_for(name: str, path: Path) -> bool:
-    """Whether no other file has this module's name. An earlier kernel of a job may have imported this one."""
+    """Says whether a module name is unused, or is this file's, as after an earlier kernel of the job."""
     file = getattr(sys.modules.get(name), "__file__", None)
     return name not in sys.modules or (file is not None and Path(file).resolve() == path.resolve())
 
 
-def _place(error: BaseException) -> str:
+def _raised_at(error: BaseException) -> str:
+    """Names the file and the line that raised an error, unless its own message says enough."""
     frame = error.__traceback__
     while frame and frame.tb_next:
         frame = frame.tb_next
-    is_telling = frame and not isinstance(error, ImportError | SyntaxError)
-    return f" ({frame.tb_frame.f_code.co_filename}, line {frame.tb_lineno})" if frame and is_telling else ""
+    if frame is None or isinstance(error, ImportError | SyntaxError):
+        return ""
+    return f" ({frame.tb_frame.f_code.co_filename}, line {frame.tb_lineno})"

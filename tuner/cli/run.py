@@ -1,4 +1,8 @@
-"""`veritune run`: a command, with the `triton.autotune` kernels of its Python processes served or tuned."""
+"""`veritune run`: runs a program with its `triton.autotune` kernels served or tuned by veritune.
+
+A `sitecustomize` on PYTHONPATH installs veritune in each of the program's Python processes. They append
+what happens to a journal, which is summarised here when the program ends.
+"""
 
 import contextlib
 import ctypes
@@ -8,7 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -23,11 +27,12 @@ from veritune.storage.selection import Selection
 from veritune.storage.wording import counted, listing
 from veritune.tuner.autotune import journal
 from veritune.tuner.cli.arguments import Db
+from veritune.tuner.cli.job_options import given_flags
 from veritune.tuner.cli.output import say
 
-# Every word from the command on is the command's, with or without a `--` before it.
+# Options after the program's name are the program's own, with or without a `--` before it.
 CONTEXT = {"allow_interspersed_args": False}
-_PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _SET_PARENT_DEATH_SIGNAL = 1
 _HEADINGS = {
     "tuned": "tuned",
@@ -37,7 +42,7 @@ _HEADINGS = {
     "missed": "no entry for",
     "left": "left to Triton",
 }
-_SHOWN = 3
+_SHOWN_MISSES = 3  # for each kernel
 
 
 def run(
@@ -55,23 +60,21 @@ def run(
 ) -> None:
     """Run a program with its triton.autotune kernels served, or tuned, by veritune."""
     options: dict[str, Any] = {"trials": trials, "seconds": seconds, "timeout": timeout}
-    if tune or retune:
-        from veritune.tuner.jobs.options import Options
-
-        Options(**options)
-        Database(db).add([])
+    if is_tuning := tune or retune:
+        given_flags(options)
+        Database(db).add([])  # Fail now if the database cannot be written.
     elif given := [name for name, value in options.items() if value is not None]:
         raise InputError(f"--{given[0]} is for tuning. Add --tune, or leave it out.")
-    settings.on_miss()
+    settings.on_miss()  # Report a bad VERITUNE_ON_MISS once, here, and not in each process.
     boot = Path(journal.__file__).with_name("boot")
     with tempfile.NamedTemporaryFile(prefix="veritune-run-") as file:
         environment = os.environ | {
             journal.VARIABLE: journal.orders(
-                Path(file.name), options | {"retune": retune} if tune or retune else None
+                Path(file.name), options | {"retune": retune} if is_tuning else None
             ),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(boot), os.environ.get("PYTHONPATH")])),
         }
-        if named := db or settings.database():  # The command may change its folder.
+        if named := db or settings.database():  # Pass an absolute path: the program may change its folder.
             store = Database(named).store
             environment["VERITUNE_DB"] = named if hasattr(store, "server") else store.name
         began = now()
@@ -79,13 +82,13 @@ def run(
         with contextlib.suppress(OSError):  # After a hangup there is nowhere to print.
             for line in summary(list(journal.read(Path(file.name)))):
                 say(line)
-            for line in _declared_misses(db, began) if tune or retune else ():
+            for line in _declared_misses(db, began) if is_tuning else ():
                 say(line)
     _end_as(status)
 
 
 def _declared_misses(db: str | None, began: str) -> list[str]:
-    """Calls of `vt.tunable` kernels are never tuned as they run, so their misses are named."""
+    """Returns advice if `vt.tunable` kernels missed during the run, because --tune does not tune those."""
     try:
         missed = [each.last for each in summed(Database(db), Selection()) if not each.is_tuned]
     except DatabaseError:
@@ -96,26 +99,28 @@ def _declared_misses(db: str | None, began: str) -> list[str]:
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    """Runs the program, passes signals on to it, and returns its status. It dies if this process does."""
+
     def in_child() -> None:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    awaited = _PASSED_ON | {signal.SIGCHLD}
+    awaited = _FORWARDED | {signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_child)
     except OSError as error:
         raise InputError(f'The command "{command[0]}" cannot be run: {error.strerror}.') from None
     while child.poll() is None:
-        heard = signal.sigtimedwait(awaited, 1.0)
-        # What comes from the terminal, as Ctrl-C does, has no sender, and has reached the command too.
-        if heard and heard.si_signo != signal.SIGCHLD and heard.si_pid:
-            child.send_signal(heard.si_signo)
+        received = signal.sigtimedwait(awaited, 1.0)
+        # A signal from the terminal, such as Ctrl-C, has no sender, and has already reached the program.
+        if received and received.si_signo != signal.SIGCHLD and received.si_pid:
+            child.send_signal(received.si_signo)
     return child.returncode
 
 
 def _end_as(status: int) -> NoReturn:
-    """With the command's exit status, or by the signal that ended it."""
+    """Ends this process as the program ended: with its exit status, or by the same signal."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):
@@ -126,6 +131,7 @@ def _end_as(status: int) -> NoReturn:
 
 
 def summary(events: list[journal.Event]) -> list[str]:
+    """Returns a line of totals, then what happened to each kernel's keys, then the notes."""
     events = list(dict.fromkeys(events))
     if not events:
         return ["veritune: no triton.autotune kernel was launched."]
@@ -145,19 +151,19 @@ def summary(events: list[journal.Event]) -> list[str]:
     kernels = counted(len({event.kernel for event in events}), "autotuned kernel")
     lines = [f"veritune: {kernels}; keys: {', '.join(counts)}."]
     for kind, heading in _HEADINGS.items():
-        texts: dict[str, list[str]] = {}
+        texts = defaultdict(list)
         for event in (event for event in events if event.kind == kind):
-            texts.setdefault(event.kernel, []).append(event.text)
+            texts[event.kernel].append(event.text)
         for kernel, each in texts.items():
             said = [
                 text + f" (with {n} sets of dtypes, layouts or flags)" * (n > 1)
                 for text, n in Counter(each).items()
             ]
-            shown = said[:_SHOWN] if kind == "missed" else said
+            shown = said[:_SHOWN_MISSES] if kind == "missed" else said
             lines += [f"  {heading} {kernel}: {text or 'its one key'}" for text in shown]
-            lines += [f"  {heading} {kernel}: {len(said) - _SHOWN} more keys"] * (len(said) > len(shown))
-    notes: dict[str, list[str]] = {}
+            lines += [f"  {heading} {kernel}: {len(said) - len(shown)} more keys"] * (len(said) > len(shown))
+    notes = defaultdict(list)
     for event in (event for event in events if event.kind == "note"):
-        notes.setdefault(event.text, []).append(event.kernel)
+        notes[event.text].append(event.kernel)
     lines += [f"  note on {', '.join(names)}: {text}" for text, names in notes.items()]
     return lines + ["  Run the same command with --tune to tune what has no entry."] * bool(keys("missed"))

@@ -1,23 +1,23 @@
-"""The command that serves a database over HTTP."""
+"""The commands that show a database on the web: `serve` over HTTP, and `report` as one HTML file."""
 
 import gc
 import importlib.util
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from veritune.storage import settings
+from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.selection import Selection
 from veritune.storage.wording import listing
 from veritune.tuner.cli.arguments import Db, stored_name
 from veritune.tuner.cli.output import say
 
-if TYPE_CHECKING:
-    from veritune.storage.database import Database
-
-_EXTRA = ("fastapi", "uvicorn", "httptools", "prometheus_client")
-_FILE_WAIT_S, _REDIS_WAIT_S = 10.0, 2.0  # A lock is worth waiting for; an outage is better reported.
+_EXTRA = ("fastapi", "uvicorn", "httptools", "prometheus_client")  # What `veritune[serve]` installs.
+# A locked file is soon free again, so a request waits for it. An outage of Redis is reported quickly.
+_FILE_WAIT_S, _REDIS_WAIT_S = 10.0, 2.0
 
 
 def serve(
@@ -58,9 +58,25 @@ def serve(
         server.run(app, listener)
 
 
+def report(
+    file: Annotated[str, typer.Argument(metavar="FILE.html", help="The file to write.")],
+    kernel: Annotated[str | None, typer.Option(help="Only this kernel.")] = None,
+    device: Annotated[str | None, typer.Option(help="Only this device.")] = None,
+    db: Db = None,
+) -> None:
+    """Write a page of what is tuned, stale and missed, and of how each search went."""
+    from veritune.tuner.service.page.rendering import write_report
+
+    gc.disable()  # The collector would walk all the records again and again while they are read.
+    database = Database(db)
+    selection = Selection(stored_name(kernel, database.indexes) if kernel else None, device or None)
+    say(f"Wrote {write_report(database, file, selection)}, the page of {database.store.name}{selection}.")
+
+
 def _token(
     option: str, given: str | None, file: Path | None, variable: str, preset: str | None
 ) -> str | None:
+    """Returns a token from its option or its file, else the `preset` value of its environment `variable`."""
     from veritune.storage.formats.files import decode
     from veritune.storage.stores.http import checked_token
 
@@ -72,17 +88,17 @@ def _token(
     try:
         with file.expanduser().open("rb") as opened:
             return checked_token(decode(opened.read(4096)).strip(), f"{option}-file")
+    except InputError:
+        raise
     except (OSError, RuntimeError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
-        # Its name is not repeated: it may be the token itself, given to the wrong option.
+        # Leave the file's name out: it may be the token itself, given to the wrong option.
         raise InputError(
             f"Cannot read {option}-file: {getattr(error, 'strerror', 'no such file')}."
         ) from None
 
 
-def _open(location: str | None) -> "Database":
-    from veritune.storage.database import Database
+def _open(location: str | None) -> Database:
+    """Opens the database to serve. A file must be readable at the start, but Redis may come up later."""
     from veritune.storage.stores.http import HttpStore
 
     database = Database(location, timeout=_FILE_WAIT_S)
@@ -94,23 +110,6 @@ def _open(location: str | None) -> "Database":
     database = Database(location, timeout=_REDIS_WAIT_S)
     try:
         database.store.read([])
-    except DatabaseError as error:  # Redis may be starting too.
+    except DatabaseError as error:
         say(f"warning: {error} Requests get a 503 until it is up.")
     return database
-
-
-def report(
-    file: Annotated[str, typer.Argument(metavar="FILE.html", help="The file to write.")],
-    kernel: Annotated[str | None, typer.Option(help="Only this kernel.")] = None,
-    device: Annotated[str | None, typer.Option(help="Only this device.")] = None,
-    db: Db = None,
-) -> None:
-    """Write a page of what is tuned, stale and missed, and of how each search went."""
-    from veritune.storage.database import Database
-    from veritune.storage.selection import Selection
-    from veritune.tuner.service.page.rendering import write_report
-
-    gc.disable()  # It would walk all the records, again and again as they are read.
-    database = Database(db)
-    selection = Selection(stored_name(kernel, database.indexes) if kernel else None, device or None)
-    say(f"Wrote {write_report(database, file, selection)}, the page of {database.store.name}{selection}.")

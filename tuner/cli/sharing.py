@@ -1,36 +1,39 @@
-"""The commands that move records. They import neither torch nor any kernel."""
+"""The commands on whole databases: `export`, `import`, `sync`, `diff` and `prune`. None imports torch."""
 
-from typing import TYPE_CHECKING, Annotated
+import re
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from veritune.storage.database import Database
 from veritune.storage.errors import InputError
+from veritune.storage.records import Entry, Revocation
+from veritune.storage.selection import Selection, is_on, other_devices
+from veritune.storage.stores.urls import existing_store
 from veritune.storage.values import words
 from veritune.storage.wording import counted, listing, redact, suggestion
-from veritune.tuner.cli.arguments import (
-    Db,
-    Device,
-    DryRun,
-    Json,
-    Kernel,
-    Side,
-    chosen,
-    parse_sizes,
-    stored_name,
-)
+from veritune.tuner.cli.arguments import Db, Json, parse_shapes, stored_name
 from veritune.tuner.cli.output import (
     device_and_compiler,
     dtypes_and_flags,
     microseconds,
-    plain,
     print_json,
     print_table,
-    remind_of_dry_run,
+    print_text,
     say,
 )
 
 if TYPE_CHECKING:
     from veritune.storage.sharing.transfer import Counts
+
+# The filters are lists, so that one that is given twice can be refused. Typer would keep the last.
+_Kernel = Annotated[list[str] | None, typer.Option(help="Only this kernel's records.")]
+_Device = Annotated[
+    list[str] | None, typer.Option(help='Only a model\'s, such as "NVIDIA H200"; or cuda, or cpu.')
+]
+_Side = Annotated[str, typer.Argument(help="A SQLite file, a Redis or http URL or an exported JSON file.")]
+_DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
+_ADDRESS_PREFIX = r"^(?:[^:]*\.py|\w+(?:\.\w+)+):(?!:)"  # `file.py:` or `package.module:`
 
 
 def export(
@@ -38,7 +41,7 @@ def export(
     kernel: Annotated[
         list[str] | None, typer.Option(help="Only these kernels' records: repeat it, or use commas.")
     ] = None,
-    device: Device = None,
+    device: _Device = None,
     trials: Annotated[
         bool, typer.Option("--trials", help="Also every trial, so that searches can go on.")
     ] = False,
@@ -49,22 +52,21 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the database to a file that can be served, committed or imported."""
-    from veritune.storage.database import Database
-    from veritune.storage.selection import is_on
-
     database = Database(db)
     given = [
         part for word in kernel or () for part in ([word] if database.indexes(word) else word.split(","))
     ]
     names = [stored_name(name.strip(), database.indexes) for name in given]
-    model = chosen(None, device)["device"]
+    model = _only("--device", device)
     counts = database.export(file, kernel=names or None, device=model, trials=trials, format=format)
     if as_json:
         print_json(counts.to_json())
     else:
-        print(plain(f"{redact(file) if '://' in file else file}: {_counts_line(counts, 'wrote')}"))
+        is_all_new = not (counts.already_had or counts.replaced or counts.revoked)
+        written = _added(counts) if is_all_new else _changes(counts)
+        print_text(f"{redact(file) if '://' in file else file}: wrote {written}.")
     absent = [name for name in names if not any(is_on(each.scope, model) for each in database.indexes(name))]
-    for name in absent:  # A build must not ship a file without them unawares.
+    for name in absent:  # Fail, so that a build does not ship a file that lacks a kernel it asked for.
         known = {index.scope.kernel for index in database.indexes()}
         ending = f" on {model}." if name in known else f".{suggestion(name, known)}"
         say(f"{name} has no entries{ending}")
@@ -91,76 +93,47 @@ def import_files(
         str | None,
         typer.Option(help="For other tools' files: names for their sizes (M,N,K), or the shape (M=64,N=8)."),
     ] = None,
-    dry_run: DryRun = False,
+    dry_run: _DryRun = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Add the records of files or other databases: all of them, or none."""
-    from veritune.storage.database import Database
-
     parts = (sizes or "").replace(",", " ").split()
-    shape = parse_sizes(parts)[0] if "=" in (sizes or "") else parts
+    shape = parse_shapes(parts)[0] if "=" in (sizes or "") else parts
     database = Database(db)
     counts = database.import_(
-        *files, **chosen(kernel, device), format=format, dtype=dtype, sizes=shape, dry_run=dry_run
+        *files, **_filters(kernel, device), format=format, dtype=dtype, sizes=shape, dry_run=dry_run
     )
-    if as_json:
-        print_json(counts.to_json() | {"dry_run": dry_run})
-    else:
-        print(plain(f"{database.store.name}: {_counts_line(counts, 'would add' if dry_run else 'added')}"))
-        remind_of_dry_run(dry_run)
+    _print_outcome(counts.to_json(), [_received(database, counts, dry_run)], dry_run, as_json)
 
 
 def sync(
-    a: Side,
-    b: Side,
-    kernel: Kernel = None,
-    device: Device = None,
+    a: _Side,
+    b: _Side,
+    kernel: _Kernel = None,
+    device: _Device = None,
     trials: Annotated[
         bool | None,
         typer.Option(
             help="Whether trials move too. [default: yes, but not into a JSON file]", show_default=False
         ),
     ] = None,
-    dry_run: DryRun = False,
+    dry_run: _DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Give each of two databases what the other has."""
-    from veritune.storage.database import Database
-
-    sides = Database(a), Database(b)
-    counts = sides[0].sync(sides[1], **chosen(kernel, device), trials=trials, dry_run=dry_run)
-    if as_json:
-        print_json({"a": counts[0].to_json(), "b": counts[1].to_json(), "dry_run": dry_run})
-    else:
-        for side, received in zip(sides, counts, strict=True):
-            print(plain(f"{side.store.name}: {_counts_line(received, 'would add' if dry_run else 'added')}"))
-        remind_of_dry_run(dry_run)
+    first, second = Database(a), Database(b)
+    to_first, to_second = first.sync(second, **_filters(kernel, device), trials=trials, dry_run=dry_run)
+    lines = [_received(first, to_first, dry_run), _received(second, to_second, dry_run)]
+    _print_outcome({"a": to_first.to_json(), "b": to_second.to_json()}, lines, dry_run, as_json)
 
 
-def _counts_line(counts: "Counts", verb: str) -> str:
-    more = {"revocation": counts.revocations, "trial": counts.trials, "other record": counts.other}
-    added = listing([counted(counts.added, "entry"), *(counted(n, noun) for noun, n in more.items() if n)])
-    if verb == "wrote" and not (counts.already_had or counts.replaced or counts.revoked):
-        return f"{verb} {added}."
-    ended = f"{counted(counts.replaced, 'winner')} replaced, {counts.revoked} revoked"
-    return f"{verb} {added}; {ended}; already had {counted(counts.already_had, 'entry')}."
-
-
-if TYPE_CHECKING:
-    from veritune.storage.records import Entry, Revocation
-
-
-def diff(a: Side, b: Side, kernel: Kernel = None, device: Device = None, as_json: Json = False) -> None:
+def diff(a: _Side, b: _Side, kernel: _Kernel = None, device: _Device = None, as_json: Json = False) -> None:
     """Show where two databases have different winners or revocations. Exit status 1 if they do."""
-    from veritune.storage.database import Database
-    from veritune.storage.selection import Selection, other_devices
-    from veritune.storage.stores.urls import existing_store
-
-    filters = chosen(kernel, device)
+    filters = _filters(kernel, device)
     sides, selection = [Database(existing_store(side)) for side in (a, b)], Selection(**filters)
     differences = sides[0].diff(sides[1], **filters)
-    if not differences and str(selection):  # A misspelt name must not pass for agreement.
+    if not differences and str(selection):  # A misspelt filter must not look as if the two agreed.
         scopes = [index.scope for side in sides for index in side.indexes(selection.kernel)]
         if not any(map(selection.admits, scopes)):
             hint = other_devices(scopes, selection.device, "They have entries")
@@ -174,45 +147,75 @@ def diff(a: Side, b: Side, kernel: Kernel = None, device: Device = None, as_json
             record, scope = difference.record, difference.record.scope
             where = str(record.bucket) if record.kind == "entry" else words(record.shape)
             described = [scope.kernel, device_and_compiler(scope), dtype, where]
-            rows.append([difference.change, *described, _side(difference.a), _side(difference.b)])
+            rows.append([difference.change, *described, _diff_cell(difference.a), _diff_cell(difference.b)])
         print_table(["change", "kernel", "device", "dtype", "bucket", "A", "B"], rows)
     else:
         say("The two have the same winners and the same revocations.")
     raise typer.Exit(int(bool(differences)))
 
 
-def _side(record: "Entry | Revocation | None") -> str:
-    if record is None:
-        return "-"
-    return f"{words(record.config)} ({microseconds(record.time_us) if record.kind == 'entry' else 'revoked'})"
-
-
 def prune(
     days: Annotated[float, typer.Option(help="How old a trial, a miss or a scope's successor must be.")] = 30,
-    kernel: Kernel = None,
-    device: Device = None,
+    kernel: _Kernel = None,
+    device: _Device = None,
     stale: Annotated[
         bool, typer.Option("--stale", help="Also stale entries that have no successor.")
     ] = False,
     imported: Annotated[bool, typer.Option("--imported", help="Also what came from other tools.")] = False,
-    dry_run: DryRun = False,
+    dry_run: _DryRun = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Drop old trials, and scopes that later code or a later compiler has taken over. Revocations stay."""
-    from veritune.storage.database import Database
-
     database = Database(db)
     pruned = database.prune(
-        days=days, **chosen(kernel, device), stale=stale, imported=imported, dry_run=dry_run
+        days=days, **_filters(kernel, device), stale=stale, imported=imported, dry_run=dry_run
     )
+    verb, trials = "would drop" if dry_run else "dropped", counted(pruned.trials, "trial")
+    misses = f", {counted(pruned.misses, 'missed shape')}" if pruned.misses else ""
+    scopes = f"{counted(pruned.scopes, 'dead scope')} with {counted(pruned.entries, 'entry')}"
+    line = f"{database.store.name}: {verb} {trials}{misses}, and {scopes}."
+    _print_outcome(pruned.to_json(), [line], dry_run, as_json)
+
+
+def _filters(kernels: list[str] | None, devices: list[str] | None) -> dict[str, Any]:
+    """Returns --kernel and --device as keyword arguments. A kernel may be given by its address."""
+    kernel = _only("--kernel", kernels)
+    return {"kernel": kernel and re.sub(_ADDRESS_PREFIX, "", kernel), "device": _only("--device", devices)}
+
+
+def _only(option: str, given: list[str] | None) -> str | None:
+    if len(set(given or ())) > 1:
+        raise InputError(f"{option} is given more than once. Run the command once for each.")
+    return given[0] if given else None
+
+
+def _print_outcome(fields: dict[str, Any], lines: list[str], dry_run: bool, as_json: bool) -> None:
+    """Prints what a command that has --dry-run changed: the `fields` with --json, else the `lines`."""
     if as_json:
-        print_json(pruned.to_json() | {"dry_run": dry_run})
-    else:
-        scopes = f"{counted(pruned.scopes, 'dead scope')} with {counted(pruned.entries, 'entry')}"
-        verb = "would drop" if dry_run else "dropped"
-        misses = f", {counted(pruned.misses, 'missed shape')}" if pruned.misses else ""
-        print(
-            plain(f"{database.store.name}: {verb} {counted(pruned.trials, 'trial')}{misses}, and {scopes}.")
-        )
-        remind_of_dry_run(dry_run)
+        print_json(fields | {"dry_run": dry_run})
+        return
+    for line in lines:
+        print_text(line)
+    if dry_run:
+        say("This was a dry run: nothing was written.")
+
+
+def _received(database: Database, counts: "Counts", dry_run: bool) -> str:
+    return f"{database.store.name}: {'would add' if dry_run else 'added'} {_changes(counts)}."
+
+
+def _changes(counts: "Counts") -> str:
+    ended = f"{counted(counts.replaced, 'winner')} replaced, {counts.revoked} revoked"
+    return f"{_added(counts)}; {ended}; already had {counted(counts.already_had, 'entry')}"
+
+
+def _added(counts: "Counts") -> str:
+    more = {"revocation": counts.revocations, "trial": counts.trials, "other record": counts.other}
+    return listing([counted(counts.added, "entry"), *(counted(n, noun) for noun, n in more.items() if n)])
+
+
+def _diff_cell(record: Entry | Revocation | None) -> str:
+    if record is None:
+        return "-"
+    return f"{words(record.config)} ({microseconds(record.time_us) if record.kind == 'entry' else 'revoked'})"

@@ -1,23 +1,35 @@
-"""The commands that run kernels."""
+"""The commands that run kernels or their search: `tune`, `check`, `verify` and `replay`.
+
+Each checks its arguments first, then starts the fork server, and only then imports torch. So a mistake is
+reported at once, and this process and the fork server import torch at the same time.
+"""
 
 import json
-import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from veritune.storage.database import Database
 from veritune.storage.errors import InputError
-from veritune.storage.values import dtype_name, words
+from veritune.storage.misses import Missed
+from veritune.storage.values import dtype_name
 from veritune.storage.wording import counted
-from veritune.tuner.cli.arguments import Db, Json, Sizes, parse_config, parse_sizes
+from veritune.tuner.cli.arguments import (
+    ADDRESS_HELP,
+    Db,
+    Device,
+    Json,
+    Sizes,
+    parse_config,
+    parse_shape,
+    readable_database,
+)
 from veritune.tuner.cli.entries import print_misses
 from veritune.tuner.cli.job_options import (
     Address,
     Cache,
-    Device,
     DryRun,
     Dtype,
     Exhaustive,
@@ -28,25 +40,23 @@ from veritune.tuner.cli.job_options import (
     Shapes,
     Timeout,
     Trials,
+    given_flags,
     planned,
     read_request,
 )
-from veritune.tuner.cli.output import (
-    gain,
-    microseconds,
-    plain,
-    print_json,
-    print_table,
-    say,
-    stdout_to_stderr,
-)
+from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
+from veritune.tuner.cli.output import print_json, progress_line, say, stdout_to_stderr
 from veritune.tuner.lookup import cures
+from veritune.tuner.lookup.staleness import Staleness
 
 if TYPE_CHECKING:
-    from veritune.storage.database import Database
+    from veritune.tuner.jobs.missed import MissTuner
     from veritune.tuner.jobs.request import Request
     from veritune.tuner.jobs.results import Result
     from veritune.tuner.jobs.running import Tell
+    from veritune.tuner.lookup.kernel import Kernel
+
+_INTERRUPTED = 130  # The exit status after Ctrl-C.
 
 
 def tune(
@@ -75,6 +85,10 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Find the fastest right config for each shape, and store it."""
+    flags: dict[str, Any] = {
+        "dtype": dtype, "device": device, "trials": trials, "seconds": seconds, "timeout": timeout,
+        "seed": seed, "cache": cache, "retune": retune, "exhaustive": exhaustive,
+    }  # fmt: skip
     if misses:
         if sizes or shapes or job or record or "=" in (address or ""):
             raise InputError(
@@ -82,61 +96,30 @@ def tune(
             )
         if gpus is not None:
             raise InputError("tune --misses uses one GPU. For several: worker --misses --burst --gpus all.")
-
-        raise typer.Exit(tune_misses(
-            address, db, dry_run, as_json, dtype=dtype, device=device, trials=trials, seconds=seconds,
-            timeout=timeout, seed=seed, cache=cache, retune=retune, exhaustive=exhaustive,
-        ))  # fmt: skip
-    request = read_request(
-        address, sizes, shapes, job, dtype=dtype, device=device, db=db, trials=trials, seconds=seconds,
-        timeout=timeout, seed=seed, cache=cache, retune=retune, exhaustive=exhaustive,
-    )  # fmt: skip
+        _tune_misses(address, flags, db, dry_run, as_json)
+    request = read_request(address, sizes, shapes, job, db=db, **flags)
     if record is not None and (record.is_dir() or not record.parent.is_dir()):
         raise InputError(f"--record cannot write {record}: name a file in a folder that exists.")
     if dry_run:
         _list_workloads(request, job, as_json)
-    from veritune.tuner.workers.spawner import prestart
-
     if gpus is None:
-        prestart()
-    from veritune.storage.database import Database
+        _start_fork_server()
     from veritune.storage.sharing.exporting import refuse_to_overwrite
     from veritune.tuner.cli import summary
-    from veritune.tuner.cli.output import progress_line
     from veritune.tuner.jobs.results import Interrupted
 
-    database = Database(request.db)
-    database.store.read([])  # Before the seconds that importing torch takes.
+    database, status = readable_database(request.db), 0
     if record is not None:
         refuse_to_overwrite(record, database.store.name, "trials.csv")
-    status = 0
     with stdout_to_stderr(), progress_line() as progress:
         try:
-            results = _tuned(request, job, gpus, database, progress)
+            results = _run_tuning(request, job, gpus, database, progress)
         except Interrupted as interrupted:
-            results, status = interrupted.results, 130
-    if as_json:
-        print_json([result.to_json() for result in results])
-    else:
-        summary.print_results(results, database.store.name)
-    summary.print_first_error(results)
+            results, status = interrupted.results, _INTERRUPTED
+    summary.print_results(results, database.store.name, as_json=as_json)
     if record is not None:
         summary.record(results, record)
     raise typer.Exit(status or int(any(result.winner is None for result in results)))
-
-
-def _tuned(
-    request: "Request", job: str | None, gpus: str | None, database: "Database", progress: "Tell"
-) -> list["Result"]:
-    if gpus is not None:
-        from veritune.tuner.cli.ordering import pieces, spread_over
-
-        with spread_over(gpus, request, job) as spread:
-            return spread.tune(pieces(planned(request, job)), progress)
-    tasks = planned(request, job)
-    from veritune.tuner.jobs.running import tune_job
-
-    return tune_job(request, tasks, database, progress)
 
 
 def check(
@@ -167,141 +150,21 @@ def check(
         raise InputError(f"--config is for one kernel, and {job} has several. Name one before --job.")
     if dry_run:
         _list_workloads(request, job, as_json)
-    from veritune.tuner.workers.spawner import prestart
-
-    prestart()
+    _start_fork_server()
     from veritune.tuner.cli import summary
-    from veritune.tuner.cli.output import progress_line
 
     with stdout_to_stderr(), progress_line() as progress:
         tasks = planned(request, job)
         from veritune.tuner.jobs.running import check_job
 
         reports = check_job(request, tasks, chosen, progress, quick=quick)
-    if as_json:
-        print_json([report.to_json() for report in reports])
-    else:
-        summary.print_reports(reports)
-    summary.print_first_error([report for report in reports if not report.passed])
+    summary.print_reports(reports, as_json=as_json)
     raise typer.Exit(int(not all(report.passed for report in reports)))
-
-
-def _list_workloads(request: "Request", job: str | None, as_json: bool) -> NoReturn:
-    from veritune.tuner.cli import summary
-    from veritune.tuner.jobs.running import check_device
-
-    with stdout_to_stderr():
-        tasks = planned(request, job)
-    check_device(request)
-    workloads = [
-        {
-            "kernel": task.kernel.name,
-            "shape": each.sizes,
-            "dtype": each.dtype or "float32",
-            "from": each.place,
-        }
-        for task in tasks
-        for each in task.workloads
-    ]
-    if as_json:
-        print_json(workloads)
-    else:
-        summary.print_workloads(workloads)
-    raise typer.Exit
-
-
-if TYPE_CHECKING:
-    from veritune.storage.misses import Missed
-    from veritune.tuner.jobs.missed import MissTuner
-    from veritune.tuner.lookup.kernel import Kernel
-
-
-def tune_misses(address: str | None, db: str | None, dry_run: bool, as_json: bool, **flags: Any) -> int:
-    """Gives the exit status."""
-    from veritune.storage.database import Database
-    from veritune.tuner.jobs.options import Options
-    from veritune.tuner.workers.spawner import prestart
-
-    flags = {name: value for name, value in flags.items() if value is not None}
-    if "," in flags.get("dtype", ""):
-        raise InputError("With --misses, --dtype chooses one dtype's. Leave it out for all.")
-    Options(**flags)
-    database = Database(db)
-    database.store.read([])
-    if not dry_run:
-        prestart()
-    from veritune.tuner.cli import summary
-    from veritune.tuner.cli.output import progress_line
-    from veritune.tuner.jobs.results import Interrupted
-
-    with stdout_to_stderr(), progress_line() as progress:
-        from veritune.tuner.jobs.missed import MissTuner
-
-        tuner, status = MissTuner(database, Options(**flags, progress=progress)), 0
-        chosen, notes = _choose(address, tuner)
-        try:
-            for kernel, missed in () if dry_run else chosen:
-                tuner.tune(kernel, missed)
-        except KeyboardInterrupt as interrupt:
-            status, tuner.results = (
-                130,
-                interrupt.results if isinstance(interrupt, Interrupted) else tuner.results,
-            )
-    listed = [each for _, missed in chosen for each in missed]
-    if as_json:
-        print_json([each.to_json() for each in (listed if dry_run else tuner.results)])
-    elif dry_run and listed:
-        print_misses(listed)
-    elif tuner.results:
-        summary.print_results(tuner.results, database.store.name)
-    summary.print_first_error(tuner.results)
-    lines = [*tuner.left, *notes]
-    if not (lines or tuner.results or status or (dry_run and listed)):
-        lines = [f"There are no misses to tune in {database.store.name}."]
-    for line in lines:
-        say(line)
-    return status or int(bool(tuner.left) or any(result.winner is None for result in tuner.results))
-
-
-def _choose(
-    address: str | None, tuner: "MissTuner"
-) -> tuple[list[tuple["Kernel", list["Missed"]]], list[str]]:
-    """The misses to tune here, by kernel, and what to say of the rest."""
-    from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
-
-    named = None if address is None else load_kernel(address)
-    chosen, notes = defaultdict(list), Counter[str]()
-    for missed in tuner.waiting(named.name if named else None):
-        miss = missed.last
-        kernel = kernel_of_miss(miss, named)
-        if not tuner.is_for_this_device(missed):
-            notes[f"{miss.scope.kernel} has {{}} on {miss.scope.device}. Run this there."] += 1
-        elif kernel is not None:
-            chosen[kernel].append(missed)
-        else:
-            notes[_advice(missed)] += 1
-    return list(chosen.items()), [
-        note.replace("{}", counted(n, "missed shape"), 1) for note, n in notes.items()
-    ]
-
-
-def _advice(missed: "Missed") -> str:
-    name = missed.last.scope.kernel
-    if cures.is_autotuned(missed.last):
-        return f"{name} has {{}}. Run its program under `veritune run --tune`, or within vt.tuning()."
-    return f"{name} has {{}}, and is not built in. If you trust its code, run: {cures.for_miss(missed.last)}"
-
-
-if TYPE_CHECKING:
-    from veritune.tuner.jobs.results import Verification
 
 
 def verify(
     address: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="KERNEL", help="A built-in name, package.module:name or file.py:name.", show_default=False
-        ),
+        str | None, typer.Argument(metavar="KERNEL", help=ADDRESS_HELP, show_default=False)
     ] = None,
     sizes: Annotated[
         list[str] | None,
@@ -327,73 +190,32 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check a kernel's entries here: adopt the stale and the imported, and revoke the wrong."""
-    from veritune.tuner.workers.spawner import prestart
-
     if address is None:
-        raise InputError(f"Name the kernel to verify.{_waiting(db)}")
-    prestart()
-    from veritune.storage.database import Database
+        raise InputError(f"Name the kernel to verify.{_what_needs_verifying(db)}")
+    _start_fork_server()
     from veritune.storage.stores.json_file import JsonStore
     from veritune.storage.stores.memory import DryRunStore
-    from veritune.tuner.cli.output import progress_line
+    from veritune.tuner.cli import summary
     from veritune.tuner.jobs import api
 
-    (given, *others), dtype, database = parse_sizes(sizes), dtype and dtype_name(dtype), Database(db)
-    if others:
-        raise InputError("verify takes one value for each size.")
-    database.store.read([])  # Before the seconds that importing torch takes.
-    file = database.store if isinstance(database.store, JsonStore) and not check else None
-    if file is not None:
+    given, dtype, database = parse_shape(sizes, "verify"), dtype and dtype_name(dtype), readable_database(db)
+    export = database.store if isinstance(database.store, JsonStore) and not check else None
+    if export is not None:  # The outcome is collected in memory, and the file is rewritten once.
         if not rewrite:
             raise InputError(
-                f"{file.name} is an exported file, which is read-only. Add --rewrite, or --check."
+                f"{export.name} is an exported file, which is read-only. Add --rewrite, or --check."
             )
-        file.prove_writable()
-        database = Database(DryRunStore(file))
+        export.prove_writable()
+        database = Database(DryRunStore(export))
     with stdout_to_stderr(), progress_line() as progress:
-        from veritune.tuner.cli.loading import load_kernel
-
         found = api.verify(
             load_kernel(address), check=check, sizes=given, dtype=dtype, device=device, db=database,
             bundled=bundled, timeout=timeout, seed=seed, progress=progress,
         )  # fmt: skip
-    if file is not None:
-        Database(file).import_(database)
-    if as_json:
-        print_json([verification.to_json() for verification in found])
-    elif found:
-        _print(found)
+    if export is not None:
+        Database(export).import_(database)
+    summary.print_verifications(found, as_json=as_json)
     raise typer.Exit(int(not found or not all(verification.passed for verification in found)))
-
-
-def _waiting(db: str | None) -> str:
-    from veritune.storage.database import Database
-    from veritune.tuner.lookup.staleness import Staleness
-
-    staleness = Staleness(entries := Database(db).entries())
-    commands = cures.cures([(entry, staleness.reason(entry)) for entry in entries], db)
-    return f" For the stale and imported entries here, run: {'; '.join(commands)}" if commands else ""
-
-
-def _print(found: Sequence["Verification"]) -> None:
-    from veritune.tuner.jobs.results import REPRODUCE
-
-    rows = [
-        [
-            *(words(each.shape), (each.stored or each.entry).dtype or "-", words(each.config), each.status),
-            *(microseconds(each.time_us), gain(each.default_us, each.time_us)),
-        ]
-        for each in found
-    ]
-    print_table(["shape", "dtype", "config", "status", "time", "vs default"], rows)
-    for reason in dict.fromkeys(each.reason for each in found if each.reason):
-        concerned = [words(each.shape) or "no sizes" for each in found if each.reason == reason]
-        lead = "" if len(concerned) == len(found) > 1 else f"{'; '.join(concerned)}: "
-        print(plain(lead + reason.replace(REPRODUCE, "\n    ")))
-    counts = Counter(each.status for each in found)
-    advice = " Run verify without --check to mend that." if counts["stale"] or counts["wrong"] else ""
-    advice += " Tune the shapes that were rejected." if counts["revoked"] or counts["failed"] else ""
-    print(", ".join(f"{count} {status}" for status, count in counts.items()) + f".{advice}")
 
 
 def replay(
@@ -415,7 +237,8 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Run the search on recorded timings, with no GPU, and show how near it came to the best config."""
-    # Optuna takes a while to import, and other commands should not wait for it.
+    from statistics import fmean
+
     from veritune.tuner.search import replay as replaying
 
     recordings = [replaying.Recording(file) for file in files]
@@ -424,6 +247,7 @@ def replay(
         for seed in range(seeds)
     ]
     by_file = list(zip(*by_seed, strict=True))
+    every_run = [run for runs in by_file for run in runs]
     if as_json:
         records = [
             {
@@ -432,21 +256,128 @@ def replay(
                 "tried": [dict(trial.config) for trial in run.tried],
                 "fraction": run.fraction,
             }
-            for runs in by_file
-            for run in runs
+            for run in every_run
         ]
         typer.echo(json.dumps(records))
         return
 
+    def print_row(fractions: list[float], tried: str, configs: object, name: str) -> None:
+        typer.echo(f"{fmean(fractions):6.3f} {min(fractions):6.3f} {tried:>7} {configs:>8}  {name}")
+
     typer.echo("Share of the best config's speed that the search found:")
     typer.echo(f"{'mean':>6} {'worst':>6} {'trials':>7} {'configs':>8}  file")
     for recording, runs in zip(recordings, by_file, strict=True):
-        fractions = [run.fraction for run in runs]
-        tried = statistics.fmean(len(run.tried) for run in runs)
-        typer.echo(
-            f"{statistics.fmean(fractions):6.3f} {min(fractions):6.3f} {tried:7.0f} "
-            f"{len(recording.trials):8}  {recording.file}"
-        )
+        tried = f"{fmean(len(run.tried) for run in runs):.0f}"
+        print_row([run.fraction for run in runs], tried, len(recording.trials), recording.file)
     if len(recordings) > 1:
-        fractions = [run.fraction for runs in by_file for run in runs]
-        typer.echo(f"{statistics.fmean(fractions):6.3f} {min(fractions):6.3f} {'':7} {'':8}  all")
+        print_row([run.fraction for run in every_run], "", "", "all")
+
+
+def _start_fork_server() -> None:
+    from veritune.tuner.workers.spawner import prestart
+
+    prestart()
+
+
+def _run_tuning(
+    request: "Request", job: str | None, gpus: str | None, database: Database, progress: "Tell"
+) -> list["Result"]:
+    if gpus is not None:
+        from veritune.tuner.cli.ordering import pieces, spread_over
+
+        with spread_over(gpus, request, job) as spread:
+            return spread.tune(pieces(planned(request, job)), progress)
+    tasks = planned(request, job)
+    from veritune.tuner.jobs.running import tune_job
+
+    return tune_job(request, tasks, database, progress)
+
+
+def _list_workloads(request: "Request", job: str | None, as_json: bool) -> NoReturn:
+    """Does the work of --dry-run."""
+    from veritune.tuner.cli import summary
+    from veritune.tuner.jobs.running import check_device
+
+    with stdout_to_stderr():
+        tasks = planned(request, job)
+    check_device(request)
+    workloads = [
+        {
+            "kernel": task.kernel.name,
+            "shape": each.sizes,
+            "dtype": each.dtype or "float32",
+            "from": each.place,
+        }
+        for task in tasks
+        for each in task.workloads
+    ]
+    if as_json:
+        print_json(workloads)
+    else:
+        summary.print_workloads(workloads)
+    raise typer.Exit
+
+
+def _tune_misses(
+    address: str | None, flags: dict[str, Any], db: str | None, dry_run: bool, as_json: bool
+) -> NoReturn:
+    """Does the work of `tune --misses`."""
+    from veritune.tuner.cli import summary
+    from veritune.tuner.jobs.options import Options
+    from veritune.tuner.jobs.results import Interrupted
+
+    if "," in (flags["dtype"] or ""):
+        raise InputError("With --misses, --dtype chooses one dtype's. Leave it out for all.")
+    flags, database, status = given_flags(flags), readable_database(db), 0
+    if not dry_run:
+        _start_fork_server()
+    with stdout_to_stderr(), progress_line() as progress:
+        from veritune.tuner.jobs.missed import MissTuner
+
+        tuner = MissTuner(database, Options(**flags, progress=progress))
+        chosen, notes = _choose_misses(address, tuner)
+        try:
+            for kernel, missed in () if dry_run else chosen.items():
+                tuner.tune(kernel, missed)
+        except Interrupted as interrupted:
+            tuner.results, status = interrupted.results, _INTERRUPTED
+        except KeyboardInterrupt:
+            status = _INTERRUPTED
+    listed = [each for missed in chosen.values() for each in missed if dry_run]
+    if not listed:
+        summary.print_results(tuner.results, database.store.name, as_json=as_json)
+    elif as_json:
+        print_json([each.to_json() for each in listed])
+    else:
+        print_misses(listed)
+    for line in (*tuner.left, *notes):
+        say(line)
+    if not (tuner.left or notes or tuner.results or status or listed):
+        say(f"There are no misses to tune in {database.store.name}.")
+    raise typer.Exit(status or int(bool(tuner.left) or any(each.winner is None for each in tuner.results)))
+
+
+def _choose_misses(address: str | None, tuner: "MissTuner") -> tuple[dict["Kernel", list[Missed]], list[str]]:
+    """Returns the misses that can be tuned here, by kernel, and advice on the others."""
+    named = None if address is None else load_kernel(address)
+    chosen, others = defaultdict(list), Counter[tuple[str, str]]()
+    for missed in tuner.waiting(named.name if named else None):
+        miss, name = missed.last, missed.last.scope.kernel
+        if not tuner.is_for_this_device(missed):
+            others[name, f" on {miss.scope.device}. Run this there."] += 1
+        elif (kernel := kernel_of_miss(miss, named)) is not None:
+            chosen[kernel].append(missed)
+        elif cures.is_autotuned(miss):
+            others[name, ". Run its program under `veritune run --tune`, or within vt.tuning()."] += 1
+        else:
+            others[name, f", and is not built in. If you trust its code, run: {cures.for_miss(miss)}"] += 1
+    return chosen, [
+        f"{name} has {counted(n, 'missed shape')}{advice}" for (name, advice), n in others.items()
+    ]
+
+
+def _what_needs_verifying(db: str | None) -> str:
+    """Returns a sentence with the commands that verify a database's stale and imported entries, if any."""
+    staleness = Staleness(entries := Database(db).entries())
+    commands = cures.cures([(entry, staleness.reason(entry)) for entry in entries], db)
+    return f" For the stale and imported entries here, run: {'; '.join(commands)}" if commands else ""

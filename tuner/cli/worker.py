@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from veritune.storage.errors import InputError
-from veritune.tuner.cli.arguments import Db, Json, refuse_url
-from veritune.tuner.cli.job_options import Device, Gpus
+from veritune.tuner.cli.arguments import Db, Device, Json, refuse_url
+from veritune.tuner.cli.job_options import Gpus
 from veritune.tuner.cli.output import print_json, say
 
 if TYPE_CHECKING:

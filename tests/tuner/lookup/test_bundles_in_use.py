@@ -97,7 +97,7 @@ def test_list_shows_a_bundle_only_when_asked_and_explain_names_it(file, tmp_path
 
 def test_get_mentions_a_built_in_kernels_bundled_entry_and_does_not_print_it(file, monkeypatch):
     ship(file, entry(64, scope=scope(kernel="topk")))
-    monkeypatch.setattr("veritune.tuner.cli.entries._built_in", lambda: {"topk": file})
+    monkeypatch.setattr("veritune.tuner.cli.entries._built_in_bundles", lambda: {"topk": file})
     found = command("get", "topk", "n=300", "--dtype", "bf16")
     assert (found.exit_code, found.stdout) == (1, "")
     assert "`veritune list topk --bundled`" in " ".join(found.stderr.split())
