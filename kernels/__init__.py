@@ -1,9 +1,25 @@
-"""The built-in Triton kernels. They use veritune's public interface only, as a user's would."""
+"""The built-in Triton kernels. They use veritune's public interface only, as a user's would.
 
-from veritune.kernels.convolution.conv2d import conv2d
-from veritune.kernels.products.matmul import matmul
-from veritune.kernels.reduction.reduce import reduce
-from veritune.kernels.scores.qk_topk import qk_topk
-from veritune.kernels.selection.topk import topk
+Each has a folder, such as topk_impl for topk. The suffix keeps a folder from shadowing its kernel.
+"""
+
+import sys
+
+from veritune.kernels.conv2d_impl.conv2d import conv2d
+from veritune.kernels.matmul_impl.matmul import matmul
+from veritune.kernels.qk_topk_impl.qk_topk import qk_topk
+from veritune.kernels.reduce_impl.reduce import reduce
+from veritune.kernels.topk_impl.topk import topk
 
 __all__ = ["conv2d", "matmul", "qk_topk", "reduce", "topk"]
+
+# Pickles and recorded misses name a kernel by its module, so the paths of the first release stay importable.
+for _folder, _name in (
+    ("convolution", "conv2d"),
+    ("products", "matmul"),
+    ("scores", "qk_topk"),
+    ("reduction", "reduce"),
+    ("selection", "topk"),
+):
+    _module = sys.modules[f"{__name__}.{_name}_impl.{_name}"]
+    sys.modules[f"{__name__}.{_folder}"] = sys.modules[f"{__name__}.{_folder}.{_name}"] = _module

@@ -108,7 +108,8 @@ class Origin(Model):
 
     def is_same_project(self, other: "Origin") -> bool:
         """Kernels of one name in two packages, or two modules of one, are not versions of one kernel."""
-        if None in (self.package, other.package):
+        # A built-in kernel's name is unique, and its module differs between releases.
+        if None in (self.package, other.package) or self.package == other.package == "veritune":
             return True
         return self.declared_in == other.declared_in if self.package else not other.package
 

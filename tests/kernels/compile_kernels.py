@@ -16,12 +16,12 @@ from triton.backends.compiler import GPUTarget
 
 import veritune as vt
 from veritune import kernels
-from veritune.kernels import arguments, gpus
+from veritune.kernels.common import arguments, launch
 
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), gpus.Gpu(108, 163 * 1024, 80)),
-    "sm_90": (GPUTarget("cuda", 90, 32), gpus.Gpu(132, 227 * 1024, 90)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), gpus.Gpu(304, 64 * 1024, 0)),
+    "sm_80": (GPUTarget("cuda", 80, 32), launch.Gpu(108, 163 * 1024, 80)),
+    "sm_90": (GPUTarget("cuda", 90, 32), launch.Gpu(132, 227 * 1024, 90)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), launch.Gpu(304, 64 * 1024, 0)),
 }
 binaries = []
 _run = triton.JITFunction.run
@@ -55,8 +55,8 @@ def compile_instead_of_launching(name="sm_90"):
     triton.JITFunction.run = _compile_only
     # Meta tensors stand in for a GPU's: they have sizes and strides, and take no memory.
     arguments.readable = lambda kernel, name, tensor: tensor
-    gpus._without_gpu = lambda: gpu
-    gpus.gpu_of.cache_clear()
+    launch._without_gpu = lambda: gpu
+    launch.gpu_of.cache_clear()
 
 
 def binaries_of(name, sizes, dtype, config=None, target="sm_90"):

@@ -31,10 +31,11 @@ def bundled(name):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("name", kernels.__all__)
-def test_the_bundle_is_for_the_kernels_present_code(name):
-    stale = [entry for entry in bundled(name) if entry.scope.code != getattr(kernels, name).code.digest]
-    assert not stale, (
-        f"{name}'s code has changed. Run scripts/make_bundle.py on a GPU, and commit what it writes."
+def test_the_bundle_is_for_the_kernels_present_code_and_judge(name):
+    kernel = getattr(kernels, name)
+    stored = {(entry.scope.code, entry.judge) for entry in bundled(name)}
+    assert stored == {(kernel.code.digest, kernel.judge.digest)}, (
+        f"{name}'s code or judge has changed. Run scripts/make_bundle.py on a GPU, and commit what it writes."
     )
 
 
@@ -43,6 +44,14 @@ def test_the_bundle_is_for_the_kernels_present_code(name):
 def test_no_code_outside_the_kernels_can_make_the_bundle_stale(name):
     modules = {function.__module__ for function in getattr(kernels, name).code.functions}
     assert {module.split(".")[1] for module in modules} == {"kernels"}
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", kernels.__all__)
+def test_entries_of_a_built_in_kernel_are_one_projects_whichever_module_they_name(name):
+    here = Origin(tool="test", host="", module=getattr(kernels, name).__module__)
+    assert all(entry.origin.is_same_project(here) for entry in bundled(name))
+    assert not Origin(tool="test", host="", module="my.ops").is_same_project(here)
 
 
 def test_the_script_ships_no_host_or_path_and_nothing_atomic_stale_or_hurried(db, device, tmp_path):

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import veritune as vt
 from veritune.kernels import conv2d
-from veritune.kernels.convolution.conv2d import ALGORITHMS
+from veritune.kernels.conv2d_impl.conv2d import ALGORITHMS
 
 pytestmark = [
     pytest.mark.triton,
@@ -143,7 +143,7 @@ def test_autocast_chooses_the_dtype_as_in_torch(device):
 @each_algorithm
 def test_64_bit_arithmetic_gives_the_same_result(device, config, monkeypatch):
     for module in ("direct", "implicit_gemm", "packing"):
-        monkeypatch.setattr(f"veritune.kernels.convolution.{module}.INT32_MAX", 0)
+        monkeypatch.setattr(f"veritune.kernels.conv2d_impl.{module}.INT32_MAX", 0)
     assert_right(make((2, 4, 5, 6), device), make((4, 2, 2, 2), device), None, config, padding=1, groups=2)
 
 

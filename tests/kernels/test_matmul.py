@@ -6,9 +6,9 @@ import torch
 
 import veritune as vt
 from veritune.kernels import matmul
-from veritune.kernels.gpus import gpu_of
-from veritune.kernels.products import alignment, persistent, pointers
-from veritune.kernels.products.problem import problem_of
+from veritune.kernels.common.launch import gpu_of
+from veritune.kernels.matmul_impl import operands, persistent, pointers
+from veritune.kernels.matmul_impl.operands import problem_of
 
 pytestmark = [
     pytest.mark.triton,
@@ -105,21 +105,21 @@ def test_a_batch_that_meets_one_matrix_is_one_tall_product(device):
 
 @each_reader
 def test_large_unaligned_operands_are_read_from_padded_copies(device, config, monkeypatch):
-    monkeypatch.setattr(alignment, "_ENOUGH_REUSE", 32)
-    monkeypatch.setattr(alignment, "_ENOUGH_WORK", 0)
+    monkeypatch.setattr(operands, "_ENOUGH_REUSE", 32)
+    monkeypatch.setattr(operands, "_ENOUGH_WORK", 0)
     a, b = make((2, 37, 35), device), make((35, 51), device).expand(2, -1, -1)
-    *copies, _ = alignment.aligned(a.mT, a, problem_of(a.mT, a))
+    *copies, _ = operands.aligned(a.mT, a, problem_of(a.mT, a))
     assert [copy.stride() for copy in copies] == [(37 * 64, 1, 64), (37 * 64, 64, 1)]
     assert_right(a, b, config)
     assert_right(b.mT, a.mT, config)
 
 
 def test_rows_that_straddle_sectors_are_copied_only_when_asked(device, monkeypatch):
-    monkeypatch.setattr(alignment, "_ENOUGH_REUSE", 32)
-    monkeypatch.setattr(alignment, "_ENOUGH_WORK", 0)
+    monkeypatch.setattr(operands, "_ENOUGH_REUSE", 32)
+    monkeypatch.setattr(operands, "_ENOUGH_WORK", 0)
     a, b = make((32, 40), device), make((40, 48), device)
     for is_asked, pitches in [(False, [40, 48]), (True, [64, 48])]:
-        assert [x.stride(0) for x in alignment.aligned(a, b, problem_of(a, b), is_asked)[:2]] == pitches
+        assert [x.stride(0) for x in operands.aligned(a, b, problem_of(a, b), is_asked)[:2]] == pitches
     assert_right(a, b, CONFIGS["persistent"] | {"REPACK": True})
 
 

@@ -5,7 +5,7 @@ import torch
 
 import veritune as vt
 from veritune.kernels import qk_topk
-from veritune.kernels.scores import threshold, written
+from veritune.kernels.qk_topk_impl import threshold, written
 
 pytestmark = [
     pytest.mark.triton,

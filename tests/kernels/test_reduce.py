@@ -5,7 +5,7 @@ import torch
 
 import veritune as vt
 from veritune.kernels import reduce
-from veritune.kernels.reduction import plan
+from veritune.kernels.reduce_impl import tiles
 
 pytestmark = [
     pytest.mark.triton,
@@ -138,7 +138,7 @@ def test_default_matches_torch(device, sizes, dim):
 
 @pytest.mark.parametrize("strategy", ["atomic", "two_pass"])
 def test_64_bit_arithmetic_gives_the_same_results(device, strategy, monkeypatch):
-    monkeypatch.setattr(plan, "INT32_MAX", 0)
+    monkeypatch.setattr(tiles, "INT32_MAX", 0)
     assert_right(make((2, 67, 5), device), 1, "argmax", config(strategy, BLOCK_N=8))
 
 

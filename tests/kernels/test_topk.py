@@ -6,7 +6,7 @@ import torch
 
 import veritune as vt
 from veritune.kernels import topk
-from veritune.kernels.selection import sampling
+from veritune.kernels.topk_impl import sampling
 
 pytestmark = [
     pytest.mark.triton,

@@ -120,7 +120,7 @@ def test_an_incomplete_config_is_told_all_that_it_lacks():
 def test_the_habits_of_triton_autotune_are_told_the_way_out():
     import triton
 
-    from veritune.kernels.ranks import pack
+    from veritune.kernels.common.ranks import pack
 
     with pytest.raises(vt.DeclarationError, match=r"pack is a Triton function.*vt\.autotune"):
         vt.tunable(space={"BLOCK": [64]})(pack)

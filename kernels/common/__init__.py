@@ -1,0 +1,1 @@
+"""Code that several built-in kernels share."""

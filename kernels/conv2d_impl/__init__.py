@@ -1,0 +1,1 @@
+"""conv2d, which conv2d.py declares."""

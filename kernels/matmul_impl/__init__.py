@@ -1,0 +1,1 @@
+"""matmul, which matmul.py declares."""

@@ -1,1 +1,0 @@
-"""Matrix products, and what other kernels that multiply tiles share with them."""

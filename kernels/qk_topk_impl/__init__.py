@@ -1,0 +1,1 @@
+"""qk_topk, which qk_topk.py declares."""

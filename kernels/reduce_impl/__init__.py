@@ -1,0 +1,1 @@
+"""reduce, which reduce.py declares."""

@@ -1,1 +1,0 @@
-"""qk_topk: the best dot products of queries with keys."""

@@ -1,1 +1,0 @@
-"""topk, and the device code for selecting that qk_topk shares with it."""
