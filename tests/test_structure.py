@@ -11,8 +11,9 @@ LAYERS = [
     *(
         f"tuner/{name}"
         for name in [
+            "compilers",
             "declare",
-            "platform",
+            "scope",
             "lookup",
             "checking",
             "timing",
@@ -53,10 +54,9 @@ def test_nothing_before_the_service_imports_it():
     assert [name for layer in before for name in imports(layer) if ".tuner.service" in name] == []
 
 
-def test_only_the_platform_touches_triton():
-    assert [layer for layer in LAYERS if any(name.startswith("triton") for name in imports(layer))] == [
-        "tuner/platform"
-    ]
+def test_only_its_compiler_and_the_autotune_adapter_import_triton():
+    importers = [layer for layer in LAYERS if any(name.startswith("triton") for name in imports(layer))]
+    assert importers == ["tuner/compilers", "tuner/autotune"]
 
 
 def test_built_in_kernels_use_the_public_interface_alone():

@@ -11,17 +11,16 @@ from veritune.storage.bounded import Bounded
 from veritune.storage.bucket import Bucket
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import key_of
-from veritune.tuner.autotune import choosing, journal
+from veritune.tuner.autotune import choosing, journal, triton_autotuner
 from veritune.tuner.autotune.declaring import Extras
 from veritune.tuner.autotune.requests import Request
-from veritune.tuner.lookup.layout import Layout
+from veritune.tuner.autotune.triton_keys import Keys
+from veritune.tuner.autotune.triton_launch import Repeat
+from veritune.tuner.autotune.triton_repeat import repeater
 from veritune.tuner.lookup.planning import Plan
 from veritune.tuner.lookup.serving import Memory
-from veritune.tuner.platform import triton_autotuner
-from veritune.tuner.platform.torch_graphs import never_trace
-from veritune.tuner.platform.triton_keys import Keys
-from veritune.tuner.platform.triton_launch import Repeat
-from veritune.tuner.platform.triton_repeat import repeater
+from veritune.tuner.scope.layout import Layout
+from veritune.tuner.scope.symbols import never_trace
 
 _LIMIT = 4096
 _layouts = Bounded[Hashable, str](_LIMIT)

@@ -14,8 +14,8 @@ from veritune.tuner.checking.inputs import departures
 from veritune.tuner.checking.roles import Role
 from veritune.tuner.checking.writes import tensors_by_name
 from veritune.tuner.declare.call import Call
-from veritune.tuner.lookup.scope import describe_arguments, device_of, tensors_in
-from veritune.tuner.platform import references
+from veritune.tuner.scope import references
+from veritune.tuner.scope.arguments import describe_arguments, device_of, tensors_in
 
 _PRODUCTS = {"dot", "dot_scaled"}
 

@@ -10,12 +10,11 @@ import torch
 from veritune.storage import settings
 from veritune.storage.bucket import Bucket
 from veritune.storage.values import Config, key_of
-from veritune.tuner.autotune import journal, session
+from veritune.tuner.autotune import journal, session, triton_autotuner
 from veritune.tuner.autotune.declaring import Launch
 from veritune.tuner.autotune.requests import Request
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.lookup.scope import tensors_in
-from veritune.tuner.platform import triton_autotuner
+from veritune.tuner.scope.arguments import tensors_in
 
 log = logging.getLogger("veritune")
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from veritune.storage.values import Value, from_numpy, key_of
+from veritune.tuner import compilers
+from veritune.tuner.autotune.triton_autotuner import is_dtype
 from veritune.tuner.declare.space import plain_value
-from veritune.tuner.platform import triton_jit
-from veritune.tuner.platform.fingerprint import Fingerprint
-from veritune.tuner.platform.triton_autotuner import is_dtype
+from veritune.tuner.scope.fingerprint import Fingerprint
 
 # Triton's Config objects, by the key of what is stored of each.
 Table = dict[str, Any]
@@ -20,7 +20,7 @@ Table = dict[str, Any]
 
 def stored_value(value: Any) -> Value:
     """What JSON cannot hold is stored as text, which is the same in every process."""
-    value = triton_jit.constexpr_value(value)
+    value = compilers.constant(value)
     if isinstance(value, enum.Enum):
         return value.name
     value = from_numpy(value)

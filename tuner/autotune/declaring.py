@@ -9,6 +9,7 @@ from typing import Any
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import Config, Shape, key_of
+from veritune.tuner.autotune import triton_autotuner
 from veritune.tuner.autotune.configs import Table, stored_config, stored_value, table_of
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.declaration import Function
@@ -18,9 +19,8 @@ from veritune.tuner.declare.validation import declare
 from veritune.tuner.lookup.choice import Question
 from veritune.tuner.lookup.kernel import Kernel, tunable
 from veritune.tuner.lookup.planning import Plan
-from veritune.tuner.lookup.scope import tensors_in
-from veritune.tuner.platform import triton_autotuner
-from veritune.tuner.platform.wrappers import snapshot_of
+from veritune.tuner.scope.arguments import tensors_in
+from veritune.tuner.scope.wrappers import snapshot_of
 
 ABSENT = ...  # An argument that a config or a heuristic supplies.
 _OPTIONS = "launch_options"

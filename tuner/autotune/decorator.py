@@ -7,12 +7,12 @@ from importlib.resources.abc import Traversable
 from typing import Any
 
 from veritune.storage.wording import listing, suggestion
+from veritune.tuner.autotune import triton_autotuner
 from veritune.tuner.autotune.adapter import Adapter
 from veritune.tuner.autotune.declaring import Extras
 from veritune.tuner.declare.buckets import Buckets
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import DeclarationError
-from veritune.tuner.platform import triton_autotuner
 
 
 def autotune(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from veritune.storage.values import Config, key_of
+from veritune.tuner.autotune import triton_autotuner
 from veritune.tuner.autotune.configs import Table
 from veritune.tuner.autotune.declaring import Launch, as_given, call_of
 from veritune.tuner.checking.comparison import Expected
@@ -17,8 +18,7 @@ from veritune.tuner.declare.call import Call, map_leaves
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.signature import Arguments, call_by_name, declared_parameters, parameters_of
-from veritune.tuner.lookup.scope import tensors_in
-from veritune.tuner.platform import triton_autotuner
+from veritune.tuner.scope.arguments import tensors_in
 
 WITH_HOOKS = "with hooks"  # Added to a config, for the one run that the autotuner's own hooks surround.
 

@@ -10,12 +10,13 @@ from veritune.storage.bucket import Bucket
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry
 from veritune.storage.values import key_of, words
-from veritune.tuner.autotune import journal
+from veritune.tuner.autotune import journal, triton_autotuner
 from veritune.tuner.autotune.checks import Checks
 from veritune.tuner.autotune.declaring import Launch, call_of, kernel_for, kernel_name
 from veritune.tuner.autotune.in_worker import ConfigLauncher
 from veritune.tuner.autotune.requests import Request
 from veritune.tuner.autotune.session import Outcome, Session
+from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import DeclarationError
@@ -24,8 +25,6 @@ from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import REPRODUCE, Result
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.platform import triton_autotuner
-from veritune.tuner.workers.messages import one_line
 from veritune.tuner.workers.spawner import prestart
 
 log = logging.getLogger("veritune")

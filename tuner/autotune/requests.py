@@ -8,13 +8,14 @@ from typing import Any
 from veritune.storage.bounded import Bounded
 from veritune.storage.records import Entry
 from veritune.storage.values import Shape, canonical, digest, words
+from veritune.tuner.autotune import triton_autotuner
 from veritune.tuner.autotune.configs import Table, table_of
 from veritune.tuner.autotune.declaring import AutotunedKernel, Extras, Launch, call_of, kernel_for
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.scope import describe_arguments, device_of
-from veritune.tuner.platform import devices, triton_autotuner
+from veritune.tuner.scope import devices
+from veritune.tuner.scope.arguments import describe_arguments, device_of
 
 _NO_LAUNCH = Launch(lambda *_: None)
 

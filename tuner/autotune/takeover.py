@@ -4,8 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from veritune.tuner.autotune import journal
-from veritune.tuner.platform import triton_takeover
+from veritune.tuner.autotune import journal, triton_takeover
 
 
 def install(module: ModuleType) -> None:
@@ -17,7 +16,7 @@ def _adapt(tuner: Any, own_run: Callable[..., Any]) -> Any:
     try:
         from veritune.tuner.autotune.adapter import Adapter
         from veritune.tuner.autotune.declaring import Extras
-        from veritune.tuner.platform.triton_autotuner import obstacle
+        from veritune.tuner.autotune.triton_autotuner import obstacle
     except ImportError as error:
         why: str | None = f"veritune cannot be loaded beside this Triton ({error})"
     else:

@@ -10,7 +10,7 @@ from veritune.tuner.checking.copies import placement, same_bits
 from veritune.tuner.declare.call import label, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.scope import tensors_in
+from veritune.tuner.scope.arguments import tensors_in
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from veritune.tuner.declare.call import map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.scope import device_of, tensors_in
+from veritune.tuner.scope.arguments import device_of, tensors_in
 
 _Judge = Callable[[Answer], None]
 

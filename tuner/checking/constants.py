@@ -7,7 +7,7 @@ from veritune.tuner.checking.copies import bits_of, copy_arguments, without_repe
 from veritune.tuner.checking.inputs import is_constant, read_by_kernel
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.layout import Layout
+from veritune.tuner.scope.layout import Layout
 
 
 def is_dull(arguments: Arguments, declaration: Declaration, answer: Answer) -> bool:

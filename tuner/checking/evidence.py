@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from veritune.tuner.lookup.layout import dtype_of
+from veritune.tuner.scope.layout import dtype_of
 
 
 class Unchecked(Exception):

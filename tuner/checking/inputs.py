@@ -10,8 +10,8 @@ from veritune.tuner.checking.copies import bits_of, copy_arguments, same_bits, w
 from veritune.tuner.declare.call import Path, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.layout import Layout
-from veritune.tuner.lookup.scope import tensors_in
+from veritune.tuner.scope.arguments import tensors_in
+from veritune.tuner.scope.layout import Layout
 
 
 def seed_everything(seed: int) -> None:

@@ -14,7 +14,7 @@ from veritune.tuner.checking.truth import Truth
 from veritune.tuner.declare.call import children, map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.scope import tensors_in
+from veritune.tuner.scope.arguments import tensors_in
 
 
 class NoMajority(Exception):

@@ -8,7 +8,7 @@ import torch
 
 from veritune.tuner.declare.call import Path, leaves, map_leaves
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.layout import Layout
+from veritune.tuner.scope.layout import Layout
 
 # By tensor: how many axes of size 1 go first, then how many each of its own becomes. 0 drops it.
 Grouping = dict[Path, tuple[int, ...]]

@@ -8,7 +8,7 @@ import torch
 
 from veritune.tuner.checking.evidence import Tally, expect_like
 from veritune.tuner.checking.scale import ordinary_limit
-from veritune.tuner.lookup.scope import tensors_in
+from veritune.tuner.scope.arguments import tensors_in
 
 # A relative tolerance, and the size that it is relative to where a value is smaller.
 _Slack = tuple[float, Any]

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map
 from veritune.tuner.checking.copies import copy_arguments
 from veritune.tuner.checking.modes import Mode
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.scope import device_of, tensors_in
-from veritune.tuner.platform.devices import free_memory
+from veritune.tuner.scope.arguments import device_of, tensors_in
+from veritune.tuner.scope.devices import free_memory
 
 log = logging.getLogger("veritune")
 

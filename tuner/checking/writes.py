@@ -14,8 +14,8 @@ from veritune.tuner.checking.copies import bits_of, without_repeats
 from veritune.tuner.checking.evidence import Mismatch
 from veritune.tuner.checking.guards import POISONS, poison_view
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.layout import Layout
-from veritune.tuner.lookup.scope import tensors_in
+from veritune.tuner.scope.arguments import tensors_in
+from veritune.tuner.scope.layout import Layout
 
 Tensors = dict[str, list[torch.Tensor]]
 

@@ -12,6 +12,8 @@ from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.records import Miss
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.cli.arguments import refuse_url
+from veritune.tuner.compilers import one_line
+from veritune.tuner.compilers.triton import autotuner_in
 from veritune.tuner.lookup.cures import is_built_in
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from veritune.tuner.jobs.seeds import imported_configs
 from veritune.tuner.jobs.winner import Winner, make_entry
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.lookup.bundles import Layers
-from veritune.tuner.platform.fingerprint import Fingerprint
+from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.workers.process import Cancelled, Stop
 

@@ -9,7 +9,7 @@ import torch
 from veritune.tuner.checking.inputs import conform
 from veritune.tuner.declare.call import Path, label, leaves, map_leaves
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.layout import Layout
+from veritune.tuner.scope.layout import Layout
 
 
 def as_described(made: Arguments, described: Mapping[str, str]) -> Arguments:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from veritune.tuner import compilers
 from veritune.tuner.jobs.results import quoted
 from veritune.tuner.jobs.workloads import Workload
-from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.search.evaluator import Trial
 
 _NEWER_NUMPY = "only 0-dimensional arrays can be converted"
@@ -28,9 +28,6 @@ def advice(workload: Workload, trials: Sequence[Trial], earlier: int) -> list[st
     notes = []
     if earlier:
         notes.append(f"An earlier run gave {earlier} of these trials. Pass retune to run them again.")
-    if workload.station.rig.device.name == INTERPRETER:
-        if workload.scope.dtype == "bfloat16":
-            notes.append("Triton's interpreter computes wrongly in bfloat16. Try float16 or float32.")
-        if any(_NEWER_NUMPY in str(trial.reason) for trial in trials):
-            notes.append("This Triton's interpreter needs an older NumPy: pip install 'numpy<2.4'.")
+    if interpreter := compilers.active_interpreter():
+        notes += interpreter.hints(workload.scope.dtype, [str(trial.reason) for trial in trials])
     return notes

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from veritune.storage.wording import suggestion
 from veritune.tuner.jobs.workloads import Declined, Workload
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.platform import references
+from veritune.tuner.scope import references
 
 log = logging.getLogger("veritune")
 
@@ -18,7 +18,7 @@ _LAUNCH_OPTIONS = {
 
 def warn_of_misspelt_keys(kernel: Kernel, workloads: Iterable[Workload | Declined]) -> None:
     """Only keys that are close to a name in the code: any other may be read in a way that cannot be seen."""
-    if not kernel.code.has_triton:
+    if not kernel.code.builds_binaries:
         return
     codes = [code for function in kernel.code.functions for code in references.codes(function.__code__)]
     parameters = {name for code in codes for name in code.co_varnames[: code.co_argcount]} | _LAUNCH_OPTIONS

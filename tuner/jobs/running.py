@@ -18,7 +18,7 @@ from veritune.tuner.jobs.problems import make_problems
 from veritune.tuner.jobs.request import Request
 from veritune.tuner.jobs.results import CheckFailed, Interrupted, Progress, Report, Result
 from veritune.tuner.jobs.workloads import Declined, describe
-from veritune.tuner.platform.devices import parse_device
+from veritune.tuner.scope.devices import parse_device
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import rig_for
 

@@ -6,7 +6,7 @@ from inspect import Parameter
 from veritune.storage.errors import InputError
 from veritune.storage.formats.shapes import DTYPE, DeclaredSizes
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.platform import sources
+from veritune.tuner.scope import sources
 
 _KINDS = (bool, int, float, str)
 

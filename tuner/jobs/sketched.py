@@ -10,10 +10,10 @@ import torch
 
 from veritune.storage.errors import InputError
 from veritune.storage.records import Miss
+from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Call, children, map_leaves
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.platform.devices import free_memory
-from veritune.tuner.workers.messages import one_line
+from veritune.tuner.scope.devices import free_memory
 
 log = logging.getLogger("veritune")
 

@@ -9,17 +9,16 @@ from veritune.storage.values import key_of
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.lookup.choice import applies
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.scope import hardware_of
-from veritune.tuner.platform.devices import Device
+from veritune.tuner.scope.devices import Device
 
 
 def is_from(miss: Miss, device: Device) -> bool:
-    return miss.scope.hardware == hardware_of(device)
+    return miss.scope.hardware == device.hardware
 
 
 def scope_here(kernel: Kernel, miss: Miss, device: Device) -> Scope:
     """With the code and the compiler that are here, which need not be those that missed."""
-    here = {"code": kernel.code.digest, "compiler": device.compiler}
+    here = {"code": kernel.code.digest, "compiler": kernel.code.compiler_version(device)}
     return Scope.model_validate(miss.scope.model_dump() | here)
 
 

@@ -5,7 +5,8 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.records import Entry
 from veritune.storage.values import Shape, dtype_name, key_of
+from veritune.tuner import compilers
 from veritune.tuner.checking.samples import towards
+from veritune.tuner.compilers.protocol import Binary
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.jobs.described import as_described
@@ -24,9 +27,8 @@ from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.by_sizes import serving_device
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.refusals import expect_kernel
-from veritune.tuner.lookup.scope import make_scope
-from veritune.tuner.platform import devices
-from veritune.tuner.platform.triton_batch import Batch
+from veritune.tuner.scope import devices
+from veritune.tuner.scope.arguments import make_scope
 
 log = logging.getLogger("veritune")
 
@@ -64,8 +66,49 @@ def warmup(*kernels: Kernel | Sequence[Kernel], dtype: object = None, device: ob
     return count
 
 
+class _Stopped(BaseException):
+    """Ends a call at a binary that it lacks. It is not an Exception, which a kernel might catch."""
+
+
+class _CompileBatch:
+    """Compiles the binaries of many calls side by side, in threads of the process that will launch them.
+
+    A call is stopped at the first binary that it lacks, and made again later. If only that launch were left
+    out, as in a job, the rest of the call would read garbage, which a serving process cannot risk.
+    """
+
+    def __init__(self) -> None:
+        self._wanted: dict[str, Binary] = {}
+        self._tried: set[str] = set()
+
+    def completes(self, call: Callable[[], object]) -> bool:
+        """Makes a call. Returns False if it was stopped, to be made again after `compile`."""
+        with contextlib.ExitStack() as hooks, contextlib.suppress(_Stopped):
+            for compiler in compilers.KNOWN.values():
+                hooks.enter_context(compiler.before_compiles(self._put_off))
+            call()
+            return True
+        return False
+
+    def compile(self) -> None:
+        """A binary that fails here is left to its call, which then raises the error."""
+        wanted, self._wanted = self._wanted, {}
+        self._tried |= wanted.keys()
+        pool = ThreadPoolExecutor(devices.usable_cores(), "veritune-compile")
+        try:
+            for built in [pool.submit(b.compiler.build, b.function, b.recipe) for b in wanted.values()]:
+                built.exception()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _put_off(self, binary: Binary) -> None:
+        if binary.key not in self._tried:
+            self._wanted[binary.key] = binary
+            raise _Stopped
+
+
 def _winners(kernel: Kernel, on: torch.device) -> list[Entry]:
-    here, free = make_scope(kernel.name, kernel.code.digest, devices.describe(on), {}), {"dtype", "arguments"}
+    here, free = make_scope(kernel.name, kernel.code, devices.describe(on), {}), {"dtype", "arguments"}
 
     def read(database: Database) -> list[Entry]:
         layers = Layers(kernel.declaration, database)
@@ -83,7 +126,7 @@ def _warm(kernel: Kernel, entries: list[Entry], on: torch.device) -> int:
         if (call := _call(kernel, entry, shape, on)) is not None:
             kernel(*call.args, **call.kwargs)
 
-    batch, warmed, stopped = Batch(), set(), []
+    batch, warmed, stopped = _CompileBatch(), set(), []
     for entry in entries:
         for shape, call in _served_calls(kernel, entry, on):
             warmed.add(entry.id)

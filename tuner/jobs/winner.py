@@ -14,7 +14,6 @@ from veritune.storage.records import Entry, Evidence, Origin
 from veritune.storage.values import Config, Shape, words
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.jobs.workloads import Workload
-from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.station import RUNS, Coverage
 
@@ -118,7 +117,7 @@ def origin_of(declaration: Declaration) -> Origin:
 
 def _doubts(workload: Workload) -> list[str]:
     rig = workload.station.rig
-    if rig.device.name == INTERPRETER:
+    if rig.device.is_interpreter:
         return ["These are times in Triton's interpreter, not GPU times."]
     if rig.is_shared():
         doubt = "Another process is using the GPU, so the times may be off."

@@ -17,7 +17,6 @@ from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.space import Space
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.platform.devices import INTERPRETER
 from veritune.tuner.workers.messages import Problem
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import Rig
@@ -71,8 +70,8 @@ def describe(
 
     `places` say where in a file each was given, for the errors.
     """
-    wants_gpu = kernel.code.has_triton and options.device is None and problems[0].sizes is not None
-    if wants_gpu and not rig.device.is_gpu and rig.device.name != INTERPRETER:
+    wants_gpu = kernel.code.builds_binaries and options.device is None and problems[0].sizes is not None
+    if wants_gpu and rig.device.is_cpu:
         raise InputError(
             f"{kernel.name} launches Triton kernels, and torch sees no GPU. "
             "Set TRITON_INTERPRET=1 to run them in Triton's interpreter, at small sizes."

@@ -15,9 +15,9 @@ from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.choice import Lookup, Question
 from veritune.tuner.lookup.planning import Planner
-from veritune.tuner.lookup.scope import make_scope
-from veritune.tuner.platform import devices
-from veritune.tuner.platform.torch_graphs import never_trace
+from veritune.tuner.scope import devices
+from veritune.tuner.scope.arguments import make_scope
+from veritune.tuner.scope.symbols import never_trace
 
 
 @never_trace
@@ -79,6 +79,6 @@ def _by_stored_scope(planner: Planner, sizes: Shape, dtype: str, on: torch.devic
             f"{declaration.name} has several layouts or flags: {listing(varying_arguments(stored))}. "
             "Give a flag among the sizes, or give its lookup real arguments."
         )
-    bare = make_scope(declaration.name, planner.code.digest, device, {}).model_dump()
+    bare = make_scope(declaration.name, planner.code, device, {}).model_dump()
     scope = Scope.model_validate(bare | {"dtype": dtype, "arguments": dict(*kinds)})
     return Question(declaration, planner.judge_id, device, scope, declaration.checked_shape(sizes))

@@ -13,7 +13,7 @@ from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.lookup.bundles import Layers
-from veritune.tuner.platform.devices import Device
+from veritune.tuner.scope.devices import Device
 
 Source = Literal["exact", "nearest", "borrowed", "default"]
 

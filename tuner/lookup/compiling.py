@@ -5,10 +5,10 @@ from typing import Any
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.lookup import torch_ops
 from veritune.tuner.lookup.launching import Launcher
-from veritune.tuner.platform import torch_ops
-from veritune.tuner.platform.torch_graphs import never_trace
-from veritune.tuner.platform.torch_tracing import Frame
+from veritune.tuner.lookup.torch_tracing import Frame
+from veritune.tuner.scope.symbols import never_trace
 
 _MOST_DECLINES = 1000
 
@@ -42,10 +42,10 @@ def _decide(context: Any) -> None:
     declaration, call = launcher.declaration, Call(*frame.value("args"), **frame.value("kwargs"))
     arguments = declaration.signature.bind(call)
     frame.guard_identity("launcher")
-    # Inductor would build a Triton kernel anew. As one op it stays the binary that was checked and timed,
+    # Inductor would compile the kernel anew. As one op it stays the binary that was checked and timed,
     # is looked up on each call, and may have a launcher that cannot be traced.
     writes = declaration.outputs or declaration.mutates or declaration.scratch
-    if launcher.code.has_triton and declaration.reference is not None and not writes:
+    if launcher.code.builds_binaries and declaration.reference is not None and not writes:
 
         def reference(*args: Any, **kwargs: Any) -> Any:
             given = declaration.signature.bind(Call(*args, **kwargs))

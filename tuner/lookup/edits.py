@@ -14,7 +14,7 @@ from types import FunctionType
 from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.storage.values import canonical, digest
-from veritune.tuner.platform import sources
+from veritune.tuner.scope import sources
 
 
 def note(kernel: str, code: str, functions: Iterable[FunctionType], snapshot: sources.Snapshot) -> None:

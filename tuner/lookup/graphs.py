@@ -18,7 +18,7 @@ from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.choice import Choice, Question, applies, lenders, nearest
 from veritune.tuner.lookup.planning import Plan, Planner
-from veritune.tuner.platform.torch_symbols import hint, in_any, is_traced, pinned
+from veritune.tuner.scope.symbols import hint, in_any, is_traced, pinned
 
 
 class Graphs:

@@ -14,6 +14,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import Config, Shape
 from veritune.storage.wording import listing
+from veritune.tuner import compilers
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.declaration import Declaration, Function
 from veritune.tuner.declare.errors import DeclarationError
@@ -22,9 +23,9 @@ from veritune.tuner.declare.validation import check_size_names, declare
 from veritune.tuner.lookup import by_sizes, compiling
 from veritune.tuner.lookup.choice import Lookup, Question
 from veritune.tuner.lookup.launching import Launcher, MissError, MissWarning
-from veritune.tuner.platform import devices, sources, triton_jit
-from veritune.tuner.platform.fingerprint import Fingerprint
-from veritune.tuner.platform.wrappers import snapshot_of
+from veritune.tuner.scope import devices, sources
+from veritune.tuner.scope.fingerprint import Fingerprint
+from veritune.tuner.scope.wrappers import snapshot_of
 
 __all__ = ["Kernel", "MissError", "MissWarning", "tunable"]
 _Grid = Mapping[str, Sequence[Any]]
@@ -178,10 +179,11 @@ def tunable(
         raise DeclarationError('tunable needs a space, as in @vt.tunable(space={"BLOCK": [64, 128]}).')
 
     def decorate(function: Function) -> Kernel:
-        if wrapper := triton_jit.unwrap(function):
+        if found := compilers.recognise(function):
+            called, compiler = getattr(found.source, "__name__", "This"), found.compiler
             raise DeclarationError(
-                f"{getattr(wrapper[0], '__name__', 'This')} is a Triton function. Put vt.tunable on the "
-                "Python function that launches it, or vt.autotune where triton.autotune would go."
+                f"{called} is a {compiler.title} function. Put vt.tunable on the Python function that "
+                f"launches it, or vt.autotune where {compiler.name}.autotune would go."
             )
         declaration = declare(function, given)
         shape_code = getattr(shape, "__code__", None)

@@ -10,7 +10,7 @@ import torch
 
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import parameters_of
-from veritune.tuner.platform.torch_symbols import is_traced
+from veritune.tuner.scope.symbols import is_traced
 
 KeyFunction = Callable[..., Hashable]
 _BY_VALUE = (int, str, torch.dtype, enum.Enum, BuiltinFunctionType)

@@ -13,6 +13,7 @@ import torch
 
 from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, VerituneError
+from veritune.tuner import compilers
 from veritune.tuner.declare.call import Call, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
@@ -22,10 +23,8 @@ from veritune.tuner.lookup.choice import Lookup
 from veritune.tuner.lookup.graphs import Graphs
 from veritune.tuner.lookup.keys import key_function
 from veritune.tuner.lookup.planning import Plan, Planner
-from veritune.tuner.platform import sources
-from veritune.tuner.platform.torch_graphs import never_trace
-from veritune.tuner.platform.torch_symbols import is_traced
-from veritune.tuner.platform.triton_failures import did_not_compile
+from veritune.tuner.scope import sources
+from veritune.tuner.scope.symbols import is_traced, never_trace
 
 _UNCOUNTED = SimpleNamespace(count=0)
 
@@ -107,7 +106,9 @@ class Launcher(Planner):
     @staticmethod
     def is_recoverable(plan: Plan, error: Exception) -> bool:
         """A default that does not compile is the author's to mend, and stays visible."""
-        return isinstance(error, NotApplicable) or (plan.choice.entry is not None and did_not_compile(error))
+        return isinstance(error, NotApplicable) or (
+            plan.choice.entry is not None and compilers.did_not_compile(error)
+        )
 
     def _set_aside(self, plan: Plan, error: Exception, *, is_safe: bool) -> None:
         if isinstance(error, NotApplicable):
@@ -159,7 +160,9 @@ def _advice(plan: Plan) -> str:
 def _callers_level() -> int:
     """The `stacklevel` of the user's line, from a function that calls this one."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    ours = itertools.takewhile(lambda module: module.startswith(("veritune.tuner.", "triton.")), modules)
+    ours = itertools.takewhile(
+        lambda module: module.startswith("veritune.tuner.") or compilers.language_of(module), modules
+    )
     return len(list(ours)) + 1
 
 

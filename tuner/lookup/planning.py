@@ -16,11 +16,11 @@ from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.choice import Choice, Lookup, Question, choices
 from veritune.tuner.lookup.reasons import Cause, why_none_runs, why_not, why_not_bundled
-from veritune.tuner.lookup.scope import describe_arguments, device_of, make_scope
 from veritune.tuner.lookup.source import Source
 from veritune.tuner.lookup.turns import building
-from veritune.tuner.platform import devices, sources
-from veritune.tuner.platform.fingerprint import Fingerprint
+from veritune.tuner.scope import devices, sources
+from veritune.tuner.scope.arguments import describe_arguments, device_of, make_scope
+from veritune.tuner.scope.fingerprint import Fingerprint
 
 
 class Plan:
@@ -139,7 +139,7 @@ class Planner(serving.Memory):
         key = device, *describe_arguments(scoped).items()
         if (scope := scopes.get(key)) is None:
             with building.take():
-                scope = scopes.put(key, make_scope(declaration.name, self.code.digest, device, scoped))
+                scope = scopes.put(key, make_scope(declaration.name, self.code, device, scoped))
         return Question(declaration, self.judge_id, device, scope, shape)
 
     def plan(self, question: Question) -> Plan:

@@ -8,6 +8,7 @@ from veritune.storage.database import Database
 from veritune.storage.records import Scope
 from veritune.storage.values import words
 from veritune.storage.wording import listing
+from veritune.tuner import compilers
 from veritune.tuner.lookup.bundles import Layers
 from veritune.tuner.lookup.choice import Question, revoked_here
 from veritune.tuner.lookup.cures import to_renew
@@ -83,7 +84,7 @@ def _differences(stored: Scope, asked: Scope, cure: str | None = None) -> Iterat
         yield Cause(f"other device (tuned on {stored.device}{detail})")
     tool, then = asked.compiler.partition(" ")[0], stored.compiler
     if then != asked.compiler and then.startswith(tool):
-        name = "Triton" if tool == "triton" else tool
+        name = compilers.KNOWN[tool].title
         rest = f"; {advice}" if advice and stored.code == asked.code else ""
         versions = f"tuned with {then}, and this is {asked.compiler}"
         yield Cause(f"other {name} version ({versions}{rest})", bool(rest))

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from veritune.storage import settings
+from veritune.tuner import compilers
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.lookup.scope import tensors_in
-from veritune.tuner.platform.triton_failures import did_not_compile, noting_launches
+from veritune.tuner.scope.arguments import tensors_in
 
 
 @dataclass
@@ -28,13 +27,16 @@ def watching(declaration: Declaration, call: Call, is_needed: bool) -> Iterator[
     arguments = declaration.signature.bind(call)
     tensors = tensors_in([arguments[name] for name in declaration.mutates])
     # The interpreter runs the lines above a fault before it finds it.
-    saved = [tensor.detach().clone() for tensor in tensors] if settings.interpreting() else None
+    saved = [tensor.detach().clone() for tensor in tensors] if compilers.active_interpreter() else None
     versions = _versions(tensors)
-    with noting_launches() as launches:
+    launches: list[None] = []
+    with contextlib.ExitStack() as hooks:
+        for compiler in compilers.KNOWN.values():
+            hooks.enter_context(compiler.on_launches(lambda: launches.append(None)))
         try:
             yield rerun
         except Exception as error:
-            if saved is not None and did_not_compile(error):
+            if saved is not None and compilers.did_not_compile(error):
                 for tensor, values in zip(tensors, saved, strict=True):
                     tensor.data.copy_(values)
             is_untouched = not launches and versions is not None and versions == _versions(tensors)

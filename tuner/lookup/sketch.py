@@ -9,8 +9,8 @@ import torch
 from veritune.storage.values import canonical, from_numpy
 from veritune.tuner.declare.call import children
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.layout import dtype_of, misalignment
-from veritune.tuner.platform.torch_symbols import hint
+from veritune.tuner.scope.layout import dtype_of, misalignment
+from veritune.tuner.scope.symbols import hint
 
 _MOST_BYTES = 16_384
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.storage.records import Miss
 from veritune.storage.values import dtype_name, words
+from veritune.tuner import compilers
+from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable
@@ -19,11 +20,10 @@ from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.sizes import sizes_of
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.scope import tensors_in
 from veritune.tuner.lookup.sketch import sketch
-from veritune.tuner.platform.fingerprint import Fingerprint
+from veritune.tuner.scope.arguments import tensors_in
+from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.service.queue.models import ANY, Order
-from veritune.tuner.workers.messages import one_line
 
 log = logging.getLogger("veritune")
 
@@ -34,7 +34,7 @@ def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
         fields, device = _by_sizes(kernel, workload, options), ANY
     else:
         fields, device = _by_arguments(kernel, workload)
-    if kernel.code.has_triton and not settings.interpreting():
+    if kernel.code.builds_binaries and compilers.active_interpreter() is None:
         device = "cuda"
     rule = rule_from_environment()
     return Order.of(

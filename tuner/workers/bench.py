@@ -16,8 +16,9 @@ from veritune.tuner.checking.roles import Role, find_roles
 from veritune.tuner.checking.samples import sample_shapes, towards
 from veritune.tuner.checking.writes import Prober
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.lookup.scope import make_scope
-from veritune.tuner.platform import devices
+from veritune.tuner.scope import devices
+from veritune.tuner.scope.arguments import make_scope
+from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.timing.clock import Clock
 from veritune.tuner.timing.gpu import GpuClock
 from veritune.tuner.timing.measure import interleave, measure
@@ -39,7 +40,8 @@ class Bench:
         """The workload's shape, its scope, and the bytes of its tensors."""
         case = self.cases.tuned
         arguments = case.declaration.scoped(case.arguments)
-        scope = make_scope(case.declaration.name, code, devices.describe(case.device), arguments)
+        scope = make_scope(case.declaration.name, Fingerprint(), devices.describe(case.device), arguments)
+        scope = Scope.model_validate(scope.model_dump() | {"code": code})
         return self.cases.shape, scope, bytes_in(case.arguments)
 
     def prepare(self, is_idle: bool) -> bool:

@@ -6,11 +6,12 @@ import torch
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import words
+from veritune.tuner import compilers
 from veritune.tuner.checking.evidence import Mismatch, Unchecked
 from veritune.tuner.checking.oracle import NoMajority
+from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.platform import triton_compile
-from veritune.tuner.workers.messages import Verdict, one_line, trace_of
+from veritune.tuner.workers.messages import Verdict, trace_of
 from veritune.tuner.workers.watcher import Watcher
 
 
@@ -32,7 +33,7 @@ def verdict_on(error: BaseException, watch: Watcher) -> Verdict:
         return Verdict("unchecked", reason, raised=line, trace=trace, shape=shape, ends_child=is_dead)
     if is_dead:
         return Verdict("crashed", line, trace=trace, shape=shape, ends_child=True)
-    return Verdict("failed", line, trace=trace, shape=shape, is_certain=triton_compile.is_own_fault(error))
+    return Verdict("failed", line, trace=trace, shape=shape, is_certain=compilers.did_not_compile(error))
 
 
 def _cuda_is_dead() -> bool:

@@ -15,8 +15,8 @@ from veritune.tuner.checking.inputs import same_values, varied
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.scope import tensors_in
-from veritune.tuner.platform.devices import free_memory
+from veritune.tuner.scope.arguments import tensors_in
+from veritune.tuner.scope.devices import free_memory
 from veritune.tuner.workers.messages import Problem
 from veritune.tuner.workers.remaking import Remaker
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from veritune.storage.errors import InputError
+from veritune.tuner import compilers
 from veritune.tuner.checking.case import Standard
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.platform import devices, triton_compile
-from veritune.tuner.platform.torch_settings import TorchSettings
+from veritune.tuner.scope import devices
 from veritune.tuner.timing.clock import Clock, WallClock
 from veritune.tuner.timing.gpu import GpuClock
 from veritune.tuner.workers import shipping
@@ -24,6 +24,7 @@ from veritune.tuner.workers.bench import Bench
 from veritune.tuner.workers.blame import verdict_on
 from veritune.tuner.workers.cases import Cases
 from veritune.tuner.workers.messages import Order, Problem, Verdict
+from veritune.tuner.workers.torch_settings import TorchSettings
 from veritune.tuner.workers.watcher import Watcher
 
 _unpack_function = functools.lru_cache(maxsize=64)(shipping.unpack)
@@ -63,7 +64,7 @@ class _Requests:
         function, recipe = _unpack_function(order.function), shipping.unpack(order.recipe)
         began = time.perf_counter()
         with self._watch():
-            key = triton_compile.build(function, recipe)
+            key = compilers.KNOWN["triton"].build(function, recipe)
         return key, time.perf_counter() - began
 
     def open(self, name: str | None) -> tuple[str, devices.Device, str | None]:

@@ -21,8 +21,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from veritune.storage import settings
-from veritune.tuner.platform import triton_compile
+from veritune.tuner import compilers
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
@@ -44,12 +43,8 @@ def _import_everything(parent: int) -> None:
     threads[0].start()
     gc.disable()
     try:
-        with contextlib.suppress(ImportError):
-            importlib.import_module("triton")
-            if not settings.interpreting() and (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()):
-                # These wait for the disk and the C compiler, so they cost nothing beside torch's import.
-                threads += map(_started, (triton_compile.warm_up, triton_compile.build_driver_stub))
-            triton_compile.import_compiler()
+        for compiler in compilers.KNOWN.values():
+            compiler.preload(lambda work: threads.append(_started(work)))
         importlib.import_module("veritune.tuner.workers.child")
     finally:
         done.set()

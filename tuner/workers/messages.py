@@ -79,17 +79,6 @@ class Order:
     recipe: bytes = field(repr=False)
 
 
-def one_line(error: BaseException) -> str:
-    """The kind of an error and the line that says most. Triton's messages begin with pages of source."""
-    cause = error
-    while type(cause).__name__ in ("CompilationError", "InterpreterError") and cause.__cause__:
-        cause = cause.__cause__
-    text = getattr(cause, "error_message", None) or str(cause)
-    lines = [line.strip() for line in str(text).splitlines() if line.strip()]
-    telling = [line for line in lines if line.startswith("ptxas") and ("fatal" in line or "error" in line)]
-    return ": ".join([type(cause).__name__, *(telling or lines)[:1]])[:300]
-
-
 def trace_of(error: BaseException) -> str:
     text = "".join(traceback.format_exception(error))
     return text if len(text) < 8000 else f"{text[:5000]}\n...\n{text[-3000:]}"

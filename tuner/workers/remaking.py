@@ -14,8 +14,8 @@ from veritune.tuner.declare.call import Path, label, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.layout import Layout
-from veritune.tuner.lookup.scope import describe_arguments, device_of, tensors_in
+from veritune.tuner.scope.arguments import describe_arguments, device_of, tensors_in
+from veritune.tuner.scope.layout import Layout
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.messages import Problem
 

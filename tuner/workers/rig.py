@@ -11,7 +11,7 @@ import torch
 from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.platform import devices
+from veritune.tuner.scope import devices
 from veritune.tuner.workers import shipping, spawner
 from veritune.tuner.workers.compilers import Compilers
 from veritune.tuner.workers.gpu_lock import holding_gpu
@@ -42,7 +42,7 @@ class Rig:
     def load(self, kernel: Kernel, stop: Stop) -> None:
         # A reloaded module has a new spec, and the child would still have the old module.
         self._modules |= {name: module.__spec__ for name, module in shipping.own_modules(kernel).items()}
-        self.compiles = self.device.is_gpu and kernel.code.has_triton
+        self.compiles = self.device.is_gpu and kernel.code.builds_binaries
         if self.compiles:
             self.compilers.start()
         self.compilers.forget()

@@ -11,13 +11,14 @@ from typing import Any
 from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.values import Config, key_of
 from veritune.tuner.checking.case import Standard
+from veritune.tuner.compilers import one_line
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.platform.devices import Device
-from veritune.tuner.platform.torch_settings import TorchSettings
+from veritune.tuner.scope.devices import Device
 from veritune.tuner.workers import shipping
-from veritune.tuner.workers.messages import Problem, Verdict, one_line
+from veritune.tuner.workers.messages import Problem, Verdict
 from veritune.tuner.workers.process import Cancelled, Child, Stop, Surroundings
 from veritune.tuner.workers.spawner import Spawner
+from veritune.tuner.workers.torch_settings import TorchSettings
 
 Ask = Callable[..., Verdict]
 # A request that is no longer wanted may go on this long, because killing the child costs more.

@@ -22,11 +22,12 @@ from typing import Any
 import cloudpickle
 import torch
 
+from veritune.tuner import compilers
 from veritune.tuner.checking.copies import Storage, bytes_of, storage_from, storage_key
 from veritune.tuner.declare.space import Space
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.platform import sources, triton_jit
-from veritune.tuner.platform.references import is_installed, is_platform
+from veritune.tuner.scope import sources
+from veritune.tuner.scope.references import is_installed, is_platform
 
 # What they hold or guard is of this process's threads.
 _AFRESH: dict[type, Callable[[], object]] = {
@@ -59,14 +60,6 @@ def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
 
 def _named(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
-
-
-def _jit(
-    kind: type, function: FunctionType, options: dict[str, Any], names: dict[str, Any], key: str | None
-) -> Any:
-    # The interpreter wants the language among a function's globals, and only those that it names were sent.
-    function.__globals__.update(names, __language__=sys.modules["triton.language"])
-    return triton_jit.with_cache_key(kind(function, **options), key)
 
 
 def _is_importable(name: str) -> bool:
@@ -120,15 +113,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 Kernel,
                 (value.declaration, value.snapshot),
             )
-        if triton_jit.is_jit(value):
-            may_name = not self._jit_by_value or is_platform(value.fn.__module__)
-            return (may_name and _by_name(value, value.fn, self._by_value)) or self._rebuilt(value)
+        if (found := compilers.recognise(value)) is not None and isinstance(found.source, FunctionType):
+            may_name = not self._jit_by_value or is_platform(found.source.__module__)
+            named = may_name and _by_name(value, found.source, self._by_value)
+            if recipe := named or found.compiler.reduce(
+                value, self._signature_globals(found.source), same_binaries=self._jit_by_value
+            ):
+                return recipe
         if isinstance(value, functools._lru_cache_wrapper):  # Pickle knows one only by its name.
             module, path = value.__module__, getattr(value, "__qualname__", "").split(".")
-            found = functools.reduce(
+            held = functools.reduce(
                 lambda home, name: getattr(home, name, None), path, sys.modules.get(module)
             )
-            if found is not value or module in self._by_value or not _is_importable(module):
+            if held is not value or module in self._by_value or not _is_importable(module):
                 return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value) in _AFRESH:
             return _AFRESH[type(value)], ()
@@ -153,14 +150,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             cloudpickle.register_pickle_by_value(module)
             self.registrations.callback(cloudpickle.unregister_pickle_by_value, module)
 
-    def _rebuilt(self, value: Any) -> tuple[Any, ...]:
-        """A JIT function holds a lock, so it is made again, with the globals that its signature names."""
-        function = value.fn
+    def _signature_globals(self, function: FunctionType) -> dict[str, Any]:
         node = sources.definition(function.__code__, self._snapshot)
         names = {part.id for part in ast.walk(node.args) if isinstance(part, ast.Name)} if node else set()
-        used = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        key = triton_jit.known_cache_key(value) if self._jit_by_value else None
-        return _jit, (type(value), function, triton_jit.jit_options(value), used, key)
+        return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
 def pack(
@@ -202,5 +195,5 @@ def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:
         # The space stays here, with whatever it refers to.
         kernel = Kernel(replace(kernel.declaration, space=Space(()), default=None), kernel.snapshot)
     # An autotuned function needs none of that set-up, and its library may take seconds to import.
-    is_autotuned = triton_jit.unwrap(getattr(kernel.declaration.function, "__wrapped__", None)) is not None
+    is_autotuned = compilers.recognise(getattr(kernel.declaration.function, "__wrapped__", None)) is not None
     return pack(kernel, modules, kernel.snapshot, jit_by_value=is_autotuned)

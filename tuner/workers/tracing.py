@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from veritune.storage.values import Config
+from veritune.tuner import compilers
 from veritune.tuner.checking.case import Case
 from veritune.tuner.checking.modes import Mode
-from veritune.tuner.platform import triton_compile
+from veritune.tuner.compilers.protocol import Trace
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.messages import Order
 
@@ -23,7 +24,7 @@ class _NeedsResults(BaseException):
 class _WithoutResults(Mode):
     """Makes it harmless that nothing is launched: unfilled indices are 0, and no value is ever waited for."""
 
-    def __init__(self, trace: triton_compile.Trace) -> None:
+    def __init__(self, trace: Trace) -> None:
         super().__init__()
         self._trace = trace
 
@@ -44,7 +45,8 @@ def _packed(function: Any) -> bytes:
 
 def orders_for(case: Case, config: Config) -> list[Order]:
     """The binaries that a run would need and that are not cached. What is missed is compiled by the run."""
-    with triton_compile.tracing() as trace:
+    trace = Trace()
+    with compilers.KNOWN["triton"].trace(trace):
         try:
             with _WithoutResults(trace):
                 case.declaration.run(case.arena.load(None), config)

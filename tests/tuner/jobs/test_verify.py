@@ -114,7 +114,7 @@ def moe():
 
 @pytest.fixture
 def table(db, tmp_path):
-    from veritune.tuner.platform.devices import describe
+    from veritune.tuner.scope.devices import describe
 
     device = describe(torch.device("cpu")).name.replace(" ", "_")
     configs = {

@@ -14,7 +14,7 @@ from veritune.storage.bounded import Bounded
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
 from veritune.tuner.lookup import counting
-from veritune.tuner.platform import devices
+from veritune.tuner.scope import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
 X = torch.ones(16, 64)
@@ -117,7 +117,6 @@ def test_each_kind_of_gpu_in_a_process_gets_its_own_winner(db, monkeypatch):
         )
 
     monkeypatch.setattr(devices, "_describe", devices._describe.__wrapped__)
-    monkeypatch.setattr(devices, "_triton_version", lambda: "triton 3.6.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current.index)
 

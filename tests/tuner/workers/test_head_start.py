@@ -6,7 +6,7 @@ import pytest
 from toys import SHAPE, contest, row_sum, tune
 
 import veritune as vt
-from veritune.tuner.platform import devices
+from veritune.tuner.scope import devices
 from veritune.tuner.workers.compilers import Compilers
 from veritune.tuner.workers.rig import Rig
 

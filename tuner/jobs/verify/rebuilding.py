@@ -13,12 +13,13 @@ from veritune.storage.formats.imported import size_names
 from veritune.storage.formats.moe_tables import is_row
 from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Shape
+from veritune.tuner.compilers import one_line
 from veritune.tuner.jobs.described import as_described
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.problems import by_sizes, make_problems
 from veritune.tuner.jobs.workloads import Workload, describe
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.workers.messages import Problem, one_line
+from veritune.tuner.workers.messages import Problem
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import Rig
 

@@ -21,8 +21,7 @@ from veritune.tuner.jobs.verify.verifier import Verifier
 from veritune.tuner.lookup import bundles, edits, serving
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.refusals import expect_kernel
-from veritune.tuner.lookup.scope import hardware_of
-from veritune.tuner.platform.devices import Device
+from veritune.tuner.scope.devices import Device
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import rig_for
 
@@ -111,12 +110,15 @@ def _misnamed(kernel: Kernel, database: Database) -> str:
 
 def _for_this_device(stored: list[Entry], kernel: Kernel, device: Device) -> list[Entry]:
     """In the order to go by: what is served, then the stale from the newest scope on, then the imported."""
-    here = hardware_of(device)
+    here = device.hardware
     own = [entry for entry in stored if entry.scope.hardware == here]
     newest = {entry.scope.id: entry.origin.created for entry in sorted(own, key=lambda e: e.origin.created)}
     own.sort(key=lambda entry: newest[entry.scope.id], reverse=True)
     own.sort(
-        key=lambda entry: (entry.scope.code, entry.scope.compiler) != (kernel.code.digest, device.compiler)
+        key=lambda entry: (
+            (entry.scope.code, entry.scope.compiler)
+            != (kernel.code.digest, kernel.code.compiler_version(device))
+        )
     )
     imported = [entry for entry in stored if entry.scope.is_imported]
     # Another device's are a fair start, where this one has none: they are checked like any other.

@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from veritune.storage.errors import VerituneError
+from veritune.tuner.compilers import one_line
 from veritune.tuner.service.worker.messages import Ended, FindMisses, Gone, Interrupt, Tune
-from veritune.tuner.workers.messages import one_line
 from veritune.tuner.workers.spawner import prestart
 
 _REST_S = 2.0

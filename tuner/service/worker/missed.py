@@ -11,7 +11,7 @@ from veritune.storage.selection import Selection
 from veritune.storage.values import canonical, digest
 from veritune.tuner.jobs import unserved
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.platform.devices import Device
+from veritune.tuner.scope.devices import Device
 from veritune.tuner.service.orders import order_of_miss
 from veritune.tuner.service.queue.models import Order
 

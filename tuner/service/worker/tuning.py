@@ -14,13 +14,14 @@ from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.records import Miss
 from veritune.storage.values import key_of, words
+from veritune.tuner import compilers
+from veritune.tuner.compilers import one_line
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Interrupted, Progress, Result
 from veritune.tuner.jobs.sketched import rebuild
 from veritune.tuner.jobs.tuning import run_tuning
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.scope import make_scope
-from veritune.tuner.platform.devices import INTERPRETER
+from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.service.fleet.patient import PatientStore
 from veritune.tuner.service.orders import declared
@@ -28,7 +29,6 @@ from veritune.tuner.service.queue.models import DECLARED_OTHERWISE, Order
 from veritune.tuner.service.worker.messages import Misses, Ready, Setup, Tune
 from veritune.tuner.service.worker.missed import missed_orders
 from veritune.tuner.workers import rig, spawner
-from veritune.tuner.workers.messages import one_line
 from veritune.tuner.workers.process import Stop
 
 log = logging.getLogger("veritune")
@@ -46,11 +46,12 @@ class Workshop:
         self._device, self._kind = probe.device_name, probe.device
         self._had_gpu, self._is_rested = torch.cuda.is_initialized(), True
         kind = probe.device
-        is_plain = not kind.is_gpu and kind.name != INTERPRETER
         needs_gpu = sorted(
-            key for key, kernel in self._kernels.items() if is_plain and kernel.code.has_triton
+            key for key, kernel in self._kernels.items() if kind.is_cpu and kernel.code.builds_binaries
         )
-        self.ready = Ready(kind.name, kind.arch, kind.is_gpu, kind.compiler, codes, needs_gpu)
+        self.ready = Ready(
+            kind.name, kind.arch, kind.is_gpu, compilers.version(on_cpu=kind.is_cpu), codes, needs_gpu
+        )
 
     @property
     def holds_gpu(self) -> bool:
@@ -78,7 +79,9 @@ class Workshop:
         winner = None if result.winner is None else dict(result.winner)
         notes = list(result.notes)
         if winner is None and request.kernel in self.ready.needs_gpu:
-            notes.append(f"{kernel.name} launches Triton kernels, which need a GPU or TRITON_INTERPRET=1.")
+            compiler = kernel.code.compilers[0]
+            instead = f" or {compiler.interpreter.switch}" if compiler.interpreter else ""
+            notes.append(f"{kernel.name} launches {compiler.title} kernels, which need a GPU{instead}.")
         if order.declared not in (None, declared(kernel)):
             notes.append(DECLARED_OTHERWISE)
         return replace(result, winner=winner, notes=notes, trials=[*map(_plain, result.trials)], study=None)
@@ -124,7 +127,7 @@ class Workshop:
             options = replace(options, retune=False)
 
     def _call(self, kernel: Kernel, order: Order) -> object:
-        scope = make_scope(kernel.name, "", self._kind, {}).model_copy(update={"dtype": order.dtype})
+        scope = make_scope(kernel.name, kernel.code, self._kind, {}).model_copy(update={"dtype": order.dtype})
         miss = Miss(scope=scope, shape=order.shape, call=order.call, counter="0" * 32, count=1)
         try:
             call = rebuild(kernel.declaration, miss, torch.device(self._device))

@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 
-from veritune.tuner.platform import references, sources
+from veritune.tuner.scope import references, sources
 
 _VARIABLES = re.compile(r"(\w+_)?RANK|SLURM_(PROC|LOCAL|NODE)ID")
 _CALLS = {

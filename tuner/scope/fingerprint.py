@@ -20,9 +20,12 @@ from typing import Any
 import torch
 
 from veritune.storage.values import digest, from_numpy
-from veritune.tuner.platform import references, sources, tables, triton_jit, volatile
-from veritune.tuner.platform.references import Variable, is_platform
-from veritune.tuner.platform.wrappers import (
+from veritune.tuner import compilers
+from veritune.tuner.compilers.protocol import Compiler
+from veritune.tuner.scope import references, sources, tables, volatile
+from veritune.tuner.scope.devices import Device
+from veritune.tuner.scope.references import Variable, is_platform
+from veritune.tuner.scope.wrappers import (
     attribute_of,
     function_of,
     has_source,
@@ -34,7 +37,7 @@ _CONTAINERS = (list, dict, set)
 
 
 class Fingerprint:
-    """Walks `roots`. Afterwards it has their `digest`, and knows which `functions` they reach."""
+    """Walks `roots`. It then has their `digest`, and the `functions` and `compilers` that they reach."""
 
     def __init__(self, *roots: object, package: str = "", snapshot: sources.Snapshot | None = None) -> None:
         """`package` is the author's own. Of other installed packages, only what is called directly counts."""
@@ -45,6 +48,15 @@ class Fingerprint:
         # Only the whole walk shows what is state: the helper that fills a cache may come after its reader.
         self.digest = digest((self._walk(roots) if self._state else text).encode())
 
+    @property
+    def builds_binaries(self) -> bool:
+        """Whether the code launches kernels that are compiled for a GPU."""
+        return any(compiler.builds_binaries for compiler in self.compilers)
+
+    def compiler_version(self, device: Device) -> str:
+        """The `compiler` of this code's scopes on a device."""
+        return compilers.version(self.compilers, on_cpu=device.is_cpu)
+
     def holds_state(self) -> bool:
         """Whether an earlier call in this process may have left something for the next."""
         return bool(self._state) or any(holds_tensors(value) for _, value in self._seen.values())
@@ -54,7 +66,7 @@ class Fingerprint:
         self._waiting: deque[tuple[object, int]] = deque()
         self._registered: deque[object] = deque()
         self.functions: list[FunctionType] = []
-        self.has_triton = False
+        self.compilers: list[Compiler] = []
         parts = [self._value(roots)]
         while self._waiting or self._registered:
             if self._waiting:
@@ -69,7 +81,7 @@ class Fingerprint:
 
     def _value(self, value: Any, wrappers: int = 0) -> str:
         """Plain data as text. An object gets a number, and waits its turn, so that cycles end."""
-        value = from_numpy(triton_jit.constexpr_value(value))
+        value = from_numpy(compilers.constant(value))
         if isinstance(value, str) and os.path.isabs(value):
             return "None"  # Where a log or a cache is kept says nothing about the code.
         if isinstance(value, enum.Enum):
@@ -99,11 +111,11 @@ class Fingerprint:
 
     def _object(self, value: Any, wrappers: int) -> str:
         """`wrappers` counts the plain functions that were unwrapped to reach it."""
-        if (wrapper := triton_jit.unwrap(value)) is not None:
-            self.has_triton = True
-            inner, extras = wrapper
+        if (found := compilers.recognise(value)) is not None:
+            self.compilers += [] if found.compiler in self.compilers else [found.compiler]
+            inner = found.source
             text = self._function(inner, jit=True) if isinstance(inner, FunctionType) else self._value(inner)
-            return f"triton({text},{self._value(extras)})"
+            return f"{found.compiler.name}({text},{self._value(found.options)})"
         if isinstance(value, FunctionType) and not is_platform(value.__globals__.get("__name__")):
             return self._function(value, decorators=wrappers)
         if isinstance(value, functools.partial):
@@ -123,8 +135,8 @@ class Fingerprint:
             return self._value((type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))))
         if not is_platform(type(value).__module__) or isinstance(value, torch.nn.Module):
             return self._value(type(value))
-        # Functions of the platform, and Triton's dtypes: `op = torch.sin` differs from `op = torch.cos`.
-        is_named = callable(value) or type(value).__module__.startswith("triton.")
+        # Functions of the platform, and a language's dtypes: `op = torch.sin` differs from `op = torch.cos`.
+        is_named = callable(value) or compilers.language_of(type(value).__module__) is not None
         return str(attribute_of(value, "__name__") or attribute_of(value, "name") or "") if is_named else ""
 
     def _function(self, function: FunctionType, *, jit: bool = False, decorators: int = 0) -> str:
@@ -138,12 +150,12 @@ class Fingerprint:
         known = references.variables(function, None if is_foreign else node)
         defaults = {} if is_foreign else references.defaults(function)
         if is_foreign:
-            known = {name: each for name, each in known.items() if triton_jit.unwrap(each.value)}
+            known = {name: each for name, each in known.items() if compilers.recognise(each.value)}
         self._state |= {known[name].place for name in references.names(code, "STORE") if name in known}
         if node is None:
             text, chains = references.bytecode(code), [[name] for name in sorted(known)]
         else:
-            # Triton reads annotations: tl.constexpr decides what is compiled in.
+            # A JIT compiler reads annotations: they decide what is compiled in.
             arguments = [arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
             head = [[arg.arg, arg.annotation if jit else None] for arg in arguments]
             applied = getattr(node, "decorator_list", [])[::-1][:decorators]

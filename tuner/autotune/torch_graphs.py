@@ -3,35 +3,24 @@
 Inductor would time them all, unchecked. So where a call has a winner, the tracer is shown that config alone.
 """
 
-import contextlib
 import copy
 import functools
 import logging
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from veritune.storage.errors import VerituneError
-from veritune.tuner.platform.torch_symbols import hint
+from veritune.tuner.scope.symbols import hint
 
 log = logging.getLogger("veritune")
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _TRACER = "torch._higher_order_ops.triton_kernel_wrap"
 _inside = ContextVar("inside the tracer", default=False)
-
-
-def never_trace(function: _F) -> _F:
-    """After a graph break Dynamo would trace it, and all that it calls. `disable` would import Dynamo."""
-    with contextlib.suppress(AttributeError):
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 def hook_tracer() -> None:

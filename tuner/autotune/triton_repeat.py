@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from veritune.storage.bounded import Bounded
-from veritune.tuner.platform import triton_autotuner
-from veritune.tuner.platform.triton_keys import Keys
-from veritune.tuner.platform.triton_launch import Repeat, direct
+from veritune.tuner.autotune import triton_autotuner
+from veritune.tuner.autotune.triton_keys import Keys
+from veritune.tuner.autotune.triton_launch import Repeat, direct
 
 _FLAGS = frozenset((bool, int, str, type(None)))
 

@@ -1,8 +1,9 @@
 """Values that torch is tracing. Comparing a symbol guards the graph, and `int` pins it to one value."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -53,3 +54,15 @@ def _in_any_by_edges(boxes: Sequence[Box]) -> bool:
     return any(
         all(low <= hint(n) and (top is None or hint(n) <= top) for n, low, top in box) for box in boxes
     )
+
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def never_trace(function: _F) -> _F:
+    """After a graph break Dynamo would trace it, and all that it calls. `disable` would import Dynamo."""
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from veritune.storage.errors import VerituneError
 from veritune.storage.values import digest
-from veritune.tuner.platform.torch_symbols import SYMBOLS, pinned
+from veritune.tuner.scope.symbols import SYMBOLS, pinned
 
 log = logging.getLogger("veritune")
 

@@ -7,7 +7,7 @@ import ast
 import functools
 from collections.abc import Iterator
 
-from veritune.tuner.platform import references, sources
+from veritune.tuner.scope import references, sources
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,8 +14,8 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from veritune.tuner.platform.triton_grids import Grids
-from veritune.tuner.platform.triton_keys import current_device
+from veritune.tuner.autotune.triton_grids import Grids
+from veritune.tuner.autotune.triton_keys import current_device
 
 # Takes the grid, the arguments, the keywords, and what `Keys.of` gave beside the key.
 Repeat = Callable[[Any, tuple[Any, ...], dict[str, Any], tuple[Any, ...]], Any]

@@ -1,4 +1,4 @@
-"""What kind of device a call runs on, and which compiler makes its code."""
+"""What kind of device a call runs on, and how many cores and how much memory there are to use."""
 
 import functools
 import logging
@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from veritune.storage import settings
 from veritune.storage.errors import InputError
+from veritune.tuner import compilers
+from veritune.tuner.compilers.protocol import Interpreter
 
 log = logging.getLogger("veritune")
 
-INTERPRETER = "Triton interpreter"
 # More than any GPU has, so that a space that filters by it keeps its configs on a CPU.
 _NO_SHARED_MEMORY_LIMIT = 1 << 20
 
@@ -28,39 +28,39 @@ class Device:
     sm_count: int
     shared_memory: int
     is_gpu: bool
-    compiler: str
+    is_interpreter: bool = False
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether it is a plain CPU, on which only torch's own ops can run."""
+        return not (self.is_gpu or self.is_interpreter)
+
+    @property
+    def hardware(self) -> tuple[str, str, int]:
+        """As `Scope.hardware` has it. The number of a CPU's cores does not set it apart."""
+        return self.name, self.arch, self.sm_count if self.is_gpu else 0
 
 
 def describe(device: torch.device) -> Device:
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return _describe(device, settings.interpreting())
+    return _describe(device, compilers.active_interpreter())
 
 
 @functools.cache
-def _describe(device: torch.device, interpreting: bool) -> Device:
-    if device.type == "cuda" and not interpreting:
+def _describe(device: torch.device, interpreter: Interpreter | None) -> Device:
+    if device.type == "cuda" and interpreter is None:
         gpu = torch.cuda.get_device_properties(device)
         arch = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
         shared = getattr(gpu, "shared_memory_per_block_optin", 0) or gpu.shared_memory_per_block
-        return Device(gpu.name, arch, gpu.multi_processor_count, shared, True, _triton_version())
+        return Device(gpu.name, arch, gpu.multi_processor_count, shared, is_gpu=True)
     cores = os.cpu_count() or 1
-    if interpreting:
-        return Device(INTERPRETER, "interpreter", cores, _NO_SHARED_MEMORY_LIMIT, False, _triton_version())
+    if interpreter is not None:
+        return Device(
+            interpreter.name, "interpreter", cores, _NO_SHARED_MEMORY_LIMIT, is_gpu=False, is_interpreter=True
+        )
     name = _cpu_model() if device.type == "cpu" else device.type
-    return Device(name, platform.machine(), cores, _NO_SHARED_MEMORY_LIMIT, False, _torch_version())
-
-
-def _torch_version() -> str:
-    return f"torch {torch.__version__.partition('+')[0]}"
-
-
-def _triton_version() -> str:
-    try:
-        import triton
-    except ImportError:
-        return _torch_version()
-    return f"triton {triton.__version__}"
+    return Device(name, platform.machine(), cores, _NO_SHARED_MEMORY_LIMIT, is_gpu=False)
 
 
 def _cpu_model() -> str:

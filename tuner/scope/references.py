@@ -13,15 +13,17 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from veritune.tuner import compilers
+
 # The compiler's version stands for these.
-_PLATFORM = ("torch.", "triton.", "numpy.", "veritune.tuner.", "veritune.storage.")
+_PLATFORM = (*(f"{name}." for name in compilers.KNOWN), "numpy.", "veritune.tuner.", "veritune.storage.")
 _STDLIB = sysconfig.get_path("stdlib")
 FILLERS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
 _MUTATORS = FILLERS | {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
 
 
 def is_platform(module: str | None) -> bool:
-    """Whether a module belongs to Python, torch, Triton or veritune, and so is not the author's code."""
+    """Whether a module belongs to Python, a compiler or veritune, and so is not the author's code."""
     name = module or "__main__"
     if f"{name}.".startswith(_PLATFORM) or name == "veritune":
         return True

@@ -7,8 +7,8 @@ import zipimport
 import pytest
 from programs import load
 
-from veritune.tuner.platform import sources
-from veritune.tuner.platform.fingerprint import Fingerprint
+from veritune.tuner.scope import sources
+from veritune.tuner.scope.fingerprint import Fingerprint
 
 SOURCE = '''
     import functools, torch, triton, triton.language as tl, veritune as vt

@@ -49,7 +49,7 @@ class TracerHook:
     """
 
     def __get__(self, tuner: Any, _: type) -> Any:
-        from veritune.tuner.platform import torch_graphs
+        from veritune.tuner.autotune import torch_graphs
 
         torch_graphs.hook_tracer()
         return self if tuner is None else vars(tuner).get("use_cuda_graph", False)

@@ -8,8 +8,9 @@ import torch
 from veritune.storage.records import Scope
 from veritune.tuner.declare.call import label, leaves
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup.layout import Layout, dtype_of
-from veritune.tuner.platform.devices import Device
+from veritune.tuner.scope.devices import Device
+from veritune.tuner.scope.fingerprint import Fingerprint
+from veritune.tuner.scope.layout import Layout, dtype_of
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
@@ -40,21 +41,16 @@ def describe_arguments(arguments: Arguments) -> dict[str, str]:
     return described
 
 
-def hardware_of(device: Device) -> tuple[str, str, int]:
-    """As `Scope.hardware` has it."""
-    return make_scope("", "", device, {}).hardware
-
-
-def make_scope(kernel: str, code: str, device: Device, arguments: Arguments) -> Scope:
+def make_scope(kernel: str, code: Fingerprint, device: Device, arguments: Arguments) -> Scope:
     tensors = tensors_in(arguments)
     typical = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
     return Scope(
         kernel=kernel,
-        code=code,
+        code=code.digest,
         device=device.name,
         arch=device.arch,
         sm_count=device.sm_count if device.is_gpu else 0,
-        compiler=device.compiler,
+        compiler=code.compiler_version(device),
         dtype=dtype_of(typical[0]) if typical else None,
         arguments=describe_arguments(arguments),
     )

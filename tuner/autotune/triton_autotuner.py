@@ -14,8 +14,8 @@ from triton.runtime import _allocation
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
-from veritune.tuner.platform import triton_jit
-from veritune.tuner.platform.triton_takeover import TracerHook
+from veritune.tuner.autotune.triton_takeover import TracerHook
+from veritune.tuner.compilers.triton import is_jit
 
 # Raised before anything is launched, so another config may be tried. The interpreter compiles as it runs.
 CANNOT_RUN: tuple[type[Exception], ...] = (OutOfResources, CompilationError, PTXASError, InterpreterError)
@@ -60,7 +60,7 @@ def below(fn: Any) -> tuple[Any, list[Heuristic]]:
 def obstacle(fn: Any) -> str | None:
     """Why what an autotuner decorates cannot be tuned; None if it can."""
     inner = below(fn)[0]
-    if not (triton_jit.is_jit(inner) and hasattr(inner, "arg_names")):
+    if not (is_jit(inner) and hasattr(inner, "arg_names")):
         return f"it decorates a {type(inner).__name__}, not a function under triton.jit or triton.heuristics"
     if any(p.kind is p.VAR_POSITIONAL for p in inspect.signature(inner.fn).parameters.values()):
         return "it takes *args"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from veritune.tuner.platform.torch_symbols import is_traced
+from veritune.tuner.scope.symbols import is_traced
 
 _INT32_MAX = 2**31 - 1
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from veritune.tuner import compilers
 from veritune.tuner.declare.call import leaves
-from veritune.tuner.platform import references, sources, triton_jit
-from veritune.tuner.platform.references import is_platform
+from veritune.tuner.scope import references, sources
+from veritune.tuner.scope.references import is_platform
 
 
 def snapshot_of(*functions: object) -> sources.Snapshot:
@@ -19,8 +20,7 @@ def snapshot_of(*functions: object) -> sources.Snapshot:
     for function in (function for function in functions if isinstance(function, FunctionType)):
         named = [function.__globals__.get(name) for name in references.names(function.__code__, "LOAD")]
         for value in (function, *named):
-            while wrapper := triton_jit.unwrap(value):
-                value = wrapper[0]
+            value = compilers.source_of(value)
             if isinstance(value, FunctionType) and not is_platform(value.__module__):
                 files.add(value.__code__.co_filename)
             elif isinstance(value, ModuleType) and not is_platform(value.__name__):
@@ -51,8 +51,8 @@ def holds_tensors(value: object) -> bool:
 
 def _innermost(value: object) -> object:
     for _ in range(8):
-        wrapper = triton_jit.unwrap(value)
-        value = wrapper[0] if wrapper else attribute_of(value, "__wrapped__") or value
+        found = compilers.recognise(value)
+        value = found.source if found else attribute_of(value, "__wrapped__") or value
     return value
 
 

@@ -1,0 +1,76 @@
+"""Why a config did not pass. Decisions read the `cause`; the `reason` is only ever shown to people."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from veritune.storage.errors import InputError
+from veritune.storage.values import Status
+
+
+class Cause(enum.Enum):
+    """What went wrong. The last two say nothing about the config, for it or against it."""
+
+    WRONG = enum.auto()  # It gave a wrong result, or wrote where it must not.
+    DECLINED = enum.auto()  # It raised NotApplicable.
+    RAISED = enum.auto()
+    COMPILE_ERROR = enum.auto()
+    DOES_NOT_FIT = enum.auto()  # It needs more shared memory, threads or registers than the GPU has.
+    OUT_OF_MEMORY = enum.auto()
+    CRASHED = enum.auto()  # It ended its process, or left CUDA unusable.
+    KILLED = enum.auto()  # Its process got SIGKILL, which comes from outside.
+    TIMEOUT = enum.auto()
+    NO_MAJORITY = enum.auto()  # There is no reference, and the configs disagree.
+    UNCHECKED = enum.auto()  # The inputs, the reference or the check itself failed.
+
+
+_STATUSES: dict[Cause, Status] = {
+    Cause.WRONG: "wrong",
+    Cause.NO_MAJORITY: "wrong",
+    Cause.DECLINED: "skipped",
+    Cause.CRASHED: "crashed",
+    Cause.KILLED: "crashed",
+    Cause.TIMEOUT: "timeout",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What a request to a child process gives in place of its answer.
+
+    Attributes:
+        shape: The shape that was running, if that is known.
+        trace: The traceback, if there was an exception.
+        raised: That exception in one line, if it came from the inputs or the reference.
+        error: The user's own mistake, for the caller to raise again.
+        is_certain: Nothing that ran earlier in the same process can have caused it.
+        ends_child: The process is gone, or can no longer be used.
+        voter: The key of the config that hung or crashed, if that config ran only to vote.
+    """
+
+    cause: Cause
+    reason: str
+    shape: dict[str, Any] | None = None
+    trace: str | None = field(default=None, repr=False)
+    raised: str | None = None
+    error: InputError | None = None
+    is_certain: bool = False
+    ends_child: bool = False
+    voter: str | None = None
+
+    @property
+    def status(self) -> Status:
+        """The status of the trial that ends with this failure."""
+        if self.cause is Cause.UNCHECKED and self.ends_child:
+            return "crashed"
+        return _STATUSES.get(self.cause, "failed")
+
+    @property
+    def revokes(self) -> bool:
+        """Whether the config must no longer be served where this happened."""
+        return self.status in ("wrong", "crashed") and self.cause is not Cause.KILLED
+
+    @property
+    def clause(self) -> str:
+        """The reason without its full stop, for use inside a sentence."""
+        return self.reason.rstrip(".")

@@ -1,1 +1,0 @@
-"""Devices, fingerprints of code, and every use of Triton's private interface."""
