@@ -12,7 +12,6 @@ from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.records import Miss
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.cli.arguments import refuse_url
-from veritune.tuner.compilers import one_line
 from veritune.tuner.compilers.triton import autotuner_in
 from veritune.tuner.lookup.cures import is_built_in
 
@@ -26,7 +25,6 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
     An autotuned kernel can be tuned only within its program, so it is accepted only `to_look_up` entries.
     """
     from veritune.tuner.lookup.refusals import expect_kernel
-    from veritune.tuner.platform.triton_jit import autotuner_in
 
     refuse_url(address, "a kernel")
     where, is_own, name = address.rpartition(":")
@@ -80,7 +78,7 @@ def _import(where: str) -> ModuleType:
     except VerituneError:
         raise
     except (Exception, SystemExit) as error:
-        from veritune.tuner.workers.messages import one_line
+        from veritune.tuner.compilers import one_line
 
         raise InputError(f"{where} cannot be imported: {one_line(error)}{_raised_at(error)}.") from error
 
