@@ -1,0 +1,39 @@
+"""Kernels keep the fingerprints, judges, scopes and job ids that releases gave them.
+
+If one of these changes, what users have stored for such a kernel is no longer served.
+"""
+
+import pytest
+from releases import RELEASES, breaks, describe_autotuned_kernels, describe_kernels, h, pinned, scope_here
+
+
+def changes(module, present):
+    """Scopes are compared by their ids, so one that has gained a field differs too."""
+    found = []
+    for release in RELEASES:
+        for name, kernel in pinned(release, "kernels")[module].items():
+            assert all(h(record["scope"]) == id for id, record in kernel["scopes"].items())
+            records = [
+                record | {"scope": scope_here(record["scope"])} for record in kernel["scopes"].values()
+            ]
+            expected = kernel | {"scopes": {h(record["scope"]): record for record in records}}
+            found += breaks(expected, present.get(name), f"{release.name}/{name}")
+    return "\n".join(found)
+
+
+def test_a_release_is_pinned():
+    assert "f9cdc81" in [release.name for release in RELEASES]
+
+
+def test_torch_kernels_are_the_same_kernels(tmp_path):
+    assert changes("torch_kernels", describe_kernels("torch_kernels", tmp_path)) == ""
+
+
+@pytest.mark.triton
+def test_built_in_and_other_triton_kernels_are_the_same_kernels(tmp_path):
+    assert changes("triton_kernels", describe_kernels("triton_kernels", tmp_path)) == ""
+
+
+@pytest.mark.triton
+def test_autotuned_kernels_are_the_same_kernels(tmp_path):
+    assert changes("autotuned_kernels", describe_autotuned_kernels(tmp_path)) == ""
