@@ -19,7 +19,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.values import Config, key_of
 from veritune.tuner.search.evaluator import Prior, Trial
 from veritune.tuner.search.replay import Recording, replay
-from veritune.tuner.search.run import search
+from veritune.tuner.search.study import search
 
 LANDSCAPES = Path(__file__).parent.parent / "benchmarks" / "landscapes"
 DEVELOPED_ON = ("matmul", "qktopk")

@@ -10,12 +10,11 @@ from veritune.tuner.autotune.in_worker import BySums, Inputs, Reference
 from veritune.tuner.autotune.requests import Candidates
 from veritune.tuner.checking.copies import copy_arguments
 from veritune.tuner.checking.guards import POISONS, poison_view
-from veritune.tuner.checking.inputs import departures
-from veritune.tuner.checking.roles import Role
-from veritune.tuner.checking.writes import tensors_by_name
-from veritune.tuner.declare.call import Call
+from veritune.tuner.checking.inputs import differing_scalars
+from veritune.tuner.checking.roles import Role, tensors_by_name
+from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.scope import references
-from veritune.tuner.scope.arguments import describe_arguments, device_of, tensors_in
+from veritune.tuner.scope.arguments import describe_arguments, device_of
 
 _PRODUCTS = {"dot", "dot_scaled"}
 
@@ -79,6 +78,8 @@ class Checks:
         call = inputs(**declaration.shape_of(real), dtype=self.dtype, device=device_of(real))
         made = declaration.signature.bind(call)
         have, want = describe_arguments(made), describe_arguments(real)
-        numbers = [str(path[0]) for path, value in departures(made, real).items() if type(value) is int]
+        numbers = [
+            str(path[0]) for path, value in differing_scalars(made, real).items() if type(value) is int
+        ]
         unlike = [name for name in have | want if have.get(name) != want.get(name)] + numbers
         return unlike[0] if unlike else None

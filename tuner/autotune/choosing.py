@@ -13,8 +13,8 @@ from veritune.storage.values import Config, key_of
 from veritune.tuner.autotune import journal, session, triton_autotuner
 from veritune.tuner.autotune.declaring import Launch
 from veritune.tuner.autotune.requests import Request
+from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.scope.arguments import tensors_in
 
 log = logging.getLogger("veritune")
 

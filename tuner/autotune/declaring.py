@@ -11,7 +11,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.autotune import triton_autotuner
 from veritune.tuner.autotune.configs import Table, stored_config, stored_value, table_of
-from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
@@ -19,7 +19,6 @@ from veritune.tuner.declare.validation import declare
 from veritune.tuner.lookup.choice import Question
 from veritune.tuner.lookup.kernel import Kernel, tunable
 from veritune.tuner.lookup.planning import Plan
-from veritune.tuner.scope.arguments import tensors_in
 from veritune.tuner.scope.wrappers import snapshot_of
 
 ABSENT = ...  # An argument that a config or a heuristic supplies.

@@ -10,15 +10,13 @@ from veritune.storage.values import Config, key_of
 from veritune.tuner.autotune import triton_autotuner
 from veritune.tuner.autotune.configs import Table
 from veritune.tuner.autotune.declaring import Launch, as_given, call_of
-from veritune.tuner.checking.comparison import Expected
-from veritune.tuner.checking.evidence import Mismatch
-from veritune.tuner.checking.roles import sums_agree
-from veritune.tuner.checking.writes import flat, tensors_by_name
-from veritune.tuner.declare.call import Call, map_leaves
+from veritune.tuner.checking.comparison import Comparator
+from veritune.tuner.checking.mismatch import Mismatch
+from veritune.tuner.checking.roles import flatten, sums_agree, tensors_by_name
+from veritune.tuner.declare.call import Call, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.signature import Arguments, call_by_name, declared_parameters, parameters_of
-from veritune.tuner.scope.arguments import tensors_in
 
 WITH_HOOKS = "with hooks"  # Added to a config, for the one run that the autotuner's own hooks surround.
 
@@ -126,6 +124,8 @@ class BySums:
                 floats = [t.dtype for t in tensors_in(given) if t.is_floating_point()]
                 eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
                 for one, other in zip(have[name], want[name], strict=True):
-                    Expected({what: other}, None, tf32=self.tf32, input_eps=eps).match({what: one})
-            elif not sums_agree(flat(have[name]), flat(want[name]), flat(given[name]), tf32=self.tf32):
+                    Comparator({what: other}, None, tf32=self.tf32, input_eps=eps).match({what: one})
+            elif not sums_agree(
+                flatten(have[name]), flatten(want[name]), flatten(given[name]), tf32=self.tf32
+            ):
                 raise Mismatch(f"the partial sums in {what} have another total")

@@ -53,8 +53,8 @@ def survey(kernel: Kernel, call: Call, updated: Collection[str], options: Option
             if is_hopeless or (len(ran) > 1 and time.monotonic() > deadline):
                 break
         # Other values may send a kernel astray, if it reads them as addresses or waits for them.
-        for spoil in (True, False) if ran else ():
-            verdict = station.ask("find_roles", ran, list(updated), spoil, stop=stop, configs=ran)
+        for poison in (True, False) if ran else ():
+            verdict = station.ask("find_roles", ran, list(updated), poison, stop=stop, configs=ran)
             if verdict.ok:
                 return Survey(verdict.value, failures)
         return Survey(None, [(config, verdict) for config in ran] + failures)

@@ -44,7 +44,7 @@ def storage_from(data: torch.Tensor, device: torch.device, misalignment: int) ->
     return storage[misalignment:] if misalignment else storage
 
 
-def rehouse(arguments: Arguments, move: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
+def map_tensors(arguments: Arguments, move: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
     """The arguments with each tensor moved, and each array or generator copied: once, wherever it appears."""
     moved: dict[int, Any] = {}
 
@@ -93,7 +93,7 @@ def copy_arguments(
         storage, dtype = storages[key]
         return view_of(storage, tensor, dtype)
 
-    return rehouse(arguments, move)
+    return map_tensors(arguments, move)
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -2,16 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from veritune.tuner.checking.copies import Storage, bytes_of, view_of
-from veritune.tuner.checking.evidence import Mismatch
-from veritune.tuner.checking.modes import Mode
+from veritune.tuner.checking.copies import (
+    Storage,
+    bits_of,
+    bytes_of,
+    map_tensors,
+    placement,
+    same_bits,
+    storage_key,
+    view_of,
+    without_repeats,
+)
+from veritune.tuner.checking.mismatch import ErrorCounter, Mismatch
+from veritune.tuner.declare.call import label, leaves
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.signature import Arguments
 
 # All ones is NaN in every float, and -1, which can be right. The other is large, which max() keeps.
 POISONS = (0xFF, 0x7B)
@@ -41,7 +55,7 @@ def poison_view(tensor: torch.Tensor, poison: int) -> None:
         )
 
 
-class Banded:
+class GuardedBuffer:
     """Memory with a band on each side, which nothing may write."""
 
     def __init__(self, name: str, size: int, device: torch.device, misalignment: int = 0) -> None:
@@ -71,11 +85,21 @@ class Banded:
 
 @dataclass
 class _Allocation:
-    memory: Banded
+    memory: GuardedBuffer
     in_use: StorageWeakRef
 
 
-class GuardedAllocations(Mode):
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Else the first op imports Dynamo, which costs each new process two seconds.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Else a torch.compile'd kernel would be checked in eager mode, and timed compiled.
+
+
+class GuardedAllocations(DispatchMode):
     """While active, what a kernel allocates has guard bands, and what it does not initialise is poison."""
 
     def __init__(self, poison: int) -> None:
@@ -96,7 +120,7 @@ class GuardedAllocations(Mode):
         size, device = made.untyped_storage().nbytes(), made.device
         contents = bytes_of(made.untyped_storage()) if name in _INITIALISED else None
         del made
-        memory = Banded(f"a tensor of shape {tuple(like.shape)} that it allocated", size, device)
+        memory = GuardedBuffer(f"a tensor of shape {tuple(like.shape)} that it allocated", size, device)
         memory.arm(next(self._fills))
         if contents is None:
             memory.body.fill_(self._poison == 0xFF if like.dtype is torch.bool else self._poison)
@@ -139,3 +163,148 @@ def _can_guard(made: object, kwargs: dict[str, Any] | None) -> bool:
         and not (kwargs and (kwargs.get("pin_memory") or kwargs.get("non_blocking")))
         and not (made.is_cuda and torch.cuda.is_current_stream_capturing())
     )
+
+
+@dataclass
+class _ArgumentView:
+    name: str
+    role: str  # "outputs", "mutates", "scratch", or "inputs"
+    source: torch.Tensor
+    copy: torch.Tensor
+
+    def restore(self) -> None:
+        bits_of(without_repeats(self.copy)).copy_(bits_of(without_repeats(self.source)))
+
+
+@dataclass
+class _Block:
+    """One storage, with the arguments that are views of it."""
+
+    memory: GuardedBuffer
+    storage: Storage
+    source: torch.Tensor
+    views: list[_ArgumentView] = field(default_factory=list)
+
+
+class Arena:
+    """Guarded copies of `source`, which is never handed to a kernel. `recycle` gives its memory for them."""
+
+    def __init__(self, declaration: Declaration, source: Arguments, recycle: "Arena | None" = None) -> None:
+        self._source = source
+        self._blocks: dict[int, _Block] = {}
+        self._is_intact = False
+        spares = list(recycle._blocks.values()) if recycle else []
+        if recycle:
+            recycle._is_intact = False
+        roles = {
+            name: role for role in ("outputs", "mutates", "scratch") for name in getattr(declaration, role)
+        }
+        for path, tensor in leaves(source):
+            if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and _has_memory(tensor):
+                name = f'argument "{label(path)}"'
+                block = self._blocks.get(storage_key(tensor)) or self._add_block(name, tensor, spares)
+                role = roles.get(path[0], "inputs")
+                block.views.append(_ArgumentView(name, role, tensor.detach(), view_of(block.storage, tensor)))
+
+    def _add_block(self, name: str, tensor: torch.Tensor, spares: list[_Block]) -> _Block:
+        data = bytes_of(tensor.untyped_storage())
+        spare = spares.pop(0) if spares else None
+        if spare and (spare.source.shape, spare.source.device) == (data.shape, data.device):
+            memory = spare.memory
+        else:
+            memory = GuardedBuffer(name, data.numel(), data.device, data.data_ptr() % 16)
+        return self._blocks.setdefault(storage_key(tensor), _Block(memory, memory.storage(), data))
+
+    def load(self, poison: int | None) -> Arguments:
+        """Arguments for one run: as they were given, but for poison in the outputs."""
+        for block, fill in zip(self._blocks.values(), band_bytes(poison or 0xFF, 0), strict=False):
+            block.memory.arm(fill)
+            if not self._is_intact:
+                block.memory.body.copy_(block.source)
+            if poison is not None and (outputs := [view for view in block.views if view.role == "outputs"]):
+                for view in outputs:
+                    poison_view(without_repeats(view.copy), poison)
+                for view in block.views:  # An output may be an input too.
+                    if view.role != "outputs":
+                        view.restore()
+        self._is_intact = False
+        # New tensor objects each time: a kernel may have reshaped the last ones in place.
+        return map_tensors(self._source, self._view)
+
+    def _view(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not _has_memory(tensor):
+            return torch.empty_like(tensor)  # A kernel may resize it, as `out=` does.
+        return view_of(self._blocks[storage_key(tensor)].storage, tensor)
+
+    def make_reset(self) -> Callable[[], None] | None:
+        """A function that undoes what one run would leave changed for the next, or None if nothing is."""
+        stateful = [
+            view
+            for block in self._blocks.values()
+            for view in block.views
+            if view.role in ("mutates", "scratch")
+            or (view.role == "outputs" and any(other.role == "inputs" for other in block.views))
+        ]
+
+        def reset() -> None:
+            for view in stateful:
+                view.restore()
+
+        return reset if stateful else None
+
+    def check(self) -> None:
+        """Raises if the run wrote anywhere but in its declared arguments. Those are restored."""
+        for block in self._blocks.values():
+            block.memory.check()
+            for view in block.views:
+                if view.role != "inputs":
+                    view.restore()
+            if not same_bits(block.memory.body, block.source):
+                _explain(block)
+        self._is_intact = True
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() > 0
+
+
+def _explain(block: _Block) -> None:
+    for view in block.views:
+        changed = bits_of(view.copy) != bits_of(view.source)
+        changed = changed.any(-1) if view.copy.is_complex() else changed
+        tally = ErrorCounter(view.copy.shape)
+        tally.add(changed, changed.float(), view.copy, view.source)
+        tally.expect_none(f"it changes {view.name}, which is not in outputs, mutates or scratch,")
+    count = int((block.memory.body != block.source).sum())
+    raise Mismatch(
+        f"it writes outside {block.views[0].name}",
+        f"{count} bytes changed in the tensor that it is a view of",
+    )
+
+
+class InputSnapshot:
+    """Made before a run: each input tensor's sizes, strides and address, and each NumPy array's contents."""
+
+    def __init__(self, declaration: Declaration, arguments: Arguments) -> None:
+        written = (*declaration.outputs, *declaration.mutates, *declaration.scratch)
+        self._inputs = {name: value for name, value in arguments.items() if name not in written}
+        aliases = {id(leaf) for _, leaf in leaves([arguments[name] for name in written])}
+        found = (
+            (path, leaf, _outline(leaf)) for path, leaf in leaves(self._inputs) if id(leaf) not in aliases
+        )
+        self._before = [(path, leaf, outline) for path, leaf, outline in found if outline]
+
+    def check(self) -> None:
+        after = dict(leaves(self._inputs))
+        for path, leaf, outline in self._before:
+            # An object may replace a tensor of its own, as when it grows a table.
+            now = after.get(path) if isinstance(self._inputs[path[0]], dict | list) else leaf
+            if _outline(now) != outline:
+                raise Mismatch(
+                    f'it changes argument "{label(path)}", which is not in outputs, mutates or scratch,',
+                    "the array differs" if isinstance(leaf, np.ndarray) else "it is reshaped or replaced",
+                )
+
+
+def _outline(value: object) -> tuple[object, ...] | None:
+    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else placement(value)

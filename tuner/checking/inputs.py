@@ -1,16 +1,18 @@
 """Arguments for other sizes, and other values, that stay in the scope of the call being tuned."""
 
+import math
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from veritune.tuner.checking.copies import bits_of, copy_arguments, same_bits, without_repeats
-from veritune.tuner.declare.call import Path, leaves, map_leaves
+from veritune.tuner.checking.reference import Output
+from veritune.tuner.declare.call import Path, leaves, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.scope.arguments import tensors_in
 from veritune.tuner.scope.layout import Layout
 
 
@@ -20,7 +22,7 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed % 2**63)
 
 
-def departures(made: Arguments, real: Arguments) -> dict[Path, Any]:
+def differing_scalars(made: Arguments, real: Arguments) -> dict[Path, Any]:
     """The arguments of a real call, other than tensors, for which `inputs` makes another value."""
     usual = dict(leaves(made))
 
@@ -79,7 +81,7 @@ def read_by_kernel(arguments: Arguments, declaration: Declaration) -> list[torch
     return [tensor for tensor in tensors if tensor.layout is torch.strided]
 
 
-def varied(arguments: Arguments, declaration: Declaration, turn: int) -> Arguments:
+def vary_values(arguments: Arguments, declaration: Declaration, turn: int) -> Arguments:
     """Other values, where nothing can make them. A kernel may rely on sign, order and zeros: those stay."""
     copies = copy_arguments(arguments)
     tensors = [
@@ -115,3 +117,88 @@ def _has_no_pattern(values: torch.Tensor, *, is_float: bool) -> bool:
 def _is_whole(values: torch.Tensor) -> bool:
     """Floats that hold counts or a mask, which scaling would spoil."""
     return not values.is_complex() and bool((values == values.round()).all())
+
+
+# By tensor: how many axes of size 1 go first, then how many each of its own becomes. 0 drops it.
+AxisSplit = dict[Path, tuple[int, ...]]
+
+
+def axis_splits(made: Arguments, model: Arguments) -> list[AxisSplit]:
+    """The ways worth trying, likeliest first, for arguments made at the model's shape. The last is none."""
+    wanted = dict(leaves(model))
+    pairs = {
+        path: (value.shape, like)
+        for path, value in leaves(made)
+        if isinstance(like := wanted.get(path), torch.Tensor)
+        and isinstance(value, torch.Tensor)
+        and 0 < value.dim() != like.dim()
+    }
+    layouts = [Layout.of(like) for _, like in pairs.values()]
+    if not any(layout.order or layout.broadcast for layout in layouts):
+        return [{}]
+    by_product: AxisSplit = {}
+    by_first: AxisSplit = {}
+    by_ones: AxisSplit = {}
+    for path, (sizes, like) in pairs.items():
+        if counts := _by_product(sizes, like.shape):
+            by_product[path] = (0, *counts)
+        if (more := like.dim() - len(sizes)) > 0:
+            rest = (1,) * (len(sizes) - 1)
+            by_first[path], by_ones[path] = (0, more + 1, *rest), (more, 1, *rest)
+    found = [by_product, by_first, by_ones, {}]
+    return [grouping for at, grouping in enumerate(found) if grouping not in found[at + 1 :]]
+
+
+def _by_product(sizes: Sequence[int], wanted: Sequence[int]) -> tuple[int, ...] | None:
+    """Runs of `wanted` whose products are `sizes`, if there are such."""
+    if len(sizes) == 1:
+        return (len(wanted),) if math.prod(wanted) == sizes[0] else None
+    for count in reversed(range(len(wanted) + 1)):
+        if math.prod(wanted[:count]) == sizes[0] and (rest := _by_product(sizes[1:], wanted[count:])):
+            return count, *rest
+    return None
+
+
+def split_axes(made: Arguments, grouping: AxisSplit) -> Arguments:
+    def leaf(path: Path, value: Any) -> Any:
+        counts = grouping.get(path)
+        if counts is None or len(counts) != 1 + value.dim():
+            return value
+        sizes = [factor for pair in zip((1, *value.shape), counts, strict=True) for factor in _factors(*pair)]
+        return value.reshape(sizes) if math.prod(sizes) == value.numel() else value
+
+    return map_leaves(leaf, made)  # type: ignore[no-any-return]
+
+
+def _factors(size: int, count: int) -> list[int]:
+    """`count` sizes with this product. As few as can be are 1, since such an axis has no place in memory."""
+    if count <= 1:
+        return [size] * count
+    first = next((d for d in range(2, math.isqrt(size) + 1) if size % d == 0), 1)
+    return [first, *_factors(size // first, count - 1)]
+
+
+def is_constant_batch(arguments: Arguments, declaration: Declaration, answer: Output) -> bool:
+    """Whether constant inputs make every row of the answer the same. A mask beside real data does not."""
+    parts = (part.squeeze() for part in answer.parts().values() if isinstance(part, torch.Tensor))
+    rows = (bits_of(part) for part in parts if part.numel() > 1)
+    return bool(_constants(arguments, declaration)) and all(bool((each == each[0]).all()) for each in rows)
+
+
+def randomise_constants(arguments: Arguments, declaration: Declaration, turn: int) -> Arguments:
+    """With differing values in each constant input. Zeros and NaN become zeros and ones."""
+    copies = copy_arguments(arguments)
+    for number, tensor in enumerate(_constants(copies, declaration)):
+        generator = torch.Generator(tensor.device).manual_seed(1000 * turn + number)
+        noise = torch.empty_like(tensor, dtype=torch.bfloat16).uniform_(0.5, 1, generator=generator)
+        value = float(tensor[(0,) * tensor.dim()])
+        tensor.copy_(noise.mul_(value) if abs(value) > 0 else noise.lt_(0.75))
+    return copies
+
+
+def _constants(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:
+    """Not those that are updated in place: an accumulator may have to start as it is."""
+    inputs = {name: value for name, value in arguments.items() if name not in declaration.mutates}
+    views = (without_repeats(tensor.detach()) for tensor in read_by_kernel(inputs, declaration))
+    floats = (view for view in views if view.is_floating_point() and view.numel() > 1)
+    return [view for view in floats if Layout.of(view).density != "overlapping" and is_constant(view)]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from veritune.tuner.checking.evidence import Tally, expect_like
-from veritune.tuner.checking.scale import ordinary_limit
-from veritune.tuner.scope.arguments import tensors_in
+from veritune.tuner.checking.comparison import ordinary_limit
+from veritune.tuner.checking.mismatch import ErrorCounter, expect_like
+from veritune.tuner.declare.call import tensors_in
 
 # A relative tolerance, and the size that it is relative to where a value is smaller.
 _Slack = tuple[float, Any]
@@ -114,12 +114,12 @@ def _expect_close(what: str, got: torch.Tensor, expected: torch.Tensor, slack: _
         if got.is_floating_point()
         else same
     )
-    tally = Tally(got.shape)
+    tally = ErrorCounter(got.shape)
     tally.add(~close, error, got, expected)
     tally.expect_none(f"{what} differs")
 
 
 def _expect_none(what: str, bad: torch.Tensor, got: torch.Tensor, expected: str) -> None:
-    tally = Tally(got.shape)
+    tally = ErrorCounter(got.shape)
     tally.add(bad, bad.double(), got, expected)
     tally.expect_none(what)

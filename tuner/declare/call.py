@@ -55,6 +55,11 @@ def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from leaves(part, (*path, key))
 
 
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors among the leaves of `value`, in order."""
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
 def map_leaves(change: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
     """`value` in new containers of the same types, with each leaf changed."""
     parts = children(value)

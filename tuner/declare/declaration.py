@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.resources.abc import Traversable
 from inspect import Parameter
 from numbers import Integral
-from types import FunctionType
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Declaration:
 
     def run(self, arguments: Arguments, config: Config) -> Any:
         call = self.signature.unbind(arguments)
-        return self.function(*call.args, **call.kwargs, config=config)
+        return self.function(*call.args, **call.kwargs, config=MappingProxyType(dict(config)))
 
     @property
     def address(self) -> str | None:

@@ -13,7 +13,7 @@ from veritune.storage.misses import Missed, summed
 from veritune.storage.selection import Selection
 from veritune.storage.values import dtype_name, key_of, words
 from veritune.tuner.compilers import one_line
-from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.jobs import unserved
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Interrupted, Result
@@ -23,7 +23,6 @@ from veritune.tuner.lookup.by_sizes import serving_device
 from veritune.tuner.lookup.choice import Question
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import devices
-from veritune.tuner.scope.arguments import tensors_in
 
 # The most that one job is given, which holds them all in memory.
 _CALLS, _BYTES = 16, 1 << 29

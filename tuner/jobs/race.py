@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from veritune.storage.values import Config
-from veritune.tuner.timing.noise import beats
+from veritune.tuner.timing import beats
 from veritune.tuner.workers.messages import Verdict
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.station import Station

@@ -15,7 +15,7 @@ from veritune.tuner.jobs.progress import Reporter
 from veritune.tuner.jobs.standard import NoStandard, settle
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.search.evaluator import Prior, Trial
-from veritune.tuner.search.run import search
+from veritune.tuner.search.study import search
 from veritune.tuner.workers.evaluator import HardwareEvaluator, Outcome
 from veritune.tuner.workers.messages import Verdict
 from veritune.tuner.workers.process import Cancelled, Stop

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from veritune.storage.values import Config, key_of
-from veritune.tuner.checking.case import Standard
+from veritune.tuner.checking.case import CheckPolicy
 from veritune.tuner.jobs.workloads import Workload
 from veritune.tuner.workers.evaluator import Outcome
 from veritune.tuner.workers.messages import Verdict
@@ -32,14 +32,16 @@ def settle(workload: Workload, stop: Stop) -> dict[str, Verdict]:
     standard, outcomes = by(workload, stop)
     workload.station.rig.runner.hold_to(workload.station.problem, standard)
     if workload.declaration.inputs is None and _should_enliven(workload, stop):
-        workload.station.rig.runner.hold_to(workload.station.problem, replace(standard, enlivens=True))
+        workload.station.rig.runner.hold_to(
+            workload.station.problem, replace(standard, randomises_constants=True)
+        )
     return {key_of(config): verdict for config, verdict in outcomes if not verdict.ok}
 
 
 def _should_enliven(workload: Workload, stop: Stop) -> bool:
     """Only if some config is right on other values. If none is, the kernel may need the given ones."""
     station = workload.station
-    if not (dull := station.ask("is_dull", stop=stop)).ok or not dull.value:
+    if not (dull := station.ask("is_constant_batch", stop=stop)).ok or not dull.value:
         return False
     if any(station.run(c, "check_lively", dict(c), stop=stop).ok for c in panel_of(workload)):
         return True
@@ -50,23 +52,23 @@ def _should_enliven(workload: Workload, stop: Stop) -> bool:
     return False
 
 
-def _by_reference(workload: Workload, stop: Stop) -> tuple[Standard, list[Outcome]]:
+def _by_reference(workload: Workload, stop: Stop) -> tuple[CheckPolicy, list[Outcome]]:
     station = workload.station
     if not (prepared := station.ask("prepare", station.rig.compiles, stop=stop)).ok:
         raise NoStandard(prepared, [])
     if not prepared.value:
-        return Standard(), []
+        return CheckPolicy(), []
     # The reference returns the arguments that it wrote, perhaps only because `out=` does. So it takes
     # some configs to show whether callers of the kernel get a result.
     outcomes: list[Outcome] = []
     for configs in ([workload.default], panel_of(workload)[1:_WITNESSES]):
         outcomes += _run_each(workload, configs, "check", stop)
         if any(verdict.ok and verdict.value for _, verdict in outcomes):
-            return Standard(needs_result=True), outcomes
-    return Standard(), outcomes
+            return CheckPolicy(needs_result=True), outcomes
+    return CheckPolicy(), outcomes
 
 
-def _by_vote(workload: Workload, stop: Stop) -> tuple[Standard, list[Outcome]]:
+def _by_vote(workload: Workload, stop: Stop) -> tuple[CheckPolicy, list[Outcome]]:
     alone = _run_each(workload, panel_of(workload), "check_alone", stop)
     voters = [config for config, verdict in alone if verdict.ok]
     vote = workload.station.ask("vote", [dict(config) for config in voters], stop=stop, configs=voters)
@@ -75,9 +77,9 @@ def _by_vote(workload: Workload, stop: Stop) -> tuple[Standard, list[Outcome]]:
         raise NoStandard(vote, [(config, doubted if verdict.ok else verdict) for config, verdict in alone])
     # Several of the majority, as one of them may be wrong on another shape of the bucket.
     leader, *others = (voters[number] for number in vote.value)
-    jury = [leader, *random.Random(0).sample(others, min(len(others), _JURY - 1))]
+    kept = [leader, *random.Random(0).sample(others, min(len(others), _JURY - 1))]
     returning = sum(verdict.value for _, verdict in alone if verdict.ok)
-    return Standard(jury, needs_result=2 * returning > len(voters)), alone
+    return CheckPolicy(kept, needs_result=2 * returning > len(voters)), alone
 
 
 def _run_each(workload: Workload, configs: Sequence[Config], request: str, stop: Stop) -> list[Outcome]:

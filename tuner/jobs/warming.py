@@ -17,7 +17,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.records import Entry
 from veritune.storage.values import Shape, dtype_name, key_of
 from veritune.tuner import compilers
-from veritune.tuner.checking.samples import towards
+from veritune.tuner.checking.shapes import shapes_towards
 from veritune.tuner.compilers.protocol import Binary
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable
@@ -144,7 +144,9 @@ def _served_calls(kernel: Kernel, entry: Entry, on: torch.device) -> Iterator[tu
     """For each wanted shape, the nearest that `inputs` can make, unless that would miss."""
     seen: set[str] = set()
     for wanted in _shapes(entry) if kernel.declaration.inputs else ():
-        for shape in itertools.islice(itertools.chain(towards(wanted, entry.shape), [entry.shape]), _TRIES):
+        for shape in itertools.islice(
+            itertools.chain(shapes_towards(wanted, entry.shape), [entry.shape]), _TRIES
+        ):
             if key_of(shape) in seen:
                 break
             if (call := _call(kernel, entry, shape, on)) is not None:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from veritune.tuner import compilers
-from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.scope.arguments import tensors_in
 
 
 @dataclass

@@ -6,15 +6,11 @@ import json
 import torch
 
 from veritune.storage.records import Scope
-from veritune.tuner.declare.call import label, leaves
+from veritune.tuner.declare.call import label, leaves, tensors_in
 from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.scope.devices import Device
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.layout import Layout, dtype_of
-
-
-def tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def device_of(arguments: Arguments) -> torch.device:

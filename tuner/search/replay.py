@@ -12,7 +12,7 @@ from veritune.storage.formats.detection import read_recording
 from veritune.storage.values import Config, Value, key_of
 from veritune.tuner.declare.space import Space
 from veritune.tuner.search.evaluator import Prior, Trial
-from veritune.tuner.search.run import search
+from veritune.tuner.search.study import search
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from veritune.tuner.search.forecast import Forecast
-from veritune.tuner.search.sampler import ConfigSampler, ModelSampler
-from veritune.tuner.search.transfer import time_of
+from veritune.tuner.search.model import Forecast, time_of
+from veritune.tuner.search.samplers import ConfigSampler, ModelSampler
 
 _SMALL = 32  # Configs. A space no larger is tried whole.
 # With no priors it tries at least this many times the root of the space's size, up to a limit.
@@ -19,7 +18,7 @@ _WORTH_TRYING, _WORTH_WAITING = math.log(1e-4), math.log(1e-3)
 _CHEAP_DOUBT = 2.0  # A compiled config is hopeless if it is so even to a model this much less sure.
 
 
-class Stopping:
+class StoppingRule:
     """Stops when enough was tried, the best has stood a while, and the model expects no more."""
 
     def __init__(self, sampler: ConfigSampler, cheap: Sequence[int]) -> None:

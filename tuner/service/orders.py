@@ -14,14 +14,13 @@ from veritune.storage.values import dtype_name, words
 from veritune.tuner import compilers
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.buckets import rule_from_environment
-from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.sizes import sizes_of
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.sketch import sketch
-from veritune.tuner.scope.arguments import tensors_in
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.service.queue.models import ANY, Order
 

@@ -3,25 +3,21 @@
 import contextlib
 import time
 from collections.abc import Sequence
-from types import MappingProxyType
 from typing import Any
 
 from veritune.storage.bucket import Bucket
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, Shape
 from veritune.tuner.checking.case import Case
-from veritune.tuner.checking.constants import is_dull
 from veritune.tuner.checking.guards import POISONS
+from veritune.tuner.checking.inputs import is_constant_batch
 from veritune.tuner.checking.roles import Role, find_roles
-from veritune.tuner.checking.samples import sample_shapes, towards
-from veritune.tuner.checking.writes import Prober
+from veritune.tuner.checking.shapes import sample_shapes, shapes_towards
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.scope import devices
 from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.scope.fingerprint import Fingerprint
-from veritune.tuner.timing.clock import Clock
-from veritune.tuner.timing.gpu import GpuClock
-from veritune.tuner.timing.measure import interleave, measure
+from veritune.tuner.timing import Clock, GpuClock, interleave, measure
 from veritune.tuner.workers import tracing
 from veritune.tuner.workers.cases import Cases, bytes_in
 from veritune.tuner.workers.messages import Measured, Order
@@ -50,10 +46,10 @@ class Bench:
         Gives whether its result is the arguments that it wrote.
         """
         case = self._tuned()
-        oracle = case.oracle
+        expected = case.expected
         if is_idle and bytes_in(case.arguments) < _SMALL_BYTES:
-            oracle.prepare()  # The first compiles leave the time for it.
-        return oracle.answer.result is not None and oracle.answer.returns_its_arguments()
+            expected.prepare()  # The first compiles leave the time for it.
+        return expected.output.result is not None and expected.output.returns_its_arguments()
 
     def samples(self, config: Config, bucket: Bucket) -> list[dict[str, Any]]:
         """Shapes across the bucket to which a config applies."""
@@ -70,58 +66,56 @@ class Bench:
     def trace(self, config: Config, shape: Shape | None) -> list[Order]:
         case = self.cases.at(shape)
         with self._watch():
-            return tracing.orders_for(case, MappingProxyType(config))
+            return tracing.orders_for(case, config)
 
     def check(self, config: Config) -> bool:
         """One run under each poison. Gives whether the config returns anything."""
         case = self._tuned()
         for poison in POISONS:
-            has_result = case.check(MappingProxyType(config), poison)
+            has_result = case.check(config, poison)
         return has_result
 
     def check_near(
         self, config: Config, shape: Shape, bucket: Bucket, runs: int, seconds: float
     ) -> dict[str, Any] | None:
         """Checks a config on a shape, or on the nearest one that it does not decline, and gives that."""
-        for candidate in towards(shape, self.cases.shape):
+        for candidate in shapes_towards(shape, self.cases.shape):
             self._watch.shape = candidate
             self._watch.rest()
             if served := self.cases.serving(config, candidate, bucket):
                 case, self._watch.shape = served
                 with contextlib.suppress(NotApplicable):
-                    _check_often(case, MappingProxyType(config), runs, time.monotonic() + seconds)
+                    _check_often(case, config, runs, time.monotonic() + seconds)
                     return self._watch.shape
         return None
 
-    def is_dull(self) -> bool:
+    def is_constant_batch(self) -> bool:
         case = self._tuned()
-        return is_dull(case.arguments, case.declaration, case.oracle.answer)
+        return is_constant_batch(case.arguments, case.declaration, case.expected.output)
 
     def check_lively(self, config: Config) -> None:
         for turn in range(2, _FRESH_SETS + 1, 2):
-            self.cases.lively(turn).check(MappingProxyType(config), POISONS[0])
+            self.cases.lively(turn).check(config, POISONS[0])
 
     def check_alone(self, config: Config) -> bool:
         """Gives whether the config returns anything."""
-        return self._tuned().check_against_itself(MappingProxyType(config))
+        return self._tuned().check_against_itself(config)
 
     def rehearse(self, config: Config) -> None:
         """Runs a config whose written arguments are not known yet, and judges nothing."""
         case = self._tuned()
-        case.run_unchecked(case.arena.load(None), MappingProxyType(config))
+        case.run_unchecked(case.arena.load(None), config)
 
-    def find_roles(self, configs: Sequence[Config], updated: Sequence[str], spoil: bool) -> dict[str, Role]:
-        case = self._tuned()
-        tf32 = case.declaration.precision == "tf32"
-        return find_roles(Prober(case), configs, updated, spoil=spoil, tf32=tf32)
+    def find_roles(self, configs: Sequence[Config], updated: Sequence[str], poison: bool) -> dict[str, Role]:
+        return find_roles(self._tuned(), configs, updated, poison=poison)
 
     def vote(self, configs: Sequence[Config]) -> list[int]:
         """The places among `configs` of those in the majority."""
-        return self._tuned().vote([MappingProxyType(config) for config in configs])[1]
+        return self._tuned().vote(configs)[1]
 
     def repeat(self, config: Config, runs: int, seconds: float) -> int:
         """Many checked runs, on the tuned values and then fresh ones. Gives how many there was time for."""
-        config, began, tuned = MappingProxyType(config), time.monotonic(), self._tuned()
+        began, tuned = time.monotonic(), self._tuned()
         tuned.check(config, POISONS[0])
         done = 0
         for turn in range(1, _FRESH_SETS + 1):

@@ -7,8 +7,8 @@ import torch
 from veritune.storage.errors import InputError
 from veritune.storage.values import words
 from veritune.tuner import compilers
-from veritune.tuner.checking.evidence import Mismatch, Unchecked
-from veritune.tuner.checking.oracle import NoMajority
+from veritune.tuner.checking.mismatch import Mismatch, Unchecked
+from veritune.tuner.checking.reference import NoMajority
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.workers.messages import Verdict, trace_of

@@ -2,20 +2,18 @@
 
 import contextlib
 import functools
-from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from veritune.storage.bucket import Bucket
 from veritune.storage.values import Config, Shape, key_of
-from veritune.tuner.checking.case import Case, Standard, Watch
-from veritune.tuner.checking.constants import enlivened
-from veritune.tuner.checking.inputs import same_values, varied
+from veritune.tuner.checking.case import Case, CheckPolicy, Watch
+from veritune.tuner.checking.inputs import randomise_constants, same_values, vary_values
+from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.scope.arguments import tensors_in
 from veritune.tuner.scope.devices import free_memory
 from veritune.tuner.workers.messages import Problem
 from veritune.tuner.workers.remaking import Remaker
@@ -30,7 +28,7 @@ class Cases:
         self, declaration: Declaration, problem: Problem, device: torch.device, watch: Watch
     ) -> None:
         self.problem, self._declaration, self._device, self._watch = problem, declaration, device, watch
-        self._remaker, self._standard = Remaker(declaration, problem, device), Standard()
+        self._remaker, self._standard = Remaker(declaration, problem, device), CheckPolicy()
         self._others: dict[str, tuple[Case, int]] = {}  # with the bytes that each takes
 
     @functools.cached_property
@@ -41,14 +39,17 @@ class Cases:
     def shape(self) -> dict[str, Any]:
         return self._declaration.shape_of(self.tuned.arguments)
 
-    def hold_to(self, standard: Standard) -> None:
+    def hold_to(self, standard: CheckPolicy) -> None:
         # In place: the cases that were made already share this one.
-        self._standard.jury = [MappingProxyType(config) for config in standard.jury]
-        self._standard.needs_result, self._standard.enlivens = standard.needs_result, standard.enlivens
+        self._standard.voters = standard.voters
+        self._standard.needs_result, self._standard.randomises_constants = (
+            standard.needs_result,
+            standard.randomises_constants,
+        )
 
     def fresh(self, turn: int) -> Case:
         """The tuned shape with other values. Odd turns reuse its addresses, as a caching allocator would."""
-        if self._standard.enlivens and turn % 2 == 0:
+        if self._standard.randomises_constants and turn % 2 == 0:
             return self.lively(turn)
         key = f"fresh {turn}"
         if key not in self._others:
@@ -57,14 +58,16 @@ class Cases:
                 with contextlib.suppress(Exception):  # `inputs` may not know a real call's sizes.
                     arguments = self._remaker.remake(self.shape, turn)
             if arguments is None or same_values(arguments, tuned.arguments, self._declaration):
-                arguments = varied(tuned.arguments, self._declaration, turn)
+                arguments = vary_values(tuned.arguments, self._declaration, turn)
             return self._case(arguments, tuned) if turn % 2 else self._keep(key, self._case(arguments))
         return self._others[key][0]
 
     def lively(self, turn: int) -> Case:
         """The tuned call with differing values in place of its constants."""
         if (key := f"lively {turn}") not in self._others:
-            return self._keep(key, self._case(enlivened(self.tuned.arguments, self._declaration, turn)))
+            return self._keep(
+                key, self._case(randomise_constants(self.tuned.arguments, self._declaration, turn))
+            )
         return self._others[key][0]
 
     def at(self, shape: Shape | None) -> Case:

@@ -14,11 +14,10 @@ import torch
 
 from veritune.storage.errors import InputError
 from veritune.tuner import compilers
-from veritune.tuner.checking.case import Standard
+from veritune.tuner.checking.case import CheckPolicy
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import devices
-from veritune.tuner.timing.clock import Clock, WallClock
-from veritune.tuner.timing.gpu import GpuClock
+from veritune.tuner.timing import Clock, GpuClock, WallClock
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.bench import Bench
 from veritune.tuner.workers.blame import verdict_on
@@ -91,7 +90,7 @@ class _Requests:
         self._kernel: Kernel = shipping.unpack(packed)
         return self._kernel.code.digest, self._kernel.judge.digest
 
-    def admit(self, problem: Problem, standard: Standard) -> None:
+    def admit(self, problem: Problem, standard: CheckPolicy) -> None:
         if problem.key not in self._benches:
             cases = Cases(self._kernel.declaration, problem, self._device, self._watch)
             self._benches[problem.key] = Bench(cases, self._watch, self._clock)

@@ -35,7 +35,7 @@ class Verdict:
     shape: dict[str, Any] | None = None
     is_certain: bool = False  # Nothing that ran earlier in the child can have caused it.
     ends_child: bool = False
-    juror: str | None = None  # The key of the config that hung or crashed, if it ran only to vote.
+    voter: str | None = None  # The key of the config that hung or crashed, if it ran only to vote.
 
     @property
     def why(self) -> str:
@@ -67,7 +67,7 @@ class Tick:
 
     in_config: bool
     extra_s: float = 0.0
-    juror: str | None = None
+    voter: str | None = None
 
 
 @dataclass(frozen=True)

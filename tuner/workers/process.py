@@ -120,7 +120,7 @@ class Child:
 
     def _lost(self, tick: Tick, status: Any, cause: str) -> Verdict:
         if tick.in_config:
-            return Verdict(status, f"it {cause}", ends_child=True, juror=tick.juror)
+            return Verdict(status, f"it {cause}", ends_child=True, voter=tick.voter)
         where = f"; see {self._spawner.log}" if status == "crashed" else ""
         return Verdict(
             "unchecked", f"outside the config's own code, its process {cause}{where}", ends_child=True

@@ -8,25 +8,20 @@ from types import MappingProxyType
 
 from veritune.storage.values import Config
 from veritune.tuner.checking.case import Case
-from veritune.tuner.timing.clock import Clock, Launch
-from veritune.tuner.timing.measure import Read
+from veritune.tuner.timing import Clock, Read, TimedCall
 from veritune.tuner.workers.watcher import Watcher
 
 
 @dataclass(frozen=True)
 class Reader:
-    launch: Launch
+    launch: TimedCall
     read: Read
 
 
 def readers_for(case: Case, configs: Sequence[Config | None], clock: Clock, watch: Watcher) -> list[Reader]:
     """All on one copy of the arguments. None stands for the reference."""
     declaration, arguments = case.declaration, case.arena.load(None)
-    call, stateful = declaration.signature.unbind(arguments), case.arena.stateful_views()
-
-    def reset() -> None:
-        for view in stateful:
-            view.restore()
+    call, reset = declaration.signature.unbind(arguments), case.arena.make_reset()
 
     def reader(config: Config | None) -> Reader:
         if config is None and declaration.reference:
@@ -34,9 +29,10 @@ def readers_for(case: Case, configs: Sequence[Config | None], clock: Clock, watc
         else:
             frozen = MappingProxyType(config or {})
             run = functools.partial(declaration.function, *call.args, **call.kwargs, config=frozen)
-        launch, began = Launch(run, reset if stateful else None), time.monotonic()
+        launch, began = TimedCall(run, reset), time.monotonic()
         with watch():  # The first run may load code or grow the allocator.
-            reset()
+            if reset:
+                reset()
             run()
             case.synchronise()
         run_s = time.monotonic() - began

@@ -7,14 +7,20 @@ from typing import Any
 import torch
 
 from veritune.storage.values import Shape, words
-from veritune.tuner.checking.evidence import Unchecked
-from veritune.tuner.checking.inputs import conform, departures, seed_everything
-from veritune.tuner.checking.ranks import Grouping, groupings, regrouped
-from veritune.tuner.declare.call import Path, label, leaves
+from veritune.tuner.checking.inputs import (
+    AxisSplit,
+    axis_splits,
+    conform,
+    differing_scalars,
+    seed_everything,
+    split_axes,
+)
+from veritune.tuner.checking.mismatch import Unchecked
+from veritune.tuner.declare.call import Path, label, leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.scope.arguments import describe_arguments, device_of, tensors_in
+from veritune.tuner.scope.arguments import describe_arguments, device_of
 from veritune.tuner.scope.layout import Layout
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.messages import Problem
@@ -46,8 +52,8 @@ class Remaker:
         *others, last = self._recipes
         made = self._make(sizes, turn)
 
-        def by(grouping: Grouping, replacements: dict[Path, Any]) -> Arguments:
-            arguments = conform(regrouped(made, grouping), self.tuned, replacements)
+        def by(grouping: AxisSplit, replacements: dict[Path, Any]) -> Arguments:
+            arguments = conform(split_axes(made, grouping), self.tuned, replacements)
             self._expect_shape(arguments, asked)
             return arguments
 
@@ -65,14 +71,14 @@ class Remaker:
         return self._declaration.make_arguments(sizes, getattr(torch, self._problem.dtype), self._device)
 
     @functools.cached_property
-    def _recipes(self) -> list[tuple[Grouping, dict[Path, Any]]]:
+    def _recipes(self) -> list[tuple[AxisSplit, dict[Path, Any]]]:
         """Ways from what `inputs` makes to the like of a real call, the most faithful first."""
         if self._problem.sizes is not None:
             return [({}, {})]
         shape = self._declaration.shape_of(self.tuned)
         made, recipes = self._make(shape, 0), []
-        for grouping in groupings(made, self.tuned):
-            replacements = self._replacements(regrouped(made, grouping), shape)
+        for grouping in axis_splits(made, self.tuned):
+            replacements = self._replacements(split_axes(made, grouping), shape)
             # An int that names an axis may keep the tuned shape only because two of its sizes are equal.
             without_ints = {path: value for path, value in replacements.items() if type(value) is not int}
             recipes += [(grouping, replacements), (grouping, without_ints)]
@@ -87,7 +93,9 @@ class Remaker:
             except Exception:  # Such as an axis that the made tensor lacks.
                 return False
 
-        return {path: v for path, v in departures(made, self.tuned).items() if keeps_the_shape(path, v)}
+        return {
+            path: v for path, v in differing_scalars(made, self.tuned).items() if keeps_the_shape(path, v)
+        }
 
     def _in_scope(self, arguments: Arguments) -> Arguments:
         model = self.tuned

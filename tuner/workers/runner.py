@@ -10,7 +10,7 @@ from typing import Any
 
 from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.values import Config, key_of
-from veritune.tuner.checking.case import Standard
+from veritune.tuner.checking.case import CheckPolicy
 from veritune.tuner.compilers import one_line
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope.devices import Device
@@ -29,7 +29,7 @@ class Runner:
     def __init__(self, spawner: Spawner, surroundings: Surroundings, device: str | None) -> None:
         self._spawner, self._surroundings, self._wanted = spawner, surroundings, device
         self._lock = threading.RLock()
-        self._standards: dict[str, Standard] = {}
+        self._standards: dict[str, CheckPolicy] = {}
         self._start()
 
     def open(self, stop: Stop) -> tuple[str, Device, str | None]:
@@ -56,15 +56,17 @@ class Runner:
                 "Define it, and what it refers to, at the top level of a module that can be imported."
             )
 
-    def hold_to(self, problem: Problem, standard: Standard) -> None:
+    def hold_to(self, problem: Problem, standard: CheckPolicy) -> None:
         """Sets what configs are judged by on a problem, in this child and in any that replaces it."""
         with self._lock:
             if standard != self.standard(problem):
-                self._standards[problem.key] = replace(standard, jury=[dict(each) for each in standard.jury])
+                self._standards[problem.key] = replace(
+                    standard, voters=[dict(each) for each in standard.voters]
+                )
                 self._admitted.discard(problem.key)
 
-    def standard(self, problem: Problem) -> Standard:
-        return self._standards.get(problem.key, Standard())
+    def standard(self, problem: Problem) -> CheckPolicy:
+        return self._standards.get(problem.key, CheckPolicy())
 
     def release(self, problem: Problem | None) -> None:
         with self._lock:
@@ -84,12 +86,12 @@ class Runner:
             # A trace counts as another config: with no launches, the kernel may cache an unfilled table.
             self._has_run |= own | ({request} if request == "trace" else set())
             verdict = self._send(stop, timeout, request, problem.key, *arguments)
-            if verdict.juror is None or verdict.juror in own:
+            if verdict.voter is None or verdict.voter in own:
                 return verdict
             # Another config hung or crashed while it voted. It loses its vote, and this one is not blamed.
             standard = self.standard(problem)
-            jury = [juror for juror in standard.jury if key_of(juror) != verdict.juror]
-            self.hold_to(problem, replace(standard, jury=jury))
+            voters = [voter for voter in standard.voters if key_of(voter) != verdict.voter]
+            self.hold_to(problem, replace(standard, voters=voters))
             return ask(request, *arguments)
 
         with self._lock:

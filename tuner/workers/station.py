@@ -110,7 +110,7 @@ class Station:
 
     def sweep(self, config: Config, shapes: Sequence[Shape], bucket: Bucket, stop: Stop) -> Verdict:
         """Checks a config on other shapes, up to the first on which it fails. The value is a `Coverage`."""
-        self.order([config, *self.rig.runner.standard(self.problem).jury], shapes, stop)
+        self.order([config, *self.rig.runner.standard(self.problem).voters], shapes, stop)
         for shape in shapes:
             if not (compiled := self.compile(config, shape, stop)).ok:
                 return replace(compiled, shape=dict(shape))

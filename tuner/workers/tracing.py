@@ -9,7 +9,7 @@ import torch
 from veritune.storage.values import Config
 from veritune.tuner import compilers
 from veritune.tuner.checking.case import Case
-from veritune.tuner.checking.modes import Mode
+from veritune.tuner.checking.guards import DispatchMode
 from veritune.tuner.compilers.protocol import Trace
 from veritune.tuner.workers import shipping
 from veritune.tuner.workers.messages import Order
@@ -21,7 +21,7 @@ class _NeedsResults(BaseException):
     """Not an Exception, so that the kernel's own handlers let it through."""
 
 
-class _WithoutResults(Mode):
+class _WithoutResults(DispatchMode):
     """Makes it harmless that nothing is launched: unfilled indices are 0, and no value is ever waited for."""
 
     def __init__(self, trace: Trace) -> None:

@@ -15,10 +15,10 @@ class Watcher:
         self.shape: dict[str, Any] | None = None  # What is being run, for the evidence.
 
     @contextlib.contextmanager
-    def __call__(self, extra_s: float = 0.0, *, juror: str | None = None) -> Iterator[None]:
+    def __call__(self, extra_s: float = 0.0, *, voter: str | None = None) -> Iterator[None]:
         """Around a config's own code, which may take the timeout and `extra_s`."""
-        self.in_config = juror is None  # A juror's exception only means that it abstains.
-        self._channel.send(Tick(True, extra_s, juror))
+        self.in_config = voter is None  # A voter's exception only means that it abstains.
+        self._channel.send(Tick(True, extra_s, voter))
         yield
         self.rest()  # Not on an exception, which is then still the config's when a verdict is made of it.
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import veritune as vt
-from veritune.tuner.checking import truth
+from veritune.tuner.checking import comparison
 from veritune.tuner.checking.case import Case
 from veritune.tuner.checking.guards import POISONS
 
@@ -200,7 +200,7 @@ def test_a_workload_too_large_for_float64_is_still_checked(monkeypatch, free):
         assert x.dtype != F64
         return x.sum(-1)
 
-    monkeypatch.setattr(truth, "free_memory", lambda device: free)
+    monkeypatch.setattr(comparison, "free_memory", lambda device: free)
     x = randn(64, 4096, dtype=F16)
     check(lambda x: in_chunks(x, 64, F32), reference, x)
     with pytest.raises(AssertionError):
@@ -264,5 +264,5 @@ def test_a_result_with_no_floats_needs_no_truth():
         return x.argmax(-1)
 
     kernel = vt.tunable(space={"a": [0]}, reference=reference, name="k")(lambda x, *, config: x.argmax(-1))
-    Case(kernel.declaration, {"x": randn(3, 5)}).oracle.prepare()
+    Case(kernel.declaration, {"x": randn(3, 5)}).expected.prepare()
     assert runs == [F32]

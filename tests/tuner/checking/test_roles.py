@@ -6,7 +6,6 @@ import torch
 import veritune as vt
 from veritune.tuner.checking.case import Case
 from veritune.tuner.checking.roles import find_roles
-from veritune.tuner.checking.writes import Prober
 
 X = torch.arange(1.0, 65.0).sqrt()
 
@@ -21,7 +20,7 @@ def roles(body, out, extra=None, x=X, blocks=(8, 16, 32), updated=()):
 
     declaration = vt.tunable(space={"BLOCK": blocks})(kernel).declaration
     case = Case(declaration, {"x": x, "out": out, "extra": extra})
-    return find_roles(Prober(case), [{"BLOCK": b} for b in blocks], updated, spoil=True, tf32=False)
+    return find_roles(case, [{"BLOCK": b} for b in blocks], updated, poison=True)
 
 
 @pytest.mark.parametrize("held", [garbage(), torch.zeros(64), torch.full((64,), torch.nan), 2 * X])

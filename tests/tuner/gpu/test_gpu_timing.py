@@ -9,14 +9,13 @@ import pytest
 import torch
 
 import veritune as vt
-from veritune.tuner.timing.clock import Launch
-from veritune.tuner.timing.gpu import GpuClock
+from veritune.tuner.timing import GpuClock, TimedCall
 
 pytestmark = pytest.mark.gpu
 
 
 def median(run, cold=True, reset=None):
-    return statistics.median(GpuClock(cold=cold).read(Launch(run, reset), 15))
+    return statistics.median(GpuClock(cold=cold).read(TimedCall(run, reset), 15))
 
 
 def test_a_slow_host_is_not_in_the_reading():

@@ -12,7 +12,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.values import key_of
 from veritune.tuner.declare.space import Space, pow2
 from veritune.tuner.search.evaluator import Prior, Trial
-from veritune.tuner.search.run import search
+from veritune.tuner.search.study import search
 
 SIZES = pow2(1, 128)
 CUBE = Space.parse({"a": SIZES, "b": SIZES, "c": SIZES, "d": [1, 2, 3]}, "space")

@@ -1,8 +1,6 @@
 import random
 
-from veritune.tuner.timing.clock import Launch, WallClock
-from veritune.tuner.timing.measure import interleave, measure
-from veritune.tuner.timing.noise import beats
+from veritune.tuner.timing import TimedCall, WallClock, beats, interleave, measure
 
 
 def rounds(rng, time, noise):
@@ -38,5 +36,5 @@ def test_drift_favours_no_finalist():
 
 def test_arguments_are_restored_before_every_timed_run():
     events = []
-    WallClock().read(Launch(lambda: events.append("run"), lambda: events.append("reset")), 2)
+    WallClock().read(TimedCall(lambda: events.append("run"), lambda: events.append("reset")), 2)
     assert events == ["reset", "run"] * 2

@@ -1,22 +1,79 @@
 """Our Optuna sampler for a finite, constrained space: a model picks whole configs, never one twice."""
 
 import abc
+import contextlib
+import itertools
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution
-from optuna.trial import FrozenTrial
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState
 
+from veritune.storage.values import Config, Value, canonical
+from veritune.tuner.search.candidates import Array, CandidatePool, gaps, is_numeric
 from veritune.tuner.search.evaluator import Prior, Trial
-from veritune.tuner.search.forecast import Forecast
-from veritune.tuner.search.geometry import Array
-from veritune.tuner.search.model import Covariance
-from veritune.tuner.search.pool import Pool
-from veritune.tuner.search.study import Params
-from veritune.tuner.search.transfer import Transfer, time_of
+from veritune.tuner.search.model import Covariance, Forecast, Transfer, time_of
+
+
+def _distribution(values: Sequence[Any]) -> BaseDistribution:
+    """Ints keep their order and their scale, which plots and other samplers make use of."""
+    if set(map(type, values)) == {int} and max(map(abs, values)) < 2**53:  # Optuna holds ints as floats.
+        ordered = sorted(values)
+        steps = {high - low for low, high in itertools.pairwise(ordered)}
+        if len(steps) == 1:
+            return IntDistribution(ordered[0], ordered[-1], step=steps.pop())
+        return IntDistribution(ordered[0], ordered[-1], log=ordered[0] > 0)
+    return CategoricalDistribution(values)
+
+
+class Params:
+    """Spells configs as a study's params, with one distribution for each parameter."""
+
+    def __init__(self, axes: dict[str, tuple[Value, ...]], others: Sequence[Config]) -> None:
+        """`others` are configs that may lie outside `axes`."""
+        typed = {name: dict.fromkeys((type(v), v) for v in values) for name, values in axes.items()}
+        for config in others:
+            for name, value in config.items():
+                typed.setdefault(name, {})[type(value), value] = None
+        self._choices = choices = {name: [value for _, value in pairs] for name, pairs in typed.items()}
+        # Optuna takes 1, 1.0 and True for one choice, so a parameter that has two of them is held as JSON.
+        self._as_json = {name for name, values in choices.items() if len(set(values)) < len(values)}
+        self._values = {name: {self._spell(name, v): v for v in choices[name]} for name in self._as_json}
+        self.distributions = {
+            name: _distribution([self._spell(name, value) for value in values])
+            for name, values in choices.items()
+        }
+
+    def of(self, config: Config) -> dict[str, Any]:
+        return {name: self._spell(name, value) for name, value in config.items()}
+
+    def only(self, name: str) -> Value:
+        """The param of a parameter that has one value."""
+        return self._spell(name, self._choices[name][0])
+
+    def value(self, name: str, param: Any) -> Any:
+        return self._values[name][param] if name in self._as_json else param
+
+    def _spell(self, name: str, value: Value) -> Value:
+        return canonical(value).decode() if name in self._as_json else value
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Silences Optuna's log for a moment, and puts the user's level back."""
+    logger = logging.getLogger(optuna.__name__)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
 
 _BLIND = 4  # Trials before the model is asked.
 _AUDITION = 64  # Configs that a blind pick is the best of.
@@ -32,7 +89,7 @@ _CHEAP = 4.0
 class ConfigSampler(optuna.samplers.BaseSampler):
     """Chooses a trial's whole config at once, then hands Optuna its parameters one by one."""
 
-    def __init__(self, pool: Pool, params: Params, seed: int) -> None:
+    def __init__(self, pool: CandidatePool, params: Params, seed: int) -> None:
         self.pool = pool
         self.ended: dict[int, Trial] = {}
         self.pending: dict[int, None] = {}
@@ -79,7 +136,7 @@ class ModelSampler(ConfigSampler):
 
     def __init__(
         self,
-        pool: Pool,
+        pool: CandidatePool,
         params: Params,
         seed: int,
         priors: Sequence[Prior],
@@ -155,3 +212,66 @@ class ModelSampler(ConfigSampler):
         repeats = (points[:, None] == taken[None]).sum(axis=(1, 2)) / 4
         demerits = repeats + _CENTRE * pool.geometry.off_centre(points) + _ODD * pool.oddness[choices]
         return int(choices[np.argmin(demerits)])
+
+
+def _closest(values: Sequence[Value], wish: Any) -> Value:
+    if is_numeric(wish) and all(map(is_numeric, values)):
+        return min(values, key=lambda value: abs(value - wish))
+    return next((value for value in values if (type(value), value) == (type(wish), wish)), values[0])
+
+
+class ConstrainedSampler(ConfigSampler):
+    """Asks another sampler for a config, and takes the nearest one that is legal and untried."""
+
+    def __init__(
+        self, pool: CandidatePool, params: Params, seed: int, inner: optuna.samplers.BaseSampler
+    ) -> None:
+        super().__init__(pool, params, seed)
+        # Brute force is random order with no repeats, and it raises when a trial is not the one it asked for.
+        is_brute = isinstance(inner, optuna.samplers.BruteForceSampler)
+        self._inner = optuna.samplers.RandomSampler(seed % 2**32) if is_brute else inner
+
+    def choose(self, study: optuna.Study) -> int:
+        pool = self.pool
+        wish = self._wish(study, study.get_trials(deepcopy=False)[-1])
+        if not pool.is_whole:
+            snapped = (
+                MappingProxyType({name: _closest(values, wish[name]) for name, values in grid.items()})
+                for grid in pool.space.grids
+            )
+            if not pool.offer(config for config in snapped if config in pool.space):
+                pool.explore(pool.index([wish]))
+        choices = self._rng.permutation(pool.open())  # Shuffled, so that ties fall at random.
+        points = pool.points[choices]
+        # A grid is not held to the parameters that it lacks.
+        has = points != pool.geometry.points([{}])
+        ranked = choices[np.argsort((gaps(points, pool.geometry.points([wish])) * has).sum(1), kind="stable")]
+        pool.thin(ranked)
+        return int(ranked[0])
+
+    def _wish(self, study: optuna.Study, trial: FrozenTrial) -> Config:
+        with quiet():
+            space = self._inner.infer_relative_search_space(study, trial)
+            wish = dict(self._inner.sample_relative(study, trial, space))
+            for name in self.pool.geometry.names:
+                distribution = self.params.distributions[name]
+                if distribution.single():
+                    wish[name] = self.params.only(name)
+                elif name not in wish:
+                    wish[name] = self._inner.sample_independent(study, trial, name, distribution)
+        return {name: self.params.value(name, wish[name]) for name in self.pool.geometry.names}
+
+    def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
+        with quiet():
+            self._inner.before_trial(study, trial)
+
+    def after_trial(
+        self, study: optuna.Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
+    ) -> None:
+        with quiet():
+            try:
+                self._inner.after_trial(study, trial, state, values)
+            except RuntimeError as error:
+                # Grid samplers end a study this way when they run out, which ask and tell does not allow.
+                if "Study.stop" not in str(error):
+                    raise

@@ -42,14 +42,14 @@ def sample_shapes(
         corners = [*zip(*edges.values(), strict=True), *mixed]
     found = {key_of(shape): dict(shape)}
     for moved in [*alone, *(dict(zip(edges, corner, strict=True)) for corner in corners)]:
-        for candidate in towards({**shape, **moved}, shape):
+        for candidate in shapes_towards({**shape, **moved}, shape):
             if real := found.get(key_of(candidate)) or realise(candidate):
                 found.setdefault(key_of(real), real)
                 break
     return list(found.values())[1:]
 
 
-def towards(start: Shape, tuned: Shape) -> Iterator[dict[str, Any]]:
+def shapes_towards(start: Shape, tuned: Shape) -> Iterator[dict[str, Any]]:
     """`start`, then shapes between it and the tuned one, which is known to make sense.
 
     Most conditions on a size are a bound, or a divisor, which the tuned size then has too.

@@ -37,7 +37,7 @@ def expect_like(name: str, got: object, expected: torch.Tensor) -> None:
 
 
 @dataclass
-class Tally:
+class ErrorCounter:
     """Counts the bad elements of a tensor that is compared piece by piece, in row-major order."""
 
     shape: torch.Size

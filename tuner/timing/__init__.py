@@ -1,1 +1,0 @@
-"""The GPU's clock, the wall clock, and what their readings allow one to conclude."""
