@@ -1,15 +1,20 @@
 """Real workers on a real Redis, with kernels that a test can hold in the middle of a job."""
 
 import contextlib
+import functools
 import os
+import signal
 import subprocess
 import sys
 
+from facts import entry
 from programs import load, processes_with, wait_for
 from servers import RedisServer
 
 import veritune as vt
 from veritune.tuner.service.queue.client import queue_of
+from veritune.tuner.service.queue.models import Outcome, Worker
+from veritune.tuner.service.worker.rq_worker import RqWorker
 
 KERNELS = """
     import os, pathlib, time, torch, veritune as vt
@@ -52,6 +57,24 @@ KERNELS = """
 """
 
 
+def played_worker(queue, **fields):
+    """A registered worker with no loop and no executor, whose steps the test takes."""
+    usual = {"name": "w", "host": "h", "device": "X", "codes": {"k": "aa"}, "state": "idle"}
+    worker = RqWorker(queue, Worker(**usual | fields), lease_s=600)
+    worker.announce()
+    return worker
+
+
+def finish(job, transaction):
+    """For a played worker's `end_job`. The winner is `entry(1)`, which is not stored."""
+    won = entry(1)
+    job.finish(transaction, Outcome(winner=won.config), won.scope, won.shape)
+
+
+def fail(job, transaction):
+    job.fail(transaction, "why")
+
+
 class Fleet:
     """`with Fleet(tmp_path, monkeypatch) as fleet:` also makes its Redis the database."""
 
@@ -79,10 +102,15 @@ class Fleet:
         log = self.folder / f"process-{len(self._started)}.log"
         command = [sys.executable, "-m", "veritune", *map(str, words)]
         environment = os.environ | {"FLEET_FOLDER": str(self.folder), "FLEET_PROCESS": str(log)}
+        # A suite that was started in the background ignores SIGINT, and the command would inherit that.
+        hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         with log.open("w") as file:
-            self._started.append(subprocess.Popen(command, env=environment, stdout=file, stderr=file))
-        self._started[-1].log = log
-        return self._started[-1]
+            process = subprocess.Popen(
+                command, env=environment, stdout=file, stderr=file, preexec_fn=hear_ctrl_c
+            )
+        process.log = log
+        self._started.append(process)
+        return process
 
     def worker(self, *options):
         return self.start("worker", "--device", "cpu", "--allow", self.file, *options)

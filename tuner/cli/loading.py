@@ -30,7 +30,7 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
     where, is_own, name = address.rpartition(":")
     if not is_own and name.endswith(".py"):
         where, name = name, ""
-    module = _import(where or "veritune.kernels")
+    module = import_module(where or "veritune.kernels")
     kernels = kernels_in(module)
     found = kernels.get(name) or next((kernel for kernel in kernels.values() if kernel.name == name), None)
     if found is not None:
@@ -57,7 +57,7 @@ def kernels_in(module: ModuleType) -> dict[str, "Kernel"]:
 
 
 def built_in_kernels() -> dict[str, "Kernel"]:
-    return {kernel.name: kernel for kernel in kernels_in(_import("veritune.kernels")).values()}
+    return {kernel.name: kernel for kernel in kernels_in(import_module("veritune.kernels")).values()}
 
 
 def kernel_of_miss(miss: Miss, named: "Kernel | None") -> "Kernel | None":
@@ -68,7 +68,7 @@ def kernel_of_miss(miss: Miss, named: "Kernel | None") -> "Kernel | None":
     return named or (built_in_kernels().get(miss.scope.kernel) if is_built_in(miss) else None)
 
 
-def _import(where: str) -> ModuleType:
+def import_module(where: str) -> ModuleType:
     try:
         if where.endswith(".py"):
             return _import_file(Path(where).expanduser().resolve())

@@ -1,21 +1,132 @@
-"""`jobs` and `workers`: looking at the queue. They import no torch."""
+"""The commands `submit`, `jobs` and `workers`. Only `submit` imports torch, to load the kernel."""
 
-from typing import TYPE_CHECKING, Annotated
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from veritune.storage.errors import InputError
-from veritune.tuner.cli.arguments import Db, Json, refuse_url
-from veritune.tuner.cli.output import print_json, say
+from veritune.storage import settings
+from veritune.storage.database import Database
+from veritune.storage.errors import InputError, located
+from veritune.storage.misses import summed
+from veritune.storage.selection import Selection
+from veritune.storage.values import dtype_name, words
+from veritune.storage.wording import counted, listing
+from veritune.tuner.cli import job_options
+from veritune.tuner.cli.arguments import Db, Json, Sizes, refuse_url
+from veritune.tuner.cli.job_options import (
+    Address,
+    Cache,
+    DryRun,
+    Dtype,
+    Exhaustive,
+    Retune,
+    Seed,
+    Shapes,
+    Timeout,
+    Trials,
+    planned,
+    read_request,
+)
+from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
+from veritune.tuner.cli.output import (
+    gain,
+    microseconds,
+    plain,
+    print_json,
+    print_table,
+    say,
+    status_line,
+    stdout_to_stderr,
+)
 
 if TYPE_CHECKING:
-    from veritune.tuner.service.queue.models import Job, Queue, Status
+    from veritune.tuner.jobs.options import Options
+    from veritune.tuner.jobs.plan import Task
+    from veritune.tuner.jobs.request import Request
+    from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worker
 
-_SHOWN = 100
+_MOST_LISTED = 100
+_MOST_IN_A_CELL = 200
+_LINE_EVERY_S = 5.0  # How often `--wait` prints its progress where there is no terminal.
+
+
+def submit(
+    address: Address = None,
+    sizes: Sizes = None,
+    shapes: Shapes = None,
+    job: job_options.Job = None,
+    misses: Annotated[
+        bool,
+        typer.Option("--misses", help="Queue the calls that missed: KERNEL's, or the built-in kernels'."),
+    ] = False,
+    dtype: Dtype = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="A model such as H200, cuda for any GPU, cpu or any. [default: cuda for Triton, else any]"
+        ),
+    ] = None,
+    trials: Trials = None,
+    seconds: Annotated[float | None, typer.Option(help="A limit for each job, from when it starts.")] = None,
+    timeout: Timeout = None,
+    seed: Seed = None,
+    cache: Cache = None,
+    retune: Retune = None,
+    exhaustive: Exhaustive = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the jobs to their end.")] = False,
+    db: Db = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Queue a job for each shape, for workers to tune. Needs no GPU."""
+    from veritune.tuner.cli import summary
+    from veritune.tuner.service.queue.client import required_queue
+
+    flags = {
+        "dtype": dtype, "device": device, "trials": trials, "seconds": seconds, "timeout": timeout,
+        "seed": seed, "cache": cache, "retune": retune, "exhaustive": exhaustive,
+    }  # fmt: skip
+    if misses and (sizes or shapes or job or "=" in (address or "")):
+        raise InputError("--misses has its own shapes, so it takes no SIZES, --shapes or --job.")
+    request = None if misses else read_request(address, sizes, shapes, job, db=db, **flags)
+    database = Database(request.db if request else db)
+    queue = None if dry_run else required_queue(database)
+    if queue:
+        queue.workers()  # A bad database fails here, before the seconds that importing torch takes.
+    with stdout_to_stderr():
+        placed = (
+            _planned_orders(request, planned(request, job))
+            if request
+            else [(order, None) for order in _missed_orders(address, database, flags)]
+        )
+    orders = [order for order, _ in placed]
+    if queue is None:
+        listed = [order.to_json() | {"from": place} for order, place in placed]
+        return print_json(listed) if as_json else summary.print_workloads(listed)
+    jobs = queue.submit(orders)
+    if len(jobs) > 1 and (limit := seconds or (request and request.seconds)):
+        say(f"Each of the {len(jobs)} jobs has up to {limit:g} s.")
+    if done := sum(each.status == "done" for each in jobs):
+        say(f"{counted(done, 'job')} had been done before. Pass --retune to measure afresh.")
+    if wait and jobs:
+        raise typer.Exit(_follow(queue, jobs, as_json))
+    if as_json:
+        print_json([each.to_json() for each in jobs])
+        for note in dict.fromkeys(each.note for each in jobs if each.note):
+            say(str(note))
+    elif jobs:
+        _print_jobs(jobs)
+        say(_tally(jobs))
+    return None
 
 
 def jobs(
-    words: Annotated[
+    arguments: Annotated[
         list[str] | None,
         typer.Argument(
             metavar="[cancel] [ID]...", help="Ids, or their first characters.", show_default=False
@@ -33,24 +144,23 @@ def jobs(
     as_json: Json = False,
 ) -> None:
     """List the queue's jobs, show one, or cancel some."""
-    from veritune.tuner.cli import queue_printing as printing
     from veritune.tuner.service.queue.models import ACTIVE
 
-    ids = list(words or ())
+    ids = list(arguments or ())
     if ids and ids[0] in ("cancel", "show", "list"):
         cancel = ids.pop(0) == "cancel" or cancel
-    statuses, queue = _statuses(status), _queue(db)
+    statuses, queue = _parse_statuses(status), _open_queue(db)
     if cancel and not (ids or every):
         raise InputError("Name the jobs to cancel, as in `veritune jobs cancel ID`, or give --all.")
     found = (
-        [_one(queue, id) for id in ids]
+        [_find_job(queue, id) for id in ids]
         if ids
         else queue.jobs(statuses or (ACTIVE if cancel or wait else None))
     )
     if cancel:
         found = [queue.cancel(job.id) for job in found]
     elif wait and found:
-        raise typer.Exit(printing.follow(queue, found, as_json))
+        raise typer.Exit(_follow(queue, found, as_json))
     if as_json:
         print_json([job.to_json() for job in found])
     elif not found:
@@ -63,36 +173,33 @@ def jobs(
                 else f"{job.id} had ended: {job.status}."
             )
     elif ids:
-        printing.print_details(found)
+        _print_details(found)
     else:
-        printing.print_jobs(found if every else found[:_SHOWN])
+        _print_jobs(found if every else found[:_MOST_LISTED])
         say(
-            printing.tally(found)
-            + (f" --all lists more than {_SHOWN}." if found[_SHOWN:] and not every else "")
+            _tally(found)
+            + (f" --all lists more than {_MOST_LISTED}." if found[_MOST_LISTED:] and not every else "")
         )
 
 
 def workers(db: Db = None, as_json: Json = False) -> None:
     """List the workers that are alive."""
-    from veritune.tuner.cli.queue_printing import print_workers
-
-    found = _queue(db).workers()
+    found = _open_queue(db).workers()
     if as_json:
         print_json([worker.to_json() for worker in found])
     elif found:
-        print_workers(found)
+        _print_workers(found)
     else:
         say("No worker is running. Start one with `veritune worker`.")
 
 
-def _queue(db: str | None) -> "Queue":
-    from veritune.storage.database import Database
+def _open_queue(db: str | None) -> "Queue":
     from veritune.tuner.service.queue.client import required_queue
 
     return required_queue(Database(db))
 
 
-def _one(queue: "Queue", id: str) -> "Job":
+def _find_job(queue: "Queue", id: str) -> "Job":
     refuse_url(id, "a job's id")
     if (job := queue.job(id)) is None:
         raise InputError(
@@ -101,13 +208,203 @@ def _one(queue: "Queue", id: str) -> "Job":
     return job
 
 
-def _statuses(text: str | None) -> "list[Status] | None":
-    from veritune.storage.wording import listing
+def _parse_statuses(text: str | None) -> "list[Status] | None":
     from veritune.tuner.service.queue.models import STATUSES
 
     if text is None:
         return None
-    words = [word.strip().lower().replace("canceled", "cancelled") for word in text.split(",")]
-    if unknown := [word for word in words if word not in STATUSES]:
+    names = [name.strip().lower().replace("canceled", "cancelled") for name in text.split(",")]
+    if unknown := [name for name in names if name not in STATUSES]:
         raise InputError(f'There is no status "{unknown[0]}". They are {listing(STATUSES)}.')
-    return [status for status in STATUSES if status in words]
+    return [status for status in STATUSES if status in names]
+
+
+# From the command line's workloads to orders.
+
+
+def orders_of(task: "Task", options: "Options") -> list[tuple["Order", str | None, str | None]]:
+    """For each workload: its order, why the kernel declines it if it does, and its place in a file."""
+    from veritune.tuner.service.orders import declined, make_order
+
+    found = []
+    for workload in task.workloads:
+        with located(workload.place):
+            order = make_order(task.kernel, {**workload.sizes, "dtype": workload.dtype}, options)
+            found.append((order, declined(task.kernel, order), workload.place))
+    return found
+
+
+def _planned_orders(request: "Request", tasks: Sequence["Task"]) -> list[tuple["Order", str | None]]:
+    """The orders to queue, each with where in a file it was given."""
+    from veritune.tuner.jobs.options import Options
+    from veritune.tuner.service.orders import without_declined
+
+    found = []
+    for task in tasks:
+        limits = [limit for limit in (request.seconds, task.options.get("seconds")) if limit]
+        options = replace(Options(**task.options), device=request.device, seconds=min(limits, default=None))
+        found += orders_of(task, options)
+    places = {order.work_id: place for order, _, place in found}
+    return [(order, places[order.work_id]) for order in without_declined([each[:2] for each in found])]
+
+
+def _missed_orders(address: str | None, database: Database, flags: Mapping[str, Any]) -> list["Order"]:
+    """The most frequent miss of each bucket, for its device. Nothing that a miss names is imported."""
+    from veritune.tuner.jobs.options import Options
+    from veritune.tuner.jobs.unserved import bucket_key
+    from veritune.tuner.service.orders import order_of_miss
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    Options(**given)
+    device, dtypes = given.pop("device", None), given.pop("dtype", "")
+    wanted = [dtype_name(dtype) for dtype in dtypes.split(",") if dtypes]
+    named = None if address is None else load_kernel(address)
+    orders: dict[object, Order] = {}
+    left = Counter[str]()  # The number of shapes that each note is about.
+    for missed in summed(
+        database, Selection(named.name if named else None, None if device == "any" else device)
+    ):
+        miss, scope = missed.last, missed.last.scope
+        if missed.is_tuned or (wanted and scope.dtype not in wanted):
+            continue
+        if (kernel := kernel_of_miss(miss, named)) is None:
+            note = f"{scope.kernel} is not built in. To queue its {{}}, name it: submit FILE.py:NAME --misses"
+            left[note] += 1
+        elif miss.call is None:
+            left[f"{scope.kernel} has {{}} whose arguments were too many to record."] += 1
+        else:
+            order = order_of_miss(kernel, miss, given | {"buckets": settings.buckets()})
+            orders.setdefault(bucket_key(kernel, miss), order)
+    for note, count in left.items():
+        say(note.replace("{}", counted(count, "missed shape"), 1))
+    if not (orders or left):
+        say(f"There are no misses to tune in {database.store.name}.")
+    return list(orders.values())
+
+
+# Printing jobs and workers.
+
+
+def _follow(queue: "Queue", jobs: Sequence["Job"], as_json: bool) -> int:
+    """Waits for jobs, prints them, and returns the exit status."""
+    from veritune.tuner.service.submission import Submission
+
+    submission, told, status = Submission(queue, jobs), set[str](), 0
+    with status_line("waiting") as (show, is_live):
+        shown, shown_at = "", 0.0
+
+        def tell(now: Sequence["Job"]) -> None:
+            nonlocal shown, shown_at
+            for note in dict.fromkeys(job.note for job in now if job.note and job.note not in told):
+                told.add(str(note))
+                say(str(note))
+            running = next((job for job in now if job.status == "running" and job.progress), None)
+            line = _tally(now) + (f" {running.title}: {job_detail(running)}" if running else "")
+            is_due = not shown.startswith(_tally(now)) or time.monotonic() - shown_at > _LINE_EVERY_S
+            if line != shown and (is_live or is_due):
+                shown, shown_at = line, time.monotonic()
+                show(line)
+
+        try:
+            submission.wait(progress=tell)
+        except KeyboardInterrupt:
+            status = 130
+    if as_json:
+        print_json([job.to_json() for job in submission])
+    else:
+        _print_jobs(submission, with_results_notes=True)
+    if status:
+        say("The jobs go on. `veritune jobs cancel ID` ends one.")
+    return status or int(any(job.status != "done" for job in submission))
+
+
+def _print_jobs(jobs: Sequence["Job"], *, with_results_notes: bool = False) -> None:
+    rows = [
+        [
+            job.id,
+            job.status,
+            job.kernel,
+            words(job.shape),
+            job.dtype,
+            job.device,
+            _age(job.created),
+            job_detail(job),
+        ]
+        for job in jobs
+    ]
+    print_table(["id", "status", "kernel", "shape", "dtype", "device", "age", "outcome"], rows)
+    noted: dict[str, list[str]] = {}
+    for job in jobs:
+        for note in filter(None, job.result.notes if job.result and with_results_notes else [job.note]):
+            noted.setdefault(note, []).append(job.id)
+    for note, (first, *others) in noted.items():
+        print(plain(f"{first}{f' and {len(others)} more' * bool(others)}: {note}"))
+
+
+def _print_details(jobs: Sequence["Job"]) -> None:
+    for number, job in enumerate(jobs):
+        options = ("trials", "seconds", "timeout", "seed", "retune", "exhaustive", "buckets")
+        lines = {
+            "id": job.id,
+            "status": job.status,
+            "work": f"{job.title}, {job.dtype}" + ", from a miss" * (job.origin == "miss"),
+            "device": job.result.device if job.result else job.device,
+            "fingerprint": job.code,
+            "options": words({name: value for name in options if (value := getattr(job, name))}),
+            "worker": job.worker,
+            "attempts": job.attempts,
+            **{name: (getattr(job, name) or "")[:19] for name in ("created", "started", "ended")},
+            "winner" if job.result else "error" if job.error else "progress": job_detail(job, whole=True),
+            "note": " ".join(job.result.notes) if job.result else job.note,
+        }
+        print("\n" * bool(number), end="")
+        print(plain("\n".join(f"{name:<12} {value}" for name, value in lines.items() if value)))
+
+
+def _print_workers(workers: Sequence["Worker"]) -> None:
+    rows = [
+        [
+            *(worker.name, worker.device or "-", worker.compiler or "-", worker.state, worker.job or "-"),
+            *(_age(worker.started), " ".join(worker.kernels)),
+        ]
+        for worker in workers
+    ]
+    print_table(["name", "device", "compiler", "state", "job", "age", "kernels"], rows)
+
+
+def job_detail(job: "Job", *, whole: bool = False) -> str:
+    """A job's winner, its error, or how far it has come."""
+    if job.result:
+        faster = gain(job.result.default_us, job.result.time_us)
+        speed = microseconds(job.result.time_us) + (f", {faster} vs default" if faster != "-" else "")
+        return f"{words(job.result.winner)}: {speed}"
+    if job.error:
+        text = " ".join(job.error.split())
+        return text if whole or len(text) <= _MOST_IN_A_CELL else f"{text[:_MOST_IN_A_CELL]}..."
+    if not (step := job.progress) or job.status != "running":
+        return ""
+    parts = (
+        f"{step.done}/{step.expected} trials",
+        step.rejected and f"{step.rejected} rejected",
+        step.best_us and f"best {microseconds(step.best_us)}",
+        step.stage == "finalists" and "checking the finalists",
+    )
+    return ", ".join(str(part) for part in parts if part)
+
+
+def _tally(jobs: Sequence["Job"]) -> str:
+    from veritune.tuner.service.queue.models import STATUSES
+
+    counts = Counter(job.status for job in jobs)
+    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status]) + "."
+
+
+def _age(moment: str | None) -> str:
+    try:
+        seconds = max((datetime.now(UTC) - datetime.fromisoformat(moment or "")).total_seconds(), 0)
+    except (ValueError, TypeError):
+        return "-"
+    unit, length = next(
+        (each for each in (("d", 86_400), ("h", 3600), ("m", 60)) if seconds >= each[1]), ("s", 1)
+    )
+    return f"{seconds // length:.0f}{unit}"

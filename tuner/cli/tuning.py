@@ -46,6 +46,7 @@ from veritune.tuner.cli.job_options import (
 )
 from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
 from veritune.tuner.cli.output import print_json, progress_line, say, stdout_to_stderr
+from veritune.tuner.cli.worker import tune_on_gpus
 from veritune.tuner.lookup import cures
 from veritune.tuner.lookup.staleness import Staleness
 
@@ -283,10 +284,7 @@ def _run_tuning(
     request: "Request", job: str | None, gpus: str | None, database: Database, progress: "Tell"
 ) -> list["Result"]:
     if gpus is not None:
-        from veritune.tuner.cli.ordering import pieces, spread_over
-
-        with spread_over(gpus, request, job) as spread:
-            return spread.tune(pieces(planned(request, job)), progress)
+        return tune_on_gpus(gpus, request, job, progress)
     tasks = planned(request, job)
     from veritune.tuner.jobs.running import tune_job
 

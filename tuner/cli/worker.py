@@ -1,18 +1,33 @@
-"""`worker`: serving the queue with this machine's devices."""
+"""The commands that start an executor for each device of this machine: `worker`, and `tune --gpus`."""
 
+import contextlib
 import functools
+import logging
 import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from veritune.storage import settings
+from veritune.storage.database import Database
 from veritune.storage.errors import InputError
+from veritune.storage.wording import listing
 from veritune.tuner.cli.arguments import Db, Device, Json, refuse_url
-from veritune.tuner.cli.job_options import Gpus
+from veritune.tuner.cli.job_options import Gpus, planned
+from veritune.tuner.cli.loading import built_in_kernels, import_module, kernels_in, load_kernel
 from veritune.tuner.cli.output import print_json, say
+from veritune.tuner.cli.queue import job_detail, orders_of
 
 if TYPE_CHECKING:
+    from veritune.tuner.jobs.request import Request
+    from veritune.tuner.jobs.results import Progress, Result
+    from veritune.tuner.lookup.kernel import Kernel
     from veritune.tuner.service.queue.models import Job, Worker
+
+log = logging.getLogger("veritune")
 
 
 def worker(
@@ -38,20 +53,14 @@ def worker(
     as_json: Json = False,
 ) -> None:
     """Tune the queue's jobs on a device of this machine."""
-    from veritune.storage import settings
-    from veritune.storage.database import Database
-    from veritune.storage.wording import listing
-    from veritune.tuner.cli.allowing import allowed_kernels
-    from veritune.tuner.cli.queue_printing import detail
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.service.queue.client import required_queue
     from veritune.tuner.service.queue.redis_queue import RedisQueue
-    from veritune.tuner.service.worker.crew import run_workers
-    from veritune.tuner.service.worker.messages import Setup
+    from veritune.tuner.service.worker.device_worker import WorkerOptions, run_workers
+    from veritune.tuner.service.worker.executor import ExecutorSetup
     from veritune.tuner.service.worker.slots import slots_for
-    from veritune.tuner.service.worker.terms import Terms
 
-    Options(trials=trials, seconds=seconds)
+    Options(trials=trials, seconds=seconds)  # Checks them.
     if (trials or seconds) and not misses:
         raise InputError("A job has its own budget. A worker's --trials and --seconds are for --misses.")
     if not (math.isfinite(lease) and 1 <= lease <= 86_400):
@@ -63,22 +72,75 @@ def worker(
         raise InputError(
             f"A worker needs Redis itself, and {database.store.name} is a server. Give Redis's URL."
         )
-    database.add([])
+    database.add([])  # A worker that cannot write or list fails here, at once.
     queue.workers()
     ended: dict[str, Job] = {}
 
-    def tell(me: "Worker", job: "Job | None") -> None:
+    def report(me: "Worker", job: "Job | None") -> None:
         lead = f"{me.slot}: " if len(slots) > 1 else ""
         if job is None:
             say(f"{lead}{me.name} serves {me.device} with {listing(me.kernels)}, for {database.store.name}.")
             return
-        news = job.note or ": ".join(filter(None, [job.status, detail(job, whole=True)]))
+        news = job.note or ": ".join(filter(None, [job.status, job_detail(job, whole=True)]))
         say(f"{lead}{job.id} {job.title}: {news}")
         if as_json and job.is_over:
             ended[job.id] = job
 
     budget = {"trials": trials, "seconds": seconds, "buckets": settings.buckets()} if misses else None
-    setup = Setup(functools.partial(allowed_kernels, allow or []), db)
-    run_workers(queue, slots, Terms(setup, burst, budget, lease, tell))
+    setup = ExecutorSetup(functools.partial(allowed_kernels, allow or []), db)
+    run_workers(queue, slots, WorkerOptions(setup, burst, budget, lease, report))
     if as_json:
         print_json([job.to_json() for job in ended.values()])
+
+
+def tune_on_gpus(
+    gpus: str, request: "Request", job: str | None, progress: "Callable[[Progress], None]"
+) -> list["Result"]:
+    """`tune --gpus`: runs a request with an executor for each device."""
+    from veritune.tuner.jobs.options import Options
+    from veritune.tuner.service.worker.executor import ExecutorSetup, TuneOrder
+    from veritune.tuner.service.worker.multi_gpu import LocalOrder, MultiGpuJob
+    from veritune.tuner.service.worker.slots import slots_for
+
+    load = functools.partial(_addressed_kernels, [part.address for part in request.parts], job)
+    setup = ExecutorSetup(load, request.db, rides_out_outages=False)
+    with contextlib.closing(MultiGpuJob(slots_for(gpus, request.device), setup, request.seconds)) as spread:
+        orders, refusals = [], []
+        for task in planned(request, job):
+            for order, refusal, _ in orders_of(task, Options(**task.options)):
+                orders.append(LocalOrder(TuneOrder(task.address, order), len(task.workloads)))
+                refusals.append(refusal)
+        if all(refusals):
+            raise InputError(str(refusals[0]))
+        return spread.tune(orders, progress)
+
+
+# The kernels that an executor may run. These functions are called in the executor.
+
+
+def allowed_kernels(allow: Sequence[str]) -> dict[str, "Kernel"]:
+    """The built-in kernels and those of each module, file or `module:name`, by name."""
+    built_in = built_in_kernels()
+    found: dict[str, tuple[Kernel, str]] = {}
+    for where in allow:
+        if where in built_in or (":" in where and not where.endswith(".py")):
+            kernels = [load_kernel(where)]
+        elif not (kernels := list(kernels_in(import_module(where)).values())):
+            raise InputError(f"--allow {where} has no kernel. Declare one with @vt.tunable.")
+        for kernel in (kernel for kernel in kernels if built_in.get(kernel.name) is not kernel):
+            other, there = found.setdefault(kernel.name, (kernel, where))
+            if other is not kernel:
+                raise InputError(
+                    f'Two allowed kernels are named "{kernel.name}", in {there} and in {where}. A job could '
+                    "mean either: allow one, or give one another name=."
+                )
+    for name in sorted(found.keys() & built_in.keys()):
+        log.warning("%s of %s takes the place of the built-in kernel.", name, found[name][1])
+    return built_in | {name: kernel for name, (kernel, _) in found.items()}
+
+
+def _addressed_kernels(addresses: Sequence[str], job: str | None) -> dict[str, "Kernel"]:
+    """The kernels of a request by address, found as `planned` finds them."""
+    if job is not None:
+        sys.path.append(str(Path(job).parent.resolve()))
+    return {address: load_kernel(address) for address in dict.fromkeys(addresses)}

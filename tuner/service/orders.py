@@ -28,7 +28,7 @@ log = logging.getLogger("veritune")
 
 
 def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
-    """`workload` is a dict of sizes, or real arguments."""
+    """The order for a workload, which is a dict of sizes or real arguments."""
     if isinstance(workload, Mapping):
         fields, device = _by_sizes(kernel, workload, options), ANY
     else:
@@ -39,7 +39,7 @@ def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
     return Order.of(
         kernel=kernel.name,
         code=kernel.code.digest,
-        declared=declared(kernel),
+        declared=declaration_digest(kernel),
         device=device if options.device is None else str(options.device),
         trials=options.trials and int(options.trials),
         seconds=options.seconds and float(options.seconds),
@@ -54,7 +54,7 @@ def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
 
 
 def order_of_miss(kernel: Kernel, miss: Miss, options: Mapping[str, Any]) -> Order:
-    """For the model of device that missed, and the code that is here."""
+    """The order for a miss: for the model of device that missed, and for this copy of the kernel."""
     return Order.of(
         kernel=kernel.name,
         code=kernel.code.digest,
@@ -67,13 +67,13 @@ def order_of_miss(kernel: Kernel, miss: Miss, options: Mapping[str, Any]) -> Ord
     )
 
 
-def declared(kernel: Kernel) -> str:
-    """A digest of what a search depends on, and the code's fingerprint leaves out."""
-    return _declared(kernel, kernel.judge)
+def declaration_digest(kernel: Kernel) -> str:
+    """A digest of the space, default, buckets and checks, which the kernel's fingerprint leaves out."""
+    return _declaration_digest(kernel, kernel.judge)
 
 
 @functools.lru_cache(maxsize=8)
-def _declared(kernel: Kernel, judge: Fingerprint) -> str:
+def _declaration_digest(kernel: Kernel, judge: Fingerprint) -> str:
     d = kernel.declaration
     space = d.space.grids if isinstance(d.space, Space) else d.space
     roots = (space, d.where, d.default, d.buckets.named, d.buckets.rest, judge.digest)
@@ -83,7 +83,7 @@ def _declared(kernel: Kernel, judge: Fingerprint) -> str:
 
 
 def declined(kernel: Kernel, order: Order) -> str | None:
-    """Why the kernel declines an order's sizes. It is asked with tensors that have no memory."""
+    """Why the kernel declines an order's sizes, if it does. It is asked with meta tensors."""
     if order.call is not None:
         return None
     try:
@@ -93,11 +93,11 @@ def declined(kernel: Kernel, order: Order) -> str | None:
         return f"{kernel.name} declines {words(order.shape)}: {str(error).rstrip('.')}."
     except Exception as error:
         cause = one_line(error)
-        is_the_sizes = isinstance(error, TypeError | KeyError | InputError) or "negative dimension" in cause
+        is_bad_size = isinstance(error, TypeError | KeyError | InputError) or "negative dimension" in cause
         if "Expected cond" in cause and any(type(size) is int and size < 0 for size in order.shape.values()):
-            is_the_sizes, cause = True, "a size is negative"  # As torch.randn says it of such tensors.
-        # Anything else may be for want of real values or of a GPU, and is left to the worker.
-        if is_the_sizes and not any(word in str(error).lower() for word in ("meta", "cuda")):
+            is_bad_size, cause = True, "a size is negative"  # torch.randn's words for a meta tensor.
+        # Any other error may come from having no real values or no GPU, so the worker decides.
+        if is_bad_size and not any(word in str(error).lower() for word in ("meta", "cuda")):
             raise InputError(
                 f"{kernel.name} has no call for {words(order.shape)}: {cause.rstrip('.')}."
             ) from None
@@ -105,7 +105,7 @@ def declined(kernel: Kernel, order: Order) -> str | None:
 
 
 def without_declined(orders: list[tuple[Order, str | None]]) -> list[Order]:
-    """A sweep may hold sizes that make no sense, as long as some do."""
+    """Drops the declined orders of a sweep, with a warning. It is an error if none is left."""
     reasons = [reason for _, reason in orders if reason]
     if len(reasons) == len(orders):
         raise InputError(reasons[0] if reasons else "There are no workloads. Give sizes, or real arguments.")
@@ -117,7 +117,7 @@ def without_declined(orders: list[tuple[Order, str | None]]) -> list[Order]:
 def _by_sizes(kernel: Kernel, workload: Mapping[str, Any], options: Options) -> dict[str, Any]:
     sizes, given = sizes_of(kernel.declaration), {n: v for n, v in workload.items() if n != "dtype"}
     sizes.check(given)
-    # With the defaults, so that naming one does not make other work of it.
+    # The defaults are filled in, so that giving one explicitly makes the same job.
     usual = {n: v for n, v in sizes.defaults.items() if v is None or type(v) in (bool, int, float, str)}
     shape = usual | {name: plain_value(value, f'The size "{name}"') for name, value in given.items()}
     in_order = {name: shape[name] for name in (*(sizes.names or ()), *shape) if name in shape}
@@ -125,7 +125,7 @@ def _by_sizes(kernel: Kernel, workload: Mapping[str, Any], options: Options) -> 
 
 
 def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str]:
-    """The fields, and the kind of device that the tensors are on."""
+    """An order's fields for real arguments, and the kind of device that their tensors are on."""
     declaration = kernel.declaration
     if not isinstance(workload, tuple | list | Call):
         raise InputError(
@@ -143,19 +143,19 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
     defaults = {p.name: p.default for p in declaration.signature.parameters}
     for name, value in arguments.items() if declaration.inputs is None else ():
         kinds = {part["is"] for part in _parts(sketched[name])}
-        is_of_the_default = type(value) is type(defaults.get(name)) and (
+        is_like_default = type(value) is type(defaults.get(name)) and (
             "enum" in kinds or value is defaults[name]
         )
         has_integers = any(
             not (t.is_floating_point() or t.is_complex() or t.dtype is torch.bool) for t in tensors_in(value)
         )
-        if has_integers or (kinds & {"object", "enum"} and not is_of_the_default):
+        if has_integers or (kinds & {"object", "enum"} and not is_like_default):
             raise InputError(
                 f'{kernel.name} declares no inputs from which a worker could make "{name}". {way_out}'
             )
     tensors = [part for part in _parts(list(sketched.values())) if part["is"] == "tensor"]
     places = {tensor["device"] for tensor in tensors}
-    for tensor in tensors:  # Only those that stay on the host beside a GPU's keep their place.
+    for tensor in tensors:  # A CPU tensor stays on the CPU only if others are on a GPU.
         if tensor["device"] != "cpu" or places == {"cpu"}:
             tensor["device"] = "cuda"
     question = kernel._question(call)
@@ -165,6 +165,7 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
 
 
 def _parts(sketched: Any) -> list[dict[str, Any]]:
+    """The sketch of an argument, and those of everything inside it."""
     if isinstance(sketched, list):
         return [part for each in sketched for part in _parts(each)]
     if not isinstance(sketched, dict):

@@ -1,4 +1,4 @@
-"""`submit`, and following what it queued."""
+"""`vt.submit`, and following the jobs that it queued. Following them imports no torch."""
 
 import contextlib
 import logging
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.retry import UNTIL_BACK
 from veritune.storage.wording import counted
 from veritune.tuner.service.queue.client import required_queue
 from veritune.tuner.service.queue.models import ACTIVE, SET_ASIDE, Job, Queue
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("veritune")
 
-_POLL_S, _ASKED_ONE_BY_ONE = 0.25, 8
+_POLL_S = 0.25
+_ASKED_ONE_BY_ONE = 8  # For more jobs than this, one listing is quicker.
 
 
 class Submission(list[Job]):
@@ -45,13 +47,14 @@ class Submission(list[Job]):
         return self._queue_or_none
 
     def refresh(self) -> "Submission":
-        """Asks how the jobs stand. One that the server has lost is submitted again."""
+        """Fetches the jobs' present state. A job that the server has lost is submitted again."""
         waiting = {job.id: job for job in self if not job.is_over}
         seen = {job.id: job for job in self._queue.jobs(ACTIVE)} if len(waiting) > _ASKED_ONE_BY_ONE else {}
         for id, last in waiting.items():
             job = seen.get(id) or self._queue.job(id)
             if job is None and last.origin == "miss":  # Its worker finds it again by itself.
                 job = last.model_copy(update={"status": "cancelled", "note": SET_ASIDE})
+            # A job that ended, and is older than the last one seen, means that Redis lost the newer one.
             elif job is None or (job.is_over and (job.created or "~") < (last.created or "")):
                 [job] = self._queue.submit([last.order])
             seen[id] = job
@@ -67,16 +70,16 @@ class Submission(list[Job]):
             timeout: Seconds after which to raise TimeoutError. The jobs go on.
             progress: Called with this submission each time it was refreshed.
         """
-        deadline, is_away = time.monotonic() + (math.inf if timeout is None else timeout), False
+        deadline, failures = time.monotonic() + (math.inf if timeout is None else timeout), 0
         while True:
             began = time.monotonic()
             try:
                 self.refresh()
-                is_away = False
+                failures = 0
             except DatabaseError as error:
-                if not is_away:
+                if not failures:
                     log.warning("%s Trying again.", error)
-                is_away = True
+                failures += 1
             if progress:
                 progress(self)
             if not (left := [job for job in self if not job.is_over]):
@@ -84,7 +87,8 @@ class Submission(list[Job]):
             if time.monotonic() >= deadline:
                 why = next((f" {job.note}" for job in left if job.note), "")
                 raise TimeoutError(f"{counted(len(left), 'job')} had not ended after {timeout:g} s.{why}")
-            pause = _POLL_S if is_away else max(_POLL_S, 4 * (time.monotonic() - began))
+            # Asking takes at most a fifth of the time, however many jobs there are.
+            pause = UNTIL_BACK.delay(failures) if failures else max(_POLL_S, 4 * (time.monotonic() - began))
             time.sleep(max(0.0, min(pause, deadline - time.monotonic())))
         if serving := sys.modules.get("veritune.tuner.lookup.serving"):  # Importing it would load torch.
             serving.refresh()  # As after `tune`, the next calls see the winners.

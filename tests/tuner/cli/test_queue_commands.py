@@ -6,15 +6,15 @@ import pytest
 import torch
 import typer
 from facts import scope
-from fleets import KERNELS, Fleet
+from fleets import KERNELS, Fleet, fail, played_worker
 from programs import load, python, veritune, write
 
 import veritune as vt
 from veritune.storage.records import Miss
-from veritune.tuner.cli.allowing import allowed_kernels
 from veritune.tuner.cli.app import app
-from veritune.tuner.service.queue.models import Order, Worker
-from veritune.tuner.service.worker.claims import Claims
+from veritune.tuner.cli.worker import allowed_kernels
+from veritune.tuner.service.queue.models import Order
+from veritune.tuner.service.queue.rq_job import RqJob
 
 
 @pytest.fixture
@@ -134,21 +134,21 @@ def test_jobs_are_shown_and_cancelled_by_the_start_of_their_ids(fleet, run):
 
 
 def test_waiting_submits_again_what_redis_lost_and_reports_a_failure(fleet):
-    submission, claims = fleet.submit("negate", *range(1, 11)), Claims(fleet.queue, 60)
+    submission = fleet.submit("negate", *range(1, 11))
     fleet.server.client().flushall()
     with pytest.raises(TimeoutError, match=r"10 jobs had not ended.*No worker"):
         submission.wait(timeout=0)
-    me = Worker(name="w", host="h", state="idle", codes={"negate": submission[0].code})
-    held = claims.take(me)
-    claims.update(held, held.becoming("failed", error="why"))
+    me = played_worker(fleet.queue, codes={"negate": submission[0].code})
+    me.take()
+    me.end_job(fail)
     assert [job.status for job in submission.refresh().cancel().wait()] == ["failed", *["cancelled"] * 9]
 
 
 def test_waiting_does_not_queue_a_miss_that_its_worker_set_aside(fleet):
-    claims, me = Claims(fleet.queue, 60), Worker(name="w", host="h", state="idle")
-    held = claims.take_miss(me, {"missed": Order(kernel="negate", shape={"n": 4})})
+    me = played_worker(fleet.queue)
+    me.take_miss({"missed": Order(kernel="negate", shape={"n": 4})})
     followed = vt.Submission(fleet.queue, fleet.queue.jobs())
-    claims.update(held, None)
+    me.end_job(RqJob.erase)
     assert "set aside" in followed.wait(0)[0].note and fleet.queue.jobs() == []
 
 

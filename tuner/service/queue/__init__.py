@@ -1,1 +1,1 @@
-"""The queue: jobs as plain data, on RQ, in the Redis of the database. Nothing here imports torch."""
+"""The queue: jobs as plain data, which RQ keeps in the database's Redis. Nothing here imports torch."""

@@ -13,6 +13,7 @@ from veritune.tuner.declare.buckets import rule_in
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 STATUSES: tuple[Status, ...] = ("running", "queued", "done", "failed", "cancelled")
 ACTIVE: tuple[Status, ...] = ("running", "queued")
+ENDED: tuple[Status, ...] = ("done", "failed", "cancelled")
 ANY = "any"
 SET_ASIDE = "This miss was set aside. An idle worker goes on with it later."
 DECLARED_OTHERWISE = (
@@ -28,14 +29,16 @@ _Values = dict[str, bool | int | float | str | None]
 _CALL_BYTES = 20_000
 
 
-class _Model(BaseModel):
+class _QueueModel(BaseModel):
+    """Frozen, strict and finite, because anyone may have written what is read from the queue."""
+
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
 
-class Order(_Model):
+class Order(_QueueModel):
     """One workload, as it was submitted."""
 
     model_config = ConfigDict(extra="forbid")
@@ -72,12 +75,12 @@ class Order(_Model):
 
     @field_validator("dtype")
     @classmethod
-    def _a_dtype(cls, dtype: str) -> str:
+    def _check_dtype(cls, dtype: str) -> str:
         return dtype_name(dtype)
 
     @field_validator("device")
     @classmethod
-    def _a_kind(cls, device: str) -> str:
+    def _check_device(cls, device: str) -> str:
         word = model_name(device)
         if not word or "://" in word or not word.isprintable():
             raise ValueError('a device is a model such as "H200", "cuda", "cpu" or "any"')
@@ -87,13 +90,13 @@ class Order(_Model):
 
     @field_validator("buckets")
     @classmethod
-    def _a_rule(cls, text: str | None) -> str | None:
+    def _check_buckets(cls, text: str | None) -> str | None:
         if text is not None:
             rule_in(text, "it")
         return text
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def _check_whole(self) -> Self:
         if self.exhaustive and self.trials is not None:
             raise ValueError("exhaustive tries every config, so it cannot be given with trials")
         try:
@@ -107,7 +110,7 @@ class Order(_Model):
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
-        """Raises InputError in place of pydantic's error."""
+        """An order from these fields. A bad one raises InputError, not pydantic's error."""
         try:
             return cls(**fields)
         except ValidationError as error:
@@ -115,7 +118,7 @@ class Order(_Model):
 
     @property
     def order(self) -> "Order":
-        """Without what a job adds to it."""
+        """The order alone, without the fields that a Job adds."""
         return Order.model_construct(**{name: getattr(self, name) for name in Order.model_fields})
 
     @property
@@ -128,7 +131,9 @@ class Order(_Model):
         return f"{self.kernel} {words(self.shape)}".strip()
 
 
-class Progress(_Model):
+class Progress(_QueueModel):
+    """How far a running job has come, in trials."""
+
     stage: str  # "search" or "finalists"
     done: int
     expected: int
@@ -136,7 +141,7 @@ class Progress(_Model):
     best_us: float | None = None
 
 
-class Outcome(_Model):
+class Outcome(_QueueModel):
     """What a job found. `entry` is the stored entry's id, and `device` the model that it is for."""
 
     winner: _Values
@@ -171,7 +176,7 @@ class Job(Order):
         return self.status not in ACTIVE
 
 
-class Worker(_Model):
+class Worker(_QueueModel):
     """One device's worker. While it is starting, it knows neither its device nor its kernels."""
 
     name: str
@@ -192,7 +197,7 @@ class Worker(_Model):
 
 
 class Queue(Protocol):
-    """Safe to use from several threads. Every failure is a DatabaseError or an InputError."""
+    """A queue as its clients use it, from any thread. Every failure is a DatabaseError or an InputError."""
 
     def submit(self, orders: Sequence[Order]) -> list[Job]:
         """A job for each order. Work that is queued, running or done already gives that job."""
@@ -201,16 +206,17 @@ class Queue(Protocol):
         """The running ones, then the queued, oldest first, then the rest, the last to end first."""
 
     def job(self, id: str) -> Job | None:
-        """By its id, or the start of it. An InputError if that fits several."""
+        """Finds a job by its id, or the start of it. Raises InputError if that fits several."""
 
     def cancel(self, id: str) -> Job:
-        """A job that is over stays as it is. An InputError if there is no such job."""
+        """Cancels a job, unless it has ended. Raises InputError if there is no such job."""
 
     def workers(self) -> list[Worker]:
-        """Those that are alive, by name."""
+        """The live workers, sorted by name."""
 
 
 def first_fault(error: ValidationError) -> str:
+    """The first of pydantic's complaints, as "field: cause"."""
     fault = error.errors()[0]
     cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
     return ": ".join(filter(None, [".".join(map(str, fault["loc"][:2]))[:100], cause[:300]]))

@@ -1,18 +1,30 @@
-"""The queue as its clients use it: submitting, listing and cancelling."""
+"""The queue in Redis: submitting, listing and cancelling jobs, and the reads that workers also need.
 
+RQ's own listings clean up as they read, and raise at the first malformed job. A read-only user must be able
+to list, so this module reads RQ's keys itself.
+"""
+
+import contextlib
 import functools
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+import redis
+import rq
+from pydantic import ValidationError
+from redis.client import Pipeline
+from rq.defaults import RQ_KEY_PREFIX
+from rq.exceptions import InvalidJobOperation
 
 from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
-from veritune.storage.records import now
 from veritune.storage.stores.redis import RedisStore
 from veritune.storage.wording import listing
-from veritune.tuner.service.queue import pids
-from veritune.tuner.service.queue.board import Board, as_id
 from veritune.tuner.service.queue.models import (
     ACTIVE,
     DECLARED_OTHERWISE,
@@ -23,128 +35,228 @@ from veritune.tuner.service.queue.models import (
     Worker,
 )
 from veritune.tuner.service.queue.routing import Lane, obstacle
-from veritune.tuner.service.queue.stored import State, Stored
+from veritune.tuner.service.queue.rq_connection import RqConnection
+from veritune.tuner.service.queue.rq_job import COMMON_QUEUE, RqJob, job_id, registry_key, rq_queue
 
-_BATCH = 200
+JOBS_PER_TRANSACTION = 200
+T = TypeVar("T")
 
 
 class RedisQueue:
+    """The queue in a database's Redis. `Queue` describes its first five methods."""
+
     def __init__(self, database: Database) -> None:
         assert isinstance(database.store, RedisStore)
-        self.database, self.board = database, Board(database.store._address)
+        self.database, self.connection = database, RqConnection(database.store._address)
 
     def submit(self, orders: Sequence[Order]) -> list[Job]:
-        distinct = list({order.work_id: order.order for order in orders}.items())
-        began, stored = datetime.now(UTC), list[Stored]()
-        # A microsecond apart, so that jobs in several lanes keep their order.
-        times = (
-            (began + timedelta(microseconds=n)).isoformat(timespec="microseconds")
-            for n in range(len(distinct))
-        )
-        fresh = [Stored(id, "queued", order, State(created=next(times))) for id, order in distinct]
-        with self.board.errors("written"):
-            workers = self.board.workers()
-            for start in range(0, len(fresh), _BATCH):
-                batch = fresh[start : start + _BATCH]
-                stored += self.board.change(
-                    [new.id for new in batch], functools.partial(self._add, batch, workers)
-                )
-            jobs = {job.id: job for job in self._noted(stored)}
+        distinct, now = {order.work_id: order.order for order in orders}, datetime.now(UTC)
+        # Their times are a microsecond apart, so that jobs in several lanes keep their order.
+        new = [
+            RqJob.of(order, id, self.connection, now + timedelta(microseconds=number))
+            for number, (id, order) in enumerate(distinct.items())
+        ]
+        with self.connection.errors("written"):
+            workers, stored = self.live_workers(), list[RqJob]()
+            for start in range(0, len(new), JOBS_PER_TRANSACTION):
+                batch = new[start : start + JOBS_PER_TRANSACTION]
+                stored += self.change([job.id for job in batch], functools.partial(self._add, batch, workers))
+            jobs = {job.id: job for job in self._with_notes(stored)}
         return [jobs[order.work_id] for order in orders]
 
     def jobs(self, status: Collection[Status] | None = None, limit: int | None = None) -> list[Job]:
         wanted = [each for each in STATUSES if status is None or each in status]
         if limit is not None and limit < 1:
             return []
-        with self.board.errors("read"):
-            # In the order in which a job moves, so that one on its way is not missed.
-            lists = [
-                self.board.ids(each, limit) for each in sorted(wanted, key=lambda each: each != "queued")
-            ]
-            found = self.board.read(list(dict.fromkeys(id for ids in lists for id in ids)))
-            jobs = [job for job in self._noted([each for each in found if each]) if job.status in wanted]
-        active = sorted(
-            (j for j in jobs if not j.is_over), key=lambda j: (ACTIVE.index(j.status), j.created or "")
-        )
-        over = sorted((j for j in jobs if j.is_over), key=lambda job: job.ended or "", reverse=True)
-        return [*active, *over][:limit]
+        with self.connection.errors("read"):
+            found = self._with_notes([job for job in self.read(self._ids(wanted, limit)) if job])
+        jobs = [job for job in found if job.status in wanted]
+        active = [job for job in jobs if not job.is_over]
+        active.sort(key=lambda job: (ACTIVE.index(job.status), job.created or ""))
+        ended = sorted((job for job in jobs if job.is_over), key=lambda job: job.ended or "", reverse=True)
+        return [*active, *ended][:limit]
 
     def job(self, id: str) -> Job | None:
-        with self.board.errors("read"):
-            stored = self._find(id)
-            return self._noted([stored])[0] if stored else None
+        with self.connection.errors("read"):
+            job = self._find(id)
+            return self._with_notes([job])[0] if job else None
 
     def cancel(self, id: str) -> Job:
-        def decide(transaction: Any, found: list[Stored | None]) -> Stored | None:
-            [old] = found
-            if old is None or old.order is None or old.status not in ACTIVE:
-                return old
-            return self.board.write(transaction, old, old.becoming("cancelled", ended=now(), claim=None))
+        """A worker learns of it at its next heartbeat. RQ's stop command needs a channel, which the
+        documented ACL denies."""
 
-        with self.board.errors("written"):
-            stored = self._find(id)
-            if (stored := stored and self.board.change([stored.id], decide)) is None:
+        def cancel_if_active(transaction: Pipeline, found: list[RqJob | None]) -> RqJob | None:
+            [job] = found
+            if job and job.order and job.status in ACTIVE:
+                job.cancel_and_keep(transaction)
+            return job
+
+        with self.connection.errors("written"):
+            job = self._find(id)
+            if (job := job and self.change([job.id], cancel_if_active)) is None:
                 raise InputError(f'There is no job "{id}". `veritune jobs` lists them.')
-        return stored.job()
+        return job.public()
 
     def workers(self) -> list[Worker]:
-        with self.board.errors("read"):
-            return self.board.workers()
+        with self.connection.errors("read"):
+            return self.live_workers()
 
-    def still_holds(self, done: Stored, workers: Sequence[Worker]) -> bool:
-        """Whether a done job's shape is still served, for the code and the compiler that workers have now."""
-        scope, order = done.state.scope, done.order
-        if (
-            scope is None
-            or order is None
-            or (done.state.result and DECLARED_OTHERWISE in done.state.result.notes)
-        ):
+    # The methods below are also for workers, and raise redis-py's errors.
+
+    def change(self, ids: Sequence[str], decide: Callable[[Pipeline, list[RqJob | None]], T]) -> T:
+        """Changes jobs atomically. `decide` gets a transaction and the jobs as they are stored, and is called
+        again if someone else changes one of them first."""
+        while True:
+            # RQ's `cancel` reads the status once more, and raises InvalidJobOperation if it has just changed.
+            with (
+                contextlib.suppress(redis.WatchError, InvalidJobOperation),
+                self.connection.pipeline() as transaction,
+            ):
+                transaction.watch(*map(RqJob.key_for, ids))
+                found = self.read(ids)
+                transaction.multi()
+                answer = decide(transaction, found)
+                transaction.execute()
+                return answer
+
+    def read(self, ids: Sequence[str]) -> list[RqJob | None]:
+        jobs: list[RqJob | None] = []
+        for id, fields in zip(ids, self.connection.each("hgetall", map(RqJob.key_for, ids)), strict=True):
+            jobs.append(job := None if fields == {} else RqJob(id, self.connection))
+            if job:
+                job.restore(fields)
+        return jobs
+
+    def rq_queues(self) -> list[rq.Queue]:
+        """The lanes that have had jobs in the last week, the common queue, and any other under our prefix."""
+        prefix = rq.Queue.redis_queue_namespace_prefix
+        keys = map(str, self.connection.smembers(rq.Queue.redis_queues_keys))
+        names = {COMMON_QUEUE, *(key.removeprefix(prefix) for key in keys if key.startswith(prefix))}
+        return [rq_queue(name, self.connection) for name in sorted(names)]
+
+    def live_workers(self) -> list[Worker]:
+        workers = []
+        for fields in self.connection.each("hgetall", sorted(rq.Worker.all_keys(self.connection))):
+            if fields and not is_known_dead(fields.get(b"process", b"").decode(errors="replace")):
+                with contextlib.suppress(ValidationError):
+                    workers.append(Worker.model_validate_json(fields.get(b"worker", b"")))
+        return workers
+
+    def heartbeats(self, running: Sequence[RqJob]) -> list[bytes | None]:
+        """For each running job, a value that changes with every heartbeat of its worker.
+
+        It is None once the worker has been silent for its lease: Redis then expires the worker's hash.
+        A job without an execution was started by the first release, whose workers are under `fleet`.
+        """
+        current, old = rq.Worker.redis_worker_namespace_prefix, f"{RQ_KEY_PREFIX}:fleet:"
+        keys = [f"{current if job.execution else old}{job.worker_name}" for job in running]
+        return self.connection.each("hget", keys, "worker")
+
+    def is_still_served(self, done: RqJob, workers: Sequence[Worker]) -> bool:
+        """Whether the database still serves a done job's shape, for the workers' code and compiler."""
+        order, scope, result = done.order, done.details.scope, done.details.result
+        if scope is None or order is None or (result and DECLARED_OTHERWISE in result.notes):
             return False
         copies = {(w.codes[order.kernel], w.compiler) for w in workers if Lane.of(order).suits(w)}
         if copies and (scope.code, scope.compiler) not in copies:
             return False
-        return any(map(resolve.served, self.database.holding(scope, done.state.tuned)))
+        return any(map(resolve.served, self.database.holding(scope, done.details.tuned)))
 
     def _add(
-        self, batch: list[Stored], workers: list[Worker], transaction: Any, found: list[Stored | None]
-    ) -> list[Stored]:
-        def stands(old: Stored) -> bool:
-            if old.order is None or old.order.work_id != old.id:
-                return False
-            is_done = old.status == "done" and not old.order.retune
-            return old.status in ACTIVE or (is_done and self.still_holds(old, workers))
+        self, batch: list[RqJob], workers: list[Worker], transaction: Pipeline, found: list[RqJob | None]
+    ) -> list[RqJob]:
+        """Queues the jobs whose work is not queued, running or done already. RQ's `unique` would refuse work
+        that has failed or must run again, and it needs scripts, which the documented ACL denies."""
+        jobs = []
+        for old, new in zip(found, batch, strict=True):
+            if old and old.order and old.order.work_id == old.id:
+                is_done = old.status == "done" and not old.order.retune
+                if old.status in ACTIVE or (is_done and self.is_still_served(old, workers)):
+                    jobs.append(old)
+                    continue
+            if old:
+                old.erase(transaction)
+            new.queue.enqueue_job(new, transaction)
+            jobs.append(new)
+        return jobs
 
-        return [
-            old if old and stands(old) else self.board.write(transaction, old, new)
-            for old, new in zip(found, batch, strict=True)
-        ]
+    def _ids(self, statuses: Collection[Status], limit: int | None = None) -> list[str]:
+        """With a limit, the first jobs of each lane, and the last to end."""
+        queues, last = self.rq_queues(), -1 if limit is None else limit - 1
+        raws: list[bytes] = []
+        # The queues are read before the registries, so that a job that moves meanwhile is not missed.
+        if "queued" in statuses:
+            for ids in self.connection.each("lrange", [queue.key for queue in queues], 0, last):
+                raws += ids or ()
+        for status in (status for status in STATUSES if status in statuses and status != "queued"):
+            keys = [registry_key(status, queue.name) for queue in queues]
+            lists = self.connection.each("zrevrange", keys, 0, last, withscores=True)
+            latest = sorted(((score, raw) for pairs in lists for raw, score in pairs or ()), reverse=True)
+            raws += [raw.partition(b":")[0] for _, raw in latest[:limit]]  # A running job is ID:EXECUTION.
+        return list(dict.fromkeys(filter(None, map(job_id, raws))))
 
-    def _find(self, start: str) -> Stored | None:
-        if as_id(start.encode(errors="replace")) is None:
+    def _find(self, start: str) -> RqJob | None:
+        if job_id(start.encode(errors="replace")) is None:
             return None
-        if (exact := self.board.read([start])[0]) is not None:
+        if exact := self.read([start])[0]:
             return exact
-        ids = sorted({id for status in STATUSES for id in self.board.ids(status) if id.startswith(start)})
-        found = [each for each in self.board.read(ids) if each]
+        found = [
+            job for job in self.read(sorted(id for id in self._ids(STATUSES) if id.startswith(start))) if job
+        ]
         if len(found) > 1:
-            some = listing(each.id for each in found[:3])
+            some = listing(job.id for job in found[:3])
             raise InputError(f'{len(found)} jobs start with "{start}", such as {some}. Give more of the id.')
         return found[0] if found else None
 
-    def _noted(self, stored: Sequence[Stored]) -> list[Job]:
-        workers = self.board.workers() if any(each.status == "queued" for each in stored) else []
-        running = [each for each in stored if each.status == "running"]
-        leases = self.board.each("exists", [self.board.key("lease", each.id) for each in running])
-        notes = {
-            each.id: "Its worker is gone. The next worker takes it over."
-            for each, lease in zip(running, leases, strict=True)
-            if not lease or pids.is_known_dead(each.state.process)
+    def _with_notes(self, jobs: Sequence[RqJob]) -> list[Job]:
+        """The jobs as users see them, each with the reason why it waits."""
+        running = [job for job in jobs if job.status == "running"]
+        notes: dict[str, str | None] = {
+            job.id: "Its worker is gone. The next worker takes it over."
+            for job, heartbeat in zip(running, self.heartbeats(running), strict=True)
+            if heartbeat is None or is_known_dead(job.details.process)
         }
-        by_lane: dict[Lane, str | None] = {}
-        for each in stored:
-            if each.status == "queued" and each.order is not None:
-                if (lane := Lane.of(each.order)) not in by_lane:
-                    by_lane[lane] = obstacle(each.order, workers)
-                if note := by_lane[lane]:
-                    notes[each.id] = note
-        return [each.job(notes.get(each.id)) for each in stored]
+        queued = {job: job.order for job in jobs if job.status == "queued" and job.order}
+        workers, obstacles = self.live_workers() if queued else [], dict[str, str | None]()
+        for job, order in queued.items():
+            if job.origin not in obstacles:  # The jobs of one lane all wait for the same reason.
+                obstacles[job.origin] = obstacle(order, workers)
+            notes[job.id] = obstacles[job.origin]
+        return [job.public(notes.get(job.id)) for job in jobs]
+
+
+# RQ notices a dead worker only by its silence. On the worker's own machine, its process shows it at once.
+
+
+def this_process() -> str:
+    """A name for this process that no other has, on any machine."""
+    return f"{_pid_namespace()}/{os.getpid()}/{_start_time(psutil.Process())}"
+
+
+def is_known_dead(name: str) -> bool:
+    """Whether the process that `this_process` named so was on this machine, and has ended."""
+    namespace, pid, start_time, *_ = [*name.split("/"), "", ""]
+    if namespace != _pid_namespace() or not (pid.isascii() and pid.isdigit() and len(pid) < 9):
+        return False
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(int(pid))
+        return process.status() == psutil.STATUS_ZOMBIE or _start_time(process) != start_time
+    try:
+        os.kill(int(pid), 0)  # psutil cannot see another user's process where /proc hides it.
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _pid_namespace() -> str | None:
+    """A pid means one process only within one boot and one namespace. Containers may share a host's name."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}-{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return None
+
+
+def _start_time(process: psutil.Process) -> str:
+    """In clock ticks since the boot, which setting the clock does not change."""
+    return str(round((process.create_time() - psutil.boot_time()) * os.sysconf("SC_CLK_TCK")))

@@ -14,7 +14,7 @@ class Lane(NamedTuple):
 
     device: str
     kernel: str
-    code: str  # Empty for any copy.
+    code: str  # The fingerprint. Empty if any copy of the kernel will do.
 
     @classmethod
     def of(cls, order: Order) -> "Lane":
@@ -22,6 +22,7 @@ class Lane(NamedTuple):
 
     @classmethod
     def named(cls, name: str) -> "Lane | None":
+        """The lane of an RQ queue, or None if that queue is not one of ours."""
         parts = name.split("/")
         return cls(*map(unquote, parts)) if len(parts) == 3 else None
 
@@ -30,12 +31,14 @@ class Lane(NamedTuple):
         return "/".join(quote(part, safe="") for part in self)
 
     def is_on(self, worker: Worker) -> bool:
+        """Whether the worker has the device that these jobs ask for."""
         if worker.state == "starting" or (self.device == ANY and self.kernel in worker.needs_gpu):
             return False
         kind = "cuda" if worker.is_gpu else "cpu"
         return self.device in (ANY, kind, model_name(worker.device), worker.arch.lower())
 
     def suits(self, worker: Worker) -> bool:
+        """Whether the worker has their device, their kernel and their fingerprint."""
         code = worker.codes.get(self.kernel)
         return self.is_on(worker) and code is not None and self.code in ("", code)
 

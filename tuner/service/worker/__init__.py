@@ -1,1 +1,1 @@
-"""Workers: one for each device, which take jobs from the queue or from a local `tune --gpus`."""
+"""Workers: one for each device. They take their jobs from the queue, or from a local `tune --gpus`."""

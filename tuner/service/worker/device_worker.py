@@ -1,203 +1,358 @@
-"""One device's worker: it takes jobs, hands them to its executor, and keeps the queue told."""
+"""`veritune worker`: an RQ worker for each device, which hands its jobs to an executor.
+
+RQ forks a process for each job. Importing torch and Triton takes seconds, so here one executor process stays
+from job to job, and the worker watches it as RQ watches its fork.
+"""
 
 import contextlib
 import logging
+import math
 import os
+import signal
 import socket
+import threading
 import time
 import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import rq
+from redis.client import Pipeline
+from rq.exceptions import StopRequested
 
 from veritune.storage.errors import DatabaseError, VerituneError
-from veritune.storage.records import Entry, now
+from veritune.storage.records import now
+from veritune.storage.wording import redact_text
 from veritune.tuner.jobs import results
-from veritune.tuner.service.queue.models import SET_ASIDE, Worker
+from veritune.tuner.service.queue.models import SET_ASIDE, Job, Order, Outcome, Progress, Worker
 from veritune.tuner.service.queue.redis_queue import RedisQueue
-from veritune.tuner.service.queue.stored import Stored
-from veritune.tuner.service.worker.claims import Claims, after_death, put_back
-from veritune.tuner.service.worker.executor import Executor
-from veritune.tuner.service.worker.messages import Ended, Gone, Misses, Ready, Tune
-from veritune.tuner.service.worker.outcomes import ended_as, progress_of
-from veritune.tuner.service.worker.rounds import Rounds
+from veritune.tuner.service.queue.rq_job import RqJob
+from veritune.tuner.service.worker.executor import (
+    Executor,
+    ExecutorExited,
+    ExecutorReady,
+    ExecutorSetup,
+    FindMisses,
+    MissesFound,
+    OrderEnded,
+    TuneOrder,
+)
+from veritune.tuner.service.worker.maintenance import Maintenance
+from veritune.tuner.service.worker.rq_worker import RqWorker
 from veritune.tuner.service.worker.slots import Slot
-from veritune.tuner.service.worker.spare_time import SpareTime
-from veritune.tuner.service.worker.terms import Terms
 
 log = logging.getLogger("veritune")
 
 _POLL_S = 0.2
-_RESTART_AFTER_S = 30.0  # Of idleness, for an executor that holds a GPU's memory.
+_FREE_GPU_AFTER_S = 30.0  # An idle executor that has started CUDA is replaced after this long.
 _BURST_OUTAGE_S = 300.0
-_NEVER = float("inf")
+_FIND_MISSES_EVERY_S = 5.0
+_SET_MISS_ASIDE_AFTER_S = 2.0  # Long enough for an idle worker to take the waiting job.
+_MOST_CHARACTERS = 2000  # Of an error or a note.
 
 
-class DeviceWorker:
-    def __init__(self, queue: RedisQueue, slot: Slot, terms: Terms) -> None:
-        self._queue, self._slot, self._terms = queue, slot, terms
-        self._claims, self._rounds = Claims(queue, terms.lease_s), Rounds(queue.board, terms.lease_s)
+@dataclass(frozen=True)
+class WorkerOptions:
+    """What the command line asks of its workers."""
+
+    setup: ExecutorSetup
+    burst: bool
+    misses: Mapping[str, Any] | None  # The options to tune misses with, or None to leave them.
+    lease_s: float
+    report: Callable[
+        [Worker, Job | None], None
+    ]  # Called with None when a worker is ready, then with its jobs.
+
+
+def run_workers(queue: RedisQueue, slots: Sequence[Slot], options: WorkerOptions) -> None:
+    """Runs a worker for each device, each in a thread, until SIGTERM, Ctrl-C or the end of a burst.
+
+    A device that cannot start stops them all. One that fails later leaves the others at work.
+    """
+    stop = threading.Event()
+    workers = [DeviceWorker(queue, slot, options, stop) for slot in slots]
+
+    def run(worker: DeviceWorker) -> None:
+        worker.work(options.burst)
+        if worker.error and worker.info.state == "starting":
+            stop.set()
+        elif worker.error and len(workers) > 1:
+            log.warning("The worker of %s has ended: %s", worker.info.slot, worker.error)
+        if worker.error:
+            raise worker.error
+
+    signals = (signal.SIGTERM, signal.SIGINT)
+    handlers = [signal.signal(number, lambda *_: stop.set()) for number in signals]
+    try:
+        with ThreadPoolExecutor(len(workers), "veritune-worker") as threads:
+            futures = [threads.submit(run, worker) for worker in workers]
+            while wait(futures, timeout=0.1).not_done:
+                pass  # The waits are short so that signals are handled.
+    finally:
+        for number, handler in zip(signals, handlers, strict=True):
+            signal.signal(number, handler)
+    for future in futures:
+        future.result()
+
+
+class DeviceWorker(RqWorker):
+    """One device's worker. RQ's `work` is its loop, and `error` is what ended that, if anything did."""
+
+    def __init__(self, queue: RedisQueue, slot: Slot, options: WorkerOptions, stop: threading.Event) -> None:
         host = socket.gethostname()
         name = f"{host}-{os.getpid()}-{uuid.uuid4().hex[:4]}"  # Containers share names and pids.
-        self.me = Worker(
-            name=name, host=host, slot=slot.label, misses=terms.misses is not None, started=now()
-        )
-        self._held: Stored | None = None
-        self._ending: tuple[Stored, Entry | None] | None = None
-        self._spare = SpareTime(terms)
-        self._leases: dict[str, bytes | None] | None = None
-        self._beat_at = self._calm_at = 0.0
-        self._restart_at = self._failing_since = _NEVER
+        info = Worker(name=name, host=host, slot=slot.label, misses=options.misses is not None, started=now())
+        super().__init__(queue, info, options.lease_s)
+        self.error: Exception | None = None
+        self._slot, self._options, self._stop = slot, options, stop
+        self._maintenance, self._misses = Maintenance(queue, options.lease_s), _MissSchedule(options)
+        self._ending: OrderEnded | ExecutorExited | None = None  # How its job ended, until Redis knows.
+        self._first_heartbeats: dict[str, bytes | None] = {}  # Of other workers' jobs, for a burst.
+        self._beat_at = self._stay_until = 0.0
+        self._restart_at = self._outage_since = math.inf
 
-    def run(self) -> None:
-        """Until it is stopped, or with `burst` has nothing left to do."""
-        self._executor = Executor(self._slot, self._terms.setup)
-        try:
-            while not self._terms.stop.is_set() and self._survive_a_step():
-                if (message := self._executor.receive(_POLL_S)) is not None:
-                    self._hear(message)
-        finally:
-            self._executor.close()
-            self._leave()
+    # The steps of RQ's loop.
 
-    def _survive_a_step(self) -> bool:
-        try:
-            with self._queue.board.errors("written"):
-                goes_on = self._step()
-        except DatabaseError as error:
-            if self._failing_since == _NEVER:
-                log.warning("%s Trying again.", error)
-                self._failing_since = time.monotonic()
-            if self._terms.burst and time.monotonic() - self._failing_since > _BURST_OUTAGE_S:
-                raise
-            self._rounds.forget()
-            self._beat_at, self._calm_at = 0.0, time.monotonic() + self._terms.lease_s / 5
-            return True
-        if self._failing_since != _NEVER:
-            log.warning("The database answers again.")
-        self._failing_since = _NEVER
-        return goes_on
+    def bootstrap(self, *_: object, **__: object) -> None:
+        """RQ's own also subscribes to a channel for commands, which the documented ACL denies."""
+        self._executor = Executor(self._slot, self._options.setup)
 
-    def _step(self) -> bool:
-        if self._held and self._ending:
-            self._finish(self._held, *self._ending)
-        if time.monotonic() >= self._beat_at:
-            self._beat()
-        if self._held or not self._executor.is_free:
-            return True
-        if job := self._claims.take(self.me) or self._take_miss():
-            self._start(job)
-        elif question := self._spare.question():
-            self._executor.ask(question)
-        elif self._terms.burst:
-            return self._has_more()
-        elif time.monotonic() > self._restart_at:
-            self._restart()
-        return True
+    def _install_signal_handlers(self) -> None:
+        """`run_workers` does this, because only the main thread can."""
 
-    def _hear(self, message: object) -> None:
-        if isinstance(message, Ready):
-            is_first = self.me.state == "starting"
-            self.me = self.me.model_copy(
-                update=vars(message) | {"kernels": sorted(message.codes), "state": "idle"}
-            )
-            self._beat_at = 0.0
-            if is_first:
-                self._terms.tell(self.me, None)
-        elif isinstance(message, results.Progress) and self._held:
-            self._held = self._held.becoming("running", progress=progress_of(message))
-        elif isinstance(message, Misses):
-            self._spare.learn(message)
-        elif isinstance(message, Ended):
-            self._restart_at = time.monotonic() + _RESTART_AFTER_S if message.holds_gpu else _NEVER
-            if self._held:
-                self._ending = ended_as(self._held, message), message.result.entry if message.result else None
-        elif isinstance(message, Gone):
-            self._lose_executor(message)
+    def check_for_suspension(self, burst: bool) -> None:
+        """RQ's own would end the worker while Redis restarts."""
 
-    def _lose_executor(self, gone: Gone) -> None:
-        # A service manager may signal every process at once, and this one last.
-        if self._terms.stop.wait(0.2):
-            return
-        if not self._executor.has_started:
-            raise gone.error or VerituneError(f"The worker's tuning process {gone.cause} as it started.")
-        if self._held and not self._ending:
-            log.warning("The process that tuned %s %s.", self._held.id, gone.cause)
-            self._ending = after_death(self._held, f"the process that tuned it {gone.cause}"), None
-        self._restart()
+    def run_maintenance_tasks(self) -> None:
+        """`_beat` does this, also during a job."""
 
-    def _restart(self) -> None:
+    def dequeue_job_and_maintain_ttl(self, *_: object, **__: object) -> tuple[RqJob, rq.Queue]:
+        self._poll_until(self._has_taken_a_job)
+        assert self.job is not None
+        return self.job, self.job.queue
+
+    def execute_job(self, job: rq.job.Job, queue: rq.Queue) -> None:
+        assert self.job is not None and self.job.order is not None
+        self._executor.ask(TuneOrder(self.job.order.kernel, self.job.order))
+        self._report(self.job)
+        self._misses.reset()  # The winner may serve some of them.
+        self._first_heartbeats, self._beat_at = {}, 0.0
+        self._poll_until(self._has_ended_its_job)
+
+    def teardown(self) -> None:
+        """Puts its job back without using an attempt. If Redis is away, another worker recovers the job."""
         self._executor.close()
-        self._executor, self._restart_at = Executor(self._slot, self._terms.setup), _NEVER
+        with contextlib.suppress(DatabaseError), self.redis_queue.connection.errors("written"):
+            if self._ending:
+                self._record_ending(self._ending)
+            elif self.job and (job := self.end_job(_put_back)):
+                self._report(job)
+            self.register_death()
+
+    # What it does while it waits.
+
+    def _poll_until(self, is_done: Callable[[], bool]) -> None:
+        """Alternates between `is_done`, which talks to Redis, and listening to the executor."""
+        try:
+            while not self._stop.is_set():
+                if self._ride_out_outage(is_done):
+                    return
+                self._handle(self._executor.receive(_POLL_S))
+        except StopRequested:
+            pass
+        except Exception as error:  # RQ's loop would only log it.
+            self.error = error
+        raise StopRequested
+
+    def _ride_out_outage(self, is_done: Callable[[], bool]) -> bool:
+        """A RetryPolicy would block, and the worker must go on listening to its executor and to signals."""
+        try:
+            with self.redis_queue.connection.errors("written"):
+                answer = is_done()
+        except DatabaseError as error:
+            if self._outage_since == math.inf:
+                log.warning("%s Trying again.", error)
+                self._outage_since = time.monotonic()
+            if self._options.burst and time.monotonic() - self._outage_since > _BURST_OUTAGE_S:
+                raise
+            self._maintenance.reset()
+            # A burst stays until the other workers have had time to write what Redis lost.
+            self._beat_at, self._stay_until = 0.0, time.monotonic() + self._options.lease_s / 5
+            return False
+        if self._outage_since != math.inf:
+            log.warning("The database answers again.")
+        self._outage_since = math.inf
+        return answer
+
+    def _has_taken_a_job(self) -> bool:
+        self._beat()
+        if not self._executor.is_free:
+            return False
+        if self.take() or any(map(self.take_miss, iter(self._misses.next_bucket, None))):
+            return True
+        if request := self._misses.request_if_due():
+            self._executor.ask(request)
+        elif self._options.burst:
+            if not self._may_get_more_jobs():
+                raise StopRequested
+        elif time.monotonic() > self._restart_at:
+            self._restart_executor()
+        return False
+
+    def _has_ended_its_job(self) -> bool:
+        if self._ending:
+            self._record_ending(self._ending)
+        self._beat()
+        return self.job is None
 
     def _beat(self) -> None:
-        held = self._held
-        if held and not self._claims.update(held, held):
-            self._drop("It was cancelled, or another worker has taken it over.")
-        elif (
-            held and held.state.origin == "miss" and self._spare.must_yield(bool(self._claims.heads(self.me)))
-        ):
-            self._claims.update(held, None)  # It is found again later, and its trials stay stored.
-            self._drop(SET_ASIDE)
-        self._announce()
-        if self.me.state != "starting":
-            self._rounds.rescue(self.me)
-            self._refuse(at_once=False)
-            self._rounds.tidy()
-        self._beat_at = time.monotonic() + min(1.0, self._terms.lease_s / 5)
+        """Tells Redis that it is alive and looks after the queue, about once a second."""
+        if time.monotonic() < self._beat_at:
+            return
+        if job := self.job:
+            if not self.keep_job():
+                self._drop(job, "It was cancelled, or another worker has taken it over.")
+            elif job.details.origin == "miss" and self._misses.must_set_aside(bool(self.heads())):
+                self.end_job(RqJob.erase)  # It is found again later, and its trials stay stored.
+                self._drop(job, SET_ASIDE)
+        self.announce()
+        if self.info.state != "starting":
+            self._maintenance.recover_abandoned(self.info)
+            self._fail_unrunnable(at_once=False)
+            self._maintenance.clean_registries_if_due()
+        self._beat_at = time.monotonic() + min(1.0, self._options.lease_s / 5)
 
-    def _announce(self) -> None:
-        state = "busy" if self._held else "starting" if self.me.state == "starting" else "idle"
-        job = self._held and self._held.id
-        self.me = self.me.model_copy(update={"state": state, "job": job, "heartbeat": now()})
-        self._claims.announce(self.me)
-
-    def _refuse(self, *, at_once: bool) -> bool:
-        waits = self._rounds.refuse(self.me, at_once=at_once)
-        while self._rounds.failed:
-            self._terms.tell(self.me, self._rounds.failed.pop(0).job())
-        return waits
-
-    def _take_miss(self) -> Stored | None:
-        buckets = iter(self._spare.next_bucket, None)
-        return next(filter(None, (self._claims.take_miss(self.me, bucket) for bucket in buckets)), None)
-
-    def _start(self, job: Stored) -> None:
-        assert job.order is not None
-        self._held, self._leases = job, None
-        self._spare.begin_again()
-        self._executor.ask(Tune(job.order.kernel, job.order))
-        self._terms.tell(self.me, job.job())
-        self._announce()
-
-    def _drop(self, why: str) -> None:
-        assert self._held is not None
-        self._executor.drop()
-        self._terms.tell(self.me, self._held.job(why))
-        self._held = self._ending = None
-
-    def _finish(self, held: Stored, ended: Stored, entry: Entry | None) -> None:
-        is_mine = self._claims.update(held, ended)
-        if entry is not None:
-            self._queue.database.add([entry])  # Redis may have restarted without it just before.
-        self._held = self._ending = None
-        if is_mine:
-            self._terms.tell(self.me, ended.job())
-        self._announce()
-
-    def _has_more(self) -> bool:
-        """Whether a burst must stay: until each job that it could take over has shown a sign of life."""
-        leases = self._rounds.rescue(self.me)
-        self._leases = leases | (self._leases or {})
-        is_in_doubt = any(lease in (None, self._leases[id]) for id, lease in leases.items())
-        if is_in_doubt or time.monotonic() < self._calm_at:
+    def _may_get_more_jobs(self) -> bool:
+        """A burst stays until it has seen a new heartbeat of each running job that it could take over."""
+        heartbeats = self._maintenance.recover_abandoned(self.info)
+        self._first_heartbeats = heartbeats | self._first_heartbeats
+        may_be_abandoned = any(beat in (None, self._first_heartbeats[id]) for id, beat in heartbeats.items())
+        if may_be_abandoned or time.monotonic() < self._stay_until:
             return True
-        return self._refuse(at_once=True) or bool(self._claims.heads(self.me))
+        return self._fail_unrunnable(at_once=True) or bool(self.heads())
 
-    def _leave(self) -> None:
-        """If Redis is away, the lease does the same a little later."""
-        with contextlib.suppress(DatabaseError), self._queue.board.errors("written"):
-            if self._held and self._ending:
-                self._finish(self._held, *self._ending)
-            elif held := self._held:
-                back = put_back(held, is_attempt=False)
-                if self._claims.update(held, None if held.state.origin == "miss" else back):
-                    self._terms.tell(self.me, back.job())
-            self._claims.leave(self.me)
+    def _fail_unrunnable(self, *, at_once: bool) -> bool:
+        were_any = self._maintenance.fail_unrunnable(self.info, at_once=at_once)
+        while self._maintenance.failed:
+            self._report(self._maintenance.failed.pop(0))
+        return were_any
+
+    # Its executor.
+
+    def _handle(self, message: object) -> None:
+        if isinstance(message, ExecutorReady):
+            was_starting, kernels = self.info.state == "starting", sorted(message.codes)
+            self.info = self.info.model_copy(update=asdict(message) | {"kernels": kernels, "state": "idle"})
+            self._beat_at = 0.0
+            if was_starting:
+                self._options.report(self.info, None)
+        elif isinstance(message, results.Progress) and self.job:
+            self.job.update(progress=_progress(message))
+        elif isinstance(message, MissesFound):
+            self._misses.add(message)
+        elif isinstance(message, OrderEnded):
+            self._restart_at = time.monotonic() + _FREE_GPU_AFTER_S if message.holds_gpu else math.inf
+            self._ending = message if self.job else None
+        elif isinstance(message, ExecutorExited):
+            self._handle_exit(message)
+
+    def _handle_exit(self, exited: ExecutorExited) -> None:
+        if self._stop.wait(0.2):  # A service manager may signal every process at once, and this one last.
+            return
+        if not self._executor.has_started:
+            raise exited.error or VerituneError(f"The worker's tuning process {exited.cause} as it started.")
+        if self.job and not self._ending:
+            log.warning("The process that tuned %s %s.", self.job.id, exited.cause)
+            self._ending = exited
+        self._restart_executor()
+
+    def _restart_executor(self) -> None:
+        self._executor.close()
+        self._executor, self._restart_at = Executor(self._slot, self._options.setup), math.inf
+
+    def _record_ending(self, ending: OrderEnded | ExecutorExited) -> None:
+        if self.job and (job := self.end_job(lambda job, transaction: _end(job, transaction, ending))):
+            self._report(job)
+        if isinstance(ending, OrderEnded) and ending.result and ending.result.entry:
+            self.redis_queue.database.add([ending.result.entry])  # Redis may have just restarted without it.
+        self._ending, self._beat_at = None, 0.0
+
+    def _drop(self, job: RqJob, why: str) -> None:
+        self._executor.abort()
+        self._report(job, why)
+        self.job = None
+
+    def _report(self, job: RqJob, note: str | None = None) -> None:
+        self._options.report(self.info, job.public(note))
+
+
+class _MissSchedule:
+    """Decides when an idle worker looks for misses, and when it leaves one for a submitted job."""
+
+    def __init__(self, options: WorkerOptions) -> None:
+        self._options, self._asked_at = options, 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        self._buckets: list[dict[str, Order]] = []
+        self._due_at, self._set_aside_at = 0.0, math.inf
+
+    def request_if_due(self) -> FindMisses | None:
+        if self._options.misses is None or time.monotonic() < self._due_at:
+            return None
+        self._asked_at = time.monotonic()
+        return FindMisses(self._options.misses)
+
+    def add(self, found: MissesFound) -> None:
+        # Looking must not keep a large database busy for more than a twentieth of the time.
+        pause = max(_FIND_MISSES_EVERY_S, 20 * (time.monotonic() - self._asked_at))
+        self._buckets = found.buckets[::-1]
+        self._due_at = math.inf if self._options.burst else time.monotonic() + pause
+
+    def next_bucket(self) -> dict[str, Order] | None:
+        return self._buckets.pop() if self._buckets else None
+
+    def must_set_aside(self, is_job_waiting: bool) -> bool:
+        soon = time.monotonic() + _SET_MISS_ASIDE_AFTER_S
+        self._set_aside_at = min(self._set_aside_at, soon) if is_job_waiting else math.inf
+        return time.monotonic() > self._set_aside_at
+
+
+def _end(job: RqJob, transaction: Pipeline, ending: OrderEnded | ExecutorExited) -> None:
+    if isinstance(ending, ExecutorExited):
+        job.retry_or_fail(transaction, f"the process that tuned it {ending.cause}")
+    elif (result := ending.result) is None:
+        job.fail(transaction, _storable(str(ending.error or "It was interrupted.")))
+    elif result.winner is None or result.entry is None:
+        job.fail(transaction, _storable(" ".join(result.notes)))
+    else:
+        outcome = Outcome(
+            winner=dict(result.winner),
+            time_us=result.time_us,
+            default_us=result.default_us,
+            trials=len(result.trials),
+            entry=result.entry.id,
+            device=result.device,
+            notes=[_storable(note) for note in result.notes],
+        )
+        job.finish(transaction, outcome, result.entry.scope, dict(result.shape))
+
+
+def _put_back(job: RqJob, transaction: Pipeline) -> None:
+    job.enqueue(transaction, at_front=True)
+    if job.details.origin == "miss":  # A miss does not stay queued: an idle worker finds it again.
+        job.erase(transaction)
+
+
+def _progress(step: results.Progress) -> Progress:
+    best_us = step.best.time_us if step.best else None
+    return Progress(
+        stage=step.stage, done=step.done, expected=step.expected, rejected=step.rejected, best_us=best_us
+    )
+
+
+def _storable(text: str) -> str:
+    """Without passwords, of limited length, and valid as UTF-8."""
+    return redact_text(text)[:_MOST_CHARACTERS].encode(errors="replace").decode()

@@ -1,37 +1,125 @@
-"""The process that tunes on one device, as its parent sees it. The parent never runs a kernel's code."""
+"""The executor: the process that tunes on one device, so that its parent never runs a kernel's code.
+
+`Executor` is the parent's handle, and `serve` is the process itself. They exchange the messages below, a
+job's `Progress`, and the text of warnings. These are pickled, but nothing in them comes pickled from Redis.
+"""
 
 import contextlib
 import json
 import logging
+import math
 import os
+import queue
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
 
-from veritune.tuner.service.queue import pids
-from veritune.tuner.service.worker.messages import Ended, Gone, Interrupt, Misses, Ready, Setup
+import psutil
+
+from veritune.storage.errors import VerituneError
+from veritune.tuner.compilers import one_line
+from veritune.tuner.jobs.results import Result
+from veritune.tuner.service.queue.models import Order
 from veritune.tuner.service.worker.slots import Slot
-from veritune.tuner.workers.spawner import search_path
+from veritune.tuner.workers.spawner import prestart, search_path
+
+if TYPE_CHECKING:
+    from veritune.tuner.lookup.kernel import Kernel
+    from veritune.tuner.service.worker.tuning import OrderTuner
 
 log = logging.getLogger("veritune")
 
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from veritune.tuner.service.worker.executing import main; main(int(sys.argv[2]))"
+_PROGRAM = (
+    f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import serve; "
+    "serve(int(sys.argv[2]))"
 )
-_DROP_S = 5.0
+_KILL_AFTER_S = 5.0  # For an executor that does not abort its job when it is told to.
+_FREE_MEMORY_AFTER_S = 2.0
+
+
+@dataclass(frozen=True)
+class ExecutorSetup:
+    """The first message. `load` is called in the executor, and returns the only kernels that it will run."""
+
+    load: Callable[[], Mapping[str, "Kernel"]]
+    db: str | None = field(repr=False)
+    rides_out_outages: bool = True
+
+
+@dataclass(frozen=True)
+class ExecutorReady:
+    """The answer to the setup: the executor's device and kernels, as fields of a `Worker`."""
+
+    device: str
+    arch: str
+    is_gpu: bool
+    compiler: str
+    codes: dict[str, str]
+    needs_gpu: list[str]
+
+
+@dataclass(frozen=True)
+class TuneOrder:
+    """Asks for an order to be tuned. `kernel` is a key of what the setup's `load` returned."""
+
+    kernel: str
+    order: Order
+
+
+@dataclass(frozen=True)
+class OrderEnded:
+    """The answer to `TuneOrder`. With neither a result nor an error, it was interrupted."""
+
+    result: Result | None = None
+    error: Exception | None = None
+    holds_gpu: bool = False  # The executor has started CUDA, and only its exit frees that memory.
+
+
+@dataclass(frozen=True)
+class FindMisses:
+    """Asks for the misses that the executor could tune. `options` are fields for their orders."""
+
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class MissesFound:
+    """The answer to `FindMisses`: for each bucket, the most frequent first, its orders by their jobs' ids."""
+
+    buckets: list[dict[str, Order]]
+
+
+@dataclass(frozen=True)
+class CtrlC:
+    """Interrupts a job. One press ends the search and stores its best config, and two abort the job."""
+
+    presses: int
+
+
+@dataclass(frozen=True)
+class ExecutorExited:
+    """The process has ended. `error` is why it could not start, if it said so."""
+
+    cause: str = ""
+    error: Exception | None = None
 
 
 class Executor:
-    """It lives from job to job, and its fork server with it. It ends when its parent does."""
+    """Starts an executor. It stays from job to job, with its fork server, and ends when its parent does."""
 
-    def __init__(self, slot: Slot, setup: Setup) -> None:
+    def __init__(self, slot: Slot, setup: ExecutorSetup) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, json.dumps(search_path()), str(theirs.fileno())],
+                [sys.executable, "-c", _PROGRAM, json.dumps(search_path()), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a kernel's module prints must not end up in the JSON.
                 env=os.environ | dict(slot.environment),
@@ -39,60 +127,159 @@ class Executor:
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )
         self.channel = Connection(ours.detach())
-        self.ready: Ready | None = None
-        self.has_started, self._is_busy, self._kill_at = False, False, float("inf")
+        self.has_started = self.is_free = self._is_busy = False
+        self._kill_at = math.inf
         self._send((slot.device, setup))
 
-    @property
-    def is_free(self) -> bool:
-        return self.ready is not None and not self._is_busy
-
-    def ask(self, request: object) -> None:
-        self._is_busy = True
+    def ask(self, request: TuneOrder | FindMisses) -> None:
+        self.is_free, self._is_busy = False, True
         self._send(request)
 
     def wind_down(self) -> None:
-        self._send(Interrupt(1))
+        """Ends the search, and lets the job store its best config."""
+        self._send(CtrlC(1))
 
-    def drop(self) -> None:
-        """Ends the work at hand. The process is killed if it does not obey."""
+    def abort(self) -> None:
+        """Ends the job at once. The process is killed if it does not obey."""
         if self._is_busy:
-            self._kill_at = time.monotonic() + _DROP_S
-            self._send(Interrupt(2))
+            self._kill_at = time.monotonic() + _KILL_AFTER_S
+            self._send(CtrlC(2))
 
     def receive(self, seconds: float) -> object:
-        """Its next message, or None. After `Gone` it is closed."""
+        """Its next message, or None if there is none in that time. After `ExecutorExited` it is closed."""
         try:
             message = self.channel.recv() if self.channel.poll(seconds) else None
         except (EOFError, OSError):
-            message = Gone("")
+            message = ExecutorExited()
         if message is None and (self._process.poll() is not None or time.monotonic() > self._kill_at):
-            message = None if self.channel.poll(0) else Gone("")  # A fork may keep the channel open.
-        if isinstance(message, Gone):
+            message = None if self.channel.poll(0) else ExecutorExited()  # A fork may keep the channel open.
+        if isinstance(message, ExecutorExited):
             self.close()
             code = self._process.returncode
-            return Gone(
-                f"was killed by signal {-code}" if code < 0 else f"exited with status {code}", message.error
-            )
+            cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            return ExecutorExited(cause, message.error)
         if isinstance(message, str):
             log.warning("%s", message)
             return None
-        if isinstance(message, Ready):
-            self.ready, self.has_started = message, True
-        if isinstance(message, Ended | Misses):
-            self._is_busy, self._kill_at = False, float("inf")
+        if isinstance(message, ExecutorReady | OrderEnded | MissesFound):
+            self.has_started = self.is_free = True
+            self._is_busy, self._kill_at = False, math.inf
         return message
 
     def close(self) -> None:
-        """It dies before its own workers do, or it would store their deaths as crashes of a config."""
-        left = pids.descendants(self._process.pid) if self._process.poll() is None else []
+        """Kills it before its own children, whose deaths it would otherwise store as crashes of a config."""
+        is_running = self._process.poll() is None
+        children = psutil.Process(self._process.pid).children(recursive=True) if is_running else []
         self._process.kill()
         self._process.wait()
         self.channel.close()
-        self.ready, deadline = None, time.monotonic() + 3
-        while any(map(pids.is_running, left)) and time.monotonic() < deadline:
-            time.sleep(0.01)  # The fork server kills the rest.
+        self.is_free, deadline = False, time.monotonic() + 3
+        for child in children:  # The fork server kills them. `psutil.wait_procs` would wait for zombies too.
+            with contextlib.suppress(psutil.Error):
+                while child.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.01)
 
     def _send(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # Its death shows in `receive`.
+        with contextlib.suppress(OSError):  # `receive` reports its death.
             self.channel.send(message)
+
+
+def serve(descriptor: int) -> None:
+    """The executor's main function: it loads the kernels, and then answers its parent's requests."""
+    os.set_inheritable(descriptor, False)
+    parent = _ParentChannel(Connection(descriptor))
+    log.addHandler(parent)
+    log.propagate = False
+    device, setup = parent.requests.get()
+    prestart()  # Before torch is imported here, so that the two imports overlap.
+    from veritune.tuner.service.worker.tuning import OrderTuner, rotate_log
+
+    try:
+        tuner = OrderTuner(device, setup.load, setup.db, rides_out_outages=setup.rides_out_outages)
+    except VerituneError as error:
+        parent.send(ExecutorExited(error=_portable(error)))
+        sys.exit(2)
+    kind = tuner.device
+    parent.send(
+        ExecutorReady(kind.name, kind.arch, kind.is_gpu, tuner.compiler, tuner.codes, tuner.needs_gpu)
+    )
+    while True:
+        try:
+            request = parent.requests.get(timeout=_FREE_MEMORY_AFTER_S)
+        except queue.Empty:
+            tuner.free_memory()
+            continue
+        if isinstance(request, FindMisses):
+            parent.send(MissesFound(tuner.find_misses(request.options)))
+        else:
+            parent.send(_tune(tuner, request, parent))
+            rotate_log()
+
+
+def _tune(tuner: "OrderTuner", request: TuneOrder, parent: "_ParentChannel") -> OrderEnded:
+    result, failure = None, None
+    try:
+        try:
+            parent.is_tuning = True
+            parent.deliver_ctrl_c()
+            result = tuner.tune(request.kernel, request.order, parent.send)
+        finally:
+            parent.is_tuning = False
+    except KeyboardInterrupt:
+        pass
+    except (Exception, SystemExit) as error:
+        failure = _portable(error)
+    if (failure or (result and result.winner is None)) and not tuner.can_open_device():
+        sys.exit(1)  # It is not the job's fault, and this executor would fail every other job too.
+    return OrderEnded(result, failure, tuner.holds_gpu)
+
+
+class _ParentChannel(logging.Handler):
+    """The executor's end of the channel. A thread reads it, so that a `CtrlC` is heard during a job."""
+
+    def __init__(self, channel: Connection) -> None:
+        super().__init__(logging.WARNING)
+        self._channel, self._sending, self._presses = channel, threading.Lock(), 0
+        self.requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.is_tuning = False
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGUSR1, self.deliver_ctrl_c)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._channel.send(message)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(record.getMessage())
+
+    def deliver_ctrl_c(self, *_: object) -> None:
+        """Calls the present handler of SIGINT for each press, but only during a job."""
+        while self.is_tuning and self._presses:
+            self._presses -= 1
+            handler: Any = signal.getsignal(signal.SIGINT)
+            try:
+                handler(signal.SIGINT, None)
+            except KeyboardInterrupt:
+                self.is_tuning = False
+                raise
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                request = self._channel.recv()
+                self._presses = request.presses if isinstance(request, CtrlC) else 0
+                if self._presses:
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+                else:
+                    self.requests.put(request)
+        os._exit(0)  # The parent is gone. The fork server sees this exit, and kills the other processes.
+
+
+def _portable(error: BaseException) -> Exception:
+    """An error that the parent can unpickle without importing a kernel's module."""
+    if isinstance(error, VerituneError):
+        kinds: tuple[type[Exception], ...] = type(error).__mro__
+        return next(kind for kind in kinds if kind.__module__ == VerituneError.__module__)(str(error))
+    traceback.print_exception(error)
+    return VerituneError(f"Tuning raised {one_line(error)}.")

@@ -1,4 +1,4 @@
-"""`tune --gpus`: one job's workloads, spread over this machine's devices with no queue between."""
+"""`tune --gpus`: one job's workloads, shared out among this machine's devices with no queue between."""
 
 import contextlib
 import logging
@@ -13,58 +13,68 @@ from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.wording import listing
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Interrupted, Progress, Result
-from veritune.tuner.service.worker.executor import Executor
-from veritune.tuner.service.worker.messages import Ended, Gone, Ready, Setup, Tune
+from veritune.tuner.service.worker.executor import (
+    Executor,
+    ExecutorExited,
+    ExecutorReady,
+    ExecutorSetup,
+    OrderEnded,
+    TuneOrder,
+)
 from veritune.tuner.service.worker.slots import Slot
 
 log = logging.getLogger("veritune")
 
-_LEAST_S = 1.0
+_LEAST_S = 1.0  # For one workload.
 
 
 @dataclass(frozen=True)
-class Piece:
-    """One workload. Its order's `seconds` limits the `siblings` workloads of its kernel together."""
+class LocalOrder:
+    """One workload. Its order's `seconds` is a limit for all the `siblings` workloads of its kernel."""
 
-    request: Tune
+    request: TuneOrder
     siblings: int
 
 
-class Spread:
-    """Making one starts the devices' processes, so that their imports overlap the caller's."""
+class MultiGpuJob:
+    """Gives each device the next workload when it is free.
 
-    def __init__(self, slots: Sequence[Slot], setup: Setup, seconds: float | None) -> None:
+    The executors start when it is made, so that their imports overlap the caller's.
+    """
+
+    def __init__(self, slots: Sequence[Slot], setup: ExecutorSetup, seconds: float | None) -> None:
         self._slots, self._setup, self._seconds = slots, setup, seconds
         self._deadline = time.monotonic() + (seconds or math.inf)
         self._executors = [Executor(slot, setup) for slot in slots]
-        self._running: dict[int, int] = {}  # The piece of each device.
+        # Devices and workloads are known by their positions.
+        self._running: dict[int, int] = {}  # Each busy device's workload.
         self._results: dict[int, Result] = {}
+        self._on_last_attempt: set[int] = set()
         self._refusals: list[InputError] = []
-        self._retried: set[int] = set()
         self._models: set[str] = set()
+
+    def tune(self, orders: Sequence[LocalOrder], progress: Callable[[Progress], None]) -> list[Result]:
+        """A result for each order. As in `tune`, one Ctrl-C stores the best so far, and two abort."""
+        self._orders, self._waiting, self._progress = orders, deque(range(len(orders))), progress
+        try:
+            self._work()
+        except KeyboardInterrupt:
+            self._waiting.clear()
+            self._on_last_attempt.update(self._running.values())
+            for device in self._running:
+                self._executors[device].wind_down()
+            with contextlib.suppress(KeyboardInterrupt):
+                self._work()
+            raise Interrupted(self._sorted_results()) from None
+        if len(self._refusals) == len(orders):
+            raise self._refusals[0]
+        return self._sorted_results()
 
     def close(self) -> None:
         for executor in self._executors:
             executor.close()
 
-    def tune(self, pieces: Sequence[Piece], progress: Callable[[Progress], None]) -> list[Result]:
-        """A result for each piece, in order. Ctrl-C is as in `tune`."""
-        self._pieces, self._waiting, self._progress = pieces, deque(range(len(pieces))), progress
-        try:
-            self._work()
-        except KeyboardInterrupt:
-            self._waiting.clear()
-            self._retried.update(self._running.values())
-            for device in self._running:
-                self._executors[device].wind_down()
-            with contextlib.suppress(KeyboardInterrupt):
-                self._work()
-            raise Interrupted(self._in_order()) from None
-        if len(self._refusals) == len(pieces):
-            raise self._refusals[0]
-        return self._in_order()
-
-    def _in_order(self) -> list[Result]:
+    def _sorted_results(self) -> list[Result]:
         return [result for _, result in sorted(self._results.items())]
 
     def _work(self) -> None:
@@ -72,69 +82,60 @@ class Spread:
             for device, executor in enumerate(self._executors):
                 if executor.is_free and self._waiting:
                     self._running[device] = self._waiting.popleft()
-                    executor.ask(self._timed(self._pieces[self._running[device]]))
+                    executor.ask(self._with_time_share(self._orders[self._running[device]]))
             wait([executor.channel for executor in self._executors], 0.2)
             for device, executor in enumerate(self._executors):
-                self._hear(device, executor.receive(0))
+                self._handle(device, executor.receive(0))
 
-    def _timed(self, piece: Piece) -> Tune:
-        """With its share of what is left of the limits."""
-        order, devices = piece.request.order, len(self._executors)
+    def _with_time_share(self, local: LocalOrder) -> TuneOrder:
+        """Limits a workload to its share of the job's remaining time, and of its kernel's."""
+        order, devices = local.request.order, len(self._executors)
         limit = min(order.seconds or math.inf, self._seconds or math.inf)
         if limit == math.inf:
-            return piece.request
-        whole = (self._deadline - time.monotonic()) / math.ceil((len(self._waiting) + 1) / devices)
-        own = (order.seconds or math.inf) / math.ceil(piece.siblings / devices)
+            return local.request
+        of_job = (self._deadline - time.monotonic()) / math.ceil((len(self._waiting) + 1) / devices)
+        of_kernel = (order.seconds or math.inf) / math.ceil(local.siblings / devices)
         timeout = Options(seconds=limit, timeout=order.timeout).timeout_s
-        changes = {"seconds": max(min(whole, own), min(limit, _LEAST_S)), "timeout": timeout}
-        return replace(piece.request, order=order.model_copy(update=changes))
+        changes = {"seconds": max(min(of_job, of_kernel), min(limit, _LEAST_S)), "timeout": timeout}
+        return replace(local.request, order=order.model_copy(update=changes))
 
-    def _hear(self, device: int, message: object) -> None:
+    def _handle(self, device: int, message: object) -> None:
         if isinstance(message, Progress):
-            self._progress(
-                replace(
-                    message, number=self._running[device] + 1, workloads=len(self._pieces), seconds_left=None
-                )
-            )
-        elif isinstance(message, Ready) and message.device not in self._models:
+            number = self._running[device] + 1
+            self._progress(replace(message, number=number, workloads=len(self._orders), seconds_left=None))
+        elif isinstance(message, ExecutorReady) and message.device not in self._models:
             self._models.add(message.device)
             if len(self._models) > 1:
-                log.warning(
-                    "The devices differ (%s), and each workload is tuned on one alone.", listing(self._models)
-                )
-        elif isinstance(message, Ended):
-            number = self._running.pop(device)
+                models = listing(self._models)
+                log.warning("The devices differ (%s), and each workload is tuned on one alone.", models)
+        elif isinstance(message, OrderEnded):
+            workload = self._running.pop(device)
             if message.result is not None:
-                self._results[number] = message.result
+                self._results[workload] = message.result
             elif isinstance(message.error, InputError):  # Such as sizes that the kernel declines.
                 self._refusals.append(message.error)
-                self._give_up(number, str(message.error))
+                self._give_up(workload, str(message.error))
             elif message.error is not None:
                 raise message.error
-        elif isinstance(message, Gone):
-            self._replace(device, message)
+        elif isinstance(message, ExecutorExited):
+            self._restart_executor(device, message)
 
-    def _replace(self, device: int, gone: Gone) -> None:
+    def _restart_executor(self, device: int, exited: ExecutorExited) -> None:
+        """The workload that it died on gets one more attempt."""
+        slot = self._slots[device]
         if not self._executors[device].has_started:
-            raise gone.error or VerituneError(
-                f"The process for {self._slots[device].label} {gone.cause} as it started."
-            )
-        self._executors[device] = Executor(self._slots[device], self._setup)
-        if (number := self._running.pop(device, None)) is None:
+            raise exited.error or VerituneError(f"The process for {slot.label} {exited.cause} as it started.")
+        self._executors[device] = Executor(slot, self._setup)
+        if (workload := self._running.pop(device, None)) is None:
             return
-        if number in self._retried:
-            self._give_up(number, f"The process that tuned it {gone.cause}.")
+        if workload in self._on_last_attempt:
+            self._give_up(workload, f"The process that tuned it {exited.cause}.")
         else:
-            self._retried.add(number)
-            self._waiting.appendleft(number)
+            self._on_last_attempt.add(workload)
+            self._waiting.appendleft(workload)
 
-    def _give_up(self, number: int, why: str) -> None:
-        order = self._pieces[number].request.order
-        self._results[number] = Result(
-            kernel=order.kernel,
-            shape=order.shape,
-            dtype=None,
-            device=min(self._models),
-            trials=[],
-            notes=[why],
+    def _give_up(self, workload: int, why: str) -> None:
+        order, model = self._orders[workload].request.order, min(self._models)
+        self._results[workload] = Result(
+            kernel=order.kernel, shape=order.shape, dtype=None, device=model, trials=[], notes=[why]
         )

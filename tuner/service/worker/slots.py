@@ -11,15 +11,15 @@ from veritune.storage.wording import counted
 
 @dataclass(frozen=True)
 class Slot:
-    """One device. A GPU is the only one that its processes see, so none of them opens another by mistake."""
+    """One device of this machine. Its processes see only their own GPU, so they cannot open another."""
 
     label: str | None  # As torch numbers it here. None for a GPU if there is one, else the CPU.
-    device: str | None  # As its processes know it.
+    device: str | None  # Its name within its own processes.
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 def slots_for(gpus: str | None, device: str | None) -> list[Slot]:
-    """`gpus` is "all", or numbers with commas, among which "cpu" may stand."""
+    """The devices that `--gpus` and `--device` name. `gpus` is "all", or numbers and "cpu" with commas."""
     if gpus is None:
         kind, _, index = (device or "").strip().lower().partition(":")
         if device is not None and not (kind in ("cpu", "cuda") and (index or "0").isdecimal()):
@@ -33,7 +33,7 @@ def slots_for(gpus: str | None, device: str | None) -> list[Slot]:
     if words != ["all"] and not all(word == "cpu" or word.isdecimal() for word in words):
         raise InputError(f'--gpus is "all", or the GPUs\' numbers, as in 0,2. It cannot be "{gpus}".')
     variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
-    seen = [] if set(words) == {"cpu"} else visible(os.environ.get(variable), installed_gpus())
+    seen = [] if set(words) == {"cpu"} else _visible(os.environ.get(variable), installed_gpus())
     within = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
     if words == ["all"]:
         if not seen:
@@ -53,8 +53,8 @@ def slots_for(gpus: str | None, device: str | None) -> list[Slot]:
     ]
 
 
-def visible(setting: str | None, installed: int) -> list[str]:
-    """How to name each GPU that a process sees. As in CUDA, the list ends at the first that is none."""
+def _visible(setting: str | None, installed: int) -> list[str]:
+    """The GPUs in a value of CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at the first bad one."""
     if setting is None:
         return [str(index) for index in range(installed)]
 
@@ -67,7 +67,7 @@ def visible(setting: str | None, installed: int) -> list[str]:
 
 
 def installed_gpus() -> int:
-    """An upper bound where only the visible ones can be counted."""
+    """The number of GPUs. Without NVML only the visible ones can be counted, and this is an estimate."""
     try:
         import pynvml
 

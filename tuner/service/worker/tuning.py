@@ -1,10 +1,14 @@
-"""Tuning orders on one device, with the kernels that the operator allowed."""
+"""What an executor does: it tunes orders on its device, and finds the misses that it could tune.
+
+This is the only module of a worker that imports torch, or calls the code that tunes.
+"""
 
 import contextlib
 import gc
 import logging
+import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +16,14 @@ import torch
 
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.misses import summed
 from veritune.storage.records import Miss
-from veritune.storage.values import key_of, words
+from veritune.storage.retry import RetryingStore
+from veritune.storage.selection import Selection
+from veritune.storage.values import canonical, digest, key_of, words
 from veritune.tuner import compilers
 from veritune.tuner.compilers import one_line
+from veritune.tuner.jobs import unserved
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Interrupted, Progress, Result
 from veritune.tuner.jobs.sketched import rebuild
@@ -23,50 +31,59 @@ from veritune.tuner.jobs.tuning import run_tuning
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.search.evaluator import Trial
-from veritune.tuner.service.fleet.patient import PatientStore
-from veritune.tuner.service.orders import declared
+from veritune.tuner.service.orders import declaration_digest, order_of_miss
 from veritune.tuner.service.queue.models import DECLARED_OTHERWISE, Order
-from veritune.tuner.service.worker.messages import Misses, Ready, Setup, Tune
-from veritune.tuner.service.worker.missed import missed_orders
 from veritune.tuner.workers import rig, spawner
 from veritune.tuner.workers.process import Stop
 
 log = logging.getLogger("veritune")
 
-_OPTIONS = {"trials", "seconds", "timeout", "seed", "cache", "retune", "exhaustive"}
 LOG_BYTES = 16 << 20
+_OPTIONS = {"trials", "seconds", "timeout", "seed", "cache", "retune", "exhaustive"}
+_MOST_SHAPES_OF_A_BUCKET = 32
 
 
-class Workshop:
-    def __init__(self, device: str | None, setup: Setup) -> None:
-        self._kernels, self._setup, self._store = _loaded(setup), setup, Database(setup.db).store
-        codes = {key: kernel.code.digest for key, kernel in self._kernels.items()}
-        probe = rig.Rig(device, Stop())  # So that this process need not start CUDA to learn its device.
+class OrderTuner:
+    """Tunes orders on one device, with the kernels that `load` returns and no others.
+
+    `codes` has each kernel's fingerprint, and `needs_gpu` the kernels that this device cannot run.
+    """
+
+    def __init__(
+        self,
+        device: str | None,
+        load: Callable[[], Mapping[str, Kernel]],
+        db: str | None,
+        *,
+        rides_out_outages: bool,
+    ) -> None:
+        self._kernels, self._store = _load(load), Database(db).store
+        self._rides_out_outages = rides_out_outages
+        self.codes = {key: kernel.code.digest for key, kernel in self._kernels.items()}
+        probe = rig.Rig(device, Stop())  # A child opens the device, so that this process need not start CUDA.
         probe.close()
-        self._device, self._kind = probe.device_name, probe.device
-        self._had_gpu, self._is_rested = torch.cuda.is_initialized(), True
-        kind = probe.device
-        needs_gpu = sorted(
-            key for key, kernel in self._kernels.items() if kind.is_cpu and kernel.code.builds_binaries
-        )
-        self.ready = Ready(
-            kind.name, kind.arch, kind.is_gpu, compilers.version(on_cpu=kind.is_cpu), codes, needs_gpu
+        self._torch_device, self.device = probe.device_name, probe.device
+        self._had_started_cuda, self._has_memory_to_free = torch.cuda.is_initialized(), False
+        self.compiler = compilers.version(on_cpu=self.device.is_cpu)
+        self.needs_gpu = sorted(
+            key for key, kernel in self._kernels.items() if self.device.is_cpu and kernel.code.builds_binaries
         )
 
     @property
     def holds_gpu(self) -> bool:
-        return torch.cuda.is_initialized() and not self._had_gpu
+        """Whether a job has started CUDA in this process."""
+        return torch.cuda.is_initialized() and not self._had_started_cuda
 
-    def tune(self, request: Tune, tell: Callable[[Progress], None]) -> Result | None:
-        """None if it was interrupted before it had begun."""
-        kernel, order, self._is_rested = self._kernels[request.kernel], request.order, False
+    def tune(self, key: str, order: Order, report: Callable[[Progress], None]) -> Result | None:
+        """A result that the parent can unpickle, or None if the job was interrupted before it began."""
+        kernel, self._has_memory_to_free = self._kernels[key], True
         os.environ["VERITUNE_BUCKETS"] = order.buckets or ""
         workload = {**order.shape, "dtype": order.dtype} if order.call is None else self._call(kernel, order)
         options = Options(
             dtype=order.dtype if order.call is None and order.dtype != "float32" else None,
-            device=self._device,
+            device=self._torch_device,
             **order.model_dump(include=_OPTIONS),
-            progress=lambda step: tell(
+            progress=lambda step: report(
                 replace(step, shape=dict(step.shape), best=step.best and _plain(step.best))
             ),
         )
@@ -78,80 +95,106 @@ class Workshop:
             [result] = interrupted.results
         winner = None if result.winner is None else dict(result.winner)
         notes = list(result.notes)
-        if winner is None and request.kernel in self.ready.needs_gpu:
+        if winner is None and key in self.needs_gpu:
             compiler = kernel.code.compilers[0]
             instead = f" or {compiler.interpreter.switch}" if compiler.interpreter else ""
             notes.append(f"{kernel.name} launches {compiler.title} kernels, which need a GPU{instead}.")
-        if order.declared not in (None, declared(kernel)):
+        if order.declared not in (None, declaration_digest(kernel)):
             notes.append(DECLARED_OTHERWISE)
         return replace(result, winner=winner, notes=notes, trials=[*map(_plain, result.trials)], study=None)
 
-    def misses(self, options: Mapping[str, Any]) -> Misses:
+    def find_misses(self, options: Mapping[str, Any]) -> list[dict[str, Order]]:
+        """Orders for the misses, by the ids of their jobs. They are grouped by bucket, the most frequent
+        first, because one shape's winner usually serves the others. A miss's `address` is never used."""
         os.environ["VERITUNE_BUCKETS"] = options.get("buckets") or ""
+        database, buckets = Database(RetryingStore(self._store)), dict[Hashable, dict[str, Order]]()
         try:
-            return Misses(
-                missed_orders(Database(PatientStore(self._store)), self._kernels, self._kind, options)
-            )
+            for missed in summed(database, Selection(device=self.device.name)):
+                if not missed.is_tuned:
+                    self._add_miss(buckets, missed.last, database, options)
         except DatabaseError as error:
             log.warning("The misses cannot be read. %s", error)
-            return Misses([])
+            return []
+        return list(buckets.values())
 
-    def has_device(self) -> bool:
-        """Whether a new process can still open it."""
+    def can_open_device(self) -> bool:
+        """Whether a new process can still open the device."""
         rig.close_kept()
         try:
-            rig.Rig(self._device, Stop()).close()
+            rig.Rig(self._torch_device, Stop()).close()
         except Exception as error:
-            log.warning("%s cannot be opened: %s", self._device, one_line(error))
+            log.warning("%s cannot be opened: %s", self._torch_device, one_line(error))
             return False
         return True
 
-    def rest(self) -> None:
+    def free_memory(self) -> None:
         """Gives back the GPU's memory. The fork server stays, so the next job costs only a fork."""
-        if not self._is_rested:
-            self._is_rested = True
+        if self._has_memory_to_free:
+            self._has_memory_to_free = False
             rig.close_kept()
             gc.collect()
             torch.cuda.empty_cache()
 
     def _run(self, kernel: Kernel, workload: object, options: Options) -> Result:
-        if not self._setup.rides_out_outages:
+        if not self._rides_out_outages:
             return run_tuning(kernel, [workload], options, Database(self._store))[0]
         while True:
-            store = PatientStore(self._store)
+            store = RetryingStore(self._store)
             [result] = run_tuning(kernel, [workload], options, Database(store))
             store.write_again()
-            # A limit that was spent on waiting for the database is given again.
-            if result.winner is not None or store.stalled_s < (options.seconds or float("inf")) / 4:
+            # If waiting for the database used up the time limit, the job gets that time again.
+            if result.winner is not None or store.stalled_s < (options.seconds or math.inf) / 4:
                 return result
             options = replace(options, retune=False)
 
     def _call(self, kernel: Kernel, order: Order) -> object:
-        scope = make_scope(kernel.name, kernel.code, self._kind, {}).model_copy(update={"dtype": order.dtype})
+        """Rebuilds the real arguments that an order describes, as those of a miss are rebuilt."""
+        scope = make_scope(kernel.name, kernel.code, self.device, {}).model_copy(
+            update={"dtype": order.dtype}
+        )
         miss = Miss(scope=scope, shape=order.shape, call=order.call, counter="0" * 32, count=1)
+        lead = f"The call of {order.title} cannot be made again"
         try:
-            call = rebuild(kernel.declaration, miss, torch.device(self._device))
+            call = rebuild(kernel.declaration, miss, torch.device(self._torch_device))
             question = kernel._question(call)
         except Exception as error:
             cause = str(error) if isinstance(error, InputError) else one_line(error)
+            raise InputError(f"{lead}: {cause.rstrip('.')}.") from None
+        has_same_layout = order.arguments in (None, question.scope.arguments)
+        if key_of(question.shape) != key_of(order.shape) or not has_same_layout:
             raise InputError(
-                f"The call of {order.title} cannot be made again: {cause.rstrip('.')}."
-            ) from None
-        if key_of(question.shape) != key_of(order.shape) or order.arguments not in (
-            None,
-            question.scope.arguments,
-        ):
-            raise InputError(
-                f"The call of {order.title} cannot be made again: its arguments now make another layout, or "
-                f"the shape {words(question.shape)}."
+                f"{lead}: its arguments now make another layout, or the shape {words(question.shape)}."
             )
         return call
 
+    def _add_miss(
+        self,
+        buckets: dict[Hashable, dict[str, Order]],
+        miss: Miss,
+        database: Database,
+        options: Mapping[str, Any],
+    ) -> None:
+        kernel, device = self._kernels.get(miss.scope.kernel), self.device
+        if kernel is None or miss.call is None or not unserved.is_from(miss, device):
+            return
+        try:
+            orders = buckets.get(bucket := unserved.bucket_key(kernel, miss), {})
+            if len(orders) < _MOST_SHAPES_OF_A_BUCKET and not unserved.has_winner(
+                database, kernel, miss, device
+            ):
+                scope = unserved.scope_here(kernel, miss, device)
+                id = digest(canonical(["miss", scope.id, miss.shape]))[:16]
+                buckets[bucket] = orders | {id: order_of_miss(kernel, miss, options)}
+        except DatabaseError:
+            raise
+        except Exception as error:  # Anyone can record a miss, and the kernel's `where` may raise on it.
+            log.debug("A miss of %s cannot be tuned: %s", kernel.name, error)
 
-def turn_log_over() -> None:
-    """Between jobs. A log lasts as long as its fork server, and starting one removes the oldest logs."""
+
+def rotate_log() -> None:
+    """Between jobs, replaces the fork server if its log is full. The new one removes the oldest logs."""
     server = spawner.current()
-    with contextlib.suppress(FileNotFoundError):  # One that was removed would fill the disk unseen.
+    with contextlib.suppress(FileNotFoundError):  # A log that was deleted would fill the disk unseen.
         if server.log.stat().st_size < LOG_BYTES:
             return
     rig.close_kept()
@@ -159,11 +202,11 @@ def turn_log_over() -> None:
     spawner.prestart()
 
 
-def _loaded(setup: Setup) -> dict[str, Kernel]:
-    """As in a job's children, a module that tunes or submits as it is imported must not do so here."""
+def _load(load: Callable[[], Mapping[str, Kernel]]) -> dict[str, Kernel]:
+    """A module that tunes or submits when it is imported must not do so here, as in a job's children."""
     os.environ["VERITUNE_CHILD"] = "1"
     try:
-        return dict(setup.load())
+        return dict(load())
     finally:
         del os.environ["VERITUNE_CHILD"]
 

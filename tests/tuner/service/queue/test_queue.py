@@ -6,16 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import rq
 from facts import entry
-from programs import python
+from fleets import fail, finish, played_worker
+from programs import python, write
 from rq.serializers import JSONSerializer
 from servers import RedisServer, tls_server
 
 import veritune as vt
-from veritune.storage.records import now
 from veritune.tuner.service.queue.client import queue_of
-from veritune.tuner.service.queue.models import Order, Outcome, Worker
+from veritune.tuner.service.queue.models import Order, Worker
 from veritune.tuner.service.queue.routing import Lane
-from veritune.tuner.service.worker.claims import Claims
+from veritune.tuner.service.queue.rq_job import rq_queue
+from veritune.tuner.service.worker.maintenance import Maintenance
 
 
 @pytest.fixture
@@ -38,6 +39,10 @@ def worker(device="NVIDIA H200", codes=None, **fields):
     return Worker(**usual | {"device": device, "codes": codes or {"k": "aa"}} | fields)
 
 
+def played(queue, **fields):
+    return played_worker(queue, **dict(worker(**fields)))
+
+
 def test_the_same_work_from_many_clients_at_once_is_one_job(server, queue):
     def submit(spelling):
         return queue_of(vt.Database(server.url)).submit([order(n, device=spelling) for n in range(30)])
@@ -51,7 +56,7 @@ def test_the_same_work_from_many_clients_at_once_is_one_job(server, queue):
 
 def test_a_job_is_one_of_rqs_in_json(server, queue):
     [job] = queue.submit([order()])
-    theirs = queue.board.queue("any/k/aa").fetch_job(job.id)
+    theirs = rq_queue("any/k/aa", queue.connection).fetch_job(job.id)
     assert (theirs.serializer, theirs.get_status()) == (JSONSerializer, "queued")
     assert theirs.args == [order().to_json()]
 
@@ -59,7 +64,7 @@ def test_a_job_is_one_of_rqs_in_json(server, queue):
 def test_a_cancelled_job_leaves_its_lane_expires_and_can_be_submitted_again(server, queue):
     [job] = queue.submit([order()])
     assert queue.cancel(job.id[:5]).status == "cancelled"
-    assert Claims(queue, 5).take(worker()) is None
+    assert played(queue).take() is None
     assert 0 < server.client().ttl(f"veritune:rq:job:{job.id}") <= 7 * 86_400
     assert [each.status for each in [*queue.submit([order()]), *queue.jobs()]] == ["queued", "queued"]
     assert server.client().ttl(f"veritune:rq:job:{job.id}") == -1
@@ -75,23 +80,21 @@ def test_the_start_of_an_id_must_fit_one_job(queue):
 
 
 def test_done_work_runs_again_only_to_retune_or_when_its_entry_is_no_longer_served(server, queue):
-    claims, won = Claims(queue, 5), entry(1)
-    me = worker(codes={"k": won.scope.code}, compiler=won.scope.compiler)
+    won = entry(1)
+    me = played(queue, codes={"k": won.scope.code}, compiler=won.scope.compiler)
     plain, afresh = order(code=None), order(code=None, retune=True)
 
-    def finish():
-        while held := claims.take(me):
-            where = {"scope": won.scope, "tuned": won.shape, "result": Outcome(winner=won.config)}
-            claims.update(held, held.becoming("done", ended=now(), **where))
+    def finish_all():
+        while me.take():
+            me.end_job(finish)
 
     queue.submit([plain, afresh])
-    finish()
+    finish_all()
     assert queue.submit([plain])[0].status == "queued"
-    finish()
+    finish_all()
     queue.database.add([won])
-    claims.announce(me)
     assert [job.status for job in queue.submit([plain, afresh])] == ["done", "queued"]
-    claims.announce(me.model_copy(update={"compiler": "triton 99"}))
+    played(queue, codes={"k": won.scope.code}, compiler="triton 99")
     assert queue.submit([plain])[0].status == "queued"
 
 
@@ -113,7 +116,7 @@ def test_a_model_s_name_matches_whole(kind, takers):
 
 
 def test_a_job_that_no_worker_can_run_says_why(queue):
-    Claims(queue, 5).announce(worker())
+    played(queue)
     orders = [order(), order(device="H20"), order(kernel="other"), order(code="bb")]
     fine, device, kernel, code = (job.note for job in queue.submit(orders))
     assert fine is None
@@ -123,20 +126,20 @@ def test_a_job_that_no_worker_can_run_says_why(queue):
 
 
 def test_a_triton_kernel_for_any_device_waits_for_a_gpu(queue):
-    cpu = worker("EPYC", is_gpu=False, needs_gpu=["k"])
-    Claims(queue, 5).announce(cpu)
+    cpu = played(queue, device="EPYC", is_gpu=False, needs_gpu=["k"])
     assert queue.submit([order()])[0].note == "No worker has a GPU. The workers have EPYC."
-    assert Claims(queue, 5).take(cpu) is None
+    assert cpu.take() is None
 
 
 def test_teams_with_their_own_prefixes_never_meet(server):
     ours, theirs = (queue_of(vt.Database(f"{server.url}?prefix={name}")) for name in ("a", "b"))
     [job] = ours.submit([order()])
-    Claims(ours, 5).announce(worker())
+    played(ours)
     assert (theirs.jobs(), theirs.job(job.id), theirs.workers()) == ([], None, [])
-    assert Claims(theirs, 5).take(worker()) is None
-    assert Claims(ours, 5).take(worker()).id == job.id
-    assert all(key.startswith(b"a:") for key in server.client().scan_iter())
+    assert played(theirs).take() is None
+    their_keys, me = set(server.client().keys("b:*")), played(ours)
+    assert me.take().id == job.id and me.keep_job() and me.end_job(finish)
+    assert all(key.startswith(b"a:") for key in set(server.client().scan_iter()) - their_keys)
 
 
 def test_the_queue_speaks_tls(tmp_path):
@@ -163,9 +166,9 @@ class Trap:
 
 
 def test_what_is_no_job_fails_unrun_and_the_rest_go_on(server, queue, tmp_path):
-    client, sprung, lane = server.client(), tmp_path / "sprung", queue.board.queue("any/k/aa")
+    client, sprung, lane = server.client(), tmp_path / "sprung", rq_queue("any/k/aa", queue.connection)
     lane.enqueue("builtins.open", str(sprung), "w", job_id="function")
-    queue.board.queue("default").enqueue("builtins.open", str(sprung), "w", job_id="elsewhere")
+    rq_queue("default", queue.connection).enqueue("builtins.open", str(sprung), "w", job_id="elsewhere")
     deep = {"x": json.loads("[" * 400 + "]" * 400)}
     spoilt = {
         "pickled": {"data": zlib.compress(pickle.dumps(Trap(sprung)))},
@@ -179,12 +182,14 @@ def test_what_is_no_job_fails_unrun_and_the_rest_go_on(server, queue, tmp_path):
             "data": json.dumps(["veritune_worker.tune", None, [order().to_json() | {"call": deep}], {}])
         },
         "status": {"status": b"\xff"},
+        "time data": {"created_at": "soon"},
+        "names a callback": {"webhooks": '[{"url": "unused", "job_status": "finished"}]'},
     }
     *jobs, good = queue.submit([order(n) for n in range(len(spoilt) + 1)])
     for job, fields in zip(jobs, spoilt.values(), strict=True):
         client.hset(f"veritune:rq:job:{job.id}", mapping=fields)
     client.set("veritune:rq:job:text", "text")
-    client.lpush(lane.key, "text", "absent", b"\xff:no id")
+    client.lpush("veritune:rq:queue:any/k/aa", "text", "absent", b"\xff:no id")
     causes = dict(zip((job.id for job in jobs), spoilt, strict=True))
     causes |= {"function": "builtins.open", "elsewhere": "builtins.open", "text": "not a hash"}
 
@@ -192,10 +197,49 @@ def test_what_is_no_job_fails_unrun_and_the_rest_go_on(server, queue, tmp_path):
         return {job.id for job in queue.jobs() if job.status == "failed" and causes[job.id] in job.error}
 
     assert faults() == set(causes)
-    assert Claims(queue, 5).take(worker()).id == good.id
+    assert played(queue).take().id == good.id
     assert faults() == {job.id for job in queue.jobs(["failed"])} == set(causes)
-    assert client.llen(lane.key) == 0 and not sprung.exists()
+    assert lane.count == 0 and not sprung.exists()
     assert queue.submit([order(0)])[0].status == "queued"
+
+
+def test_a_callback_of_an_abandoned_job_is_not_called(server, queue, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    write(tmp_path / "callback.py", f"open({str(tmp_path / 'sprung')!r}, 'w')")
+    [job], dead = queue.submit([order()]), played(queue)
+    dead.take()
+    server.client().hset(f"veritune:rq:job:{job.id}", "failure_callback_name", "callback.function")
+    server.client().zadd("veritune:rq:wip:any/k/aa", {dead.job.execution.composite_key: 1, b"\xff:a:b": 1})
+    Maintenance(queue, 0).recover_abandoned(played(queue, name="next").info)
+    assert [each.status for each in queue.jobs()] == ["failed"] and "callback" in queue.job(job.id).error
+    assert not (tmp_path / "sprung").exists() and not server.client().exists("veritune:rq:wip:any/k/aa")
+
+
+def test_rq_s_options_in_a_job_s_hash_are_ignored(server, queue):
+    [job], me = queue.submit([order()]), played(queue)
+    options = {
+        "repeats_left": 9,
+        "retries_left": 9,
+        "retry_intervals": "[600]",
+        "result_ttl": -1,
+        "group_id": "g",
+    }
+    options |= {"rate_limit_key": "k", "rate_limit_concurrency": 1, "dependency_ids": '["other"]', "ttl": 1}
+    server.client().hset(f"veritune:rq:job:{job.id}", mapping=options)
+    while me.take():
+        me.end_job(lambda job, transaction: job.retry_or_fail(transaction, "it died"))
+    assert [(each.status, each.attempts) for each in queue.jobs()] == [("failed", 3)]
+    assert 6 * 86_400 < server.client().ttl(f"veritune:rq:job:{job.id}") <= 7 * 86_400
+
+
+def test_the_last_jobs_to_end_are_listed_first_whatever_their_lanes(queue):
+    jobs, me = (
+        queue.submit([order(n, device=kind) for n in range(3) for kind in ("any", "cuda")]),
+        played(queue),
+    )
+    while me.take():
+        me.end_job(fail)
+    assert [job.id for job in queue.jobs(limit=3)] == [job.id for job in jobs[:2:-1]]
 
 
 def test_rq_s_own_tool_counts_the_queued_jobs(server, queue):
@@ -207,7 +251,7 @@ def test_rq_s_own_tool_counts_the_queued_jobs(server, queue):
 def test_a_plain_rq_queue_on_the_same_server_is_left_alone(server, queue):
     theirs = rq.Queue(connection=server.client())
     theirs.enqueue("builtins.print")
-    assert (queue.jobs(), Claims(queue, 5).take(worker()), theirs.count) == ([], None, 1)
+    assert (queue.jobs(), played(queue).take(), theirs.count) == ([], None, 1)
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,14 @@ import re
 
 import pytest
 import redis
+from fleets import finish, played_worker
 from programs import ROOT, write
 from servers import RedisServer
 
 import veritune as vt
 from veritune.tuner.service.queue.client import queue_of
-from veritune.tuner.service.queue.models import Order, Worker
-from veritune.tuner.service.worker.claims import Claims
-from veritune.tuner.service.worker.rounds import Rounds
+from veritune.tuner.service.queue.models import Order
+from veritune.tuner.service.worker.maintenance import Maintenance
 
 
 class Configured(RedisServer):
@@ -30,24 +30,27 @@ class Configured(RedisServer):
 
 def test_the_manual_s_redis_keeps_jobs_and_gives_each_user_what_it_needs(tmp_path):
     orders = [Order(kernel=kernel, shape={"n": n}) for n, kernel in enumerate("kkko")]
-    me = Worker(name="w", host="h", state="idle", codes={"k": "aa"})
     with Configured(tmp_path) as server:
         tuner, viewer = server.queue("tuner"), server.queue("viewer")
-        claims, rounds = Claims(tuner, 60), Rounds(tuner.board, 60)
+        me, maintenance = played_worker(tuner), Maintenance(tuner, 60)
         tuner.database.add([])
         tuner.cancel(tuner.submit(orders)[0].id[:8])
-        claims.announce(me)
-        held = claims.take(me)
-        claims.update(held, held.becoming("done"))
-        claims.take(me)
-        rounds.rescue(me)
-        rounds.refuse(me, at_once=True)
-        rounds.tidy()
+        me.take()
+        me.keep_job()
+        me.end_job(finish)
+        me.take()
+        me.end_job(lambda job, transaction: job.retry_or_fail(transaction, "it died"))
+        me.take()
+        maintenance.recover_abandoned(me.info)
+        maintenance.fail_unrunnable(me.info, at_once=True)
+        maintenance.clean_registries_if_due()
+        played_worker(tuner, name="gone").register_death()
         assert server.client().acl_log() == []
         server.stop()
         server.start()
         assert sorted(job.status for job in viewer.jobs()) == ["cancelled", "done", "failed", "queued"]
-        assert viewer.workers() == [me]
+        assert viewer.workers() == [me.info]
+        assert server.client().acl_log() == []
         for refused in (viewer, server.queue("tuner", "?prefix=other")):
             with pytest.raises(vt.DatabaseError, match="read-only, or not for the keys"):
                 refused.submit(orders)

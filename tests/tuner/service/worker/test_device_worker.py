@@ -4,9 +4,12 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from fleets import KERNELS, Fleet
@@ -15,7 +18,7 @@ from programs import load, python, veritune, wait_for, write
 import veritune as vt
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
-from veritune.tuner.service.queue import pids
+from veritune.tuner.service.queue.rq_job import rq_queue
 from veritune.tuner.service.worker.tuning import LOG_BYTES
 
 
@@ -27,7 +30,7 @@ def fleet(tmp_path, monkeypatch):
 
 def test_a_burst_runs_what_is_allowed_and_says_why_the_rest_failed(fleet):
     edited = load(fleet.folder / "edited.py", KERNELS.replace("sleep(0.001)", "sleep(0.002)"))
-    fleet.queue.board.queue("default").enqueue("builtins.print", job_id="foreign")
+    rq_queue("default", fleet.queue.connection).enqueue("builtins.print", job_id="foreign")
     [plain], [hopeless] = fleet.submit("negate", 8, dtype="fp64"), fleet.submit("hopeless", 8)
     [strided] = vt.submit(fleet.kernels.negate, [(torch.randn(12)[::2],)])
     [unknown], [elsewhere] = fleet.submit("held", 8), fleet.submit("negate", 8, device="H200")
@@ -53,25 +56,33 @@ def test_a_burst_runs_what_is_allowed_and_says_why_the_rest_failed(fleet):
     assert fleet.queue.workers() == []
 
 
+def executor_and_fork_server(worker):
+    [executor] = psutil.Process(worker.pid).children()
+    return [executor.pid, executor.children()[0].pid]
+
+
 def test_a_worker_lives_through_a_cancel_a_dead_child_and_a_restart_and_stops_on_sigterm(fleet):
     fleet.hold()
     worker, [job] = fleet.worker(), fleet.submit("held", 8)
     fleet.await_holding(8)
     wait_for(lambda: (step := fleet.job(job).progress) and step.done == 1)
     assert [(each.state, each.job) for each in fleet.queue.workers()] == [("busy", job.id)]
-    executor, fork_server, *_ = pids.descendants(worker.pid)
+    rq = [Path(sys.executable).with_name("rq"), "info", "--serializer", "json", "--url", fleet.server.url]
+    shown = subprocess.check_output(rq, env=os.environ | {"RQ_KEY_PREFIX": "veritune:rq"}, text=True)
+    assert "1 executing" in shown and f"{fleet.job(job).worker} (" in shown and "1 workers" in shown
+    executor, fork_server = executor_and_fork_server(worker)
 
     fleet.queue.cancel(job.id)
     [second] = fleet.submit("held", 32)
     fleet.await_holding(32)
     assert fleet.job(job).status == "cancelled"
-    assert pids.descendants(worker.pid)[:2] == [executor, fork_server]
+    assert executor_and_fork_server(worker) == [executor, fork_server]
 
     os.kill(executor, signal.SIGKILL)
     wait_for(lambda: fleet.job(second).attempts == 2)
     fleet.await_holding(32)
     assert f"The process that tuned {second.id} was killed by signal 9" in worker.log.read_text()
-    full_log = Path(f"/proc/{pids.descendants(worker.pid)[1]}/fd/1").readlink()
+    full_log = Path(f"/proc/{executor_and_fork_server(worker)[1]}/fd/1").readlink()
     os.truncate(full_log, LOG_BYTES)
 
     waiting = fleet.start("jobs", second.id, "--wait")
@@ -92,7 +103,7 @@ def test_a_worker_lives_through_a_cancel_a_dead_child_and_a_restart_and_stops_on
     fleet.hold()
     [last] = fleet.submit("held", 128)
     fleet.await_holding(128)
-    new_log = Path(f"/proc/{pids.descendants(worker.pid)[1]}/fd/1").readlink()
+    new_log = Path(f"/proc/{executor_and_fork_server(worker)[1]}/fd/1").readlink()
     assert new_log != full_log and new_log.exists() and "answers again" in worker.log.read_text()
     worker.terminate()
     assert worker.wait(30) == 0 and fleet.family(worker) == []

@@ -1,1 +1,0 @@
-"""Retrying while Redis restarts."""
