@@ -169,5 +169,5 @@ class ScopeRecords:
         return resolve.live(self.entries, (f for f in self.facts if isinstance(f, Revocation | Replacement)))
 
     @property
-    def winning_entries(self) -> dict[tuple[str, str], Entry]:
+    def winners(self) -> dict[tuple[str, str], Entry]:
         return resolve.winners(self.live)
