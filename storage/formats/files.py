@@ -1,9 +1,9 @@
 """Reading files as people save them, within limits, and writing them whole or not at all."""
 
-import codecs
 import gzip
 import io
 import json
+import math
 import os
 import re
 import shutil
@@ -60,11 +60,13 @@ def contents(file: IO[bytes], source: str, limit: int = MAX_BYTES, what: str = _
 
 
 def decode(data: bytes) -> str:
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # What Excel saves unless told otherwise.
+    """Text in UTF-8, UTF-16 or UTF-32. Anything else is read as Windows-1252, Excel's default."""
+    from charset_normalizer import from_bytes  # Slow to import, and a lookup does not need it.
+
+    # Given a choice without a byte-order mark, it takes many a short table of numbers for Chinese text.
+    unmarked = {0: "utf_16_be", 1: "utf_16_le"}.get(data[:2].find(0), "utf_8")
+    found = from_bytes(data, cp_isolation=["utf_16", "utf_32", unmarked], threshold=math.inf).best()
+    return data.decode("cp1252", errors="replace") if found is None else str(found)
 
 
 def read_bytes(path: str | os.PathLike[str], limit: int = MAX_BYTES, what: str = _ANY) -> bytes:
@@ -143,8 +145,6 @@ def read_text(path: str | os.PathLike[str], limit: int, what: str) -> str:
     data = read_bytes(path, limit, what)
     if data.startswith(_WORKBOOKS):
         raise InputError(f"{path} is a workbook or a zip file, not text. Save the sheet as CSV.")
-    if b"\0" in data[:2]:  # UTF-16 with no BOM.
-        data = (codecs.BOM_UTF16_LE if data[0] else codecs.BOM_UTF16_BE) + data
     text = _INVISIBLE.sub("", decode(data))
     if "\0" in text:
         raise InputError(f"{path} is not text, or is damaged or cut short. Save it as UTF-8.")

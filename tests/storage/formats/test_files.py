@@ -31,7 +31,7 @@ def test_a_text_is_read_as_it_was_saved(read, encoding):
     assert [read(text.encode(encoding)) for text in TEXTS] == TEXTS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_a_byte_order_mark_is_dropped_before_any_script(read, encoding):
     for text in ["形状の表\nn\n1\n", "Размеры\nn\n1\n", "🚀\nn\n1\n"]:
         assert read(f"\ufeff{text}".encode(encoding)) == read(text.encode()) == text
@@ -58,8 +58,6 @@ def test_a_title_in_another_code_page_leaves_the_rows_readable(read, encoding):
         ("n\n1\n".encode("utf-16-le")[:-1], "is not text"),
         ("n\n1\n".encode("utf-32-le"), "is not text"),
         ("n\n1\n".encode("utf-32-be"), "is not text"),
-        ("\ufeffn\n1\n".encode("utf-32-le"), "is not text"),
-        ("\ufeffn\n1\n".encode("utf-32-be"), "is not text"),
     ],
 )
 def test_what_is_not_a_text_is_refused(read, data, cause):
