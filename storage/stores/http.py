@@ -1,143 +1,41 @@
-"""A store behind `veritune serve`. docs/http.md describes the routes."""
+"""The store behind a `veritune serve`, and the client that talks to it. docs/http.md has the routes."""
 
 import gzip
-import http.client
 import json
 import os
 import re
 import ssl
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
+import urllib3
+from urllib3.exceptions import HTTPError
+
 from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, InputError, Outage
 from veritune.storage.records import FORMAT, newer_format
-from veritune.storage.retry import RESTART
+from veritune.storage.retry import RESTART, RetryPolicy
 from veritune.storage.stores.base import Key, Row, Tally
 from veritune.storage.stores.local_copy import LocalCopy
 from veritune.storage.wording import listing, redact
 
+# The server puts this header on every answer, which tells its own answers from a proxy's.
+FORMAT_HEADER = "veritune-format"
+_CONNECT_S, _ANSWER_S = 5.0, 15.0
+_MOST_IDLE = 64  # Connections that are kept open. urllib3 logs a warning when more threads than this ask.
+_GZIP_FROM = 16 << 10  # Bytes of a request's body.
 _NAMES_BYTES = 6000  # Proxies refuse a URL of more than 8 kB.
-_PART_BYTES = 4 << 20  # It packs to less than the 1 MB that nginx takes by default.
-_ROWS_A_SECOND = 1000  # The server is silent while it writes. This many rows earn it another second.
-
-
-def to_wire(row: Row) -> tuple[str, str, str]:
-    """One character for each byte, so that even a damaged record arrives as it is stored."""
-    return row.partition, row.id, row.body.decode("latin-1")
-
-
-def from_wire(row: Sequence[str]) -> Row:
-    partition, id, body = row
-    return Row(str(partition), str(id), body.encode("latin-1"))
-
-
-# MERGED The URL of a `veritune serve`: its server, path and token. Nothing that this says holds the token.
-
-TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-
-
-def checked_token(token: str, source: str) -> str:
-    if not re.fullmatch("[!-~]{1,1024}", token):
-        raise InputError(f"The token in {source} must be 1 to 1,024 ASCII characters, with no spaces.")
-    return token
-
-
-class HttpAddress:
-    def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(url)
-            self.is_secure, self.host = parts.scheme == "https", parts.hostname or ""
-            self.port = parts.port or (443 if self.is_secure else 80)
-            self.host.encode("idna")
-            self.path = quote(parts.path.rstrip("/"), safe="/%:+,=")
-            # After a "/" in a token, its start would be taken for the host, and named in errors.
-            if not re.fullmatch(r"[\w.:%-]+", self.host) or parts.fragment or "@" in parts.path + parts.query:
-                raise ValueError
-        except ValueError:
-            raise InputError(
-                f"{redact(url)} is not a server's URL such as https://:token@host:8470/path. "
-                "In a token, percent-encode / ? # @ [ and ]."
-            ) from None
-        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{self.path}"
-        self.server = repr(["http", self.host, self.port, self.path])
-        self.tls = dict(parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True))
-        given = self.tls.pop("token", None) or unquote(parts.password or parts.username or "")
-        if not set(self.tls) <= set(TLS_OPTIONS if self.is_secure else ()):
-            raise InputError(
-                f"{self.name} has an unknown option after its ?. "
-                f"There is token, and with https {listing(TLS_OPTIONS)}."
-            )
-        token = given or settings.token()
-        self.token = token and checked_token(token, f"the URL {self.name}" if given else "VERITUNE_TOKEN")
-
-    def without_token(self, text: str) -> str:
-        """Whatever answers there may quote the request."""
-        return re.sub(rf"(?<!\w){re.escape(self.token)}(?!\w)", "***", text) if self.token else text
-
-
-# MERGED Connections to one server, kept open between requests.
-
-Connection = http.client.HTTPConnection
-_MOST_IDLE = 8
-
-
-class Pool:
-    """It has no lock, which a fork could leave held. A list's `pop` gives a connection to one thread."""
-
-    def __init__(self, address: HttpAddress, connect_s: float) -> None:
-        self._address, self._connect_s = address, connect_s
-        self._tls: ssl.SSLContext | None = None
-        self._idle: dict[int, list[Connection]] = {}  # By process: a child must not speak on its parent's.
-        weakref.finalize(self, _close_all, self._idle).atexit = False
-
-    def take(self) -> tuple[Connection, bool]:
-        """An open connection, and whether it is new."""
-        try:
-            return self._idle[os.getpid()].pop(), False
-        except LookupError:
-            where = self._address.host, self._address.port
-        connection = (
-            http.client.HTTPSConnection(*where, timeout=self._connect_s, context=self._context())
-            if self._address.is_secure
-            else Connection(*where, timeout=self._connect_s)
-        )
-        connection.connect()
-        return connection, True
-
-    def give_back(self, connection: Connection) -> None:
-        """Once its answer is read to the end."""
-        idle = self._idle.setdefault(os.getpid(), [])
-        if connection.sock is not None and len(idle) < _MOST_IDLE:
-            idle.append(connection)
-        else:
-            connection.close()
-
-    def _context(self) -> ssl.SSLContext:
-        if self._tls is None:
-            files = self._address.tls
-            try:
-                context = ssl.create_default_context(cafile=files.get("ssl_ca_certs"))
-                if "ssl_certfile" in files:  # With a password, so that OpenSSL never prompts for one.
-                    context.load_cert_chain(files["ssl_certfile"], files.get("ssl_keyfile"), password="")
-            except (OSError, ValueError) as error:
-                cause = f"names a certificate or a key that cannot be read: {error}"
-                raise DatabaseError(f"The database {self._address.name} {cause}.") from None
-            self._tls = context
-        return self._tls
-
-
-def _close_all(idle: dict[int, list[Connection]]) -> None:
-    for connections in idle.values():
-        for connection in connections:
-            connection.close()
+_PART_BYTES = 4 << 20  # Gzipped, that is less than the 1 MB that nginx takes by default.
+_ROWS_A_SECOND = 1000  # The server is silent while it writes, so it gets a second more for this many rows.
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 class HttpStore:
+    """A store over HTTP. A large write is sent in parts, and is still stored whole or not at all."""
+
     def __init__(self, url: str, *, timeout: float) -> None:
         self.client, self._part_bytes = HttpClient(url, timeout=timeout), _PART_BYTES
 
@@ -147,26 +45,26 @@ class HttpStore:
 
     @property
     def server(self) -> str:
-        """The same for every user of this database. A store that has one gets a local copy."""
+        """Identifies the database, whatever token opens it. It names this machine's `LocalCopy`."""
         return self.client.address.server
 
     def add(self, rows: Sequence[Row]) -> int:
         are_misses = bool(rows) and all(row.partition.startswith("miss/") for row in rows)
-        if are_misses and not self.client.address.token:  # No server would take them.
+        if are_misses and not self.client.address.token:  # No server would accept them.
             raise DatabaseError(
                 f"The database {self.name} cannot be written. It needs a token in VERITUNE_TOKEN."
             )
         added = self._write(rows, are_misses)
         if not are_misses:
-            # Adding is idempotent, so a job that has begun can ride out a restart of the server.
-            self.client.rides_out_restarts = True
+            # Adding a row twice does no harm, so a job that has begun can wait for the server to restart.
+            self.client.retry = replace(RESTART, total_s=min(self.client.timeout, RESTART.total_s))
             if (copy := LocalCopy(self.server)).is_usable():
                 copy.learn(rows)
         return added
 
     def read(self, partitions: Sequence[str]) -> list[Row]:
         names, rows = list(dict.fromkeys(partitions)), list[Row]()
-        for page in _cut(names, [len(name) + len("&partition=") for name in names], _NAMES_BYTES):
+        for page in _split(names, [len(name) + len("&partition=") for name in names], _NAMES_BYTES):
             with self.client.expecting():
                 found = [
                     *map(from_wire, self.client.ask("GET", "/v1/store/rows", {"partition": page})["rows"])
@@ -201,17 +99,17 @@ class HttpStore:
             if "error" in page:
                 raise DatabaseError(f"The database {self.name} cannot be read. {page['error']}")
             yield from page[field]
-        if page["more"]:  # What is missing might be a revocation.
+        if page["more"]:  # A partial answer will not do: it might lack a revocation.
             raise DatabaseError(f"The database {self.name} cannot be read: its answer was cut short.")
 
     def _write(self, rows: Sequence[Row], are_misses: bool) -> int:
         sizes, has_started_over = [len(row.partition) + len(row.body) for row in rows], False
         while True:
-            parts = list(_cut(rows, sizes, self._part_bytes))
+            parts = list(_split(rows, sizes, self._part_bytes))
             try:
-                if are_misses:  # Each is a count that holds by itself, so they need not land together.
+                if are_misses:  # Each count is valid by itself, so they need not be written together.
                     return sum(self._post("/v1/misses", part, len(part)) for part in parts)
-                return self._send(parts, len(rows))
+                return self._upload(parts, len(rows))
             except Refused as refusal:
                 if refusal.status == 413 and max(map(len, parts)) > 1:  # A proxy's limit may be lower.
                     self._part_bytes = min(self._part_bytes, sum(sizes)) // 2
@@ -220,8 +118,8 @@ class HttpStore:
                 else:
                     raise
 
-    def _send(self, parts: list[Sequence[Row]], count: int) -> int:
-        """The server keeps all parts but the last aside, and writes them with that one."""
+    def _upload(self, parts: list[Sequence[Row]], count: int) -> int:
+        """The server holds all parts but the last, and writes them when the last arrives."""
         upload, client = os.urandom(16).hex(), self.client
         for number, part in enumerate(parts[:-1]):
             path = f"/v1/store/uploads/{upload}/{number}"
@@ -236,8 +134,19 @@ class HttpStore:
             return int(self.client.ask("POST", path, body=body, wait=wait)["added"])
 
 
-def _cut(items: Sequence[Any], sizes: Sequence[int], most: int) -> Iterator[Sequence[Any]]:
-    """At least one part, also of nothing."""
+def to_wire(row: Row) -> tuple[str, str, str]:
+    """A row for JSON. Each byte is one character, so that even a damaged record arrives as it is stored."""
+    return row.partition, row.id, row.body.decode("latin-1")
+
+
+def from_wire(row: Sequence[str]) -> Row:
+    """The inverse of `to_wire`."""
+    partition, id, body = row
+    return Row(str(partition), str(id), body.encode("latin-1"))
+
+
+def _split(items: Sequence[Any], sizes: Sequence[int], most: int) -> Iterator[Sequence[Any]]:
+    """Splits items into parts whose sizes add up to `most` or less. No items give one empty part."""
     start = total = 0
     for end, size in enumerate(sizes):
         if total + size > most and end > start:
@@ -247,14 +156,50 @@ def _cut(items: Sequence[Any], sizes: Sequence[int], most: int) -> Iterator[Sequ
     yield items[start:]
 
 
-# On every answer. It tells the server's own from a proxy's or a stranger's.
-FORMAT_HEADER = "veritune-format"
-_CONNECT_S, _ANSWER_S = 5.0, 15.0
-_PACKED_FROM = 16 << 10
+class HttpAddress:
+    """The parts of a server's URL. The token is in neither its `name` nor any of its errors."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+            self.is_secure, self.host = parts.scheme == "https", parts.hostname or ""
+            self.port = parts.port or (443 if self.is_secure else 80)
+            self.ascii_host = self.host.encode("idna").decode()
+            self.path = quote(parts.path.rstrip("/"), safe="/%:+,=")
+            # After a "/" in a token, its start would be taken for the host, and named in errors.
+            if not re.fullmatch(r"[\w.:%-]+", self.host) or parts.fragment or "@" in parts.path + parts.query:
+                raise ValueError
+        except ValueError:
+            raise InputError(
+                f"{redact(url)} is not a server's URL such as https://:token@host:8470/path. "
+                "In a token, percent-encode / ? # @ [ and ]."
+            ) from None
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{self.path}"
+        self.server = repr(["http", self.host, self.port, self.path])
+        self.tls = dict(parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True))
+        given = self.tls.pop("token", None) or unquote(parts.password or parts.username or "")
+        if not set(self.tls) <= set(_TLS_OPTIONS if self.is_secure else ()):
+            raise InputError(
+                f"{self.name} has an unknown option after its ?. "
+                f"There is token, and with https {listing(_TLS_OPTIONS)}."
+            )
+        token = given or settings.token()
+        self.token = token and checked_token(token, f"the URL {self.name}" if given else "VERITUNE_TOKEN")
+
+    def without_token(self, text: str) -> str:
+        """Hides the token in a text from the server, or from a proxy, which may quote the request."""
+        return re.sub(rf"(?<!\w){re.escape(self.token)}(?!\w)", "***", text) if self.token else text
+
+
+def checked_token(token: str, source: str) -> str:
+    """Returns the token if it can stand in a header. `source` says where it came from."""
+    if not re.fullmatch("[!-~]{1,1024}", token):
+        raise InputError(f"The token in {source} must be 1 to 1,024 ASCII characters, with no spaces.")
+    return token
 
 
 class Refused(DatabaseError):
-    """The server understood a request, and would not do it."""
+    """A request that the server understood and declined. `cause` is its reason, without our own words."""
 
     def __init__(self, message: str, status: int = 0, cause: str = "") -> None:
         super().__init__(message)
@@ -262,14 +207,19 @@ class Refused(DatabaseError):
 
 
 class HttpClient:
-    """Safe across threads and forks. It follows no redirect, which could lead the token elsewhere."""
+    """Sends JSON requests to a `veritune serve`, for its store and for its queue.
+
+    It is safe across threads and forks. It follows no redirect, which could lead the token elsewhere.
+    """
 
     def __init__(self, url: str, *, timeout: float) -> None:
-        self.address, self.timeout = HttpAddress(url), timeout
-        self.rides_out_restarts, self._pool = False, Pool(self.address, min(timeout, _CONNECT_S))
+        self.address, self.timeout = HttpAddress(url), max(timeout, 0.001)  # urllib3 refuses 0.
+        self.retry = RetryPolicy(total_s=0.0)
+        # By process id, because a forked child must not use its parent's connections.
+        self._pools: dict[int, urllib3.HTTPConnectionPool] = {}
 
     def ask(self, method: str, path: str, query: Mapping[str, Any] | None = None, **options: Any) -> Any:
-        """The answer's JSON."""
+        """The JSON of an answer that has one line. The options are those of `lines`."""
         [answer] = self.lines(method, path, query, **options)
         return answer
 
@@ -282,94 +232,132 @@ class HttpClient:
         body: object = None,
         wait: float | None = None,
     ) -> Iterator[Any]:
-        """The JSON on each line of the answer, as it comes. Every request must be safe to send twice."""
+        """The JSON on each line of the answer, as it arrives. The server may be silent for `wait` seconds.
+
+        Every request must be safe to send twice.
+        """
         given = {name: value for name, value in (query or {}).items() if value is not None}
         encoded = urlencode(given, doseq=True, safe="/", errors="replace")
         target = f"{self.address.path}{path}{'?' * bool(given)}{encoded}"
         data = None if body is None else json.dumps(body, separators=(",", ":")).encode()
-        connection, response = self._patiently(method, target, data, wait or min(self.timeout, _ANSWER_S))
-        try:
-            with self._errors():
-                first = response.readline()
-                yield json.loads(first)
-                yield from map(json.loads, response)
-                response.read()
-        except BaseException:
-            connection.close()
-            raise
-        self._pool.give_back(connection)
+        wait = wait or min(self.timeout, _ANSWER_S)
+        response = self.retry.call(lambda: self._send(method, target, data, wait))
+        with self._errors(), _released(response):
+            lines = iter(response)
+            yield json.loads(next(lines, b""))
+            yield from map(json.loads, lines)
 
     @contextmanager
     def expecting(self) -> Iterator[None]:
-        """Around code that takes an answer apart."""
+        """Wraps code that takes an answer apart, so that an answer of the wrong form is a `DatabaseError`."""
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError):
             raise self._failure("gave an answer that this veritune does not understand") from None
 
-    def _patiently(self, *request: Any) -> tuple[Connection, http.client.HTTPResponse]:
-        total_s = min(self.timeout, RESTART.total_s) if self.rides_out_restarts else 0.0
-        return replace(RESTART, total_s=total_s).call(self._errors()(lambda: self._start(*request)))
-
-    def _start(
-        self, method: str, target: str, data: bytes | None, wait: float
-    ) -> tuple[Connection, http.client.HTTPResponse]:
+    def _send(self, method: str, target: str, data: bytes | None, wait: float) -> urllib3.BaseHTTPResponse:
+        """Returns a successful answer whose body is not yet read."""
         headers = {"Authorization": f"Bearer {self.address.token}"} if self.address.token else {}
+        connect_s = min(self.timeout, _CONNECT_S)
         if data is not None:
             headers["Content-Type"] = "application/json"
-            if len(data) >= _PACKED_FROM:
+            if len(data) >= _GZIP_FROM:
                 data, headers["Content-Encoding"] = gzip.compress(data, 1), "gzip"
-        while True:
-            connection, is_new = self._pool.take()
+                connect_s = wait  # urllib3 sends the body under this limit too.
+        options: dict[str, Any] = {
+            "timeout": urllib3.Timeout(connect=connect_s, read=wait),
+            "redirect": False,
+            "preload_content": False,
+            "enforce_content_length": False,  # An answer that is cut short shows in its JSON.
+        }
+        with self._errors():
             try:
-                connection.sock.settimeout(wait)
-                with suppress(BrokenPipeError, ConnectionResetError):  # A proxy may have said why it hung up.
-                    connection.request(method, target, data, headers)
-                self._check(response := connection.getresponse(), method)
-                return connection, response
-            except BaseException as error:
-                connection.close()
-                if is_new or not isinstance(error, ConnectionError | ssl.SSLError):
-                    raise  # Else the server had closed it while it was idle.
+                response = self._pool().urlopen(method, target, data, headers, **options)
+            except HTTPError as error:
+                if not isinstance(_cause_of(error), ConnectionError | ssl.SSLError):
+                    raise
+                # The server may have closed an idle connection. The second try gets a new one.
+                response = self._pool().urlopen(method, target, data, headers, **options)
+            if (response.status, response.headers.get(FORMAT_HEADER)) != (200, str(FORMAT)):
+                with _released(response):
+                    raise self._error_for(response, method)
+        return response
 
-    def _check(self, response: http.client.HTTPResponse, method: str) -> None:
-        status, version = response.status, response.getheader(FORMAT_HEADER)
+    def _pool(self) -> urllib3.HTTPConnectionPool:
+        if (pid := os.getpid()) not in self._pools:
+            host, port = self.address.ascii_host, self.address.port
+            options: dict[str, Any] = {"maxsize": _MOST_IDLE, "retries": False}
+            self._pools[pid] = (
+                urllib3.HTTPSConnectionPool(host, port, ssl_context=self._tls_context(), **options)
+                if self.address.is_secure
+                else urllib3.HTTPConnectionPool(host, port, **options)
+            )
+        return self._pools[pid]
+
+    def _tls_context(self) -> ssl.SSLContext:
+        files = self.address.tls
+        try:
+            context = ssl.create_default_context(cafile=files.get("ssl_ca_certs"))
+            if "ssl_certfile" in files:  # With a password, so that OpenSSL never prompts for one.
+                context.load_cert_chain(files["ssl_certfile"], files.get("ssl_keyfile"), password="")
+        except (OSError, ValueError) as error:
+            raise self._failure(f"names a certificate or a key that cannot be read: {error}") from None
+        return context
+
+    def _error_for(self, response: urllib3.BaseHTTPResponse, method: str) -> DatabaseError:
+        """Explains an answer that is no success, from the server itself, a proxy or some other program."""
+        address, status, version = self.address, response.status, response.headers.get(FORMAT_HEADER)
         if version not in (None, str(FORMAT)):
-            raise newer_format(f"The database {self.address.name}", self.address.without_token(version)[:20])
-        if version and status == 200:
-            return
+            return newer_format(f"The database {address.name}", address.without_token(version)[:20])
         if 300 <= status < 400:
-            raise self._failure(f"redirects (HTTP {status}), which is never followed. Give the final URL")
+            return self._failure(f"redirects (HTTP {status}), which is never followed. Give the final URL")
         if version:
-            cause = self.address.without_token(str(_error_in(response.read(1 << 16)) or f"HTTP {status}."))
+            cause = address.without_token(str(_error_in(response.read(1 << 16)) or f"HTTP {status}."))
         elif status in (401, 403, 413, 429) or status >= 500:
             cause = f"A proxy answered with HTTP {status}."
         else:
-            raise self._failure(f"is not a `veritune serve` (HTTP {status}). Check its port and its path")
-        if status == 401 and not self.address.token:
+            return self._failure(f"is not a `veritune serve` (HTTP {status}). Check its port and its path")
+        if status == 401 and not address.token:
             cause = "It needs a token. Set VERITUNE_TOKEN."
-        message = (
-            f"The database {self.address.name} cannot be {'read' if method == 'GET' else 'written'}. {cause}"
-        )
-        may_pass = response.getheader("Retry-After") if version else status in (429, 502, 503, 504)
-        raise Outage(message) if may_pass else Refused(message, status, cause)
+        message = f"The database {address.name} cannot be {'read' if method == 'GET' else 'written'}. {cause}"
+        may_pass = response.headers.get("Retry-After") if version else status in (429, 502, 503, 504)
+        return Outage(message) if may_pass else Refused(message, status, cause)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except ssl.SSLCertVerificationError as error:
-            hint = "Name its authority's certificate, as in https://host?ssl_ca_certs=ca.pem"
-            raise self._failure(f"cannot be trusted: {error.verify_message.rstrip('.')}. {hint}") from None
-        except (OSError, http.client.HTTPException) as error:
-            cause = str(error) if isinstance(error, OSError) else "its answer is cut short, or is not HTTP"
-            hint = ". If the server speaks no TLS, write http://" if "WRONG_VERSION" in cause else ""
-            raise Outage(f"The database {self.address.name} cannot be reached: {cause}{hint}.") from None
+        except (HTTPError, OSError) as error:
+            cause = _cause_of(error)
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                hint = "Name its authority's certificate, as in https://host?ssl_ca_certs=ca.pem"
+                raise self._failure(
+                    f"cannot be trusted: {cause.verify_message.rstrip('.')}. {hint}"
+                ) from None
+            why = str(cause) if isinstance(cause, OSError) else "its answer is cut short, or is not HTTP"
+            hint = ". If the server speaks no TLS, write http://" if "WRONG_VERSION" in why else ""
+            raise Outage(f"The database {self.address.name} cannot be reached: {why}{hint}.") from None
         except (ValueError, RecursionError):
             raise self._failure("gave an answer that is cut short, or is not JSON") from None
 
     def _failure(self, what: str) -> DatabaseError:
         return DatabaseError(f"The database {self.address.name} {what}.")
+
+
+@contextmanager
+def _released(response: urllib3.BaseHTTPResponse) -> Iterator[None]:
+    """Closes the connection of an answer that was left unread. One that was read whole is kept open."""
+    try:
+        yield
+    finally:
+        response.close()
+        response.release_conn()
+
+
+def _cause_of(error: BaseException) -> BaseException:
+    """The socket's or OpenSSL's own error, inside urllib3's."""
+    inner = [each for each in (*error.args, error.__cause__) if isinstance(each, BaseException)]
+    return _cause_of(inner[0]) if inner and isinstance(error, HTTPError) else error
 
 
 def _error_in(body: bytes) -> object:
