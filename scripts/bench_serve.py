@@ -40,7 +40,7 @@ from fastapi import FastAPI, Request, Response
 from veritune.tuner.service.api import routes, server
 
 app = FastAPI()
-app.router.route_class = routes.Direct
+app.router.route_class = routes.RawRoute
 
 @app.get("/{path:path}")
 async def bare(request: Request):

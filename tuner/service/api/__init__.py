@@ -1,1 +1,1 @@
-"""The HTTP server."""
+"""The HTTP server of `veritune serve`. Start reading at `app.py`."""

@@ -1,4 +1,8 @@
-"""`Database.best` for a busy server: the same answer, from reads that are shared and at most a second old."""
+"""Answers lookups as `Database.best` does, from a cache that is at most a second old.
+
+A lookup needs a kernel's indexes, then one partition of entries for each scope that matches. Concurrent
+lookups share those reads. A write through this server expires the cache at once.
+"""
 
 import asyncio
 import time
@@ -6,14 +10,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from veritune.storage import partitions, resolve, selection
+from veritune.storage import partitions, resolve
 from veritune.storage.bounded import Bounded
 from veritune.storage.cached import CachedDatabase
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError
 from veritune.storage.queries import Ending, partitions_ending
 from veritune.storage.records import Entry, EntryIndex
-from veritune.storage.selection import by_flags
+from veritune.storage.selection import StoredSizes, by_flags, candidates, newest_first, shared_words
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Shape
 from veritune.tuner.service.api.batching import Batcher, read_partitions
@@ -23,107 +27,113 @@ _MOST_RECORDS = 20_000  # of about 7 kB each, once parsed
 
 
 @dataclass
-class _Kernel:
-    """A kernel's scopes as of one read, and what has been worked out from them."""
+class _CachedKernel:
+    """A kernel's indexes as of one read, and what has been computed from them."""
 
     read_at: float
     indexes: list[EntryIndex]
-    sizes: selection.StoredSizes
+    sizes: StoredSizes
     damage: str | None = None
-    words: asyncio.Future[Shape] | None = None
+    shared_words: asyncio.Future[Shape] | None = None
     candidates: Bounded[object, list[EntryIndex]] = field(default_factory=lambda: Bounded(64))
 
 
-class _Cell(NamedTuple):
-    """A partition of entries, with all that ends them and the partitions where that is filed."""
+class _CachedPartition(NamedTuple):
+    """A partition's entries, with their revocations and replacements and the partitions that hold those."""
 
     read_at: float
     entries: Sequence[Entry] = ()
     endings: Sequence[Ending] = ()
-    ended_in: Sequence[str] = ()
+    ending_partitions: Sequence[str] = ()
     damage: str | None = None
 
 
 class Lookups(CachedDatabase):
-    """Damage is kept with what was read, as it must not fail the lookups that share a read."""
+    """The server's cache of entries.
+
+    The error of a damaged record is cached as `damage`, with the kernel or the partition that it belongs to.
+    Raising it at once would also fail the other lookups in the batch.
+    """
 
     def __init__(self, store: Store) -> None:
         super().__init__(store, _MOST_RECORDS)
         self._written_at = 0.0
-        self._kernels, self._cells = Bounded[str, _Kernel](1024), Bounded[str, _Cell](_MOST_RECORDS)
+        self._kernels = Bounded[str, _CachedKernel](1024)
+        self._partitions = Bounded[str, _CachedPartition](_MOST_RECORDS)
         self._kernel_reader = Batcher(self._read_kernels, store.name)
-        self._cell_reader = Batcher(self._read_cells, store.name)
+        self._partition_reader = Batcher(self._read_partitions, store.name)
 
     def forget(self) -> None:
-        """After a write. It also covers the reads that are under way."""
+        """Expires the cache after a write, and with it the reads that are under way."""
         self._written_at = time.monotonic()
 
     async def winners(self, kernel: str, shape: Shape, dtype: str | None, device: str | None) -> list[Entry]:
-        """The winner in each scope that matches, the newest first."""
+        """Returns the winner of each scope that matches, the newest first."""
         since = max(time.monotonic() - FRESH_S, self._written_at)
         if (known := self._kernels.get(kernel)) is None or known.read_at <= since:
             known = (await self._kernel_reader.run([kernel]))[kernel]
         if known.damage:
             raise DatabaseError(known.damage)
         if known.sizes.are_lacking(shape):
-            known.words = known.words or asyncio.ensure_future(asyncio.to_thread(self._words, kernel))
-            shape = known.sizes.completed(shape, await asyncio.shield(known.words))
-        if (indexes := known.candidates.get((dtype, device))) is None:
-            indexes = known.candidates.put(
-                (dtype, device), selection.candidates(known.indexes, dtype, device)
+            known.shared_words = known.shared_words or asyncio.ensure_future(
+                asyncio.to_thread(self._shared_words, kernel)
             )
+            shape = known.sizes.completed(shape, await asyncio.shield(known.shared_words))
+        if (indexes := known.candidates.get((dtype, device))) is None:
+            indexes = known.candidates.put((dtype, device), candidates(known.indexes, dtype, device))
         indexes, shape = by_flags(indexes, shape)
         names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
-        cells = {name: cell for name in names if (cell := self._cells.get(name)) and cell.read_at > since}
-        if stale := [name for name in names if name not in cells]:
-            read = await self._cell_reader.run(stale)
-            cells |= {name: read[name] for name in stale}
-        return _winners(cells.values(), shape)
+        cached = {n: each for n in names if (each := self._partitions.get(n)) and each.read_at > since}
+        if stale := [name for name in names if name not in cached]:
+            read = await self._partition_reader.run(stale)
+            cached |= {name: read[name] for name in stale}
+        return _winners(cached.values(), shape)
 
-    def _words(self, kernel: str) -> Shape:
-        return selection.shared_words(Database(self.store).entries(kernel))
+    def _shared_words(self, kernel: str) -> Shape:
+        return shared_words(Database(self.store).entries(kernel))
 
-    def _read_kernels(self, names: set[str]) -> dict[str, _Kernel]:
+    def _read_kernels(self, names: set[str]) -> dict[str, _CachedKernel]:
         return {name: self._kernels.put(name, self._read_kernel(name)) for name in names}
 
-    def _read_kernel(self, name: str) -> _Kernel:
+    def _read_kernel(self, name: str) -> _CachedKernel:
         now, rows = time.monotonic(), self._rows_under(partitions.of_kernel("entry-index", name))
         try:
             indexes = self._parse(EntryIndex, rows)
         except DatabaseError as error:
-            return _Kernel(now, [], selection.StoredSizes(name, []), damage=str(error))
-        return _Kernel(now, indexes, selection.StoredSizes(name, indexes))
+            return _CachedKernel(now, [], StoredSizes(name, []), damage=str(error))
+        return _CachedKernel(now, indexes, StoredSizes(name, indexes))
 
-    def _read_cells(self, names: set[str]) -> dict[str, _Cell]:
-        # Endings come after their entries, so that none is older. For known entries one read does both.
-        now, before = time.monotonic(), [self._cells.get(name) for name in names]
-        expected = {name for cell in before if cell for name in cell.ended_in}
+    def _read_partitions(self, names: set[str]) -> dict[str, _CachedPartition]:
+        # Endings must not be read before their entries, or a revoked entry could be served. Those of the
+        # entries that were here last time are read in the same round trip, and any others in a second.
+        now, before = time.monotonic(), [self._partitions.get(name) for name in names]
+        expected = {name for each in before if each for name in each.ending_partitions}
         rows = read_partitions(self.store, [*names, *expected])
-        cells = {name: self._cell(now, rows[name]) for name in names}
-        if further := {name for cell in cells.values() for name in cell.ended_in} - expected:
+        cached = {name: self._parse_partition(now, rows[name]) for name in names}
+        if further := {name for each in cached.values() for name in each.ending_partitions} - expected:
             rows |= read_partitions(self.store, further)
-        return {name: self._cells.put(name, self._ended(cell, rows)) for name, cell in cells.items()}
+        return {n: self._partitions.put(n, self._with_endings(each, rows)) for n, each in cached.items()}
 
-    def _cell(self, now: float, rows: list[Row]) -> _Cell:
+    def _parse_partition(self, now: float, rows: list[Row]) -> _CachedPartition:
         try:
             entries = self._parse(Entry, rows)
         except DatabaseError as error:
-            return _Cell(now, damage=str(error))
-        return _Cell(now, entries, ended_in=partitions_ending(entries))
+            return _CachedPartition(now, damage=str(error))
+        return _CachedPartition(now, entries, ending_partitions=partitions_ending(entries))
 
-    def _ended(self, cell: _Cell, rows: dict[str, list[Row]]) -> _Cell:
+    def _with_endings(self, partition: _CachedPartition, rows: dict[str, list[Row]]) -> _CachedPartition:
         try:
-            endings = self._endings(row for name in cell.ended_in for row in rows.get(name, ()))
+            endings = self._endings(row for name in partition.ending_partitions for row in rows.get(name, ()))
         except DatabaseError as error:
-            return cell._replace(damage=str(error))
-        return cell._replace(endings=endings) if endings else cell
+            return partition._replace(damage=str(error))
+        return partition._replace(endings=endings) if endings else partition
 
 
-def _winners(cells: Iterable[_Cell], shape: Shape) -> list[Entry]:
+def _winners(cached: Iterable[_CachedPartition], shape: Shape) -> list[Entry]:
     entries, endings = list[Entry](), list[Ending]()
-    for cell in cells:
-        if cell.damage:
-            raise DatabaseError(cell.damage)
-        entries += [entry for entry in cell.entries if entry.bucket.holds(shape)]
-        endings += cell.endings
-    return selection.newest_first(resolve.live(entries, endings))
+    for each in cached:
+        if each.damage:
+            raise DatabaseError(each.damage)
+        entries += [entry for entry in each.entries if entry.bucket.holds(shape)]
+        endings += each.endings
+    return newest_first(resolve.live(entries, endings))

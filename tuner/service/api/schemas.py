@@ -1,4 +1,7 @@
-"""The bodies of requests and answers, from which the OpenAPI description is made."""
+"""The bodies of requests and responses.
+
+Their names are published in the OpenAPI document, and generated clients name their types after them.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -15,22 +18,35 @@ WireRow = Annotated[
 ]
 
 
-class Problem(BaseModel):
+class _Body(BaseModel):
+    """A schema whose docstring is for readers of this file, and is left out of the OpenAPI document."""
+
+    model_config = ConfigDict(json_schema_extra=lambda schema: schema.pop("description", None))
+
+
+class Problem(_Body):
+    """The body of every error."""
+
     error: str = Field(description="The cause, and the way out.")
 
 
-class Health(BaseModel):
+class Health(_Body):
+    """The response of /health."""
+
     status: Literal["ok", "unavailable"]
     database: Literal["up", "down"]
     error: str | None = Field(None, description="Why it is down. The cause is for those who may read.")
 
 
 class _Headline(BaseModel):
+    """The fields of a scope that the JSON of an entry or a miss repeats at its top."""
+
     kernel: str
     device: str
     dtype: str | None
 
 
+# The JSON forms of `storage`'s own Entry, Missed and Tally.
 _ENTRY_FIELDS: dict[str, Any] = {
     name: (field.annotation, field) for name, field in records.Entry.model_fields.items()
 }
@@ -42,22 +58,27 @@ Best: Any = create_model(
     __base__=Entry,
     scopes=(int, Field(description="How many scopes have an entry for this shape. This is the newest.")),
 )
+Missed: Any = create_model(
+    "Missed",
+    __base__=_Headline,
+    __doc__="The calls that found no entry for one scope and shape.",
+    shape=(records.Values, ...),
+    count=(int, ...),
+    processes=(int, ...),
+    last_seen=(str, ...),
+    tuned=(bool, ...),
+    address=(str | None, ...),
+    scope=(records.Scope, ...),
+    call=(dict[str, Any] | None, ...),
+)
+Tally: Any = create_model(
+    "Tally", rows=(int, ...), total=(str, Field(description="The sum of their ids, in hex."))
+)
 
 
-class Missed(_Headline):
-    """The calls that found no entry for one scope and shape."""
+class FiledRecord(_Body):
+    """One record of an export."""
 
-    shape: records.Values
-    count: int
-    processes: int
-    last_seen: str
-    tuned: bool
-    address: str | None
-    scope: records.Scope
-    call: dict[str, Any] | None
-
-
-class FiledRecord(BaseModel):
     id: records.Id
     partition: str
     record: dict[str, Any]
@@ -72,9 +93,11 @@ class DatabaseFile(BaseModel):
     checksum: str
 
 
-class Rows(BaseModel):
+class Rows(_Body):
+    """A store's rows, as they are read and written."""
+
     model_config = ConfigDict(extra="forbid")
-    rows: list[WireRow] = Field(max_length=200_000)  # More than a body can hold of valid ones.
+    rows: list[WireRow] = Field(max_length=200_000)  # More valid rows would not fit in a body.
 
     def stored(self) -> list[Row]:
         try:
@@ -84,32 +107,39 @@ class Rows(BaseModel):
 
 
 class LastRows(Rows):
+    """The rows that end a write, which may have had earlier parts."""
+
     upload: records.Id | None = Field(None, description="The upload whose parts are stored with these rows.")
     parts: int = Field(0, ge=0, description="How many parts it has.")
 
 
-class Added(BaseModel):
+class Added(_Body):
+    """The response to a write."""
+
     added: int = Field(description="How many rows were new.")
 
 
-class Kept(BaseModel):
+class Kept(_Body):
+    """The response to one part of an upload."""
+
     part: int
 
 
-class RowsPage(BaseModel):
+class RowsPage(_Body):
+    """One line of a streamed scan of rows."""
+
     rows: list[WireRow]
     more: bool
 
 
-class KeysPage(BaseModel):
+class KeysPage(_Body):
+    """One line of a streamed scan of keys."""
+
     keys: list[tuple[str, str]]
     more: bool
 
 
-class First(BaseModel):
+class First(_Body):
+    """The name of a partition, or None after the last one."""
+
     partition: str | None
-
-
-class Tally(BaseModel):
-    rows: int
-    total: str = Field(description="The sum of their ids, in hex.")

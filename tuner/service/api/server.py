@@ -1,9 +1,10 @@
-"""The server's socket, and its process."""
+"""Opens the server's socket, and runs uvicorn on it."""
 
 import errno
 import gc
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import sys
@@ -16,10 +17,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from veritune.storage.errors import InputError
 
 _HEAD_BYTES = 64 << 10
-_KEEP_ALIVE_S = 75  # Longer than nginx keeps an idle connection, so that it never writes to a closed one.
+_KEEP_ALIVE_S = 75  # Longer than nginx keeps an idle connection, so nginx never writes to a closed one.
 
 
 def listen(host: str, port: int, *, has_token: bool) -> socket.socket:
+    """Binds an address, preferring IPv4. Any address but loopback is refused without a token."""
     try:
         found = socket.getaddrinfo(host.strip("[]") or "0.0.0.0", port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -33,9 +35,10 @@ def listen(host: str, port: int, *, has_token: bool) -> socket.socket:
     try:
         return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=address[0] == "::")
     except (OSError, ValueError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
             raise InputError(f"Port {port} of {host} is in use. Choose another with --port.") from None
-        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        cause = os.strerror(code) if code else error
         raise InputError(f"Cannot listen on port {port} of {host}: {cause}.") from None
 
 
@@ -48,7 +51,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-class _Protocol(HttpToolsProtocol):
+class _LimitedHttp(HttpToolsProtocol):
     """Limits a request's head and trailers, which uvicorn would keep in memory however long they grew."""
 
     _head_bytes = 0
@@ -69,17 +72,19 @@ class _Protocol(HttpToolsProtocol):
 
 
 def server_for(app: ASGIApp, **options: Any) -> uvicorn.Server:
-    # No access log: a client may put its token in a URL by mistake.
+    # There is no access log, because a client may put its token in a URL by mistake.
     quiet: dict[str, Any] = {"log_config": None, "access_log": False, "log_level": logging.ERROR}
     plain: dict[str, Any] = {"ws": "none", "lifespan": "off", "proxy_headers": False, "server_header": False}
     times: dict[str, Any] = {"timeout_keep_alive": _KEEP_ALIVE_S, "timeout_graceful_shutdown": 10}
-    return uvicorn.Server(uvicorn.Config(app, http=_Protocol, **quiet | plain | times | options))
+    return uvicorn.Server(uvicorn.Config(app, http=_LimitedHttp, **quiet | plain | times | options))
 
 
 def run(app: ASGIApp, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C. Requests that have begun are answered first."""
+    """Serves until SIGTERM or Ctrl-C. Requests that have begun are answered first."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Uvicorn raises it again, once it has stopped.
-    sys.setswitchinterval(0.0005)  # Beside a thread that exports, a lookup waits this long many times over.
+    # While another thread exports, a lookup waits for the GIL many times, and each time for this long.
+    sys.setswitchinterval(0.0005)
+    # Collect garbage rarely: each collection walks the cached records, and stalls every lookup.
     gc.freeze()
-    gc.set_threshold(20_000)  # Each collection walks the records that lookups keep, and stalls them all.
+    gc.set_threshold(20_000)
     server_for(app).run([listener])

@@ -1,4 +1,4 @@
-"""A store's own methods. They are what makes the server's URL a database."""
+"""A store's methods as routes, which let the server's URL be used as a database. `HttpStore` calls them."""
 
 import functools
 import itertools
@@ -14,45 +14,52 @@ from veritune.storage.stores import base
 from veritune.storage.stores.http import to_wire
 from veritune.tuner.service.api import schemas
 from veritune.tuner.service.api.batching import Batcher, read_partitions
-from veritune.tuner.service.api.responses import answer, line
-from veritune.tuner.service.api.routes import Direct, query_of
+from veritune.tuner.service.api.responses import json_line, json_response
+from veritune.tuner.service.api.routes import RawRoute, query_of
 from veritune.tuner.service.api.writer import Writer
 
-_PAGE, _LINES = 500, "application/x-ndjson"
-_FEW, _OF_LAUNCHES = 16, ("entry-index/", "entry/", "revocation/", "replacement/")
-_MOST = 1000
-_NAMES = {
+_PAGE = 500  # items on each line of a streamed response
+_MOST_PARTITIONS = 1000
+# A launch reads a few partitions of these kinds. Such reads are small, so they are batched together.
+_LAUNCH_PARTITIONS, _LAUNCH_KINDS = 16, ("entry-index/", "entry/", "revocation/", "replacement/")
+_PARTITION_PARAMETER = {
     "name": "partition",
     "in": "query",
-    "schema": {"type": "array", "items": {"type": "string"}, "maxItems": _MOST},
+    "schema": {"type": "array", "items": {"type": "string"}, "maxItems": _MOST_PARTITIONS},
 }
-Prefix = Annotated[str, Query(description="Only the partitions whose names start with this.")]
+_Prefix = Annotated[str, Query(description="Only the partitions whose names start with this.")]
 
 
 def reading_router(store: base.Store) -> APIRouter:
-    """The route that launches read through."""
-    routes = APIRouter(prefix="/v1/store", tags=["store"], route_class=Direct)
+    """Returns the route through which serving processes read their entries."""
+    routes = APIRouter(prefix="/v1/store", tags=["store"], route_class=RawRoute)
     reader = Batcher[str, dict[str, list[base.Row]]](functools.partial(read_partitions, store), store.name)
 
     @routes.get(
-        "/rows", operation_id="read_rows", response_model=schemas.Rows, openapi_extra={"parameters": [_NAMES]}
+        "/rows",
+        operation_id="read_rows",
+        response_model=schemas.Rows,
+        openapi_extra={"parameters": [_PARTITION_PARAMETER]},
     )
     async def read_rows(request: Request) -> Response:
         """The rows of these partitions."""
         names = list(dict.fromkeys(text for name, text in query_of(request) if name == "partition"))
-        if len(names) > _MOST:
-            raise InputError(f"A request may name {_MOST:,} partitions. Ask for the rest in another.")
-        if len(names) <= _FEW and all(name.startswith(_OF_LAUNCHES) for name in names):
-            found = await reader.run(names)  # A fleet that starts asks for these by the thousand.
+        if len(names) > _MOST_PARTITIONS:
+            raise InputError(
+                f"A request may name {_MOST_PARTITIONS:,} partitions. Ask for the rest in another."
+            )
+        if len(names) <= _LAUNCH_PARTITIONS and all(name.startswith(_LAUNCH_KINDS) for name in names):
+            found = await reader.run(names)
             rows = [row for name in names for row in found[name]]
         else:
             rows = await run_in_threadpool(store.read, names)
-        return answer({"rows": [*map(to_wire, rows)]})
+        return json_response({"rows": [*map(to_wire, rows)]})
 
     return routes
 
 
 def router(store: base.Store, writer: Writer) -> APIRouter:
+    """Returns the routes that write, scan and summarise a store."""
     routes = APIRouter(prefix="/v1/store", tags=["store"])
 
     @routes.post("/rows")
@@ -70,13 +77,13 @@ def router(store: base.Store, writer: Writer) -> APIRouter:
         writer.keep(upload, part, body.stored())
         return schemas.Kept(part=part)
 
-    @routes.get("/scan", **_in_lines(schemas.RowsPage))
-    def scan_rows(prefix: Prefix = "") -> Response:
+    @routes.get("/scan", **_streamed(schemas.RowsPage))
+    def scan_rows(prefix: _Prefix = "") -> Response:
         """The rows under a prefix."""
         return _stream("rows", map(to_wire, store.scan(prefix)))
 
-    @routes.get("/keys", **_in_lines(schemas.KeysPage))
-    def scan_keys(prefix: Prefix = "") -> Response:
+    @routes.get("/keys", **_streamed(schemas.KeysPage))
+    def scan_keys(prefix: _Prefix = "") -> Response:
         """The partition and the id of each row under a prefix."""
         return _stream("keys", base.keys(store, prefix))
 
@@ -89,24 +96,27 @@ def router(store: base.Store, writer: Writer) -> APIRouter:
         return schemas.First(partition=min(names, default=None))
 
     @routes.get("/tallies", response_model=dict[str, schemas.Tally])
-    def tally_rows(prefix: Prefix = "", depth: Annotated[int, Query(ge=1, le=16)] = 1) -> Response:
+    def tally_rows(prefix: _Prefix = "", depth: Annotated[int, Query(ge=1, le=16)] = 1) -> Response:
         """The rows under a prefix, summed by the first `depth` segments of their partitions' names."""
         found = base.tallies(store, prefix, depth).items()
-        return answer({group: {"rows": rows, "total": f"{total:x}"} for group, (rows, total) in found})
+        return json_response({group: {"rows": rows, "total": f"{total:x}"} for group, (rows, total) in found})
 
     return routes
 
 
-class _Lines(JSONResponse):
-    media_type = _LINES
+class _JsonLines(JSONResponse):
+    """Declares the media type of a streamed route to OpenAPI."""
+
+    media_type = "application/x-ndjson"
 
 
-def _in_lines(page: type) -> dict[str, Any]:
+def _streamed(page: type) -> dict[str, Any]:
     description = "A page on each line. The last has `more` false; or, if the database fails, is an `error`."
-    return {"response_class": _Lines, "responses": {200: {"model": page, "description": description}}}
+    return {"response_class": _JsonLines, "responses": {200: {"model": page, "description": description}}}
 
 
 def _stream(field: str, items: Iterable[object]) -> Response:
+    """Sends items as JSON Lines, a page of them on each line."""
     left = iter(items)
 
     def page() -> dict[str, Any]:
@@ -114,16 +124,14 @@ def _stream(field: str, items: Iterable[object]) -> Response:
         return {field: found, "more": len(found) == _PAGE}
 
     def lines(last: dict[str, Any]) -> Iterator[bytes]:
-        yield line(last)
+        yield json_line(last)
         try:
             while last["more"]:
-                yield line(last := page())
+                yield json_line(last := page())
         except DatabaseError as error:
-            yield line({"error": str(error)})
+            yield json_line({"error": str(error)})
 
-    first = page()  # Before the status is sent, so that an outage is a 503.
-    return (
-        StreamingResponse(lines(first), media_type=_LINES)
-        if first["more"]
-        else Response(line(first), media_type=_LINES)
-    )
+    first = page()  # Read before the status is sent, so that an outage gets a 503.
+    if first["more"]:
+        return StreamingResponse(lines(first), media_type=_JsonLines.media_type)
+    return Response(json_line(first), media_type=_JsonLines.media_type)

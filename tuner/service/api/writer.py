@@ -1,12 +1,10 @@
-"""Every write to the database: checked as an import is, and stored all or not at all."""
+"""The server's writes. Rows are validated as an import's are, and are stored all or not at all."""
 
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-
-from starlette.exceptions import HTTPException
 
 from veritune.storage import partitions
 from veritune.storage.errors import DatabaseError, InputError
@@ -17,63 +15,50 @@ from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
 from veritune.tuner.service.api.lookups import Lookups
-from veritune.tuner.service.api.metrics import Metrics
+from veritune.tuner.service.api.monitoring import Metrics
+from veritune.tuner.service.api.responses import RefusedRequest
 
-UPLOAD_IDLE_S, UPLOADS_BYTES = 600.0, 2 << 30
-
-
-@contextmanager
-def blaming_the_body() -> Iterator[None]:
-    """A bad record in a request is bad input, not a database that is down."""
-    try:
-        yield
-    except DatabaseError as error:
-        raise InputError(f"{error} Nothing was stored.") from None
-
-
-def checked(rows: Iterable[Row]) -> list[Row]:
-    """The rows, if all are valid. Indexes are made again from them: a false one would break lookups."""
-    filer, facts = partitions.Filer(), []
-    with blaming_the_body():
-        for row in rows:
-            filer.check(row)
-            if partitions.kind_of(row.partition) not in partitions.INDEXES:
-                facts.append(row)
-    return [*facts, *filer.indexes()]
+UPLOAD_IDLE_S = 600.0  # An upload is dropped after this long without a new part.
+UPLOADS_BYTES = 2 << 30  # for all unfinished uploads together
 
 
 @dataclass
 class _Upload:
+    """The parts received so far of a write that is too large for one request."""
+
     parts: dict[int, list[Row]] = field(default_factory=dict)
     size: int = 0
     touched: float = 0.0
 
 
 class Writer:
+    """Makes every write to the store, keeps unfinished uploads, and expires the cache of lookups."""
+
     def __init__(self, store: Store, lookups: Lookups, metrics: Metrics) -> None:
         self._store, self._lookups, self._metrics = store, lookups, metrics
         self._uploads: dict[str, _Upload] = {}
         self._lock = threading.Lock()
 
     def add(self, rows: Sequence[Row], upload: str | None = None, parts: int = 0) -> int:
-        """With the earlier `parts` of an upload."""
+        """Stores rows, together with the earlier `parts` of an upload, and returns how many were new."""
         self._refuse_if_read_only()
         with self._lock:
             kept = self._uploads.pop(upload or "", _Upload()).parts
         if len(kept) != parts or max(kept, default=-1) != parts - 1:
-            raise HTTPException(
+            raise RefusedRequest(
                 410, f"The server has {len(kept)} of this upload's {parts} parts. Send it again."
             )
         return self._write([row for part in (*kept.values(), checked(rows)) for row in part])
 
     def keep(self, upload: str, part: int, rows: Sequence[Row]) -> None:
+        """Validates one part of an upload, and keeps it in memory until `add` names the upload."""
         self._refuse_if_read_only()
         rows = checked(rows)
         size = sum(len(row.body) for row in rows)
         with self._lock:
             if size + sum(each.size for each in self._uploads.values()) > UPLOADS_BYTES:
                 self._uploads.pop(upload, None)
-                raise HTTPException(
+                raise RefusedRequest(
                     507, f"Unfinished uploads may hold {UPLOADS_BYTES >> 20} MB. Send one kernel at a time."
                 )
             if upload not in self._uploads:
@@ -83,17 +68,18 @@ class Writer:
             kept.parts[part], kept.touched = rows, time.monotonic()
 
     def import_(self, rows: Sequence[Row], selection: Selection, dry_run: bool) -> Counts:
+        """Stores the selected rows of an export that the database lacks."""
         self._refuse_if_read_only()
-        delivery = Transfer(self._store).take(MemoryStore("in the body", checked(rows)), selection)
-        counts = delivery.counts()
-        if not dry_run and (lacking := delivery.rows):
+        transfer = Transfer(self._store).take(MemoryStore("in the body", checked(rows)), selection)
+        counts = transfer.counts()
+        if not dry_run and (lacking := transfer.rows):
             self._write(lacking)
         return counts
 
     def _write(self, rows: list[Row]) -> int:
         try:
             added = self._store.add(rows)
-        finally:  # A write whose answer was lost may have landed.
+        finally:  # A write may have succeeded even though its answer was lost.
             if any(partitions.kind_of(row.partition) in DECIDING for row in rows):
                 self._lookups.forget()
         self._metrics.count_records(rows)
@@ -114,6 +100,26 @@ class Writer:
 
     def _refuse_if_read_only(self) -> None:
         if isinstance(self._store, JsonStore):
-            raise HTTPException(
+            raise RefusedRequest(
                 403, "This server's database is an exported file, which is read-only. Serve SQLite or Redis."
             )
+
+
+@contextmanager
+def as_bad_input() -> Iterator[None]:
+    """Reports a damaged record in a request as the client's mistake (400), and not as an outage (503)."""
+    try:
+        yield
+    except DatabaseError as error:
+        raise InputError(f"{error} Nothing was stored.") from None
+
+
+def checked(rows: Iterable[Row]) -> list[Row]:
+    """Validates rows, and rebuilds their indexes, because a client's false index would break lookups."""
+    filer, facts = partitions.Filer(), []
+    with as_bad_input():
+        for row in rows:
+            filer.check(row)
+            if partitions.kind_of(row.partition) not in partitions.INDEXES:
+                facts.append(row)
+    return [*facts, *filer.indexes()]

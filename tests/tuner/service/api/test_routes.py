@@ -67,7 +67,7 @@ def test_lookups_agree_with_the_database_as_it_grows(db):
     questions = [(n, *rest) for n in (1, 5, 7, 12, 99) for rest in [(None, None), ("bfloat16", "H200")]]
 
     async def ask_all():
-        return await asyncio.gather(*(cached.best("k", {"n": n}, *rest) for n, *rest in questions))
+        return await asyncio.gather(*(cached.winners("k", {"n": n}, *rest) for n, *rest in questions))
 
     for _ in range(8):
         for _ in range(5):
