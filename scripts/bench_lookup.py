@@ -30,7 +30,7 @@ def six(x, y, out, bias=None, scale=1.0, causal=False, *, config):
 
 
 def store_winner(database, kernel, *args):
-    question = kernel._question(vt.Call(*args))
+    question = kernel.query(vt.Call(*args))
     bucket, shape = kernel.declaration.buckets.of(question.shape), dict(question.shape)
     origin = Origin(tool="bench_lookup", host="")
     fields = {"config": CONFIG, "time_us": 1, "evidence": "reference", "origin": origin}

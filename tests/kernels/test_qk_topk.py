@@ -188,7 +188,7 @@ def test_check_passes_over_every_algorithm(algorithm, dtype):
 def test_the_default_needs_little_more_memory_than_its_results(device):
     queries, keys = make(1, 4096, 4096, 8, 128, device, torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()
-    default = qk_topk.declaration.default(qk_topk._question(vt.Call(queries, keys, 8)).shape)
+    default = qk_topk.declaration.default(qk_topk.query(vt.Call(queries, keys, 8)).shape)
     before = torch.cuda.memory_allocated()
     values, indices = qk_topk(queries, keys, 8, config=default)
     assert torch.cuda.max_memory_allocated() - before <= 2.1 * (values.nbytes + indices.nbytes)

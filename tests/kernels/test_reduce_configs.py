@@ -26,7 +26,7 @@ def configs(shape):
 
 
 def store_winner(db, x, config):
-    question = reduce._question(vt.Call(x, 1))
+    question = reduce.query(vt.Call(x, 1))
     shape, bucket = dict(question.shape), reduce.declaration.buckets.of(question.shape, None)
     found = {"time_us": 1, "evidence": "reference", "origin": Origin(tool="test", host="here")}
     db.add([vt.Entry(scope=question.scope, bucket=bucket, config=config, shape=shape, **found)])
@@ -77,10 +77,10 @@ def test_default_applies_to_every_shape_and_is_deterministic(deterministic_mode)
 
 def test_sizes_follow_memory_and_not_the_order_of_axes(device):
     x = torch.empty(2, 3, 5, 7, device=device)
-    assert reduce._question(vt.Call(x.permute(3, 2, 0, 1), 1)).shape == sizes(6, 5, 7)
-    assert reduce._question(vt.Call(x, (0, 2))).shape == sizes(3, 10, 7)
+    assert reduce.query(vt.Call(x.permute(3, 2, 0, 1), 1)).shape == sizes(6, 5, 7)
+    assert reduce.query(vt.Call(x, (0, 2))).shape == sizes(3, 10, 7)
     for each in itertools.product([0, 1, 3], repeat=3):
-        assert reduce._question(vt.Call(x.new_empty(each), 1)).shape == sizes(*each)
+        assert reduce.query(vt.Call(x.new_empty(each), 1)).shape == sizes(*each)
 
 
 @pytest.mark.parametrize("n", [5, 2**16])

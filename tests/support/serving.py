@@ -18,7 +18,7 @@ def scaling(**declared):
 
 def winner(kernel, config, /, *args, bucket=None, kwargs=None, **scope):
     """An entry for a call's bucket. `scope` has the fields that are to differ from the call's."""
-    question = kernel._question(vt.Call(*args, **kwargs or {}))
+    question = kernel.query(vt.Call(*args, **kwargs or {}))
     return entry(
         None,
         scope=Scope(**question.scope.model_dump() | scope),

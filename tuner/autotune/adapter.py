@@ -17,8 +17,8 @@ from veritune.tuner.autotune.requests import Request
 from veritune.tuner.autotune.triton_keys import Keys
 from veritune.tuner.autotune.triton_launch import Repeat
 from veritune.tuner.autotune.triton_repeat import repeater
-from veritune.tuner.lookup.planning import Plan
-from veritune.tuner.lookup.serving import Memory
+from veritune.tuner.lookup.dispatch import LaunchPlan
+from veritune.tuner.lookup.serving import Cache
 from veritune.tuner.scope.layout import Layout
 from veritune.tuner.scope.symbols import never_trace
 
@@ -30,7 +30,7 @@ class _LeftToTriton(Exception):
     """A call cannot be taken over, and Triton's own tuner is to have it."""
 
 
-class _Launches(Memory):
+class _Launches(Cache):
     """Each key's config, and how to launch it. A refresh, and so any tune, forgets them."""
 
     def __init__(self, tuner: Any) -> None:
@@ -40,10 +40,10 @@ class _Launches(Memory):
         self._tuner = tuner
         super().__init__()
 
-    def forked(self) -> None:
-        self.forget()  # A miss is counted in the parent's tally.
+    def after_fork(self) -> None:
+        self.clear()  # A miss is counted in the parent's tally.
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         shown, self.known, self.shown = self.shown, {}, {}
         for key, config in list(shown.items()):
             if self._tuner.cache.get(key) is config:
@@ -88,7 +88,7 @@ class Adapter:
         tuner, launches = self._tuner, self._launches
         if tuner.configs is not self._configs or len(launches.known) >= _LIMIT:
             self._configs = tuner.configs
-            launches.forget()
+            launches.clear()
         own_key = triton_autotuner.own_key(tuner, args, kwargs)
         try:
             request = self._ready(own_key, grid, args, kwargs)
@@ -111,11 +111,11 @@ class Adapter:
             return compiled
         return self._by_triton(key, grid, args, kwargs)
 
-    def _counting(self, key: Hashable, plan: Plan, repeat: Repeat) -> Repeat:
+    def _counting(self, key: Hashable, plan: LaunchPlan, repeat: Repeat) -> Repeat:
         def missed(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
             if plan.policy != on_miss_as_set():
                 return self._first(key, grid, args, kwargs)
-            plan.tally.count += 1
+            plan.counter.count += 1
             return repeat(grid, args, kwargs, raw)
 
         return missed

@@ -11,15 +11,13 @@ from veritune.storage.errors import InputError
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.autotune import triton_autotuner
 from veritune.tuner.autotune.configs import Table, stored_config, stored_value, table_of
-from veritune.tuner.declare.call import Call, tensors_in
+from veritune.tuner.declare.call import Arguments, Call, tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.declare.validation import declare
-from veritune.tuner.lookup.choice import Question
+from veritune.tuner.lookup.dispatch import LaunchPlan
 from veritune.tuner.lookup.kernel import Kernel, tunable
-from veritune.tuner.lookup.planning import Plan
-from veritune.tuner.scope.wrappers import snapshot_of
+from veritune.tuner.scope.references import snapshot_of
 
 ABSENT = ...  # An argument that a config or a heuristic supplies.
 _OPTIONS = "launch_options"
@@ -127,14 +125,11 @@ class _Among:
 
 
 class AutotunedKernel(Kernel):
-    def question(self, call: Call) -> Question:
-        return self._question(call)
-
-    def missed_plan(self, arguments: Arguments) -> Plan | None:
+    def missed_plan(self, arguments: Arguments) -> LaunchPlan | None:
         """The plan in which this call was counted, if it was a miss. The adapter counts its repeats there."""
         with contextlib.suppress(NotApplicable):
-            plan = self._launcher.plan(self._launcher.question(arguments))
-            return plan if plan.is_miss and plan.tally is not None else None
+            plan = self.plan(arguments)
+            return plan if plan.is_miss and plan.counter is not None else None
         return None
 
 

@@ -13,10 +13,17 @@ from veritune.tuner.autotune.declaring import Launch, as_given, call_of
 from veritune.tuner.checking.comparison import Comparator
 from veritune.tuner.checking.mismatch import Mismatch
 from veritune.tuner.checking.roles import flatten, sums_agree, tensors_by_name
-from veritune.tuner.declare.call import Call, map_leaves, tensors_in
+from veritune.tuner.declare.call import (
+    Arguments,
+    Call,
+    call_by_name,
+    declared_parameters,
+    map_leaves,
+    parameters_of,
+    tensors_in,
+)
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import DeclarationError
-from veritune.tuner.declare.signature import Arguments, call_by_name, declared_parameters, parameters_of
 
 WITH_HOOKS = "with hooks"  # Added to a config, for the one run that the autotuner's own hooks surround.
 

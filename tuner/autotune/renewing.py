@@ -10,7 +10,7 @@ from veritune.tuner.jobs.results import Result
 from veritune.tuner.jobs.verify.verifying import verify_entries
 from veritune.tuner.jobs.winner import origin_of
 from veritune.tuner.lookup import serving
-from veritune.tuner.lookup.bundles import Layers
+from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.search.evaluator import Trial
 
 
@@ -40,7 +40,7 @@ def renewed(kernel: AutotunedKernel, call: Call, options: Options) -> Result | N
 
 def _stale_winner(kernel: AutotunedKernel, call: Call) -> Entry | None:
     """The last that served this very call on this device. The user's own go before the bundle's."""
-    question, layers = kernel.question(call), Layers(kernel.declaration, serving.job_database(None))
+    question, layers = kernel.query(call), LayeredDatabase(kernel.declaration, serving.job_database(None))
     here, origin = question.scope, origin_of(kernel.declaration)
     scopes = {
         scope.id: scope

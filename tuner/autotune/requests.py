@@ -12,8 +12,8 @@ from veritune.tuner.autotune import triton_autotuner
 from veritune.tuner.autotune.configs import Table, table_of
 from veritune.tuner.autotune.declaring import AutotunedKernel, Extras, Launch, call_of, kernel_for
 from veritune.tuner.declare.buckets import rule_from_environment
+from veritune.tuner.declare.call import Arguments
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.scope import devices
 from veritune.tuner.scope.arguments import describe_arguments, device_of
 

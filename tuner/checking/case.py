@@ -12,10 +12,9 @@ from veritune.storage.values import Config, key_of
 from veritune.tuner.checking.guards import POISONS, Arena, GuardedAllocations, InputSnapshot
 from veritune.tuner.checking.mismatch import Mismatch, Unchecked
 from veritune.tuner.checking.reference import ExpectedOutput, Output, majority_vote
-from veritune.tuner.declare.call import map_leaves, tensors_in
+from veritune.tuner.declare.call import Arguments, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.scope.arguments import device_of
 
 _Judge = Callable[[Output], None]

@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_map
 from veritune.tuner.checking.copies import copy_arguments, same_bits
 from veritune.tuner.checking.guards import DispatchMode
 from veritune.tuner.checking.mismatch import ErrorCounter, Mismatch, expect_like
-from veritune.tuner.declare.call import tensors_in
-from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.declare.call import Arguments, tensors_in
 from veritune.tuner.scope.arguments import device_of
 from veritune.tuner.scope.devices import free_memory
 

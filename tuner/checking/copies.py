@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from veritune.tuner.declare.call import Path, map_leaves
-from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.declare.call import Arguments, Path, map_leaves
 
 Storage = torch.UntypedStorage
 _INTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -23,9 +23,8 @@ from veritune.tuner.checking.copies import (
     without_repeats,
 )
 from veritune.tuner.checking.mismatch import ErrorCounter, Mismatch
-from veritune.tuner.declare.call import label, leaves
+from veritune.tuner.declare.call import Arguments, label, leaves
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.declare.signature import Arguments
 
 # All ones is NaN in every float, and -1, which can be right. The other is large, which max() keeps.
 POISONS = (0xFF, 0x7B)

@@ -10,9 +10,8 @@ import torch
 
 from veritune.tuner.checking.copies import bits_of, copy_arguments, same_bits, without_repeats
 from veritune.tuner.checking.reference import Output
-from veritune.tuner.declare.call import Path, leaves, map_leaves, tensors_in
+from veritune.tuner.declare.call import Arguments, Path, leaves, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.scope.layout import Layout
 
 

@@ -11,9 +11,8 @@ import torch
 from veritune.tuner.checking.comparison import Comparator, PreciseReference
 from veritune.tuner.checking.copies import copy_arguments, placement, same_bits
 from veritune.tuner.checking.mismatch import Mismatch
-from veritune.tuner.declare.call import children, label, leaves, map_leaves, tensors_in
+from veritune.tuner.declare.call import Arguments, children, label, leaves, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.declare.signature import Arguments
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from veritune.tuner.checking.comparison import Comparator
 from veritune.tuner.checking.copies import bits_of, storage_key, without_repeats
 from veritune.tuner.checking.guards import POISONS, poison_view
 from veritune.tuner.checking.mismatch import Mismatch
-from veritune.tuner.declare.call import tensors_in
-from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.declare.call import Arguments, tensors_in
 from veritune.tuner.scope.layout import Layout
 
 # "output": written whole, whatever it held.    "patch": written in part, whatever it held.

@@ -49,7 +49,7 @@ from veritune.tuner.cli.output import (
     say,
     stdout_to_stderr,
 )
-from veritune.tuner.lookup import cures
+from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.staleness import Staleness
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ def misses(
         print_json([each.to_json() for each in shown])
     elif shown:
         print_misses(shown)
-        if commands := dict.fromkeys(cures.for_miss(each.last) for each in shown if not each.is_tuned):
+        if commands := dict.fromkeys(hints.for_miss(each.last) for each in shown if not each.is_tuned):
             say("\n  ".join(["To tune them, run these, for the code that you trust:", *commands]))
     else:
         scopes = (each.scope for each in database.miss_records(selection.kernel))
@@ -205,7 +205,7 @@ def _print_entries(shown: Sequence[tuple[Entry, str | None]], db: str | None, bu
     print_table(["kernel", "device", "dtype", "bucket", "config", "time", "vs default", "evidence"], rows)
     for (kernel, stale), count in Counter((entry.kernel, stale) for entry, stale in shown if stale).items():
         say(f"{kernel} has {counted(count, 'stale entry')}: {stale}.")
-    if commands := cures.cures(shown, db, bundled):
+    if commands := hints.for_entries(shown, db, bundled):
         say("\n  ".join(["To have the stale and imported ones served, run:", *commands]))
     elif any(stale for _, stale in shown):
         say("Each has a successor. `veritune prune` drops them in time.")

@@ -13,7 +13,7 @@ from veritune.storage.records import Miss
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.cli.arguments import refuse_url
 from veritune.tuner.compilers.triton import autotuner_in
-from veritune.tuner.lookup.cures import is_built_in
+from veritune.tuner.lookup.hints import is_built_in
 
 if TYPE_CHECKING:
     from veritune.tuner.lookup.kernel import Kernel
@@ -24,7 +24,7 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
 
     An autotuned kernel can be tuned only within its program, so it is accepted only `to_look_up` entries.
     """
-    from veritune.tuner.lookup.refusals import expect_kernel
+    from veritune.tuner.lookup.kernel import expect_kernel
 
     refuse_url(address, "a kernel")
     where, is_own, name = address.rpartition(":")

@@ -47,7 +47,7 @@ from veritune.tuner.cli.job_options import (
 from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
 from veritune.tuner.cli.output import print_json, progress_line, say, stdout_to_stderr
 from veritune.tuner.cli.worker import tune_on_gpus
-from veritune.tuner.lookup import cures
+from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.staleness import Staleness
 
 if TYPE_CHECKING:
@@ -365,10 +365,10 @@ def _choose_misses(address: str | None, tuner: "MissTuner") -> tuple[dict["Kerne
             others[name, f" on {miss.scope.device}. Run this there."] += 1
         elif (kernel := kernel_of_miss(miss, named)) is not None:
             chosen[kernel].append(missed)
-        elif cures.is_autotuned(miss):
+        elif hints.is_autotuned(miss):
             others[name, ". Run its program under `veritune run --tune`, or within vt.tuning()."] += 1
         else:
-            others[name, f", and is not built in. If you trust its code, run: {cures.for_miss(miss)}"] += 1
+            others[name, f", and is not built in. If you trust its code, run: {hints.for_miss(miss)}"] += 1
     return chosen, [
         f"{name} has {counted(n, 'missed shape')}{advice}" for (name, advice), n in others.items()
     ]
@@ -377,5 +377,5 @@ def _choose_misses(address: str | None, tuner: "MissTuner") -> tuple[dict["Kerne
 def _what_needs_verifying(db: str | None) -> str:
     """Returns a sentence with the commands that verify a database's stale and imported entries, if any."""
     staleness = Staleness(entries := Database(db).entries())
-    commands = cures.cures([(entry, staleness.reason(entry)) for entry in entries], db)
+    commands = hints.for_entries([(entry, staleness.reason(entry)) for entry in entries], db)
     return f" For the stale and imported entries here, run: {'; '.join(commands)}" if commands else ""

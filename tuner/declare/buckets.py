@@ -31,7 +31,11 @@ def parse_rule(rule: object, what: str) -> Rule:
 
 
 def rule_from_environment() -> Rule | None:
-    text = settings.buckets()
+    return override_rule(settings.buckets())
+
+
+def override_rule(text: str | None) -> Rule | None:
+    """Parses the text of VERITUNE_BUCKETS, if there is any, for `Buckets.of`."""
     return None if text is None else rule_in(text, "VERITUNE_BUCKETS")
 
 

@@ -17,9 +17,8 @@ import torch
 from veritune.storage.values import Config, Shape, key_of
 from veritune.storage.wording import listing
 from veritune.tuner.declare.buckets import Buckets
-from veritune.tuner.declare.call import Call, leaves
+from veritune.tuner.declare.call import Arguments, Call, Signature, call_by_name, leaves, parameters_of
 from veritune.tuner.declare.errors import DeclarationError
-from veritune.tuner.declare.signature import Arguments, Signature, call_by_name, parameters_of
 from veritune.tuner.declare.space import Space, frozen_config, plain_value
 
 Function = Callable[..., Any]

@@ -11,9 +11,9 @@ from typing import Any
 from veritune.storage.stores.urls import JSON_SUFFIXES
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.declare.buckets import Buckets
+from veritune.tuner.declare.call import Signature, parameters_of
 from veritune.tuner.declare.declaration import Declaration, Function
 from veritune.tuner.declare.errors import DeclarationError
-from veritune.tuner.declare.signature import Signature, parameters_of
 from veritune.tuner.declare.space import Space, frozen_config
 
 _FUNCTIONS = ("where", "shape", "inputs", "reference", "compare")

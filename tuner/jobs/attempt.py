@@ -22,7 +22,7 @@ from veritune.tuner.jobs.searching import Searched, Searcher, recall
 from veritune.tuner.jobs.seeds import imported_configs
 from veritune.tuner.jobs.winner import Winner, make_entry
 from veritune.tuner.jobs.workloads import Workload
-from veritune.tuner.lookup.bundles import Layers
+from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.workers.process import Cancelled, Stop
@@ -41,7 +41,7 @@ class Attempt:
         self._ledger = Ledger(workload, database, options)
         self._incumbents = database.holding(workload.scope, workload.shape, workload.kernel.judge_id)
         # Stored and bundled winners for this shape run again, so that a new one must beat them to be served.
-        layers = Layers(workload.declaration, database)
+        layers = LayeredDatabase(workload.declaration, database)
         winners = [
             *self._incumbents,
             *layers.bundled(workload.scope, workload.kernel.judge_id, workload.shape),

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from veritune.tuner.checking.inputs import conform
-from veritune.tuner.declare.call import Path, label, leaves, map_leaves
-from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.declare.call import Arguments, Path, label, leaves, map_leaves
 from veritune.tuner.scope.layout import Layout
 
 

@@ -19,10 +19,10 @@ from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Interrupted, Result
 from veritune.tuner.jobs.sketched import rebuild
 from veritune.tuner.jobs.tuning import run_tuning
-from veritune.tuner.lookup.by_sizes import serving_device
-from veritune.tuner.lookup.choice import Question
+from veritune.tuner.lookup.choice import Query
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import devices
+from veritune.tuner.scope.devices import serving_device
 
 # The most that one job is given, which holds them all in memory.
 _CALLS, _BYTES = 16, 1 << 29
@@ -103,7 +103,7 @@ class MissTuner:
 
 def _expect_the_same(kernel: Kernel, call: Call, missed: Missed) -> None:
     try:
-        question: Question = kernel._question(call)
+        question: Query = kernel.query(call)
     except Exception as error:
         raise InputError(f"the kernel refuses its arguments: {one_line(error)}") from None
     ours, theirs = question.scope.arguments, missed.last.scope.arguments

@@ -11,8 +11,8 @@ from veritune.storage.errors import InputError, located
 from veritune.storage.formats.shapes import DTYPE, DeclaredSizes, ShapesFile
 from veritune.storage.values import Value, dtype_name
 from veritune.storage.wording import refuse_unknown_sizes
+from veritune.tuner.declare.sizes import refuse_arguments, sizes_of
 from veritune.tuner.jobs.request import Part, Request, Sweep
-from veritune.tuner.jobs.sizes import refuse_arguments, sizes_of
 from veritune.tuner.lookup.kernel import Kernel
 
 log = logging.getLogger("veritune")

@@ -14,12 +14,11 @@ from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.sizes import refuse_arguments, sizes_of
 from veritune.tuner.declare.space import plain_value
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.sizes import refuse_arguments, sizes_of
 from veritune.tuner.lookup import serving
-from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.refusals import expect_kernel
+from veritune.tuner.lookup.kernel import Kernel, expect_kernel
 from veritune.tuner.scope.arguments import device_of
 from veritune.tuner.scope.devices import parse_device
 from veritune.tuner.workers import shipping

@@ -17,7 +17,7 @@ from veritune.tuner.jobs.problems import make_problems
 from veritune.tuner.jobs.progress import Reporter
 from veritune.tuner.jobs.results import Interrupted, Result
 from veritune.tuner.jobs.workloads import Declined, Workload, describe
-from veritune.tuner.lookup import edits, serving
+from veritune.tuner.lookup import serving, staleness
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.workers.process import Cancelled
 from veritune.tuner.workers.rig import Rig, rig_for
@@ -37,9 +37,9 @@ def run_tuning(
             workloads = describe(kernel, problems, rig, options, pace.searching)
             pace.children_are_ready()
             warn_of_misspelt_keys(kernel, workloads)
-            edits.note(kernel.name, kernel.code.digest, kernel.code.functions, kernel.snapshot)
+            staleness.save_sources(kernel)
             results = _tune_all(kernel, workloads, rig, database, options, pace)
-            kernel._launcher.tuned += [(each.entry, database.store.name) for each in results if each.entry]
+            kernel.note_tuned([each.entry for each in results if each.entry], database.store.name)
     except Cancelled:
         if not pace.is_interrupted:
             raise

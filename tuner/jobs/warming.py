@@ -23,12 +23,11 @@ from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.jobs.described import as_described
 from veritune.tuner.lookup import serving
-from veritune.tuner.lookup.bundles import Layers
-from veritune.tuner.lookup.by_sizes import serving_device
-from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.refusals import expect_kernel
+from veritune.tuner.lookup.bundles import LayeredDatabase
+from veritune.tuner.lookup.kernel import Kernel, expect_kernel
 from veritune.tuner.scope import devices
 from veritune.tuner.scope.arguments import make_scope
+from veritune.tuner.scope.devices import serving_device
 
 log = logging.getLogger("veritune")
 
@@ -111,12 +110,12 @@ def _winners(kernel: Kernel, on: torch.device) -> list[Entry]:
     here, free = make_scope(kernel.name, kernel.code, devices.describe(on), {}), {"dtype", "arguments"}
 
     def read(database: Database) -> list[Entry]:
-        layers = Layers(kernel.declaration, database)
+        layers = LayeredDatabase(kernel.declaration, database)
         scopes = {index.scope.id: index.scope for index in layers.indexes()}.values()
         ours = (scope for scope in scopes if scope.model_dump(exclude=free) == here.model_dump(exclude=free))
         return [entry for scope in ours for entry in layers.in_scope(scope, kernel.judge_id)]
 
-    return list(resolve.winners(filter(resolve.served, serving.source().answer(read))).values())
+    return list(resolve.winners(filter(resolve.served, serving.database().evaluate(read))).values())
 
 
 def _warm(kernel: Kernel, entries: list[Entry], on: torch.device) -> int:

@@ -53,7 +53,7 @@ class Bundle:
 _read: weakref.WeakKeyDictionary[Database, dict[tuple[str, str], Bundle]] = weakref.WeakKeyDictionary()
 
 
-class Layers:
+class LayeredDatabase:
     """What a kernel's lookups read. The user's entries come first, and the user's revocations end any."""
 
     def __init__(self, declaration: Declaration, database: Database) -> None:

@@ -12,9 +12,9 @@ from veritune.storage.values import Shape, dtype_name, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup import serving
-from veritune.tuner.lookup.bundles import Layers
-from veritune.tuner.lookup.choice import Lookup, Question
-from veritune.tuner.lookup.planning import Planner
+from veritune.tuner.lookup.bundles import LayeredDatabase
+from veritune.tuner.lookup.choice import Lookup, Query
+from veritune.tuner.lookup.dispatch import Planner
 from veritune.tuner.scope import devices
 from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.scope.symbols import never_trace
@@ -22,7 +22,7 @@ from veritune.tuner.scope.symbols import never_trace
 
 @never_trace
 def lookup(planner: Planner, sizes: Shape, dtype: object, device: object) -> Lookup:
-    on, plans = serving_device(device), planner.plans
+    on, plans = devices.serving_device(device), planner.plans
     mode = torch.are_deterministic_algorithms_enabled()
     key = (dtype, on, mode, *((name, type(size), size) for name, size in sizes.items()))
     if (plan := plans.get(key)) is None:
@@ -31,21 +31,14 @@ def lookup(planner: Planner, sizes: Shape, dtype: object, device: object) -> Loo
     return plan.lookup
 
 
-def serving_device(device: object) -> torch.device:
-    on = devices.parse_device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    if on.type == "cuda" and (on.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"There is no device {on}: torch sees {torch.cuda.device_count()} GPUs.")
-    return torch.device("cuda", torch.cuda.current_device()) if on == torch.device("cuda") else on
-
-
-def _by_inputs(planner: Planner, sizes: Shape, dtype: str, on: torch.device) -> Question:
+def _by_inputs(planner: Planner, sizes: Shape, dtype: str, on: torch.device) -> Query:
     declaration = planner.declaration
     taken = declaration.size_parameters()
     if absent := [p.name for p in taken or () if p.default is Parameter.empty and p.name not in sizes]:
         refuse_unknown_sizes(declaration.name, sizes, [parameter.name for parameter in taken or ()])
         raise InputError(f"{declaration.name} needs a value for {listing(absent)}.")
 
-    def ask(device: torch.device) -> Question:
+    def ask(device: torch.device) -> Query:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             return planner.question(declaration.make_arguments(sizes, getattr(torch, dtype), device), on=on)
 
@@ -59,10 +52,10 @@ def _by_inputs(planner: Planner, sizes: Shape, dtype: str, on: torch.device) -> 
     return question
 
 
-def _by_stored_scope(planner: Planner, sizes: Shape, dtype: str, on: torch.device) -> Question:
+def _by_stored_scope(planner: Planner, sizes: Shape, dtype: str, on: torch.device) -> Query:
     """With no `inputs`, the arguments are those that the kernel was tuned on, if that leaves no doubt."""
     declaration, device = planner.declaration, devices.describe(on)
-    indexes = serving.source().answer(lambda database: Layers(declaration, database).indexes())
+    indexes = serving.database().evaluate(lambda database: LayeredDatabase(declaration, database).indexes())
     indexes = [index for index in indexes if not index.scope.is_imported]
     flagged, bare_sizes = by_flags(indexes, sizes)
     flags, sizes = (
@@ -81,4 +74,4 @@ def _by_stored_scope(planner: Planner, sizes: Shape, dtype: str, on: torch.devic
         )
     bare = make_scope(declaration.name, planner.code, device, {}).model_dump()
     scope = Scope.model_validate(bare | {"dtype": dtype, "arguments": dict(*kinds)})
-    return Question(declaration, planner.judge_id, device, scope, declaration.checked_shape(sizes))
+    return Query(declaration, planner.judge_id, device, scope, declaration.checked_shape(sizes))

@@ -12,7 +12,7 @@ from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError
-from veritune.tuner.lookup.bundles import Layers
+from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.scope.devices import Device
 
 Source = Literal["exact", "nearest", "borrowed", "default"]
@@ -29,7 +29,7 @@ class Lookup:
 
 
 @dataclass(frozen=True)
-class Question:
+class Query:
     """One call, as a database sees it."""
 
     declaration: Declaration
@@ -58,13 +58,13 @@ class Choice:
     follows_broken: bool = False
 
 
-def choices(question: Question, broken: Mapping[str, str], database: Database) -> Iterator[Choice]:
+def choices(question: Query, broken: Mapping[str, str], database: Database) -> Iterator[Choice]:
     """What may run, in order: the next is for when the kernel declines the one before.
 
     `broken` has the ids of entries that do not compile, each with what Triton said.
     """
     declaration, shape = question.declaration, question.shape
-    layers, passed_over, known_wrong = Layers(declaration, database), None, None
+    layers, passed_over, known_wrong = LayeredDatabase(declaration, database), None, None
     is_broken = False
     for source, entry, is_bundled in _entries(question, layers):
         config: Config = MappingProxyType(entry.config)
@@ -92,7 +92,7 @@ def applies(declaration: Declaration, config: Config, shape: Shape) -> bool:
         return False  # `where` asks for a parameter that the space has gained since.
 
 
-def _entries(question: Question, layers: Layers) -> Iterator[tuple[Source, Entry, bool]]:
+def _entries(question: Query, layers: LayeredDatabase) -> Iterator[tuple[Source, Entry, bool]]:
     """Each with whether it is bundled. A call that the user has tuned does not read the bundle."""
     scope, shape, judge = question.scope, question.shape, question.judge
     for entry in filter(resolve.served, layers.own.holding(scope, shape, judge)):
@@ -106,11 +106,11 @@ def _entries(question: Question, layers: Layers) -> Iterator[tuple[Source, Entry
             yield "borrowed", entry, layers.is_bundled(entry)
 
 
-def nearest(question: Question, shape: Shape, database: Database) -> Iterator[Entry]:
+def nearest(question: Query, shape: Shape, database: Database) -> Iterator[Entry]:
     """The entries of other buckets that the kernel may fall back on. `shape` may hold symbols."""
     if "nearest" not in question.declaration.fallback:
         return
-    layers = Layers(question.declaration, database)
+    layers = LayeredDatabase(question.declaration, database)
     entries = filter(resolve.served, layers.in_scope(question.scope, question.judge))
     near = [(ratio, entry) for entry in entries if (ratio := _distance(question, shape, entry))]
     while near:
@@ -122,17 +122,19 @@ def nearest(question: Question, shape: Shape, database: Database) -> Iterator[En
         yield best[1]
 
 
-def lenders(question: Question, database: Database) -> list[Scope]:
+def lenders(question: Query, database: Database) -> list[Scope]:
     """The scopes on other devices that the kernel may borrow from, the most alike first."""
     scope = question.scope
     if "borrowed" not in question.declaration.fallback:
         return []
-    indexes = Layers(question.declaration, database).indexes()
+    indexes = LayeredDatabase(question.declaration, database).indexes()
     others = {index.scope.id: index.scope for index in indexes if _lends(index.scope, scope)}
     return sorted(others.values(), key=lambda other: _unlikeness(other, scope))
 
 
-def revoked_here(question: Question, layers: Layers, configs: list[Config] | None = None) -> list[Revocation]:
+def revoked_here(
+    question: Query, layers: LayeredDatabase, configs: list[Config] | None = None
+) -> list[Revocation]:
     """What is known to be wrong on this very shape: of these configs, or else of any."""
     return [
         revocation
@@ -141,7 +143,7 @@ def revoked_here(question: Question, layers: Layers, configs: list[Config] | Non
     ]
 
 
-def _distance(question: Question, shape: Shape, entry: Entry) -> tuple[int, int] | None:
+def _distance(question: Query, shape: Shape, entry: Entry) -> tuple[int, int] | None:
     """The factor from a shape to another bucket, as a fraction. None across an exact size."""
     if entry.bucket.keys() != shape.keys():
         return None

@@ -11,12 +11,12 @@ from veritune.storage.errors import DatabaseError
 from veritune.storage.records import Miss
 from veritune.storage.stores.base import Row
 from veritune.storage.values import key_of
-from veritune.tuner.declare.signature import Arguments
+from veritune.tuner.declare.call import Arguments
 from veritune.tuner.lookup.background import Chores, Patience
-from veritune.tuner.lookup.choice import Question
-from veritune.tuner.lookup.sketch import sketch
-from veritune.tuner.lookup.source import Source
+from veritune.tuner.lookup.choice import Query
+from veritune.tuner.lookup.database import ServingDatabase
 from veritune.tuner.lookup.turns import building
+from veritune.tuner.scope.arguments import call_spec
 
 log = logging.getLogger("veritune")
 
@@ -32,9 +32,9 @@ class Tally:
 
     __slots__ = ("__weakref__", "count", "fields", "scope", "since", "written", "written_at")
 
-    def __init__(self, question: Question, arguments: Arguments) -> None:
+    def __init__(self, question: Query, arguments: Arguments) -> None:
         self.scope, self.count, self.written = question.scope, 0, 0
-        fields = {"shape": dict(question.shape), "call": sketch(arguments), "counter": uuid.uuid4().hex}
+        fields = {"shape": dict(question.shape), "call": call_spec(arguments), "counter": uuid.uuid4().hex}
         self.fields = json.dumps(fields | {"address": question.declaration.address})  # Smaller than dicts.
         self.since = self.written_at = time.monotonic()
 
@@ -54,7 +54,7 @@ class Tally:
 class _Misses:
     """This process's misses in one database."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ServingDatabase) -> None:
         self.source, self.chores = source, Chores(self._write, self.finish)
         self._kernels: dict[str, dict[tuple[str, str], dict[str, Tally]]] = {}
         self._tallies: list[Tally] = []
@@ -63,7 +63,7 @@ class _Misses:
         self._kept_late: set[Tally] = set()
         self._retry_at, self._retry_s = 0.0, _RETRY_S
 
-    def tally(self, question: Question, arguments: Arguments) -> Tally:
+    def tally(self, question: Query, arguments: Arguments) -> Tally:
         declaration, scope, shape = question.declaration, question.scope, question.shape
         buckets = self._kernels.setdefault(scope.kernel, {})
         bucket = scope.id, key_of(declaration.buckets.of(shape))
@@ -114,17 +114,17 @@ class _Misses:
 _by_database: dict[str, _Misses] = {}
 
 
-def _misses_in(source: Source) -> _Misses:
+def _misses_in(source: ServingDatabase) -> _Misses:
     misses = _by_database.get(source.name) or _by_database.setdefault(source.name, _Misses(source))
     misses.source = source  # Counts go on across a refresh.
     return misses
 
 
-def chores_for(source: Source) -> Chores:
+def chores_for(source: ServingDatabase) -> Chores:
     return _misses_in(source).chores
 
 
-def tally(source: Source, question: Question, arguments: Arguments) -> Tally | None:
+def tally(source: ServingDatabase, question: Query, arguments: Arguments) -> Tally | None:
     """Where to count a miss, if anywhere."""
     return _misses_in(source).tally(question, arguments) if settings.records_misses() else None
 

@@ -11,13 +11,12 @@ from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Config, Shape, key_of
-from veritune.tuner.declare.call import map_leaves
+from veritune.tuner.declare.call import Arguments, map_leaves
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup import serving
-from veritune.tuner.lookup.bundles import Layers
-from veritune.tuner.lookup.choice import Choice, Question, applies, lenders, nearest
-from veritune.tuner.lookup.planning import Plan, Planner
+from veritune.tuner.lookup.bundles import LayeredDatabase
+from veritune.tuner.lookup.choice import Choice, Query, applies, lenders, nearest
+from veritune.tuner.lookup.dispatch import LaunchPlan, Planner
 from veritune.tuner.scope.symbols import hint, in_any, is_traced, pinned
 
 
@@ -26,9 +25,9 @@ class Graphs:
 
     def __init__(self, planner: Planner) -> None:
         self._planner, self.stamp = planner, "0"
-        self._made_from: dict[str, tuple[Question, object]] = {}
+        self._made_from: dict[str, tuple[Query, object]] = {}
 
-    def plan(self, arguments: Arguments, declined: int) -> Plan:
+    def plan(self, arguments: Arguments, declined: int) -> LaunchPlan:
         """The plan that an eager call would come to after so many had declined."""
         planner, declaration = self._planner, self._planner.declaration
         try:
@@ -42,7 +41,7 @@ class Graphs:
         if plan is None:
             raise NotApplicable(f"No config can run {question}: each declines, or is known to be wrong.")
         self._made_from.setdefault(question.scope.id, (question, _deciding_records(question, afresh=False)))
-        plan.source.answer(functools.partial(_guard, question, sizes, plan.choice))
+        plan.source.evaluate(functools.partial(_guard, question, sizes, plan.choice))
         return plan
 
     def review(self) -> None:
@@ -58,19 +57,19 @@ class Graphs:
             self._made_from, self.stamp = {}, str(int(self.stamp) + 1)
 
 
-def _deciding_records(question: Question, *, afresh: bool) -> object:
+def _deciding_records(question: Query, *, afresh: bool) -> object:
     def read(database: Database) -> object:
-        layers = Layers(question.declaration, database)
+        layers = LayeredDatabase(question.declaration, database)
         scopes = [question.scope, *lenders(question, database)]
         entries = [entry.id for scope in scopes for entry in layers.in_scope(scope, question.judge)]
         return entries, sorted(revocation.id for revocation in layers.revocations(question.scope))
 
-    return serving.source().answer(read, afresh=afresh)
+    return serving.database().evaluate(read, afresh=afresh)
 
 
-def _guard(question: Question, sizes: Shape, choice: Choice, database: Database) -> None:
+def _guard(question: Query, sizes: Shape, choice: Choice, database: Database) -> None:
     """Asks of the symbols all that the choice depended on."""
-    declaration, layers = question.declaration, Layers(question.declaration, database)
+    declaration, layers = question.declaration, LayeredDatabase(question.declaration, database)
 
     def up_to_the_choice(configs: Iterable[Config]) -> None:
         for config in configs:
@@ -99,7 +98,7 @@ def _guard(question: Question, sizes: Shape, choice: Choice, database: Database)
             pinned(size)
 
 
-def _tell_apart(question: Question, sizes: Shape, entries: Iterable[Entry]) -> None:
+def _tell_apart(question: Query, sizes: Shape, entries: Iterable[Entry]) -> None:
     """Buckets with the same winner share a graph, unless they overlap one with another."""
     groups = _by_config(filter(resolve.served, entries)).values()
     holding = [group for group in groups if _holds(question, sizes, [each.bucket for each in group])]
@@ -116,7 +115,7 @@ def _by_config(records: Iterable[Any]) -> dict[str, list[Any]]:
     return groups
 
 
-def _holds(question: Question, sizes: Shape, buckets: list[Bucket]) -> bool:
+def _holds(question: Query, sizes: Shape, buckets: list[Bucket]) -> bool:
     """Whether any of them holds the shape."""
     free = [name for name, size in sizes.items() if is_traced(size)]
     fixed = {name: size for name, size in question.shape.items() if name not in free}

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.resources.abc import Traversable
 from types import MappingProxyType, MethodType
 from typing import Any
@@ -11,21 +11,24 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from veritune.storage.errors import InputError
+from veritune.storage.records import Entry
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import Config, Shape
 from veritune.storage.wording import listing
 from veritune.tuner import compilers
-from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.call import Arguments, Call
 from veritune.tuner.declare.declaration import Declaration, Function
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.incomplete import lacking
 from veritune.tuner.declare.validation import check_size_names, declare
 from veritune.tuner.lookup import by_sizes, compiling
-from veritune.tuner.lookup.choice import Lookup, Question
+from veritune.tuner.lookup.choice import Lookup, Query
+from veritune.tuner.lookup.dispatch import LaunchPlan
+from veritune.tuner.lookup.hints import RUN_AND_TUNE
 from veritune.tuner.lookup.launching import Launcher, MissError, MissWarning
 from veritune.tuner.scope import devices, sources
 from veritune.tuner.scope.fingerprint import Fingerprint
-from veritune.tuner.scope.wrappers import snapshot_of
+from veritune.tuner.scope.references import snapshot_of
 
 __all__ = ["Kernel", "MissError", "MissWarning", "tunable"]
 _Grid = Mapping[str, Sequence[Any]]
@@ -72,7 +75,7 @@ class Kernel:
         if plan.is_miss:
             if plan.policy != on_miss_as_set():
                 return launcher.first(args, kwargs)
-            plan.tally.count += 1
+            plan.counter.count += 1
         try:
             return plan.launch(*args, **kwargs) if kwargs else plan.launch(*args)
         except Exception as error:
@@ -108,13 +111,22 @@ class Kernel:
     def judge_id(self) -> str:
         return self.judge.digest
 
-    def _question(self, call: Call) -> Question:
+    def query(self, call: Call) -> Query:
+        """The scope and the shape under which a call is looked up."""
         return self._launcher.question(self.declaration.signature.bind(call))
+
+    def plan(self, arguments: Arguments) -> LaunchPlan:
+        """The cached plan that a call with these arguments starts from."""
+        return self._launcher.plan(self._launcher.question(arguments))
+
+    def note_tuned(self, entries: Iterable[Entry], database: str) -> None:
+        """Remembers where a job stored its entries: a call that misses in another database says so."""
+        self._launcher.tuned += [(entry, database) for entry in entries]
 
     def _refuse_if_incomplete(self, config: Config, error: KeyError, call: Call) -> None:
         names: list[str] = []
         with contextlib.suppress(Exception):  # The kernel's own error is then the one to show.
-            question = self._question(call)
+            question = self.query(call)
             names = lacking(self.declaration, dict(config), error.args[0], question.shape, question.device)
         if names:
             raise InputError(
@@ -192,3 +204,29 @@ def tunable(
         return kind(declaration, snapshot_of(function, reference, inputs, compare))
 
     return decorate
+
+
+_TUNE_AUTOTUNED = f"run its program under {RUN_AND_TUNE}, or launch it within vt.tuning()"
+
+
+def expect_kernel(value: object, called: str | None = None) -> Kernel:
+    """`called` is what the user called it, such as file.py:name."""
+    if isinstance(value, Kernel):
+        return value
+    if isinstance(kernel := getattr(value, "__func__", None), Kernel):
+        name = kernel.__qualname__
+        raise InputError(
+            f"{name} is bound to an object. Give {name} itself, with the object as its first argument."
+        )
+    if (found := compilers.recognise(value)) is not None and found.is_autotuned:
+        name = called or getattr(compilers.source_of(value), "__name__", repr(value))
+        raise InputError(
+            f"{name} is autotuned, so only its program has its arguments. "
+            f"To tune it, or to get its entries back after an upgrade or an edit, {_TUNE_AUTOTUNED}."
+        )
+    if found is not None:
+        raise InputError(
+            f"{called or value} is a bare {found.compiler.title} function. Declare its launcher with "
+            f"@vt.tunable. Or put @vt.autotune above it, and {_TUNE_AUTOTUNED}."
+        )
+    raise InputError(f"{called or repr(value)} is not a kernel. Declare it with @vt.tunable.")

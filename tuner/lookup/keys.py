@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from veritune.tuner.declare.call import parameters_of
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.declare.signature import parameters_of
 from veritune.tuner.scope.symbols import is_traced
 
 KeyFunction = Callable[..., Hashable]

@@ -14,15 +14,14 @@ import torch
 from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.tuner import compilers
-from veritune.tuner.declare.call import Call, leaves
+from veritune.tuner.declare.call import Arguments, Call, leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.signature import Arguments
-from veritune.tuner.lookup import counting, cures, rerunning
+from veritune.tuner.lookup import counting, hints, rerunning
 from veritune.tuner.lookup.choice import Lookup
+from veritune.tuner.lookup.dispatch import LaunchPlan, Planner
 from veritune.tuner.lookup.graphs import Graphs
 from veritune.tuner.lookup.keys import key_function
-from veritune.tuner.lookup.planning import Plan, Planner
 from veritune.tuner.scope import sources
 from veritune.tuner.scope.symbols import is_traced, never_trace
 
@@ -44,8 +43,8 @@ class Launcher(Planner):
         self._use_keys(declaration, every_number=False)
         super().__init__(declaration, snapshot)
 
-    def forget(self) -> None:
-        super().forget()
+    def clear(self) -> None:
+        super().clear()
         self.graphs.review()
 
     def _use_keys(self, declaration: Declaration, *, every_number: bool) -> None:
@@ -69,13 +68,16 @@ class Launcher(Planner):
 
     @never_trace
     def first(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], failed: tuple[Plan, Exception] | None = None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        failed: tuple[LaunchPlan, Exception] | None = None,
     ) -> Any:
         """Launches the first config that will run, and keeps it for the calls like this one."""
         call, calls = Call(*args, **kwargs), self.calls
         arguments = self.declaration.signature.bind(call)
         start = failed[0] if failed else self._plan_for(arguments)
-        declined: list[tuple[Plan, Exception]] = []
+        declined: list[tuple[LaunchPlan, Exception]] = []
         if failed:
             self._set_aside(*failed, is_safe=not self.declaration.mutates)
             declined.append(failed)
@@ -98,19 +100,19 @@ class Launcher(Planner):
         refusal = declined[0][1]
         raise NotApplicable(f"Every config declined {start.question}. The first said: {refusal}") from refusal
 
-    def _plan_for(self, arguments: Arguments) -> Plan:
+    def _plan_for(self, arguments: Arguments) -> LaunchPlan:
         if any(is_traced(value) for _, value in leaves(arguments)):  # As by torch.export.
             return self.graphs.plan(arguments, 0)
         return self.plan(self.question(arguments))
 
     @staticmethod
-    def is_recoverable(plan: Plan, error: Exception) -> bool:
+    def is_recoverable(plan: LaunchPlan, error: Exception) -> bool:
         """A default that does not compile is the author's to mend, and stays visible."""
         return isinstance(error, NotApplicable) or (
             plan.choice.entry is not None and compilers.did_not_compile(error)
         )
 
-    def _set_aside(self, plan: Plan, error: Exception, *, is_safe: bool) -> None:
+    def _set_aside(self, plan: LaunchPlan, error: Exception, *, is_safe: bool) -> None:
         if isinstance(error, NotApplicable):
             if not self._has_every_number:  # It may have declined for a number that keys leave out.
                 self._use_keys(self.declaration, every_number=True)
@@ -125,15 +127,15 @@ class Launcher(Planner):
             error.add_note(f"{plan.question} may have changed its arguments. Later calls run another config.")
             raise error
 
-    def missed(self, plan: Plan, arguments: Arguments, *, is_counted: bool = True) -> None:
+    def missed(self, plan: LaunchPlan, arguments: Arguments, *, is_counted: bool = True) -> None:
         """Counts a call of a plan that is not exact, and does what VERITUNE_ON_MISS says."""
         if not plan.is_miss:
             return
         choice, failure = plan.choice, plan.source.failure
-        if plan.tally is None:  # Tuning cannot help a shape whose entry was passed over.
+        if plan.counter is None:  # Tuning cannot help a shape whose entry was passed over.
             tally = None if choice.passed_over else counting.tally(plan.source, plan.question, arguments)
-            plan.tally = tally or _UNCOUNTED
-        plan.tally.count += is_counted
+            plan.counter = tally or _UNCOUNTED
+        plan.counter.count += is_counted
         as_set, policy = settings.on_miss_as_set(), settings.on_miss()
         if policy == "error" and choice.source == "default":
             if failure is not None:
@@ -151,10 +153,10 @@ class Launcher(Planner):
                 warnings.warn(message, MissWarning, stacklevel=_callers_level())
 
 
-def _advice(plan: Plan) -> str:
+def _advice(plan: LaunchPlan) -> str:
     """How to tune the call, unless the reason names a shorter way, or tuning cannot help."""
     is_refused = plan.choice.passed_over is not None and not plan.choice.follows_broken
-    return "" if plan.cause.has_cure or is_refused else f" {cures.to_tune(plan.question.declaration)}"
+    return "" if plan.cause.has_cure or is_refused else f" {hints.to_tune(plan.question.declaration)}"
 
 
 def _callers_level() -> int:

@@ -9,9 +9,9 @@ from veritune.storage.records import Scope
 from veritune.storage.values import words
 from veritune.storage.wording import listing
 from veritune.tuner import compilers
-from veritune.tuner.lookup.bundles import Layers
-from veritune.tuner.lookup.choice import Question, revoked_here
-from veritune.tuner.lookup.cures import to_renew
+from veritune.tuner.lookup.bundles import LayeredDatabase
+from veritune.tuner.lookup.choice import Query, revoked_here
+from veritune.tuner.lookup.hints import to_renew
 
 _SCOPES = 6  # The most that are read.
 _TRANSPOSED = re.compile(r" order=1,0(?!,\d)")
@@ -22,7 +22,7 @@ class Cause(NamedTuple):
     has_cure: bool = False  # Whether the words name a shorter way than tuning.
 
 
-def why_not(question: Question, database: Database) -> Cause:
+def why_not(question: Query, database: Database) -> Cause:
     scope, shape, judge = question.scope, question.shape, question.judge
     scopes = {index.scope.id: index.scope for index in database.indexes(scope.kernel)}
     if not scopes:
@@ -41,9 +41,9 @@ def why_not(question: Question, database: Database) -> Cause:
     return _joined(Cause("no such bucket"), *_differences(nearest, scope))
 
 
-def why_not_bundled(question: Question, database: Database) -> Cause | None:
+def why_not_bundled(question: Query, database: Database) -> Cause | None:
     """Why the bundle does not serve a call, where there is something to be done about it."""
-    layers, scope = Layers(question.declaration, database), question.scope
+    layers, scope = LayeredDatabase(question.declaration, database), question.scope
     if failure := layers.bundle.failure:
         return Cause(f"its bundle is passed over ({failure.rstrip('.')})")
     if layers.shipped(scope, question.shape):
@@ -58,8 +58,8 @@ def why_not_bundled(question: Question, database: Database) -> Cause | None:
     return None
 
 
-def why_none_runs(question: Question, database: Database) -> str:
-    if not (revocations := revoked_here(question, Layers(question.declaration, database))):
+def why_none_runs(question: Query, database: Database) -> str:
+    if not (revocations := revoked_here(question, LayeredDatabase(question.declaration, database))):
         return "none applies."
     first = revocations[0]
     doubt = " If the check is at fault, mend the reference or compare, and they run again."

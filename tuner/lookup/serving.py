@@ -10,28 +10,28 @@ from veritune.storage.database import Database
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.urls import Location, open_store
 from veritune.tuner.lookup import counting
-from veritune.tuner.lookup.source import Source
+from veritune.tuner.lookup.database import ServingDatabase
 
 _TIMEOUT_S = 0.9  # Calls give up sooner. This ends the threads that are left waiting.
-_memories: weakref.WeakValueDictionary[Hashable, "Memory"] = weakref.WeakValueDictionary()
-_sources: dict[str | None, Source] = {}
+_memories: weakref.WeakValueDictionary[Hashable, "Cache"] = weakref.WeakValueDictionary()
+_sources: dict[str | None, ServingDatabase] = {}
 _chosen: list[Store] = []
 
 
-class Memory:
+class Cache:
     """Something that is cached until a refresh."""
 
     def __init__(self) -> None:
         _memories[id(self)] = self
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         pass
 
-    def forked(self) -> None:
+    def after_fork(self) -> None:
         """Called in the child."""
 
 
-def _remembering() -> list[Memory]:
+def _remembering() -> list[Cache]:
     # `valuerefs` copies in one step, so another thread may declare a kernel meanwhile.
     return [memory for reference in _memories.valuerefs() if (memory := reference()) is not None]
 
@@ -40,7 +40,7 @@ def refresh() -> None:
     """Forgets every cached lookup, so that the next calls see what has been stored since."""
     _sources.clear()
     for memory in _remembering():
-        memory.forget()
+        memory.clear()
 
 
 def use(db: "Database | Location | None") -> None:
@@ -66,18 +66,24 @@ def job_database(db: "Database | Location | None") -> Database:
     return db if isinstance(db, Database) else Database(_chosen[0] if _chosen and db is None else db)
 
 
-def source() -> Source:
+def database() -> ServingDatabase:
     """The database that lookups use. All kernels share it, so that it fails once for all."""
     url = settings.database()
     return _sources.get(url) or _sources.setdefault(
-        url, Source(_chosen[0] if _chosen else open_store(url, timeout=_TIMEOUT_S), counting.chores_for)
+        url,
+        ServingDatabase(_chosen[0] if _chosen else open_store(url, timeout=_TIMEOUT_S), counting.chores_for),
     )
+
+
+def flush_misses() -> None:
+    """Writes every miss that has been counted."""
+    counting.flush()
 
 
 def _forked() -> None:
     counting.forked()
     for memory in _remembering():
-        memory.forked()
+        memory.after_fork()
 
 
 os.register_at_fork(after_in_child=_forked)

@@ -2,15 +2,18 @@
 
 import enum
 import json
+import math
+from typing import Any
 
 import torch
 
 from veritune.storage.records import Scope
-from veritune.tuner.declare.call import label, leaves, tensors_in
-from veritune.tuner.declare.signature import Arguments
+from veritune.storage.values import canonical, from_numpy
+from veritune.tuner.declare.call import Arguments, children, label, leaves, tensors_in
 from veritune.tuner.scope.devices import Device
 from veritune.tuner.scope.fingerprint import Fingerprint
-from veritune.tuner.scope.layout import Layout, dtype_of
+from veritune.tuner.scope.layout import Layout, dtype_of, misalignment
+from veritune.tuner.scope.symbols import hint
 
 
 def device_of(arguments: Arguments) -> torch.device:
@@ -50,3 +53,47 @@ def make_scope(kernel: str, code: Fingerprint, device: Device, arguments: Argume
         dtype=dtype_of(typical[0]) if typical else None,
         arguments=describe_arguments(arguments),
     )
+
+
+_MOST_BYTES = 16_384
+
+
+def call_spec(arguments: Arguments) -> dict[str, Any] | None:
+    """docs/format.md specifies it. None if it would be large."""
+    call = {name: _sketch(value) for name, value in arguments.items()}
+    return call if len(canonical(call)) <= _MOST_BYTES else None
+
+
+def _sketch(value: Any) -> Any:
+    value = hint(value)
+    if isinstance(value, torch.Tensor):
+        return _tensor(value) if value.layout is torch.strided and not value.is_nested else {"is": "object"}
+    if isinstance(value, enum.Enum):
+        return {"is": "enum", "name": str(value.name)}
+    value = from_numpy(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"is": "float", "name": str(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, torch.dtype):
+        return {"is": "dtype", "name": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"is": "device", "name": value.type}
+    if type(value) in (list, tuple, torch.Size):
+        return {"is": "list" if isinstance(value, list) else "tuple", "parts": [*map(_sketch, value)]}
+    parts = children(value) or {}
+    kind = "dict" if type(value) is dict and all(isinstance(key, str) for key in parts) else "object"
+    name = getattr(value, "__name__", type(value).__name__)
+    return {"is": kind, "name": str(name), "parts": {str(key): _sketch(part) for key, part in parts.items()}}
+
+
+def _tensor(tensor: torch.Tensor) -> dict[str, Any]:
+    return {
+        "is": "tensor",
+        "dtype": dtype_of(tensor),
+        "device": tensor.device.type,
+        "sizes": [*map(hint, tensor.shape)],
+        "strides": [*map(hint, tensor.stride())],
+        "offset": hint(tensor.storage_offset()),
+        "misalignment": hint(misalignment(tensor)),
+    }

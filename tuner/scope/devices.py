@@ -131,3 +131,10 @@ def processes_on(uuid: str) -> int | None:
     except Exception as error:
         log.debug("Cannot list the GPU's processes: %s", error)
         return None
+
+
+def serving_device(device: object) -> torch.device:
+    on = parse_device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    if on.type == "cuda" and (on.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"There is no device {on}: torch sees {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", torch.cuda.current_device()) if on == torch.device("cuda") else on

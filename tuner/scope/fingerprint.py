@@ -24,12 +24,13 @@ from veritune.tuner import compilers
 from veritune.tuner.compilers.protocol import Compiler
 from veritune.tuner.scope import references, sources, tables, volatile
 from veritune.tuner.scope.devices import Device
-from veritune.tuner.scope.references import Variable, is_platform
-from veritune.tuner.scope.wrappers import (
+from veritune.tuner.scope.references import (
+    Variable,
     attribute_of,
     function_of,
     has_source,
     holds_tensors,
+    is_platform,
     written_code_in,
 )
 

@@ -16,11 +16,11 @@ from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.buckets import rule_from_environment
 from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.declare.sizes import sizes_of
 from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.sizes import sizes_of
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.sketch import sketch
+from veritune.tuner.scope.arguments import call_spec
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.service.queue.models import ANY, Order
 
@@ -138,7 +138,7 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
     except TypeError as error:
         raise InputError(f"A workload does not fit {error}.") from None
     way_out = "A job carries no objects and no tensor's contents. Submit sizes, or use tune."
-    if (sketched := sketch(arguments)) is None:
+    if (sketched := call_spec(arguments)) is None:
         raise InputError(f"{kernel.name}'s arguments are too many to describe. {way_out}")
     defaults = {p.name: p.default for p in declaration.signature.parameters}
     for name, value in arguments.items() if declaration.inputs is None else ():
@@ -158,14 +158,14 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
     for tensor in tensors:  # A CPU tensor stays on the CPU only if others are on a GPU.
         if tensor["device"] != "cpu" or places == {"cpu"}:
             tensor["device"] = "cuda"
-    question = kernel._question(call)
+    question = kernel.query(call)
     fields = {"shape": dict(question.shape), "call": sketched, "arguments": question.scope.arguments}
     kind = "cuda" if "cuda" in places else "cpu" if places == {"cpu"} else ANY
     return fields | {"dtype": question.scope.dtype or "float32"}, kind
 
 
 def _parts(sketched: Any) -> list[dict[str, Any]]:
-    """The sketch of an argument, and those of everything inside it."""
+    """The call_spec of an argument, and those of everything inside it."""
     if isinstance(sketched, list):
         return [part for each in sketched for part in _parts(each)]
     if not isinstance(sketched, dict):

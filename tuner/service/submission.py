@@ -133,7 +133,7 @@ def submit(
     """
     from veritune.tuner.declare.call import Call
     from veritune.tuner.jobs.options import Options
-    from veritune.tuner.lookup.refusals import expect_kernel
+    from veritune.tuner.lookup.kernel import expect_kernel
     from veritune.tuner.lookup.serving import job_database, refresh
     from veritune.tuner.service.orders import declined, make_order, without_declined
 

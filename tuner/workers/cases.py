@@ -10,10 +10,9 @@ from veritune.storage.bucket import Bucket
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.checking.case import Case, CheckPolicy, Watch
 from veritune.tuner.checking.inputs import randomise_constants, same_values, vary_values
-from veritune.tuner.declare.call import tensors_in
+from veritune.tuner.declare.call import Arguments, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.scope.devices import free_memory
 from veritune.tuner.workers.messages import Problem
 from veritune.tuner.workers.remaking import Remaker

@@ -16,10 +16,9 @@ from veritune.tuner.checking.inputs import (
     split_axes,
 )
 from veritune.tuner.checking.mismatch import Unchecked
-from veritune.tuner.declare.call import Path, label, leaves, tensors_in
+from veritune.tuner.declare.call import Arguments, Path, label, leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
-from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.scope.arguments import describe_arguments, device_of
 from veritune.tuner.scope.layout import Layout
 from veritune.tuner.workers import shipping

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 import veritune as vt
-from veritune.tuner.lookup import counting
+from veritune.tuner.lookup.serving import flush_misses
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
 
@@ -46,7 +46,7 @@ def test_every_launch_that_misses_is_counted(device, db, monkeypatch):
     kernel = vt.autotune(blocks(512, 32), ["n"])(add_to)
     for _ in range(3):
         added(kernel, device)
-    counting.flush()
+    flush_misses()
     assert max(miss.count for miss in db.miss_records()) == 3
     monkeypatch.setenv("VERITUNE_ON_MISS", "error")
     with pytest.raises(vt.MissError):

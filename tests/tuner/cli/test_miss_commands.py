@@ -11,7 +11,7 @@ import veritune as vt
 from veritune.kernels import reduce
 from veritune.storage.records import Miss
 from veritune.tuner.cli.app import app
-from veritune.tuner.lookup import counting
+from veritune.tuner.lookup.serving import flush_misses
 
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
 KERNEL = """
@@ -62,7 +62,7 @@ def test_what_a_program_missed_is_listed_tuned_and_then_served(tmp_path):
 def test_a_database_cannot_make_a_machine_import_code(db, tmp_path):
     module = load(tmp_path / "served.py", KERNEL)
     module.signed(torch.ones(4, 8))
-    counting.flush()
+    flush_misses()
     trap = write(tmp_path / "a b.py", f"open({str(tmp_path / 'ran')!r}, 'w')")
     record = db.miss_records()[0].model_dump()
     elsewhere = record["scope"] | {"device": "NVIDIA H200"}
@@ -83,6 +83,6 @@ def test_a_database_cannot_make_a_machine_import_code(db, tmp_path):
 @pytest.mark.triton
 def test_built_in_kernels_need_no_name(device):
     reduce(torch.ones(4, 8, device=device).T, 0, "amax", keepdim=True)
-    counting.flush()
+    flush_misses()
     _, [miss], _ = command("tune", "--misses", "--dry-run", "--json")
     assert (miss["kernel"], miss["shape"]["op"]) == ("reduce", "amax")

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import veritune as vt
 from veritune.storage.records import Miss
 from veritune.tuner.cli.app import app
-from veritune.tuner.lookup.cures import cures
+from veritune.tuner.lookup.hints import for_entries
 from veritune.tuner.lookup.staleness import Staleness
 
 # Several commands in one process, which fails if any of them imported torch.
@@ -197,7 +197,7 @@ def test_the_command_for_each_stale_kernel_is_printed(db):
 @pytest.mark.parametrize(("module", "needs_verify"), [(None, False), ("my.ops", False), ("their.ops", True)])
 def test_a_stale_entry_needs_no_command_once_its_own_project_has_a_successor(module, needs_verify):
     old, new = entry(1, origin={"module": module}), entry(2, origin={"module": "my.ops"})
-    assert bool(cures([(old, "the code has changed"), (new, None)], None)) == needs_verify
+    assert bool(for_entries([(old, "the code has changed"), (new, None)], None)) == needs_verify
 
 
 def test_verify_renews_an_exported_file_only_when_told_to(db, tmp_path):

@@ -11,7 +11,7 @@ from serving import DECLARED, scaling
 import veritune as vt
 from veritune.storage.misses import highest
 from veritune.tuner.jobs.sketched import rebuild
-from veritune.tuner.lookup import counting
+from veritune.tuner.lookup.serving import flush_misses
 
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
 X, CPU = torch.ones(16, 64), torch.device("cpu")
@@ -38,7 +38,7 @@ def gather(x, at, held, bias=None, mode=Mode.USUAL, act=torch.relu, *, config, *
 
 def recorded(db, kernel, *args, **kwargs):
     kernel(*args, **kwargs)
-    counting.flush()
+    flush_misses()
     [miss] = db.miss_records()
     return miss
 
@@ -52,7 +52,7 @@ def test_layouts_flags_and_other_arguments_come_back(db, x):
     more = {"dims": (0, [1]), "floor": -torch.inf, "to": torch.int8, "name": "a", "causal": True, "on": CPU}
     call = vt.Call(x, torch.zeros(len(x), dtype=torch.int32), Held(X[0].half(), 0.5), X, Mode.OTHER, **more)
     again = rebuild(gather.declaration, recorded(db, gather, *call.args, **call.kwargs), CPU)
-    assert gather._question(again).scope == gather._question(call).scope
+    assert gather.query(again).scope == gather.query(call).scope
     assert (again.args[0].shape, again.args[0].stride(), again.kwargs) == (x.shape, x.stride(), more)
     assert (again.args[1].tolist(), again.args[2].scale) == (list(range(len(x))), 0.5)
 
@@ -82,10 +82,10 @@ def test_misses_are_written_while_the_program_runs_unless_it_opts_out(db, monkey
 
 
 def test_a_frequent_miss_is_recorded_however_many_rare_ones_came_first(db, monkeypatch):
-    monkeypatch.setattr(counting, "_BUCKETS", 3)
+    monkeypatch.setattr("veritune.tuner.lookup.counting._BUCKETS", 3)
     kernel = scaling(buckets=None)
     for rows in [*range(1, 20), *[50] * 7, *range(20, 30)]:
         kernel(torch.ones(rows, 64))
-    counting.flush()
+    flush_misses()
     counts = {miss.shape["rows"]: miss.count for miss in highest(db.miss_records())}
     assert counts == {1: 1, 2: 1, 3: 1, 50: 7}

@@ -13,7 +13,7 @@ import veritune as vt
 from veritune.storage.bounded import Bounded
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
-from veritune.tuner.lookup import counting
+from veritune.tuner.lookup.serving import flush_misses
 from veritune.tuner.scope import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
@@ -96,7 +96,7 @@ def test_endless_shapes_fill_neither_the_caches_nor_the_database(db):
     kernel._launcher.calls, kernel._launcher.plans = Bounded(64), Bounded(64)
     for rows in range(513, 1025):
         kernel(torch.empty(rows, 1))
-    counting.flush()
+    flush_misses()
     misses = summed(db, Selection())
     assert max(len(kernel._launcher.calls), len(kernel._launcher.plans)) <= 64
     assert (len(misses), sum(each.count for each in misses)) == (8, 512)
@@ -147,7 +147,7 @@ def test_first_calls_from_many_threads_agree_and_every_miss_is_counted(db):
         thread.start()
     for thread in threads:
         thread.join()
-    counting.flush()
+    flush_misses()
     assert seen == [(3, 1)] * 800
     assert [each.count for each in summed(db, Selection())] == [800]
 
@@ -165,7 +165,7 @@ def test_forked_ranks_pick_the_same_configs_and_count_only_their_own_misses(db):
         child.start()
     for child in children:
         child.join()
-    counting.flush()
+    flush_misses()
     assert [child.exitcode for child in children] == [0, 0]
     assert [picks.get(), picks.get()] == [expected] * 2
     assert [(each.count, each.processes) for each in summed(db, Selection())] == [(5, 3)]

@@ -16,7 +16,7 @@ from serving import ran, scaling, winner
 import veritune as vt
 from veritune.storage import settings
 from veritune.storage.stores.local_copy import LocalCopy
-from veritune.tuner.lookup import counting, source
+from veritune.tuner.lookup.serving import flush_misses
 
 X = torch.ones(16, 64)
 
@@ -131,7 +131,7 @@ def test_with_redis_down_the_local_copy_serves_the_whole_scope(server, caplog):
     kernel = scaling()
     vt.Database().add([winner(kernel, 3, X), winner(kernel, 4, X[:2])])
     assert ran(kernel, X) == 3
-    counting.flush()
+    flush_misses()
     server.stop()
     vt.refresh()
     assert served_with_one_warning(caplog) == [3, 4, 1]
@@ -149,7 +149,7 @@ def test_the_local_copy_cannot_bring_back_a_revoked_config(server, monkeypatch, 
     kernel, team = scaling(), vt.Database()
     team.add([entry := winner(kernel, 3, X)])
     assert ran(kernel, X) == 3
-    counting.flush()
+    flush_misses()
     copy, place = LocalCopy(team.store.server), next(team.store.scan("entry-index/")).partition[12:]
     before = copy.fetch(team.store, place)
     with monkeypatch.context() as patch:
@@ -172,13 +172,13 @@ def test_a_home_that_cannot_be_written_and_read_only_credentials_do_no_harm(serv
     monkeypatch.setenv("XDG_CACHE_HOME", f"{__file__}/is-no-folder")
     monkeypatch.setenv("VERITUNE_ON_MISS", "default")
     assert (ran(kernel, X), ran(kernel, X[:2])) == (3, 1)
-    counting.flush()
+    flush_misses()
     assert (ran(kernel, X[:9]), caplog.messages, vt.Database().miss_records()) == (3, [], [])
 
 
 def test_the_local_copy_is_there_when_the_first_call_returns(server, monkeypatch):
     fetch = LocalCopy.fetch
-    monkeypatch.setattr(source, "_COPYING_S", 30)
+    monkeypatch.setattr("veritune.tuner.lookup.database._COPYING_S", 30)
     monkeypatch.setattr(LocalCopy, "fetch", lambda _, *args: time.sleep(0.1) or fetch(*args))
     vt.Database().add([winner(kernel := scaling(), 3, X)])
     assert ran(kernel, X) == 3

@@ -7,7 +7,8 @@ from serving import DECLARED, scaling, winner
 from toys import contest, row_sum
 
 import veritune as vt
-from veritune.tuner.lookup import counting, serving
+from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.serving import flush_misses
 
 X = torch.ones(16, 64)
 SIZES = {"rows": 16, "cols": 64}
@@ -115,7 +116,7 @@ def test_a_warm_up_runs_each_specialisation_of_each_winner_in_its_layout(db):
     db.add([winner(noting, 4, X, device="Other CPU"), winner(noting, 4, X.half())])
     state = torch.get_rng_state()
     assert vt.warmup(noting, dtype="float32", device="cpu") == 2
-    counting.flush()
+    flush_misses()
     assert seen == {
         (block, block == 3, rows, cols)
         for block, each in [(2, (1, 0, 16)), (3, (0, 16))]

@@ -18,9 +18,8 @@ from veritune.tuner.jobs.problems import make_problems, one_device
 from veritune.tuner.jobs.results import Verification
 from veritune.tuner.jobs.verify.rebuilding import Rebuilder
 from veritune.tuner.jobs.verify.verifier import Verifier
-from veritune.tuner.lookup import bundles, edits, serving
-from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.lookup.refusals import expect_kernel
+from veritune.tuner.lookup import bundles, serving, staleness
+from veritune.tuner.lookup.kernel import Kernel, expect_kernel
 from veritune.tuner.scope.devices import Device
 from veritune.tuner.workers.process import Stop
 from veritune.tuner.workers.rig import rig_for
@@ -72,7 +71,7 @@ def verify_entries(
     try:
         with rig_for(kernel, device, stop) as rig:
             if not is_rehearsal:
-                edits.note(kernel.name, kernel.code.digest, kernel.code.functions, kernel.snapshot)
+                staleness.save_sources(kernel)
             verifier = Verifier(kernel, database, options, stored, stop)
             rebuilder = Rebuilder(kernel, rig, options, sizes, calls, stop)
             entries = _for_this_device(stored, kernel, rig.device)

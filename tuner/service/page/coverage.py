@@ -16,7 +16,7 @@ from veritune.storage.selection import Selection, model_name
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.values import key_of
-from veritune.tuner.lookup import cures
+from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.staleness import Staleness
 from veritune.tuner.service.page.templating import anchor
 
@@ -86,8 +86,8 @@ class Standing:
         """A few lines for each state that needs attention. The commands are those of the command line."""
         found = Counter[tuple[State, str | None, str]]()
         for miss in (missed.last for missed in self.misses):
-            found["missed", None if cures.is_built_in(miss) else _UNTRUSTED, cures.for_miss(miss)] += 1
-        found.update((w.state, w.stale, cures.for_entry(w.entry)) for w in self.current if w.state != "tuned")
+            found["missed", None if hints.is_built_in(miss) else _UNTRUSTED, hints.for_miss(miss)] += 1
+        found.update((w.state, w.stale, hints.for_entry(w.entry)) for w in self.current if w.state != "tuned")
         lines = [Advice(*line, count) for line, count in found.most_common()]
         return [line for state in STATES for line in [each for each in lines if each.state == state][:5]]
 

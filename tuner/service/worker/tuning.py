@@ -156,7 +156,7 @@ class OrderTuner:
         lead = f"The call of {order.title} cannot be made again"
         try:
             call = rebuild(kernel.declaration, miss, torch.device(self._torch_device))
-            question = kernel._question(call)
+            question = kernel.query(call)
         except Exception as error:
             cause = str(error) if isinstance(error, InputError) else one_line(error)
             raise InputError(f"{lead}: {cause.rstrip('.')}.") from None

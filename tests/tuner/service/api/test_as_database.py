@@ -15,7 +15,7 @@ from starlette.responses import Response
 import veritune as vt
 from veritune.storage import partitions
 from veritune.storage.stores import http
-from veritune.tuner.lookup import counting
+from veritune.tuner.lookup.serving import flush_misses
 from veritune.tuner.service.api import middleware, store_routes
 from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Order
@@ -52,7 +52,7 @@ def test_launches_get_winners_record_misses_and_outlive_the_server(db, monkeypat
         vt.Database(server.url).store.read([])
         monkeypatch.setenv("VERITUNE_DB", server.url)
         assert [ran(scaling(), x) for x in (X, torch.ones(2, 64))] == [3, 1]
-        counting.flush()
+        flush_misses()
     assert [miss.shape["rows"] for miss in db.miss_records()] == [2] and not caplog.messages
     vt.refresh()
     assert ran(scaling(), X) == 3
@@ -65,7 +65,7 @@ def test_a_machine_with_no_token_neither_sends_nor_mentions_its_misses(db, monke
     with InThread(db, around=(proxy := Proxy())) as server:
         monkeypatch.setenv("VERITUNE_DB", server.url)
         assert ran(scaling(), X) == 1
-        counting.flush()
+        flush_misses()
     assert {request["method"] for request in proxy.requests} == {"GET"} and not caplog.messages
 
 

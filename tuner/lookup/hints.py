@@ -16,7 +16,9 @@ RUN_AND_TUNE = "`veritune run --tune -- COMMAND`"
 _ADDRESS = re.compile(r"\w[\w .-]*:\w+|\w+")
 
 
-def cures(shown: Sequence[tuple["Entry", str | None]], db: str | None, bundled: bool = False) -> list[str]:
+def for_entries(
+    shown: Sequence[tuple["Entry", str | None]], db: str | None, bundled: bool = False
+) -> list[str]:
     """A command for each kernel that needs one.
 
     `shown` has each entry with why it is stale, if it is. `db` is what was given as --db.

@@ -42,10 +42,10 @@ class _Remembering(CachedDatabase):
         return self._scans.put(prefix, list(self.store.scan(prefix))) if rows is None else rows
 
 
-class Source:
+class ServingDatabase:
     """The store, until it fails or is slow. From then on it is left alone, and `failure` says why."""
 
-    def __init__(self, store: Store, chores: Callable[["Source"], Chores]) -> None:
+    def __init__(self, store: Store, chores: Callable[["ServingDatabase"], Chores]) -> None:
         self.store, self.name, self.patience, self._chores = store, store.name, Patience(), chores
         self._failures: list[DatabaseError] = []
         server: str | None = getattr(store, "server", None)
@@ -70,7 +70,7 @@ class Source:
             self._fallback = self._nothing()
             yield from question(self._fallback)
 
-    def answer(self, question: Callable[[Database], T], *, afresh: bool = False) -> T:
+    def evaluate(self, question: Callable[[Database], T], *, afresh: bool = False) -> T:
         return next(self.ask(lambda database: [question(database)], afresh=afresh))
 
     def read(self, names: Sequence[str]) -> list[Row]:

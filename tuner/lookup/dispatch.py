@@ -10,40 +10,42 @@ import torch
 from veritune.storage.bounded import Bounded
 from veritune.storage.records import Entry, Scope
 from veritune.storage.values import Shape, key_of, words
+from veritune.tuner.declare.call import Arguments
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.signature import Arguments
 from veritune.tuner.lookup import serving
-from veritune.tuner.lookup.choice import Choice, Lookup, Question, choices
+from veritune.tuner.lookup.choice import Choice, Lookup, Query, choices
+from veritune.tuner.lookup.database import ServingDatabase
 from veritune.tuner.lookup.reasons import Cause, why_none_runs, why_not, why_not_bundled
-from veritune.tuner.lookup.source import Source
 from veritune.tuner.lookup.turns import building
 from veritune.tuner.scope import devices, sources
 from veritune.tuner.scope.arguments import describe_arguments, device_of, make_scope
 from veritune.tuner.scope.fingerprint import Fingerprint
 
 
-class Plan:
+class LaunchPlan:
     """What the calls of one scope and shape run. A miss gets its `policy` and `tally` when it first runs."""
 
     __slots__ = (
         "_cause",
         "_elsewhere",
         "choice",
+        "counter",
         "is_miss",
         "launch",
         "policy",
         "question",
         "source",
-        "tally",
     )
 
-    def __init__(self, question: Question, choice: Choice, source: Source, elsewhere: str | None) -> None:
+    def __init__(
+        self, question: Query, choice: Choice, source: ServingDatabase, elsewhere: str | None
+    ) -> None:
         self.question, self.choice, self.source, self._elsewhere = question, choice, source, elsewhere
         self.launch = functools.partial(question.declaration.function, config=choice.config)
         self.is_miss = choice.source != "exact"
         self.policy: object = NotImplemented
-        self.tally: Any = None
+        self.counter: Any = None
         self._cause: Cause | None = None
 
     @property
@@ -66,10 +68,10 @@ class Plan:
         if choice.passed_over:
             cause = Cause(choice.passed_over)
         else:
-            cause = source.answer(functools.partial(why_not, question))
+            cause = source.evaluate(functools.partial(why_not, question))
             cause = cause if source.failure is None else Cause("the database cannot be read")
         reason, has_cure = f"{question} is not tuned in {source.name}: {cause.words}", cause.has_cure
-        if unserved := source.answer(functools.partial(why_not_bundled, question)):
+        if unserved := source.evaluate(functools.partial(why_not_bundled, question)):
             reason, has_cure = f"{reason}, and {unserved.words}", has_cure or unserved.has_cure
         if self._elsewhere not in (None, source.name):
             reason += f", and it was tuned into {self._elsewhere}, which calls read only after vt.use(db)"
@@ -79,7 +81,7 @@ class Plan:
         return Cause(f"{reason}; this is the winner for {where}" if where else reason, has_cure)
 
 
-class Planner(serving.Memory):
+class Planner(serving.Cache):
     """One kernel's plans. Two threads may both work one out; they get the same answer."""
 
     def __init__(self, declaration: Declaration, snapshot: sources.Snapshot) -> None:
@@ -89,10 +91,10 @@ class Planner(serving.Memory):
         self._start_afresh()
         super().__init__()
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self._start_afresh()
 
-    def forked(self) -> None:
+    def after_fork(self) -> None:
         self._drop_plans()  # They lead to the parent's tallies.
 
     def _start_afresh(self) -> None:
@@ -103,8 +105,8 @@ class Planner(serving.Memory):
         self._drop_plans()
 
     def _drop_plans(self) -> None:
-        self.plans = Bounded[Hashable, Plan](2048)
-        self.calls = Bounded[Hashable, Plan]()
+        self.plans = Bounded[Hashable, LaunchPlan](2048)
+        self.calls = Bounded[Hashable, LaunchPlan]()
 
     @property
     def code(self) -> Fingerprint:
@@ -132,7 +134,7 @@ class Planner(serving.Memory):
 
     def question(
         self, arguments: Arguments, shape: Shape | None = None, on: torch.device | None = None
-    ) -> Question:
+    ) -> Query:
         declaration, scopes = self.declaration, self._scopes
         shape = MappingProxyType(declaration.shape_of(arguments) if shape is None else shape)
         device, scoped = devices.describe(on or device_of(arguments)), declaration.scoped(arguments)
@@ -140,20 +142,20 @@ class Planner(serving.Memory):
         if (scope := scopes.get(key)) is None:
             with building.take():
                 scope = scopes.put(key, make_scope(declaration.name, self.code, device, scoped))
-        return Question(declaration, self.judge_id, device, scope, shape)
+        return Query(declaration, self.judge_id, device, scope, shape)
 
-    def plan(self, question: Question) -> Plan:
+    def plan(self, question: Query) -> LaunchPlan:
         mode = torch.are_deterministic_algorithms_enabled()  # `where` may ask for it.
         plans, key = self.plans, (question.scope.id, key_of(question.shape), mode)
         plan = plans.get(key) or next(self.candidates(question), None)
         if plan is None:
-            why = serving.source().answer(functools.partial(why_none_runs, question))
+            why = serving.database().evaluate(functools.partial(why_none_runs, question))
             raise NotApplicable(f"No config can run {question}: {why}")
         return plan if key in plans else plans.put(key, plan)
 
-    def candidates(self, question: Question) -> Iterator[Plan]:
-        source = serving.source()
+    def candidates(self, question: Query) -> Iterator[LaunchPlan]:
+        source = serving.database()
         in_scope = ((entry, name) for entry, name in self.tuned[::-1] if entry.scope.id == question.scope.id)
         stored_in = next((name for e, name in in_scope if e.bucket.holds(question.shape)), None)
         for choice in source.ask(functools.partial(choices, question, self.broken)):
-            yield Plan(question, choice, source, stored_in)
+            yield LaunchPlan(question, choice, source, stored_in)
