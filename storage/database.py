@@ -17,8 +17,8 @@ from veritune.storage.wording import listing
 
 if TYPE_CHECKING:
     from veritune.storage.sharing.diff import Difference
+    from veritune.storage.sharing.merging import Counts
     from veritune.storage.sharing.pruning import Pruned
-    from veritune.storage.sharing.transfer import Counts
 
 log = logging.getLogger("veritune")
 
@@ -123,7 +123,7 @@ class Database(Queries):
 
         Left to itself, it moves trials into any database but a JSON file.
         """
-        from veritune.storage.sharing.transfer import sync
+        from veritune.storage.sharing.merging import sync
 
         store = (other if isinstance(other, Database) else Database(other)).store
         return sync(self.store, store, Selection(kernel, device), trials, dry_run)

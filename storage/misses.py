@@ -13,7 +13,7 @@ from veritune.storage.values import key_of
 
 
 @dataclass(frozen=True)
-class Missed:
+class MissedShape:
     """One scope and shape. `last` is the newest record of it, with a call to rebuild."""
 
     last: Miss
@@ -29,7 +29,7 @@ class Missed:
         return scope.headline() | {"shape": last.shape} | counts | {"tuned": self.is_tuned} | rest
 
 
-def summed(database: Queries, selection: Selection) -> list[Missed]:
+def summed(database: Queries, selection: Selection) -> list[MissedShape]:
     """The most frequent first."""
     groups = defaultdict(list)
     for miss in database.miss_records(selection.kernel):
@@ -42,7 +42,9 @@ def summed(database: Queries, selection: Selection) -> list[Missed]:
     for records in groups.values():
         last, counts = max(records, key=lambda miss: (miss.created, miss.id)), list(highest(records))
         is_tuned = _is_tuned(database, last, tuned_scopes[_call_on_device(last.scope)].values())
-        found.append(Missed(last, sum(miss.count for miss in counts), len(counts), is_tuned, tuple(records)))
+        found.append(
+            MissedShape(last, sum(miss.count for miss in counts), len(counts), is_tuned, tuple(records))
+        )
     return sorted(found, key=lambda each: (-each.count, each.last.scope.kernel, key_of(each.last.shape)))
 
 

@@ -9,7 +9,7 @@ from veritune.storage.errors import DatabaseError, InputError, NewerFormat
 from veritune.storage.formats import database_file, files, moe_tables, spreadsheet
 from veritune.storage.queries import Queries
 from veritune.storage.selection import Selection, other_devices
-from veritune.storage.sharing.transfer import Counts, Transfer
+from veritune.storage.sharing.merging import Counts, Merge
 from veritune.storage.stores import sqlite
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.json_file import JsonStore
@@ -64,8 +64,8 @@ def export(
     return Counts(added=moe_tables.write(path, live, format))
 
 
-def _delivery(database: Queries, target: Store, selections: Sequence[Selection]) -> Transfer:
-    delivery = Transfer(target)
+def _delivery(database: Queries, target: Store, selections: Sequence[Selection]) -> Merge:
+    delivery = Merge(target)
     for selection in selections:
         delivery.take(database.store, selection)
     return delivery
@@ -84,7 +84,7 @@ def _write_json(database: Queries, file: JsonStore, selections: Sequence[Selecti
     with file.locked():
         dropped = Counts()
         if (old := _earlier(file)) is not None:
-            left_behind = Transfer(MemoryStore(file.name, rows)).take(old, Selection(trials=False))
+            left_behind = Merge(MemoryStore(file.name, rows)).take(old, Selection(trials=False))
             _refuse_to_revive(left_behind, old, database)
             dropped = left_behind.counts()
         _expect_some(len(rows), database, selections, file.path if old and any(old.scan()) else None)
@@ -108,7 +108,7 @@ def _earlier(file: JsonStore) -> Store | None:
         return None  # Damaged, as by a merge conflict: exporting again is the cure.
 
 
-def _refuse_to_revive(left_behind: Transfer, old: Store, database: Queries) -> None:
+def _refuse_to_revive(left_behind: Merge, old: Store, database: Queries) -> None:
     for before, after in left_behind.changes():
         if ended := {entry.id for entry in before.live} - {entry.id for entry in after.live}:
             raise InputError(

@@ -19,7 +19,7 @@ from veritune.storage.formats.moe_tables import is_row, subject
 from veritune.storage.queries import Queries, ScopeRecords
 from veritune.storage.records import Entry, Fact, Replacement
 from veritune.storage.selection import Selection
-from veritune.storage.sharing.transfer import Counts, Transfer, contents
+from veritune.storage.sharing.merging import Counts, Merge, contents
 from veritune.storage.stores import sqlite
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.json_file import JsonStore
@@ -46,7 +46,7 @@ def import_all(
     sources = [each for given in sources for each in (given if isinstance(given, list | tuple) else [given])]
     if not sources or "" in sources:  # An unset shell variable must not stand for this whole folder.
         raise InputError("There is nothing to import. Name a file, a folder or a database.")
-    delivery, imported = Transfer(database.store), list[ImportedFile]()
+    delivery, imported = Merge(database.store), list[ImportedFile]()
     trials = not isinstance(database.store, JsonStore)
     for source in sources:
         for found in _read(source, labels, format):

@@ -29,7 +29,7 @@ class Store(Protocol):
         """The rows of every partition whose name starts with `prefix`."""
 
 
-class Tally(NamedTuple):
+class RowTally(NamedTuple):
     """Stands for a set of rows: how many they are, and the sum of their ids. Ids are hashes."""
 
     rows: int = 0
@@ -46,7 +46,7 @@ class Listing(Protocol):
     def keys(self, prefix: str) -> Iterator[Key]:
         """The keys of the rows that `scan` gives."""
 
-    def tallies(self, prefix: str, depth: int) -> dict[str, Tally]:
+    def tallies(self, prefix: str, depth: int) -> dict[str, RowTally]:
         """Those rows, grouped by the first `depth` segments of their partitions' names."""
 
 
@@ -72,11 +72,11 @@ def keys(store: Store, prefix: str) -> Iterator[Key]:
     return store.keys(prefix) if isinstance(store, Listing) else (row[:2] for row in store.scan(prefix))
 
 
-def tallies(store: Store, prefix: str, depth: int) -> dict[str, Tally]:
+def tallies(store: Store, prefix: str, depth: int) -> dict[str, RowTally]:
     return store.tallies(prefix, depth) if isinstance(store, Listing) else tally(keys(store, prefix), depth)
 
 
-def tally(found: Iterable[Key], depth: int) -> dict[str, Tally]:
+def tally(found: Iterable[Key], depth: int) -> dict[str, RowTally]:
     """Keys come sorted, so a name is split only when it leaves the group of the one before."""
     groups: dict[str, list[int]] = {}
     inside, sums = "\0", [0, 0]
@@ -90,4 +90,4 @@ def tally(found: Iterable[Key], depth: int) -> dict[str, Tally]:
             sums[1] += int(id, 16)
         except ValueError:
             continue  # A damaged row. It shows when it is read.
-    return {group: Tally(*sums) for group, sums in groups.items()}
+    return {group: RowTally(*sums) for group, sums in groups.items()}

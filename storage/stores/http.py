@@ -18,7 +18,7 @@ from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, InputError, Outage
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.retry import RESTART, RetryPolicy
-from veritune.storage.stores.base import Key, Row, Tally
+from veritune.storage.stores.base import Key, Row, RowTally
 from veritune.storage.stores.local_copy import LocalCopy
 from veritune.storage.wording import listing, redact
 
@@ -87,11 +87,13 @@ class HttpStore:
         with self.client.expecting():
             yield from ((partition, id) for partition, id in self._stream("keys", "keys", prefix))
 
-    def tallies(self, prefix: str, depth: int) -> dict[str, Tally]:
+    def tallies(self, prefix: str, depth: int) -> dict[str, RowTally]:
         query = {"prefix": prefix, "depth": depth}
         with self.client.expecting():
             found = self.client.ask("GET", "/v1/store/tallies", query, wait=self.client.timeout)
-            return {group: Tally(int(each["rows"]), int(each["total"], 16)) for group, each in found.items()}
+            return {
+                group: RowTally(int(each["rows"]), int(each["total"], 16)) for group, each in found.items()
+            }
 
     def _stream(self, route: str, field: str, prefix: str) -> Iterator[Any]:
         page = {}

@@ -14,7 +14,7 @@ from redis.retry import Retry
 from veritune.storage.errors import DatabaseError, InputError, Outage
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.retry import RESTART
-from veritune.storage.stores.base import Key, Row, Tally, tally
+from veritune.storage.stores.base import Key, Row, RowTally, tally
 from veritune.storage.stores.local_copy import LocalCopy
 from veritune.storage.wording import listing, redact, suggestion
 
@@ -74,7 +74,7 @@ class RedisStore:
             for name, ids in self._each("hkeys", names):
                 yield from ((name, id.decode(errors="replace")) for id in ids)
 
-    def tallies(self, prefix: str, depth: int) -> dict[str, Tally]:
+    def tallies(self, prefix: str, depth: int) -> dict[str, RowTally]:
         self.read([])
         # Redis 6 refuses, as does any server to a user who may not run scripts.
         with self._errors("read"), suppress(redis.ResponseError):
@@ -263,17 +263,17 @@ return {#names, names[#names] or '', groups}
 
 def tally_on_server(
     client: Any, partitions: str, records: str, span: tuple[bytes, bytes], depth: int
-) -> dict[str, Tally]:
+) -> dict[str, RowTally]:
     (start, end), pattern = span, "^" + "/".join(["[^/]*"] * depth)
-    found: dict[str, Tally] = {}
+    found: dict[str, RowTally] = {}
     while True:
         count, last, groups = client.eval_ro(
             _SCRIPT, 1, partitions, start, end, _TALLY_PAGE, records, pattern
         )
         for name, rows, *parts in (group for group in groups if group[1]):
-            before = found.get(name := name.decode(errors="replace"), Tally())
+            before = found.get(name := name.decode(errors="replace"), RowTally())
             total = sum(part << shift for part, shift in zip(parts, (96, 64, 32, 0), strict=True))
-            found[name] = Tally(before.rows + rows, before.total + total)
+            found[name] = RowTally(before.rows + rows, before.total + total)
         if count < _TALLY_PAGE:
             return found
         start = b"(" + last

@@ -8,7 +8,7 @@ from typing import Any
 
 from veritune.storage.errors import DatabaseError
 from veritune.storage.records import FORMAT, newer_format
-from veritune.storage.stores.base import Key, Row, Tally, tally
+from veritune.storage.stores.base import Key, Row, RowTally, tally
 
 _APPLICATION_ID = int.from_bytes(b"VRTN")
 _PAGE = 2000
@@ -83,7 +83,7 @@ class SqliteStore:
     def keys(self, prefix: str) -> Iterator[Key]:
         return self._pages("partition, id", prefix)
 
-    def tallies(self, prefix: str, depth: int) -> dict[str, Tally]:
+    def tallies(self, prefix: str, depth: int) -> dict[str, RowTally]:
         return tally(self.keys(prefix), depth)
 
     def _pages(self, columns: str, prefix: str) -> Iterator[Any]:

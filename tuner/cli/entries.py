@@ -12,7 +12,7 @@ import typer
 
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
-from veritune.storage.misses import Missed, summed
+from veritune.storage.misses import MissedShape, summed
 from veritune.storage.records import Entry
 from veritune.storage.selection import (
     Selection,
@@ -179,7 +179,7 @@ def explain(
     raise typer.Exit(int(any(lookup.source != "exact" for _, lookup in lookups)))
 
 
-def print_misses(shown: Sequence[Missed]) -> None:
+def print_misses(shown: Sequence[MissedShape]) -> None:
     rows = [
         [
             *(str(each.count), (scope := each.last.scope).kernel, words(each.last.shape), scope.dtype or "-"),

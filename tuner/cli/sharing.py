@@ -24,7 +24,7 @@ from veritune.tuner.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from veritune.storage.sharing.transfer import Counts
+    from veritune.storage.sharing.merging import Counts
 
 # The filters are lists, so that one that is given twice can be refused. Typer would keep the last.
 _Kernel = Annotated[list[str] | None, typer.Option(help="Only this kernel's records.")]

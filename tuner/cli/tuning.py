@@ -13,7 +13,7 @@ import typer
 
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
-from veritune.storage.misses import Missed
+from veritune.storage.misses import MissedShape
 from veritune.storage.values import dtype_name
 from veritune.storage.wording import counted
 from veritune.tuner.cli.arguments import (
@@ -355,7 +355,9 @@ def _tune_misses(
     raise typer.Exit(status or int(bool(tuner.left) or any(each.winner is None for each in tuner.results)))
 
 
-def _choose_misses(address: str | None, tuner: "MissTuner") -> tuple[dict["Kernel", list[Missed]], list[str]]:
+def _choose_misses(
+    address: str | None, tuner: "MissTuner"
+) -> tuple[dict["Kernel", list[MissedShape]], list[str]]:
     """Returns the misses that can be tuned here, by kernel, and advice on the others."""
     named = None if address is None else load_kernel(address)
     chosen, others = defaultdict(list), Counter[tuple[str, str]]()

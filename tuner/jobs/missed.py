@@ -9,7 +9,7 @@ import torch
 
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
-from veritune.storage.misses import Missed, summed
+from veritune.storage.misses import MissedShape, summed
 from veritune.storage.selection import Selection
 from veritune.storage.values import dtype_name, key_of, words
 from veritune.tuner.compilers import one_line
@@ -39,17 +39,17 @@ class MissTuner:
         self.results: list[Result] = []
         self.left: list[str] = []
 
-    def waiting(self, kernel: str | None) -> list[Missed]:
+    def waiting(self, kernel: str | None) -> list[MissedShape]:
         misses = summed(self._database, Selection(kernel))
         return [each for each in misses if not each.is_tuned and self._dtype in (None, each.last.scope.dtype)]
 
-    def is_for_this_device(self, missed: Missed) -> bool:
+    def is_for_this_device(self, missed: MissedShape) -> bool:
         return unserved.is_from(missed.last, devices.describe(self._device_for(missed)))
 
-    def _device_for(self, missed: Missed) -> torch.device:
+    def _device_for(self, missed: MissedShape) -> torch.device:
         return self._device if missed.last.scope.sm_count or self._is_device_named else torch.device("cpu")
 
-    def tune(self, kernel: Kernel, misses: Sequence[Missed]) -> None:
+    def tune(self, kernel: Kernel, misses: Sequence[MissedShape]) -> None:
         """One shape of each bucket at a time: its winner mostly serves the others."""
         waiting = list(misses)
         while waiting:
@@ -59,7 +59,7 @@ class MissTuner:
             if batch := list(self._next_batch(kernel, waiting)):
                 self._run(kernel, batch, len(batch) / (len(batch) + len(waiting)))
 
-    def _next_batch(self, kernel: Kernel, waiting: list[Missed]) -> Iterator[tuple[Missed, Call]]:
+    def _next_batch(self, kernel: Kernel, waiting: list[MissedShape]) -> Iterator[tuple[MissedShape, Call]]:
         buckets, size = set[Hashable](), 0
         device = self._device_for(waiting[0])
         for missed in [each for each in waiting if self._device_for(each) == device]:
@@ -81,7 +81,7 @@ class MissTuner:
             if len(buckets) >= _CALLS or size >= _BYTES:
                 return
 
-    def _run(self, kernel: Kernel, batch: list[tuple[Missed, Call]], share: float) -> None:
+    def _run(self, kernel: Kernel, batch: list[tuple[MissedShape, Call]], share: float) -> None:
         options = self._options
         if options.seconds is not None:
             seconds = max((self._deadline - time.monotonic()) * share, 1.0)
@@ -96,12 +96,12 @@ class MissTuner:
             for each in batch if len(batch) > 1 else ():
                 self._run(kernel, [each], share / len(batch))
 
-    def _leave(self, missed: Missed, error: InputError) -> None:
+    def _leave(self, missed: MissedShape, error: InputError) -> None:
         where = f"{missed.last.scope.kernel} at {words(missed.last.shape)}"
         self.left.append(f"{where} is not tuned: {str(error).rstrip('.')}.")
 
 
-def _expect_the_same(kernel: Kernel, call: Call, missed: Missed) -> None:
+def _expect_the_same(kernel: Kernel, call: Call, missed: MissedShape) -> None:
     try:
         question: Query = kernel.query(call)
     except Exception as error:

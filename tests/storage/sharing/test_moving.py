@@ -8,7 +8,7 @@ from facts import best, entry, revocation, rows, scope, trial
 
 import veritune as vt
 from veritune.storage import partitions
-from veritune.storage.sharing.transfer import Counts
+from veritune.storage.sharing.merging import Counts
 from veritune.storage.stores.base import Row
 from veritune.storage.values import canonical, digest
 

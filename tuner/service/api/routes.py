@@ -20,7 +20,7 @@ from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.formats import cells, database_file
 from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
-from veritune.storage.sharing.transfer import Counts, Transfer
+from veritune.storage.sharing.merging import Counts, Merge
 from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.values import Value, digest, dtype_name, power, words
 from veritune.tuner.service.api import schemas
@@ -183,7 +183,7 @@ def record_router(database: Database, writer: Writer) -> APIRouter:
     ) -> Response:
         """The file that `veritune export` writes."""
         chosen = Selection(selection.kernel, selection.device, trials)
-        lines = database_file.lines(Transfer(MemoryStore("export")).take(database.store, chosen).rows)
+        lines = database_file.lines(Merge(MemoryStore("export")).take(database.store, chosen).rows)
         headers = {"Content-Disposition": 'attachment; filename="veritune.json"'}
         return StreamingResponse(_in_chunks(lines), headers=headers, media_type="application/json")
 

@@ -10,7 +10,7 @@ from veritune.storage import partitions
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.queries import DECIDING
 from veritune.storage.selection import Selection
-from veritune.storage.sharing.transfer import Counts, Transfer
+from veritune.storage.sharing.merging import Counts, Merge
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
@@ -70,7 +70,7 @@ class Writer:
     def import_(self, rows: Sequence[Row], selection: Selection, dry_run: bool) -> Counts:
         """Stores the selected rows of an export that the database lacks."""
         self._refuse_if_read_only()
-        transfer = Transfer(self._store).take(MemoryStore("in the body", checked(rows)), selection)
+        transfer = Merge(self._store).take(MemoryStore("in the body", checked(rows)), selection)
         counts = transfer.counts()
         if not dry_run and (lacking := transfer.rows):
             self._write(lacking)

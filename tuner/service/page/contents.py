@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from veritune.storage import resolve
 from veritune.storage.database import Database
-from veritune.storage.misses import Missed
+from veritune.storage.misses import MissedShape
 from veritune.storage.records import Revocation, StoredTrial
 from veritune.storage.selection import Selection
 from veritune.tuner.service.page import heat_maps, limits
@@ -48,7 +48,7 @@ class Section:
     totals: Totals
     maps: Some[HeatMap]
     winners: Some[Winner]
-    misses: Some[Missed]
+    misses: Some[MissedShape]
     searches: Some[Search]
     rejections: list[tuple[Search, Some[StoredTrial]]]
     revocations: Some[Revocation]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from veritune.storage.bucket import Bucket, pow2_range
-from veritune.storage.misses import Missed
+from veritune.storage.misses import MissedShape
 from veritune.storage.records import Scope
 from veritune.storage.values import Shape, words
 from veritune.tuner.service.page import limits, templating
@@ -27,12 +27,12 @@ class Group:
     """Entries and misses: those of one map, or of one of its cells."""
 
     winners: list[Winner] = field(default_factory=list)
-    misses: list[Missed] = field(default_factory=list)
+    misses: list[MissedShape] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.winners) + len(self.misses)
 
-    def add(self, mark: Winner | Missed) -> None:
+    def add(self, mark: Winner | MissedShape) -> None:
         if isinstance(mark, Winner):
             self.winners.append(mark)
         else:
@@ -96,7 +96,7 @@ def heat_map(group: Group, cells: int) -> HeatMap:
     xs = [Tick("")] * len(group) if chosen.across is None else sizes[chosen.across]
     ys = [tuple(sizes[name][index] for name in chosen.down) for index in range(len(group))]
     grid = defaultdict[tuple[Tick, tuple[Tick, ...]], Group](Group)
-    marks: list[Winner | Missed] = [*group.winners, *group.misses]
+    marks: list[Winner | MissedShape] = [*group.winners, *group.misses]
     for x, y, mark in zip(xs, ys, marks, strict=True):
         grid[x, y].add(mark)
 
@@ -138,7 +138,7 @@ def _cell(group: Group) -> Cell:
     return Cell(state, level, label, "\n".join(lines), len(group), winners[0].entry.id if winners else None)
 
 
-def _missed(missed: Missed) -> str:
+def _missed(missed: MissedShape) -> str:
     return f"Missed: {words(missed.last.shape) or 'no sizes'}, by {templating.many(missed.count, 'call')}"
 
 

@@ -44,12 +44,12 @@ def contents(store: Store) -> Store:
     return store
 
 
-class Transfer:
+class Merge:
     def __init__(self, target: Store) -> None:
         self._target, self._before = target, contents(target)
         self._filer, self._rows, self._offered = partitions.Filer(), dict[str, Row](), 0
 
-    def take(self, source: Store, selection: Selection) -> "Transfer":
+    def take(self, source: Store, selection: Selection) -> "Merge":
         """Adds what the target lacks of `source`. Nothing is written yet."""
         lacking = _MissingRows(source, self._before, selection)
         for row in lacking:
@@ -179,9 +179,9 @@ def sync(
 ) -> tuple[Counts, Counts]:
     """What `a` received, and what `b` did."""
 
-    def delivery(source: Store, target: Store) -> Transfer:
+    def delivery(source: Store, target: Store) -> Merge:
         wanted = not isinstance(target, JsonStore) if trials is None else trials
-        return Transfer(target).take(contents(source), replace(selection, trials=wanted))
+        return Merge(target).take(contents(source), replace(selection, trials=wanted))
 
     to_a, to_b = delivery(b, a), delivery(a, b)
     counts = to_a.counts(), to_b.counts()
