@@ -24,6 +24,7 @@ import time
 from pathlib import Path
 from urllib.parse import urlencode
 
+import psutil
 from bench_sharing import entry, fill, workload
 from serve_load import offer, request
 
@@ -102,8 +103,8 @@ def status_of(port, path):
 
 
 def cpu_seconds(process):
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    times = psutil.Process(process.pid).cpu_times()
+    return times.user + times.system
 
 
 def queued_seconds(process):

@@ -29,8 +29,8 @@ from veritune.tuner.service.api.monitoring import Metrics
 from veritune.tuner.service.api.responses import RefusedRequest, error_response, json_line, json_response
 from veritune.tuner.service.api.writer import Writer, as_bad_input
 from veritune.tuner.service.page import rendering, templating
-from veritune.tuner.service.page.live import Live
-from veritune.tuner.service.page.rendering import Filter, Views, fleet
+from veritune.tuner.service.page.live import LivePage, PageFilter
+from veritune.tuner.service.page.rendering import Views
 from veritune.tuner.service.queue.client import MOST_ORDERS
 from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worker
 
@@ -265,16 +265,16 @@ def job_router(queue: Queue | None) -> APIRouter:
     return routes
 
 
-async def _page_filter(kernel: str = "", device: str = "") -> Filter:
-    return Filter(kernel or None, device or None)
+async def _page_filter(kernel: str = "", device: str = "") -> PageFilter:
+    return PageFilter(kernel or None, device or None)
 
 
-_PageFilter = Annotated[Filter, Depends(_page_filter)]
+_Filtered = Annotated[PageFilter, Depends(_page_filter)]
 
 
 def page_router(database: Database, queue: Queue | None) -> APIRouter:
     """Returns the routes of the live page, and of the two parts that its script fetches again and again."""
-    routes, live = APIRouter(include_in_schema=False), Live(database, queue)
+    routes, live = APIRouter(include_in_schema=False), LivePage(database, queue)
     headers = {
         "Content-Security-Policy": f"{templating.policy(live=True)}; frame-ancestors 'none'",
         "X-Content-Type-Options": "nosniff",
@@ -295,28 +295,28 @@ def page_router(database: Database, queue: Queue | None) -> APIRouter:
         )
 
     @routes.get("/")
-    async def page(chosen: _PageFilter) -> Response:
+    async def page(chosen: _Filtered) -> Response:
         try:
-            views, jobs, trouble = (await live.drawing(chosen)).views, await live.fleet(chosen), None
+            views, fleet, trouble = (await live.views(chosen)).views, await live.fleet(chosen), None
         except DatabaseError as error:
-            views, jobs, trouble = Views(), fleet(None, live=True), str(error)
-        html = rendering.page(database.store.name, views, jobs, live=True, trouble=trouble)
+            views, fleet, trouble = Views(), rendering.render_fleet(None, live=True), str(error)
+        html = rendering.render_document(database.store.name, views, fleet, live=True, trouble=trouble)
         return HTMLResponse(html, 503 if trouble else 200, headers)
 
     @routes.get("/page/views")
-    async def views_again(request: Request, chosen: _PageFilter) -> Response:
+    async def views_again(request: Request, chosen: _Filtered) -> Response:
         try:
-            drawing = await live.drawing(chosen)
+            rendered = await live.views(chosen)
         except DatabaseError as error:
             return database_down(error)
-        return unless_unchanged(request, drawing.version, *drawing.views)
+        return unless_unchanged(request, rendered.version, *rendered.views)
 
     @routes.get("/page/fleet")
-    async def fleet_again(request: Request, chosen: _PageFilter) -> Response:
+    async def fleet_again(request: Request, chosen: _Filtered) -> Response:
         try:
-            jobs = await live.fleet(chosen)
+            fleet = await live.fleet(chosen)
         except DatabaseError as error:
             return database_down(error)
-        return unless_unchanged(request, digest(jobs.encode()), jobs)
+        return unless_unchanged(request, digest(fleet.encode()), fleet)
 
     return routes

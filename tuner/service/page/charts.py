@@ -1,4 +1,4 @@
-"""Where the marks of the charts go. The templates draw them."""
+"""Computes the coordinates of the SVG charts, which the templates draw."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from veritune.tuner.service.page import limits
 from veritune.tuner.service.page.coverage import State
 
-# The plot within a chart of 440 by 190. Rejected configs have a strip of their own above it.
+# The edges of the plot in a progress chart of 440 by 190. Rejected configs have a strip above it.
 LEFT, RIGHT, TOP, BOTTOM, STRIP = 72, 428, 28, 156, 12
 _GAIN_LOW, _GAIN_WIDTH, _COVERAGE_WIDTH = 0.8, 120, 140
 
 
 @dataclass(frozen=True)
-class Progress:
-    """SVG paths, and ticks as a position and a value."""
+class ProgressChart:
+    """The SVG paths of a search's progress. Each tick is a position and its value."""
 
     dots: str
     crosses: str
@@ -25,8 +25,10 @@ class Progress:
     is_capped: bool
 
 
-def progress(times: Sequence[float | None], rejected: Sequence[int], default_us: float | None) -> Progress:
-    """Each trial's time and the best so far, on a logarithmic scale. One trial at least has a time."""
+def progress(
+    times: Sequence[float | None], rejected: Sequence[int], default_us: float | None
+) -> ProgressChart:
+    """Plots each trial's time and the best so far, on a log scale. At least one trial must have a time."""
     timed = [(index, time) for index, time in enumerate(times) if time]
     known = [time for _, time in timed] + ([default_us] if default_us else [])
     low = min(known)
@@ -46,7 +48,7 @@ def progress(times: Sequence[float | None], rejected: Sequence[int], default_us:
             steps[x(index)] = y(fastest := time)
     line = "".join(f"H{at}V{to}" for at, to in steps.items())
     dots = timed[:: math.ceil(len(timed) / limits.DOTS)]
-    return Progress(
+    return ProgressChart(
         dots="".join(f"M{x(index)} {y(time)}h0" for index, time in dots),
         crosses="".join(f"M{at - 3} {STRIP - 3}l6 6m0-6l-6 6" for at in sorted({x(i) for i in rejected})),
         best=f"M{x(timed[0][0])} {y(timed[0][1])}{line}H{RIGHT}",
@@ -58,7 +60,7 @@ def progress(times: Sequence[float | None], rejected: Sequence[int], default_us:
 
 
 def gain_bar(gain: float, top: float) -> tuple[int, int, int]:
-    """Where 1x is, and the start and the width of a bar from there, on a logarithmic scale up to `top`."""
+    """Returns the position of 1x, and the start and width of a gain's bar, on a log scale up to `top`."""
 
     def x(ratio: float) -> int:
         span = math.log(max(top, 2) / _GAIN_LOW)
@@ -67,8 +69,8 @@ def gain_bar(gain: float, top: float) -> tuple[int, int, int]:
     return x(1), min(x(1), x(gain)), abs(x(gain) - x(1))
 
 
-def coverage(counts: Mapping[State, int]) -> list[tuple[State, float, float]]:
-    """The start and the width of each state's part of a bar. The smallest part still shows."""
+def coverage_bar(counts: Mapping[State, int]) -> list[tuple[State, float, float]]:
+    """Returns the start and width of each state's part of a bar. Even the smallest part is visible."""
     order: tuple[State, ...] = ("tuned", "stale", "imported", "missed")
     present = [state for state in order if counts.get(state)]
     parts, start = [], 1.0

@@ -1,4 +1,4 @@
-"""What a database says of each kernel on each device: its entries, misses, revocations and workloads."""
+"""Reads what is tuned for each kernel on each device: its entries, misses, revocations and workloads."""
 
 import math
 from collections import Counter
@@ -10,7 +10,6 @@ from typing import Literal, TypeVar
 from veritune.storage import misses, partitions, resolve
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, unreadable
-from veritune.storage.misses import MissedShape
 from veritune.storage.records import Entry, Record, Revocation, Scope, TrialIndex
 from veritune.storage.selection import Selection, model_name
 from veritune.storage.stores.base import Store
@@ -22,13 +21,13 @@ from veritune.tuner.service.page.templating import anchor
 
 R = TypeVar("R", bound=Record)
 State = Literal["missed", "stale", "imported", "tuned"]
-STATES: tuple[State, ...] = ("missed", "stale", "imported", "tuned")  # What needs attention comes first.
-_UNTRUSTED = "Tune only code that you trust."  # Whoever may record a miss chooses its address.
+STATES: tuple[State, ...] = ("missed", "stale", "imported", "tuned")  # The most urgent comes first.
+_UNTRUSTED = "Tune only code that you trust."  # Anyone who may record a miss can choose its address.
 
 
 @dataclass(frozen=True)
-class Winner:
-    """An entry that `veritune list` lists. `stale` says why it is, if it is."""
+class ShownEntry:
+    """A winning entry, as `veritune list` shows it. `stale` is the reason why it is stale, or None."""
 
     entry: Entry
     stale: str | None
@@ -48,7 +47,7 @@ class Winner:
 
 @dataclass(frozen=True)
 class Advice:
-    """`count` entries, or missed shapes, that one command sees to."""
+    """A command to run, and how many stale entries, imported entries or missed shapes it would fix."""
 
     state: State
     note: str | None
@@ -57,13 +56,13 @@ class Advice:
 
 
 @dataclass
-class Standing:
-    """One kernel on one device."""
+class Coverage:
+    """What a database holds for one kernel on one device."""
 
     kernel: str
     device: str
-    winners: list[Winner] = field(default_factory=list)
-    misses: list[MissedShape] = field(default_factory=list)
+    winners: list[ShownEntry] = field(default_factory=list)
+    misses: list[Missed] = field(default_factory=list)
     revocations: list[Revocation] = field(default_factory=list)
     workloads: list[TrialIndex] = field(default_factory=list)
 
@@ -72,8 +71,8 @@ class Standing:
         return anchor(self.kernel, model_name(self.device))
 
     @cached_property
-    def current(self) -> list[Winner]:
-        """The winners, less the stale and imported ones whose buckets have been tuned since."""
+    def current(self) -> list[ShownEntry]:
+        """The winners, without the stale and imported ones whose buckets have been tuned since."""
         has_successor = resolve.retuned_in(each.entry for each in self.winners if each.state == "tuned")
         return [each for each in self.winners if each.state == "tuned" or not has_successor(each.entry)]
 
@@ -83,7 +82,7 @@ class Standing:
 
     @property
     def advice(self) -> list[Advice]:
-        """A few lines for each state that needs attention. The commands are those of the command line."""
+        """The five most useful commands for each state that needs attention."""
         found = Counter[tuple[State, str | None, str]]()
         for miss in (missed.last for missed in self.misses):
             found["missed", None if hints.is_built_in(miss) else _UNTRUSTED, hints.for_miss(miss)] += 1
@@ -92,51 +91,52 @@ class Standing:
         return [line for state in STATES for line in [each for each in lines if each.state == state][:5]]
 
 
-def _ratio(baseline_us: float | None, time_us: float | None) -> float | None:
-    ratio = baseline_us / time_us if baseline_us and time_us else 0.0
-    return ratio if 0 < ratio < math.inf else None
-
-
-def mean_gain(gains: Iterable[float | None]) -> float | None:
-    """Geometric, as the gains are ratios."""
-    logs = [math.log(gain) for gain in gains if gain]
-    return math.exp(sum(logs) / len(logs)) if logs else None
-
-
-def standings(database: Database, selection: Selection) -> list[Standing]:
-    # A copy of all but the trials: summing the misses would otherwise take several round trips for each.
+def read_coverage(database: Database, selection: Selection) -> list[Coverage]:
+    """Returns the coverage of each selected kernel on each device, sorted by their names."""
+    # Copy everything but the trials to memory. Otherwise each miss would cost several round trips.
     kinds = ("entry", "revocation", "replacement", "entry-index", "miss", "trial-index")
     prefixes = [partitions.of_kernel(kind, selection.kernel) for kind in kinds]
     store = MemoryStore(database.store.name, (row for each in prefixes for row in database.store.scan(each)))
-    copy, found = Database(store), dict[tuple[str, str], Standing]()
+    copy, found = Database(store), dict[tuple[str, str], Coverage]()
 
-    def of(scope: Scope) -> Standing:
-        standing = found.get(key := (scope.kernel, model_name(scope.device)))
-        if standing is None:
-            standing = found[key] = Standing(scope.kernel, scope.device)
+    def coverage_of(scope: Scope) -> Coverage:
+        coverage = found.get(key := (scope.kernel, model_name(scope.device)))
+        if coverage is None:
+            coverage = found[key] = Coverage(scope.kernel, scope.device)
         if not scope.is_imported:  # Other tools spell a device in their own ways.
-            standing.device = scope.device
-        return standing
+            coverage.device = scope.device
+        return coverage
 
     entries = copy.entries()
     staleness = Staleness(entries)
     for entry in entries:
         if selection.admits(entry.scope):
-            of(entry.scope).winners.append(Winner(entry, staleness.reason(entry)))
+            coverage_of(entry.scope).winners.append(ShownEntry(entry, staleness.reason(entry)))
     for missed in misses.summed(copy, selection):
         if not missed.is_tuned:
-            of(missed.last.scope).misses.append(missed)
+            coverage_of(missed.last.scope).misses.append(missed)
     for revocation in _distinct(_records(Revocation, store, "revocation/")):
         if selection.admits(revocation.scope):
-            of(revocation.scope).revocations.append(revocation)
+            coverage_of(revocation.scope).revocations.append(revocation)
     for workload in _records(TrialIndex, store, "trial-index/"):
         if selection.admits(workload.scope):
-            of(workload.scope).workloads.append(workload)
+            coverage_of(workload.scope).workloads.append(workload)
     return [found[key] for key in sorted(found)]
 
 
+def mean_gain(gains: Iterable[float | None]) -> float | None:
+    """Returns the geometric mean, because gains are ratios."""
+    logs = [math.log(gain) for gain in gains if gain]
+    return math.exp(sum(logs) / len(logs)) if logs else None
+
+
+def _ratio(baseline_us: float | None, time_us: float | None) -> float | None:
+    ratio = baseline_us / time_us if baseline_us and time_us else 0.0
+    return ratio if 0 < ratio < math.inf else None
+
+
 def _distinct(revocations: list[Revocation]) -> Iterable[Revocation]:
-    """One of each config and shape: the one that holds against any check, if there is such a one."""
+    """Keeps one revocation for each config and shape, preferring one that applies whatever the judge."""
     ranked = sorted(revocations, key=lambda each: each.judge is None)
     return {(each.scope.id, key_of(each.config), key_of(each.shape)): each for each in ranked}.values()
 

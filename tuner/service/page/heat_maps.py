@@ -1,6 +1,8 @@
-"""Which shapes are tuned, stale, imported or missed: a map for each dtype and layout of a kernel."""
+"""Lays out the heat maps, which show the shapes that are tuned, stale, imported or missed.
 
-from __future__ import annotations
+A kernel has one map for each dtype and layout. One size runs across the columns, and the other sizes that
+vary label the rows. Each entry and each miss is a mark in one cell.
+"""
 
 import bisect
 import math
@@ -10,38 +12,92 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from veritune.storage.bucket import Bucket, pow2_range
-from veritune.storage.misses import MissedShape
 from veritune.storage.records import Scope
 from veritune.storage.values import Shape, words
 from veritune.tuner.service.page import limits, templating
-from veritune.tuner.service.page.coverage import STATES, Standing, State, Winner, mean_gain
+from veritune.tuner.service.page.coverage import STATES, Coverage, ShownEntry, State, mean_gain
 
 K = TypeVar("K", bound=Hashable)
+# A cell gets a stronger colour at each of these gains, or counts of missed calls.
 GAIN_STEPS = (1.05, 1.25, 2.0)
 _MISS_STEPS = (100, 10_000)
-_LINES = 2
+_LINES = 2  # A cell's tooltip describes this many misses, and this many entries.
+
+
+class Tick(NamedTuple):
+    """A position on a size's axis: a range of ints from `low` to `high`, or any other value as a `word`."""
+
+    word: str | None = None
+    low: float = 0
+    high: float = 0
+
+    @classmethod
+    def of(cls, part: object) -> "Tick":
+        if isinstance(part, list | tuple):
+            return cls(None, part[0], math.inf if part[1] is None else part[1])
+        return cls(repr(part), part, part) if isinstance(part, float) else cls(str(part))
+
+    @property
+    def order(self) -> tuple[bool, float, float, str]:
+        return self.word is not None, self.high, self.low, self.word or ""
+
+    @property
+    def is_range(self) -> bool:
+        return self.low != self.high
+
+    @property
+    def rounded(self) -> "Tick":
+        """The power-of-two bucket that holds this tick, or the tick itself if none does."""
+        around = self if self.word is not None else Tick(None, *pow2_range(int(self.low)))
+        return around if self.high <= around.high else self
+
+    @property
+    def is_power(self) -> bool:
+        """Whether this is a power-of-two bucket, such as 257-512."""
+        return self.is_range and self.high != math.inf and (self.low, self.high) == pow2_range(int(self.low))
+
+    @property
+    def in_full(self) -> str:
+        if self.word is not None:
+            return self.word
+        if self.high == math.inf:
+            return f"{self.low}+"
+        return f"{self.low}-{self.high}" if self.is_range else str(self.low)
+
+    def __str__(self) -> str:
+        return f"≤{_abbreviate(int(self.high))}" if self.is_power else self.in_full
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The sizes that label the columns and the rows, that never vary, and that there is no room to show."""
+
+    across: str | None
+    down: list[str]
+    fixed: list[str]
+    merged: list[str]
 
 
 @dataclass
-class Group:
-    """Entries and misses: those of one map, or of one of its cells."""
+class Marks:
+    """The entries and misses of one map, or of one cell."""
 
-    winners: list[Winner] = field(default_factory=list)
-    misses: list[MissedShape] = field(default_factory=list)
+    winners: list[ShownEntry] = field(default_factory=list)
+    misses: list[Missed] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.winners) + len(self.misses)
 
-    def add(self, mark: Winner | MissedShape) -> None:
-        if isinstance(mark, Winner):
+    def add(self, mark: ShownEntry | Missed) -> None:
+        if isinstance(mark, ShownEntry):
             self.winners.append(mark)
         else:
             self.misses.append(mark)
 
 
 @dataclass(frozen=True)
-class Cell:
-    """It shows the state that most needs attention. `entry` is the id of an entry in it."""
+class MapCell:
+    """A cell, which shows the most urgent state of its marks. `entry` is the id of one of its entries."""
 
     state: State
     level: int
@@ -53,13 +109,15 @@ class Cell:
 
 @dataclass(frozen=True)
 class HeatMap:
+    """One map. `grouped` has the sizes that were rounded to powers of two, and `left_out` counts marks."""
+
     id: str
     title: str
     fixed: str
     axes: Axes
     grouped: list[str]
     columns: list[Tick]
-    rows: list[tuple[tuple[Tick, ...], list[Cell | None]]]
+    rows: list[tuple[tuple[Tick, ...], list[MapCell | None]]]
     left_out: int
 
     @property
@@ -71,43 +129,44 @@ class HeatMap:
         return any(cell and cell.count > 1 for _, row in self.rows for cell in row)
 
 
-def groups(standing: Standing) -> list[Group]:
-    """Those of each map, the largest first."""
-    found = defaultdict[object, Group](Group)
-    for winner in standing.current:
-        found[_kind(winner.entry.scope, winner.entry.bucket)].add(winner)
-    for missed in standing.misses:
-        found[_kind(missed.last.scope, missed.last.shape)].add(missed)
+def marks_by_map(coverage: Coverage) -> list[Marks]:
+    """Splits the entries and misses by dtype, layout and size names. The largest map comes first."""
+    found = defaultdict[object, Marks](Marks)
+    for winner in coverage.current:
+        found[_map_key(winner.entry.scope, winner.entry.bucket)].add(winner)
+    for missed in coverage.misses:
+        found[_map_key(missed.last.scope, missed.last.shape)].add(missed)
     return sorted(found.values(), key=len, reverse=True)
 
 
-def _kind(scope: Scope, shape: Shape) -> tuple[object, ...]:
+def _map_key(scope: Scope, shape: Shape) -> tuple[object, ...]:
     return scope.dtype, tuple(sorted(scope.arguments.items())), tuple(sorted(shape))
 
 
-def heat_map(group: Group, cells: int) -> HeatMap:
+def heat_map(group: Marks, cells: int) -> HeatMap:
+    """Lays out one map in about as many `cells`. If it must, it keeps the fullest rows and columns."""
     buckets = [winner.entry.bucket for winner in group.winners]
     shapes = [Bucket.exact(missed.last.shape) for missed in group.misses]
     scope = group.winners[0].entry.scope if buckets else group.misses[0].last.scope
-    sizes = {name: ticks(name, buckets, shapes) for name in (buckets or shapes)[0]}
-    grouped = {name: fewer for name, ticks in sizes.items() if (fewer := coarser(ticks))}
-    sizes = with_twins_joined(sizes | grouped)
-    chosen = choose(sizes, cells)
+    sizes = {name: _ticks(name, buckets, shapes) for name in (buckets or shapes)[0]}
+    grouped = {name: fewer for name, ticks in sizes.items() if (fewer := _coarser(ticks))}
+    sizes = _join_equal_sizes(sizes | grouped)
+    chosen = _choose_axes(sizes, cells)
     xs = [Tick("")] * len(group) if chosen.across is None else sizes[chosen.across]
     ys = [tuple(sizes[name][index] for name in chosen.down) for index in range(len(group))]
-    grid = defaultdict[tuple[Tick, tuple[Tick, ...]], Group](Group)
-    marks: list[Winner | MissedShape] = [*group.winners, *group.misses]
+    grid = defaultdict[tuple[Tick, tuple[Tick, ...]], Marks](Marks)
+    marks: list[ShownEntry | Missed] = [*group.winners, *group.misses]
     for x, y, mark in zip(xs, ys, marks, strict=True):
         grid[x, y].add(mark)
 
-    columns = with_gaps(_fullest(xs, limits.COLUMNS))
+    columns = _with_gaps(_fullest(xs, limits.COLUMNS))
     room = max(1, min(limits.ROWS, cells // len(columns)))
     rows = sorted(_fullest(ys, room), key=lambda row: [tick.order for tick in row])
-    if len(chosen.down) == 1 and len(filled := with_gaps({row[0] for row in rows})) <= room:
+    if len(chosen.down) == 1 and len(filled := _with_gaps({row[0] for row in rows})) <= room:
         rows = [(tick,) for tick in filled]
     drawn = [(y, [_cell(grid[x, y]) if (x, y) in grid else None for x in columns]) for y in rows]
     return HeatMap(
-        id=templating.anchor(scope.kernel, scope.device, _kind(scope, (buckets or shapes)[0])),
+        id=templating.anchor(scope.kernel, scope.device, _map_key(scope, (buckets or shapes)[0])),
         title=templating.layout(scope),
         fixed=" ".join(f"{name}={sizes[name][0].in_full}" for name in chosen.fixed),
         axes=chosen,
@@ -122,9 +181,11 @@ def _fullest(places: Sequence[K], limit: int) -> set[K]:
     return {place for place, _ in Counter(places).most_common(limit)}
 
 
-def _cell(group: Group) -> Cell:
+def _cell(group: Marks) -> MapCell:
     winners = sorted(group.winners, key=lambda winner: STATES.index(winner.state))
-    lines = [_missed(each) for each in group.misses[:_LINES]] + [_won(each) for each in winners[:_LINES]]
+    lines = [_describe_miss(each) for each in group.misses[:_LINES]] + [
+        _describe_entry(each) for each in winners[:_LINES]
+    ]
     if len(group) > len(lines):
         lines.append(f"and {len(group) - len(lines):,} more")
     state: State = "missed" if group.misses else winners[0].state
@@ -135,14 +196,16 @@ def _cell(group: Group) -> Cell:
     elif state == "tuned":
         gain = mean_gain(winner.gain for winner in winners)
         level, label = bisect.bisect(GAIN_STEPS, gain or 1), templating.times(gain) or "tuned"
-    return Cell(state, level, label, "\n".join(lines), len(group), winners[0].entry.id if winners else None)
+    return MapCell(
+        state, level, label, "\n".join(lines), len(group), winners[0].entry.id if winners else None
+    )
 
 
-def _missed(missed: MissedShape) -> str:
+def _describe_miss(missed: Missed) -> str:
     return f"Missed: {words(missed.last.shape) or 'no sizes'}, by {templating.many(missed.count, 'call')}"
 
 
-def _won(winner: Winner) -> str:
+def _describe_entry(winner: ShownEntry) -> str:
     entry = winner.entry
     state = f"Stale ({winner.stale})" if winner.stale else winner.state.capitalize()
     if winner.state == "imported":
@@ -152,66 +215,8 @@ def _won(winner: Winner) -> str:
     return f"{state}: {templating.joined(facts)}"
 
 
-_NO_TOP = math.inf
-
-
-class Tick(NamedTuple):
-    """A range of ints, or any other value."""
-
-    word: str | None = None
-    low: float = 0
-    high: float = 0
-
-    @classmethod
-    def of(cls, part: object) -> Tick:
-        if isinstance(part, list | tuple):
-            return cls(None, part[0], _NO_TOP if part[1] is None else part[1])
-        return cls(repr(part), part, part) if isinstance(part, float) else cls(str(part))
-
-    @property
-    def order(self) -> tuple[bool, float, float, str]:
-        return self.word is not None, self.high, self.low, self.word or ""
-
-    @property
-    def is_range(self) -> bool:
-        return self.low != self.high
-
-    @property
-    def rounded(self) -> Tick:
-        """The range up to a power of two that holds it, if one does."""
-        around = self if self.word is not None else Tick(None, *pow2_range(int(self.low)))
-        return around if self.high <= around.high else self
-
-    @property
-    def is_power(self) -> bool:
-        """Whether it is a range such as 257-512."""
-        return self.is_range and self.high != _NO_TOP and (self.low, self.high) == pow2_range(int(self.low))
-
-    @property
-    def in_full(self) -> str:
-        if self.word is not None:
-            return self.word
-        return (
-            f"{self.low}+"
-            if self.high == _NO_TOP
-            else f"{self.low}-{self.high}"
-            if self.is_range
-            else str(self.low)
-        )
-
-    def __str__(self) -> str:
-        return f"≤{_power(int(self.high))}" if self.is_power else self.in_full
-
-
-def _power(size: int) -> str:
-    for unit, bits in (("G", 30), ("M", 20), ("K", 10)):
-        if size >> bits:
-            return f"{size >> bits}{unit}"
-    return str(size)
-
-
-def ticks(name: str, buckets: Sequence[Bucket], shapes: Sequence[Bucket]) -> list[Tick]:
-    """The place of each entry's bucket on one size's axis, then that of each missed shape."""
+def _ticks(name: str, buckets: Sequence[Bucket], shapes: Sequence[Bucket]) -> list[Tick]:
+    """Returns the tick of each entry's bucket on one size's axis, then the tick of each missed shape."""
     tuned, missed = ([Tick.of(each[name]) for each in some] for some in (buckets, shapes))
     known = sorted(set(tuned), key=lambda tick: (tick.high - tick.low, tick.order))
     exact, wide = set(known), [tick for tick in known if tick.is_range]
@@ -225,25 +230,15 @@ def ticks(name: str, buckets: Sequence[Bucket], shapes: Sequence[Bucket]) -> lis
     return tuned + [places[size] for size in missed]
 
 
-def coarser(found: list[Tick]) -> list[Tick] | None:
-    """By powers of two, where there are too many ticks to show and that makes them fewer."""
+def _coarser(found: list[Tick]) -> list[Tick] | None:
+    """Rounds ticks to powers of two if there are too many to show and that helps. Else returns None."""
     places = {tick: tick.rounded for tick in set(found)}
     is_better = len(places) > max(limits.COLUMNS, len(set(places.values())))
     return [places[tick] for tick in found] if is_better else None
 
 
-@dataclass(frozen=True)
-class Axes:
-    """The sizes that label the columns and the rows, those that never vary, and those with no room."""
-
-    across: str | None
-    down: list[str]
-    fixed: list[str]
-    merged: list[str]
-
-
-def choose(sizes: dict[str, list[Tick]], cells: int) -> Axes:
-    """A table with one size across, and a row for each combination of the others: as few rows as can be."""
+def _choose_axes(sizes: dict[str, list[Tick]], cells: int) -> Axes:
+    """Puts across the size that leaves the fewest rows. Each combination of the other sizes is a row."""
     spread = {name: len(set(column)) for name, column in sizes.items()}
     fixed = [name for name in sizes if spread[name] == 1]
     varying = sorted((name for name in sizes if spread[name] > 1), key=lambda name: (-spread[name], name))
@@ -263,16 +258,16 @@ def choose(sizes: dict[str, list[Tick]], cells: int) -> Axes:
     return Axes(across, sorted(down, key=lambda name: (spread[name], name)), fixed, sorted(merged))
 
 
-def with_twins_joined(sizes: dict[str, list[Tick]]) -> dict[str, list[Tick]]:
-    """Sizes that vary and are always equal, as an image's height and width often are, share an axis."""
+def _join_equal_sizes(sizes: dict[str, list[Tick]]) -> dict[str, list[Tick]]:
+    """Gives one axis to sizes that vary but are always equal, as an image's height and width often are."""
     twins = defaultdict[object, list[str]](list)
     for name, column in sizes.items():
         twins[tuple(column) if len(set(column)) > 1 else name].append(name)
     return {" = ".join(names): sizes[names[0]] for names in twins.values()}
 
 
-def with_gaps(found: set[Tick]) -> list[Tick]:
-    """In order. Where they are buckets of powers of two, those between them too, so that a hole shows."""
+def _with_gaps(found: set[Tick]) -> list[Tick]:
+    """Sorts ticks. Between power-of-two buckets it adds the missing ones, so that a gap is visible."""
     ordered = sorted(found, key=lambda tick: tick.order)
     others = {tick for tick in found if not tick.is_power}
     if others != found and others <= {Tick(None, size, size) for size in (0, 1, 2)}:
@@ -282,3 +277,10 @@ def with_gaps(found: set[Tick]) -> list[Tick]:
         if len(filled) <= min(limits.COLUMNS, 2 * len(found) + 4):
             return filled
     return ordered
+
+
+def _abbreviate(size: int) -> str:
+    for unit, bits in (("G", 30), ("M", 20), ("K", 10)):
+        if size >> bits:
+            return f"{size >> bits}{unit}"
+    return str(size)

@@ -1,4 +1,4 @@
-"""How much a page reads and shows, however large the database. The page says what it leaves out."""
+"""Limits on what a page reads and shows, however large the database. The page says what it leaves out."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# For the whole page. Its kernels share each of them.
+# These are for the whole page, and are divided among its kernels.
 SECTIONS = 100
 MAPS = 150
 CELLS = 15_000
@@ -17,10 +17,10 @@ TRIALS = 50_000
 REJECTIONS = 3000
 REVOCATIONS = 1000
 JOBS = 50
-JOBS_SEARCHED = 1000  # for those of one kernel
+JOBS_SEARCHED = 1000  # The jobs that are read to find those of one kernel.
 WORKERS = 200
 
-# For one heat map, one chart and one piece of text.
+# These are for one heat map, one chart or one piece of text.
 COLUMNS = 24
 ROWS = 64
 DOTS = 200
@@ -28,14 +28,14 @@ CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
-class Some(Generic[T]):
-    """The part of a list that is shown."""
+class Excerpt(Generic[T]):
+    """The part of a list that is shown, and the length of the whole list."""
 
     shown: Sequence[T]
     total: int
 
     @classmethod
-    def first(cls, items: Sequence[T], limit: int) -> "Some[T]":
+    def first(cls, items: Sequence[T], limit: int) -> "Excerpt[T]":
         return cls(items[:limit], len(items))
 
     @property
@@ -44,7 +44,7 @@ class Some(Generic[T]):
 
 
 def shares(wants: Iterable[int], budget: int) -> list[int]:
-    """Equal parts of a budget. What one does not want goes to the others."""
+    """Divides a budget equally. If one wants less than its share, the others get what is left."""
     given = list(wants)
     for served, index in enumerate(sorted(range(len(given)), key=given.__getitem__)):
         given[index] = min(given[index], budget // (len(given) - served))

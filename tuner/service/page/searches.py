@@ -1,6 +1,4 @@
-"""The searches of a kernel on a device: how each went, and what it rejected."""
-
-from __future__ import annotations
+"""Summarises searches: how fast each converged, what it rejected, and which parameters mattered."""
 
 import math
 from collections import Counter
@@ -15,51 +13,66 @@ from veritune.storage.database import Database
 from veritune.storage.records import StoredTrial, TrialIndex
 from veritune.storage.values import Config, key_of
 from veritune.tuner.service.page import charts, limits
-from veritune.tuner.service.page.coverage import Standing, Winner
+from veritune.tuner.service.page.coverage import Coverage, ShownEntry
 from veritune.tuner.service.page.templating import anchor
+
+_FEWEST_TRIALS = 8
+_MOST_TRIALS, _MOST_PARAMETERS, _MOST_LEVELS = 2000, 40, 12
+_Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Search:
-    """The trials on one workload. `near_after` of them found a config within 2% of the best."""
+class ParameterEffect:
+    """The `share` of the variance in times that a parameter explains, and its value in the fastest trial."""
+
+    name: str
+    share: float
+    best: Any
+
+
+@dataclass(frozen=True)
+class SearchSummary:
+    """The search on one workload. It came within 2% of its best time after `near_after` trials."""
 
     id: str
     workload: TrialIndex
-    winner: Winner | None
+    winner: ShownEntry | None
     statuses: Counter[str]
     best_us: float | None
     near_after: int | None
-    progress: charts.Progress | None
-    effects: list[Effect]
+    progress: charts.ProgressChart | None
+    effects: list[ParameterEffect]
     rejected: list[StoredTrial]
 
 
-def searches(database: Database, standings: Sequence[Standing]) -> list[list[Search]]:
-    """For each standing, as many as the bounds allow. They take turns, so that each has its share."""
-    waiting = [_by_interest(standing) for standing in standings]
+def read_searches(database: Database, coverages: Sequence[Coverage]) -> list[list[SearchSummary]]:
+    """Reads each section's searches within the limits. The sections take turns, so that each gets some."""
+    waiting = [_by_interest(coverage) for coverage in coverages]
     turns = sorted((turn, index) for index, each in enumerate(waiting) for turn in range(len(each)))
-    found, read = [list[Search]() for _ in standings], 0
+    found, read = [list[SearchSummary]() for _ in coverages], 0
     for turn, index in turns[: limits.SEARCHES]:
         if read >= limits.TRIALS:
             break
         workload, winner = waiting[index][turn]
         trials = database.trials(workload.scope, workload.shape)
         read += len(trials)
-        found[index].append(_search(workload, winner, trials))
+        found[index].append(_summarise(workload, winner, trials))
     return found
 
 
-def _by_interest(standing: Standing) -> list[tuple[TrialIndex, Winner | None]]:
-    """Those with no winner first, as they are under way or have failed; then the newest."""
-    if not standing.workloads:
+def _by_interest(coverage: Coverage) -> list[tuple[TrialIndex, ShownEntry | None]]:
+    """Puts the workloads with no winner first, as they are under way or have failed, then the newest."""
+    if not coverage.workloads:
         return []
-    winners = {(each.entry.scope.id, key_of(each.entry.shape)): each for each in standing.winners}
-    pairs = [(each, winners.get((each.scope.id, key_of(each.shape)))) for each in standing.workloads]
+    winners = {(each.entry.scope.id, key_of(each.entry.shape)): each for each in coverage.winners}
+    pairs = [(each, winners.get((each.scope.id, key_of(each.shape)))) for each in coverage.workloads]
     return sorted(pairs, key=lambda pair: pair[1].entry.origin.created if pair[1] else "~", reverse=True)
 
 
-def _search(workload: TrialIndex, winner: Winner | None, stored: Sequence[StoredTrial]) -> Search:
-    # A config keeps its first place and its last outcome: a finalist can still fail on another shape.
+def _summarise(
+    workload: TrialIndex, winner: ShownEntry | None, stored: Sequence[StoredTrial]
+) -> SearchSummary:
+    # Keep a config's first position and its last outcome, because a finalist can fail on another shape.
     trials = list({key_of(trial.config): trial for trial in stored}.values())
     times = [trial.time_us if trial.status == "ok" else None for trial in trials]
     rejected = [index for index, trial in enumerate(trials) if trial.status not in ("ok", "skipped")]
@@ -69,7 +82,7 @@ def _search(workload: TrialIndex, winner: Winner | None, stored: Sequence[Stored
         near_after = next(index + 1 for index, time in enumerate(times) if time and time <= 1.02 * best_us)
         progress = charts.progress(times, rejected, winner.entry.default_us if winner else None)
     declined = [trial for trial in trials if trial.status == "skipped"]
-    return Search(
+    return SearchSummary(
         id=anchor(workload.scope.id, workload.shape),
         workload=workload,
         winner=winner,
@@ -82,36 +95,31 @@ def _search(workload: TrialIndex, winner: Winner | None, stored: Sequence[Stored
     )
 
 
-FEWEST_TRIALS = 8
-_MOST_TRIALS, _MOST_PARAMETERS, _MOST_LEVELS = 2000, 40, 12
-_Array = NDArray[np.float64]
+def effects(timed: Sequence[tuple[Config, float]]) -> list[ParameterEffect]:
+    """Returns the effect of each parameter that varied, the largest first, from configs and their times.
 
-
-@dataclass(frozen=True)
-class Effect:
-    """`best` is the parameter's value in the fastest trial that has it."""
-
-    name: str
-    share: float
-    best: Any
-
-
-def effects(timed: Sequence[tuple[Config, float]]) -> list[Effect]:
-    """Of each parameter that varied, the largest first. One that explains no more than chance has 0."""
+    This is a stepwise regression on the logarithm of the time. A parameter that explains no more than chance
+    gets 0. Optuna's fANOVA needs scikit-learn. Its PED-ANOVA looks only at the best tenth, which is three
+    trials of a short search, and names a leader even in pure noise.
+    """
     ranked = sorted((trial for trial in timed if trial[1] > 0), key=lambda trial: trial[1])
-    if len(ranked) < FEWEST_TRIALS:
+    if len(ranked) < _FEWEST_TRIALS:
         return []
     best = {name: value for config, _ in reversed(ranked) for name, value in config.items()}
     configs, times = zip(*ranked[:: math.ceil(len(ranked) / _MOST_TRIALS)], strict=True)
     varied = [(name, found) for name in sorted(best) if (found := _columns(name, configs)).any()]
     shares = _shares(np.log(times), dict(varied[:_MOST_PARAMETERS]))
-    return [Effect(name, shares[name], best[name]) for name in sorted(shares, key=lambda name: -shares[name])]
+    return [
+        ParameterEffect(name, shares[name], best[name])
+        for name in sorted(shares, key=lambda name: -shares[name])
+    ]
 
 
 def _columns(name: str, configs: Sequence[Config]) -> _Array:
-    """A column for each value, or for each run of neighbouring numbers where trials are few.
+    """Encodes a parameter as a column for each value. With few trials, neighbouring numbers share a column.
 
-    Centred on the configs that have the parameter, so that it gets no credit for the algorithm it belongs to.
+    The columns are centred on the configs that have the parameter. Otherwise a parameter of one algorithm
+    would get the credit for that algorithm's speed.
     """
     rows = [row for row, config in enumerate(configs) if name in config]
     values = [configs[row][name] for row in rows]
@@ -127,34 +135,35 @@ def _columns(name: str, configs: Sequence[Config]) -> _Array:
 
 
 def _shares(times: _Array, columns: dict[str, _Array]) -> dict[str, float]:
-    """Takes the most telling parameter in turn, and credits it with the variance that goes with it."""
-    shares, left, freedom = dict.fromkeys(columns, 0.0), times - times.mean(), len(times) - 1
-    total = float(left @ left) / freedom
-    while columns and (squares := float(left @ left)) > 1e-12:
+    """Repeatedly takes the most significant parameter, and credits it with the variance that it removes."""
+    shares, residual, freedom = dict.fromkeys(columns, 0.0), times - times.mean(), len(times) - 1
+    total = float(residual @ residual) / freedom
+    while columns and (squares := float(residual @ residual)) > 1e-12:
         bases = {name: _basis(each) for name, each in columns.items()}
-        scores = {name: _surprise(left, basis, freedom) for name, basis in bases.items()}
+        scores = {name: _z_score(residual, basis, freedom) for name, basis in bases.items()}
         name = max(scores, key=scores.__getitem__)
-        if scores[name] < 2.5:  # Noise gets this far about once in 160 tries.
+        if scores[name] < 2.5:  # Noise scores this high about once in 160 tries.
             break
         basis, before = bases[name], squares / freedom
-        left, freedom = left - basis @ (basis.T @ left), freedom - basis.shape[1]
-        shares[name] = (before - float(left @ left) / freedom) / total
+        residual, freedom = residual - basis @ (basis.T @ residual), freedom - basis.shape[1]
+        shares[name] = (before - float(residual @ residual) / freedom) / total
         columns = {other: each - basis @ (basis.T @ each) for other, each in columns.items() if other != name}
     return shares
 
 
 def _basis(columns: _Array) -> _Array:
+    """Returns an orthonormal basis of the columns."""
     vectors, lengths, _ = np.linalg.svd(columns, full_matrices=False)
     return np.asarray(vectors[:, lengths > 1e-6])
 
 
-def _surprise(left: _Array, basis: _Array, freedom: int) -> float:
-    """The fit's F statistic as a normal deviate, by Paulson's approximation."""
+def _z_score(residual: _Array, basis: _Array, freedom: int) -> float:
+    """Returns the fit's F statistic as a z-score, by Paulson's approximation."""
     used = int(basis.shape[1])
     if not used or freedom - used < 3:
         return 0.0
-    explained = float(np.square(basis.T @ left).sum())
-    rest = max(float(left @ left) - explained, 1e-15)
+    explained = float(np.square(basis.T @ residual).sum())
+    rest = max(float(residual @ residual) - explained, 1e-15)
     root = math.cbrt(explained / used / (rest / (freedom - used)))
     a, b = 2 / (9 * used), 2 / (9 * (freedom - used))
     return ((1 - b) * root - (1 - a)) / math.sqrt(a + b * root**2)

@@ -1,4 +1,4 @@
-"""Numbers and users' text, as the page writes them."""
+"""Fills in the Jinja templates. It also has their filters, which format numbers and clean users' text."""
 
 import base64
 import functools
@@ -18,17 +18,40 @@ from veritune.storage.values import canonical, digest, words
 from veritune.storage.wording import counted, listing, redact_text
 from veritune.tuner.service.page import limits
 
-# Control characters, halves of surrogate pairs, and marks that would turn the text after them around.
+# Control characters, halves of surrogate pairs, and marks that reverse the direction of the text.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
+def fill(template: str, **values: object) -> Markup:
+    return Markup(_templates.get_template(template).render(values))
+
+
+def style() -> Markup:
+    return _assets("page.css")
+
+
+def script(*, live: bool) -> Markup:
+    return _assets("page.js", "live.js") if live else _assets("page.js")
+
+
+def policy(*, live: bool) -> str:
+    """Returns a Content-Security-Policy that allows the page's own style and script, and nothing else."""
+
+    def source(asset: str) -> str:
+        return f"'sha256-{base64.b64encode(hashlib.sha256(asset.encode()).digest()).decode()}'"
+
+    own = f"style-src {source(style())}; script-src {source(script(live=live))}; img-src data:"
+    connect = "; connect-src 'self'" if live else ""
+    return f"default-src 'none'; {own}{connect}; base-uri 'none'; form-action 'none'"
+
+
 def plain(text: str) -> str:
-    """Printable, of a bounded length, and without passwords."""
+    """Cuts text to the limit, and removes passwords and unprintable characters."""
     is_long = len(text) > limits.CHARACTERS
     if is_long:
         text = text[: limits.CHARACTERS]
-        if "://" in (last := "".join(text.split()[-1:])):  # Half a URL is not told from its password.
+        if "://" in (last := "".join(text.split()[-1:])):  # The password of half a URL cannot be found.
             text = text.rstrip().removesuffix(last)
     if "://" in text:
         text = redact_text(text)
@@ -38,7 +61,7 @@ def plain(text: str) -> str:
 
 
 def anchor(*parts: object) -> str:
-    """An element's id, which stays the same from one drawing to the next."""
+    """Returns an element's id, which stays the same from one rendering to the next."""
     return "a" + digest(canonical(parts))[:12]
 
 
@@ -51,7 +74,7 @@ def times(ratio: float | None) -> str:
 
 
 def brief(count: int) -> str:
-    """`950`, `1.2k`, `34M`."""
+    """Abbreviates a count, as in `950`, `1.2k` or `34M`."""
     for unit, size in (("G", 10**9), ("M", 10**6), ("k", 10**3)):
         if count >= size:
             return f"{count // size}{unit}" if count >= 10 * size else f"{count * 10 // size / 10:g}{unit}"
@@ -63,7 +86,7 @@ def number(count: int) -> str:
 
 
 def many(count: int, noun: str, plural: str | None = None) -> str:
-    """`1 entry`, `12,000 entries`."""
+    """Writes a count with its noun, as in `1 entry` or `12,000 entries`."""
     return f"{count:,} {plural if plural and count != 1 else counted(count, noun).partition(' ')[2]}"
 
 
@@ -76,12 +99,18 @@ def joined(parts: Iterable[object]) -> str:
 
 
 def layout(scope: Scope) -> str:
-    """The dtype, and the arguments that are not plain tensors of it."""
+    """Names the dtype, and the arguments that are not plain tensors of that dtype."""
     return joined([scope.dtype, *unusual_arguments(scope)])
 
 
-def _printed(value: object) -> object:
-    """Every value passes here on its way into the page, before it is escaped."""
+@functools.cache
+def _assets(*names: str) -> Markup:
+    folder = resources.files(__package__) / "assets"
+    return Markup("".join((folder / name).read_text(encoding="utf-8") for name in names))
+
+
+def _finalize(value: object) -> object:
+    """Cleans every value that a template prints, before Jinja escapes it."""
     return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
@@ -89,7 +118,7 @@ _templates = Environment(
     loader=PackageLoader(__package__),
     autoescape=True,
     undefined=StrictUndefined,
-    finalize=_printed,
+    finalize=_finalize,
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
@@ -102,32 +131,3 @@ _templates.filters.update(
     model=model_name,
     key=functools.partial(quote, safe="", errors="replace"),
 )
-
-
-def fill(template: str, **values: object) -> Markup:
-    return Markup(_templates.get_template(template).render(values))
-
-
-@functools.cache
-def _assets(*names: str) -> Markup:
-    folder = resources.files(__package__) / "assets"
-    return Markup("".join((folder / name).read_text(encoding="utf-8") for name in names))
-
-
-def style() -> Markup:
-    return _assets("page.css")
-
-
-def script(*, live: bool) -> Markup:
-    return _assets("page.js", "live.js") if live else _assets("page.js")
-
-
-def policy(*, live: bool) -> str:
-    """A Content-Security-Policy that admits the page's own style and script, and nothing else."""
-
-    def source(asset: str) -> str:
-        return f"'sha256-{base64.b64encode(hashlib.sha256(asset.encode()).digest()).decode()}'"
-
-    own = f"style-src {source(style())}; script-src {source(script(live=live))}; img-src data:"
-    connect = "; connect-src 'self'" if live else ""
-    return f"default-src 'none'; {own}{connect}; base-uri 'none'; form-action 'none'"

@@ -10,13 +10,13 @@ from veritune.storage.records import Revocation
 from veritune.storage.selection import Selection
 from veritune.storage.stores.memory import MemoryStore
 from veritune.tuner.service.page import limits
-from veritune.tuner.service.page.contents import survey
+from veritune.tuner.service.page.contents import read_contents
 
 
 def section_of(*records):
     database = vt.Database(MemoryStore("memory"))
     database.add(records)
-    [section] = survey(database, Selection()).sections.shown
+    [section] = read_contents(database, Selection()).sections.shown
     return section
 
 

@@ -18,9 +18,9 @@ def test_a_drawing_holds_up_nothing_else_and_readers_share_it(db, monkeypatch):
     def slow(self, chosen):
         started.set()
         drawn.append(go.wait(60))
-        return live.Drawing(Views(), "1", seconds=60)
+        return live.RenderedViews(Views(), "1", seconds=60)
 
-    monkeypatch.setattr(live.Drawer, "draw", slow)
+    monkeypatch.setattr(live.RenderProcess, "render", slow)
     db.add([won({"n": 1})])
     with InThread(db) as server, ThreadPoolExecutor(50) as readers:
         pages = [readers.submit(server.get, "/") for _ in range(50)]  # More than the server has threads.

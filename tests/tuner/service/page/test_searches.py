@@ -6,7 +6,7 @@ import pytest
 from shown import tried, won
 
 from veritune.storage.selection import Selection
-from veritune.tuner.service.page.contents import survey
+from veritune.tuner.service.page.contents import read_contents
 from veritune.tuner.service.page.rendering import render
 from veritune.tuner.service.page.searches import effects
 
@@ -21,7 +21,7 @@ def sampled(time_of, seed, count=32, space=SPACE):
 
 def search_of(db, *records):
     db.add(records)
-    [search] = survey(db, Selection()).sections.shown[0].searches.shown
+    [search] = read_contents(db, Selection()).sections.shown[0].searches.shown
     return search
 
 

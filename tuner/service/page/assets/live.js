@@ -21,7 +21,7 @@ function morph(old, fresh) {
   for (const child of [...fresh.childNodes]) {
     const isAlike = place && !place.id && place.nodeName === child.nodeName;
     const twin = child.id ? named.get(child.id) : isAlike ? place : null;
-    // Moving an element would take its focus away, so the unnamed nodes before it give way.
+    // Moving an element would take its focus away, so the unnamed nodes before it are removed instead.
     while (twin && place && place !== twin && !place.id) place = drop(place);
     if (twin && twin === place) place = place.nextSibling;
     else old.insertBefore(twin ?? child, place);
