@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from veritune.storage import resolve
 from veritune.storage.database import Database
+from veritune.storage.misses import MissedShape
 from veritune.storage.records import Revocation, StoredTrial
 from veritune.storage.selection import Selection
 from veritune.tuner.service.page import heat_maps, limits
@@ -49,7 +50,7 @@ class KernelSection:
     totals: Totals
     maps: Excerpt[HeatMap]
     winners: Excerpt[ShownEntry]
-    misses: Excerpt[Missed]
+    misses: Excerpt[MissedShape]
     searches: Excerpt[SearchSummary]
     rejections: list[tuple[SearchSummary, Excerpt[StoredTrial]]]
     revocations: Excerpt[Revocation]

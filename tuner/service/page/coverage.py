@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 from veritune.storage import misses, partitions, resolve
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, unreadable
+from veritune.storage.misses import MissedShape
 from veritune.storage.records import Entry, Record, Revocation, Scope, TrialIndex
 from veritune.storage.selection import Selection, model_name
 from veritune.storage.stores.base import Store
@@ -62,7 +63,7 @@ class Coverage:
     kernel: str
     device: str
     winners: list[ShownEntry] = field(default_factory=list)
-    misses: list[Missed] = field(default_factory=list)
+    misses: list[MissedShape] = field(default_factory=list)
     revocations: list[Revocation] = field(default_factory=list)
     workloads: list[TrialIndex] = field(default_factory=list)
 

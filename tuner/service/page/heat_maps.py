@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from veritune.storage.bucket import Bucket, pow2_range
+from veritune.storage.misses import MissedShape
 from veritune.storage.records import Scope
 from veritune.storage.values import Shape, words
 from veritune.tuner.service.page import limits, templating
@@ -83,12 +84,12 @@ class Marks:
     """The entries and misses of one map, or of one cell."""
 
     winners: list[ShownEntry] = field(default_factory=list)
-    misses: list[Missed] = field(default_factory=list)
+    misses: list[MissedShape] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.winners) + len(self.misses)
 
-    def add(self, mark: ShownEntry | Missed) -> None:
+    def add(self, mark: ShownEntry | MissedShape) -> None:
         if isinstance(mark, ShownEntry):
             self.winners.append(mark)
         else:
@@ -155,7 +156,7 @@ def heat_map(group: Marks, cells: int) -> HeatMap:
     xs = [Tick("")] * len(group) if chosen.across is None else sizes[chosen.across]
     ys = [tuple(sizes[name][index] for name in chosen.down) for index in range(len(group))]
     grid = defaultdict[tuple[Tick, tuple[Tick, ...]], Marks](Marks)
-    marks: list[ShownEntry | Missed] = [*group.winners, *group.misses]
+    marks: list[ShownEntry | MissedShape] = [*group.winners, *group.misses]
     for x, y, mark in zip(xs, ys, marks, strict=True):
         grid[x, y].add(mark)
 
@@ -201,7 +202,7 @@ def _cell(group: Marks) -> MapCell:
     )
 
 
-def _describe_miss(missed: Missed) -> str:
+def _describe_miss(missed: MissedShape) -> str:
     return f"Missed: {words(missed.last.shape) or 'no sizes'}, by {templating.many(missed.count, 'call')}"
 
 
