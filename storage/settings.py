@@ -71,6 +71,11 @@ def interpreting() -> bool:
     return (_read("TRITON_INTERPRET") or "").lower() in ("1", "true", "on", "yes", "y")
 
 
+def run_instructions() -> str | None:
+    """What `veritune run` asks of this process, as JSON. None if the process is not part of such a run."""
+    return _read("VERITUNE_RUN")
+
+
 def is_child() -> bool:
     """Whether this process is one of a job's children, or was started by one."""
     return bool(_read("VERITUNE_CHILD"))

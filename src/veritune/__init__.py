@@ -10,8 +10,8 @@ _HOMES = {
     "storage.database": ["Database"],
     "storage.errors": ["DatabaseError", "InputError", "VerituneError"],
     "storage.records": ["Entry"],
-    "tuner.autotune.decorator": ["autotune"],
-    "tuner.autotune.session": ["tuning"],
+    "tuner.autotune.adapter": ["autotune"],
+    "tuner.autotune.tuning": ["tuning"],
     "tuner.checking.topk": ["compare_topk"],
     "tuner.declare.call": ["Call"],
     "tuner.declare.errors": ["DeclarationError", "NotApplicable"],
@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from veritune.storage.database import Database
     from veritune.storage.errors import DatabaseError, InputError, VerituneError
     from veritune.storage.records import Entry
-    from veritune.tuner.autotune.decorator import autotune
-    from veritune.tuner.autotune.session import tuning
+    from veritune.tuner.autotune.adapter import autotune
+    from veritune.tuner.autotune.tuning import tuning
     from veritune.tuner.checking.topk import compare_topk
     from veritune.tuner.declare.call import Call
     from veritune.tuner.declare.errors import DeclarationError, NotApplicable

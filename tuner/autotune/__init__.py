@@ -1,1 +1,11 @@
-"""Kernels written for `triton.autotune`. Of this folder, only job.py imports what tunes."""
+"""Serves and tunes kernels that were written for `triton.autotune`.
+
+A launch enters at adapter.py. The first launch with a key is described as a call of an ordinary `Kernel`
+(kernel.py), which is looked up like any other. Later launches go through direct_launch.py.
+
+Inside `vt.tuning()`, tuning.py decides which keys to tune, and job.py tunes one, with the checks that
+checks.py declares. A serving process imports neither of the last two.
+
+`veritune run` puts boot/ on PYTHONPATH, from where takeover.py gives every `triton.autotune` kernel an
+adapter. event_log.py carries what happened back to the command.
+"""

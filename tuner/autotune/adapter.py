@@ -1,153 +1,244 @@
-"""Launching an autotuned function. The first call with a key chooses a config, and the rest repeat it."""
+"""`vt.autotune`, and the adapter that runs an autotuned function's launches in place of Triton's tuner.
+
+The first launch with a key tunes it if the program has asked for that, and then runs the config that the
+lookup gives. Later launches with that key repeat the first directly.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable
+import logging
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources.abc import Traversable
 from typing import Any
 
 import torch
 
+from veritune.storage import settings
 from veritune.storage.bounded import Bounded
 from veritune.storage.bucket import Bucket
 from veritune.storage.settings import on_miss_as_set
-from veritune.storage.values import key_of
-from veritune.tuner.autotune import choosing, journal, triton_autotuner
-from veritune.tuner.autotune.declaring import Extras
-from veritune.tuner.autotune.requests import Request
-from veritune.tuner.autotune.triton_keys import Keys
-from veritune.tuner.autotune.triton_launch import Repeat
-from veritune.tuner.autotune.triton_repeat import repeater
+from veritune.storage.values import Config, key_of
+from veritune.storage.wording import listing, suggestion
+from veritune.tuner.autotune import autotuner, event_log
+from veritune.tuner.autotune.direct_launch import LaunchKeys, Repeat, repeater
+from veritune.tuner.autotune.kernel import AutotunedCall, KernelOptions, Launch
+from veritune.tuner.autotune.tuning import current_block
+from veritune.tuner.declare.buckets import Buckets
+from veritune.tuner.declare.call import tensors_in
+from veritune.tuner.declare.declaration import Function
+from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.lookup.dispatch import LaunchPlan
 from veritune.tuner.lookup.serving import Cache
 from veritune.tuner.scope.layout import Layout
 from veritune.tuner.scope.symbols import never_trace
 
-_LIMIT = 4096
-_layouts = Bounded[Hashable, str](_LIMIT)
+log = logging.getLogger("veritune")
+
+_MOST_KEYS = 4096
+_layouts = Bounded[Hashable, str](_MOST_KEYS)
 
 
-class _LeftToTriton(Exception):
-    """A call cannot be taken over, and Triton's own tuner is to have it."""
+def autotune(
+    configs: Sequence[Any],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Function | None = None,
+    post_hook: Function | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Function | None = None,
+    cache_results: bool = False,
+    *,
+    reference: Function | None = None,
+    buckets: str | Sequence[int] | Mapping[str, str | Sequence[int]] | None = None,
+    inputs: Function | None = None,
+    scratch: str | Sequence[str] = (),
+    compare: Callable[[Any, Any, Any], object] | None = None,
+    precision: str | None = None,
+    name: str | None = None,
+    version: object = None,
+    bundled: str | os.PathLike[str] | Traversable | None = None,
+) -> Callable[[Any], Any]:
+    """In place of `triton.autotune`, whose arguments come first. docs/autotune.md has the details.
+
+    A launch runs the stored winner, else the first config that works. It tunes only inside `tuning`.
+    `warmup`, `rep`, `use_cuda_graph`, `do_bench` and `cache_results` have no effect.
+
+    Args:
+        reference: Takes any of the kernel's arguments by name, and writes or returns the right outputs.
+        buckets: Which other values of the key a winner covers: one rule, or rules by name.
+        inputs: Makes a launch from the key, as `vt.Call(..., grid=grid)`, for checks across a bucket.
+        scratch: Arguments that are workspace, and are not compared.
+        compare: `(got, expected, args)`, raising AssertionError, in place of the built-in comparison.
+        precision: "tf32" loosens the built-in comparison. So does a `tl.dot` in the kernel.
+        name: The name in the database.
+        version: A value to change when code that the fingerprint cannot see changes.
+        bundled: An exported database that ships with the kernel, and serves beneath the user's own.
+    """
+    workspace = (scratch,) if isinstance(scratch, str) else tuple(scratch or ())
+    options = KernelOptions(reference, buckets, inputs, workspace, compare, precision, name, version, bundled)
+
+    def decorate(fn: Any) -> Any:
+        if why := autotuner.why_unsupported(fn):
+            raise DeclarationError(f"vt.autotune cannot be used here: {why}. Put it above @triton.jit.")
+        _validate(name or autotuner.unwrap(fn)[0].fn.__name__, fn.arg_names, configs, key, options)
+        return autotuner.Autotuned(
+            functools.partial(Adapter, options=options),
+            fn,
+            configs,
+            key,
+            reset_to_zero,
+            restore_value,
+            pre_hook=pre_hook,
+            post_hook=post_hook,
+            prune_configs_by=prune_configs_by,
+        )
+
+    return decorate
 
 
-class _Launches(Cache):
-    """Each key's config, and how to launch it. A refresh, and so any tune, forgets them."""
-
-    def __init__(self, tuner: Any) -> None:
-        self.known: dict[Hashable, tuple[Any, Repeat]] = {}
-        # What this put in Triton's own cache, for code that reads it. The rest was put there by others.
-        self.shown: dict[Hashable, Any] = {}
-        self._tuner = tuner
-        super().__init__()
-
-    def after_fork(self) -> None:
-        self.clear()  # A miss is counted in the parent's tally.
-
-    def clear(self) -> None:
-        shown, self.known, self.shown = self.shown, {}, {}
-        for key, config in list(shown.items()):
-            if self._tuner.cache.get(key) is config:
-                self._tuner.cache.pop(key, None)
+def _validate(
+    kernel: str, parameters: list[str], configs: Any, key: Sequence[str], options: KernelOptions
+) -> None:
+    for config in configs or ():
+        if not hasattr(config, "all_kwargs"):
+            raise DeclarationError(f"{kernel}'s configs hold {config!r}. Each must be a triton.Config.")
+    for argument in ("reference", "inputs", "compare"):
+        if not ((value := getattr(options, argument)) is None or callable(value)):
+            raise DeclarationError(f"{kernel}'s {argument} must be a function, not {value!r}.")
+    if options.precision not in (None, "tf32"):
+        raise DeclarationError(
+            f'{kernel}\'s precision is {options.precision!r}. Use "tf32", or leave it out.'
+        )
+    for name in options.scratch:
+        if name not in parameters:
+            raise DeclarationError(
+                f'{kernel}\'s scratch names "{name}", which is not among {listing(parameters)}.'
+                f"{suggestion(name, parameters)}"
+            )
+    Buckets.parse(options.buckets, kernel).check_names(key, kernel)
 
 
 class Adapter:
-    """Stands in for the `run` of one of Triton's autotuners. `own_run` is Triton's, if that may be used."""
+    """Takes the place of one autotuner's `run`.
 
-    def __init__(self, tuner: Any, extras: Extras, own_run: Callable[..., Any] | None = None) -> None:
-        self._tuner, self._own_run, self._configs = tuner, own_run, tuner.configs
-        self.extras = extras
-        self._request = functools.partial(Request, tuner, extras, Bounded(64))
-        self._keys = Keys(triton_autotuner.below(tuner.fn)[0], tuner.keys, _layout)
-        self._launches = _Launches(tuner)
-        # By a call's identity: configs that a tune without a winner saw crash, hang or go wrong.
-        self._shunned: dict[str, frozenset[str]] = {}
+    Under `veritune run`, `triton_run` is Triton's own `run`, which gets the calls that veritune cannot serve.
+    """
+
+    def __init__(
+        self, tuner: Any, options: KernelOptions, triton_run: Callable[..., Any] | None = None
+    ) -> None:
+        self._tuner, self._triton_run, self._configs = tuner, triton_run, tuner.configs
+        self.options = options
+        self._describe = functools.partial(AutotunedCall, tuner, options, Bounded(64))
+        self._keys = LaunchKeys(autotuner.unwrap(tuner.fn)[0], tuner.keys, _layout)
+        self._launches = _LaunchCache(tuner)
+        # The configs to avoid after a tune with no winner, by the identity of the call that was tuned.
+        self._failed_configs: dict[str, frozenset[str]] = {}
 
     @never_trace
     def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         key, raw = self._keys.of(args, kwargs)
         known, tuner = self._launches.known.get(key), self._tuner
         if known is None or tuner.configs is not self._configs:
-            return self._first(key, grid, args, kwargs)
+            return self._first_launch(key, grid, args, kwargs)
         tuner.best_config, repeat = known
         return repeat(grid, args, kwargs, raw)
 
     def compile(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Compiles the config that a launch would run. It neither tunes nor counts as a miss."""
-        request = self._request(args, kwargs)
-        entry = request.entry() if request.has_a_choice else None
-        config = self._tuner.best_config = (
-            request.candidates.allowed[key_of(entry.config)] if entry else request.first
-        )
-        return triton_autotuner.run(self._tuner.fn, config, grid, args, kwargs, warmup=True)
+        call = self._describe(args, kwargs)
+        entry = call.entry() if call.has_a_choice else None
+        config = self._tuner.best_config = call.allowed[key_of(entry.config)] if entry else call.first
+        return autotuner.launch_config(self._tuner.fn, config, grid, args, kwargs, warmup=True)
 
     def winner(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Bucket] | None:
-        """For torch.compile: the config to put in a graph, and the keys that it holds for."""
-        return choosing.for_a_graph(self._request(args, kwargs))
+        """For torch.compile: the config to put in a graph, and the bucket that its entry covers."""
+        call = self._describe(args, kwargs)
+        if not call.has_a_choice:
+            return None
+        if (entry := call.entry()) is None:
+            event_log.record(call.name, "left", "it has no entry, and is inside torch.compile")
+            with contextlib.suppress(NotApplicable):
+                call.run()  # This reports the miss, and launches nothing.
+            return None
+        _record_choice(call, config_key := key_of(entry.config))
+        return call.allowed[config_key], entry.bucket
 
-    def _first(self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _first_launch(self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Chooses a config for a new key, launches it, and caches how to launch it again."""
         tuner, launches = self._tuner, self._launches
-        if tuner.configs is not self._configs or len(launches.known) >= _LIMIT:
+        if tuner.configs is not self._configs or len(launches.known) >= _MOST_KEYS:
             self._configs = tuner.configs
             launches.clear()
-        own_key = triton_autotuner.own_key(tuner, args, kwargs)
-        try:
-            request = self._ready(own_key, grid, args, kwargs)
-        except _LeftToTriton as why:
-            journal.note(tuner.base_fn.__name__, "left", str(why))
-        else:
-            # Taken now: after a refresh during the launch, this choice must not be kept.
-            known, shown = launches.known, launches.shown
-            shunned = self._shunned.get(request.identity) if self._shunned else None
-            config, compiled = choosing.launch(request, grid, shunned or frozenset())
-            tuner.best_config = config
-            if key is not None and not choosing.is_put_off(request):
-                repeat = repeater(tuner.fn, config, args, kwargs, compiled)
-                plan = (
-                    request.candidates.kernel.missed_plan(request.arguments) if request.has_a_choice else None
-                )
-                known[key] = config, repeat if plan is None else self._counting(key, plan, repeat)
-                with contextlib.suppress(TypeError):
-                    tuner.cache[own_key] = shown[own_key] = config
-            return compiled
-        return self._by_triton(key, grid, args, kwargs)
+        triton_key = autotuner.cache_key(tuner, args, kwargs)
+        call = self._prepare(triton_key, grid, args, kwargs)
+        if isinstance(call, _LeftToTriton):
+            event_log.record(tuner.base_fn.__name__, "left", call.reason)
+            return self._launch_by_triton(key, grid, args, kwargs)
 
-    def _counting(self, key: Hashable, plan: LaunchPlan, repeat: Repeat) -> Repeat:
+        # A refresh during the launch replaces these dicts, and so discards a choice that may be out of date.
+        known, published = launches.known, launches.published
+        failed = self._failed_configs.get(call.identity) if self._failed_configs else None
+        config, compiled = _launch_best(call, grid, failed or frozenset())
+        tuner.best_config = config
+        # A tune is put off in a graph capture, or if the launch wrote nothing. The next launch tries again.
+        if key is None or ((block := current_block()) is not None and block.needs_tuning(call)):
+            return compiled
+        repeat = repeater(tuner.fn, config, args, kwargs, compiled)
+        plan = call.missed_plan() if call.has_a_choice else None
+        known[key] = config, repeat if plan is None else self._counting_misses(key, plan, repeat)
+        with contextlib.suppress(TypeError):  # An argument in the key may be unhashable.
+            tuner.cache[triton_key] = published[triton_key] = config
+        return compiled
+
+    def _prepare(
+        self, triton_key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> "AutotunedCall | _LeftToTriton":
+        """Describes a call, and tunes it if a tuning block is active."""
+        can_fall_back = self._triton_run is not None
+        try:
+            call = self._describe(args, kwargs)
+            if can_fall_back and call.has_a_choice:
+                _ = call.identity  # This raises if the kernel or an argument cannot be described.
+        except Exception as error:
+            if can_fall_back:  # If the mistake is the caller's, Triton raises it again.
+                return _LeftToTriton(f"{type(error).__name__}: {error}")
+            raise
+        if can_fall_back and call.has_a_choice and self._launches.is_set_by_library(triton_key):
+            return _LeftToTriton("its library has put a config for this key in Triton's cache")
+        block = current_block()
+        if block is not None and (outcome := block.tune(call, grid, can_fall_back=can_fall_back)):
+            if outcome.result is None and can_fall_back:
+                return _LeftToTriton(outcome.problem)
+            if outcome.failed_configs:
+                self._failed_configs[call.identity] = outcome.failed_configs
+        return call
+
+    def _counting_misses(self, key: Hashable, plan: LaunchPlan, repeat: Repeat) -> Repeat:
+        """Wraps `repeat` to count each launch as a miss, and to look again if VERITUNE_ON_MISS changes."""
+
         def missed(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
             if plan.policy != on_miss_as_set():
-                return self._first(key, grid, args, kwargs)
+                return self._first_launch(key, grid, args, kwargs)
             plan.counter.count += 1
             return repeat(grid, args, kwargs, raw)
 
         return missed
 
-    def _ready(self, own_key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-        """The call, once it has been tuned if that is asked for."""
-        may_leave = self._own_run is not None
-        try:
-            request = self._request(args, kwargs)
-            if may_leave and request.has_a_choice:
-                _ = request.identity  # Whatever cannot be fingerprinted or described shows here.
-        except Exception as error:
-            if may_leave:  # If the mistake is the caller's, Triton raises it again.
-                raise _LeftToTriton(f"{type(error).__name__}: {error}") from None
-            raise
-        if may_leave and request.has_a_choice and self._is_taken(own_key):
-            raise _LeftToTriton("its library has put a config for this key in Triton's cache")
-        if outcome := choosing.tune_if_asked(request, grid, may_leave=may_leave):
-            if outcome.obstacle and may_leave:
-                raise _LeftToTriton(outcome.obstacle)
-            if outcome.shunned:
-                self._shunned[request.identity] = outcome.shunned
-        return request
+    def _launch_by_triton(
+        self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Hands this launch, and later ones with its key, to Triton's own tuner."""
 
-    def _is_taken(self, own_key: Hashable) -> bool:
-        held = self._tuner.cache.get(own_key)
-        return held is not None and held is not self._launches.shown.get(own_key)
-
-    def _by_triton(self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> Any:
-            assert self._own_run is not None
-            return self._own_run(self._tuner, *args, grid=grid, warmup=False, **kwargs)
+            assert self._triton_run is not None
+            return self._triton_run(self._tuner, *args, grid=grid, warmup=False, **kwargs)
 
         compiled = repeat(grid, args, kwargs, None)
         if key is not None:
@@ -155,8 +246,92 @@ class Adapter:
         return compiled
 
 
+@dataclass(frozen=True)
+class _LeftToTriton:
+    """Says that veritune cannot serve a call, which therefore goes to Triton's own tuner."""
+
+    reason: str
+
+
+class _LaunchCache(Cache):
+    """Each key's config and the function that launches it. Every refresh, and so every tune, empties it."""
+
+    def __init__(self, tuner: Any) -> None:
+        self.known: dict[Hashable, tuple[Any, Repeat]] = {}
+        # The configs that the adapter has copied into Triton's own `cache`, for programs that read that.
+        self.published: dict[Hashable, Any] = {}
+        self._tuner = tuner
+        super().__init__()
+
+    def is_set_by_library(self, triton_key: Hashable) -> bool:
+        """Whether other code than the adapter has put a config for this key in Triton's `cache`."""
+        config = self._tuner.cache.get(triton_key)
+        return config is not None and config is not self.published.get(triton_key)
+
+    def after_fork(self) -> None:
+        self.clear()  # The cached launches would count their misses in the parent's counters.
+
+    def clear(self) -> None:
+        published, self.known, self.published = self.published, {}, {}
+        for key, config in list(published.items()):
+            if self._tuner.cache.get(key) is config:
+                self._tuner.cache.pop(key, None)
+
+
+def _launch_best(call: AutotunedCall, grid: Any, failed_configs: frozenset[str]) -> tuple[Any, Any]:
+    """Launches the winner, or else the first config that works. Returns it, and what its launch returned."""
+    launched: list[tuple[Any, Any]] = []
+    errors: list[Exception] = []
+
+    def launch(config: Any) -> tuple[Any, Any]:
+        return config, autotuner.launch_config(call.tuner.fn, config, grid, call.args, call.kwargs)
+
+    def attempt(_fn: Any, config: Config, _arguments: object) -> None:
+        """Raises NotApplicable to make the kernel go on to its next config."""
+        if (config_key := key_of(config)) in failed_configs:
+            raise NotApplicable("it failed while it was tuned")
+        try:
+            with _undone_on_failure([call.args, call.kwargs]):
+                launched.append(launch(call.allowed[config_key]))
+        except autotuner.CANNOT_RUN as error:
+            errors.append(error)
+            raise NotApplicable(type(error).__name__) from error
+        _record_choice(call, config_key)
+
+    if not call.has_a_choice:
+        event_log.record(call.name, "single")
+        return launch(call.first)
+    with contextlib.suppress(NotApplicable):
+        call.run(Launch(attempt))
+        return launched[0]
+    if errors:
+        raise errors[0]
+    log.warning("Every config of %s has failed a check on this call. Running the first.", call.name)
+    return launch(call.first)
+
+
+def _record_choice(call: AutotunedCall, config_key: str) -> None:
+    """Tells `veritune run` whether the config that ran came from an entry."""
+    if event_log.is_enabled():
+        is_served = (entry := call.entry()) is not None and key_of(entry.config) == config_key
+        event_log.record(call.name, "served" if is_served else "missed", call.shape_in_words, call.identity)
+
+
+@contextlib.contextmanager
+def _undone_on_failure(arguments: object) -> Iterator[None]:
+    """Restores the tensors if a config fails in the interpreter, which runs the lines before the bad one."""
+    tensors = tensors_in(arguments) if settings.interpreting() else []
+    saved = [(tensor.untyped_storage(), tensor.untyped_storage().clone()) for tensor in tensors]
+    try:
+        yield
+    except autotuner.CANNOT_RUN:
+        for storage, contents in saved:
+            storage.copy_(contents)
+        raise
+
+
 def _layout(tensor: torch.Tensor) -> str:
-    """Equal for views of other sizes that are made the same way."""
+    """A tensor's layout as a scope has it, which is the same for similar views of different sizes."""
     key = tensor.shape, tensor.stride()
     if (words := _layouts.get(key)) is None:
         words = _layouts.put(key, " ".join(w for w in Layout.of(tensor).words() if w != "unaligned"))

@@ -1,85 +1,261 @@
-"""Declaring how a real launch is checked, from the roles that its arguments were found to have."""
+"""Declares how a real launch of an autotuned function is run and checked in a job's children.
 
+The author of a declared kernel says which arguments are outputs. Here that is found by running the configs,
+and `LaunchChecks` turns what was found into a declaration.
+
+`Reference`, `Inputs` and `BySums` are hashed into the judge of every entry. Renaming one of them, or changing
+its fields or their order, would change the judge of entries that users have stored.
+"""
+
+import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from veritune.storage.values import Config, key_of
 from veritune.storage.wording import listing
-from veritune.tuner.autotune.declaring import Extras, kernel_name
-from veritune.tuner.autotune.in_worker import BySums, Inputs, Reference
-from veritune.tuner.autotune.requests import Candidates
+from veritune.tuner.autotune import autotuner
+from veritune.tuner.autotune.kernel import (
+    AutotunedCall,
+    ConfigTable,
+    Launch,
+    kernel_call,
+    kernel_parameter,
+    triton_arguments,
+)
+from veritune.tuner.checking.comparison import Comparator
 from veritune.tuner.checking.copies import copy_arguments
 from veritune.tuner.checking.guards import POISONS, poison_view
 from veritune.tuner.checking.inputs import differing_scalars
-from veritune.tuner.checking.roles import Role, tensors_by_name
-from veritune.tuner.declare.call import Call, tensors_in
+from veritune.tuner.checking.mismatch import Mismatch
+from veritune.tuner.checking.roles import Role, flatten, sums_agree, tensors_by_name
+from veritune.tuner.compilers import one_line
+from veritune.tuner.declare.call import (
+    Arguments,
+    Call,
+    call_by_name,
+    declared_parameters,
+    map_leaves,
+    parameters_of,
+    tensors_in,
+)
+from veritune.tuner.declare.declaration import Function
+from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import references
 from veritune.tuner.scope.arguments import describe_arguments, device_of
 
-_PRODUCTS = {"dot", "dot_scaled"}
+WITH_HOOKS = "with hooks"  # Added to a config, this makes the autotuner's own hooks run around it.
+_DOT_PRODUCTS = {"dot", "dot_scaled"}
 
 
-class Checks:
-    def __init__(self, candidates: Candidates, extras: Extras, call: Call) -> None:
-        self._candidates, self._extras, self._declaration = candidates, extras, candidates.kernel.declaration
-        self._arguments = self._declaration.signature.bind(call)
+def portable_call(call: AutotunedCall, grid: Any) -> Call | None:
+    """The launch as a call that a child can run with any config, or None if every config's grid is empty.
+
+    A grid function is often a closure over much of the program, so it is called here, and only its results
+    are sent.
+    """
+    named = dict(zip(call.tuner.arg_names, call.args, strict=False)) | call.kwargs
+    grids: dict[str, tuple[int, ...] | str] = {}
+    for key, config in call.allowed.items():
+        try:
+            grids[key] = autotuner.grid_of(call.tuner.fn, config, grid, named)
+        except Exception as error:
+            grids[key] = one_line(error)
+    if all(isinstance(each, tuple) and 0 in each for each in grids.values()):
+        return None
+    launcher = ConfigLauncher(call.allowed, grids, autotuner.user_hooks(call.tuner))
+    return kernel_call(Launch(launcher), call.args, call.kwargs)
+
+
+@dataclass(frozen=True)
+class CheckedLaunch:
+    """What a job needs to tune a launch. `notes` tell the user of anything that is checked less strictly."""
+
+    kernel: Kernel
+    call: Call
+    notes: list[str]
+
+
+class LaunchChecks:
+    """Works out how to check one launch. `portable` is what `portable_call` made of it."""
+
+    def __init__(self, call: AutotunedCall, portable: Call) -> None:
+        self._call, self._declaration = call, call.kernel.declaration
+        self._arguments = self._declaration.signature.bind(portable)
         floats = (tensor.dtype for tensor in tensors_in(self._arguments) if tensor.is_floating_point())
         self.dtype = next(floats, torch.float32)
-        # A product takes TF32 or 16-bit operands, so a value that rounds another way moves its result.
-        codes = (code for f in candidates.kernel.code.functions for code in references.codes(f.__code__))
-        has_product = any(_PRODUCTS.intersection(code.co_names) for code in codes)
-        self.precision = extras.precision or ("tf32" if has_product else None)
+        # A dot product rounds its operands to TF32 or 16 bits, so right configs can differ by that much.
+        codes = (code for f in call.kernel.code.functions for code in references.codes(f.__code__))
+        has_dot_product = any(_DOT_PRODUCTS.intersection(code.co_names) for code in codes)
+        self.precision = call.options.precision or ("tf32" if has_dot_product else None)
 
-    def declared(self, found: dict[str, Role]) -> tuple[dict[str, Any], Call, list[str]]:
-        """Arguments for `tunable`, the call to tune on, and notes for the result."""
-        extras, signature = self._extras, self._declaration.signature
-        scratch = [kernel_name(name) for name in extras.scratch]
+    def declare(self, found: dict[str, Role]) -> CheckedLaunch:
+        """Declares the kernel's checks, given the role that each written argument was found to have."""
+        options, signature = self._call.options, self._declaration.signature
+        scratch = [kernel_parameter(name) for name in options.scratch]
         roles = {name: role for name, role in found.items() if name not in scratch}
 
         def having(*wanted: Role) -> tuple[str, ...]:
             return tuple(name for name, role in roles.items() if role in wanted)
 
-        outputs, mutates, sums = having("output"), having("patch", "updated", "sums"), having("sums")
-        declared: dict[str, Any] = {
+        outputs, mutates = having("output"), having("patch", "updated", "sums")
+        sums, workspace = having("sums"), having("workspace")
+        checks: dict[str, Any] = {
             "outputs": outputs,
             "mutates": mutates,
-            "scratch": (*scratch, *having("workspace")),
+            "scratch": (*scratch, *workspace),
             "precision": self.precision,
-            "compare": extras.compare,
+            "compare": options.compare,
         }
         notes = []
-        if having("workspace"):
-            notes.append(
-                f"Not compared, as each config lays it out its own way: {listing(having('workspace'))}."
-            )
-        if sums and extras.compare is None:
-            declared["compare"] = BySums(signature.names, (*outputs, *mutates), sums, bool(self.precision))
+        if workspace:
+            notes.append(f"Not compared, as each config lays it out its own way: {listing(workspace)}.")
+        if sums and options.compare is None:
+            checks["compare"] = BySums(signature.names, (*outputs, *mutates), sums, bool(self.precision))
             notes.append(f"Compared by the total, as partial sums: {listing(sums)}.")
-        if extras.reference is not None:
-            declared["reference"] = Reference(extras.reference, having("output", "patch", "updated", "sums"))
-        if extras.inputs is not None:
-            inputs = Inputs(extras.inputs, self._candidates.allowed)
-            if unlike := self._unlike(inputs):
-                notes.append(
-                    f'The bucket was not checked: inputs makes "{unlike}" unlike that of this launch.'
-                )
+        if options.reference is not None:
+            checks["reference"] = Reference(options.reference, having("output", "patch", "updated", "sums"))
+        if options.inputs is not None:
+            inputs = Inputs(options.inputs, self._call.allowed)
+            if name := self._differing_argument(inputs):
+                notes.append(f'The bucket was not checked: inputs makes "{name}" unlike that of this launch.')
             else:
-                declared["inputs"] = inputs
-        # A reference that returns a whole tensor has the caller's values in the part that is not written.
-        patches = having("patch") if extras.reference is None else ()
-        arguments = copy_arguments(self._arguments) if patches else self._arguments
-        for tensor in tensors_in(tensors_by_name({name: arguments[name] for name in patches})):
-            poison_view(tensor, POISONS[0])  # Else it might hold the right answer, or garbage of any size.
-        return declared, signature.unbind(arguments), notes
+                checks["inputs"] = inputs
+        # A reference may return a whole tensor, with the caller's values where the kernel does not write.
+        arguments = self._poisoned(having("patch") if options.reference is None else ())
+        return CheckedLaunch(self._call.kernel_with(**checks), signature.unbind(arguments), notes)
 
-    def _unlike(self, inputs: Inputs) -> str | None:
-        """An argument that `inputs` makes otherwise. It cannot be adapted: strides are arguments too."""
+    def _poisoned(self, names: tuple[str, ...]) -> Arguments:
+        """Poisons copies of partly written outputs, which might hold the right answer, or huge garbage."""
+        arguments = copy_arguments(self._arguments) if names else self._arguments
+        for tensor in tensors_in(tensors_by_name({name: arguments[name] for name in names})):
+            poison_view(tensor, POISONS[0])
+        return arguments
+
+    def _differing_argument(self, inputs: "Inputs") -> str | None:
+        """Names an argument for which `inputs` makes another dtype, layout or int than this launch has.
+
+        Such a tensor cannot be converted to match, because the kernel takes its strides as arguments too.
+        """
         real, declaration = self._arguments, self._declaration
         call = inputs(**declaration.shape_of(real), dtype=self.dtype, device=device_of(real))
         made = declaration.signature.bind(call)
         have, want = describe_arguments(made), describe_arguments(real)
-        numbers = [
-            str(path[0]) for path, value in differing_scalars(made, real).items() if type(value) is int
-        ]
-        unlike = [name for name in have | want if have.get(name) != want.get(name)] + numbers
-        return unlike[0] if unlike else None
+        ints = [str(path[0]) for path, value in differing_scalars(made, real).items() if type(value) is int]
+        differing = [name for name in have | want if have.get(name) != want.get(name)] + ints
+        return differing[0] if differing else None
+
+
+@dataclass(frozen=True)
+class ConfigLauncher:
+    """Launches a config in a child.
+
+    `grid` is a grid, a grid function, or a dict that has each config's grid or the error that it raised.
+    """
+
+    table: ConfigTable
+    grid: Any
+    hooks: tuple[Any, Any] = (None, None)
+
+    def __call__(self, fn: Any, config: Config, arguments: Arguments) -> None:
+        key = key_of({name: value for name, value in config.items() if name != WITH_HOOKS})
+        grid = self.grid[key] if isinstance(self.grid, dict) else self.grid
+        if isinstance(grid, str):
+            raise ValueError(f"its grid raised {grid}")
+        autotuner.provide_allocator()
+        if self.table[key].pre_hook is not None:
+            # The hook may set a descriptor's block shape. Give it copies, or that would count as a write.
+            arguments = map_leaves(lambda _, leaf: leaf, arguments)
+        before, after = self.hooks if WITH_HOOKS in config else (None, None)
+        seen = arguments | self.table[key].all_kwargs() if before or after else {}
+        failure = None
+        if before:
+            before(seen)
+        try:
+            autotuner.launch_config(fn, self.table[key], grid, (), arguments)
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            if after:
+                after(seen, exception=failure)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Calls the author's reference, and copies what it returns into the `written` arguments, in order."""
+
+    function: Function
+    written: tuple[str, ...]
+
+    def __call__(self, /, **arguments: Any) -> None:
+        given, declared = triton_arguments(arguments), declared_parameters(self.function)
+        named = [p for p in declared or () if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        kinds = {p.kind for p in declared or ()}
+        required = [p for p in named if p.default is p.empty]
+        if declared is None or inspect.Parameter.VAR_POSITIONAL in kinds:
+            result = self.function(*given.values())
+        elif not all(p.name in given for p in required):
+            result = self.function(*list(given.values())[: len(required)])
+        elif inspect.Parameter.VAR_KEYWORD in kinds:
+            result = self.function(**given)
+        else:
+            result = call_by_name(self.function, named, given)
+        returned, targets = tensors_in(result), tensors_in([arguments[name] for name in self.written])
+        if all(any(tensor is target for target in targets) for tensor in returned):
+            return
+        if [tensor.numel() for tensor in returned] != [target.numel() for target in targets]:
+            raise DeclarationError(
+                f"the reference returns shapes {[tuple(t.shape) for t in returned]}, but the kernel "
+                f"writes {', '.join(self.written)}, of shapes {[tuple(t.shape) for t in targets]}"
+            )
+        for target, tensor in zip(targets, [tensor.clone() for tensor in returned], strict=True):
+            target.copy_(tensor.reshape(target.shape))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Calls the author's `inputs`, and turns the launch that it returns into a call of the kernel."""
+
+    function: Function
+    table: ConfigTable
+
+    def __call__(self, /, **sizes: Any) -> Call:
+        parameters = parameters_of(self.function)
+        made = (
+            self.function(**sizes) if parameters is None else call_by_name(self.function, parameters, sizes)
+        )
+        if not isinstance(made, Call) or "grid" not in made.kwargs:
+            raise DeclarationError("An autotuned kernel's inputs must return vt.Call(..., grid=grid).")
+        kwargs = dict(made.kwargs)
+        return kernel_call(Launch(ConfigLauncher(self.table, kwargs.pop("grid"))), made.args, kwargs)
+
+
+@dataclass(frozen=True)
+class BySums:
+    """Compares the arguments in `sums` by their totals, and the other `written` ones as usual."""
+
+    names: tuple[str, ...]
+    written: tuple[str, ...]
+    sums: tuple[str, ...]
+    tf32: bool
+
+    def __call__(self, got: Any, expected: Any, args: tuple[Any, ...]) -> None:
+        have, want = (
+            tensors_by_name(dict(zip(self.written, each if len(self.written) > 1 else [each], strict=True)))
+            for each in (got, expected)
+        )
+        given = tensors_by_name(dict(zip(self.names, args, strict=False)))
+        for name in have:
+            what = f'argument "{name}"'
+            if name not in self.sums:
+                floats = [t.dtype for t in tensors_in(given) if t.is_floating_point()]
+                eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
+                for one, other in zip(have[name], want[name], strict=True):
+                    Comparator({what: other}, None, tf32=self.tf32, input_eps=eps).match({what: one})
+            elif not sums_agree(
+                flatten(have[name]), flatten(want[name]), flatten(given[name]), tf32=self.tf32
+            ):
+                raise Mismatch(f"the partial sums in {what} have another total")

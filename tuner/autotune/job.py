@@ -1,146 +1,215 @@
-"""Tuning one real launch: find out what it writes, declare that, and hand it to `tune`."""
+"""Tunes one real launch of an autotuned function.
 
-import logging
-from dataclasses import replace
+A child first runs a panel of configs to find out which arguments the launch writes, and the checks are
+declared from that. Then a stale winner is renewed if there is one. Otherwise an ordinary job searches.
+"""
+
+import math
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from veritune.storage.bucket import Bucket
+from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry
-from veritune.storage.values import key_of, words
-from veritune.tuner.autotune import journal, triton_autotuner
-from veritune.tuner.autotune.checks import Checks
-from veritune.tuner.autotune.declaring import Launch, call_of, kernel_for, kernel_name
-from veritune.tuner.autotune.in_worker import ConfigLauncher
-from veritune.tuner.autotune.requests import Request
-from veritune.tuner.autotune.session import Outcome, Session
-from veritune.tuner.compilers import one_line
-from veritune.tuner.declare.buckets import rule_from_environment
+from veritune.storage.values import Config, key_of, words
+from veritune.tuner.autotune.checks import WITH_HOOKS, LaunchChecks, portable_call
+from veritune.tuner.autotune.kernel import AutotunedCall, kernel_parameter
+from veritune.tuner.checking.roles import Role
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.jobs.api import tune
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.problems import make_problems
 from veritune.tuner.jobs.results import REPRODUCE, Result
+from veritune.tuner.jobs.standard import panel_of
+from veritune.tuner.jobs.verify.verifying import verify_entries
+from veritune.tuner.jobs.winner import origin_of
+from veritune.tuner.jobs.workloads import Workload, describe
 from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.workers.spawner import prestart
+from veritune.tuner.search.evaluator import Trial
+from veritune.tuner.workers.messages import Verdict
+from veritune.tuner.workers.process import Stop
+from veritune.tuner.workers.rig import rig_for
 
-log = logging.getLogger("veritune")
-
-# The vote compiles a space of this size whole, so timing it all costs little more.
+# The vote compiles every config of a space this small, so timing them all costs little more.
 _SMALL_SPACE = 32
-_IDLE_LAUNCHES = 4  # After this many that write nothing, a key is taken never to.
+# If this many configs crash a child before any has run, the launch itself cannot be moved to a child.
+_MOST_CRASHES = 3
 
 
-def tune_launch(request: Request, grid: Any, session: Session, may_leave: bool) -> Outcome | None:
-    """None if it waits for a launch that does something. The caller's tensors are only read."""
-    tuner, table = request.tuner, request.candidates.allowed
-    named = dict(zip(tuner.arg_names, request.args, strict=False)) | request.kwargs
-    grids = {key: _grid(tuner.fn, config, grid, named) for key, config in table.items()}
-    if all(isinstance(each, tuple) and 0 in each for each in grids.values()):
+@dataclass(frozen=True)
+class TuneOutcome:
+    """How the tuning of one key ended.
+
+    Attributes:
+        result: None if no job could be run on the launch at all.
+        problem: Why there is no winner, as a clause.
+        failed_configs: If there is no winner, the keys of the configs that crashed, hung or were wrong.
+        wrote_nothing: The launch wrote to no argument. Another launch with its key still may.
+        is_renewed: A stale winner was checked again, and there was no search.
+    """
+
+    result: Result | None = None
+    problem: str = ""
+    failed_configs: frozenset[str] = frozenset()
+    wrote_nothing: bool = False
+    is_renewed: bool = False
+
+
+def tune_launch(
+    call: AutotunedCall, grid: Any, options: dict[str, Any], database: Database
+) -> TuneOutcome | None:
+    """Returns None if the grid is empty, so there is nothing to tune. The call's tensors are only read."""
+    if (portable := portable_call(call, grid)) is None:
         return None
-    launch = Launch(ConfigLauncher(table, grids, triton_autotuner.own_hooks(tuner)))
     try:
-        outcome = _tune(request, call_of(launch, request.args, request.kwargs), session.options)
+        return _tune(call, portable, options, database)
     except (DeclarationError, DatabaseError):
         raise
     except (VerituneError, torch.OutOfMemoryError) as error:
-        outcome = Outcome(obstacle=str(error).partition(". ")[0].rstrip("."))
-    session.idle[request.identity] += outcome.is_idle
-    if outcome.is_idle and session.idle[request.identity] < _IDLE_LAUNCHES:
-        journal.note(request.name, "note", "A launch wrote to none of its arguments, so it was not tuned.")
-        return None
-    _report(request, outcome, is_left=may_leave and outcome.obstacle is not None)
-    return outcome
+        return TuneOutcome(problem=str(error).partition(". ")[0].rstrip("."))
 
 
-def _grid(fn: Any, config: Any, grid: Any, named: dict[str, Any]) -> tuple[int, ...] | str:
-    try:
-        return triton_autotuner.grid_of(fn, config, grid, named)
-    except Exception as error:
-        return one_line(error)
-
-
-def _tune(request: Request, call: Call, options: dict[str, Any]) -> Outcome:
-    prestart()
-    # Their imports overlap those of the children.
-    from veritune.tuner.autotune.renewing import renewed
-    from veritune.tuner.autotune.survey import survey
-
-    tuner, extras, candidates = request.tuner, request.extras, request.candidates
-    checks = Checks(candidates, extras, call)
-    updated = [kernel_name(name) for name in (*tuner.reset_to_zero, *tuner.restore_value)]
-    undeclared = kernel_for(tuner, extras, candidates.allowed, candidates.timed, precision=checks.precision)
-    found = survey(undeclared, call, updated, Options(**options))
+def _tune(call: AutotunedCall, portable: Call, options: dict[str, Any], database: Database) -> TuneOutcome:
+    checks = LaunchChecks(call, portable)
+    updated = [kernel_parameter(name) for name in (*call.tuner.reset_to_zero, *call.tuner.restore_value)]
+    found = _find_roles(call.kernel_with(precision=checks.precision), portable, updated, Options(**options))
     if found.roles is None:
-        return Outcome(
-            obstacle=f"no config runs in a child process ({str(found.failures[0][1].reason).rstrip('.')})"
+        return TuneOutcome(
+            problem=f"no config runs in a child process ({str(found.failures[0][1].reason).rstrip('.')})"
         )
-    shunned = {key_of(config) for config, _ in found.failures}
     if not found.roles:
-        return Outcome(obstacle="it writes to none of its arguments, so nothing can be checked", is_idle=True)
+        problem = "it writes to none of its arguments, so nothing can be checked"
+        return TuneOutcome(problem=problem, wrote_nothing=True)
 
-    declared, call, notes = checks.declared(found.roles)
-    kernel = kernel_for(tuner, extras, candidates.allowed, candidates.timed, **declared)
-    if request.entry() is None and (result := renewed(kernel, call, Options(**options))):
-        return Outcome(_finished(result, kernel, notes, is_wide=extras.inputs is None), is_renewed=True)
-    is_small = len(candidates.timed) <= _SMALL_SPACE and options.get("trials") is None
+    launch = checks.declare(found.roles)
+    if call.entry() is None and (result := _renew(launch.kernel, launch.call, Options(**options), database)):
+        return TuneOutcome(_finish(result, call, launch.notes, database), is_renewed=True)
+    is_small = len(call.timed) <= _SMALL_SPACE and options.get("trials") is None
     options = options | {"exhaustive": bool(options.get("exhaustive")) or is_small}
-    [result] = tune(kernel, [call], dtype=checks.dtype, **options)
+    [result] = tune(launch.kernel, [launch.call], dtype=checks.dtype, db=database, **options)
     # The line to reproduce a rejection with names a kernel that exists only here.
     trials = [replace(t, reason=t.reason and t.reason.partition(REPRODUCE)[0]) for t in result.trials]
-    result = _finished(replace(result, trials=trials), kernel, notes, is_wide=extras.inputs is None)
+    result = _finish(replace(result, trials=trials), call, launch.notes, database)
     if result.entry is not None:
-        return Outcome(result)
-    shunned |= {key_of(t.config) for t in result.rejected if "cannot be trusted" not in str(t.reason)}
-    return Outcome(result, shunned=frozenset(shunned if candidates.timed.keys() - shunned else ()))
+        return TuneOutcome(result)
+    failed = {key_of(config) for config, _ in found.failures}
+    failed |= {key_of(t.config) for t in result.rejected if "cannot be trusted" not in str(t.reason)}
+    problem = result.notes[0].removeprefix("Nothing could be checked: ").rstrip(".") if result.notes else ""
+    # If every config has failed, there is no better one to prefer.
+    return TuneOutcome(result, problem, frozenset(failed if call.timed.keys() - failed else ()))
 
 
-def _finished(result: Result, kernel: Kernel, notes: list[str], *, is_wide: bool) -> Result:
-    result = replace(result, notes=[*result.notes, *notes])
-    return _widened(result, result.entry, kernel) if result.entry and is_wide else result
+@dataclass(frozen=True)
+class _FoundRoles:
+    """The role of each written argument, or None if no config ran, and the configs that failed."""
+
+    roles: dict[str, Role] | None
+    failures: list[tuple[Config, Verdict]]
 
 
-def _widened(result: Result, entry: Entry, kernel: Kernel) -> Result:
-    """Without `inputs`, a bucket is a coarser key: like a key without sizes, it is the author's word."""
-    bucket = kernel.declaration.buckets.of(entry.shape, rule_from_environment())
+def _find_roles(kernel: Kernel, call: Call, updated: Collection[str], options: Options) -> _FoundRoles:
+    """Runs a panel of configs in a child. The vote needs the same binaries, so no compile is wasted."""
+    problems, device = make_problems(kernel, [call], options)
+    stop, deadline = Stop(), time.monotonic() + (options.seconds or math.inf) / 3
+    with rig_for(kernel, device, stop) as rig:
+        [workload] = describe(kernel, problems, rig, options, stop)
+        assert isinstance(workload, Workload)
+        station, panel = workload.station, panel_of(workload)[: options.trials]
+        station.order(panel, [None], stop)
+        ran: list[Config] = []
+        failures: list[tuple[Config, Verdict]] = []
+        for config in panel:
+            # A failure is not confirmed here: the job runs every config again, and does that.
+            if (verdict := station.compile(config, None, stop)).ok:
+                verdict = station.ask("rehearse", {**config, WITH_HOOKS: True}, stop=stop, configs=[config])
+            if verdict.ok:
+                ran.append(dict(config))
+            else:
+                failures.append((config, verdict))
+            is_hopeless = not ran and sum(verdict.ends_child for _, verdict in failures) >= _MOST_CRASHES
+            if is_hopeless or (len(ran) > 1 and time.monotonic() > deadline):
+                break
+        # Poison can crash or hang a kernel that reads indices or locks, so the second try goes without it.
+        for poison in (True, False) if ran else ():
+            verdict = station.ask("find_roles", ran, list(updated), poison, stop=stop, configs=ran)
+            if verdict.ok:
+                return _FoundRoles(verdict.value, failures)
+        return _FoundRoles(None, [(config, verdict) for config in ran] + failures)
+
+
+def _renew(kernel: Kernel, call: Call, options: Options, database: Database) -> Result | None:
+    """Checks and adopts a stale winner, as `verify` does. Returns None if there is none, or if it fails."""
+    if options.retune or (stale := _stale_winner(kernel, call, database)) is None:
+        return None
+    for found in verify_entries(kernel, [stale], replace(options, retune=True), database, {}, [call]):
+        if (entry := found.stored) is not None:
+            made = stale.scope.compiler if stale.scope.code == entry.scope.code else "other code"
+            note = f"The winner for {made} was checked here, with no search. Pass retune for a new one."
+            return Result(
+                kernel=kernel.name,
+                shape=entry.shape,
+                dtype=entry.dtype,
+                device=entry.device,
+                winner=found.config if found.status == "adopted" else entry.config,
+                time_us=entry.time_us,
+                default_us=entry.default_us,
+                entry=entry,
+                trials=[Trial(entry.config, "ok", entry.time_us)],
+                notes=[note, *([found.reason] if found.status == "slower" and found.reason else entry.notes)],
+            )
+    return None
+
+
+def _stale_winner(kernel: Kernel, call: Call, database: Database) -> Entry | None:
+    """The latest entry that served this call on this device, with other code or another compiler.
+
+    An entry for the same code is preferred, and then one of the user's own to a bundled one.
+    """
+    query, layers = kernel.query(call), LayeredDatabase(kernel.declaration, database)
+    here, origin = query.scope, origin_of(kernel.declaration)
+    scopes = {
+        scope.id: scope
+        for scope in (index.scope for index in layers.indexes())
+        if (scope.hardware, scope.arguments) == (here.hardware, here.arguments) and scope.id != here.id
+    }
+    winners = (layers.holding(scope, query.shape, query.judge)[:1] for scope in scopes.values())
+    return max(
+        (entry for first in winners for entry in first if entry.origin.is_same_project(origin)),
+        key=lambda entry: (entry.scope.code == here.code, not layers.is_bundled(entry), entry.origin.created),
+        default=None,
+    )
+
+
+def _finish(result: Result, call: AutotunedCall, notes: list[str], database: Database) -> Result:
+    """Adds the checks' notes. For a kernel without `inputs`, it also widens the entry to its whole bucket.
+
+    No other shape of that bucket can be checked, so the bucket is only a coarser key that the author chose.
+    """
+    result, entry = replace(result, notes=[*result.notes, *notes]), result.entry
+    if entry is None or call.options.inputs is not None:
+        return result
+    bucket = call.kernel.declaration.buckets.of(entry.shape, call.default_rule)
     if bucket == Bucket.exact(entry.shape):
         return result
     note = f"The entry covers {bucket}, but was checked at {words(entry.shape)} alone."
 
-    def renoted(notes: list[str]) -> list[str]:
+    def corrected(notes: list[str]) -> list[str]:
         return [note, *(each for each in notes if not each.startswith("The entry covers"))]
 
-    database = serving.job_database(None)
     inside = [e.id for e in database.holding(entry.scope, entry.shape) if bucket.encloses(e.bucket)]
     changes = {
         "bucket": bucket,
-        "notes": renoted(entry.notes),
+        "notes": corrected(entry.notes),
         "replaces": sorted({*entry.replaces, *inside}),
     }
-    database.add([wide := Entry.model_validate(entry.model_dump() | changes)])
+    database.add([widened := Entry.model_validate(entry.model_dump() | changes)])
     serving.refresh()
-    return replace(result, entry=wide, notes=renoted(result.notes))
-
-
-def _report(request: Request, outcome: Outcome, *, is_left: bool) -> None:
-    name, shape, identity, result = request.name, request.words, request.identity, outcome.result
-    if result is None or result.winner is None:
-        why = outcome.obstacle or (result.notes[0] if result else "")
-        why = why.removeprefix("Nothing could be checked: ").rstrip(".")
-        instead = "Triton tunes it" if is_left else "An unchecked config runs"
-        log.warning("No config of %s could be verified at %s: %s. %s.", name, shape, why, instead)
-        if not is_left:
-            journal.note(name, "unverified", f"{shape}: {why}", identity)
-        return
-    kind: journal.Kind = "renewed" if outcome.is_renewed else "tuned"
-    journal.note(name, kind, f"{shape}: {words(result.winner)}", identity)
-    for trial in result.rejected:
-        journal.note(name, "rejected", f"{words(trial.config)} ({trial.status}): {trial.reason}", identity)
-    for note in result.notes:
-        journal.note(name, "note", note)
-    if wrong := [trial for trial in result.rejected if trial.status != "failed"]:
-        first = f"{words(wrong[0].config)}: {wrong[0].reason}"
-        log.warning("%d of %s's configs failed the check. %s", len(wrong), name, first)
+    return replace(result, entry=widened, notes=corrected(result.notes))

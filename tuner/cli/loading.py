@@ -41,7 +41,7 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
     if not name:
         raise InputError(f"Name a kernel of {where}, as in {where}:{next(iter(kernels), 'name')}.")
     if to_look_up and (tuner := autotuner_in(getattr(module, name, None))) is not None:
-        from veritune.tuner.autotune.declaring import unpruned_kernel
+        from veritune.tuner.autotune.kernel import unpruned_kernel
 
         return unpruned_kernel(tuner)
     if hasattr(module, name):

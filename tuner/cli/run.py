@@ -1,7 +1,7 @@
 """`veritune run`: runs a program with its `triton.autotune` kernels served or tuned by veritune.
 
 A `sitecustomize` on PYTHONPATH installs veritune in each of the program's Python processes. They append
-what happens to a journal, which is summarised here when the program ends.
+what happens to an event log, which is summarised here when the program ends.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from veritune.storage.misses import summed
 from veritune.storage.records import now
 from veritune.storage.selection import Selection
 from veritune.storage.wording import counted, listing
-from veritune.tuner.autotune import journal
+from veritune.tuner.autotune import event_log
 from veritune.tuner.cli.arguments import Db
 from veritune.tuner.cli.job_options import given_flags
 from veritune.tuner.cli.output import say
@@ -66,12 +66,10 @@ def run(
     elif given := [name for name, value in options.items() if value is not None]:
         raise InputError(f"--{given[0]} is for tuning. Add --tune, or leave it out.")
     settings.on_miss()  # Report a bad VERITUNE_ON_MISS once, here, and not in each process.
-    boot = Path(journal.__file__).with_name("boot")
+    boot = Path(event_log.__file__).with_name("boot")
     with tempfile.NamedTemporaryFile(prefix="veritune-run-") as file:
         environment = os.environ | {
-            journal.VARIABLE: journal.orders(
-                Path(file.name), options | {"retune": retune} if is_tuning else None
-            ),
+            **event_log.environment(Path(file.name), options | {"retune": retune} if is_tuning else None),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(boot), os.environ.get("PYTHONPATH")])),
         }
         if named := db or settings.database():  # Pass an absolute path: the program may change its folder.
@@ -80,7 +78,7 @@ def run(
         began = now()
         status = _wait_for(command, environment)
         with contextlib.suppress(OSError):  # After a hangup there is nowhere to print.
-            for line in summary(list(journal.read(Path(file.name)))):
+            for line in summary(list(event_log.read(Path(file.name)))):
                 say(line)
             for line in _declared_misses(db, began) if is_tuning else ():
                 say(line)
@@ -130,7 +128,7 @@ def _end_as(status: int) -> NoReturn:
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def summary(events: list[journal.Event]) -> list[str]:
+def summary(events: list[event_log.Event]) -> list[str]:
     """Returns a line of totals, then what happened to each kernel's keys, then the notes."""
     events = list(dict.fromkeys(events))
     if not events:

@@ -10,8 +10,7 @@ from serving import winner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import veritune as vt
-from veritune.tuner.autotune.configs import stored_config
-from veritune.tuner.autotune.declaring import Launch, unpruned_kernel
+from veritune.tuner.autotune.kernel import Launch, stored_config, unpruned_kernel
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
 N = 40

@@ -1,6 +1,7 @@
 """Python runs this as it starts under `veritune run`, which puts this folder first on PYTHONPATH.
 
-Any Python may run it, so it needs nothing installed, and does nothing more until Triton is imported.
+The program may start any Python, even one without veritune. So this uses the standard library alone, and
+loads veritune only when Triton is imported.
 """
 
 import importlib.machinery
@@ -46,8 +47,9 @@ def _take_over(module: "Any") -> None:
         takeover.install(module)
 
 
-def _run_the_one_that_this_hides() -> None:
-    # Off the path, or this would be found again; child processes still have it in PYTHONPATH.
+def _run_next_sitecustomize() -> None:
+    """Runs the user's own `sitecustomize`, if there is one."""
+    # Take this folder off the path, or this file would be found again. Children still have it in PYTHONPATH.
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec is not None and spec.loader is not None:
@@ -58,4 +60,4 @@ def _run_the_one_that_this_hides() -> None:
 if __name__ == "sitecustomize":
     if os.environ.get("VERITUNE_RUN"):
         sys.meta_path.insert(0, _Finder())
-    _run_the_one_that_this_hides()
+    _run_next_sitecustomize()

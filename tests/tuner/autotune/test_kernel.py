@@ -10,8 +10,7 @@ from typer.testing import CliRunner
 
 import veritune as vt
 from veritune.storage.errors import InputError
-from veritune.tuner.autotune.configs import stored_config
-from veritune.tuner.autotune.declaring import Launch, unpruned_kernel
+from veritune.tuner.autotune.kernel import Launch, stored_config, unpruned_kernel
 from veritune.tuner.cli.app import app
 
 pytestmark = pytest.mark.triton

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
-from veritune.tuner.autotune.triton_autotuner import Autotuned
+from veritune.tuner.autotune.autotuner import Autotuned
 
 
 def source(x, n, BLOCK: triton.language.constexpr):

@@ -1,4 +1,8 @@
-"""Reading Triton's Autotuner, and a subclass of it: torch.compile and libraries know kernels by that type."""
+"""Triton's `Autotuner`: a subclass that launches through an adapter, and what veritune reads from either.
+
+Throughout this package, `tuner` is an `Autotuner`, `fn` is what it decorates, and `jit` is the function under
+`triton.jit` beneath any heuristics.
+"""
 
 import copy
 import functools
@@ -14,16 +18,19 @@ from triton.runtime import _allocation
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
-from veritune.tuner.autotune.triton_takeover import TracerHook
+from veritune.tuner.autotune.torch_compile import TracerHook
 from veritune.tuner.compilers.triton import is_jit
 
-# Raised before anything is launched, so another config may be tried. The interpreter compiles as it runs.
+# These mean that a config does not compile or does not fit, so another config may be tried.
 CANNOT_RUN: tuple[type[Exception], ...] = (OutOfResources, CompilationError, PTXASError, InterpreterError)
 Heuristic = tuple[str, Callable[[dict[str, Any]], Any]]
 
 
 class Autotuned(Autotuner):  # type: ignore[misc]
-    """Triton's Autotuner, with every launch handed to the adapter that `adapt` makes for it."""
+    """What `vt.autotune` returns. It hands every launch to the adapter that `adapt` makes for it.
+
+    It is a subclass because torch.compile and many libraries recognise autotuned kernels by their type.
+    """
 
     use_cuda_graph = TracerHook()
 
@@ -48,8 +55,8 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         self._adapter = self._adapt(self)
 
 
-def below(fn: Any) -> tuple[Any, list[Heuristic]]:
-    """What stands under any `triton.heuristics`, and those in the order in which they are worked out."""
+def unwrap(fn: Any) -> tuple[Any, list[Heuristic]]:
+    """Returns what is under any `triton.heuristics`, and the heuristics in the order of their evaluation."""
     heuristics: list[Heuristic] = []
     while type(fn) is Heuristics:
         heuristics += fn.values.items()
@@ -57,9 +64,9 @@ def below(fn: Any) -> tuple[Any, list[Heuristic]]:
     return fn, heuristics
 
 
-def obstacle(fn: Any) -> str | None:
-    """Why what an autotuner decorates cannot be tuned; None if it can."""
-    inner = below(fn)[0]
+def why_unsupported(fn: Any) -> str | None:
+    """Says why veritune cannot tune what an autotuner decorates, or returns None if it can."""
+    inner = unwrap(fn)[0]
     if not (is_jit(inner) and hasattr(inner, "arg_names")):
         return f"it decorates a {type(inner).__name__}, not a function under triton.jit or triton.heuristics"
     if any(p.kind is p.VAR_POSITIONAL for p in inspect.signature(inner.fn).parameters.values()):
@@ -68,18 +75,18 @@ def obstacle(fn: Any) -> str | None:
 
 
 def pruned(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The configs that may run on a call, and those of them that are worth timing."""
+    """Returns the configs that `early_config_prune` allows for a call, and those that `perf_model` keeps."""
     if len(tuner.configs) == 1:
         return list(tuner.configs), list(tuner.configs)
-    # Triton keeps the call's arguments on the autotuner, where another thread would replace them.
-    own = object.__new__(type(tuner))
-    vars(own).update(vars(tuner), nargs=dict(zip(tuner.arg_names, args, strict=False)), perf_model=None)
-    allowed = list(own.prune_configs(dict(kwargs)))
-    own.perf_model, own.early_config_prune = tuner.perf_model, lambda *_, **__: allowed
-    return allowed, (list(own.prune_configs(dict(kwargs))) if tuner.perf_model else allowed) or allowed[:1]
+    # Prune on a copy: Triton keeps a call's arguments on the autotuner, where another thread may change them.
+    clone = object.__new__(type(tuner))
+    vars(clone).update(vars(tuner), nargs=dict(zip(tuner.arg_names, args, strict=False)), perf_model=None)
+    allowed = list(clone.prune_configs(dict(kwargs)))
+    clone.perf_model, clone.early_config_prune = tuner.perf_model, lambda *_, **__: allowed
+    return allowed, (list(clone.prune_configs(dict(kwargs))) if tuner.perf_model else allowed) or allowed[:1]
 
 
-def own_key(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def cache_key(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """The key of a call in Triton's own `cache`."""
     named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
     given = {name: value for name, value in named.items() if name in tuner.arg_names}
@@ -87,16 +94,16 @@ def own_key(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashab
     return (*(given[name] for name in tuner.keys if name in given), *dtypes)
 
 
-def own_hooks(tuner: Any) -> tuple[Any, Any]:
-    """The author's `pre_hook` and `post_hook`; None in place of those that Triton makes."""
+def user_hooks(tuner: Any) -> tuple[Any, Any]:
+    """The autotuner's `pre_hook` and `post_hook`, with None in place of one that Triton made itself."""
     return (
         tuner.pre_hook if tuner.user_defined_pre_hook else None,
         tuner.post_hook if tuner.user_defined_post_hook else None,
     )
 
 
-def run(fn: Any, config: Any, grid: Any, args: Any, kwargs: Any, *, warmup: bool = False) -> Any:
-    """One launch of one config, as Triton's autotuner makes it."""
+def launch_config(fn: Any, config: Any, grid: Any, args: Any, kwargs: Any, *, warmup: bool = False) -> Any:
+    """Launches one config, as Triton's autotuner would."""
     settings = config.all_kwargs()
     if config.pre_hook is not None:
         config.pre_hook(dict(zip(fn.arg_names, args, strict=False)) | kwargs | settings)
@@ -106,7 +113,7 @@ def run(fn: Any, config: Any, grid: Any, args: Any, kwargs: Any, *, warmup: bool
 def grid_of(fn: Any, config: Any, grid: Any, named: Mapping[str, Any]) -> tuple[int, ...]:
     """The grid that a config would be launched on. Its `pre_hook` is not run: that may write to tensors."""
     if callable(grid):
-        inner, heuristics = below(fn)
+        inner, heuristics = unwrap(fn)
         meta = {**named, **config.all_kwargs()}
         for name, heuristic in heuristics:
             meta[name] = heuristic(copy.copy(meta))
@@ -120,6 +127,6 @@ def is_dtype(value: object) -> bool:
 
 
 def provide_allocator() -> None:
-    """For a job's child. A kernel that makes tensor descriptors needs one, and the caller's is not sent."""
+    """Gives a job's child the allocator that tensor descriptors need, as the program's own is not sent."""
     if isinstance(_allocation._allocator.get(), _allocation.NullAllocator):
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
