@@ -15,6 +15,7 @@ import rq.job
 from pydantic import BaseModel, ConfigDict, ValidationError
 from redis import Redis
 from redis.client import Pipeline
+from rq.exceptions import DeserializationError
 from rq.executions import Execution
 from rq.job import JobStatus
 from rq.job_lifecycle import record_job_failure
@@ -46,7 +47,7 @@ _REGISTRIES = {
     "failed": FailedJobRegistry,
     "cancelled": CanceledJobRegistry,
 }
-_READ_FIELDS = (b"status", b"worker_name", b"retries_left", b"created_at", b"started_at", b"ended_at")
+_TEXT_FIELDS = ("status", "worker_name", "retries_left", "created_at", "started_at", "ended_at")
 _CALLBACK_FIELDS = (b"success_callback_name", b"failure_callback_name", b"stopped_callback_name", b"webhooks")
 _MOST_DATA_BYTES = 1 << 20
 
@@ -206,7 +207,7 @@ class RqJob(rq.job.Job):
 
     def _forget_worker(self) -> None:
         self.worker_name = self.started_at = None
-        self.update(execution=None, process="", progress=None)
+        self.update(execution=None, process="", progress=None, error=None)
 
     def _save_in_lane(self, transaction: Pipeline) -> None:
         """RQ lists a queue only when a job is submitted to it, and a listing finds jobs by their queues."""
@@ -233,7 +234,10 @@ class RqJob(rq.job.Job):
         return super().to_dict(include_meta, include_result)
 
     def restore(self, raw_data: dict[bytes, bytes] | None) -> None:
-        """Reads the answer to HGETALL, or None for a key of another type. It never raises."""
+        """Reads the answer to HGETALL, or None for a key of another type.
+
+        RQ's own would also read callbacks, dependencies, repeats and rate limits, and raise at a bad field.
+        """
         self.origin = COMMON_QUEUE
         if raw_data and b"refused" in raw_data:
             self._status = JobStatus.FAILED
@@ -243,7 +247,7 @@ class RqJob(rq.job.Job):
             self._read(raw_data)
         except (ValueError, OverflowError) as error:
             cause = first_fault(error) if isinstance(error, ValidationError) else str(error)[:300]
-            self.origin, self.details = COMMON_QUEUE, JobMeta()
+            self.details = JobMeta()
             self.fault = (
                 f"This is not a job that this veritune can read: {cause}. Nothing in it was run. "
                 "Queue work with `veritune submit`."
@@ -255,20 +259,19 @@ class RqJob(rq.job.Job):
         if any(map(fields.get, _CALLBACK_FIELDS)):
             raise ValueError("it names a callback")
         order = self._read_order(fields.get(b"data", b""))
-        if fields.get(b"status", b"").decode(errors="replace") not in _STATUSES:
+        text = {name: fields.get(name.encode(), b"").decode(errors="replace") for name in _TEXT_FIELDS}
+        if text["status"] not in _STATUSES:
             raise ValueError("it has a status that veritune never gives")
-        super().restore(
-            {name: fields[name] for name in _READ_FIELDS if name in fields} | {b"data": self.data}
-        )
         meta = fields.get(b"meta") or b"{}"
         self.details, old = JobMeta.model_validate_json(meta), _OldMeta.model_validate_json(meta)
+        self._status, self.worker_name = JobStatus(text["status"]), text["worker_name"] or None
+        self.created_at = _time(old.created or text["created_at"]) or self.created_at
+        self.started_at = _time(old.started or text["started_at"])
+        self.ended_at = _time(old.ended or text["ended_at"])
         if old.attempts is not None:
-            created, self.started_at, self.ended_at = (
-                datetime.fromisoformat(at).astimezone(UTC) if at else None
-                for at in (old.created, old.started, old.ended)
-            )
-            self.created_at = created or self.created_at
             self.retries_left = ATTEMPTS - 1 - old.attempts + (self.started_at is not None)
+        elif text["retries_left"]:
+            self.retries_left = int(text["retries_left"])
         if self.status == "queued":  # RQ's tools leave the last worker in a job that they queue again.
             self._forget_worker()
         self._set_order(order)
@@ -280,7 +283,7 @@ class RqJob(rq.job.Job):
             self.data = data[:_MOST_DATA_BYTES]
         try:
             name, instance, args, kwargs = self.func_name, self.instance, self.args, self.kwargs
-        except rq.exceptions.DeserializationError:
+        except DeserializationError:
             is_pickled = self.data[:1] == b"\x80"
             raise ValueError("it is pickled" if is_pickled else "its data is not RQ's JSON") from None
         if name != _FUNCTION:
@@ -311,3 +314,7 @@ def job_id(raw: bytes) -> str | None:
     """An id from a queue or a registry, or None if RQ would not accept it as one."""
     text = raw.decode(errors="replace")
     return text if re.fullmatch(r"[\w-]{1,200}", text, re.ASCII) else None
+
+
+def _time(text: str) -> datetime | None:
+    return datetime.fromisoformat(text).astimezone(UTC) if text else None

@@ -75,13 +75,14 @@ def run_workers(queue: RedisQueue, slots: Sequence[Slot], options: WorkerOptions
     workers = [DeviceWorker(queue, slot, options, stop) for slot in slots]
 
     def run(worker: DeviceWorker) -> None:
-        worker.work(options.burst)
-        if worker.error and worker.info.state == "starting":
-            stop.set()
-        elif worker.error and len(workers) > 1:
-            log.warning("The worker of %s has ended: %s", worker.info.slot, worker.error)
-        if worker.error:
-            raise worker.error
+        try:
+            worker.run()
+        except Exception as error:
+            if worker.info.state == "starting":
+                stop.set()
+            elif len(workers) > 1:
+                log.warning("The worker of %s has ended: %s", worker.info.slot, error)
+            raise
 
     signals = (signal.SIGTERM, signal.SIGINT)
     handlers = [signal.signal(number, lambda *_: stop.set()) for number in signals]
@@ -98,20 +99,26 @@ def run_workers(queue: RedisQueue, slots: Sequence[Slot], options: WorkerOptions
 
 
 class DeviceWorker(RqWorker):
-    """One device's worker. RQ's `work` is its loop, and `error` is what ended that, if anything did."""
+    """One device's worker. RQ's `work` is its loop, and calls the steps below."""
 
     def __init__(self, queue: RedisQueue, slot: Slot, options: WorkerOptions, stop: threading.Event) -> None:
         host = socket.gethostname()
         name = f"{host}-{os.getpid()}-{uuid.uuid4().hex[:4]}"  # Containers share names and pids.
         info = Worker(name=name, host=host, slot=slot.label, misses=options.misses is not None, started=now())
         super().__init__(queue, info, options.lease_s)
-        self.error: Exception | None = None
+        self._error: Exception | None = None
         self._slot, self._options, self._stop = slot, options, stop
         self._maintenance, self._misses = Maintenance(queue, options.lease_s), _MissSchedule(options)
         self._ending: OrderEnded | ExecutorExited | None = None  # How its job ended, until Redis knows.
         self._first_heartbeats: dict[str, bytes | None] = {}  # Of other workers' jobs, for a burst.
         self._beat_at = self._stay_until = 0.0
         self._restart_at = self._outage_since = math.inf
+
+    def run(self) -> None:
+        """Works until it is stopped, or until a burst has nothing left to do."""
+        self.work(self._options.burst)
+        if self._error:
+            raise self._error
 
     # The steps of RQ's loop.
 
@@ -163,7 +170,7 @@ class DeviceWorker(RqWorker):
         except StopRequested:
             pass
         except Exception as error:  # RQ's loop would only log it.
-            self.error = error
+            self._error = error
         raise StopRequested
 
     def _ride_out_outage(self, is_done: Callable[[], bool]) -> bool:

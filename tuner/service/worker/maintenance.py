@@ -92,27 +92,21 @@ class Maintenance:
         """Forgets dead workers, expired jobs and unused lanes. RQ forgets no lane and no cancelled job."""
         if time.monotonic() < self._clean_at:
             return
+        self._clean_at = time.monotonic() + _CLEAN_EVERY_S
         connection, queues = self._connection, self._queue.rq_queues()
         worker_registration.clean_worker_registry(rq_queue(COMMON_QUEUE, connection))
         ended = [registry_key(status, queue.name) for queue in queues for status in ENDED]
         connection.each("zremrangebyscore", ended, 0, time.time())
-        lanes = {queue: _keys_of(queue) for queue in queues if queue.name != COMMON_QUEUE}
-        pipeline = connection.pipeline(transaction=False)
-        for keys in lanes.values():
-            pipeline.exists(*keys)
-        for (queue, keys), is_used in zip(lanes.items(), pipeline.execute(), strict=True):
-            if not is_used:
-                self._forget_if_unused(queue, keys)
-        self._clean_at = time.monotonic() + _CLEAN_EVERY_S
-
-    def _forget_if_unused(self, queue: rq.Queue, keys: list[str]) -> None:
-        with contextlib.suppress(redis.WatchError), self._connection.pipeline() as transaction:
+        keys = [key for queue in queues for key in _keys_of(queue)]
+        with contextlib.suppress(redis.WatchError), connection.pipeline() as transaction:
             transaction.watch(*keys)
-            if not transaction.exists(*keys):
-                transaction.multi()
-                transaction.srem(rq.Queue.redis_queues_keys, queue.key)
-                transaction.delete(worker_registration.WORKERS_BY_QUEUE_KEY % queue.name)
-                transaction.execute()
+            exists = dict(zip(keys, connection.each("exists", keys), strict=True))
+            transaction.multi()
+            for queue in queues:
+                if queue.name != COMMON_QUEUE and not any(exists[key] for key in _keys_of(queue)):
+                    transaction.srem(rq.Queue.redis_queues_keys, queue.key)
+                    transaction.delete(worker_registration.WORKERS_BY_QUEUE_KEY % queue.name)
+            transaction.execute()
 
     def _recover(self, seen: RqJob, me: Worker) -> None:
         def retry(transaction: Pipeline, found: list[RqJob | None]) -> RqJob | None:

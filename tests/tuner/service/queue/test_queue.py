@@ -182,7 +182,7 @@ def test_what_is_no_job_fails_unrun_and_the_rest_go_on(server, queue, tmp_path):
             "data": json.dumps(["veritune_worker.tune", None, [order().to_json() | {"call": deep}], {}])
         },
         "status": {"status": b"\xff"},
-        "time data": {"created_at": "soon"},
+        "isoformat": {"created_at": "soon"},
         "names a callback": {"webhooks": '[{"url": "unused", "job_status": "finished"}]'},
     }
     *jobs, good = queue.submit([order(n) for n in range(len(spoilt) + 1)])
