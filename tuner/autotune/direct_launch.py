@@ -33,6 +33,22 @@ Repeat = Callable[[Any, tuple[Any, ...], dict[str, Any], tuple[Any, ...]], Any]
 _runtime, _compilation = knobs.runtime, knobs.compilation
 _FLAG_TYPES = frozenset((bool, int, str, type(None)))
 
+_MOST_FORMS = 256
+# A tensor's sizes are in no scope and no binary, so they are left out of the key.
+_LAYOUT = "{0}.is_contiguous() and {0}.numel() < 2**31 or layout({0})"
+_Layout = Callable[[torch.Tensor], Hashable]
+_Keyer = Callable[..., tuple[Hashable, tuple[Any, ...]]]
+
+_MOST_GRIDS = 256
+# All that a grid function may use, if its results are to be cached.
+_HELPERS = ("cdiv", "next_power_of_2")
+_PURE = (triton, min, max, *(getattr(triton, name) for name in _HELPERS))
+_ARITHMETIC_OPCODES = (
+    *("RESUME", "COPY", "SWAP", "NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL", "CALL", "RETURN_", "BUILD_TUPLE"),
+    *("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "STORE_FAST", "LOAD_DEREF", "LOAD_GLOBAL"),
+    *("BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "TO_BOOL", "POP_JUMP_", "JUMP_FORWARD"),
+)
+
 
 def repeater(fn: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: Any) -> Repeat:
     """Returns a function that launches `config` on calls with the same key as this one, which ran `compiled`.
@@ -79,10 +95,11 @@ def _direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled
         return jit.run(*args, grid=grid, warmup=False, **kwargs, **settings)
 
     kind, run = type(jit), getattr(jit.run, "__func__", None)
-    is_unpatched = isinstance(jit, JITFunction) and getattr(run, "__globals__", {}).get("JITFunction")
-    if not (is_unpatched and isinstance(compiled, CompiledKernel)) or _needs_triton(jit):
+    has_tritons_run = isinstance(jit, JITFunction) and getattr(run, "__globals__", {}).get("JITFunction")
+    if not (has_tritons_run and isinstance(compiled, CompiledKernel)) or _needs_triton(jit):
         return by_triton
 
+    # Work out once where each parameter's value comes from: the call, the config or a default.
     names, values = jit.arg_names, (*args, *kwargs.values())
     given = [*names[: len(args)], *kwargs]
     rest = {p.name: settings.get(p.name, p.default) for p in jit.params if p.name not in given}
@@ -93,6 +110,7 @@ def _direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled
     )
     # Passing addresses skips Triton's check that the GPU can reach each tensor. The key holds their devices.
     takes_addresses = all(value.is_cuda for value in values if isinstance(value, torch.Tensor))
+    # Triton refuses a launch once a global that was compiled in has changed.
     used = [
         (name, home, home.get(name), getattr(home.get(name), "value", None))
         for (name, _), (_, home) in jit.used_global_vals.items()
@@ -101,7 +119,7 @@ def _direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled
     stream, device, debug = driver.active.get_current_stream, _device_getter(jit)(), jit.debug
     attributes, cache = vars(jit), jit.device_caches[device]
     tensors = {name for name, value in zip(given, values, strict=True) if isinstance(value, torch.Tensor)}
-    grid_of = GridCache([None if name in tensors else name for name in names]).of
+    grid_of = _GridCache([None if name in tensors else name for name in names]).of
 
     def meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         made = blank.copy()
@@ -171,13 +189,6 @@ def _launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...], bool
     return launcher, fixed, False
 
 
-_MOST_FORMS = 256
-# A tensor's sizes are in no scope and no binary, so they are left out of the key.
-_LAYOUT = "{0}.is_contiguous() and {0}.numel() < 2**31 or layout({0})"
-_Layout = Callable[[torch.Tensor], Hashable]
-_Keyer = Callable[..., tuple[Hashable, tuple[Any, ...]]]
-
-
 class LaunchKeys:
     """Makes cheap keys for calls. Two keys are equal only for calls of one scope, one shape and one binary.
 
@@ -212,6 +223,7 @@ class LaunchKeys:
             return None, values  # Triton's own launch says what is wrong, if anything is.
 
     def _add(self, form: tuple[Any, ...], positional: int, named: int) -> _Keyer:
+        """Generates the key function for a `form`: the names of the keywords, then the type of each value."""
         jit, device = self._jit, _device_getter(self._jit)
         backend = jit.device_caches[device()][3] if isinstance(jit, JITFunction) else BaseBackend
         is_by_alignment = getattr(backend, "supports_native_tensor_specialization", False)
@@ -264,17 +276,7 @@ def _describe(value: Any, is_exact: bool, layout: _Layout) -> object:
     return type(value), value
 
 
-_MOST_GRIDS = 256
-_HELPERS = ("cdiv", "next_power_of_2")
-_PURE = (triton, min, max, *(getattr(triton, name) for name in _HELPERS))
-_ARITHMETIC_OPCODES = (
-    *("RESUME", "COPY", "SWAP", "NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL", "CALL", "RETURN_", "BUILD_TUPLE"),
-    *("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "STORE_FAST", "LOAD_DEREF", "LOAD_GLOBAL"),
-    *("BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "TO_BOOL", "POP_JUMP_", "JUMP_FORWARD"),
-)
-
-
-class GridCache:
+class _GridCache:
     """Caches a grid function's results for one binary: its `triton.cdiv` calls can cost as much as a launch.
 
     Only a function whose bytecode shows it to be arithmetic on integers is cached. Any other is called every
@@ -316,6 +318,7 @@ class GridCache:
         return made
 
     def _places(self, code: CodeType) -> tuple[list[str], list[int]] | None:
+        """The globals that a grid function reads, and the positions of the parameters that it reads."""
         reads = _read_by_grid(code)
         if reads is None or not all(key and key in self._names for key in reads[1]):
             return None
@@ -344,6 +347,7 @@ def _read_by_grid(code: CodeType) -> tuple[list[str], list[str]] | None:
 
 
 def _is_plain(value: object) -> bool:
+    """Whether a value is immutable or a pure function, so that a cached grid cannot go out of date."""
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return value is None or type(value) in (int, bool) or any(value is each for each in _PURE)
