@@ -12,7 +12,7 @@ from veritune.tuner.service.page import live
 from veritune.tuner.service.page.rendering import Views
 
 
-def test_a_drawing_holds_up_nothing_else_and_readers_share_it(db, monkeypatch):
+def test_a_rendering_holds_up_nothing_else_and_readers_share_it(db, monkeypatch):
     started, go, drawn = Event(), Event(), []
 
     def slow(self, chosen):
@@ -31,7 +31,9 @@ def test_a_drawing_holds_up_nothing_else_and_readers_share_it(db, monkeypatch):
     assert drawn == [True]
 
 
-def test_the_page_is_drawn_by_a_process_that_is_replaced_and_ends_with_the_server(db, tmp_path, monkeypatch):
+def test_the_page_is_rendered_by_a_process_that_is_replaced_and_ends_with_the_server(
+    db, tmp_path, monkeypatch
+):
     monkeypatch.setenv("MARKER", marker := str(tmp_path))
     db.add([won({"n": 1})])
     with Serve(db.store.name) as server:

@@ -116,7 +116,7 @@ def test_a_queue_that_cannot_be_read_does_not_cost_the_report(filled):
     assert "The queue cannot be read. No permission." in html and "BLOCK=64" in html
 
 
-def test_what_is_past_the_bounds_is_left_out_and_said_to_be(db, monkeypatch):
+def test_what_is_past_the_limits_is_left_out_and_said_to_be(db, monkeypatch):
     for name in (
         "SECTIONS",
         "MAPS",
@@ -145,7 +145,7 @@ def test_what_is_past_the_bounds_is_left_out_and_said_to_be(db, monkeypatch):
     assert "<b>15</b>" in html  # The totals leave nothing out.
 
 
-def test_no_more_trials_are_read_than_the_bound_allows(db, monkeypatch):
+def test_no_more_trials_are_read_than_the_limit_allows(db, monkeypatch):
     monkeypatch.setattr(limits, "TRIALS", 10)
     db.add([tried({"n": each}, 5, {"n": n}) for n in range(1, 9) for each in range(5)])
     assert "Left out: 6 more searches." in render(db, None, live=False)
