@@ -1,4 +1,4 @@
-"""A scope's `compiler`, such as "triton 3.6.0": which is the later, and which is installed."""
+"""A scope's `compiler`, such as "triton 3.6.0": which of two is the later, and which is installed."""
 
 import functools
 import re
@@ -9,12 +9,12 @@ _VERSION_FILES = {"triton": "__init__.py", "torch": "version.py"}
 
 
 def release(compiler: str) -> tuple[int, ...]:
-    """A sort key."""
+    """A sort key by version: `(3, 6, 0)` for "triton 3.6.0+git1234"."""
     return tuple(map(int, re.findall(r"\d{1,9}", compiler.partition("+")[0])[:3]))
 
 
 def installed(package: str) -> str | None:
-    """What a scope made by this Python would hold. It imports nothing: torch alone takes seconds."""
+    """The `compiler` that this Python would put in a scope. It does not import the package, which is slow."""
     if package not in _VERSION_FILES:
         return None
     version = getattr(sys.modules.get(package), "__version__", None) or _written_version(package)
@@ -23,6 +23,7 @@ def installed(package: str) -> str | None:
 
 @functools.cache
 def _written_version(package: str) -> str | None:
+    """The `__version__` in a package's source file."""
     from importlib.util import find_spec
 
     try:

@@ -1,15 +1,17 @@
-"""A database as users see it: finding winners, and sharing them."""
+"""`Database`, the public face of storage: finding winners, and sharing them.
+
+Each method that shares records imports its module when it is called, so that a lookup starts quickly.
+"""
 
 import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from veritune.storage import selection
 from veritune.storage.errors import InputError
 from veritune.storage.queries import Queries
 from veritune.storage.records import Entry
-from veritune.storage.selection import Selection, by_flags, differences
+from veritune.storage.selection import Selection, by_flags, candidates, differences, newest_first
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.urls import Location, existing_store, open_store
 from veritune.storage.values import Shape, dtype_name
@@ -35,8 +37,8 @@ class Database(Queries):
 
     def __init__(self, url: "Location | Store | None" = None, *, timeout: float = 60.0) -> None:
         self.location = url  # As it was given, for another process to open. It may hold a password.
-        is_location = not hasattr(url, "scan")
-        super().__init__(open_store(url, timeout=timeout) if is_location else url)  # type: ignore[arg-type]
+        is_store = hasattr(url, "scan")
+        super().__init__(url if is_store else open_store(url, timeout=timeout))  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"Database({self.store.name!r})"
@@ -52,8 +54,8 @@ class Database(Queries):
             raise InputError('best takes a name and a dict of sizes, as in best("row_sum", {"rows": 64}).')
         shape = {name: size.item() if hasattr(size, "item") else size for name, size in shape.items()}
         dtype = None if dtype is None else dtype_name(dtype)
-        indexes, shape = by_flags(selection.candidates(self.indexes(kernel), dtype, device), shape)
-        winners = selection.newest_first(self._live(self._holding(indexes, shape)))
+        indexes, shape = by_flags(candidates(self.indexes(kernel), dtype, device), shape)
+        winners = newest_first(self._live(self._holding(indexes, shape)))
         if len(winners) > 1:
             log.warning(
                 "%s has entries for this shape in %d scopes, which differ in %s. "
@@ -78,7 +80,7 @@ class Database(Queries):
     ) -> "Counts":
         """Writes a JSON file that serves as a database, or adds to the database that `file` names.
 
-        `kernel`, a name or several, and `device` choose what goes. `format` is "json", "csv", "vllm" or
+        `kernel`, a name or several, and `device` choose records. `format` is "json", "csv", "vllm" or
         "sglang"; for the last two `file` is a folder.
         """
         from veritune.storage.sharing.exporting import export
@@ -100,7 +102,7 @@ class Database(Queries):
     ) -> "Counts":
         """Adds the records of files, folders or other databases: all of them, or after an error none.
 
-        `kernel` and `device` choose what comes. Other tools' files say less, so for those `kernel` is the
+        `kernel` and `device` choose the records. Other tools' files say less, so for those `kernel` is the
         name to store under, `device` and `dtype` fill in what is missing, and `sizes` gives the shape, or the
         names of the file's unnamed sizes. `format` is found from the contents unless it is given.
         """
@@ -121,7 +123,7 @@ class Database(Queries):
     ) -> tuple["Counts", "Counts"]:
         """Gives each database what the other has. Returns what this one received, and what the other did.
 
-        Left to itself, it moves trials into any database but a JSON file.
+        By default, trials are copied into any database but a JSON file.
         """
         from veritune.storage.sharing.merging import sync
 
@@ -147,7 +149,7 @@ class Database(Queries):
         imported: bool = False,
         dry_run: bool = False,
     ) -> "Pruned":
-        """Drops trials and misses older than `days`, and scopes whose entries have had successors as long.
+        """Drops trials and misses older than `days`, and scopes whose entries were superseded as long ago.
 
         `stale` also drops superseded scopes with entries that have no successor, and `imported` what came
         from other tools. What is revoked or replaced stays so.

@@ -1,4 +1,4 @@
-"""The errors that are the user's to mend, as opposed to bugs."""
+"""The errors that users can do something about, as opposed to bugs."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,11 +25,8 @@ class NewerFormat(DatabaseError):
 
 
 def unreadable(database: str, damage: DatabaseError) -> DatabaseError:
-    """Names the database in which a record was found damaged."""
+    """Adds the database's name to the error about one of its records."""
     return DatabaseError(f"The database {database} cannot be read. {damage}")
-
-
-# MERGED Errors that say where in a file their cause is.
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What serving processes asked for and did not find, summed over all of them."""
+"""Adds up the misses of all processes: which shapes were asked for and had no entry, and how often."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ from veritune.storage.values import key_of
 
 @dataclass(frozen=True)
 class MissedShape:
-    """One scope and shape. `last` is the newest record of it, with a call to rebuild."""
+    """All misses of one scope and shape. `last` is the newest record, from which the call can be rebuilt."""
 
     last: Miss
     count: int
@@ -30,7 +30,7 @@ class MissedShape:
 
 
 def summed(database: Queries, selection: Selection) -> list[MissedShape]:
-    """The most frequent first."""
+    """Each missed shape of the selection, the most frequent first."""
     groups = defaultdict(list)
     for miss in database.miss_records(selection.kernel):
         if selection.admits(miss.scope):
@@ -49,7 +49,7 @@ def summed(database: Queries, selection: Selection) -> list[MissedShape]:
 
 
 def highest(records: Iterable[Miss]) -> Iterator[Miss]:
-    """Each counter's record with the highest count, so that no sync or retried write counts a call twice."""
+    """The record with the highest count of each counter, so that a sync or a retry counts no call twice."""
     return iter({miss.counter: miss for miss in sorted(records, key=lambda miss: miss.count)}.values())
 
 
@@ -58,7 +58,7 @@ def _call_on_device(scope: Scope) -> tuple[object, ...]:
 
 
 def _is_tuned(database: Queries, miss: Miss, scopes: Iterable[Scope]) -> bool:
-    """An entry for other code, or another compiler, counts if it is newer than the last such call."""
+    """Whether an entry holds the missed shape. One for other code or another compiler must be the newer."""
     return any(
         resolve.served(entry) and (scope.id == miss.scope.id or entry.origin.created > miss.created)
         for scope in scopes

@@ -1,4 +1,4 @@
-"""The reads and writes that lookups and jobs make of a store. `Database` adds those that are for users."""
+"""Reads and writes records in a store, for lookups, jobs and sharing. `Database` adds what users call."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,18 +23,14 @@ from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Config, Shape
 
 R = TypeVar("R", bound=Record)
+# A record that can end an entry.
 Ending = Revocation | Replacement
-
-
-def partitions_ending(entries: Sequence[Entry]) -> list[str]:
-    """Where all that could end these entries is filed."""
-    names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
-    names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
-    return list(dict.fromkeys(names))
+# The kinds of record that decide the winners.
+DECIDING = ("entry", "revocation", "replacement")
 
 
 class Queries:
-    """Internal: these take scopes and records, and may change with any release."""
+    """A store seen as records. These methods are internal: they may change with any release."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -54,7 +50,7 @@ class Queries:
         return sorted(resolve.winners(self.live(kernel)).values(), key=resolve.reading_order)
 
     def indexes(self, kernel: str | None = None) -> list[EntryIndex]:
-        """The scopes that have entries."""
+        """One record for each scope that has entries, and each grain at which they are filed."""
         return self._scan(EntryIndex, "entry-index", kernel)
 
     def holding(self, scope: Scope, shape: Shape, judge: resolve.Judge = None) -> list[Entry]:
@@ -71,7 +67,7 @@ class Queries:
         return self._live(self._parse(Entry, rows), judge)
 
     def revocations(self, scope: Scope, configs: Iterable[Config] | None = None) -> list[Revocation]:
-        """Those of a scope: against these configs, or else all."""
+        """A scope's revocations of these configs, or of all configs."""
         if configs is None:
             return self._parse(Revocation, self._rows_under(partitions.of_scope("revocation", scope)))
         return self._read(Revocation, [partitions.of_revocations(scope, config) for config in configs])
@@ -93,10 +89,12 @@ class Queries:
         return self._read(EntryIndex, [partitions.of_scope("entry-index", scope)])
 
     def _holding(self, indexes: Iterable[EntryIndex], shape: Shape) -> list[Entry]:
+        """The entries under these indexes that hold a shape, live or not."""
         names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
         return [entry for entry in self._read(Entry, names) if entry.bucket.holds(shape)]
 
     def _live(self, entries: Sequence[Entry], judge: resolve.Judge = None) -> list[Entry]:
+        """The live ones of some entries, best first. It reads only the partitions that could end them."""
         return resolve.live(entries, self._endings(self._rows(partitions_ending(entries))), judge)
 
     def _endings(self, rows: Iterable[Row]) -> list[Ending]:
@@ -130,17 +128,22 @@ class Queries:
             raise unreadable(self.store.name, error) from None
 
 
-# MERGED All that decides the winners of one scope.
-
-DECIDING = ("entry", "revocation", "replacement")
+def partitions_ending(entries: Sequence[Entry]) -> list[str]:
+    """The partitions of every revocation and replacement that could end one of these entries."""
+    names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
+    names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
+    return list(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
 class ScopeRecords:
+    """The entries, revocations and replacements of one scope: all that decides its winners."""
+
     facts: tuple[Fact, ...]
 
     @classmethod
     def of(cls, store: Store, place: str) -> "ScopeRecords":
+        """Reads them. `place` is the scope's `partitions.place`."""
         rows = [row for kind in DECIDING for row in store.scan(f"{kind}/{place}/")]
         try:
             return cls(()).after(rows)
@@ -148,6 +151,7 @@ class ScopeRecords:
             raise unreadable(store.name, error) from None
 
     def after(self, rows: Iterable[Row]) -> "ScopeRecords":
+        """These records and some more."""
         added = (FACTS[partitions.kind_of(row.partition)].parse(row.id, row.body) for row in rows)
         return ScopeRecords((*self.facts, *added))
 
@@ -157,7 +161,7 @@ class ScopeRecords:
 
     @property
     def newest(self) -> str:
-        """When its last entry was made."""
+        """When the last entry was made."""
         return max((entry.origin.created for entry in self.entries), default="")
 
     @property

@@ -1,4 +1,8 @@
-"""The parts of records: the scope in which one holds, and where an entry came from."""
+"""The records that a database is made of. docs/format.md specifies them.
+
+A record never changes, and its id is the hash of its bytes. So databases merge by taking the union of their
+records, and `resolve` works out the winners on reading.
+"""
 
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
@@ -18,15 +22,39 @@ from veritune.storage.bucket import Bucket, Range
 from veritune.storage.errors import DatabaseError, NewerFormat
 from veritune.storage.values import Status, Value, canonical, digest
 
+FORMAT: Final = 1
 # The `arch` of a scope that came from another tool's file, which says little of the device or the code.
 IMPORTED: Final = "imported"
 
+# Nearly all values are ints. Trying that alone first halves the time that an entry takes to read.
+_Value = Annotated[StrictInt | Annotated[Value, Field()], Field(union_mode="left_to_right")]
+Values = dict[str, _Value]
+Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+_Parts = dict[str, Annotated[Range | _Value, Field(union_mode="left_to_right")]]
+_Bucket = Annotated[
+    Bucket, GetPydanticSchema(lambda _, schema_of: schema_of(_Parts)), AfterValidator(Bucket.from_validated)
+]
+# How finely one size of a bucket is filed: by its value, by its power of two, or not at all.
+Grain = Literal["exact", "pow2", "wide"]
+Evidence = Literal["reference", "consensus", "imported"]
+
 
 def now() -> str:
+    """The present time as records hold it. Such strings sort by time."""
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
+def newer_format(what: str, found: object) -> NewerFormat:
+    """The error for something that a later veritune wrote."""
+    return NewerFormat(
+        f"{what} has format version {found}, and this veritune reads version {FORMAT}. Upgrade veritune."
+    )
+
+
 class Model(BaseModel):
+    """A frozen value that has one spelling as bytes. It keeps the fields that a later veritune may add."""
+
     # Schemas are built on first use: `veritune get` would otherwise pay for records that it never reads.
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, allow_inf_nan=False)
 
@@ -42,7 +70,7 @@ class Model(BaseModel):
 
 
 class Scope(Model):
-    """All that can change which config is right or best."""
+    """Everything but the shape that can change which config is right or best. A record holds in one scope."""
 
     kernel: str
     code: str
@@ -67,7 +95,7 @@ class Scope(Model):
 
     @property
     def hardware(self) -> tuple[str, str, int]:
-        """Equal for devices of one kind."""
+        """What identifies a kind of device."""
         return self.device, self.arch, self.sm_count
 
     def headline(self) -> dict[str, Any]:
@@ -81,7 +109,7 @@ def _scope_id(fields: tuple[object, ...], arguments: tuple[tuple[str, str], ...]
 
 
 class Origin(Model):
-    """Where an entry came from."""
+    """Where and when an entry was made."""
 
     tool: str
     host: str
@@ -89,13 +117,13 @@ class Origin(Model):
 
     @property
     def declared_in(self) -> str | None:
-        """The kernel's module, or a script's file name. Imported and older entries do not say."""
+        """The kernel's module, or its script's file name. None for imported entries and early ones."""
         module = (self.model_extra or {}).get("module")
         return module if isinstance(module, str) else None
 
     @property
     def package(self) -> str | None:
-        """Empty for a module that is in none."""
+        """The top package of that module: empty if it is in none, and None if the module is unknown."""
         if self.declared_in is None:
             return None
         package, is_inside, _ = self.declared_in.removesuffix(".py").partition(".")
@@ -107,43 +135,25 @@ class Origin(Model):
         return (self.model_extra or {}).get("autotuned") is True
 
     def is_same_project(self, other: "Origin") -> bool:
-        """Kernels of one name in two packages, or two modules of one, are not versions of one kernel."""
+        """Whether two kernels of one name may be versions of the same kernel.
+
+        They are not if they come from two packages, or from two modules of one package.
+        """
         # A built-in kernel's name is unique, and its module differs between releases.
         if None in (self.package, other.package) or self.package == other.package == "veritune":
             return True
         return self.declared_in == other.declared_in if self.package else not other.package
 
 
-# MERGED The immutable records that a database is a set of. docs/format.md specifies them.
-
-FORMAT: Final = 1
-
-# Nearly all values are ints. Trying that alone first halves the time that an entry takes to read.
-_Value = Annotated[StrictInt | Annotated[Value, Field()], Field(union_mode="left_to_right")]
-Values = dict[str, _Value]
-Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
-_Parts = dict[str, Annotated[Range | _Value, Field(union_mode="left_to_right")]]
-_Bucket = Annotated[
-    Bucket, GetPydanticSchema(lambda _, schema_of: schema_of(_Parts)), AfterValidator(Bucket.from_validated)
-]
-Grain = Literal["exact", "pow2", "wide"]
-Evidence = Literal["reference", "consensus", "imported"]
-
-
-def newer_format(what: str, found: object) -> NewerFormat:
-    return NewerFormat(
-        f"{what} has format version {found}, and this veritune reads version {FORMAT}. Upgrade veritune."
-    )
-
-
 class Record(Model):
+    """What all kinds of record have: the version of their format, and the scope in which they hold."""
+
     format: Literal[1] = FORMAT
     scope: Scope
 
     @classmethod
     def parse(cls, id: str, body: bytes) -> Self:
-        """Reads stored bytes, and keeps them: a record's id must not depend on who read it."""
+        """Checks and reads stored bytes. It keeps them, so that the id does not depend on who read them."""
         if digest(body) != id:
             raise DatabaseError(f"Record {id} is damaged: its bytes do not match its id.")
         try:
@@ -197,15 +207,16 @@ class Entry(Record):
 
     @property
     def dtype(self) -> str | None:
-        """That of the first floating-point tensor, else of the first tensor."""
+        """The dtype of the first floating-point tensor, or else of the first tensor."""
         return self.scope.dtype
 
 
 class Revocation(Record):
-    """A config was wrong, or crashed, on `shape`.
+    """A config was wrong, or crashed, on `shape`. It ends that config's entries whose buckets hold the shape.
 
-    With a `judge`, no config passed there, so the check itself may be at fault: the revocation then holds
-    only against that check. Otherwise one mistaken reference would bar every config for good.
+    It has a `judge` if no config passed there, because the check itself may then be at fault. Such a
+    revocation holds only against that check, so that one mistaken reference does not bar every config for
+    good.
     """
 
     kind: Literal["revocation"] = "revocation"
@@ -216,7 +227,7 @@ class Revocation(Record):
 
 
 class Replacement(Record):
-    """Ends the entry with this id. Written when its successor is pruned, or an imported file has changed."""
+    """Ends the entry with this id. It is written when a successor is pruned, or an imported file changes."""
 
     kind: Literal["replacement"] = "replacement"
     entry: Id
@@ -241,7 +252,10 @@ class StoredTrial(Record):
 
 
 class Miss(Record):
-    """One process's `counter` has reached `count` calls that found no entry. Its highest count holds."""
+    """Calls that found no entry for `shape`: `count` of them so far, by the process with this `counter`.
+
+    A process writes new records as its count grows, and the highest count of each counter is the true one.
+    """
 
     kind: Literal["miss"] = "miss"
     shape: Values
@@ -272,7 +286,10 @@ class UnknownRecord(Record):
     kind: str
 
 
+# The records that say something of their own. The indexes follow from these.
 Fact = Entry | Revocation | Replacement | StoredTrial | Miss
+
+
 FACTS: dict[str, type[Fact]] = {
     "entry": Entry,
     "revocation": Revocation,

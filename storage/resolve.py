@@ -1,4 +1,7 @@
-"""Working out the winner from a set of records. No order of writes, and no clock, changes the answer."""
+"""Works out from a set of records which entries are live, which one wins, and which have successors.
+
+The order in which the records were written never changes an answer, and no clock changes a winner.
+"""
 
 import math
 from collections import defaultdict
@@ -8,57 +11,52 @@ from veritune.storage.bucket import Bucket, is_size
 from veritune.storage.records import Entry, Evidence, Replacement, Revocation
 from veritune.storage.values import Shape, key_of
 
-# Gives the fingerprint of a kernel's check. It is seldom needed, and may import what the reference imports.
+# Returns the fingerprint of a kernel's check. It is lazy because it may import what the reference imports.
 Judge = Callable[[], str] | None
 EVIDENCE_RANK = {"reference": 0, "consensus": 1, "imported": 2}
-
-
-def binding(revocation: Revocation, judge: Judge) -> bool:
-    """Whether a revocation holds against a check."""
-    return revocation.judge is None or (judge is not None and revocation.judge == judge())
 
 
 def live(
     entries: Sequence[Entry], endings: Iterable[Revocation | Replacement], judge: Judge = None
 ) -> list[Entry]:
     """The entries that are neither replaced nor revoked, best first. `judge` is the asking kernel's check."""
-    against = defaultdict(list)
-    # With the scope: no record may reach into another, or a filter could part it from what it ends.
+    revocations = defaultdict(list)
+    # Keyed by scope too. If a record could act on another scope, exporting one scope could revive an entry.
     replaced = {(entry.scope.id, id) for entry in entries for id in entry.replaces}
     for ending in endings:
         if isinstance(ending, Replacement):
             replaced.add((ending.scope.id, ending.entry))
         else:
-            against[ending.scope.id, key_of(ending.config)].append(ending)
+            revocations[ending.scope.id, key_of(ending.config)].append(ending)
 
     def revoked(entry: Entry) -> bool:
         return any(
             entry.bucket.holds(revocation.shape)
             and (revocation.judge == entry.judge or binding(revocation, judge))
-            for revocation in against.get((entry.scope.id, key_of(entry.config)), ())
+            for revocation in revocations.get((entry.scope.id, key_of(entry.config)), ())
         )
 
     return sorted((e for e in entries if (e.scope.id, e.id) not in replaced and not revoked(e)), key=rank)
 
 
+def binding(revocation: Revocation, judge: Judge) -> bool:
+    """Whether a revocation holds for a kernel with this check. One without a judge holds for every check."""
+    return revocation.judge is None or (judge is not None and revocation.judge == judge())
+
+
+def rank(entry: Entry) -> tuple[int, tuple[int, int], float, str]:
+    """A sort key, best first: by evidence, then the narrower bucket, then the gain over the default."""
+    # A ratio, because times taken on two machines, or on two shapes of a bucket, cannot be compared.
+    ratio = entry.time_us / entry.default_us if entry.time_us is not None and entry.default_us else math.inf
+    return EVIDENCE_RANK[entry.evidence], entry.bucket.width, ratio, entry.id
+
+
 def winners(ranked: Iterable[Entry]) -> dict[tuple[str, str], Entry]:
-    """The first of the live entries of each scope and bucket."""
+    """The best entry of each scope and bucket, from live entries that are sorted best first."""
     first: dict[tuple[str, str], Entry] = {}
     for entry in ranked:
         first.setdefault((entry.scope.id, key_of(entry.bucket)), entry)
     return first
-
-
-def reading_order(record: Entry | Revocation) -> tuple[object, ...]:
-    sizes = [(n, v, "") if is_size(v) else (n, 0, str(v)) for n, v in record.shape.items()]
-    scope = record.scope
-    return scope.kernel, scope.device, scope.dtype or "", sizes, scope.compiler, scope.code, record.id
-
-
-def rank(entry: Entry) -> tuple[int, tuple[int, int], float, str]:
-    # A ratio, because times taken on two machines, or on two shapes of a bucket, cannot be compared.
-    ratio = entry.time_us / entry.default_us if entry.time_us is not None and entry.default_us else math.inf
-    return EVIDENCE_RANK[entry.evidence], entry.bucket.width, ratio, entry.id
 
 
 def served(entry: Entry) -> bool:
@@ -66,12 +64,19 @@ def served(entry: Entry) -> bool:
     return entry.evidence != "imported"
 
 
+def reading_order(record: Entry | Revocation) -> tuple[object, ...]:
+    """A sort key for lists that people read: by kernel, device and dtype, then by size."""
+    sizes = [(n, v, "") if is_size(v) else (n, 0, str(v)) for n, v in record.shape.items()]
+    scope = record.scope
+    return scope.kernel, scope.device, scope.dtype or "", sizes, scope.compiler, scope.code, record.id
+
+
 def supersedes(successor: Entry, entry: Entry, shape: Shape | None = None) -> bool:
     """Whether the call that `entry` was tuned on has been tuned since, in another scope, as `successor`.
 
-    The other scope has, for example, edited code or another compiler. Pass entries of one kernel and one kind
-    of device. `verify` passes over a superseded entry, and gives the `shape` that it has rebuilt from it if
-    that is not the entry's own. `prune` also demands the same project, and a compiler that is no older.
+    The other scope has, for example, edited code or another compiler. Both entries must be of one kernel and
+    one kind of device. `verify` skips a superseded entry, and passes as `shape` the one that it rebuilt from
+    the entry, if any. `prune` also demands the same project, and a compiler that is no older.
     """
     if successor.scope.id == entry.scope.id or successor.origin.created <= entry.origin.created:
         return False
@@ -102,7 +107,7 @@ def retuned_in(current: Iterable[Entry]) -> Callable[[Entry], bool]:
 def replaced_by(bucket: Bucket, evidence: Evidence, rivals: Iterable[Entry]) -> list[str]:
     """The `replaces` of a new entry: the ids of the `rivals` that it covers whole, with evidence as good.
 
-    The rivals are entries of its own scope, such as those that it was timed against.
+    The rivals are entries of its own scope, such as those that it was timed revocations.
     """
     return sorted(
         rival.id
@@ -112,4 +117,5 @@ def replaced_by(bucket: Bucket, evidence: Evidence, rivals: Iterable[Entry]) -> 
 
 
 def _call(entry: Entry) -> tuple[str | None, str]:
+    """What tells apart the calls of one kernel on one device, besides their shapes."""
     return entry.dtype, key_of(entry.scope.arguments)

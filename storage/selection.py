@@ -1,4 +1,9 @@
-"""Choosing scopes by kernel and device. No record acts outside its scope, so no choice revives an entry."""
+"""Chooses scopes by what a user can name: a kernel, a device, a dtype, and plain arguments.
+
+A launch knows its exact scope. Commands, `Database.best` and the server do not have the kernel's code, so
+they choose among the stored scopes in this way. No record acts outside its scope, so leaving scopes out never
+revives an entry.
+"""
 
 import json
 import re
@@ -14,6 +19,8 @@ from veritune.storage.wording import listing, refuse_unknown_sizes
 
 @dataclass(frozen=True)
 class Selection:
+    """Which records a command works on. None stands for any kernel or device. `trials` includes misses."""
+
     kernel: str | None = None
     device: str | None = None
     trials: bool = True
@@ -23,17 +30,11 @@ class Selection:
             raise InputError("A URL is neither a kernel nor a device. Give a database with --db.")
 
     def __str__(self) -> str:
-        """To append to a noun."""
+        """For example " for topk on H200", to append to a noun."""
         return f"{f' for {self.kernel}' if self.kernel else ''}{f' on {self.device}' if self.device else ''}"
 
     def admits(self, scope: Scope) -> bool:
         return self.kernel in (None, scope.kernel) and is_on(scope, self.device)
-
-
-def model_name(device: object) -> str:
-    """One spelling of a device's model. Other tools put underscores in, and people leave the maker out."""
-    words = re.sub(r"[\s_]+", " ", str(device).lower()).strip()
-    return words.removeprefix("nvidia ").removeprefix("amd ")
 
 
 def is_on(scope: Scope, device: object) -> bool:
@@ -49,16 +50,31 @@ def is_on(scope: Scope, device: object) -> bool:
     return model_name(word) == model_name(scope.device) or word == scope.arch.lower()
 
 
+def model_name(device: object) -> str:
+    """One spelling of a device's model. Other tools put underscores in, and people leave the maker out."""
+    words = re.sub(r"[\s_]+", " ", str(device).lower()).strip()
+    return words.removeprefix("nvidia ").removeprefix("amd ")
+
+
 def other_devices(scopes: Iterable[Scope], device: object, opening: str = "It has entries") -> str:
-    """A sentence to append when no scope is on a device. People say H100 for the "NVIDIA H100 80GB HBM3"."""
+    """A sentence that names the scopes' devices if none is on `device`, and otherwise nothing.
+
+    It helps those who type H100 for the "NVIDIA H100 80GB HBM3".
+    """
     named = [scope for scope in scopes if scope.device]
     if not named or any(is_on(scope, device) for scope in named):
         return ""
     return f" {opening} for {listing(sorted({scope.device for scope in named}))}."
 
 
+def candidates(indexes: Iterable[EntryIndex], dtype: str | None, device: object) -> list[EntryIndex]:
+    """The indexes of this dtype and device whose entries may be served. None stands for any."""
+    typed = (index for index in indexes if dtype is None or index.scope.dtype in (dtype, None))
+    return [index for index in typed if not index.scope.is_imported and is_on(index.scope, device)]
+
+
 def by_flags(indexes: Sequence[EntryIndex], given: Shape) -> tuple[list[EntryIndex], Shape]:
-    """The indexes that have the bool and string arguments in `given`, and the sizes that are left."""
+    """The indexes that match the flags in `given`, such as largest=True, and the rest of `given`."""
     sizes = {name for index in indexes for name in index.grain}
     flags = {name for index in indexes for name in index.scope.arguments if name in given} - sizes
     chosen = [
@@ -69,67 +85,32 @@ def by_flags(indexes: Sequence[EntryIndex], given: Shape) -> tuple[list[EntryInd
     return chosen, {name: value for name, value in given.items() if name not in flags}
 
 
-def unusual_arguments(scope: Scope, names: Sequence[str] | None = None) -> list[str]:
-    """`name: words` for each argument, or each of `names`, that is not a plain tensor of its dtype."""
-    texts = ((name, scope.arguments[name]) for name in (scope.arguments if names is None else names))
-    described = ((name, text.removeprefix(f"{scope.dtype} ")) for name, text in texts)
-    return [f"{name}: {text}" for name, text in described if text != scope.dtype]
-
-
-def varying_arguments(scopes: Sequence[Scope]) -> list[str]:
-    names = dict.fromkeys(name for scope in scopes for name in scope.arguments)
-    return [name for name in names if len({scope.arguments.get(name) for scope in scopes}) > 1]
-
-
-def differences(scopes: Sequence[Scope]) -> list[str]:
-    """What sets scopes of one kernel apart, by name."""
-    fields = {"device": "hardware", "compiler": "compiler", "code": "code", "dtype": "dtype"}
-    found = [word for word, field in fields.items() if len({getattr(scope, field) for scope in scopes}) > 1]
-    return found + ([] if "dtype" in found else varying_arguments(scopes))
-
-
-# MERGED What a question without the kernel's code means, for `Database.best`, `get` and the server.
-
-
-def candidates(indexes: Iterable[EntryIndex], dtype: str | None, device: object) -> list[EntryIndex]:
-    """Those whose entries may be served, of this dtype and on this device. None stands for any."""
-    typed = (index for index in indexes if dtype is None or index.scope.dtype in (dtype, None))
-    return [index for index in typed if not index.scope.is_imported and is_on(index.scope, device)]
-
-
 def newest_first(live: Iterable[Entry]) -> list[Entry]:
-    """The winner of each scope, from the live entries that hold a shape, best first."""
+    """Each scope's winner, newest first. `live` has the live entries that hold one shape, best first."""
     by_scope: dict[str, Entry] = {}
     for entry in filter(resolve.served, live):
         by_scope.setdefault(entry.scope.id, entry)
     return sorted(by_scope.values(), key=lambda entry: (entry.origin.created, entry.id), reverse=True)
 
 
-def shared_words(entries: Iterable[Entry]) -> Shape:
-    """The sizes that are one word in all entries, such as op=sum. A question may leave those out."""
-    first, *others = [entry.shape for entry in entries if resolve.served(entry)] or [{}]
-    words = {name: value for name, value in first.items() if isinstance(value, str)}
-    return {name: word for name, word in words.items() if all(shape.get(name) == word for shape in others)}
-
-
 class StoredSizes:
-    """The names that a kernel's stored shapes have."""
+    """The names of the sizes in a kernel's entries, against which a shape that a user typed is checked."""
 
     def __init__(self, kernel: str, indexes: Sequence[EntryIndex]) -> None:
         self._kernel, indexes = kernel, candidates(indexes, None, None)
         self._known = {frozenset(index.grain): list(index.grain) for index in indexes}
         arguments = {name for index in indexes for name in index.scope.arguments}
-        self._flags = arguments.difference(*self._known)  # Such as largest=True: in the scope, not the shape.
+        self._flags = arguments.difference(*self._known)  # Like largest=True, which is part of the scope.
 
     def are_lacking(self, given: Shape) -> bool:
-        """Whether a question leaves some out. It is refused if it names one that the kernel has not."""
+        """Whether a shape leaves some sizes out. A name that the kernel does not have is an `InputError`."""
         if not self._known or (names := frozenset(given) - self._flags) in self._known:
             return False
         refuse_unknown_sizes(self._kernel, [name for name in given if name in names], self._closest(given))
         return True
 
     def completed(self, given: Shape, words: Shape) -> Shape:
-        """With those that it lacks taken from the `shared_words`."""
+        """The shape, with the sizes that it lacks taken from `words`, which `shared_words` gives."""
         sizes = self._closest(given)
         if missing := [size for size in sizes if size not in given and size not in words]:
             raise InputError(
@@ -139,3 +120,30 @@ class StoredSizes:
 
     def _closest(self, given: Shape) -> list[str]:
         return max(self._known.values(), key=lambda sizes: len(given.keys() & sizes))
+
+
+def shared_words(entries: Iterable[Entry]) -> Shape:
+    """The sizes that have the same string in all entries, such as op=sum. A user may leave those out."""
+    first, *others = [entry.shape for entry in entries if resolve.served(entry)] or [{}]
+    words = {name: value for name, value in first.items() if isinstance(value, str)}
+    return {name: word for name, word in words.items() if all(shape.get(name) == word for shape in others)}
+
+
+def differences(scopes: Sequence[Scope]) -> list[str]:
+    """The names of the fields and arguments in which some scopes of one kernel differ."""
+    fields = {"device": "hardware", "compiler": "compiler", "code": "code", "dtype": "dtype"}
+    found = [word for word, field in fields.items() if len({getattr(scope, field) for scope in scopes}) > 1]
+    return found + ([] if "dtype" in found else varying_arguments(scopes))
+
+
+def varying_arguments(scopes: Sequence[Scope]) -> list[str]:
+    """The names of the arguments in which the scopes differ."""
+    names = dict.fromkeys(name for scope in scopes for name in scope.arguments)
+    return [name for name in names if len({scope.arguments.get(name) for scope in scopes}) > 1]
+
+
+def unusual_arguments(scope: Scope, names: Sequence[str] | None = None) -> list[str]:
+    """`name: words` for each argument, or each of `names`, that is not a plain tensor of its dtype."""
+    texts = ((name, scope.arguments[name]) for name in (scope.arguments if names is None else names))
+    described = ((name, text.removeprefix(f"{scope.dtype} ")) for name, text in texts)
+    return [f"{name}: {text}" for name, text in described if text != scope.dtype]

@@ -12,34 +12,40 @@ def _read(name: str) -> str | None:
 
 
 def default_database() -> Path:
+    """The SQLite file that is used when no database is named."""
     from platformdirs import user_data_path
 
     return user_data_path("veritune") / "veritune.db"
 
 
 def log_folder() -> Path:
+    """Where a job's child processes write their logs."""
     from platformdirs import user_log_path
 
     return user_log_path("veritune")
 
 
 def sources_folder() -> Path:
+    """Where jobs note the source that they ran, so that lists can say what has been edited since."""
     from platformdirs import user_state_path
 
     return user_state_path("veritune") / "sources"
 
 
 def copies_folder() -> Path:
+    """Where this machine keeps its copies of what it has read from servers."""
     from platformdirs import user_cache_path
 
     return user_cache_path("veritune") / "copies"
 
 
 def records_misses() -> bool:
+    """Whether calls that find no entry are counted in the database."""
     return (_read("VERITUNE_RECORD_MISSES") or "1").lower() not in ("0", "false", "off", "no")
 
 
-# Changes whenever `on_miss` does. Asking os.environ itself would take half the time that a lookup may.
+# The raw VERITUNE_ON_MISS, so that a cached launch can notice a change. It goes to the dict inside
+# os.environ, because `os.environ.get` alone would take half the time that a lookup is allowed.
 on_miss_as_set = functools.partial(getattr(os.environ, "_data", os.environb).get, b"VERITUNE_ON_MISS")
 
 
@@ -60,6 +66,7 @@ def buckets() -> str | None:
 
 
 def on_miss() -> str:
+    """What a call does when it finds no entry: "warn", "default" or "error"."""
     policy = (_read("VERITUNE_ON_MISS") or "warn").lower()
     if policy not in ("warn", "default", "error"):
         raise InputError(f'VERITUNE_ON_MISS is "{policy}". Use warn, default or error.')

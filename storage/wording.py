@@ -1,4 +1,4 @@
-"""Error messages, and pieces of them, that several layers share."""
+"""The pieces of messages that all layers share: lists, counts, suggestions, and URLs without passwords."""
 
 import difflib
 import re
@@ -19,21 +19,10 @@ def counted(count: int, noun: str) -> str:
 
 
 def duration(time_us: float) -> str:
+    """`12.3 us`, `4.56 ms`, `7.89 s`."""
     if time_us < 1e3:
         return f"{time_us:.1f} us"
     return f"{time_us / 1e3:.2f} ms" if time_us < 1e6 else f"{time_us / 1e6:.2f} s"
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence to append when `word` looks like a misspelling, else nothing."""
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f' Did you mean "{close[0]}"?' if close else ""
-
-
-def refuse_unknown_sizes(kernel: str, given: Iterable[str], known: Sequence[str]) -> None:
-    for size in given:
-        if size not in known:
-            raise InputError(f'{kernel} has no size "{size}". Its sizes are {listing(known)}.')
 
 
 def shown(value: object) -> str:
@@ -44,18 +33,33 @@ def shown(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to append when `word` looks like a misspelling, else nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f' Did you mean "{close[0]}"?' if close else ""
+
+
+def refuse_unknown_sizes(kernel: str, given: Iterable[str], known: Sequence[str]) -> None:
+    """Raises an `InputError` for the first name in `given` that is not one of the kernel's sizes."""
+    for size in given:
+        if size not in known:
+            raise InputError(f'{kernel} has no size "{size}". Its sizes are {listing(known)}.')
+
+
 def redact(url: str) -> str:
     """A URL with its passwords hidden, also where it is too malformed to parse."""
     url = re.sub(r"(?i)(password=|token=)[^&]*", r"\1***", url)
-    url = re.sub(r"(?s)^([\w+.-]+://[\w.-]*:)(?!\d+(?:[/?]|$))[^@]+$", r"\1***", url)  # Its @ is missing.
-    return re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([\w.-]*):)?.*@", _hide, url)
+    url = re.sub(
+        r"(?s)^([\w+.-]+://[\w.-]*:)(?!\d+(?:[/?]|$))[^@]+$", r"\1***", url
+    )  # A URL that lacks its @.
+    return re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([\w.-]*):)?.*@", _without_password, url)
 
 
 def redact_text(text: str) -> str:
-    """A message with the passwords of its URLs hidden, whatever the user typed them in place of."""
+    """A message with the passwords of all its URLs hidden. A user may type a URL in any argument's place."""
     return re.sub(r"[A-Za-z][\w+-]*://\S*[^\s.,:;\"')]", lambda url: redact(url[0]), text)
 
 
-def _hide(match: re.Match[str]) -> str:
+def _without_password(match: re.Match[str]) -> str:
     scheme, user = match.groups()
     return f"{scheme or ''}{'' if user is None else user + ':'}***@"

@@ -1,1 +1,1 @@
-"""Files that other tools write or read."""
+"""The files that veritune reads and writes, one module for each format. `files` and `cells` serve all."""

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from veritune.storage.values import LITERALS, Value
 
 _BARE_TEXT = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
-_SPACES = "' \u00a0\u202f\u2019"  # What else separates thousands.
+_SPACES = "' \u00a0\u202f\u2019"  # These also separate thousands.
 
 
 def _pattern(mark: str, separators: str) -> re.Pattern[str]:
+    """Matches a number with this decimal mark, and any of these separators of thousands."""
     whole = rf"[0-9]{{1,400}}|[1-9][0-9]{{0,2}}(?:[{separators}][0-9]{{3}}){{1,9}}"
     return re.compile(rf"[+-]?(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?")
 
@@ -23,17 +24,19 @@ _TO_PYTHON = {
 
 
 def quoted(text: str) -> str:
-    """Text in JSON's quotes, where no reader takes it for a number, a word such as None, or a formula."""
+    """Text in JSON's quotes, so that no reader takes it for a number, a word such as None, or a formula."""
     return json.dumps(text)
 
 
 def spell(value: Value) -> str:
+    """A value as a cell that `parse` reads back as the same value."""
     if not isinstance(value, str):
         return str(value)
     return value if _BARE_TEXT.fullmatch(value) and value.lower() not in LITERALS else quoted(value)
 
 
 def unquoted(cell: str) -> str:
+    """The inverse of `quoted`. Any other cell is returned as it is."""
     if cell.startswith('"'):
         try:
             return str(json.loads(cell))
@@ -57,9 +60,10 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def parse(cell: str, mark: str) -> Value:
+    """The value in a cell of a file whose decimal mark is `mark`."""
     if cell.lower() in LITERALS:
         return LITERALS[cell.lower()]
-    # A spreadsheet leaves alone the numbers that it took for text, so points turn up among its commas.
+    # A spreadsheet does not convert the numbers that it took for text, so some may still have a point.
     for tried in (mark, "."):
         if _NUMBERS[tried].fullmatch(cell):
             return _number(cell, tried)

@@ -15,20 +15,12 @@ from veritune.storage.stores.base import Row
 from veritune.storage.values import canonical, digest
 
 KIND = "veritune-database"
-# As we lay it out, a file is read line by line. Any other layout is parsed whole, under files.MAX_BYTES.
+# A file in our own layout is read line by line. Any other is parsed whole, and limited to files.MAX_BYTES.
 MAX_BYTES, MAX_LINE = 4 << 30, 16 << 20
 _HEAD = b'{"format":%d,"kind":"%s","records":[' % (FORMAT, KIND.encode())
 _LINE = re.compile(rb'\{"id":"([0-9a-f]{32})","partition":"(%s)","record":' % PARTITION.pattern.encode())
 _TAIL = re.compile(rb'\],"checksum":"([0-9a-f]{64})"\}\s*')
 _VERSION = re.compile(rb'\s*\{\s*"format"\s*:\s*(\d{1,9})\s*,\s*"kind"\s*:\s*"%s"' % KIND.encode())
-
-
-def _checksum(rows: Iterable[Row]) -> str:
-    """Ids vouch for the records that are there. This shows that none is missing."""
-    hashed = hashlib.sha256()
-    for row in rows:
-        hashed.update(f"{row.partition} {row.id}\n".encode())
-    return hashed.hexdigest()
 
 
 def lines(rows: Iterable[Row]) -> Iterator[bytes]:
@@ -41,16 +33,8 @@ def lines(rows: Iterable[Row]) -> Iterator[bytes]:
     yield b'],"checksum":"%s"}\n' % _checksum(ordered).encode()
 
 
-def starts_one(start: bytes) -> bool:
-    return _VERSION.match(start.removeprefix(codecs.BOM_UTF8)) is not None
-
-
-def is_one(document: Any) -> bool:
-    return isinstance(document, dict) and document.get("kind") == KIND
-
-
 def read(file: IO[bytes], source: str) -> list[Row]:
-    """The rows of a file, sorted, if none is damaged or missing. Their fields are not looked at."""
+    """The sorted rows of a file. It raises if one is damaged or missing, but does not check their fields."""
     size = file.seek(0, io.SEEK_END)
     if size > MAX_BYTES:
         raise files.too_large(source, MAX_BYTES)
@@ -74,11 +58,18 @@ def read(file: IO[bytes], source: str) -> list[Row]:
     return rows
 
 
-def _damaged(source: str, how: str) -> DatabaseError:
-    return DatabaseError(f"{source} is damaged or was edited: {how}. Export it again.")
+def starts_one(start: bytes) -> bool:
+    """Whether these first bytes of a file are those of an exported database."""
+    return _VERSION.match(start.removeprefix(codecs.BOM_UTF8)) is not None
+
+
+def is_one(document: Any) -> bool:
+    """Whether parsed JSON is an exported database."""
+    return isinstance(document, dict) and document.get("kind") == KIND
 
 
 def _as_written(file: IO[bytes], source: str) -> tuple[list[Row], object] | None:
+    """The rows and the checksum of a file in our own layout. None if it has another."""
     head = file.readline(4096).removeprefix(codecs.BOM_UTF8)
     if (version := _VERSION.match(head)) and int(version[1]) != FORMAT:
         raise newer_format(source, int(version[1]))
@@ -100,7 +91,7 @@ def _as_written(file: IO[bytes], source: str) -> tuple[list[Row], object] | None
 
 
 def _reformatted(document: Any, source: str) -> tuple[list[Row], object]:
-    """After an editor or a formatter, each record's bytes are made again from its value."""
+    """The rows and the checksum of a file that was reformatted. Each record's bytes are made again."""
     if not is_one(document):
         raise DatabaseError(
             f"{source} is not a database that `veritune export` wrote. "
@@ -115,3 +106,15 @@ def _reformatted(document: Any, source: str) -> tuple[list[Row], object]:
     except (KeyError, TypeError, ValueError, RecursionError):
         raise _damaged(source, 'its "records" do not each have an id, a partition and a record') from None
     return rows, document.get("checksum")
+
+
+def _checksum(rows: Iterable[Row]) -> str:
+    """Shows that no record is missing. The ids show only that those which are there are whole."""
+    hashed = hashlib.sha256()
+    for row in rows:
+        hashed.update(f"{row.partition} {row.id}\n".encode())
+    return hashed.hexdigest()
+
+
+def _damaged(source: str, how: str) -> DatabaseError:
+    return DatabaseError(f"{source} is damaged or was edited: {how}. Export it again.")

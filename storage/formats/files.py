@@ -1,4 +1,4 @@
-"""Reading files as people save them, within limits, and writing them whole or not at all."""
+"""Reads files as people save them, within limits on their size, and writes them whole or not at all."""
 
 import gzip
 import io
@@ -21,28 +21,35 @@ MAX_BYTES = 256 << 20
 GZIP = b"\x1f\x8b"
 _ANY = "such a file"
 _JSON = re.compile(r'\s*(\{|\[\s*[]["{])')  # A CSV file's title may start with a bracket.
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")  # Files joined end to end have a BOM in the middle.
 
 
-def too_large(source: str, limit: int, what: str = _ANY) -> InputError:
-    return InputError(f"{source} holds more than {limit >> 20} MB, which is the limit for {what}.")
+def read_text(path: str | os.PathLike[str], limit: int, what: str) -> str:
+    """The text of a file that a person wrote or saved, gzipped or not.
+
+    `limit` is in bytes, both before and after gzip. `what` names the kind of file in the error about it.
+    """
+    data = read_bytes(path, limit, what)
+    if data.startswith(_WORKBOOKS):
+        raise InputError(f"{path} is a workbook or a zip file, not text. Save the sheet as CSV.")
+    text = _INVISIBLE.sub("", decode(data))
+    if "\0" in text:
+        raise InputError(f"{path} is not text, or is damaged or cut short. Save it as UTF-8.")
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
+    return text
 
 
-def format_named(name: str | None, known: Sequence[str], verb: str) -> str | None:
-    """People write vLLM, T4 and kernel_tuner, as those tools do."""
-    spellings = {format.replace("-", ""): format for format in known}
-    found = spellings.get(re.sub(r"[\s_-]", "", str(name).lower()))
-    if name is not None and found is None:
-        raise InputError(f'There is no format "{name}" to {verb}. There are {listing(known)}.')
-    return found
-
-
-@contextmanager
-def reported(verb: str) -> Iterator[None]:
-    """Even asking whether a file exists raises, in a folder that may not be entered."""
+def read_bytes(path: str | os.PathLike[str], limit: int = MAX_BYTES, what: str = _ANY) -> bytes:
+    """The `contents` of the file at a path."""
     try:
-        yield
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > limit:
+                raise too_large(str(path), limit, what)
+            return contents(file, str(path), limit, what)
     except OSError as error:
-        raise InputError(f"Cannot {verb} {error.filename or 'the file'}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def contents(file: IO[bytes], source: str, limit: int = MAX_BYTES, what: str = _ANY) -> bytes:
@@ -59,6 +66,14 @@ def contents(file: IO[bytes], source: str, limit: int = MAX_BYTES, what: str = _
     return data
 
 
+def start_of(path: Path, size: int = 4096) -> bytes:
+    """The first bytes of a plain file, to tell its kind. Nothing for a pipe, which reading would use up."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(size)
+
+
 def decode(data: bytes) -> str:
     """Text in UTF-8, UTF-16 or UTF-32. Anything else is read as Windows-1252, Excel's default."""
     from charset_normalizer import from_bytes  # Slow to import, and a lookup does not need it.
@@ -69,22 +84,17 @@ def decode(data: bytes) -> str:
     return data.decode("cp1252", errors="replace") if found is None else str(found)
 
 
-def read_bytes(path: str | os.PathLike[str], limit: int = MAX_BYTES, what: str = _ANY) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > limit:
-                raise too_large(str(path), limit, what)
-            return contents(file, str(path), limit, what)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+def too_large(source: str, limit: int, what: str = _ANY) -> InputError:
+    return InputError(f"{source} holds more than {limit >> 20} MB, which is the limit for {what}.")
 
 
 def is_json(text: str) -> bool:
+    """Whether a text starts like a JSON object, or like a list of objects, lists or strings."""
     return _JSON.match(text) is not None
 
 
 def load_json(text: str, source: str, *, mended: str | None = None) -> Any:
-    """`mended` is tried if `text` is not valid, for a tool that leaves its files unfinished."""
+    """Parses `text`, or else `mended`, which is for a tool that leaves its files unfinished."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -106,14 +116,9 @@ def not_json(error: ValueError | RecursionError, source: str, line: int | None =
     return InputError(f"{source if line is None else f'{source}, line {line}'} {fault} to read.")
 
 
-def is_replaceable(path: Path) -> bool:
-    """A rename would also replace a device, or a file that its owner made read-only."""
-    return not path.exists() or (path.is_file() and bool(path.stat().st_mode & 0o222))
-
-
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` when the block ends well. A reader sees the old or the new."""
+    """A file that replaces `path` if the block raises nothing. A reader sees either the old or the new."""
     target = Path(path).resolve()
     partial = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
@@ -134,20 +139,24 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-# MERGED The text of a file that a person wrote or saved.
+def is_replaceable(path: Path) -> bool:
+    """False for a device or a read-only file, which a rename would replace all the same."""
+    return not path.exists() or (path.is_file() and bool(path.stat().st_mode & 0o222))
 
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")  # Files joined end to end have a BOM in the middle.
+
+@contextmanager
+def reported(verb: str) -> Iterator[None]:
+    """Turns an `OSError` into an `InputError`. Even asking whether a file exists can raise one."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot {verb} {error.filename or 'the file'}: {error.strerror}.") from None
 
 
-def read_text(path: str | os.PathLike[str], limit: int, what: str) -> str:
-    """Gzipped or not, in UTF-8, UTF-16 or Windows-1252. `limit` is in bytes, before and after gzip."""
-    data = read_bytes(path, limit, what)
-    if data.startswith(_WORKBOOKS):
-        raise InputError(f"{path} is a workbook or a zip file, not text. Save the sheet as CSV.")
-    text = _INVISIBLE.sub("", decode(data))
-    if "\0" in text:
-        raise InputError(f"{path} is not text, or is damaged or cut short. Save it as UTF-8.")
-    if not text.strip():
-        raise InputError(f"{path} is empty.")
-    return text
+def format_named(name: str | None, known: Sequence[str], verb: str) -> str | None:
+    """The one of the `known` formats that a user means by a spelling such as vLLM, T4 or kernel_tuner."""
+    spellings = {format.replace("-", ""): format for format in known}
+    found = spellings.get(re.sub(r"[\s_-]", "", str(name).lower()))
+    if name is not None and found is None:
+        raise InputError(f'There is no format "{name}" to {verb}. There are {listing(known)}.')
+    return found

@@ -16,7 +16,7 @@ _UNNAMED = re.compile(r"size_(\d{1,4})")
 
 @dataclass(frozen=True)
 class Labels:
-    """What the user says of a file, where the file does not."""
+    """What the user says about another tool's file, where the file itself does not say it."""
 
     kernel: str | None = None
     device: str | None = None
@@ -32,6 +32,7 @@ class Labels:
         compiler: str = "",
         **arguments: str,
     ) -> Scope:
+        """The scope of a file's records, from what the file says and what the user does."""
         return Scope(
             kernel=self.kernel or kernel,
             code=tool,
@@ -45,12 +46,13 @@ class Labels:
 
     @property
     def model(self) -> str:
-        """The device, if it is named as a model."""
+        """The device if it names a model, and not just "cuda" or "cpu"."""
         device = str(self.device or "")
         return "" if re.fullmatch(r"(?i)(cuda|gpu)(:\d+)?|cpu", device) else device
 
     @property
     def given(self) -> Shape:
+        """The shape, if `sizes` gives values and not just names."""
         return (
             checked_config(dict(self.sizes), "sizes")
             if isinstance(self.sizes, Mapping) and self.sizes
@@ -58,7 +60,7 @@ class Labels:
         )
 
     def shape(self, values: Sequence[Value], source: str) -> dict[str, Value]:
-        """The shape of a file that has these sizes, and no names for them."""
+        """The shape of a file that gives these sizes without names."""
         if self.given:
             return dict(self.given)
         names = [self.sizes] if isinstance(self.sizes, str) else list(self.sizes or ())
@@ -71,7 +73,7 @@ class Labels:
 
 
 def size_names(shape: Shape, known: Sequence[str]) -> dict[str, str]:
-    """What a kernel with the sizes `known` calls those of an entry. Unnamed ones go by their order."""
+    """Maps the sizes of an imported entry to the `known` ones of a kernel. Unnamed ones match by order."""
     numbers = {name: int(found[1]) for name in shape if (found := _UNNAMED.fullmatch(name))}
     if len(numbers) == len(shape) == len(known) and not set(shape) & set(known):
         return dict(zip(sorted(numbers, key=numbers.__getitem__), known, strict=True))
@@ -80,6 +82,8 @@ def size_names(shape: Shape, known: Sequence[str]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class ImportedFile:
+    """The records that one file of another tool becomes. They share a scope."""
+
     source: str
     entries: list[Entry]
     trials: list[StoredTrial] = field(default_factory=list)
@@ -92,7 +96,7 @@ class ImportedFile:
     def measured(
         cls, source: str, scope: Scope, shape: dict[str, Value], rows: Sequence[Measurement]
     ) -> "ImportedFile":
-        """A search on one shape. Its fastest config is the entry."""
+        """For the results of a search on one shape. Each is a trial, and the fastest is also the entry."""
         best = min(
             (row for row in rows if row.status == "ok"), key=lambda row: row.time_us or 0.0, default=None
         )

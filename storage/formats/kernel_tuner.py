@@ -1,10 +1,13 @@
-"""Other tuners' recordings: Kernel Tuner's cache files, and results in the T4 format."""
+"""Reads Kernel Tuner's cache files, and results in the T4 format, which it and other tuners write."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from veritune.storage.bucket import is_size
 from veritune.storage.errors import InputError
 from veritune.storage.formats.files import load_json
+from veritune.storage.formats.imported import ImportedFile, Labels
 from veritune.storage.formats.recording import Measurement, checked_config, checked_time
 from veritune.storage.values import Status, is_number, key_of
 from veritune.storage.wording import shown
@@ -25,23 +28,40 @@ _MICROSECONDS = {
 }
 
 
+def read(document: dict[str, Any], path: Path, labels: Labels, tool: str) -> ImportedFile:
+    """The records of a file, for `import`. T4 does not name the kernel, the device or the size."""
+    kernel, device, size = (document.get(key) for key in ("kernel_name", "device_name", "problem_size"))
+    sizes = size if isinstance(size, list) else [size]
+    shape = labels.shape(sizes if all(map(is_size, sizes)) else [], str(path))
+    scope = labels.scope(tool, _text(kernel) or path.name.partition(".")[0], _text(device))
+    return ImportedFile.measured(str(path), scope, shape, measurements(document, str(path)))
+
+
+def measurements(document: Any, source: str) -> list[Measurement]:
+    """Each config of a file in either format, once."""
+    if isinstance(document, dict) and "cache" in document:
+        rows = _cache_measurements(document, source)
+    elif isinstance(document, dict) and isinstance(document.get("results"), list):
+        rows = _t4_measurements(document, source)
+    else:
+        raise InputError(
+            f'{source} is not a recording: it has neither Kernel Tuner\'s "cache" nor T4\'s "results".'
+        )
+    # A T4 file logs a search, which may have come back to a config.
+    firsts: dict[str, Measurement] = {}
+    for row in rows:
+        firsts.setdefault(key_of(row.config), row)
+    return list(firsts.values())
+
+
 def load_document(text: str, source: str) -> Any:
+    """Parses JSON, including a cache that Kernel Tuner has not finished writing."""
     # Kernel Tuner appends an entry and a comma at a time, and closes two braces only when it ends.
     mended = text.rstrip().removesuffix(",") + "}}" if '"tune_params_keys"' in text else None
     return load_json(text, source, mended=mended)
 
 
-def _object(value: Any, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{where} must be an object, not {shown(value)}.")
-    return value
-
-
-def _seconds(value: Any, to_us: float) -> float | None:
-    return value * (to_us / 1e6) if is_number(value) and value >= 0 else None
-
-
-def _cache(document: dict[str, Any], source: str) -> Iterator[Measurement]:
+def _cache_measurements(document: dict[str, Any], source: str) -> Iterator[Measurement]:
     names = document.get("tune_params_keys")
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{source}: tune_params_keys must be the list of the parameters' names.")
@@ -51,7 +71,7 @@ def _cache(document: dict[str, Any], source: str) -> Iterator[Measurement]:
             raise InputError(f"{where} has no value for the parameter {shown(missing[0])}.")
         config = checked_config({name: entry[name] for name in names}, where)
         compile_s = _seconds(entry.get("compile_time"), 1e3)
-        # Older versions put a failure's name in the place of the objective, which need not be the time.
+        # Older versions write a failure's name as the value of the objective, which need not be the time.
         failure = entry.get("__error__") or entry.get(str(document.get("objective")), entry.get("time"))
         if isinstance(failure, str) and failure.endswith("Config"):
             yield Measurement(config, "skipped" if failure == "InvalidConfig" else "failed", None, compile_s)
@@ -59,24 +79,7 @@ def _cache(document: dict[str, Any], source: str) -> Iterator[Measurement]:
             yield Measurement(config, "ok", checked_time(entry.get("time"), where, "time", 1e3), compile_s)
 
 
-def _unit(name: Any, where: str) -> float:
-    if not isinstance(name, str) or name.lower() not in _MICROSECONDS:
-        raise InputError(f"{where}: the unit of time is {shown(name)}. Use s, ms, us or ns.")
-    return _MICROSECONDS[name.lower()]
-
-
-def _t4_time(result: dict[str, Any], runs: Any, to_us: float, where: str) -> float:
-    listed = result.get("measurements")
-    for measured in listed if isinstance(listed, list) else ():
-        if _object(measured, f"{where}: a measurement").get("name") == "time":
-            scale = _unit(measured["unit"], where) if measured.get("unit") else to_us
-            return checked_time(measured.get("value"), where, "time", scale)
-    if not isinstance(runs, list) or not runs:
-        raise InputError(f'{where} has neither a measurement named "time" nor runtimes.')
-    return sum(checked_time(run, where, "a runtime", to_us) / len(runs) for run in runs)
-
-
-def _t4(document: dict[str, Any], source: str) -> Iterator[Measurement]:
+def _t4_measurements(document: dict[str, Any], source: str) -> Iterator[Measurement]:
     metadata = _object(document.get("metadata", {}), f"{source}: metadata")
     to_us = _unit(metadata.get("timeunit", "ms"), source)
     for number, result in enumerate(document["results"], 1):
@@ -97,21 +100,33 @@ def _t4(document: dict[str, Any], source: str) -> Iterator[Measurement]:
         yield Measurement(config, status, time_us, compile_s)
 
 
-def parse_json(text: str, source: str) -> list[Measurement]:
-    return measurements(load_document(text, source), source)
+def _t4_time(result: dict[str, Any], runs: Any, to_us: float, where: str) -> float:
+    listed = result.get("measurements")
+    for measured in listed if isinstance(listed, list) else ():
+        if _object(measured, f"{where}: a measurement").get("name") == "time":
+            scale = _unit(measured["unit"], where) if measured.get("unit") else to_us
+            return checked_time(measured.get("value"), where, "time", scale)
+    if not isinstance(runs, list) or not runs:
+        raise InputError(f'{where} has neither a measurement named "time" nor runtimes.')
+    return sum(checked_time(run, where, "a runtime", to_us) / len(runs) for run in runs)
 
 
-def measurements(document: Any, source: str) -> list[Measurement]:
-    if isinstance(document, dict) and "cache" in document:
-        rows = _cache(document, source)
-    elif isinstance(document, dict) and isinstance(document.get("results"), list):
-        rows = _t4(document, source)
-    else:
-        raise InputError(
-            f'{source} is not a recording: it has neither Kernel Tuner\'s "cache" nor T4\'s "results".'
-        )
-    # A T4 file logs a search, which may have come back to a config.
-    firsts: dict[str, Measurement] = {}
-    for row in rows:
-        firsts.setdefault(key_of(row.config), row)
-    return list(firsts.values())
+def _unit(name: Any, where: str) -> float:
+    """The microseconds in a unit of time."""
+    if not isinstance(name, str) or name.lower() not in _MICROSECONDS:
+        raise InputError(f"{where}: the unit of time is {shown(name)}. Use s, ms, us or ns.")
+    return _MICROSECONDS[name.lower()]
+
+
+def _seconds(value: Any, to_us: float) -> float | None:
+    return value * (to_us / 1e6) if is_number(value) and value >= 0 else None
+
+
+def _object(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{where} must be an object, not {shown(value)}.")
+    return value
+
+
+def _text(value: object) -> str:
+    return value.strip() if isinstance(value, str) else ""

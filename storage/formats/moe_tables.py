@@ -1,4 +1,8 @@
-"""Reading vLLM's and SGLang's mixture-of-experts tables: a config for each of some numbers of tokens, M."""
+"""Reads and writes the mixture-of-experts tables of vLLM and SGLang.
+
+A table has a config for each of some numbers of tokens, M, and the engine uses the row nearest to a batch.
+The file's name gives the other sizes, the device and the dtype.
+"""
 
 import itertools
 import json
@@ -19,47 +23,23 @@ from veritune.storage.records import Entry, Origin
 from veritune.storage.values import Value, key_of
 from veritune.storage.wording import listing, shown
 
-NAME = re.compile(
+log = logging.getLogger("veritune")
+
+_NAME = re.compile(
     r"E=(?P<E>\d{1,9}),N=(?P<N>\d{1,9}),device_name=(?P<device>[^,/]+?)(?:,dtype=(?P<quant>\w+?))?"
     r"(?:,block_shape=\[(?P<block_n>\d{1,9}),(?P<space> ?)(?P<block_k>\d{1,9})\])?"
     r"(?P<per_channel_quant>,per_channel_quant=True)?(?P<down>_down)?\.json"
 )
 _FOLDER = re.compile(r"triton_(\d[\w+-]*)")
-VERSION_KEY = "triton_version"
-
-
-def is_row(entry: Entry) -> bool:
-    """Whether an entry was read from a table."""
-    return entry.scope.is_imported and entry.scope.code in ("vllm", "sglang")
-
-
-def subject(entry: Entry) -> str:
-    """What the file of an imported entry is about: a shape, or for a table every M."""
-    return key_of({**entry.shape, "M": None} if is_row(entry) else entry.shape)
-
-
-def name_of(path: Path) -> re.Match[str] | None:
-    return NAME.fullmatch(path.name.removesuffix(".gz"))
-
-
-def tool_of(table: dict[str, Any], path: Path) -> str:
-    name = name_of(path)
-    is_named_so = name and (name["space"] or name["per_channel_quant"] or name["down"])
-    is_sglangs = is_named_so or _FOLDER.fullmatch(path.absolute().parent.name)
-    return "sglang" if is_sglangs and VERSION_KEY not in table else "vllm"
-
-
-def nearest_ranges(keys: list[int]) -> dict[int, list[int | None]]:
-    """The values of M for which each key is the nearest. A tie goes to the one that the file has first."""
-    position, ordered = {key: number for number, key in enumerate(keys)}, sorted(keys)
-    tops = [(a + b - (position[b] < position[a])) // 2 for a, b in itertools.pairwise(ordered)]
-    lows = [0, *(top + 1 for top in tops)]
-    return {key: [low, top] for key, low, top in zip(ordered, lows, [*tops, None], strict=True)}
+_VERSION_KEY = "triton_version"
 
 
 def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> ImportedFile:
+    """An entry for each row, whose bucket has the values of M for which the engine would pick that row."""
     given, device = labels.given, labels.model.replace(",", " ")
-    name = name_of(path) or NAME.fullmatch(f"E={given.get('E')},N={given.get('N')},device_name={device}.json")
+    name = name_of(path) or _NAME.fullmatch(
+        f"E={given.get('E')},N={given.get('N')},device_name={device}.json"
+    )
     if name is None:
         raise InputError(
             f"{path} looks like a mixture-of-experts table, whose name must give its sizes and its device, "
@@ -68,9 +48,9 @@ def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> Import
         )
     configs = _configs(table, path)
     folder = _FOLDER.fullmatch(path.absolute().parent.name) if tool == "sglang" else None
-    version = folder[1].replace("_", ".") if folder else table.get(VERSION_KEY, "")
+    version = folder[1].replace("_", ".") if folder else table.get(_VERSION_KEY, "")
     if not isinstance(version, str):
-        raise InputError(f"{path}: {VERSION_KEY} is {shown(version)}. It must be a string.")
+        raise InputError(f"{path}: {_VERSION_KEY} is {shown(version)}. It must be a string.")
     dtype = "float32" if name["quant"] == "float32" else None
     scope = labels.scope(
         tool, "fused_moe", name["device"].replace("_", " "), dtype, version and f"triton {version}"
@@ -84,7 +64,7 @@ def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> Import
     entries = []
     for position, (key, config) in enumerate(configs.items()):
         shape = {**given, **sizes, "M": key}
-        # Records sort their keys, and a table must come out as it went in.
+        # Records sort their keys, so the order is kept here: an export must give the same table back.
         origin = Origin.model_validate(
             {"tool": tool, "host": "", "position": position, "parameters": list(config)}
         )
@@ -103,25 +83,8 @@ def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> Import
     return ImportedFile(str(path), entries)
 
 
-def _configs(table: dict[str, Any], path: Path) -> dict[int, dict[str, Value]]:
-    configs = {}
-    for key, config in table.items():
-        if key != VERSION_KEY:
-            if not re.fullmatch(r"0|[1-9][0-9]{0,17}", key):
-                raise InputError(f"{path}: the key {shown(key)} is not a number of tokens.")
-            configs[int(key)] = dict(checked_config(config, f"{path}, key {key}"))
-    if not configs:
-        raise InputError(f"{path} holds no configs.")
-    return configs
-
-
-# MERGED Writing winners as the tables that vLLM and SGLang read, under the names that they look for.
-
-log = logging.getLogger("veritune")
-
-
 def write(target: Path, live: Sequence[Entry], tool: str) -> int:
-    """Into a folder, or one table into a file named *.json. Returns the number of rows."""
+    """Writes tables into a folder, or one table into a file named *.json. Returns the number of rows."""
     winners = [*_latest_rows(live), *(e for e in resolve.winners(live).values() if not is_row(e))]
     tables = defaultdict(list)
     for entry in winners:
@@ -144,11 +107,54 @@ def write(target: Path, live: Sequence[Entry], tool: str) -> int:
             raise InputError(f"Cannot write {path}: {error.strerror}.") from None
         with replacing(path) as file:
             file.write(json.dumps(table, indent=4).encode() + b"\n")
-    return sum(len(table.keys() - {VERSION_KEY}) for table in texts.values())
+    return sum(len(table.keys() - {_VERSION_KEY}) for table in texts.values())
+
+
+def is_row(entry: Entry) -> bool:
+    """Whether an entry was read from a table."""
+    return entry.scope.is_imported and entry.scope.code in ("vllm", "sglang")
+
+
+def subject(entry: Entry) -> str:
+    """What an imported entry's file has results for: one shape, or for a table that shape at every M."""
+    return key_of({**entry.shape, "M": None} if is_row(entry) else entry.shape)
+
+
+def name_of(path: Path) -> re.Match[str] | None:
+    """The parts of a table's file name. None if no engine would give a table that name."""
+    return _NAME.fullmatch(path.name.removesuffix(".gz"))
+
+
+def tool_of(table: dict[str, Any], path: Path) -> str:
+    """Which engine a table is for: "vllm" or "sglang"."""
+    name = name_of(path)
+    has_sglang_name = name and (name["space"] or name["per_channel_quant"] or name["down"])
+    is_sglangs = has_sglang_name or _FOLDER.fullmatch(path.absolute().parent.name)
+    return "sglang" if is_sglangs and _VERSION_KEY not in table else "vllm"
+
+
+def nearest_ranges(keys: list[int]) -> dict[int, list[int | None]]:
+    """The values of M for which each key is the nearest. A tie goes to the key that the file has first."""
+    position, ordered = {key: number for number, key in enumerate(keys)}, sorted(keys)
+    tops = [(a + b - (position[b] < position[a])) // 2 for a, b in itertools.pairwise(ordered)]
+    lows = [0, *(top + 1 for top in tops)]
+    return {key: [low, top] for key, low, top in zip(ordered, lows, [*tops, None], strict=True)}
+
+
+def _configs(table: dict[str, Any], path: Path) -> dict[int, dict[str, Value]]:
+    configs = {}
+    for key, config in table.items():
+        if key != _VERSION_KEY:
+            if not re.fullmatch(r"0|[1-9][0-9]{0,17}", key):
+                raise InputError(f"{path}: the key {shown(key)} is not a number of tokens.")
+            configs[int(key)] = dict(checked_config(config, f"{path}, key {key}"))
+    if not configs:
+        raise InputError(f"{path} holds no configs.")
+    return configs
 
 
 def _latest_rows(live: Sequence[Entry]) -> list[Entry]:
-    """Two machines may each have imported a version of a table. After a sync, their rows must not mix."""
+    """The rows of each table's newest version. After a sync there may be two, which must not be mixed."""
     tables = defaultdict[tuple[str, str], list[Entry]](list)
     for row in sorted(filter(is_row, live), key=lambda row: (row.origin.created, row.id), reverse=True):
         kept = tables[row.scope.id, subject(row)]
@@ -167,11 +173,12 @@ def _overlap(one: Entry, other: Entry) -> bool:
 
 
 def _file_name(entry: Entry, tool: str) -> str | None:
+    """The name under which the engine looks for this entry's table. None if it has no such table."""
     shape, dtype, device = entry.shape, entry.dtype or "", re.sub(r"[\s/]+", "_", entry.device)
     if not all(is_size(shape.get(size)) for size in ("M", "E", "N")):
         return None
-    is_its_own = is_row(entry) and entry.scope.code == tool  # It keeps the name that it came with.
-    if tool == "vllm" and not is_its_own and "H200" in device.split("_"):
+    came_from_tool = is_row(entry) and entry.scope.code == tool  # Such a table keeps its name.
+    if tool == "vllm" and not came_from_tool and "H200" in device.split("_"):
         device = "NVIDIA_H200"
     name = f"E={shape['E']},N={shape['N']},device_name={device}"
     if quant := shape.get("quant") or ("fp8_w8a8" if "float8" in dtype else dtype == "float32" and dtype):
@@ -181,16 +188,12 @@ def _file_name(entry: Entry, tool: str) -> str | None:
     extras = ",per_channel_quant=True" if shape.get("per_channel_quant") else ""
     extras += "_down" if shape.get("down") else ""
     name += f"{extras}.json"
-    is_safe = NAME.fullmatch(name) and name.isprintable()
+    is_safe = _NAME.fullmatch(name) and name.isprintable()
     return name if is_safe and not (extras and tool == "vllm") else None
 
 
-def _version(compiler: str | None) -> str | None:
-    found = re.fullmatch(r"triton ([\w.+-]+)", compiler or "")
-    return found[1] if found else None
-
-
 def _folder(entry: Entry) -> str:
+    """SGLang's folder for this entry's version of Triton."""
     version = _version(entry.scope.compiler) or _version(compilers.installed("triton"))
     if version is None:
         raise InputError(
@@ -200,24 +203,30 @@ def _folder(entry: Entry) -> str:
     return f"triton_{version.replace('.', '_')}"
 
 
+def _version(compiler: str | None) -> str | None:
+    found = re.fullmatch(r"triton ([\w.+-]+)", compiler or "")
+    return found[1] if found else None
+
+
 def _table(entries: list[Entry], name: Path, tool: str) -> dict[str, Any]:
+    """The JSON of one table. Rows and parameters keep the order in which they were imported."""
     if len(kernels := {entry.kernel for entry in entries}) > 1:
         raise InputError(f"{listing(sorted(kernels))} would share {name}. Choose one kernel.")
 
-    # Of imported tables one is taken whole, and what was checked here takes the place of its rows.
+    # One imported table is taken whole. Entries that were checked here then override its rows.
     entries = sorted(entries, key=lambda e: (resolve.served(e), e.scope.code == tool, e.origin.created))
-    base = [entry for entry in entries if not resolve.served(entry)]
-    base = [entry for entry in base if entry.scope.id == base[-1].scope.id]
-    used = [*base, *filter(resolve.served, entries)]
+    imported = [entry for entry in entries if not resolve.served(entry)]
+    imported = [entry for entry in imported if entry.scope.id == imported[-1].scope.id]
+    used = [*imported, *filter(resolve.served, entries)]
     rows = {entry.shape["M"]: entry for entry in used}
-    origins = {entry.shape["M"]: entry.origin for entry in base}
+    origins = {entry.shape["M"]: entry.origin for entry in imported}
     positions: dict[Any, Any] = {key: getattr(origins.get(key), "position", None) for key in rows}
-    is_as_read = all(map(is_size, positions.values()))
+    keeps_order = all(map(is_size, positions.values()))
     versions = filter(None, (_version(entry.scope.compiler) for entry in reversed(used)))
     table: dict[str, Any] = (
-        {VERSION_KEY: version} if tool == "vllm" and (version := next(versions, None)) else {}
+        {_VERSION_KEY: version} if tool == "vllm" and (version := next(versions, None)) else {}
     )
-    for key in sorted(rows, key=lambda key: (positions[key], key) if is_as_read else (key,)):
+    for key in sorted(rows, key=lambda key: (positions[key], key) if keeps_order else (key,)):
         config, order = rows[key].config, getattr(origins.get(key), "parameters", None)
         names = [name for name in order if isinstance(name, str)] if isinstance(order, list) else []
         table[str(key)] = {name: config[name] for name in (*names, *config) if name in config}

@@ -1,4 +1,8 @@
-"""One row of a recording, whichever format it came in."""
+"""Recordings: the outcome of each config on one workload, against which a search can be replayed.
+
+Our format is CSV, with a column for each parameter, then status, time_us and compile_s. Other tuners' results
+are read into the same `Measurement`.
+"""
 
 import csv
 import io
@@ -15,6 +19,10 @@ from veritune.storage.formats.files import replacing
 from veritune.storage.values import Config, Status, is_number, key_of
 from veritune.storage.wording import shown
 
+_OUTCOME = ("status", "time_us", "compile_s")
+_HEADER_WITHIN = 50  # Lines, since titles and notes may come before the header.
+_NO_VALUE = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null")
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -26,33 +34,9 @@ class Measurement:
     compile_s: float | None = None
 
 
-def checked_time(value: Any, where: str, name: str, to_us: float = 1.0) -> float:
-    if not is_number(value) or not 0 < value * to_us <= sys.float_info.max:
-        found = "missing" if value is None else shown(value)
-        raise InputError(f"{where}: {name} is {found}. A config that ran needs a time above zero.")
-    return float(value * to_us)
-
-
-def checked_config(values: Any, where: str) -> Config:
-    if not isinstance(values, dict) or not values:
-        raise InputError(f"{where} has no config: it needs a value for at least one parameter.")
-    for name, value in values.items():
-        if not (value is None or isinstance(value, bool | str) or is_number(value)):
-            raise InputError(
-                f"{where}: {shown(name)} is {shown(value)}. "
-                "A parameter is a finite number, a bool, a string or null."
-            )
-    return values
-
-
-# MERGED Our own recordings: a column for each parameter, then status, time_us and compile_s.
-
-_OUTCOME = ("status", "time_us", "compile_s")
-_HEADER_WITHIN = 50  # Lines: titles and notes may stand above the header.
-_NO_VALUE = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null")
-
-
 class Recordable(Protocol):
+    """What `write_recording` needs of a trial."""
+
     @property
     def config(self) -> Config: ...
     @property
@@ -63,19 +47,13 @@ class Recordable(Protocol):
     def compile_s(self) -> float | None: ...
 
 
-def _outcome(title: str) -> str | None:
-    """Which outcome a column holds, or None for a parameter."""
-    name = re.sub(r"[ -]", "_", title.lower())
-    return name if name in _OUTCOME else None
-
-
 def write_recording(path: str | os.PathLike[str], rows: Iterable[Recordable]) -> None:
     """Writes the whole file or leaves it as it was. A parameter that a config lacks is an empty cell."""
     rows = list(rows)
     names = list(dict.fromkeys(name for row in rows for name in row.config))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*(cells.quoted(n) if _outcome(n) else cells.spell(n) for n in names), *_OUTCOME])
+    writer.writerow([*(cells.quoted(n) if _outcome_in(n) else cells.spell(n) for n in names), *_OUTCOME])
     for row in rows:
         values = [cells.spell(row.config[name]) if name in row.config else "" for name in names]
         times = [None if time is None else f"{time:.12g}" for time in (row.time_us, row.compile_s)]
@@ -84,68 +62,8 @@ def write_recording(path: str | os.PathLike[str], rows: Iterable[Recordable]) ->
         file.write(text.getvalue().encode())
 
 
-def _find_header(lines: list[str], source: str) -> tuple[int, str]:
-    """The header's index, and the delimiter that it uses."""
-    for index, line in enumerate(lines[:_HEADER_WITHIN]):
-        for delimiter in ",;\t|":
-            titles = {_outcome(title.strip().strip('"').strip()) for title in line.split(delimiter)}
-            if {"status", "time_us"} <= titles:
-                return index, delimiter
-    raise InputError(
-        f"{source} is not a recording: it has no header with the columns status and time_us. "
-        "Give a CSV file from `veritune tune --record`, a Kernel Tuner cache or a T4 file."
-    )
-
-
-def _rows(text: str, source: str) -> Iterator[tuple[int, list[str]]]:
-    """The header and the rows under it that hold anything, each with its line number."""
-    lines = io.StringIO(text, newline="").readlines()
-    start, delimiter = _find_header(lines, source)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            if any(stripped := [cell.strip() for cell in row]):
-                yield start + reader.line_num, stripped
-    except csv.Error as error:
-        raise InputError(f"{source}, line {start + reader.line_num}: {error}.") from error
-
-
-def _columns(header: list[str], where: str) -> tuple[dict[str, int], dict[str, int]]:
-    """The places of the parameters and of the outcomes. A column with no title is neither."""
-    parameters: dict[str, int] = {}
-    outcomes: dict[str, int] = {}
-    for place, title in enumerate(header):
-        if title:
-            outcome = _outcome(title)
-            columns, name = (outcomes, outcome) if outcome else (parameters, cells.unquoted(title))
-            if columns.setdefault(name, place) != place:
-                raise InputError(f"{where}: two columns are named {shown(name)}. Remove or rename one.")
-    if not {"status", "time_us"} <= outcomes.keys():
-        raise InputError(f"{where}: the header needs the columns status and time_us. Check its quotes.")
-    return parameters, outcomes
-
-
-def _measurement(config: Config, outcome: dict[str, str], mark: str, where: str) -> Measurement:
-    status = outcome["status"].lower()
-    if status not in get_args(Status):
-        raise InputError(
-            f"{where}: status is {shown(outcome['status'])}. Use one of {', '.join(get_args(Status))}."
-        )
-    time, compile_s = (
-        None if cell.lower() in _NO_VALUE else cells.parse(cell, mark)
-        for cell in (outcome["time_us"], outcome.get("compile_s", ""))
-    )
-    if compile_s is not None and not (is_number(compile_s) and float(compile_s) >= 0):
-        raise InputError(f"{where}: compile_s is {shown(compile_s)}. Give seconds, or leave it empty.")
-    return Measurement(
-        checked_config(config, where),
-        cast(Status, status),
-        checked_time(time, where, "time_us") if status == "ok" else None,
-        None if compile_s is None else float(compile_s),
-    )
-
-
 def parse_csv(text: str, source: str) -> list[Measurement]:
+    """Each config of a recording once, also after a spreadsheet has saved the file."""
     (header_line, header), *rows = _rows(text, source)
     parameters, outcomes = _columns(header, f"{source}, line {header_line}")
     width = max([*parameters.values(), *outcomes.values()]) + 1
@@ -178,3 +96,91 @@ def parse_csv(text: str, source: str) -> list[Measurement]:
         if first != measurement:
             raise InputError(f"{where} has the config of line {first_line} with another outcome. Keep one.")
     return [measurement for _, measurement in found.values()]
+
+
+def checked_config(values: Any, where: str) -> Config:
+    """A config from a file, if it is one. `where` is its place in the file, for the error."""
+    if not isinstance(values, dict) or not values:
+        raise InputError(f"{where} has no config: it needs a value for at least one parameter.")
+    for name, value in values.items():
+        if not (value is None or isinstance(value, bool | str) or is_number(value)):
+            raise InputError(
+                f"{where}: {shown(name)} is {shown(value)}. "
+                "A parameter is a finite number, a bool, a string or null."
+            )
+    return values
+
+
+def checked_time(value: Any, where: str, name: str, to_us: float = 1.0) -> float:
+    """A time from a file in microseconds, if it is a valid one. `to_us` converts from the file's unit."""
+    if not is_number(value) or not 0 < value * to_us <= sys.float_info.max:
+        found = "missing" if value is None else shown(value)
+        raise InputError(f"{where}: {name} is {found}. A config that ran needs a time above zero.")
+    return float(value * to_us)
+
+
+def _rows(text: str, source: str) -> Iterator[tuple[int, list[str]]]:
+    """The header and the rows under it that hold anything, each with its line number."""
+    lines = io.StringIO(text, newline="").readlines()
+    start, delimiter = _find_header(lines, source)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any(stripped := [cell.strip() for cell in row]):
+                yield start + reader.line_num, stripped
+    except csv.Error as error:
+        raise InputError(f"{source}, line {start + reader.line_num}: {error}.") from error
+
+
+def _find_header(lines: list[str], source: str) -> tuple[int, str]:
+    """The header's index, and the delimiter that it uses."""
+    for index, line in enumerate(lines[:_HEADER_WITHIN]):
+        for delimiter in ",;\t|":
+            titles = {_outcome_in(title.strip().strip('"').strip()) for title in line.split(delimiter)}
+            if {"status", "time_us"} <= titles:
+                return index, delimiter
+    raise InputError(
+        f"{source} is not a recording: it has no header with the columns status and time_us. "
+        "Give a CSV file from `veritune tune --record`, a Kernel Tuner cache or a T4 file."
+    )
+
+
+def _columns(header: list[str], where: str) -> tuple[dict[str, int], dict[str, int]]:
+    """The positions of the parameters and of the outcomes. A column with no title is neither."""
+    parameters: dict[str, int] = {}
+    outcomes: dict[str, int] = {}
+    for at, title in enumerate(header):
+        if title:
+            outcome = _outcome_in(title)
+            columns, name = (outcomes, outcome) if outcome else (parameters, cells.unquoted(title))
+            if columns.setdefault(name, at) != at:
+                raise InputError(f"{where}: two columns are named {shown(name)}. Remove or rename one.")
+    if not {"status", "time_us"} <= outcomes.keys():
+        raise InputError(f"{where}: the header needs the columns status and time_us. Check its quotes.")
+    return parameters, outcomes
+
+
+def _outcome_in(title: str) -> str | None:
+    """Which outcome a column holds, or None for a parameter."""
+    name = re.sub(r"[ -]", "_", title.lower())
+    return name if name in _OUTCOME else None
+
+
+def _measurement(config: Config, outcome: dict[str, str], mark: str, where: str) -> Measurement:
+    status = outcome["status"].lower()
+    if status not in get_args(Status):
+        raise InputError(
+            f"{where}: status is {shown(outcome['status'])}. Use one of {', '.join(get_args(Status))}."
+        )
+    time, compile_s = (
+        None if cell.lower() in _NO_VALUE else cells.parse(cell, mark)
+        for cell in (outcome["time_us"], outcome.get("compile_s", ""))
+    )
+    if compile_s is not None and not (is_number(compile_s) and float(compile_s) >= 0):
+        raise InputError(f"{where}: compile_s is {shown(compile_s)}. Give seconds, or leave it empty.")
+    return Measurement(
+        checked_config(config, where),
+        cast(Status, status),
+        checked_time(time, where, "time_us") if status == "ok" else None,
+        None if compile_s is None else float(compile_s),
+    )

@@ -14,6 +14,7 @@ _FORMULA = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def write(path: Path, entries: Sequence[Entry]) -> None:
+    """Writes a row for each entry, with a column for each size and each parameter."""
     rows = [_row(entry) for entry in entries]
     names = dict.fromkeys(name for row in rows for name in row)
     columns = sorted(names, key=lambda name: (name.startswith("config."), name.startswith("shape.")))
@@ -45,6 +46,7 @@ def _row(entry: Entry) -> dict[str, Value]:
 
 
 def _cell(value: Value) -> str | float:
+    """A value as a cell. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return value
     text = "".join(letter if letter.isprintable() else " " for letter in str(value))

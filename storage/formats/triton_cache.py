@@ -1,6 +1,6 @@
-"""The `*.autotune.json` files that `triton.autotune` keeps under `cache_results=True`.
+"""Reads the `*.autotune.json` files that `triton.autotune` keeps under `cache_results=True`.
 
-One holds the values of a `key` without their names, then the tensors' dtypes, and each config's times in ms.
+Such a file has the values of a `key` without their names, the tensors' dtypes, and each config's times in ms.
 """
 
 import json
@@ -18,6 +18,7 @@ SUFFIX = ".autotune.json"
 
 
 def read(document: dict[str, Any], path: Path, labels: Labels) -> ImportedFile:
+    """The records of one file."""
     key, timings = document.get("key"), document["configs_timings"]
     if not isinstance(key, list) or not isinstance(timings, list):
         raise InputError(f'{path}: "key" and "configs_timings" must be lists.')
@@ -47,7 +48,7 @@ def _measurement(pair: Any, where: str) -> Measurement | None:
         case _:
             raise InputError(f"{where} must be a pair of a config, with its kwargs, and its times.")
     if options.pop("ir_override", None):
-        return None  # Its time is that of code in a file which is not here.
+        return None  # Its time belongs to code in another file, which we do not have.
     config = checked_config(
         kwargs | {name: value for name, value in options.items() if value is not None}, where
     )

@@ -1,4 +1,4 @@
-"""Where two databases would serve differently."""
+"""Finds where two databases would serve differently."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,7 @@ class Difference:
 
     @property
     def record(self) -> Entry | Revocation:
+        """The record of either side."""
         record = self.a or self.b
         assert record is not None
         return record
@@ -40,6 +41,7 @@ class Difference:
 
 
 def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:
+    """The differences in the selected scopes. Only scopes whose tallies differ are read."""
     places = set()
     for kind in DECIDING:
         prefix = partitions.of_kernel(kind, selection.kernel)
@@ -47,21 +49,22 @@ def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:
         places |= {partitions.place_of(group) for group, _ in ours ^ theirs}
     found: list[Difference] = []
     for place in places:
-        one, other = (_shown(ScopeRecords.of(store, place)) for store in (a, b))
+        one, other = (_compared(ScopeRecords.of(store, place)) for store in (a, b))
         pairs = ((one.get(key), other.get(key)) for key in {*one, *other})
         found += (Difference(x, y) for x, y in pairs if not (x and y and _agree(x, y)))
     found = [difference for difference in found if selection.admits(difference.record.scope)]
     return sorted(found, key=lambda each: (each.record.kind, resolve.reading_order(each.record)))
 
 
+def _compared(records: ScopeRecords) -> dict[object, Entry | Revocation]:
+    """A scope's revocations by id, and its winners by bucket."""
+    shown: dict[object, Entry | Revocation] = {each.id: each for each in records.revocations}
+    shown.update(records.winners.items())
+    return shown
+
+
 def _agree(one: Entry | Revocation, other: Entry | Revocation) -> bool:
-    """One file that was imported twice differs only in when."""
+    """Two imports of one file make records that differ only in their dates. Those count as equal."""
     if isinstance(one, Entry) and isinstance(other, Entry) and one.scope.is_imported:
         return (key_of(one.config), one.time_us) == (key_of(other.config), other.time_us)
     return one.id == other.id
-
-
-def _shown(standing: ScopeRecords) -> dict[object, Entry | Revocation]:
-    shown: dict[object, Entry | Revocation] = {each.id: each for each in standing.revocations}
-    shown.update(standing.winners.items())
-    return shown

@@ -1,4 +1,4 @@
-"""Writing a database out: as a file of ours, into another database, or for another tool."""
+"""Writes a database out, as a file or into another database, without overwriting what should be kept."""
 
 import logging
 import os
@@ -29,61 +29,65 @@ def export(
     selections: Sequence[Selection],
     format: str | None,
 ) -> Counts:
+    """Adds the selected records to `file` if that is a database, and otherwise replaces the file."""
     format = files.format_named(format, FORMATS, "export")
-    target = file.store if isinstance(file, Queries) else open_store(file, timeout=60)
-    path = Path(target.name)
-    is_file = isinstance(target, JsonStore | sqlite.SqliteStore) and not sqlite.is_named(path)
+    target = file.store if isinstance(file, Queries) else open_store(file)
+    if not _is_added_to(file, target):
+        return _write_file(database, Path(target.name), selections, format)
+    if format is not None:
+        raise InputError(f"{target.name} is a database, so it cannot be written as {format}. Name a file.")
+    merge = _merge(database, target, selections)
+    counts = merge.counts()
+    _expect_some(counts != Counts(), database, selections, None)
+    merge.write()
+    return counts
+
+
+@files.reported("write")
+def refuse_to_overwrite(path: Path, in_use: str, example: str) -> None:
+    """Raises if writing a report or a recording to `path` would destroy a database.
+
+    `in_use` is the name of the command's own database, which may not exist yet.
+    """
+    if _is_a_database(path.resolve()) or path.resolve() == Path(in_use).resolve():
+        raise InputError(
+            f"{path} is a database, or is named like one. Name a file to write, such as {example}, "
+            "and give the database with --db."
+        )
+
+
+def _is_added_to(file: object, target: Store) -> bool:
+    """Whether the target is a database. A path that merely has no known suffix names a file to write."""
+    is_file = isinstance(target, JsonStore | sqlite.SqliteStore) and not sqlite.is_named(Path(target.name))
     is_opened = isinstance(file, Queries) and not isinstance(target, JsonStore)
-    if not is_file or is_opened or str(file).lower().startswith("sqlite:"):
-        if format is not None:
-            raise InputError(
-                f"{target.name} is a database, so it cannot be written as {format}. Name a file."
-            )
-        delivery = _delivery(database, target, selections)
-        counts = delivery.counts()
-        _expect_some(counts != Counts(), database, selections, None)
-        delivery.write()
-        return counts
+    return not is_file or is_opened or str(file).lower().startswith("sqlite:")
+
+
+def _write_file(database: Queries, path: Path, selections: Sequence[Selection], format: str | None) -> Counts:
     format = format or ("csv" if path.suffix.lower() == ".csv" else "json")
     if path.resolve() == Path(database.store.name).resolve():
         raise InputError(f"{path} is the database itself. Name another file.")
     if format == "json":
         return _write_json(database, JsonStore(path), selections)
-    if _is_an_export(path):
+    if database_file.starts_one(files.start_of(path)):
         raise InputError(f"{path} is an exported database, and would be lost. Name another file.")
+    read = database.winning_entries if format == "csv" else database.live
+    entries = [entry for each in selections for entry in read(each.kernel) if each.admits(entry.scope)]
     if format == "csv":
-        winners = [
-            e for each in selections for e in database.winning_entries(each.kernel) if each.admits(e.scope)
-        ]
-        _expect_some(len(winners), database, selections, path)
-        spreadsheet.write(path, winners)
-        return Counts(added=len(winners))
-    live = [e for each in selections for e in database.live(each.kernel) if each.admits(e.scope)]
-    if not live:
-        raise InputError(_nothing(database, selections))
-    return Counts(added=moe_tables.write(path, live, format))
-
-
-def _delivery(database: Queries, target: Store, selections: Sequence[Selection]) -> Merge:
-    delivery = Merge(target)
-    for selection in selections:
-        delivery.take(database.store, selection)
-    return delivery
-
-
-def _is_an_export(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return database_file.starts_one(file.read(4096))
+        _expect_some(len(entries), database, selections, path)
+        spreadsheet.write(path, entries)
+        return Counts(added=len(entries))
+    if not entries:
+        raise InputError(_nothing_to_export(database, selections))
+    return Counts(added=moe_tables.write(path, entries, format))
 
 
 def _write_json(database: Queries, file: JsonStore, selections: Sequence[Selection]) -> Counts:
-    delivery = _delivery(database, MemoryStore(file.name), selections)
-    counts, rows = delivery.counts(), delivery.rows
+    merge = _merge(database, MemoryStore(file.name), selections)
+    counts, rows = merge.counts(), merge.rows
     with file.locked():
         dropped = Counts()
-        if (old := _earlier(file)) is not None:
+        if (old := _old_contents(file)) is not None:
             left_behind = Merge(MemoryStore(file.name, rows)).take(old, Selection(trials=False))
             _refuse_to_revive(left_behind, old, database)
             dropped = left_behind.counts()
@@ -99,16 +103,24 @@ def _write_json(database: Queries, file: JsonStore, selections: Sequence[Selecti
     return counts
 
 
-def _earlier(file: JsonStore) -> Store | None:
+def _merge(database: Queries, target: Store, selections: Sequence[Selection]) -> Merge:
+    merge = Merge(target)
+    for selection in selections:
+        merge.take(database.store, selection)
+    return merge
+
+
+def _old_contents(file: JsonStore) -> Store | None:
     try:
         return file.load() if file.path.is_file() else None
     except NewerFormat:
         raise
     except DatabaseError:
-        return None  # Damaged, as by a merge conflict: exporting again is the cure.
+        return None  # It is damaged, as by a conflict in git. Exporting again is how to repair it.
 
 
 def _refuse_to_revive(left_behind: Merge, old: Store, database: Queries) -> None:
+    """Raises if the old file has ended an entry that the new one would serve."""
     for before, after in left_behind.changes():
         if ended := {entry.id for entry in before.live} - {entry.id for entry in after.live}:
             raise InputError(
@@ -120,39 +132,23 @@ def _refuse_to_revive(left_behind: Merge, old: Store, database: Queries) -> None
 def _expect_some(
     count: int, database: Queries, selections: Sequence[Selection], overwritten: Path | None
 ) -> None:
-    """A misspelt kernel or database must not empty a good file."""
+    """Warns if nothing was selected, or raises if that would empty a good file, as after a misspelling."""
     if count:
         return
     if overwritten is not None and overwritten.is_file() and overwritten.stat().st_size:
-        raise InputError(_nothing(database, selections, f", so {overwritten} was left as it is"))
-    log.warning("%s", _nothing(database, selections))
+        raise InputError(_nothing_to_export(database, selections, f", so {overwritten} was left as it is"))
+    log.warning("%s", _nothing_to_export(database, selections))
 
 
-def _nothing(database: Queries, selections: Sequence[Selection], outcome: str = "") -> str:
+def _nothing_to_export(database: Queries, selections: Sequence[Selection], outcome: str = "") -> str:
     scopes = (index.scope for each in selections for index in database.indexes(each.kernel))
     hint = other_devices(scopes, selections[0].device)
     return f"There is nothing{' or'.join(map(str, selections))} in {database.store.name}{outcome}.{hint}"
 
 
-# MERGED Keeping a report or a recording from being written over a database.
-
-
-@files.reported("write")
-def refuse_to_overwrite(path: Path, in_use: str, example: str) -> None:
-    """`in_use` is the name of the command's own database, which may not have been made yet."""
-    if _is_a_database(path.resolve()) or path.resolve() == Path(in_use).resolve():
-        raise InputError(
-            f"{path} is a database, or is named like one. Name a file to write, such as {example}, "
-            "and give the database with --db."
-        )
-
-
 def _is_a_database(path: Path) -> bool:
-    """SQLite's, an export, packed or not, or a Redis server's own file, whatever it is called."""
+    """Whether a file is SQLite's, an export or a Redis server's own, by its name or by its contents."""
     if sqlite.is_named(path) or path.name.lower().endswith((*JSON_SUFFIXES, ".rdb", ".aof")):
         return True
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(1024)
+    start = files.start_of(path, 1024)
     return start.startswith((files.GZIP, b"REDIS")) or files.is_json(files.decode(start))

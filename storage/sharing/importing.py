@@ -1,4 +1,4 @@
-"""Reading files and other databases into a database, all or nothing."""
+"""Reads files, folders and other databases into a database: everything, or after an error nothing."""
 
 import io
 import json
@@ -42,29 +42,31 @@ def import_all(
     format: str | None,
     dry_run: bool,
 ) -> Counts:
+    """Reads and checks every source before it writes. `labels` fill in what other tools' files leave out."""
     format = files.format_named(format, FORMATS, "import")
     sources = [each for given in sources for each in (given if isinstance(given, list | tuple) else [given])]
-    if not sources or "" in sources:  # An unset shell variable must not stand for this whole folder.
+    if not sources or "" in sources:  # An unset shell variable must not import the whole working folder.
         raise InputError("There is nothing to import. Name a file, a folder or a database.")
-    delivery, imported = Merge(database.store), list[ImportedFile]()
+    merge, imported = Merge(database.store), list[ImportedFile]()
     trials = not isinstance(database.store, JsonStore)
     for source in sources:
         for found in _read(source, labels, format):
             if not isinstance(found, ImportedFile):
-                delivery.take(found, replace(selection, trials=trials))
+                merge.take(found, replace(selection, trials=trials))
             elif not found.scope.device or replace(selection, kernel=None).admits(found.scope):
                 imported.append(found)
     if imported:
-        delivery.take(imported_records(imported, Queries(contents(database.store))), Selection(trials=trials))
-    counts = delivery.counts()
+        merge.take(_records_of(imported, Queries(contents(database.store))), Selection(trials=trials))
+    counts = merge.counts()
     if counts == Counts():
         log.warning("There are no entries%s to import.", selection)
     if not dry_run:
-        delivery.write()
+        merge.write()
     return counts
 
 
 def _read(source: "Location | Queries", labels: Labels, format: str | None) -> Iterator[Store | ImportedFile]:
+    """Our own databases and exports come as stores, and other tools' files as they were parsed."""
     if isinstance(source, Queries):
         yield source.store
     elif not isinstance(source, str | os.PathLike) or "://" in os.fspath(source):
@@ -80,8 +82,7 @@ def _read(source: "Location | Queries", labels: Labels, format: str | None) -> I
 def _read_file(path: Path, labels: Labels, format: str | None) -> Store | ImportedFile:
     if not path.exists():
         return existing_store(path)  # It may be in a zip file.
-    with path.open("rb") as file:
-        start = file.read(4096) if path.is_file() else b""
+    start = files.start_of(path)
     if format is None and start.startswith(sqlite.MAGIC):
         return sqlite.SqliteStore(path, timeout=60)
     if format == "json" or (format is None and database_file.starts_one(start)):
@@ -99,11 +100,12 @@ def _read_file(path: Path, labels: Labels, format: str | None) -> Store | Import
     return detection.read(document, path, labels, format)
 
 
-# MERGED Another tool's file has no history, so what it says now takes the place of what it said before.
+def _records_of(files: Sequence[ImportedFile], database: Queries) -> MemoryStore:
+    """The records to add for other tools' files.
 
-
-def imported_records(files: Sequence[ImportedFile], database: Queries) -> MemoryStore:
-    """The files' records. An entry that the database has from an earlier import stands for its equal."""
+    Such a file has no history, so what it says replaces what an earlier import of it said. An entry that has
+    not changed keeps its earlier record, so that importing a file twice adds nothing.
+    """
     by_scope, facts = defaultdict(list), list[Fact]()
     for file in files:
         by_scope[partitions.place(file.scope)].append(file)
@@ -125,10 +127,12 @@ def imported_records(files: Sequence[ImportedFile], database: Queries) -> Memory
 
 
 def _content(entry: Entry) -> bytes:
+    """An entry's bytes, without the time at which it was imported."""
     return canonical(entry.model_dump(mode="json", exclude={"origin": {"created"}}))
 
 
 def _refuse_rival_tables(files: Sequence[ImportedFile]) -> None:
+    """Raises for two different versions of one mixture-of-experts table."""
     seen: dict[str, ImportedFile] = {}
     for file in (file for file in files if is_row(file.entries[0])):
         first = seen.setdefault(subject(file.entries[0]), file)

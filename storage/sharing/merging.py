@@ -1,4 +1,7 @@
-"""Records on their way into a store: all checked first, then written at once."""
+"""Adds the records of one store to another. Import, export and sync all do their writing through this.
+
+Records never change, so merging is taking a union, and gives the same result in any order.
+"""
 
 import logging
 from collections import Counter, defaultdict
@@ -15,12 +18,16 @@ from veritune.storage.stores.base import Row, Store, keys, kinds, tallies
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
 
+log = logging.getLogger("veritune")
+
+_PAGE = 500  # Partitions that are read at once.
+
 
 @dataclass(frozen=True)
 class Counts:
     """What a database or a file received.
 
-    `added` entries were new to it, and the others it `already_had`. Of its winners, `replaced` gave way to
+    `added` entries were new to it, and the others it `already_had`. Of its winners, `replaced` lost to
     another entry, and `revoked` turned out to be wrong. `revocations` and `trials` count the new ones, and
     `other` the new records of any other kind.
     """
@@ -37,49 +44,45 @@ class Counts:
         return asdict(self)
 
 
-def contents(store: Store) -> Store:
-    """What a store holds, where a file that is yet to be written holds nothing."""
-    if isinstance(store, JsonStore):
-        return store.load() if store.exists() else MemoryStore(store.name)
-    return store
-
-
 class Merge:
+    """Collects and checks the rows that a target lacks, so that they can be counted, then written at once."""
+
     def __init__(self, target: Store) -> None:
         self._target, self._before = target, contents(target)
-        self._filer, self._rows, self._offered = partitions.Filer(), dict[str, Row](), 0
+        self._filer, self._rows, self._source_entries = partitions.Filer(), dict[str, Row](), 0
 
     def take(self, source: Store, selection: Selection) -> "Merge":
-        """Adds what the target lacks of `source`. Nothing is written yet."""
-        lacking = _MissingRows(source, self._before, selection)
-        for row in lacking:
+        """Collects the selected rows of `source` that the target lacks. Nothing is written yet."""
+        missing = _MissingRows(source, self._before, selection)
+        for row in missing:
             try:
                 self._filer.check(row)
             except DatabaseError as error:
                 raise unreadable(source.name, error) from None
             self._rows[row.id] = row
-        self._offered += lacking.entries
+        self._source_entries += missing.entries
         return self
 
     @property
     def rows(self) -> list[Row]:
+        """The collected rows, and the indexes that lead to them."""
         return [*self._rows.values(), *self._filer.indexes()]
 
     def counts(self) -> Counts:
-        """Ask before `write`."""
+        """What the target will receive. Call it before `write`."""
         replaced = revoked = 0
         for before, after in self.changes():
             still_win = {entry.id for entry in after.winners.values()}
             lost = [entry for entry in before.winners.values() if entry.id not in still_win]
             wrong = sum(not resolve.live([entry], after.revocations) for entry in lost)
             replaced, revoked = replaced + len(lost) - wrong, revoked + wrong
-        kinds = Counter(partitions.kind_of(row.partition) for row in self._rows.values())
-        added, revocations, trials = (kinds.pop(kind, 0) for kind in ("entry", "revocation", "trial"))
-        had = max(self._offered - added, 0)
-        return Counts(added, had, replaced, revoked, revocations, trials, kinds.total())
+        by_kind = Counter(partitions.kind_of(row.partition) for row in self._rows.values())
+        added, revocations, trials = (by_kind.pop(kind, 0) for kind in ("entry", "revocation", "trial"))
+        had = max(self._source_entries - added, 0)
+        return Counts(added, had, replaced, revoked, revocations, trials, by_kind.total())
 
     def changes(self) -> Iterator[tuple[ScopeRecords, ScopeRecords]]:
-        """Each scope in which the target has entries that these rows could end, before them and after."""
+        """The target's records before and after the merge, for each scope whose winners it could change."""
         by_place = defaultdict(list)
         for row in self._rows.values():
             if partitions.kind_of(row.partition) in DECIDING:
@@ -92,6 +95,7 @@ class Merge:
             yield before, before.after(by_place[place])
 
     def prove_writable(self) -> None:
+        """Raises if `write` would be refused."""
         if self._rows and isinstance(self._target, JsonStore):
             self._target.prove_writable()
         elif self._rows:
@@ -105,15 +109,39 @@ class Merge:
             self._target.add(self.rows)
 
 
-# MERGED Finding the rows of one store that another lacks. What both have is compared by tallies, not read.
+def sync(
+    a: Store, b: Store, selection: Selection, trials: bool | None, dry_run: bool
+) -> tuple[Counts, Counts]:
+    """Gives each store what the other has. Returns what `a` received, and what `b` did."""
 
-_PAGE = 500
+    def merge(source: Store, target: Store) -> Merge:
+        wanted = not isinstance(target, JsonStore) if trials is None else trials
+        return Merge(target).take(contents(source), replace(selection, trials=wanted))
+
+    to_a, to_b = merge(b, a), merge(a, b)
+    counts = to_a.counts(), to_b.counts()
+    if counts == (Counts(), Counts()):
+        log.warning("Neither %s nor %s has any entry%s.", a.name, b.name, selection)
+    if not dry_run:
+        to_a.prove_writable()
+        to_b.prove_writable()
+        to_a.write()
+        to_b.write()
+    return counts
+
+
+def contents(store: Store) -> Store:
+    """The store to read from. A JSON file that has not been written yet reads as empty."""
+    if isinstance(store, JsonStore):
+        return store.load() if store.exists() else MemoryStore(store.name)
+    return store
 
 
 class _MissingRows:
-    """Walks the selected rows of `source` that `target` lacks, less the indexes, which follow from them.
+    """Iterates over the selected rows of `source` that `target` lacks, except the indexes.
 
-    Afterwards `entries` is the number of selected entries in the source, lacking or not.
+    It compares tallies first, so rows that both stores have are not read. Afterwards `entries` is the number
+    of selected entries in the source, whether the target has them or not.
     """
 
     def __init__(self, source: Store, target: Store, selection: Selection) -> None:
@@ -123,8 +151,8 @@ class _MissingRows:
 
     def __iter__(self) -> Iterator[Row]:
         source, target, selection = self._source, self._target, self._selection
-        # Whatever kinds the source has, so a later veritune's too. Replacements and revocations are read
-        # after entries, even if there were none at first: a job or a prune may write one meanwhile.
+        # Every kind that the source has, including a later veritune's. Replacements and revocations are read
+        # after entries, even if there were none at first, because a job or a prune may write one meanwhile.
         left_out = {*INDEXES, *(() if selection.trials else ["trial", "miss"])}
         for kind in sorted({*kinds(source), "replacement", "revocation"} - left_out):
             prefix = partitions.of_kernel(kind, selection.kernel)
@@ -154,6 +182,7 @@ class _MissingRows:
                     yield from (r for r in self._source.read(names[start : start + _PAGE]) if r[:2] in absent)
 
     def _admits(self, group: str) -> bool:
+        """Whether a group of partitions, which share a scope, is on the selected device."""
         if self._selection.device is None:
             return True
         if (place := partitions.place_of(group)) not in self._is_admitted:
@@ -167,29 +196,3 @@ class _MissingRows:
             return row and Record.parse(row.id, row.body).scope
         except DatabaseError as error:
             raise unreadable(self._source.name, error) from None
-
-
-# MERGED Making two databases hold the same records.
-
-log = logging.getLogger("veritune")
-
-
-def sync(
-    a: Store, b: Store, selection: Selection, trials: bool | None, dry_run: bool
-) -> tuple[Counts, Counts]:
-    """What `a` received, and what `b` did."""
-
-    def delivery(source: Store, target: Store) -> Merge:
-        wanted = not isinstance(target, JsonStore) if trials is None else trials
-        return Merge(target).take(contents(source), replace(selection, trials=wanted))
-
-    to_a, to_b = delivery(b, a), delivery(a, b)
-    counts = to_a.counts(), to_b.counts()
-    if counts == (Counts(), Counts()):
-        log.warning("Neither %s nor %s has any entry%s.", a.name, b.name, selection)
-    if not dry_run:
-        to_a.prove_writable()
-        to_b.prove_writable()
-        to_a.write()
-        to_b.write()
-    return counts

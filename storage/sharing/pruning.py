@@ -1,4 +1,4 @@
-"""Dropping what no longer earns its room, and keeping all that stops an entry from coming back."""
+"""Drops old trials, old misses and superseded scopes. It keeps all that stops an entry from coming back."""
 
 import math
 from collections import defaultdict
@@ -19,7 +19,7 @@ from veritune.storage.values import Shape, key_of
 
 @dataclass(frozen=True)
 class Pruned:
-    """How many dead scopes were dropped, with how many entries, and how many trials and missed shapes."""
+    """The numbers of dropped scopes, of the entries in them, and of dropped trials and missed shapes."""
 
     scopes: int = 0
     entries: int = 0
@@ -33,6 +33,7 @@ class Pruned:
 def prune(
     store: Store, selection: Selection, days: float, *, stale: bool, imported: bool, dry_run: bool
 ) -> Pruned:
+    """`Database.prune` describes the arguments."""
     if isinstance(days, bool) or not isinstance(days, int | float) or not 0 <= days < math.inf:
         raise InputError(f"days must be a number from 0 up, not {days!r}.")
     if not isinstance(store, Prunable) and hasattr(store, "server"):
@@ -42,15 +43,17 @@ def prune(
     cutoff = (datetime.now(UTC) - timedelta(days=min(days, 36500))).isoformat(timespec="microseconds")
     indexes = Queries(store).indexes(selection.kernel)
     scopes = {index.scope.id: index.scope for index in indexes if selection.admits(index.scope)}.values()
-    dead = list(superseded(store, [s for s in scopes if not s.is_imported], cutoff, is_lenient=stale))
-    foreign = (ScopeRecords.of(store, partitions.place(s)) for s in scopes if imported and s.is_imported)
-    dead += [each for each in foreign if each.entries and each.newest <= cutoff]
+    dead = list(_superseded(store, [scope for scope in scopes if not scope.is_imported], cutoff, stale))
+    of_other_tools = (
+        ScopeRecords.of(store, partitions.place(s)) for s in scopes if imported and s.is_imported
+    )
+    dead += [each for each in of_other_tools if each.entries and each.newest <= cutoff]
     trials, emptied = _old_trials(store, selection, cutoff)
-    entries = [entry for standing in dead for entry in standing.entries]
+    entries = [entry for records in dead for entry in records.entries]
     emptied += store.read([partitions.of_scope("entry-index", each.entries[0].scope) for each in dead])
     counts, misses = _old_misses(store, selection, cutoff)
     if (entries or trials or counts) and not dry_run:
-        # An entry is ended by the one that replaced it. With that one gone, an old copy would bring it back.
+        # A dropped entry no longer ends those that it replaced, so an old export could bring them back.
         ended = (Replacement(scope=entry.scope, entry=id) for entry in entries for id in entry.replaces)
         rows = [*map(partitions.Filer().row, entries), *emptied]
         store.exchange([*(row[:2] for row in rows), *trials, *counts], list(partitions.rows(*ended)))
@@ -58,71 +61,41 @@ def prune(
     return Pruned(len(dead), len(entries), len(trials), misses)
 
 
-def _old_misses(store: Store, selection: Selection, cutoff: str) -> tuple[list[Key], int]:
-    """The records of shapes that are tuned or no longer asked for, and counts that a higher one overtook."""
-    going, shapes, filer = list[Key](), 0, partitions.Filer()
-    for missed in summed(Queries(store), selection):
-        is_over = missed.is_tuned or missed.last.created <= cutoff
-        kept = set() if is_over else {miss.id for miss in highest(missed.records)}
-        going += [filer.row(miss)[:2] for miss in missed.records if miss.id not in kept]
-        shapes += is_over
-    return going, shapes
+def _superseded(store: Store, scopes: Iterable[Scope], cutoff: str, stale: bool) -> Iterator[ScopeRecords]:
+    """The scopes whose live entries all had successors by `cutoff`, for later code or a later compiler.
 
-
-def _old_trials(store: Store, selection: Selection, cutoff: str) -> tuple[list[Key], list[Row]]:
-    """Also the indexes of the workloads that lose all their trials."""
-    old, emptied = list[Key](), []
-    for row in store.scan(partitions.of_kernel("trial-index", selection.kernel)):
-        index = TrialIndex.parse(row.id, row.body)
-        if selection.admits(scope := index.scope):
-            # An imported trial has no time of its own, so that importing it again adds nothing.
-            undated = ScopeRecords.of(store, partitions.place(scope)).newest if scope.is_imported else ""
-            rows = store.read([partitions.of_trials(scope, index.shape)])
-            going = [r[:2] for r in rows if (StoredTrial.parse(r.id, r.body).created or undated) <= cutoff]
-            old += going
-            emptied += [row] if len(going) == len(rows) else []
-    return old, emptied
-
-
-def _restore_indexes(store: Store, removed: Sequence[Row]) -> None:
-    """For what a job stored while the prune was deciding: lookups would not find it."""
-    filer = partitions.Filer()
-    for name in {index.partition for index in removed}:
-        for row in store.scan(name.replace("-index", "", 1) + "/"):
-            filer.check(row)
-    if indexes := filer.indexes():
-        store.add(indexes)
-
-
-# MERGED Which scopes later code or a later compiler has taken over from.
-
-
-def superseded(
-    store: Store, scopes: Iterable[Scope], cutoff: str, *, is_lenient: bool
-) -> Iterator[ScopeRecords]:
-    """Those whose live entries all had successors by `cutoff`, for later code or a later compiler.
-
-    Leniently, it is enough that the kernel was tuned for those at all.
+    With `stale`, it is enough that the kernel had been tuned at all for later code or a later compiler.
     """
-    lineages = defaultdict(list)
+    by_kernel_and_device = defaultdict(list)
     for scope in scopes:
-        lineages[scope.kernel, scope.hardware].append(scope)
-    for lineage in (each for each in lineages.values() if len({(s.code, s.compiler) for s in each}) > 1):
-        standings = [ScopeRecords.of(store, partitions.place(scope)) for scope in lineage]
-        settled = [e for standing in standings for e in standing.live if e.origin.created <= cutoff]
-        filed = _Filed(settled)
-        for standing in (standing for standing in standings if standing.entries):
-            last = max(standing.entries, key=lambda entry: entry.origin.created)
-            is_behind = is_lenient and any(_is_later(successor, last) for successor in settled)
-            if is_behind or all(
-                any(resolve.supersedes(new, e) and _is_later(new, e) for new in filed.near(e.shape))
-                for e in standing.live
+        by_kernel_and_device[scope.kernel, scope.hardware].append(scope)
+    for group in by_kernel_and_device.values():
+        if len({(scope.code, scope.compiler) for scope in group}) == 1:
+            continue
+        stored = [ScopeRecords.of(store, partitions.place(scope)) for scope in group]
+        successors = [entry for each in stored for entry in each.live if entry.origin.created <= cutoff]
+        by_cell = _EntriesByCell(successors)
+        for records in (each for each in stored if each.entries):
+            last = max(records.entries, key=lambda entry: entry.origin.created)
+            if (stale and any(_is_later(new, last) for new in successors)) or all(
+                any(resolve.supersedes(new, old) and _is_later(new, old) for new in by_cell.near(old.shape))
+                for old in records.live
             ):
-                yield standing
+                yield records
 
 
-class _Filed:
-    """Entries, filed as a store files them, so that those which may hold a shape are found at once."""
+def _is_later(successor: Entry, entry: Entry) -> bool:
+    """Whether an entry was made after another, for a later version of its code or its compiler."""
+    return (
+        (successor.scope.code, successor.scope.compiler) != (entry.scope.code, entry.scope.compiler)
+        and successor.origin.is_same_project(entry.origin)
+        and successor.origin.created > entry.origin.created
+        and release(successor.scope.compiler) >= release(entry.scope.compiler)
+    )
+
+
+class _EntriesByCell:
+    """Entries, filed as a store files them, so that the few which may hold a shape are found quickly."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._cells: dict[tuple[tuple[str, Grain], ...], dict[str, list[Entry]]] = defaultdict(dict)
@@ -135,10 +108,40 @@ class _Filed:
             yield from cells.get(key_of(partitions.cell(shape, dict(grain)) or {}), ())
 
 
-def _is_later(successor: Entry, entry: Entry) -> bool:
-    return (
-        (successor.scope.code, successor.scope.compiler) != (entry.scope.code, entry.scope.compiler)
-        and successor.origin.is_same_project(entry.origin)
-        and successor.origin.created > entry.origin.created
-        and release(successor.scope.compiler) >= release(entry.scope.compiler)
-    )
+def _old_trials(store: Store, selection: Selection, cutoff: str) -> tuple[list[Key], list[Row]]:
+    """The keys of the old trials, and the index rows of the workloads that lose all their trials."""
+    old, emptied = list[Key](), []
+    for row in store.scan(partitions.of_kernel("trial-index", selection.kernel)):
+        index = TrialIndex.parse(row.id, row.body)
+        if selection.admits(scope := index.scope):
+            # An imported trial has no time of its own, so that importing it again adds nothing.
+            undated = ScopeRecords.of(store, partitions.place(scope)).newest if scope.is_imported else ""
+            rows = store.read([partitions.of_trials(scope, index.shape)])
+            dropped = [r[:2] for r in rows if (StoredTrial.parse(r.id, r.body).created or undated) <= cutoff]
+            old += dropped
+            emptied += [row] if len(dropped) == len(rows) else []
+    return old, emptied
+
+
+def _old_misses(store: Store, selection: Selection, cutoff: str) -> tuple[list[Key], int]:
+    """The keys of the misses to drop, and the number of shapes that lose all of theirs.
+
+    Those shapes are tuned, or no longer asked for. Other shapes keep the highest count of each counter.
+    """
+    dropped, shapes, filer = list[Key](), 0, partitions.Filer()
+    for missed in summed(Queries(store), selection):
+        is_settled = missed.is_tuned or missed.last.created <= cutoff
+        kept = set() if is_settled else {miss.id for miss in highest(missed.records)}
+        dropped += [filer.row(miss)[:2] for miss in missed.records if miss.id not in kept]
+        shapes += is_settled
+    return dropped, shapes
+
+
+def _restore_indexes(store: Store, removed: Sequence[Row]) -> None:
+    """Puts back the indexes of what a job stored during the prune, which lookups would not find otherwise."""
+    filer = partitions.Filer()
+    for name in {index.partition for index in removed}:
+        for row in store.scan(name.replace("-index", "", 1) + "/"):
+            filer.check(row)
+    if indexes := filer.indexes():
+        store.add(indexes)

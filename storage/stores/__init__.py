@@ -1,1 +1,1 @@
-"""The places where records are kept, all under one contract."""
+"""The places where records are kept, one module for each. `base` has their contract; `urls` opens one."""

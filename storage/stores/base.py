@@ -1,26 +1,28 @@
-"""The contract of a store: a set of rows that only grows, unless it is pruned."""
+"""The contract of a store: a set of rows that only grows, unless it is pruned. Three methods are enough."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-Key = tuple[str, str]  # a partition and an id
+Key = tuple[str, str]  # A row's partition and id.
 
 
 class Row(NamedTuple):
+    """One record as a store holds it. `id` is the hash of `body`."""
+
     partition: str
     id: str
     body: bytes
 
 
 class Store(Protocol):
-    """Safe to use from several threads and processes. Every failure is a `DatabaseError`."""
+    """Holds rows by partition, safely across threads and processes. Every failure is a `DatabaseError`."""
 
     @property
     def name(self) -> str:
         """What to call the store in messages. It never holds a password."""
 
     def add(self, rows: Sequence[Row]) -> int:
-        """Adds the absent rows, all or none, and counts them. With no rows, it proves that it could."""
+        """Adds the rows that it lacks, all or none, and counts them. No rows test that it can write."""
 
     def read(self, partitions: Sequence[str]) -> list[Row]:
         """The rows of these partitions. Reading creates nothing."""
@@ -30,7 +32,7 @@ class Store(Protocol):
 
 
 class RowTally(NamedTuple):
-    """Stands for a set of rows: how many they are, and the sum of their ids. Ids are hashes."""
+    """The number of some rows and the sum of their ids. Ids are hashes, so equal tallies mean equal rows."""
 
     rows: int = 0
     total: int = 0
@@ -38,7 +40,7 @@ class RowTally(NamedTuple):
 
 @runtime_checkable
 class Listing(Protocol):
-    """A store that can say what it holds without sending it. For any other, `scan` is used."""
+    """A store that can say what it holds without sending the rows. For other stores, `scan` is used."""
 
     def first(self, start: str) -> str | None:
         """The name of the first partition from `start` on."""
@@ -52,12 +54,14 @@ class Listing(Protocol):
 
 @runtime_checkable
 class Prunable(Protocol):
+    """A store from which rows can be removed."""
+
     def exchange(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
         """Removes some rows and adds others, all or none."""
 
 
 def kinds(store: Store) -> Iterator[str]:
-    """The first segments of the partitions' names, without a walk through the millions of trials."""
+    """The kinds of record in a store. A `Listing` skips from kind to kind, past its millions of trials."""
     if not isinstance(store, Listing):
         yield from tallies(store, "", 1)
         return
@@ -69,15 +73,17 @@ def kinds(store: Store) -> Iterator[str]:
 
 
 def keys(store: Store, prefix: str) -> Iterator[Key]:
+    """`Listing.keys`, for any store."""
     return store.keys(prefix) if isinstance(store, Listing) else (row[:2] for row in store.scan(prefix))
 
 
 def tallies(store: Store, prefix: str, depth: int) -> dict[str, RowTally]:
+    """`Listing.tallies`, for any store."""
     return store.tallies(prefix, depth) if isinstance(store, Listing) else tally(keys(store, prefix), depth)
 
 
 def tally(found: Iterable[Key], depth: int) -> dict[str, RowTally]:
-    """Keys come sorted, so a name is split only when it leaves the group of the one before."""
+    """Tallies sorted keys by group. A name is split only when it is outside the group of the one before."""
     groups: dict[str, list[int]] = {}
     inside, sums = "\0", [0, 0]
     for partition, id in found:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class JsonStore:
-    """Read and checked whole, and again only if the file has changed. Jobs cannot write to it."""
+    """An exported file, read-only for jobs. It is read and checked whole, and again when it has changed."""
 
     def __init__(self, file: "Traversable") -> None:
         if not hasattr(file, "is_file"):
@@ -42,6 +42,7 @@ class JsonStore:
         return self.load().scan(prefix)
 
     def load(self) -> MemoryStore:
+        """The file's present rows."""
         stamp, loaded = self._stamp(), self._loaded
         if loaded is None or loaded[0] != stamp:
             try:
@@ -58,11 +59,11 @@ class JsonStore:
         return loaded[1]
 
     def exists(self) -> bool:
-        """An empty file, such as `mktemp` makes, does not count."""
+        """Whether there is a file to read. An empty one, such as `mktemp` makes, does not count."""
         with suppress(OSError):
             if isinstance(self.file, Path) and self.file.parent.is_dir():
                 return self.file.exists() and self.file.stat().st_size > 0
-        return True  # Reading it will tell.
+        return True  # Reading the file will name the fault.
 
     def prove_writable(self) -> None:
         if not os.access(self.path.resolve().parent, os.W_OK) or not files.is_replaceable(self.path):
@@ -75,7 +76,7 @@ class JsonStore:
         return self.file
 
     def write(self, rows: Iterable[Row]) -> None:
-        """Takes the place of the whole file. Call it under `locked`."""
+        """Replaces the whole file. Call it under `locked`."""
         with files.replacing(self.path) as file:
             if not self.name.lower().endswith(".gz"):
                 file.writelines(database_file.lines(rows))
@@ -101,6 +102,7 @@ class JsonStore:
             yield
 
     def _stamp(self) -> object:
+        """A value that changes when the file does."""
         with suppress(OSError):
             if isinstance(self.file, Path):
                 status = self.file.stat()

@@ -1,4 +1,4 @@
-"""This machine's copy of what it has read from a server, for when the server is down."""
+"""This machine's copy of what it has read from a server, to serve from while the server is down."""
 
 import contextlib
 import itertools
@@ -15,11 +15,11 @@ from veritune.storage.values import digest
 log = logging.getLogger("veritune")
 
 _ENDINGS = ("revocation/", "replacement/")
-_MOST_ENTRIES = 20_000  # of one scope
+_MOST_ENTRIES = 20_000  # For each scope.
 
 
 class LocalCopy:
-    """A SQLite file. Endings (revocations and replacements) never leave it, so no writer revives an entry."""
+    """A SQLite file. It never drops a revocation or a replacement, so that no writer can revive an entry."""
 
     def __init__(self, server: str) -> None:
         self._path = settings.copies_folder() / f"{digest(server.encode())}.db"
@@ -27,11 +27,11 @@ class LocalCopy:
         self._writer = SqliteStore(self._path, timeout=5, make_folder=True)
 
     def is_usable(self) -> bool:
-        """One that cannot be written may have missed a revocation."""
+        """Whether the copy exists and can be written. A read-only one may have missed a revocation."""
         return os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)
 
     def learn(self, rows: Sequence[Row]) -> None:
-        """Keeps the endings among rows that the server gave or took. If it cannot, the copy goes."""
+        """Keeps the revocations and replacements among some rows. If it cannot, the copy is deleted."""
         endings = [row for row in rows if row.partition.startswith(_ENDINGS)]
         try:
             if endings and not set(endings) <= set(self._writer.read([row.partition for row in endings])):
@@ -41,12 +41,13 @@ class LocalCopy:
 
     @staticmethod
     def fetch(server: Store, place: str) -> set[Row]:
-        """One scope. Its endings are read last, so that none is older than the entries."""
+        """A scope's rows. What can end an entry is read last, so that it is no older than the entries."""
         entries = list(itertools.islice(server.scan(f"entry/{place}/"), _MOST_ENTRIES))
         indexes = server.read([f"entry-index/{place}"])
         return {*entries, *indexes, *(row for kind in _ENDINGS for row in server.scan(f"{kind}{place}/"))}
 
     def update(self, place: str, rows: set[Row]) -> None:
+        """Makes the copy of one scope match the rows that `fetch` gave."""
         try:
             kinds = ("entry/", "entry-index/", *_ENDINGS)
             held = {row for kind in kinds for row in self._writer.scan(kind + place)}

@@ -1,4 +1,4 @@
-"""Stores in memory: rows that were read from a file, and writes that are only rehearsed."""
+"""Stores in memory: for the rows of a file, and for the writes of a dry run."""
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +7,8 @@ from veritune.storage.stores.base import Row, Store
 
 
 class MemoryStore:
+    """Rows in a sorted list. An `add` puts a new list in place, so readers need no lock."""
+
     def __init__(self, name: str, rows: Iterable[Row] = ()) -> None:
         self.name, self._rows = name, sorted(rows)
 
@@ -27,7 +29,7 @@ class MemoryStore:
 
 
 class DryRunStore:
-    """Reads as `store` would after the writes, and never writes to it."""
+    """Keeps writes in memory, and reads as `store` would after them. `store` itself is never written."""
 
     def __init__(self, store: Store) -> None:
         self.name, self._store, self._added = store.name, store, MemoryStore(store.name)

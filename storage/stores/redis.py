@@ -1,4 +1,4 @@
-"""The shared store: a Redis server. Each partition is a hash, and a sorted set lists the partitions."""
+"""The store that a team shares: a Redis server."""
 
 import logging
 import re
@@ -21,11 +21,32 @@ from veritune.storage.wording import listing, redact, suggestion
 log = logging.getLogger("veritune")
 
 _PAGE = 500
-# A server says nothing while it runs a transaction. This many rows earn it another second.
+# The server is silent while it runs a transaction, so it gets a second more for this many rows.
 _ROWS_A_SECOND = 2000
+_PREFIX = re.compile(r"[\w.:{}/-]{1,200}")
+_OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, OSError)
+_USUAL_OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+# Partitions for each run of the script, during which the server answers nobody else.
+_TALLY_PAGE = 5000
+# Lua's numbers are doubles, so an id is summed as four parts of 32 bits.
+_TALLY_SCRIPT = """
+local names = redis.call('ZRANGEBYLEX', KEYS[1], ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])
+local groups, last = {}, {}
+for _, name in ipairs(names) do
+  local group = name:match(ARGV[5]) or name
+  if group ~= last[1] then last = {group, 0, 0, 0, 0, 0}; groups[#groups + 1] = last end
+  for _, id in ipairs(redis.call('HKEYS', ARGV[4] .. name)) do
+    last[2] = last[2] + 1
+    for i = 1, 4 do last[2 + i] = last[2 + i] + (tonumber(id:sub(8 * i - 7, 8 * i), 16) or 0) end
+  end
+end
+return {#names, names[#names] or '', groups}
+"""
 
 
 class RedisStore:
+    """Keeps each partition in a hash, and their names in a sorted set. A write is one transaction."""
+
     def __init__(self, url: str, *, timeout: float) -> None:
         self._address, self._timeout, self._has_written = RedisAddress(url), timeout, False
         self.name, self._redis = self._address.name, self._address.client(min(timeout, 5.0))
@@ -35,7 +56,7 @@ class RedisStore:
 
     @property
     def server(self) -> str:
-        """The same for every user of this database. A store that has one gets a local copy."""
+        """Identifies the database, whatever password opens it. It names this machine's `LocalCopy`."""
         return self._address.server
 
     def add(self, rows: Sequence[Row]) -> int:
@@ -75,14 +96,30 @@ class RedisStore:
                 yield from ((name, id.decode(errors="replace")) for id in ids)
 
     def tallies(self, prefix: str, depth: int) -> dict[str, RowTally]:
-        self.read([])
-        # Redis 6 refuses, as does any server to a user who may not run scripts.
+        self.read([])  # Checks the format.
+        # Redis 6 cannot run the script, and no server runs it for a user who may not run scripts.
         with self._errors("read"), suppress(redis.ResponseError):
-            return tally_on_server(self._redis, self._partitions, self._records, _span(prefix), depth)
+            return self._tally_on_server(prefix, depth)
         return tally(self.keys(prefix), depth)
 
+    def _tally_on_server(self, prefix: str, depth: int) -> dict[str, RowTally]:
+        """Lets two databases find that they agree without sending their ids."""
+        (start, end), pattern = _span(prefix), "^" + "/".join(["[^/]*"] * depth)
+        found: dict[str, RowTally] = {}
+        while True:
+            count, last, groups = self._redis.eval_ro(
+                _TALLY_SCRIPT, 1, self._partitions, start, end, _TALLY_PAGE, self._records, pattern
+            )
+            for name, rows, *parts in (group for group in groups if group[1]):
+                before = found.get(name := name.decode(errors="replace"), RowTally())
+                total = sum(part << shift for part, shift in zip(parts, (96, 64, 32, 0), strict=True))
+                found[name] = RowTally(before.rows + rows, before.total + total)
+            if count < _TALLY_PAGE:
+                return found
+            start = b"(" + last
+
     def _write(self, removed: Sequence[Key], rows: Sequence[Row]) -> int:
-        self.read([])
+        self.read([])  # Checks the format.
         with self._errors("written"):
             extra_s = (len(rows) + len(removed)) // _ROWS_A_SECOND
             transaction = (self._address.client(5.0 + extra_s) if extra_s else self._redis).pipeline()
@@ -97,7 +134,7 @@ class RedisStore:
             if not self._has_written and not (rows and rows[0].partition.startswith("miss/")):
                 self._has_written = True
                 self._warn_unless_durable()
-                # Adding is idempotent, so a job that has begun can ride out a restart of the server.
+                # Adding a row twice does no harm, so a job that has begun can wait for a restart.
                 tries = int(min(self._timeout, RESTART.total_s) / RESTART.longest_s)
                 self._redis.set_retry(Retry(ExponentialBackoff(RESTART.longest_s, RESTART.first_s), tries))
             return int(added)
@@ -110,10 +147,12 @@ class RedisStore:
             for name in names:
                 getattr(pipeline, command)(self._records + name)
             version, *answers = pipeline.execute()
-        self._check(version)
+        if version is not None and version != str(FORMAT).encode():
+            raise newer_format(f"The database {self.name}", version.decode(errors="replace"))
         return list(zip(names, answers, strict=True))
 
     def _names(self, prefix: str) -> Iterator[list[str]]:
+        """The names of the partitions under a prefix, a page at a time."""
         start, end = _span(prefix)
         while True:
             with self._errors("read"):
@@ -122,10 +161,6 @@ class RedisStore:
             if len(names) < _PAGE:
                 return
             start = b"(" + names[-1]
-
-    def _check(self, version: bytes | None) -> None:
-        if version is not None and version != str(FORMAT).encode():
-            raise newer_format(f"The database {self.name}", version.decode(errors="replace"))
 
     def _warn_unless_durable(self) -> None:
         try:
@@ -147,6 +182,7 @@ class RedisStore:
 
 
 def _span(prefix: str) -> tuple[bytes, bytes]:
+    """The bounds for ZRANGEBYLEX of the names that start with a prefix."""
     return b"[" + prefix.encode(), b"(" + prefix.encode() + b"\xff"
 
 
@@ -154,14 +190,9 @@ def _pages(names: list[str]) -> Iterator[list[str]]:
     return (names[start : start + _PAGE] for start in range(0, len(names), _PAGE))
 
 
-# MERGED A Redis URL: its server, its credentials and its key prefix. Nothing that this says holds a password.
-
-_PREFIX = re.compile(r"[\w.:{}/-]{1,200}")
-_OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, OSError)
-_USUAL_OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-
-
 class RedisAddress:
+    """A Redis URL: its server, credentials and key prefix. Its `name` and its errors hold no password."""
+
     def __init__(self, url: str) -> None:
         self.name = redact(url)
         self._secrets: list[str] = []
@@ -171,7 +202,7 @@ class RedisAddress:
         server, _, query = url.partition("?")
         number = server.partition("://")[2].partition("/")[2].strip("/")
         if number and not number.isdigit() and not server.lower().startswith("unix:"):
-            # redis-py would take database 0 without a word.
+            # redis-py would silently use database 0.
             raise InputError(f"{self.name} must end in a database's number. For a name, write ?prefix=NAME.")
         self._options = dict(parse_qsl(query, keep_blank_values=True))
         self.prefix = self._options.pop("prefix", "veritune").removesuffix(":")
@@ -180,13 +211,13 @@ class RedisAddress:
         self._url = f"{server}?{urlencode(self._options)}"
 
     def client(self, wait: float) -> Any:
-        """It connects when it is first used."""
+        """A client that waits `wait` seconds for an answer. It connects when it is first used."""
         try:
             client: Any = redis.Redis.from_url(self._url, socket_connect_timeout=wait, socket_timeout=wait)
             client.set_retry(Retry(ExponentialBackoff(), 1, (redis.ConnectionError,)))
             pool = client.connection_pool
             pool.connection_kwargs["decode_responses"] = False  # Records are bytes.
-            pool.connection_class(**pool.connection_kwargs)  # refuses unknown options, without connecting
+            pool.connection_class(**pool.connection_kwargs)  # Refuses unknown options, without connecting.
         except (ValueError, TypeError, redis.RedisError) as error:
             raise self._bad_option(str(error)) or self._malformed() from None
         where = [pool.connection_kwargs.get(part) for part in ("host", "path", "port", "db")]
@@ -221,7 +252,7 @@ class RedisAddress:
         return kind(f"The database {self.name} cannot be {verb}: {cause}.{hint}")
 
     def _bad_option(self, refusal: str) -> InputError | None:
-        """redis-py quotes the name of an option that it refuses."""
+        """Our error for an option of the URL that redis-py has refused, and quoted in its message."""
         name = next(
             (name for name in self._options if re.search(f"['`]{re.escape(name)}['`]", refusal)), None
         )
@@ -239,41 +270,3 @@ class RedisAddress:
             f"{self.name} is not a Redis URL such as redis://user:password@host:6379/0. "
             "In a password, percent-encode / ? # [ and ]."
         )
-
-
-# MERGED Tallying on the Redis server, so that two databases that agree find it out without sending their ids.
-
-# Partitions for each run of the script, during which the server answers nobody else.
-_TALLY_PAGE = 5000
-# Lua's numbers are doubles, so an id is summed as four parts of 32 bits.
-_SCRIPT = """
-local names = redis.call('ZRANGEBYLEX', KEYS[1], ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])
-local groups, last = {}, {}
-for _, name in ipairs(names) do
-  local group = name:match(ARGV[5]) or name
-  if group ~= last[1] then last = {group, 0, 0, 0, 0, 0}; groups[#groups + 1] = last end
-  for _, id in ipairs(redis.call('HKEYS', ARGV[4] .. name)) do
-    last[2] = last[2] + 1
-    for i = 1, 4 do last[2 + i] = last[2 + i] + (tonumber(id:sub(8 * i - 7, 8 * i), 16) or 0) end
-  end
-end
-return {#names, names[#names] or '', groups}
-"""
-
-
-def tally_on_server(
-    client: Any, partitions: str, records: str, span: tuple[bytes, bytes], depth: int
-) -> dict[str, RowTally]:
-    (start, end), pattern = span, "^" + "/".join(["[^/]*"] * depth)
-    found: dict[str, RowTally] = {}
-    while True:
-        count, last, groups = client.eval_ro(
-            _SCRIPT, 1, partitions, start, end, _TALLY_PAGE, records, pattern
-        )
-        for name, rows, *parts in (group for group in groups if group[1]):
-            before = found.get(name := name.decode(errors="replace"), RowTally())
-            total = sum(part << shift for part, shift in zip(parts, (96, 64, 32, 0), strict=True))
-            found[name] = RowTally(before.rows + rows, before.total + total)
-        if count < _TALLY_PAGE:
-            return found
-        start = b"(" + last

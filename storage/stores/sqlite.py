@@ -1,4 +1,4 @@
-"""The embedded store: one SQLite file."""
+"""The default store: one SQLite file with one table."""
 
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -12,24 +12,15 @@ from veritune.storage.stores.base import Key, Row, RowTally, tally
 
 _APPLICATION_ID = int.from_bytes(b"VRTN")
 _PAGE = 2000
-_ROW = "partition, id, CAST(body AS BLOB)"  # An edit by hand leaves text.
+_ROW = "partition, id, CAST(body AS BLOB)"  # A body that was edited by hand is text, not a blob.
 MAGIC = b"SQLite format 3\0"
 
 
-def is_named(path: Path) -> bool:
-    """Whether a path is a SQLite file, or is plainly meant for one."""
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(len(MAGIC)) == MAGIC:
-                    return True
-    return path.suffix.lower() in (".db", ".sqlite", ".sqlite3")
-
-
 class SqliteStore:
-    """Connects for each operation, which is cheap, and safe across threads and forks.
+    """A SQLite file. It connects for each operation, which is cheap, and safe across threads and forks.
 
-    It keeps SQLite's rollback journal: a WAL database opens neither in a read-only folder nor over NFS.
+    It keeps SQLite's rollback journal, because a WAL database opens neither in a read-only folder nor over
+    NFS.
     """
 
     def __init__(self, path: Path, *, timeout: float, make_folder: bool = False) -> None:
@@ -44,7 +35,7 @@ class SqliteStore:
 
     def exchange(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
         self._write(removed, added)
-        # The rows are gone either way; only giving the space back needs room on the disk, and a quiet moment.
+        # This only gives space back, so it may fail on a full disk or a busy file.
         with suppress(sqlite3.Error), self._connect("rw") as db:
             db.execute("VACUUM")
 
@@ -60,7 +51,7 @@ class SqliteStore:
                     db.execute("CREATE TABLE records (partition TEXT, id TEXT, body BLOB NOT NULL, "
                                "PRIMARY KEY (partition, id))")  # fmt: skip
                     db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                # Also when it is set already: a read-only file shows itself only on a write.
+                # Set every time, because only a write reveals that the file is read-only.
                 db.execute(f"PRAGMA user_version = {FORMAT}")
                 db.executemany("DELETE FROM records WHERE partition = ? AND id = ?", removed)
                 added = db.executemany("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", rows).rowcount
@@ -115,6 +106,7 @@ class SqliteStore:
         return closing(sqlite3.connect(uri, uri=True, timeout=self._timeout, isolation_level=None))
 
     def _is_set_up(self, db: sqlite3.Connection) -> bool:
+        """False for an empty file. Another program's file, or a newer format, is an error."""
         (application,) = db.execute("PRAGMA application_id").fetchone()
         if application != _APPLICATION_ID:
             if application or db.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -131,3 +123,13 @@ class SqliteStore:
             yield
         except (sqlite3.Error, OSError) as error:
             raise DatabaseError(f"The database {self.name} cannot be {verb}: {error}.") from None
+
+
+def is_named(path: Path) -> bool:
+    """Whether a path is a SQLite file, or is plainly meant for one."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(MAGIC)) == MAGIC:
+                    return True
+    return path.suffix.lower() in (".db", ".sqlite", ".sqlite3")

@@ -1,4 +1,4 @@
-"""From what a user calls a database to its store."""
+"""Opens the store at a URL or a path. A store whose library is slow to import is imported when needed."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.storage.stores.base import Store
+from veritune.storage.stores.sqlite import SqliteStore
 from veritune.storage.wording import redact
 
 if TYPE_CHECKING:
@@ -17,10 +18,8 @@ Location: TypeAlias = "str | os.PathLike[str] | Traversable"
 JSON_SUFFIXES = (".json", ".json.gz")
 
 
-def open_store(location: "Location | None", *, timeout: float) -> Store:
-    """The store at a URL or a file's path; else at VERITUNE_DB, else in the user's data folder."""
-    from veritune.storage.stores.sqlite import SqliteStore
-
+def open_store(location: "Location | None", *, timeout: float = 60.0) -> Store:
+    """The store at a location. Without one: at VERITUNE_DB, or else in the user's data folder."""
     if not (location is None or isinstance(location, str | os.PathLike)):
         return _json_store(location)
     text = settings.database() if location is None else os.fspath(location).strip()
@@ -47,17 +46,15 @@ def open_store(location: "Location | None", *, timeout: float) -> Store:
         raise InputError(
             f'"{redact(text)}" is not a database. Give a file\'s path, redis://host:6379 or http://host:8470.'
         )
-    path = Path(os.path.expanduser(text))  # Path's own raises for a user who does not exist.
+    path = Path(os.path.expanduser(text))  # Path.expanduser raises for a user who does not exist.
     if text.lower().endswith(JSON_SUFFIXES):
         return _json_store(path.absolute())
     return SqliteStore(path, timeout=timeout)
 
 
 def existing_store(location: Location) -> Store:
-    """A store to read. A SQLite file that is absent would read as empty, and a misspelt name go unseen."""
-    from veritune.storage.stores.sqlite import SqliteStore
-
-    store = open_store(location, timeout=60)
+    """A store to read from. A missing SQLite file is an error, or a misspelt name would read as empty."""
+    store = open_store(location)
     if isinstance(store, SqliteStore) and not Path(store.name).exists():
         raise InputError(f"There is no file {store.name}.")
     return store
