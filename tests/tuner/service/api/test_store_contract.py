@@ -11,7 +11,7 @@ from veritune.storage.stores.urls import open_store
 
 CONTRACT = {
     name: test
-    for name, test in runpy.run_path(str(ROOT / "tests/storage/test_stores.py")).items()
+    for name, test in runpy.run_path(str(ROOT / "tests/storage/stores/test_contract.py")).items()
     if name.startswith("test_") and "store" in inspect.signature(test).parameters
 }
 

@@ -111,3 +111,58 @@ def test_a_small_archive_of_a_vast_file_is_refused(read):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match=r"Cannot read .*nowhere\.csv: No such file"):
         read_recording(tmp_path / "nowhere.csv")
+
+
+UNFINISHED = """{"device_name": "", "kernel_name": "blur", "problem_size": [640, 480],
+"tune_params_keys": ["block"], "objective": "time", "cache": {
+"16": {"block": 16, "time": 2.5},
+"32": {"block": 32, "time": 1.5},
+"64": {"block": 64, "time": "RuntimeFailedConfig"},"""
+
+
+def test_an_interrupted_kernel_tuner_cache_imports_and_so_does_the_rest_of_it_later(db, tmp_path):
+    (file := tmp_path / "cache.json").write_text(UNFINISHED)
+    assert db.import_(file, device="NVIDIA A100").trials == 3
+    file.write_text(UNFINISHED + '"128": {"block": 128, "time": 0.5}}}')
+    counts = db.import_(file, device="NVIDIA A100")
+    [found] = db.entries()
+    assert (counts.added, counts.replaced, counts.trials) == (1, 1, 1)
+    assert (found.kernel, found.device, found.config, found.time_us) == (
+        "blur",
+        "NVIDIA A100",
+        {"block": 128},
+        500,
+    )
+    assert found.shape == {"size_0": 640, "size_1": 480}
+    assert db.prune().trials == 0 and db.prune(days=0, imported=True).entries == 2 and db.entries() == []
+
+
+def test_failures_are_read_as_kernel_tuner_1_5_writes_them(db, tmp_path):
+    failures = '"8": {"block": 8, "__error__": "InvalidConfig"}, '
+    failures += '"4": {"block": 4, "compile_time": 9.5, "__error__": "CompilationFailedConfig"},'
+    (file := tmp_path / "cache.json").write_text(UNFINISHED + failures)
+    db.import_(file, format="kernel_tuner")
+    [found] = db.entries()
+    statuses = {trial.config["block"]: trial.status for trial in db.trials(found.scope, found.shape)}
+    assert statuses == {4: "failed", 8: "skipped", 16: "ok", 32: "ok", 64: "failed"}
+
+
+def test_t4_takes_what_it_lacks_from_the_user_and_its_wrong_configs_never_win(db, tmp_path):
+    results = [
+        {
+            "configuration": {"block": block},
+            "invalidity": "correct",
+            "correctness": right,
+            "times": {"runtimes": [ms]},
+        }
+        for block, right, ms in [(16, 1, 2), (32, 0, 1)]
+    ]
+    (file := tmp_path / "t4.json.gz").write_bytes(gzip.compress(json.dumps({"results": results}).encode()))
+    db.import_(file, kernel="blur", dtype="fp16", sizes={"n": 64})
+    [found] = db.entries()
+    assert (found.kernel, found.dtype, found.shape, found.config) == (
+        "blur",
+        "float16",
+        {"n": 64},
+        {"block": 16},
+    )

@@ -1,0 +1,15 @@
+import csv
+
+from facts import entry, scope
+
+
+def test_no_csv_cell_can_become_a_formula(db, tmp_path):
+    config = {"=a": "+1+1", "b": " @SUM(A1)", "c": "x;=1", "d": "\t=1", "e": "one\n-two", "shift": -1}
+    db.add([entry(1, scope=scope(kernel='=HYPERLINK("x")', device='Größe, "2"'), config=config)])
+    db.export(tmp_path / "winners.csv")
+    with (tmp_path / "winners.csv").open(encoding="utf-8-sig", newline="") as file:
+        [row] = csv.DictReader(file)
+    assert (row.pop("config.shift"), row["time_us"], row["device"]) == ("-1", "10.0", 'Größe, "2"')
+    assert row["kernel"] == '\'=HYPERLINK("x")'
+    parts = [part for cell in [*row, *row.values()] for line in cell.splitlines() for part in line.split(";")]
+    assert not [part for part in parts if part.strip().startswith(("=", "+", "-", "@"))]
