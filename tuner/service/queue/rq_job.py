@@ -152,7 +152,7 @@ class RqJob(rq.job.Job):
         self.prepare_for_execution(worker, transaction)
         self.started_at = started_at or self.started_at
         self.update(execution=Execution.create(self, ttl, transaction, worker).id, process=process)
-        self._save_in_lane(transaction)
+        self.save_in_lane(transaction)
 
     def finish(self, transaction: Pipeline, result: Outcome, scope: Scope, shape: dict[str, Any]) -> None:
         self.withdraw(transaction)
@@ -175,7 +175,7 @@ class RqJob(rq.job.Job):
         self.withdraw(transaction)
         self._forget_worker()
         self.retry(self.queue, transaction)
-        self._save_in_lane(transaction)
+        self.save_in_lane(transaction)
 
     def cancel_and_keep(self, transaction: Pipeline) -> None:
         self.withdraw(transaction)
@@ -205,18 +205,18 @@ class RqJob(rq.job.Job):
             for name in {self.origin, COMMON_QUEUE}:
                 transaction.zrem(registry_key(self.status, name), self.id)
 
+    def save_in_lane(self, transaction: Pipeline) -> None:
+        """Saves it and registers its lane, by which listings find it. RQ does that only on submitting."""
+        self.save(transaction, include_result=False)
+        transaction.sadd(rq.Queue.redis_queues_keys, self.queue.key)
+
     def _forget_worker(self) -> None:
         self.worker_name = self.started_at = None
         self.update(execution=None, process="", progress=None, error=None)
 
-    def _save_in_lane(self, transaction: Pipeline) -> None:
-        """RQ lists a queue only when a job is submitted to it, and a listing finds jobs by their queues."""
-        self.save(transaction, include_result=False)
-        transaction.sadd(rq.Queue.redis_queues_keys, self.queue.key)
-
     def _keep_for_a_week(self, transaction: Pipeline) -> None:
         self.ended_at = datetime.now(UTC)
-        self._save_in_lane(transaction)
+        self.save_in_lane(transaction)
         self.cleanup(KEPT_S, transaction)
         # RQ's own score is in whole seconds, too coarse to list jobs in the order in which they ended.
         transaction.zadd(registry_key(self.status, self.origin), {self.id: time.time() + KEPT_S})

@@ -150,7 +150,7 @@ class RqWorker(BaseWorker):
 
         def save(job: RqJob, stored: RqJob | None, transaction: Pipeline) -> None:
             if stored and stored.execution == job.execution:
-                job.save(transaction)
+                job.save_in_lane(transaction)
                 return
             if stored:
                 stored.erase(transaction)
