@@ -1,4 +1,4 @@
-"""What a clock is, and the wall clock."""
+"""Times configs: the clocks for a GPU and a CPU, how many readings to take, and whether a gain is real."""
 
 import gc
 import math
@@ -11,6 +11,68 @@ from typing import Protocol
 
 import torch
 
+# Runs one config this many times, and returns the microseconds that each run took.
+Read = Callable[[int], list[float]]
+
+# A trial takes as many readings as fit in this time, up to this number.
+_TRIAL_US, _TRIAL_READINGS = 30_000, 15
+# A config that is this many times slower than the best gets three readings, or one if it takes this long.
+_FAR_BEHIND, _SLOW_US = 1.3, 200_000
+# In each round, a finalist gets as many readings as fit in this time, up to this number.
+_ROUND_US, _ROUND_READINGS = 5_000, 5
+_MIN_ROUNDS, _MAX_ROUNDS = 5, 15
+# For normal noise, a median's standard error is this times the median absolute deviation, over sqrt(n).
+_ERROR_PER_MAD = 1.4826 * 1.2533
+
+_GPU_BATCH = 16  # The most runs that are queued on the GPU at once.
+_GPU_IDLE_S = 0.5  # A GPU that has been idle this long is warmed up again.
+_GPU_ATTEMPTS = 4
+
+
+def measure(read: Read, best_us: float | None) -> float:
+    """A trial's time, as a median. A config whose fastest reading is far behind `best_us` gets few."""
+    readings = read(1)
+    if readings[0] < _SLOW_US:
+        readings += read(2)
+    if best_us is None or min(readings) < _FAR_BEHIND * best_us:
+        wanted = min(_TRIAL_READINGS, max(3, int(_TRIAL_US / max(min(readings), 1.0))))
+        readings += read(wanted - len(readings))
+    return round(statistics.median(readings), 3)
+
+
+def interleave(reads: Sequence[Read], seconds: float, limit: float) -> list[list[float]]:
+    """Times several configs in rounds, and returns each config's time in each round.
+
+    The order is shuffled for one round and reversed for the next, so that drift favours no config. The rounds
+    take about `seconds`. If that leaves too few of them, they go on for up to `limit` seconds.
+    """
+    began, rng = time.monotonic(), random.Random(0)
+    times: list[list[float]] = [[] for _ in reads]
+    order = list(range(len(reads)))
+    for done in range(1, _MAX_ROUNDS + 1):
+        order = rng.sample(order, len(order)) if done % 2 else order[::-1]
+        for at in order:
+            fitting = int(_ROUND_US / max(times[at][-1], 1.0)) if times[at] else 1
+            readings = reads[at](min(_ROUND_READINGS, max(1, fitting)))
+            times[at].append(round(statistics.median(readings), 3))
+        next_end = (time.monotonic() - began) * (done + 1) / done
+        if next_end > (seconds if done >= _MIN_ROUNDS else limit):
+            break
+    return times
+
+
+def beats(times: Sequence[float], others: Sequence[float], floor: float) -> bool:
+    """Whether `times` are lower than `others` in the same rounds, by more than noise explains.
+
+    The median relative gain must exceed both three standard errors and `floor`.
+    """
+    gains = [math.log(max(other, 1e-3) / max(own, 1e-3)) for own, other in zip(times, others, strict=False)]
+    gain = statistics.median(gains)
+    if len(gains) < 3:
+        return gain > 10 * floor  # There are too few rounds to estimate the noise.
+    spread = statistics.median(abs(each - gain) for each in gains)
+    return gain > max(floor, 3 * _ERROR_PER_MAD * spread / math.sqrt(len(gains)))
+
 
 @dataclass
 class TimedCall:
@@ -18,27 +80,31 @@ class TimedCall:
 
     run: Callable[[], object]
     reset: Callable[[], None] | None = None
-    # What the GPU's clock has learnt of it: how long the host takes to queue it, and whether it waits.
+    # `GpuClock` fills these in: how long the host takes to queue a run, and whether a run waits for the GPU.
     host_s: float | None = None
     synchronises: bool = False
 
 
 class Clock(Protocol):
-    def read(self, launch: TimedCall, count: int) -> list[float]:
-        """Microseconds that each of `count` runs took."""
+    """Times runs of a call on one kind of device."""
+
+    def read(self, call: TimedCall, count: int) -> list[float]:
+        """The microseconds that each of `count` runs took."""
 
 
 class WallClock:
-    def read(self, launch: TimedCall, count: int) -> list[float]:
+    """Times runs on the CPU, with the garbage collector paused."""
+
+    def read(self, call: TimedCall, count: int) -> list[float]:
         readings = []
         was_collecting = gc.isenabled()
         gc.disable()
         try:
             for _ in range(count):
-                if launch.reset:
-                    launch.reset()
+                if call.reset:
+                    call.reset()
                 start = time.perf_counter_ns()
-                launch.run()
+                call.run()
                 readings.append((time.perf_counter_ns() - start) / 1e3)
         finally:
             if was_collecting:
@@ -46,59 +112,63 @@ class WallClock:
         return readings
 
 
-_BATCH = 16
-_IDLE_S = 0.5
-_ATTEMPTS = 4
-
-
 class GpuClock:
+    """Times runs with CUDA events. If `cold`, the L2 cache is flushed before each run.
+
+    The time between two events includes any time for which the GPU waited for the host. So the GPU is first
+    kept busy, and a reading counts only if the host had queued every launch before the GPU started on them.
+    Compiles that load the host meanwhile then have no effect on the readings.
+    """
+
     def __init__(self, *, cold: bool) -> None:
         self.cold = cold
         l2 = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-        # Over twice the cache, whose replacement is not strictly by age.
+        # The buffer is over twice the cache's size, since the cache does not always evict its oldest line.
         self._flush = torch.zeros(max(128 << 20, l2 * 5 // 2) // 4, dtype=torch.int32, device="cuda")
-        self._flush.max()  # Loads its code now: that waits for the GPU.
-        self._gate = torch.cuda.Event()
-        self._events = [(_event(), _event()) for _ in range(_BATCH)]
-        self._cycles_per_s, self._last_used = 0.0, -_IDLE_S
+        self._flush.max()  # Load this kernel now, because loading one waits for the GPU.
+        self._started = torch.cuda.Event()
+        self._events = [(_timing_event(), _timing_event()) for _ in range(_GPU_BATCH)]
+        self._cycles_per_s, self._last_used = 0.0, -_GPU_IDLE_S
 
-    def read(self, launch: TimedCall, count: int) -> list[float]:
-        if time.monotonic() - self._last_used > _IDLE_S:
-            self._wake()
-        if launch.host_s is None:
-            launch.host_s = self._queue(launch, 1)
+    def read(self, call: TimedCall, count: int) -> list[float]:
+        if time.monotonic() - self._last_used > _GPU_IDLE_S:
+            self._warm_up()
+        if call.host_s is None:
+            call.host_s = self._queue(call, 1)
         readings: list[float] = []
         while len(readings) < count:
-            readings += self._batch(launch, min(count - len(readings), _BATCH))
+            readings += self._read_batch(call, min(count - len(readings), _GPU_BATCH))
         self._last_used = time.monotonic()
         return readings
 
-    def _batch(self, launch: TimedCall, count: int) -> list[float]:
-        assert launch.host_s is not None
-        # A kernel of many launches would fill the driver's queue, and the host would wait there.
-        count = max(1, min(count, int(0.004 / launch.host_s)))
-        lead = 1.3 * launch.host_s * count + 1e-4
-        for attempt in range(0 if launch.synchronises else _ATTEMPTS):
-            torch.cuda._sleep(int(lead * 4**attempt * self._cycles_per_s))
-            self._gate.record()
-            self._queue(launch, count)
-            if not self._gate.query():
+    def _read_batch(self, call: TimedCall, count: int) -> list[float]:
+        """Takes up to `count` readings behind a GPU sleep, which is lengthened until the host stays ahead."""
+        assert call.host_s is not None
+        # Many runs of a kernel with many launches would fill the driver's queue, and block the host.
+        count = max(1, min(count, int(0.004 / call.host_s)))
+        lead_s = 1.3 * call.host_s * count + 1e-4
+        for attempt in range(0 if call.synchronises else _GPU_ATTEMPTS):
+            torch.cuda._sleep(int(lead_s * 4**attempt * self._cycles_per_s))
+            self._started.record()
+            self._queue(call, count)
+            if not self._started.query():
                 return self._elapsed(count)
             torch.cuda.synchronize()
-            count = count if attempt < _ATTEMPTS - 2 else 1
-        launch.synchronises = True  # It waits for the GPU itself, so the host's part is truly its cost.
-        self._queue(launch, count)
+            count = count if attempt < _GPU_ATTEMPTS - 2 else 1
+        call.synchronises = True  # The call itself waits for the GPU, so the host's time is part of its cost.
+        self._queue(call, count)
         return self._elapsed(count)
 
-    def _queue(self, launch: TimedCall, count: int) -> float:
+    def _queue(self, call: TimedCall, count: int) -> float:
+        """Queues runs between pairs of events, and returns the seconds that this took the host."""
         began = time.perf_counter()
         for start, end in self._events[:count]:
-            if launch.reset:
-                launch.reset()
+            if call.reset:
+                call.reset()
             if self.cold:
                 self._flush.max()  # Read, don't write: dirty lines would be charged to the kernel.
             start.record()
-            launch.run()
+            call.run()
             end.record()
         return time.perf_counter() - began
 
@@ -106,8 +176,8 @@ class GpuClock:
         torch.cuda.synchronize()
         return [start.elapsed_time(end) * 1e3 for start, end in self._events[:count]]
 
-    def _wake(self) -> None:
-        """Works until the clock rate stops rising: an idle GPU would make the first configs look slow."""
+    def _warm_up(self) -> None:
+        """Loads the GPU until its clock rate stops rising. An idle one makes the first configs look slow."""
         (start, end), cycles, steady = self._events[0], 2_000_000, 0
         for _ in range(200):
             for _ in range(20):
@@ -122,57 +192,5 @@ class GpuClock:
                 return
 
 
-def _event() -> torch.cuda.Event:
+def _timing_event() -> torch.cuda.Event:
     return torch.cuda.Event(enable_timing=True)
-
-
-Read = Callable[[int], list[float]]
-
-_FAR_BEHIND = 1.3
-_SLOW_US = 200_000
-_READINGS, _TRIAL_US = 15, 30_000
-_ROUNDS, _FEWEST_ROUNDS, _PER_ROUND, _ROUND_US = 15, 5, 5, 5_000
-
-
-def measure(read: Read, best_us: float | None) -> float:
-    """A trial's time. A config whose luckiest reading is far behind the best is not worth more of them."""
-    readings = read(1)
-    if readings[0] < _SLOW_US:
-        readings += read(2)
-    if best_us is None or min(readings) < _FAR_BEHIND * best_us:
-        wanted = min(_READINGS, max(3, int(_TRIAL_US / max(min(readings), 1.0))))
-        readings += read(wanted - len(readings))
-    return round(statistics.median(readings), 3)
-
-
-def interleave(reads: Sequence[Read], seconds: float, limit: float) -> list[list[float]]:
-    """Each one's time in each round. Orders are shuffled and then reversed, so that drift favours none.
-
-    It takes about `seconds`, or longer if that leaves too few rounds, but stops after `limit`.
-    """
-    began, rng = time.monotonic(), random.Random(0)
-    times: list[list[float]] = [[] for _ in reads]
-    order = list(range(len(reads)))
-    for done in range(1, _ROUNDS + 1):
-        order = rng.sample(order, len(order)) if done % 2 else order[::-1]
-        for at in order:
-            count = min(_PER_ROUND, max(1, int(_ROUND_US / max(times[at][-1], 1.0)))) if times[at] else 1
-            times[at].append(round(statistics.median(reads[at](count)), 3))
-        next_end = (time.monotonic() - began) * (done + 1) / done
-        if next_end > (seconds if done >= _FEWEST_ROUNDS else limit):
-            break
-    return times
-
-
-# The standard error of a median, from the median absolute deviation of normal noise.
-_ERROR_PER_MAD = 1.4826 * 1.2533
-
-
-def beats(times: Sequence[float], others: Sequence[float], floor: float) -> bool:
-    """Whether `times` are lower, round for round, by more than three standard errors and than `floor`."""
-    gains = [math.log(max(other, 1e-3) / max(time, 1e-3)) for time, other in zip(times, others, strict=False)]
-    gain = statistics.median(gains)
-    if len(gains) < 3:
-        return gain > 10 * floor  # Too few rounds to know the noise.
-    spread = statistics.median(abs(each - gain) for each in gains)
-    return gain > max(floor, 3 * _ERROR_PER_MAD * spread / math.sqrt(len(gains)))

@@ -1,1 +1,1 @@
-"""Whether one run of a config was right: its inputs, the guards around it, and the comparison."""
+"""Decides whether a run of a config was right. `case.Case` is the entry, and docs/checks.md has the rules."""

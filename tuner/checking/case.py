@@ -1,4 +1,8 @@
-"""One set of arguments, and checked runs of a config on it."""
+"""Checked runs of a config on one set of arguments.
+
+A run gets guarded copies of the arguments (`guards`), and what it produces is compared with the output of
+the reference or of most configs (`reference`).
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,33 +16,38 @@ from veritune.storage.values import Config, key_of
 from veritune.tuner.checking.guards import POISONS, Arena, GuardedAllocations, InputSnapshot
 from veritune.tuner.checking.mismatch import Mismatch, Unchecked
 from veritune.tuner.checking.reference import ExpectedOutput, Output, majority_vote
-from veritune.tuner.declare.call import Arguments, map_leaves, tensors_in
+from veritune.tuner.declare.call import Arguments, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.scope.arguments import device_of
 
-_Judge = Callable[[Output], None]
-
 
 class Watch(Protocol):
-    """Entered around each run of a config, so that whoever watches knows whose fault a hang or a crash is."""
+    """Makes the context for each run of a config, so that a hang or a crash is blamed on the right one.
+
+    `voter` is the config's key if it runs only to vote on the expected output.
+    """
 
     def __call__(self, *, voter: str | None = None) -> AbstractContextManager[object]: ...
 
 
 @dataclass
 class CheckPolicy:
-    """What a job has settled about a workload by running several configs."""
+    """How a workload's configs are checked. A job works this out by running a few configs first."""
 
-    voters: Sequence[Config] = ()  # They vote where there is no reference.
-    needs_result: bool = False  # The kernel returns something, so a config that returns None is wrong.
-    randomises_constants: bool = (
-        False  # The call is a batch of constants, and other values may take their place.
-    )
+    # The configs that vote on the expected output if the kernel has no reference.
+    voters: Sequence[Config] = ()
+    # Whether the kernel returns a result, so that a config which returns None is wrong.
+    needs_result: bool = False
+    # Whether the tuned call is a batch of constants, which some checks replace with random values.
+    randomises_constants: bool = False
 
 
 class Case:
-    """`recycle` gives its addresses to this case."""
+    """One set of arguments, with its expected output and the guarded memory in which configs run on it.
+
+    With `recycle`, it reuses that case's memory, so that a kernel sees new values at the old addresses.
+    """
 
     def __init__(
         self,
@@ -55,54 +64,60 @@ class Case:
 
     @functools.cached_property
     def expected(self) -> ExpectedOutput:
+        """The reference's output, or the one that most voters give."""
         if self.declaration.reference is None:
             shape = self.declaration.shape_of(self.arguments)
             return self.vote([c for c in self._policy.voters if self.declaration.applies(c, shape)])[0]
         return ExpectedOutput.from_reference(self.declaration, self.arguments)
 
     def check(self, config: Config, poison: int | None) -> bool:
-        """Runs a config once, and raises a `Mismatch` if it was wrong. No poison: just as it is timed.
+        """Runs a config once, raises a `Mismatch` if it was wrong, and returns whether it gave a result.
 
-        Gives whether it returned anything.
+        With no `poison`, its outputs and allocations are left alone, as they are when it is timed.
         """
         try:
-            oracle = self.expected
+            expected = self.expected
         except NotApplicable as refusal:
             try:
                 self.run_unchecked(self.arena.load(poison), config)
             except Exception:
-                raise refusal from None  # It gives no answer here, and so no wrong one.
+                raise refusal from None  # The config cannot run here either, so it gives no wrong output.
             raise Unchecked(f"the reference declines it: {refusal}") from None
-        has_result = self._run(config, poison, oracle.judge)
+        has_result = self._run(config, self.arena.load(poison), poison, expected.check)
         if self._policy.needs_result and not has_result:
             raise Mismatch("it returns None", "other configs return their result")
         return has_result
 
     def check_on_used_scratch(self, config: Config) -> None:
-        """Callers keep a workspace from call to call, so a config must cope with what it left there."""
+        """Checks a config on the scratch memory that its last run left, as callers reuse a workspace."""
         left: list[torch.Tensor] = []
 
         def scratch(arguments: Arguments) -> list[torch.Tensor]:
             return tensors_in([arguments[name] for name in self.declaration.scratch])
 
-        first, oracle = self.arena.load(POISONS[0]), self.expected
-        self._run_on(first, config, None, lambda _: left.extend(tensor.clone() for tensor in scratch(first)))
+        first, expected = self.arena.load(POISONS[0]), self.expected
+        self._run(config, first, None, lambda _: left.extend(tensor.clone() for tensor in scratch(first)))
         second = self.arena.load(POISONS[0])
         for tensor, contents in zip(scratch(second), left, strict=True):
             if tensor.numel():
                 tensor.detach().copy_(contents)
-        self._run_on(second, config, None, oracle.judge)
+        self._run(config, second, None, expected.check)
 
     def check_against_itself(self, config: Config) -> bool:
-        """What can be said with no reference: it keeps to its memory, and its answer is not the poison's."""
-        first = ExpectedOutput(self.declaration, self.arguments, self._answer(config, POISONS[0]))
-        return self._run(config, POISONS[1], first.judge)
+        """Checks that a config stays within its memory, and gives the same output under both poisons.
+
+        This needs no reference. Returns whether the config gave a result.
+        """
+        first = ExpectedOutput(self.declaration, self.arguments, self._output_of(config))
+        return self._run(config, self.arena.load(POISONS[1]), POISONS[1], first.check)
 
     def vote(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
-        voters = [functools.partial(self._answer, config, POISONS[0], key_of(config)) for config in configs]
+        """The output that most of `configs` give, and the indices of those that give it."""
+        voters = [functools.partial(self._output_of, config, key_of(config)) for config in configs]
         return majority_vote(self.declaration, self.arguments, voters)
 
     def run_unchecked(self, arguments: Arguments, config: Config) -> None:
+        """Runs a config under the watch, and compares nothing."""
         with self._watch():
             self.declaration.run(arguments, config)
             self.synchronise()
@@ -111,44 +126,37 @@ class Case:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def _answer(self, config: Config, poison: int, voter: str | None = None) -> Output:
+    def _output_of(self, config: Config, voter: str | None = None) -> Output:
+        """A copy of a config's output, taken before the arena restores the written arguments."""
         kept: list[Output] = []
-
-        def keep(answer: Output) -> None:
-            clones: dict[int, torch.Tensor] = {}
-            kept.append(
-                map_leaves(
-                    lambda _, v: clones.setdefault(id(v), v.detach().clone()) if torch.is_tensor(v) else v,
-                    answer,
-                )
-            )
-
-        self._run(config, poison, keep, voter)
+        arguments = self.arena.load(POISONS[0])
+        self._run(config, arguments, POISONS[0], lambda output: kept.append(output.clone()), voter)
         return kept[0]
 
-    def _run(self, config: Config, poison: int | None, judge: _Judge, voter: str | None = None) -> bool:
-        return self._run_on(self.arena.load(poison), config, poison, judge, voter)
-
-    def _run_on(
+    def _run(
         self,
-        arguments: Arguments,
         config: Config,
+        arguments: Arguments,
         poison: int | None,
-        judge: _Judge,
+        inspect: Callable[[Output], None],
         voter: str | None = None,
     ) -> bool:
+        """Runs a config, passes its output to `inspect` and checks the guards.
+
+        Returns whether the config gave a result.
+        """
         allocations = None if poison is None else GuardedAllocations(poison)
-        outlines = InputSnapshot(self.declaration, arguments)
+        snapshot = InputSnapshot(self.declaration, arguments)
         with self._watch(voter=voter):
             with allocations or nullcontext():
                 result = self.declaration.run(arguments, config)
             self.synchronise()  # An illegal access must surface here, not in the next config's run.
         try:
-            judge(Output.of(self.declaration, result, arguments))
+            inspect(Output.of(self.declaration, result, arguments))
         finally:
-            # Of a stray write and a wrong value, the write is reported: it is the likely cause.
+            # If there is both a stray write and a wrong value, report the write: it is the likely cause.
             self.arena.check()
-            outlines.check()
+            snapshot.check()
             if allocations:
                 allocations.check()
         return result is not None

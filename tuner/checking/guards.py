@@ -1,4 +1,9 @@
-"""Guard bands around tensors, and poison in the memory that a kernel is meant to fill."""
+"""Catches a kernel that touches memory which it should not, or leaves output unwritten.
+
+Tensors get a guard band on each side, and memory that the kernel must fill starts out as poison: bytes that
+make a wrong output if they are ever used. `Arena` guards the arguments, `GuardedAllocations` guards what the
+kernel allocates, and `InputSnapshot` catches the changes to inputs that write no tensor's memory.
+"""
 
 import itertools
 import math
@@ -22,14 +27,16 @@ from veritune.tuner.checking.copies import (
     view_of,
     without_repeats,
 )
-from veritune.tuner.checking.mismatch import ErrorCounter, Mismatch
+from veritune.tuner.checking.mismatch import Mismatch, expect_none
 from veritune.tuner.declare.call import Arguments, label, leaves
 from veritune.tuner.declare.declaration import Declaration
 
-# All ones is NaN in every float, and -1, which can be right. The other is large, which max() keeps.
+# Bytes of 0xFF are NaN in every float dtype. But they are -1 as an integer, which can be a right value, and
+# max() may drop a NaN. Bytes of 0x7B are a large number, which covers both cases.
 POISONS = (0xFF, 0x7B)
-BAND = 4096  # bytes; a multiple of every allocator's alignment
+_BAND = 4096  # Bytes. This is a multiple of every allocator's alignment.
 
+# The torch ops whose results are moved into guarded memory.
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _INITIALISED = {
     *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"),
@@ -38,79 +45,231 @@ _INITIALISED = {
 _SWEEP_BYTES = 256 << 20
 
 
-def band_bytes(poison: int, turn: int) -> Iterator[int]:
-    """What to fill each buffer's bands with. They differ, or a copy with no mask would match the band."""
-    return itertools.repeat(poison) if poison == 0xFF else (poison - n % 23 for n in itertools.count(turn))
-
-
-def poison_view(tensor: torch.Tensor, poison: int) -> None:
-    if tensor.dtype is torch.bool:
-        tensor.fill_(poison == 0xFF)
-    else:
-        tensor.copy_(
-            torch.full((tensor.itemsize,), poison, dtype=torch.uint8, device=tensor.device).view(
-                tensor.dtype
-            )[0]
-        )
-
-
 class GuardedBuffer:
-    """Memory with a band on each side, which nothing may write."""
+    """A `body` of `size` bytes between two guard bands. It starts `misalignment` bytes past a boundary."""
 
     def __init__(self, name: str, size: int, device: torch.device, misalignment: int = 0) -> None:
-        self.name, self._start, self._fill = name, BAND + misalignment, 0
-        self._buffer = torch.empty(self._start + size + BAND, dtype=torch.uint8, device=device)
+        self._name, self._start, self._fill = name, _BAND + misalignment, 0
+        self._buffer = torch.empty(self._start + size + _BAND, dtype=torch.uint8, device=device)
         self.body = self._buffer[self._start : self._start + size]
-        self._bands = self._buffer.as_strided((2, BAND), (size + BAND, 1), misalignment)
+        self._bands = self._buffer.as_strided((2, _BAND), (size + _BAND, 1), misalignment)
 
     def storage(self) -> Storage:
-        """Starts at the body, so that a view keeps its storage offset."""
+        """A storage that starts at the body, so that a view of it keeps its storage offset."""
         return self._buffer.untyped_storage()[self._start :]  # type: ignore[no-any-return]
 
-    def arm(self, fill: int) -> None:
+    def fill_bands(self, fill: int) -> None:
         self._fill = fill
         self._bands.fill_(fill)
 
     def check(self) -> None:
+        """Raises a `Mismatch` if a band has changed since it was filled."""
         touched = self._bands != self._fill
         if touched.any():
             before, after = touched.sum(1).tolist()
             side, count = ("past the end", after) if after else ("before the start", before)
-            first = int(touched[1].int().argmax()) if after else BAND - int(touched[0].int().argmax())
+            first = int(touched[1].int().argmax()) if after else _BAND - int(touched[0].int().argmax())
             raise Mismatch(
-                f"it writes {side} of {self.name}", f"{count} bytes changed, from {first} bytes out"
+                f"it writes {side} of {self._name}", f"{count} bytes changed, from {first} bytes out"
             )
 
 
+def poison_view(tensor: torch.Tensor, poison: int) -> None:
+    """Fills a tensor's elements with the poison byte, and leaves any gaps between them alone."""
+    if tensor.dtype is torch.bool:
+        tensor.fill_(poison == 0xFF)
+    else:
+        element = torch.full((tensor.itemsize,), poison, dtype=torch.uint8, device=tensor.device)
+        tensor.copy_(element.view(tensor.dtype)[0])
+
+
+def _band_fills(poison: int, start: int) -> Iterator[int]:
+    """The byte for each buffer's bands.
+
+    Under the second poison they differ, or an unmasked copy from one buffer's band to another's would go
+    unseen.
+    """
+    return itertools.repeat(poison) if poison == 0xFF else (poison - n % 23 for n in itertools.count(start))
+
+
 @dataclass
-class _Allocation:
-    memory: GuardedBuffer
-    in_use: StorageWeakRef
+class _ArgumentView:
+    """One tensor among the arguments: the original, and its copy in the arena."""
+
+    name: str
+    role: str  # "inputs", "outputs", "mutates" or "scratch"
+    source: torch.Tensor
+    copy: torch.Tensor
+
+    def restore(self) -> None:
+        bits_of(without_repeats(self.copy)).copy_(bits_of(without_repeats(self.source)))
+
+
+@dataclass
+class _GuardedStorage:
+    """The guarded copy of one storage, with the arguments that are views of it."""
+
+    buffer: GuardedBuffer
+    storage: Storage
+    source: torch.Tensor  # the original's bytes
+    views: list[_ArgumentView] = field(default_factory=list)
+
+    def check(self) -> None:
+        """Restores the views that a kernel may write, and raises a `Mismatch` if anything else changed."""
+        self.buffer.check()
+        for view in self.views:
+            if view.role != "inputs":
+                view.restore()
+        if same_bits(self.buffer.body, self.source):
+            return
+        for view in self.views:
+            changed = bits_of(view.copy) != bits_of(view.source)
+            changed = changed.any(-1) if view.copy.is_complex() else changed
+            what = f"it changes {view.name}, which is not in outputs, mutates or scratch,"
+            expect_none(what, changed, changed.float(), view.copy, view.source)
+        count = int((self.buffer.body != self.source).sum())
+        raise Mismatch(
+            f"it writes outside {self.views[0].name}",
+            f"{count} bytes changed in the tensor that it is a view of",
+        )
+
+
+class Arena:
+    """The guarded copies of a call's arguments on which a kernel runs. It never sees `source` itself.
+
+    With `recycle`, the copies reuse that arena's buffers wherever the sizes match.
+    """
+
+    def __init__(self, declaration: Declaration, source: Arguments, recycle: "Arena | None" = None) -> None:
+        self._source = source
+        self._storages: dict[int, _GuardedStorage] = {}
+        self._is_intact = False  # Whether the copies are known to equal the source, and need no reloading.
+        spares = list(recycle._storages.values()) if recycle else []
+        if recycle:
+            recycle._is_intact = False
+        roles = {
+            name: role for role in ("outputs", "mutates", "scratch") for name in getattr(declaration, role)
+        }
+        for path, tensor in leaves(source):
+            if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and _has_memory(tensor):
+                name = f'argument "{label(path)}"'
+                guarded = self._storages.get(storage_key(tensor)) or self._add_storage(name, tensor, spares)
+                role, copy = roles.get(path[0], "inputs"), view_of(guarded.storage, tensor)
+                guarded.views.append(_ArgumentView(name, role, tensor.detach(), copy))
+
+    def load(self, poison: int | None) -> Arguments:
+        """The arguments for one run. They have the source's values, except for poison in the outputs."""
+        for guarded, fill in zip(self._storages.values(), _band_fills(poison or 0xFF, 0), strict=False):
+            guarded.buffer.fill_bands(fill)
+            if not self._is_intact:
+                guarded.buffer.body.copy_(guarded.source)
+            if poison is not None and (outputs := [view for view in guarded.views if view.role == "outputs"]):
+                for view in outputs:
+                    poison_view(without_repeats(view.copy), poison)
+                for view in guarded.views:  # An output may share its memory with an input.
+                    if view.role != "outputs":
+                        view.restore()
+        self._is_intact = False
+        # The tensor objects are new each time, as a kernel may have reshaped the last ones in place.
+        return map_tensors(self._source, self._view)
+
+    def check(self) -> None:
+        """Raises a `Mismatch` if the run wrote outside its declared arguments, and restores those."""
+        for guarded in self._storages.values():
+            guarded.check()
+        self._is_intact = True
+
+    def make_reset(self) -> Callable[[], None] | None:
+        """A function that restores what one run leaves changed for the next, or None if none is needed."""
+        stateful = [
+            view
+            for guarded in self._storages.values()
+            for view in guarded.views
+            if view.role in ("mutates", "scratch")
+            or (view.role == "outputs" and any(other.role == "inputs" for other in guarded.views))
+        ]
+
+        def reset() -> None:
+            for view in stateful:
+                view.restore()
+
+        return reset if stateful else None
+
+    def _add_storage(self, name: str, tensor: torch.Tensor, spares: list[_GuardedStorage]) -> _GuardedStorage:
+        data = bytes_of(tensor.untyped_storage())
+        spare = spares.pop(0) if spares else None
+        if spare and (spare.source.shape, spare.source.device) == (data.shape, data.device):
+            buffer = spare.buffer
+        else:
+            buffer = GuardedBuffer(name, data.numel(), data.device, data.data_ptr() % 16)
+        return self._storages.setdefault(storage_key(tensor), _GuardedStorage(buffer, buffer.storage(), data))
+
+    def _view(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not _has_memory(tensor):
+            return torch.empty_like(tensor)  # It has no bands, since a kernel may resize it, as `out=` does.
+        return view_of(self._storages[storage_key(tensor)].storage, tensor)
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() > 0
+
+
+class InputSnapshot:
+    """Records each input tensor's sizes, strides and address, and each input array's contents, before a run.
+
+    A kernel can change these without writing to the arena's memory, so `Arena.check` would not notice.
+    """
+
+    def __init__(self, declaration: Declaration, arguments: Arguments) -> None:
+        written = (*declaration.outputs, *declaration.mutates, *declaration.scratch)
+        self._inputs = {name: value for name, value in arguments.items() if name not in written}
+        aliases = {id(leaf) for _, leaf in leaves([arguments[name] for name in written])}
+        found = ((path, leaf, _state(leaf)) for path, leaf in leaves(self._inputs) if id(leaf) not in aliases)
+        self._before = [(path, leaf, state) for path, leaf, state in found if state]
+
+    def check(self) -> None:
+        """Raises a `Mismatch` if an input has changed."""
+        after = dict(leaves(self._inputs))
+        for path, leaf, state in self._before:
+            # Only the items of a dict or list must stay. An object may replace a tensor, as to grow a table.
+            now = after.get(path) if isinstance(self._inputs[path[0]], dict | list) else leaf
+            if _state(now) != state:
+                raise Mismatch(
+                    f'it changes argument "{label(path)}", which is not in outputs, mutates or scratch,',
+                    "the array differs" if isinstance(leaf, np.ndarray) else "it is reshaped or replaced",
+                )
+
+
+def _state(value: object) -> tuple[object, ...] | None:
+    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else placement(value)
 
 
 class DispatchMode(TorchDispatchMode):
+    """The base of the modes with which veritune intercepts the torch ops of a kernel or a reference."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Else the first op imports Dynamo, which costs each new process two seconds.
+        return False  # Otherwise the first op imports Dynamo, which costs each new process two seconds.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # Else a torch.compile'd kernel would be checked in eager mode, and timed compiled.
+        return True  # Otherwise a torch.compile'd kernel would be checked in eager mode, but timed compiled.
 
 
 class GuardedAllocations(DispatchMode):
-    """While active, what a kernel allocates has guard bands, and what it does not initialise is poison."""
+    """While active, gives guard bands to the tensors that a kernel allocates, and poisons empty ones."""
 
     def __init__(self, poison: int) -> None:
         super().__init__()
-        self._poison, self._fills = poison, band_bytes(poison, 11)
-        self._held: list[_Allocation] = []
-        self._unswept = 0
+        self._poison, self._fills = poison, _band_fills(poison, 11)
+        # Each buffer, with a weak reference that expires when the kernel drops its tensor.
+        self._held: list[tuple[GuardedBuffer, StorageWeakRef]] = []
+        self._unswept_bytes = 0
         self._fault: Mismatch | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.resize_.default and not args[0].untyped_storage().resizable():
-            args[0].set_(args[0].clone())  # It cannot grow between its bands, so it leaves them.
+            args[0].set_(args[0].clone())  # A tensor cannot grow between its bands, so move it out first.
         made = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         if (name not in _UNINITIALISED and name not in _INITIALISED) or not _can_guard(made, kwargs):
@@ -118,36 +277,35 @@ class GuardedAllocations(DispatchMode):
         like = torch.empty_strided(made.shape, made.stride(), dtype=made.dtype, device="meta")
         size, device = made.untyped_storage().nbytes(), made.device
         contents = bytes_of(made.untyped_storage()) if name in _INITIALISED else None
-        del made
-        memory = GuardedBuffer(f"a tensor of shape {tuple(like.shape)} that it allocated", size, device)
-        memory.arm(next(self._fills))
+        del made  # Free an empty tensor before its replacement is allocated.
+        buffer = GuardedBuffer(f"a tensor of shape {tuple(like.shape)} that it allocated", size, device)
+        buffer.fill_bands(next(self._fills))
         if contents is None:
-            memory.body.fill_(self._poison == 0xFF if like.dtype is torch.bool else self._poison)
+            buffer.body.fill_(self._poison == 0xFF if like.dtype is torch.bool else self._poison)
         else:
-            memory.body.copy_(contents)
-        storage = memory.storage()
-        self._hold(_Allocation(memory, StorageWeakRef(storage)), size)
+            buffer.body.copy_(contents)
+        storage = buffer.storage()
+        self._held.append((buffer, StorageWeakRef(storage)))
+        self._unswept_bytes += size + 2 * _BAND
+        if self._unswept_bytes > _SWEEP_BYTES:  # A kernel that allocates in a loop must not fill the memory.
+            self._sweep(everything=False)
         return view_of(storage, like)
 
     def check(self) -> None:
+        """Raises a `Mismatch` if the kernel wrote to a band of anything that it allocated."""
         self._sweep(everything=True)
         if self._fault:
             raise self._fault
 
-    def _hold(self, allocation: _Allocation, size: int) -> None:
-        self._held.append(allocation)
-        self._unswept += size + 2 * BAND
-        if self._unswept > _SWEEP_BYTES:  # A loop that allocates must not keep all it ever had.
-            self._sweep(everything=False)
-
     def _sweep(self, *, everything: bool) -> None:
-        held, self._held, self._unswept = self._held, [], 0
-        for allocation in held:
-            if not (everything or allocation.in_use.expired()):
-                self._held.append(allocation)
+        """Checks and releases the buffers that the kernel has dropped, or all of them."""
+        held, self._held, self._unswept_bytes = self._held, [], 0
+        for buffer, in_use in held:
+            if not (everything or in_use.expired()):
+                self._held.append((buffer, in_use))
                 continue
             try:
-                allocation.memory.check()
+                buffer.check()
             except Mismatch as fault:
                 self._fault = self._fault or fault
 
@@ -157,153 +315,8 @@ def _can_guard(made: object, kwargs: dict[str, Any] | None) -> bool:
         type(made) is torch.Tensor
         and made.layout is torch.strided
         and made.device.type in ("cpu", "cuda")
-        and math.prod(made.shape) > 0  # An empty tensor may be resized later, which a guarded one cannot be.
+        and math.prod(made.shape) > 0  # A tensor with no elements is likely to be resized.
         and not made.is_quantized
         and not (kwargs and (kwargs.get("pin_memory") or kwargs.get("non_blocking")))
         and not (made.is_cuda and torch.cuda.is_current_stream_capturing())
     )
-
-
-@dataclass
-class _ArgumentView:
-    name: str
-    role: str  # "outputs", "mutates", "scratch", or "inputs"
-    source: torch.Tensor
-    copy: torch.Tensor
-
-    def restore(self) -> None:
-        bits_of(without_repeats(self.copy)).copy_(bits_of(without_repeats(self.source)))
-
-
-@dataclass
-class _Block:
-    """One storage, with the arguments that are views of it."""
-
-    memory: GuardedBuffer
-    storage: Storage
-    source: torch.Tensor
-    views: list[_ArgumentView] = field(default_factory=list)
-
-
-class Arena:
-    """Guarded copies of `source`, which is never handed to a kernel. `recycle` gives its memory for them."""
-
-    def __init__(self, declaration: Declaration, source: Arguments, recycle: "Arena | None" = None) -> None:
-        self._source = source
-        self._blocks: dict[int, _Block] = {}
-        self._is_intact = False
-        spares = list(recycle._blocks.values()) if recycle else []
-        if recycle:
-            recycle._is_intact = False
-        roles = {
-            name: role for role in ("outputs", "mutates", "scratch") for name in getattr(declaration, role)
-        }
-        for path, tensor in leaves(source):
-            if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and _has_memory(tensor):
-                name = f'argument "{label(path)}"'
-                block = self._blocks.get(storage_key(tensor)) or self._add_block(name, tensor, spares)
-                role = roles.get(path[0], "inputs")
-                block.views.append(_ArgumentView(name, role, tensor.detach(), view_of(block.storage, tensor)))
-
-    def _add_block(self, name: str, tensor: torch.Tensor, spares: list[_Block]) -> _Block:
-        data = bytes_of(tensor.untyped_storage())
-        spare = spares.pop(0) if spares else None
-        if spare and (spare.source.shape, spare.source.device) == (data.shape, data.device):
-            memory = spare.memory
-        else:
-            memory = GuardedBuffer(name, data.numel(), data.device, data.data_ptr() % 16)
-        return self._blocks.setdefault(storage_key(tensor), _Block(memory, memory.storage(), data))
-
-    def load(self, poison: int | None) -> Arguments:
-        """Arguments for one run: as they were given, but for poison in the outputs."""
-        for block, fill in zip(self._blocks.values(), band_bytes(poison or 0xFF, 0), strict=False):
-            block.memory.arm(fill)
-            if not self._is_intact:
-                block.memory.body.copy_(block.source)
-            if poison is not None and (outputs := [view for view in block.views if view.role == "outputs"]):
-                for view in outputs:
-                    poison_view(without_repeats(view.copy), poison)
-                for view in block.views:  # An output may be an input too.
-                    if view.role != "outputs":
-                        view.restore()
-        self._is_intact = False
-        # New tensor objects each time: a kernel may have reshaped the last ones in place.
-        return map_tensors(self._source, self._view)
-
-    def _view(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not _has_memory(tensor):
-            return torch.empty_like(tensor)  # A kernel may resize it, as `out=` does.
-        return view_of(self._blocks[storage_key(tensor)].storage, tensor)
-
-    def make_reset(self) -> Callable[[], None] | None:
-        """A function that undoes what one run would leave changed for the next, or None if nothing is."""
-        stateful = [
-            view
-            for block in self._blocks.values()
-            for view in block.views
-            if view.role in ("mutates", "scratch")
-            or (view.role == "outputs" and any(other.role == "inputs" for other in block.views))
-        ]
-
-        def reset() -> None:
-            for view in stateful:
-                view.restore()
-
-        return reset if stateful else None
-
-    def check(self) -> None:
-        """Raises if the run wrote anywhere but in its declared arguments. Those are restored."""
-        for block in self._blocks.values():
-            block.memory.check()
-            for view in block.views:
-                if view.role != "inputs":
-                    view.restore()
-            if not same_bits(block.memory.body, block.source):
-                _explain(block)
-        self._is_intact = True
-
-
-def _has_memory(tensor: torch.Tensor) -> bool:
-    return tensor.untyped_storage().nbytes() > 0
-
-
-def _explain(block: _Block) -> None:
-    for view in block.views:
-        changed = bits_of(view.copy) != bits_of(view.source)
-        changed = changed.any(-1) if view.copy.is_complex() else changed
-        tally = ErrorCounter(view.copy.shape)
-        tally.add(changed, changed.float(), view.copy, view.source)
-        tally.expect_none(f"it changes {view.name}, which is not in outputs, mutates or scratch,")
-    count = int((block.memory.body != block.source).sum())
-    raise Mismatch(
-        f"it writes outside {block.views[0].name}",
-        f"{count} bytes changed in the tensor that it is a view of",
-    )
-
-
-class InputSnapshot:
-    """Made before a run: each input tensor's sizes, strides and address, and each NumPy array's contents."""
-
-    def __init__(self, declaration: Declaration, arguments: Arguments) -> None:
-        written = (*declaration.outputs, *declaration.mutates, *declaration.scratch)
-        self._inputs = {name: value for name, value in arguments.items() if name not in written}
-        aliases = {id(leaf) for _, leaf in leaves([arguments[name] for name in written])}
-        found = (
-            (path, leaf, _outline(leaf)) for path, leaf in leaves(self._inputs) if id(leaf) not in aliases
-        )
-        self._before = [(path, leaf, outline) for path, leaf, outline in found if outline]
-
-    def check(self) -> None:
-        after = dict(leaves(self._inputs))
-        for path, leaf, outline in self._before:
-            # An object may replace a tensor of its own, as when it grows a table.
-            now = after.get(path) if isinstance(self._inputs[path[0]], dict | list) else leaf
-            if _outline(now) != outline:
-                raise Mismatch(
-                    f'it changes argument "{label(path)}", which is not in outputs, mutates or scratch,',
-                    "the array differs" if isinstance(leaf, np.ndarray) else "it is reshaped or replaced",
-                )
-
-
-def _outline(value: object) -> tuple[object, ...] | None:
-    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else placement(value)

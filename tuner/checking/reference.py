@@ -1,6 +1,7 @@
-"""What a run gave, from its result and its written arguments, as named values that can be compared."""
+"""Computes the expected output of a call, from the reference or by majority vote, and checks runs by it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from veritune.tuner.checking.comparison import Comparator, PreciseReference
+from veritune.tuner.checking.comparison import Comparator, Parts, PreciseReference
 from veritune.tuner.checking.copies import copy_arguments, placement, same_bits
 from veritune.tuner.checking.mismatch import Mismatch
 from veritune.tuner.declare.call import Arguments, children, label, leaves, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 
 
+class NoMajority(Exception):
+    """The kernel has no reference, and too few configs agree on an output."""
+
+
 @dataclass(frozen=True)
 class Output:
+    """All that a run produced: its return value, and the arguments declared in `outputs` or `mutates`."""
+
     result: Any
     written: Arguments
 
@@ -24,9 +31,20 @@ class Output:
     def of(cls, declaration: Declaration, result: Any, arguments: Arguments) -> "Output":
         return cls(result, {name: arguments[name] for name in (*declaration.outputs, *declaration.mutates)})
 
-    def parts(self, *, result: bool = True, but: object = None) -> dict[str, Any]:
-        """Less the written arguments that are in `but`."""
-        parts, left_out = {}, {id(tensor) for tensor in tensors_in(but)}
+    def clone(self) -> "Output":
+        """A copy of every tensor. One that is both returned and written is still one tensor in the copy."""
+        clones: dict[int, torch.Tensor] = {}
+        copy: Output = map_leaves(
+            lambda _, v: clones.setdefault(id(v), v.detach().clone()) if torch.is_tensor(v) else v, self
+        )
+        return copy
+
+    def parts(self, *, result: bool = True, without: object = None) -> Parts:
+        """The values to compare, by the names that a rejection gives them.
+
+        Written arguments that appear in `without` are left out, and so is the result unless `result` is set.
+        """
+        parts, left_out = {}, {id(tensor) for tensor in tensors_in(without)}
         if result and self.result is not None:
             for path, value in leaves(self.result):
                 parts[f"output {label((repr(path[0]), *path[1:])) if path else 0}"] = _comparable(value)
@@ -35,111 +53,74 @@ class Output:
                 parts[f'argument "{label(path)}"'] = _comparable(value)
         return parts
 
-    def versions(self) -> list[int]:
-        """Torch counts each write to a tensor, even one that changes no value."""
-        return [tensor._version for tensor in tensors_in(self.written)]
-
     def returns_its_arguments(self) -> bool:
-        """Whether the result is nothing, or only the written arguments again."""
+        """Whether the run wrote arguments, and returned either those or nothing."""
         written = {_identity(tensor) for tensor in tensors_in(self.written)}
         return bool(self.written) and all(
             leaf is None or _identity(leaf) in written for _, leaf in leaves(self.result)
         )
 
-    def whole(self, has_result: bool) -> Any:
-        """What a custom `compare` is given: the result, or the written arguments where there is none."""
+    def for_custom_compare(self, has_result: bool) -> Any:
+        """The result, or the written arguments if there is none."""
         if has_result:
             return self.result
         values = tuple(self.written.values())
         return values[0] if len(values) == 1 else values
 
 
-def only_returns(answer: Output, before: Arguments) -> bool:
-    """Whether a reference returned the values for the written arguments, in place of writing them."""
-    returned, written = tensors_in(answer.result), tensors_in(answer.written)
-    originals = tensors_in([before[name] for name in answer.written])
-    return (
-        bool(written)
-        and [tensor.shape for tensor in returned] == [tensor.shape for tensor in written]
-        and all(map(same_bits, written, originals))
-    )
-
-
-def _identity(value: object) -> object:
-    """Equal for a tensor and its `.data`."""
-    return placement(value) or id(value)
-
-
-def _comparable(value: Any) -> Any:
-    if isinstance(value, float | np.ndarray | np.floating):
-        value = torch.as_tensor(np.array(value))
-    if not isinstance(value, torch.Tensor):
-        return value
-    value = value.detach().resolve_conj().resolve_neg()
-    value = value if value.layout is torch.strided else value.to_dense()
-    return torch.view_as_real(value) if value.is_complex() else value
-
-
-class NoMajority(Exception):
-    """With no reference, the configs did not agree enough to say what is right."""
-
-
 class ExpectedOutput:
-    """Judges answers to `arguments` by `answer`. `evaluate` answers other arguments, if given."""
+    """The right output for one set of arguments.
+
+    `rerun` computes it for other arguments, which lets the comparison repeat it in higher precision.
+    """
 
     def __init__(
         self,
         declaration: Declaration,
         arguments: Arguments,
-        answer: Output,
-        evaluate: Callable[[Arguments], Output] | None = None,
+        output: Output,
+        rerun: Callable[[Arguments], Output] | None = None,
     ) -> None:
-        self._declaration, self._arguments, self.output = declaration, arguments, answer
-        parts = answer.parts()
+        self._declaration, self._arguments, self.output = declaration, arguments, output
+        parts, precise = output.parts(), None
+        if rerun is not None:
+            precise = functools.partial(PreciseReference, lambda each: rerun(each).parts(), arguments, parts)
         floats = [tensor.dtype for tensor in tensors_in(arguments) if tensor.is_floating_point()]
-        self._expected = Comparator(
-            parts,
-            None
-            if evaluate is None
-            else lambda: PreciseReference(lambda other: evaluate(other).parts(), arguments, parts),
-            tf32=declaration.precision == "tf32",
-            input_eps=max((torch.finfo(dtype).eps for dtype in floats), default=0.0),
-        )
+        input_eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
+        tf32 = declaration.precision == "tf32"
+        self._comparator = Comparator(parts, precise, tf32=tf32, input_eps=input_eps)
 
     @classmethod
     def from_reference(cls, declaration: Declaration, arguments: Arguments) -> "ExpectedOutput":
+        """Runs the reference. It may write the kernel's output arguments, or return their values instead."""
+
         def run(copies: Arguments) -> Output:
             assert declaration.reference is not None
-            return Output.of(
-                declaration, declaration.signature.prepare(declaration.reference, copies)(), copies
-            )
+            result = declaration.signature.prepare(declaration.reference, copies)()
+            return Output.of(declaration, result, copies)
 
-        def as_written(answer: Output) -> Output:
-            returned = iter(tensors_in(answer.result))
-            written = map_leaves(
-                lambda _, leaf: next(returned) if torch.is_tensor(leaf) else leaf, answer.written
-            )
-            return Output(answer.result, written)
-
-        before = Output.of(declaration, None, copies := copy_arguments(arguments)).versions()
-        answer = run(copies)
-        if answer.versions() == before and only_returns(answer, arguments):
-            return cls(declaration, arguments, as_written(answer), lambda other: as_written(run(other)))
-        return cls(declaration, arguments, answer, run)
+        copies = copy_arguments(arguments)
+        versions = _versions(Output.of(declaration, None, copies))
+        output = run(copies)
+        if _versions(output) == versions and _returns_instead_of_writing(output, arguments):
+            return cls(declaration, arguments, _as_written(output), lambda other: _as_written(run(other)))
+        return cls(declaration, arguments, output, run)
 
     def prepare(self) -> None:
+        """Does the comparison's costly work ahead of time, for a caller that would otherwise be idle."""
         if self._declaration.compare is None:
-            self._expected.prepare()
+            self._comparator.prepare()
 
-    def judge(self, got: Output) -> None:
+    def check(self, got: Output) -> None:
         """Raises a `Mismatch` unless `got` is right."""
         expected = self.output
-        # The kernel may return the arguments that it wrote and the reference nothing, or the reverse.
+        # The kernel may return the arguments that it wrote while the reference returns None, or the reverse.
         is_in_place = got.returns_its_arguments() and expected.returns_its_arguments()
         has_result = not is_in_place or not (got.result is None or expected.result is None)
         if self._declaration.compare is not None:
-            self._custom(whole := got.whole(has_result), expected.whole(has_result))
-            self._expected.match(got.parts(result=False, but=whole))
+            compared = got.for_custom_compare(has_result)
+            self._custom_compare(compared, expected.for_custom_compare(has_result))
+            self._comparator.match(got.parts(result=False, without=compared))
             return
         if has_result and (children(got.result) is None) != (children(expected.result) is None):
             kinds = f"got a {type(got.result).__name__}, expected a {type(expected.result).__name__}"
@@ -149,9 +130,10 @@ class ExpectedOutput:
             raise Mismatch(f"it does not return {missing[0]}")
         if not parts:
             raise Mismatch("nothing can be compared: it returns nothing, and has no outputs or mutates")
-        self._expected.match(parts)
+        self._comparator.match(parts)
 
-    def _custom(self, got: Any, expected: Any) -> None:
+    def _custom_compare(self, got: Any, expected: Any) -> None:
+        """Calls the kernel's own `compare`, which may reject an output by raising or by returning False."""
         declaration = self._declaration
         assert declaration.compare is not None
         call = declaration.signature.unbind(self._arguments)
@@ -159,7 +141,7 @@ class ExpectedOutput:
             verdict = declaration.compare(got, expected, (*call.args, *call.kwargs.values()))
         except (Mismatch, torch.OutOfMemoryError, MemoryError):
             raise
-        except Exception as error:  # A wrong result breaks a comparison in many ways, such as by an index.
+        except Exception as error:  # A wrong output can raise anything, such as an index out of range.
             how = "fails" if isinstance(error, AssertionError) else f"raises {type(error).__name__}"
             raise Mismatch(f"compare {how}", " ".join(str(error).split()).rstrip(".")[:400]) from error
         if verdict is not None and not verdict:
@@ -169,21 +151,21 @@ class ExpectedOutput:
 def majority_vote(
     declaration: Declaration, arguments: Arguments, voters: Sequence[Callable[[], Output]]
 ) -> tuple[ExpectedOutput, list[int]]:
-    """The answer of more than half of the voters that give one, and who gave it. No voter is trusted more."""
-    camps: list[tuple[ExpectedOutput, list[int]]] = []
+    """The output on which more than half of the voters that run agree, and the indices of those voters."""
+    groups: list[tuple[ExpectedOutput, list[int]]] = []
     for number, voter in enumerate(voters):
         try:
-            answer = voter()
+            output = voter()
         except Exception:
-            continue  # It abstains. What it did wrong is for its own trial to say.
-        for oracle, members in camps:
+            continue  # The voter abstains. Its own trial will report the failure.
+        for expected, members in groups:
             with contextlib.suppress(Mismatch):
-                oracle.judge(answer)
+                expected.check(output)
                 members.append(number)
                 break
         else:
-            camps.append((ExpectedOutput(declaration, arguments, answer), [number]))
-    sizes = sorted((len(members) for _, members in camps), reverse=True)
+            groups.append((ExpectedOutput(declaration, arguments, output), [number]))
+    sizes = sorted((len(members) for _, members in groups), reverse=True)
     if sum(sizes) < 2:
         raise NoMajority(
             "there is no reference, and no two configs passed alone, to be checked against each other"
@@ -191,4 +173,43 @@ def majority_vote(
     if 2 * sizes[0] <= sum(sizes):
         split = " to ".join(map(str, sizes))
         raise NoMajority(f"there is no reference, and the configs disagree, {split}, with no majority")
-    return max(camps, key=lambda camp: len(camp[1]))
+    return max(groups, key=lambda group: len(group[1]))
+
+
+def _versions(output: Output) -> list[int]:
+    """Torch's count of the writes to each written argument, which includes writes that change no value."""
+    return [tensor._version for tensor in tensors_in(output.written)]
+
+
+def _returns_instead_of_writing(output: Output, before: Arguments) -> bool:
+    """Whether a run left its output arguments as they were, and returned tensors of their shapes."""
+    returned, written = tensors_in(output.result), tensors_in(output.written)
+    originals = tensors_in([before[name] for name in output.written])
+    return (
+        bool(written)
+        and [tensor.shape for tensor in returned] == [tensor.shape for tensor in written]
+        and all(map(same_bits, written, originals))
+    )
+
+
+def _as_written(output: Output) -> Output:
+    """The output as if the returned tensors had been written to the output arguments, in order."""
+    returned = iter(tensors_in(output.result))
+    written = map_leaves(lambda _, leaf: next(returned) if torch.is_tensor(leaf) else leaf, output.written)
+    return Output(output.result, written)
+
+
+def _identity(value: object) -> object:
+    """Like `id`, but equal for a tensor and its `.data`."""
+    return placement(value) or id(value)
+
+
+def _comparable(value: Any) -> Any:
+    """Turns floats, NumPy arrays, and sparse or complex tensors into dense real tensors."""
+    if isinstance(value, float | np.ndarray | np.floating):
+        value = torch.as_tensor(np.array(value))
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value.detach().resolve_conj().resolve_neg()
+    value = value if value.layout is torch.strided else value.to_dense()
+    return torch.view_as_real(value) if value.is_complex() else value

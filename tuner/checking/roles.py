@@ -1,4 +1,8 @@
-"""From what a panel of configs writes to how each argument is checked. In doubt, it is compared."""
+"""Finds out which arguments a kernel writes, and so how each must be checked, by running several configs.
+
+A `triton.autotune` kernel needs this, since it declares no `outputs`, `mutates` or `scratch`. An argument
+whose role is unclear gets one under which it is compared.
+"""
 
 import functools
 import itertools
@@ -17,184 +21,52 @@ from veritune.tuner.checking.mismatch import Mismatch
 from veritune.tuner.declare.call import Arguments, tensors_in
 from veritune.tuner.scope.layout import Layout
 
-# "output": written whole, whatever it held.    "patch": written in part, whatever it held.
-# "updated": what it held counts.               "sums": partial sums, as many as the config has blocks.
-# "workspace": laid out by the config, with nothing that two configs could be compared by.
-Role = Literal["output", "patch", "updated", "sums", "workspace"]
-# Configs with other blocks write this many times as many elements, or more. Rounding explains less.
-_OTHER_LAYOUT = 1.2
+Role = Literal[
+    "output",  # The kernel overwrites all of it.
+    "patch",  # The kernel overwrites part of it.
+    "updated",  # The kernel's output depends on what it held before.
+    "sums",  # It holds a partial sum for each of the config's blocks, so only the total can be compared.
+    "workspace",  # Each config lays it out in its own way, so it cannot be compared.
+]
 Tensors = dict[str, list[torch.Tensor]]
 
-
-@dataclass(frozen=True)
-class Footprint:
-    """What one config did to one argument. Both tensors are flatten."""
-
-    final: torch.Tensor  # after a run on the arguments as they were given
-    written: torch.Tensor
-    is_read: bool  # whether anything that it wrote depends on what this argument held
-
-
-class _WriteTracker:
-    def __init__(self, case: Case) -> None:
-        self._case = case
-        self.given = tensors_by_name(case.arguments)
-
-    def written(self, config: Config, *, disturb: bool) -> set[str]:
-        """An output may hold the right answer already, so a second run is made on other values."""
-        found = self._written(config, lambda _: None)
-        if disturb:
-            found |= self._written(config, lambda tensors: _disturb(tensors, floats=True))
-            # Integers may be indices or locks, so they are the last resort.
-            found = found or self._written(config, lambda tensors: _disturb(tensors, floats=False))
-        return found
-
-    def footprints(
-        self, config: Config, names: Collection[str], kept: Collection[str]
-    ) -> dict[str, Footprint]:
-        """Each of `names` but those that are `kept` is spoilt in turn, to see what is written over that."""
-        finals = self._run(config, names, lambda _: None)[1]
-        written = {name: _changed(flatten(self.given[name]), finals[name]) for name in names}
-        read = set(kept)
-        for name, poison in itertools.product([name for name in names if name not in kept], POISONS):
-            before, after = self._run(config, names, functools.partial(_spoil, name, finals[name], poison))
-            written[name] |= _changed(before[name], after[name])
-            if not all(agree(after[each], finals[each], written[each], tf32=True) for each in names):
-                read.add(name)
-        return {name: Footprint(finals[name], written[name], name in read) for name in names}
-
-    def _written(self, config: Config, change: Callable[[Tensors], None]) -> set[str]:
-        before, after = self._run(config, self.given, change)
-        return {name for name in after if _changed(before[name], after[name]).any()}
-
-    def _run(
-        self, config: Config, names: Collection[str], change: Callable[[Tensors], None]
-    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-        """These arguments before a run, but after `change`; and after it."""
-        arguments = self._case.arena.load(None)
-        change(tensors := tensors_by_name(arguments))
-        before = {name: flatten(tensors[name]) for name in names}
-        self._case.run_unchecked(arguments, config)
-        return before, {name: flatten(tensors[name]) for name in names}
+# Two configs lay an argument out differently if one writes this many times as many elements as the other.
+# A smaller difference can come from rounding, where a written value happens to equal the old one.
+_OTHER_LAYOUT = 1.2
 
 
 def find_roles(
     case: Case, configs: Sequence[Config], updated: Collection[str], *, poison: bool
 ) -> dict[str, Role]:
-    """`updated` are known to be read too. Without `poison`, every run is on the values as they were given."""
-    prober, tf32 = _WriteTracker(case), case.declaration.precision == "tf32"
-    found = {name for config in configs for name in prober.written(config, disturb=poison)}
-    names = [name for name in prober.given if name in found or name in updated]
-    kept = [name for name in names if not poison or name in updated or _is_aliased(prober, name)]
-    panels = {name: _Panel(flatten(prober.given[name]), tf32) for name in names}
+    """The role of each argument that any of `configs` writes.
+
+    `updated` names arguments that are known to be read as well as written. Without `poison`, every run is
+    on the values as they were given, which is safer but shows less.
+    """
+    tracker, tf32 = _WriteTracker(case), case.declaration.precision == "tf32"
+    found = {name for config in configs for name in tracker.written(config, perturb=poison)}
+    names = [name for name in tracker.given if name in found or name in updated]
+    kept = [name for name in names if not poison or name in updated or tracker.is_aliased(name)]
+    votes = {name: _RoleVote(flatten(tracker.given[name]), tf32) for name in names}
     for config in configs:
-        for name, footprint in prober.footprints(config, names, kept).items():
-            panels[name].add(footprint)
-    roles: dict[str, Role] = {name: panel.role() for name, panel in panels.items()}
-    if all(role == "workspace" for role in roles.values()):
-        return {name: panel.compared_role() for name, panel in panels.items()}
+        for name, footprint in tracker.footprints(config, names, kept).items():
+            votes[name].add(footprint)
+    roles: dict[str, Role] = {name: vote.role() for name, vote in votes.items()}
+    if all(role == "workspace" for role in roles.values()):  # Something has to be compared.
+        return {name: vote.compared_role() for name, vote in votes.items()}
     return roles
 
 
-def _is_aliased(prober: _WriteTracker, name: str) -> bool:
-    """Whether another argument is the very same memory, as in an update in place."""
-    starts = {(storage_key(t), t.data_ptr()) for t in prober.given[name]}
-    others = (t for other, tensors in prober.given.items() if other != name for t in tensors)
-    return any((storage_key(t), t.data_ptr()) in starts for t in others)
-
-
 def sums_agree(one: torch.Tensor, other: torch.Tensor, given: torch.Tensor, *, tf32: bool) -> bool:
-    """Whether what two runs wrote over `given` has the same total."""
-    parts = [torch.where(bits_of(each) != bits_of(given), each.double(), 0.0) for each in (one, other)]
+    """Whether the elements that two runs wrote over `given` add up to the same total."""
+    parts = [torch.where(_changed(given, each), each.double(), 0.0) for each in (one, other)]
     rate = max(torch.finfo(one.dtype).eps, 2.0 ** (-8 if tf32 else -14)) if one.is_floating_point() else 0.0
     totals, size = [float(part.sum()) for part in parts], max(float(part.abs().sum()) for part in parts)
     return totals[0] == totals[1] or abs(totals[0] - totals[1]) <= 2 * rate * size < float("inf")
 
 
-@dataclass
-class _Camp:
-    """Configs that leave the same in an argument. Only the first one's tensors are kept."""
-
-    first: Footprint
-    size: int
-    votes: int = 0
-
-
-class _Panel:
-    def __init__(self, given: torch.Tensor, tf32: bool) -> None:
-        self._given, self._tf32 = given, tf32
-        self._camps: list[_Camp] = []
-        self._seen: list[tuple[int, bool]] = []  # how many elements each config wrote, and whether it read
-
-    def add(self, footprint: Footprint) -> None:
-        size = int(footprint.written.sum())
-        self._seen.append((size, footprint.is_read))
-        for camp in self._camps:
-            if self._agree(camp.first, footprint, camp.first.written | footprint.written):
-                break
-        else:
-            self._camps.append(camp := _Camp(footprint, size))
-        camp.votes += 1
-
-    def role(self) -> Role:
-        camps, half = self._camps, len(self._seen) / 2
-        if len(camps) > 1 and sum(size == 0 and not is_read for size, is_read in self._seen) > half:
-            return "workspace"  # Most configs have no use for it, as when only some split their work.
-        writers = [camp for camp in camps if camp.size]
-        if not writers or not _vary(writers):
-            return self.compared_role()
-        most, least = max(writers, key=lambda c: c.size), min(writers, key=lambda c: c.size)
-        only_stops_short = self._agree(most.first, least.first, most.first.written & least.first.written)
-        for camp in () if only_stops_short else writers:
-            same = [
-                c
-                for c in writers
-                if sums_agree(c.first.final, camp.first.final, self._given, tf32=self._tf32)
-            ]
-            if _vary(same) and sum(c.votes for c in same) > half:
-                return "sums"
-        is_agreed = any(camp.votes > half for camp in camps)
-        is_output = only_stops_short and most.size == self._given.numel()
-        return self.compared_role() if is_agreed or is_output else "workspace"
-
-    def compared_role(self) -> Role:
-        whole = self._given.numel()
-        overwriters = [size for size, is_read in self._seen if size and not is_read]
-        if 2 * len(overwriters) < len(self._seen) and whole not in overwriters:
-            return "updated"
-        # A config may rely on a fill, such as zeros, for what it skips. No old answer can hide in that.
-        is_filled = bool((bits_of(self._given) == bits_of(self._given)[0]).all())
-        if is_filled and any(size < whole for size in overwriters):
-            return "updated"
-        return "output" if whole in overwriters else "patch"
-
-    def _agree(self, one: Footprint, other: Footprint, where: torch.Tensor) -> bool:
-        return agree(one.final, other.final, where, tf32=self._tf32)
-
-
-def _vary(camps: Sequence[_Camp]) -> bool:
-    sizes = [camp.size for camp in camps]
-    return bool(sizes) and max(sizes) >= _OTHER_LAYOUT * min(sizes)
-
-
-def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """A copy of an argument's tensors as one row."""
-    parts = [(torch.view_as_real(t) if t.is_complex() else t).reshape(-1) for t in tensors]
-    if len({part.dtype for part in parts}) > 1:
-        parts = [part.double() for part in parts]
-    return torch.cat(parts)
-
-
-def agree(one: torch.Tensor, other: torch.Tensor, where: torch.Tensor, *, tf32: bool) -> bool:
-    one, other = (bits_of(each)[where].view(each.dtype) for each in (one, other))
-    try:
-        Comparator({"": other}, None, tf32=tf32, input_eps=0.0).match({"": one})
-    except Mismatch:
-        return False
-    return True
-
-
 def tensors_by_name(arguments: Arguments) -> Tensors:
+    """Writable views of each argument's dense tensors. An argument that has no elements is left out."""
     found = {
         name: [
             without_repeats(t.detach()) for t in tensors_in(value) if t.layout is torch.strided and t.numel()
@@ -204,24 +76,180 @@ def tensors_by_name(arguments: Arguments) -> Tensors:
     return {name: tensors for name, tensors in found.items() if tensors}
 
 
-def _changed(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-    return bits_of(before) != bits_of(after)
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A copy of an argument's tensors as one flat tensor."""
+    parts = [(torch.view_as_real(t) if t.is_complex() else t).reshape(-1) for t in tensors]
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.double() for part in parts]
+    return torch.cat(parts)
 
 
-def _spoil(name: str, final: torch.Tensor, poison: int, tensors: Tensors) -> None:
-    ends = final.split([tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors[name]])
-    for tensor, end in zip(tensors[name], ends, strict=True):
+@dataclass(frozen=True)
+class _Footprint:
+    """What one config did to one argument. Both tensors are flat."""
+
+    final: torch.Tensor  # the argument's values after a run on the arguments as they were given
+    written: torch.Tensor  # the mask of the elements that the config writes
+    is_read: bool  # whether anything that the config wrote depends on what this argument held
+
+
+class _WriteTracker:
+    """Runs configs on a case's guarded arguments, and sees which elements change."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self.given = tensors_by_name(case.arguments)
+
+    def written(self, config: Config, *, perturb: bool) -> set[str]:
+        """The arguments that a config changes.
+
+        An output may hold the right values already, so `perturb` adds a run on other values.
+        """
+        found = self._changed_by(config, lambda _: None)
+        if perturb:
+            found |= self._changed_by(config, lambda tensors: _perturb(tensors, floats=True))
+            # Integers may be indices or locks, so changing them is the last resort.
+            found = found or self._changed_by(config, lambda tensors: _perturb(tensors, floats=False))
+        return found
+
+    def footprints(
+        self, config: Config, names: Collection[str], kept: Collection[str]
+    ) -> dict[str, _Footprint]:
+        """Poisons each of `names` in turn, to see what a config overwrites and whether it reads it.
+
+        Those in `kept` are not poisoned, and are assumed to be read.
+        """
+        finals = self._run(config, names, lambda _: None)[1]
+        written = {name: _changed(flatten(self.given[name]), finals[name]) for name in names}
+        read = set(kept)
+        for name, poison in itertools.product([name for name in names if name not in kept], POISONS):
+            before, after = self._run(config, names, functools.partial(_poison, name, finals[name], poison))
+            written[name] |= _changed(before[name], after[name])
+            if not all(_agree(after[each], finals[each], written[each], tf32=True) for each in names):
+                read.add(name)
+        return {name: _Footprint(finals[name], written[name], name in read) for name in names}
+
+    def is_aliased(self, name: str) -> bool:
+        """Whether another argument starts at the same address, as in an in-place update."""
+        starts = {(storage_key(t), t.data_ptr()) for t in self.given[name]}
+        others = (t for other, tensors in self.given.items() if other != name for t in tensors)
+        return any((storage_key(t), t.data_ptr()) in starts for t in others)
+
+    def _changed_by(self, config: Config, prepare: Callable[[Tensors], None]) -> set[str]:
+        before, after = self._run(config, self.given, prepare)
+        return {name for name in after if _changed(before[name], after[name]).any()}
+
+    def _run(
+        self, config: Config, names: Collection[str], prepare: Callable[[Tensors], None]
+    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """Lets `prepare` change the arguments and runs a config. Returns `names` before and after the run."""
+        arguments = self._case.arena.load(None)
+        prepare(tensors := tensors_by_name(arguments))
+        before = {name: flatten(tensors[name]) for name in names}
+        self._case.run_unchecked(arguments, config)
+        return before, {name: flatten(tensors[name]) for name in names}
+
+
+def _poison(name: str, final: torch.Tensor, poison: int, tensors: Tensors) -> None:
+    """Fills an argument with values that differ from the `final` ones which a config writes there."""
+    finals = final.split([tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors[name]])
+    for tensor, values in zip(tensors[name], finals, strict=True):
         if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
             poison_view(tensor, poison)
-        else:  # To either side of its result, and near it, as it may be an index.
-            tensor.copy_(end.view(tensor.shape))
+        else:  # An integer may be an index, so it is set only one above or below its final value.
+            tensor.copy_(values.view(tensor.shape))
             (bits_of(tensor).add_ if poison == POISONS[0] else bits_of(tensor).sub_)(1)
 
 
-def _disturb(tensors: Tensors, *, floats: bool) -> None:
-    """Each tensor in another way, so that an old result does not follow its inputs."""
+def _perturb(tensors: Tensors, *, floats: bool) -> None:
+    """Changes the floats or the integers, each tensor differently, so that no old output is still right."""
     for turn, tensor in enumerate(tensors_in(tensors), 1):
         is_plain = not tensor.is_complex() and Layout.of(tensor).density != "overlapping"
         if is_plain and tensor.is_floating_point() == floats:
             values = bits_of(tensor).reshape(-1).roll(turn).view(tensor.dtype).view(tensor.shape)
             tensor.copy_(values.float().nan_to_num(0.0, 0.0, 0.0) * 0.75 + turn / 64 if floats else values)
+
+
+@dataclass
+class _AgreeingConfigs:
+    """Configs that leave the same values in an argument. Only the first one's footprint is kept."""
+
+    first: _Footprint
+    size: int  # how many elements the first one writes
+    votes: int = 0
+
+
+class _RoleVote:
+    """Decides one argument's role from the footprints of several configs."""
+
+    def __init__(self, given: torch.Tensor, tf32: bool) -> None:
+        self._given, self._tf32 = given, tf32
+        self._groups: list[_AgreeingConfigs] = []
+        self._seen: list[tuple[int, bool]] = []  # how many elements each config wrote, and whether it read
+
+    def add(self, footprint: _Footprint) -> None:
+        size = int(footprint.written.sum())
+        self._seen.append((size, footprint.is_read))
+        for group in self._groups:
+            if self._agree(group.first, footprint, group.first.written | footprint.written):
+                break
+        else:
+            self._groups.append(group := _AgreeingConfigs(footprint, size))
+        group.votes += 1
+
+    def role(self) -> Role:
+        groups, half = self._groups, len(self._seen) / 2
+        if len(groups) > 1 and sum(size == 0 and not is_read for size, is_read in self._seen) > half:
+            return "workspace"  # Most configs do not use it, as when only some split their work.
+        writers = [group for group in groups if group.size]
+        if not writers or not _layouts_differ(writers):
+            return self.compared_role()
+        most, least = max(writers, key=lambda g: g.size), min(writers, key=lambda g: g.size)
+        # If the two agree wherever both write, they have the same layout, and one of them stops early.
+        stops_early = self._agree(most.first, least.first, most.first.written & least.first.written)
+        if not stops_early and any(self._is_majority_total(group, writers) for group in writers):
+            return "sums"
+        has_majority = any(group.votes > half for group in groups)
+        is_output = stops_early and most.size == self._given.numel()
+        return self.compared_role() if has_majority or is_output else "workspace"
+
+    def compared_role(self) -> Role:
+        """The best fit among the roles whose elements are compared one by one."""
+        whole = self._given.numel()
+        overwritten = [size for size, is_read in self._seen if size and not is_read]
+        if 2 * len(overwritten) < len(self._seen) and whole not in overwritten:
+            return "updated"
+        # A config may skip elements that the caller filled, as with zeros. A fill cannot be a stale output,
+        # so it need not be poisoned.
+        is_filled = bool((bits_of(self._given) == bits_of(self._given)[0]).all())
+        if is_filled and any(size < whole for size in overwritten):
+            return "updated"
+        return "output" if whole in overwritten else "patch"
+
+    def _is_majority_total(self, group: _AgreeingConfigs, writers: Sequence[_AgreeingConfigs]) -> bool:
+        """Whether most configs, with different layouts among them, write the same total as this group."""
+        final = group.first.final
+        same = [each for each in writers if sums_agree(each.first.final, final, self._given, tf32=self._tf32)]
+        return _layouts_differ(same) and sum(each.votes for each in same) > len(self._seen) / 2
+
+    def _agree(self, one: _Footprint, other: _Footprint, where: torch.Tensor) -> bool:
+        return _agree(one.final, other.final, where, tf32=self._tf32)
+
+
+def _layouts_differ(groups: Sequence[_AgreeingConfigs]) -> bool:
+    sizes = [group.size for group in groups]
+    return bool(sizes) and max(sizes) >= _OTHER_LAYOUT * min(sizes)
+
+
+def _agree(one: torch.Tensor, other: torch.Tensor, where: torch.Tensor, *, tf32: bool) -> bool:
+    """Whether two flat tensors pass the built-in comparison at the elements that `where` selects."""
+    one, other = (bits_of(each)[where].view(each.dtype) for each in (one, other))
+    try:
+        Comparator({"": other}, None, tf32=tf32, input_eps=0.0).match({"": one})
+    except Mismatch:
+        return False
+    return True
+
+
+def _changed(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    return bits_of(before) != bits_of(after)

@@ -1,1 +1,1 @@
-"""Which config to try next. Knows nothing of GPUs or processes: it asks an evaluator."""
+"""Chooses which configs to try. `study.search` is the entry. It leaves GPUs and processes to an evaluator."""

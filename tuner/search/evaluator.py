@@ -1,4 +1,7 @@
-"""All that the search knows of the world: it hands configs to an evaluator, and gets trials back."""
+"""The search's only link to the hardware: it hands configs to an evaluator, and gets trials back.
+
+`vt.Trial` is defined here, so this module must not import Optuna or torch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,14 +32,14 @@ class Trial:
 
 @dataclass(frozen=True)
 class Prior:
-    """The trials of the same kernel on another shape, device or compiler. They guide, and prove nothing."""
+    """Trials of the same kernel on another shape, device or compiler. They only guide the search."""
 
     shape: Shape
     trials: Sequence[Trial]
 
 
 class Evaluator(Protocol):
-    """Runs configs, several at a time. Real hardware is one evaluator, and a recorded table another."""
+    """Runs configs, several at a time. One evaluator uses real hardware, and another a recording."""
 
     @property
     def width(self) -> int:
@@ -46,4 +49,4 @@ class Evaluator(Protocol):
         """Starts on a config, and returns at once."""
 
     def collect(self) -> list[Trial]:
-        """Waits until a config has ended and returns all that have. Nothing means that time is up."""
+        """Waits for a trial to end, and returns all that have. An empty list means that time is up."""

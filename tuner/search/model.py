@@ -1,4 +1,8 @@
-"""A Gaussian process over points, with a length scale for each parameter."""
+"""The surrogate model: predicts what each untried config would gain, and what it would cost to compile.
+
+A config's score is its speed, shifted and scaled. The model takes it to be a weighted sum of the priors'
+predictions, plus a Gaussian process with a length scale for each parameter.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -7,121 +11,123 @@ from dataclasses import dataclass
 import numpy as np
 
 from veritune.storage.values import Config
-from veritune.tuner.search.candidates import Array, CandidatePool, Indices, distances, gaps
+from veritune.tuner.search.candidates import Array, CandidatePool, Indices, axis_distances, weighted_distances
 from veritune.tuner.search.evaluator import Prior, Trial
 
-_WEIGHT, _NOISE = 1.1, 0.003  # Where a fit starts, with a variance of 1.
-# How far the logarithms of the weights, the variance and the noise are expected to stray from there.
-_SPREADS = (1.2, 0.7, 0.7)
-_LEAST_NOISE = 1e-3  # Keeps single precision stable.
-_RATE = 0.4
-_FIT_ON = 96  # Points. A fit is cubic in them, and length scales settle long before this.
+_MAX_TRIALS = 256  # A forecast learns from at most this many trials, which bounds the cost of a long search.
+_FIT_STEPS = 4  # Each forecast takes this many gradient steps from the last one's covariance.
+# A config in flight is assumed to score this many deviations below its prediction. This spreads a batch out.
+_PESSIMISM = 0.7
+
+_MAX_PRIORS, _MAX_PRIOR_TRIALS = 10, 96
+# Before any trial, the priors' total weight has this mean, as a share of the best score, and this deviation.
+_PRIOR_WEIGHT, _PRIOR_DEVIATION = 0.5, 1.5
+
+_INITIAL_WEIGHT, _INITIAL_NOISE = 1.1, 0.003  # A fit starts from these, and from a variance of 1.
+# How far the logarithms of the weights, the variance and the noise are expected to move from their start.
+_LOG_DEVIATIONS = (1.2, 0.7, 0.7)
+_MIN_NOISE = 1e-3  # Less noise would be unstable in float32.
+_LEARNING_RATE = 0.4
+_MAX_FIT_POINTS = 96  # A fit's cost is cubic in its points, and length scales converge with fewer than this.
 
 
-def speeds_of(times: Array) -> Array:
-    """Shares of the best's speed. A failure, whose time is infinite, is a little worse than the slowest.
+def time_of(trial: Trial) -> float:
+    """A trial's time in microseconds, which is infinite for every kind of failure."""
+    time = trial.time_us
+    return max(time, 1e-9) if trial.status == "ok" and time is not None and time >= 0 else math.inf
 
-    Speed and not time, so that the model spends itself on the differences between fast configs.
+
+class Forecast:
+    """The model's predictions, given the trials so far, of which at least one must have run.
+
+    Its arrays follow `indices`: the pool's configs that were open or in flight when it was made.
     """
+
+    def __init__(
+        self,
+        pool: CandidatePool,
+        priors: "PriorModels",
+        ended: Mapping[int, Trial],
+        pending: Collection[int],
+        covariance: "Covariance",
+    ) -> None:
+        self.indices: Indices = np.concatenate([pool.open(), np.array(list(pending), np.intp)])
+        speeds = _speeds(list(ended.values()))
+        floor, unit = _score_scale(speeds, has_priors=len(priors) > 0)
+        scores = (speeds - floor) / unit
+        self._log_unit, self._best = math.log(unit), float(scores.max())
+
+        # The priors give a mean, and features whose weights the posterior learns from this workload.
+        predicted, count = priors.predicted(), max(len(priors), 1)
+        prior_mean = predicted.sum(axis=1) * (_PRIOR_WEIGHT * self._best / count)
+        features = predicted * (_PRIOR_DEVIATION / math.sqrt(count))
+        chosen = _training_subset(scores, _MAX_TRIALS)
+        known = np.array(list(ended))[chosen]
+        residuals = scores[chosen] - prior_mean[known]
+        points = pool.points[self.indices]
+        self.covariance = covariance.fitted(pool.points[known], residuals, _FIT_STEPS, features[known])
+        self._posterior = _Posterior(
+            self.covariance, pool.points[known], residuals, features[known], points, features[self.indices]
+        )
+        self._prior_mean = prior_mean[self.indices]
+        self._without_pending = self._prior_mean + self._posterior.mean, self._posterior.deviation
+
+        seconds = np.array([trial.compile_s or 0 for trial in ended.values()])
+        self.log_cost = _log_compile_times(pool.points[list(ended)], seconds, points)
+        self._best_with_pending = self._best
+        for place in range(len(self.indices) - len(pending), len(self.indices)):
+            self.add_pending(place)
+
+    def add_pending(self, place: int) -> None:
+        """Accounts for the config at this place in `indices` being in flight."""
+        self._posterior.assume(place, -_PESSIMISM)
+        assumed = float(self._prior_mean[place] + self._posterior.mean[place])
+        self._best_with_pending = max(self._best_with_pending, assumed)
+
+    def log_gain(self, margin: float = 0.0) -> Array:
+        """The log of the expected gain, as a share of the best speed. A `margin` favours long shots."""
+        mean, deviation = self._prior_mean + self._posterior.mean, self._posterior.deviation
+        return _log_expected_improvement(mean, deviation, self._best_with_pending + margin) + self._log_unit
+
+    def log_gain_alone(self, deviation_factor: float = 1.0) -> Array:
+        """Like `log_gain`, as if nothing were in flight, and with the model's deviations scaled."""
+        mean, deviation = self._without_pending
+        return _log_expected_improvement(mean, deviation * deviation_factor, self._best) + self._log_unit
+
+
+def _speeds(trials: Sequence[Trial]) -> Array:
+    """Each trial's speed as a share of the best one's. A failure is a little slower than the slowest.
+
+    Modelling speed, not time, makes the differences between fast configs count the most.
+    """
+    times = np.array([time_of(trial) for trial in trials])
     ran = times[np.isfinite(times)]
     return np.asarray(ran.min() / np.minimum(times, 1.25 * ran.max()))
 
 
-def spread_of(speeds: Array) -> float:
-    return max(float(speeds.std()), 1e-3)
+def _score_scale(speeds: Array, *, has_priors: bool) -> tuple[float, float]:
+    """The speed that scores zero, and the speed in one unit of score.
+
+    The model predicts zero where it knows nothing. Most of any space is slow, so zero is the slowest speed.
+    """
+    if not has_priors:
+        return float(speeds.min()), max(float(speeds.std()), 1e-3)
+    # Led by priors, a search may have seen only fast configs, whose spread says nothing about the space's.
+    floor = min(float(speeds.min()), 0.5)
+    return floor, (1 - floor) / 3
 
 
-def training_subset(values: Array, count: int) -> Indices:
-    """Which `count` of these scores to learn from: the best half, and an even spread of the rest."""
-    order = np.argsort(-values, kind="stable")
+def _training_subset(scores: Array, count: int) -> Indices:
+    """Which `count` scores to learn from, best first: half are the best, half spread evenly over the rest."""
+    order = np.argsort(-scores, kind="stable")
     if len(order) <= count:
         return order
     rest = np.linspace(count // 2, len(order) - 1, count - count // 2).astype(int)
     return np.concatenate([order[: count // 2], order[rest]])
 
 
-@dataclass(frozen=True)
-class Covariance:
-    """How alike two configs' scores are. `logs` are of each axis's weight, the variance and the noise."""
-
-    logs: Array
-
-    @classmethod
-    def initial(cls, axes: int) -> "Covariance":
-        # With many parameters each must matter less, or no two configs would seem alike.
-        weight = _WEIGHT * min(1.0, 8 / max(axes, 1))
-        return cls(np.log([*[weight] * axes, 1.0, _NOISE]))
-
-    @property
-    def variance(self) -> float:
-        return math.exp(self.logs[-2])
-
-    @property
-    def noise(self) -> float:
-        return max(math.exp(self.logs[-1]), _LEAST_NOISE)
-
-    def between(self, a: Array, b: Array) -> Array:
-        return np.asarray(np.exp(distances(a, b, np.exp(self.logs[:-2]) / -2)) * self.variance)
-
-    def fitted(self, points: Array, values: Array, steps: int, extra: Array | None = None) -> "Covariance":
-        """Some steps nearer the most probable. `extra` are features with weights of unit variance."""
-        chosen = training_subset(values, _FIT_ON)
-        points, values = points[chosen], values[chosen]
-        count, axes = points.shape
-        apart = gaps(points.T[:, :, None], points.T[:, None, :]).reshape(axes, -1).astype(float)
-        linear = 0 if extra is None else extra[chosen] @ extra[chosen].T
-        centre = self.initial(axes).logs
-        spreads = np.repeat(_SPREADS, (axes, 1, 1))
-        logs = self.logs.copy()
-        for step in range(steps):
-            weights, noise = np.exp(logs[:-2]), Covariance(logs).noise
-            smooth = np.exp(logs[-2] - weights @ apart / 2).reshape(count, count)
-            inverse = np.linalg.inv(smooth + linear + noise * np.eye(count))
-            solved = inverse @ values
-            slope = (np.outer(solved, solved) - inverse) / 2
-            scaled = (slope * smooth).ravel()
-            gradient = np.append(weights * (apart @ scaled) / -2, [scaled.sum(), noise * np.trace(slope)])
-            gradient -= (logs - centre) / spreads**2
-            logs += _RATE * (1 - step / (steps + 2)) * np.clip(gradient, -2, 2)
-        return Covariance(logs)
-
-
-class Posterior:
-    """What the scores at some points imply for others, and how much of the doubt pending trials will end."""
-
-    def __init__(
-        self, covariance: Covariance, known: Array, values: Array, extra: Array, points: Array, at: Array
-    ) -> None:
-        """`extra` and `at` are the linear features of `known` and of `points`."""
-        self._covariance, self._points, self._at = covariance, points, at.astype(np.float32)
-        inner = covariance.between(known, known) + extra @ extra.T + covariance.noise * np.eye(len(known))
-        whiten = np.linalg.inv(np.linalg.cholesky(inner))
-        cross = covariance.between(known, points)
-        if at.shape[1]:
-            cross += extra.astype(np.float32) @ self._at.T
-        self._factor = whiten.astype(np.float32) @ cross
-        self._pending = np.zeros((0, len(points)), np.float32)
-        self.mean: Array = (whiten @ values).astype(np.float32) @ self._factor
-        self._variance = covariance.variance + (self._at**2).sum(axis=1)
-        self._variance -= np.einsum("ij,ij->j", self._factor, self._factor)
-
-    @property
-    def deviation(self) -> Array:
-        return np.asarray(np.sqrt(np.maximum(self._variance, 1e-6)))
-
-    def expect(self, index: int, surprise: float) -> None:
-        """Takes a point as measured, at `surprise` deviations from its predicted score."""
-        row = self._covariance.between(self._points[index : index + 1], self._points)[0]
-        row += self._at @ self._at[index]
-        row -= self._factor[:, index] @ self._factor + self._pending[:, index] @ self._pending
-        row /= math.sqrt(max(self._variance[index], 0) + self._covariance.noise)
-        self._pending = np.vstack([self._pending, row])
-        self._variance -= row**2
-        self.mean = self.mean + surprise * row
-
-
-def log_improvement(mean: Array, deviation: Array, best: float) -> Array:
-    """The logarithm of the expected gain over `best`, which stays ordered where the gain underflows."""
+def _log_expected_improvement(mean: Array, deviation: Array, best: float) -> Array:
+    """The log of the expected gain over `best`. Unlike the gain itself, it does not underflow to ties."""
     z = ((mean - best) / deviation).astype(float)
     u = np.abs(z)
     # NumPy has no erf. This fit is within 2% of the gain at -|z|, and the gain at |z| is |z| more.
@@ -130,86 +136,8 @@ def log_improvement(mean: Array, deviation: Array, best: float) -> Array:
     return np.asarray(np.log(deviation) + np.where(z > 0, ahead, behind))
 
 
-_PRIORS = 10
-_TRIALS = 96  # Of each prior.
-
-
-def time_of(trial: Trial) -> float:
-    """Infinite for every kind of failure."""
-    time = trial.time_us
-    return max(time, 1e-9) if trial.status == "ok" and time is not None and time >= 0 else math.inf
-
-
-class _Guide:
-    """A model of one prior's scores. Scores are relative, so the prior's scale of time does not matter."""
-
-    def __init__(self, trials: Sequence[Trial], pool: CandidatePool) -> None:
-        speeds = speeds_of(np.array([time_of(trial) for trial in trials]))
-        values = (speeds - speeds.min()) / spread_of(speeds)
-        chosen = training_subset(values, _TRIALS)
-        self.leaders = [trials[i].config for i in chosen[:8] if math.isfinite(time_of(trials[i]))]
-        values = values[chosen]
-        self._points = pool.geometry.points([trials[i].config for i in chosen])
-        self._covariance = Covariance.initial(self._points.shape[1]).fitted(self._points, values, 12)
-        inner = self._covariance.between(self._points, self._points)
-        self._weights = np.linalg.solve(inner + self._covariance.noise * np.eye(len(values)), values)
-        self._weights /= max(values.max(), 1e-9)
-
-    def predict(self, points: Array) -> Array:
-        """About 1 at the prior's best, and 0 at its worst and wherever it did not look."""
-        return self._weights.astype(np.float32) @ self._covariance.between(self._points, points)
-
-
-class Transfer:
-    """The priors' predictions for a pool's configs. How far to trust each is learnt from this workload."""
-
-    def __init__(self, priors: Sequence[Prior], pool: CandidatePool) -> None:
-        self._pool = pool
-        self._guides: list[_Guide] = []
-        self.strength = 0.0  # The number of priors, where one with few trials counts in part.
-        grids = {frozenset(grid) for grid in pool.space.grids}
-        for prior in priors:
-            # A space may have gained or lost a parameter. With both, this is some other kernel's config.
-            trials = [
-                trial
-                for trial in prior.trials
-                if any(trial.config.keys() <= names or trial.config.keys() >= names for names in grids)
-            ]
-            if any(math.isfinite(time_of(trial)) for trial in trials):
-                self._guides.append(_Guide(trials, pool))
-                self.strength += min(len(trials) / _TRIALS, 1)
-            if len(self._guides) == _PRIORS:
-                break
-        self._predicted: Array = np.zeros((0, len(self._guides)), np.float32)
-
-    def __len__(self) -> int:
-        return len(self._guides)
-
-    def winners(self) -> list[Config]:
-        """Each prior's best config that is legal here, the nearest prior's first."""
-        legal = ([c for c in guide.leaders if c in self._pool.space] for guide in self._guides)
-        return [leaders[0] for leaders in legal if leaders]
-
-    def predicted(self) -> Array:
-        """A row for each config of the pool, and a column for each prior."""
-        if len(new := self._pool.points[len(self._predicted) :]):
-            columns = np.zeros((len(new), len(self._guides)), np.float32)
-            for column, guide in enumerate(self._guides):
-                columns[:, column] = guide.predict(new)
-            self._predicted = np.concatenate([self._predicted, columns])
-        return self._predicted
-
-
-_LEARN_FROM = 256  # Trials. This bounds the cost of a long search.
-_STEPS = 4  # Of the fit, which goes on from where the last forecast left it.
-# The priors' total weight is expected to be this share of the best score, give or take so many units.
-_TRUST, _DOUBT = 0.5, 1.5
-# A config in flight is assumed to disappoint by this many deviations, which spreads a batch out.
-_PESSIMISM = 0.7
-
-
-def _log_costs(known: Array, seconds: Array, points: Array) -> Array:
-    """Log compile times, as a trend along each axis, relative to the typical config's."""
+def _log_compile_times(known: Array, seconds: Array, points: Array) -> Array:
+    """Predicts log compile times at `points`, relative to a typical config's, by ridge regression."""
     timed = seconds > 0.05  # Anything quicker came from a cache, or was never compiled.
     if timed.sum() < 8:
         return np.zeros(len(points))
@@ -220,68 +148,151 @@ def _log_costs(known: Array, seconds: Array, points: Array) -> Array:
     return np.asarray((np.minimum(points, 1) - centre) @ slopes)
 
 
-def _scale(speeds: Array, is_guided: bool) -> tuple[float, float]:
-    """The speed that scores zero, and the speed in one unit of score.
+class PriorModels:
+    """What trials on other shapes, devices or compilers predict for the configs of a pool."""
 
-    The model expects zero where it knows nothing. That is the slowest speed, as most of any space is slow.
-    """
-    if not is_guided:
-        return float(speeds.min()), spread_of(speeds)
-    # A guided search may have seen only fast configs, whose spread says nothing of the space's.
-    floor = min(float(speeds.min()), 0.5)
-    return floor, (1 - floor) / 3
+    def __init__(self, priors: Sequence[Prior], pool: CandidatePool) -> None:
+        self._pool = pool
+        self._models: list[_PriorModel] = []
+        self.strength = 0.0  # The number of priors, where one with few trials counts as a fraction.
+        grids = {frozenset(grid) for grid in pool.space.grids}
+        for prior in priors:
+            # The space may have gained or lost parameters since. A config that implies both is left out, as
+            # it is from another kernel or strategy.
+            trials = [
+                trial
+                for trial in prior.trials
+                if any(trial.config.keys() <= names or trial.config.keys() >= names for names in grids)
+            ]
+            if any(math.isfinite(time_of(trial)) for trial in trials):
+                self._models.append(_PriorModel(trials, pool))
+                self.strength += min(len(trials) / _MAX_PRIOR_TRIALS, 1)
+            if len(self._models) == _MAX_PRIORS:
+                break
+        self._predicted: Array = np.zeros((0, len(self._models)), np.float32)
+
+    def __len__(self) -> int:
+        return len(self._models)
+
+    def winners(self) -> list[Config]:
+        """Each prior's best config that is legal here, the nearest prior's first."""
+        legal = ([c for c in model.fastest if c in self._pool.space] for model in self._models)
+        return [configs[0] for configs in legal if configs]
+
+    def predicted(self) -> Array:
+        """Predicted scores, with a row for each config of the pool and a column for each prior."""
+        if len(new := self._pool.points[len(self._predicted) :]):
+            columns = np.zeros((len(new), len(self._models)), np.float32)
+            for column, model in enumerate(self._models):
+                columns[:, column] = model.predict(new)
+            self._predicted = np.concatenate([self._predicted, columns])
+        return self._predicted
 
 
-class Forecast:
-    """Arrays over `indices`: the pool's configs that were open or pending when it was made."""
+class _PriorModel:
+    """A Gaussian process fitted to one prior. Scores are relative, so its scale of time does not matter."""
+
+    def __init__(self, trials: Sequence[Trial], pool: CandidatePool) -> None:
+        speeds = _speeds(trials)
+        scores = (speeds - speeds.min()) / _score_scale(speeds, has_priors=False)[1]
+        chosen = _training_subset(scores, _MAX_PRIOR_TRIALS)
+        self.fastest = [trials[i].config for i in chosen[:8] if math.isfinite(time_of(trials[i]))]
+        scores = scores[chosen]
+        self._points = pool.encoder.points([trials[i].config for i in chosen])
+        self._covariance = Covariance.initial(self._points.shape[1]).fitted(self._points, scores, 12)
+        inner = self._covariance.between(self._points, self._points)
+        self._weights = np.linalg.solve(inner + self._covariance.noise * np.eye(len(scores)), scores)
+        self._weights /= max(scores.max(), 1e-9)
+
+    def predict(self, points: Array) -> Array:
+        """About 1 at the prior's best config, and 0 at its worst and wherever it has no trials."""
+        return self._weights.astype(np.float32) @ self._covariance.between(self._points, points)
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """The covariance function of a Gaussian process, which says how alike two configs' scores are."""
+
+    logs: Array  # the logarithms of each axis's weight, then of the variance and of the noise
+
+    @classmethod
+    def initial(cls, axes: int) -> "Covariance":
+        # With many parameters each must matter less, or no two configs would seem alike.
+        weight = _INITIAL_WEIGHT * min(1.0, 8 / max(axes, 1))
+        return cls(np.log([*[weight] * axes, 1.0, _INITIAL_NOISE]))
+
+    @property
+    def variance(self) -> float:
+        return math.exp(self.logs[-2])
+
+    @property
+    def noise(self) -> float:
+        return max(math.exp(self.logs[-1]), _MIN_NOISE)
+
+    def between(self, a: Array, b: Array) -> Array:
+        """The covariance of each point of `a` with each point of `b`."""
+        return np.asarray(np.exp(weighted_distances(a, b, np.exp(self.logs[:-2]) / -2)) * self.variance)
+
+    def fitted(self, points: Array, scores: Array, steps: int, features: Array | None = None) -> "Covariance":
+        """Takes gradient steps towards the covariance that is most probable, given the scores at `points`.
+
+        `features` add a linear term to the scores, with weights of unit variance.
+        """
+        chosen = _training_subset(scores, _MAX_FIT_POINTS)
+        points, scores = points[chosen], scores[chosen]
+        count, axes = points.shape
+        apart = axis_distances(points.T[:, :, None], points.T[:, None, :]).reshape(axes, -1).astype(float)
+        linear = 0 if features is None else features[chosen] @ features[chosen].T
+        centre = self.initial(axes).logs
+        deviations = np.repeat(_LOG_DEVIATIONS, (axes, 1, 1))
+        logs = self.logs.copy()
+        for step in range(steps):
+            weights, noise = np.exp(logs[:-2]), Covariance(logs).noise
+            smooth = np.exp(logs[-2] - weights @ apart / 2).reshape(count, count)
+            inverse = np.linalg.inv(smooth + linear + noise * np.eye(count))
+            solved = inverse @ scores
+            slope = (np.outer(solved, solved) - inverse) / 2
+            scaled = (slope * smooth).ravel()
+            gradient = np.append(weights * (apart @ scaled) / -2, [scaled.sum(), noise * np.trace(slope)])
+            gradient -= (logs - centre) / deviations**2
+            logs += _LEARNING_RATE * (1 - step / (steps + 2)) * np.clip(gradient, -2, 2)
+        return Covariance(logs)
+
+
+class _Posterior:
+    """The mean and deviation of the scores at `points`, given the `scores` at the `known` points."""
 
     def __init__(
         self,
-        pool: CandidatePool,
-        transfer: Transfer,
-        ended: Mapping[int, Trial],
-        pending: Collection[int],
         covariance: Covariance,
+        known: Array,
+        scores: Array,
+        known_features: Array,
+        points: Array,
+        features: Array,
     ) -> None:
-        """At least one of `ended` must have run."""
-        self.indices: Indices = np.concatenate([pool.open(), np.array(list(pending), np.intp)])
-        speeds = speeds_of(np.array([time_of(trial) for trial in ended.values()]))
-        floor, unit = _scale(speeds, len(transfer) > 0)
-        scores = (speeds - floor) / unit
-        self._log_unit, self._best = math.log(unit), float(scores.max())
+        self._covariance, self._points, self._features = covariance, points, features.astype(np.float32)
+        inner = covariance.between(known, known) + known_features @ known_features.T
+        whiten = np.linalg.inv(np.linalg.cholesky(inner + covariance.noise * np.eye(len(known))))
+        cross = covariance.between(known, points)
+        if features.shape[1]:
+            cross += known_features.astype(np.float32) @ self._features.T
+        self._factor = whiten.astype(np.float32) @ cross
+        self._assumed = np.zeros((0, len(points)), np.float32)  # further rows of the factor, from `assume`
+        self.mean: Array = (whiten @ scores).astype(np.float32) @ self._factor
+        self._variance = covariance.variance + (self._features**2).sum(axis=1)
+        self._variance -= np.einsum("ij,ij->j", self._factor, self._factor)
 
-        # A score is a weighted sum of the priors' predictions, plus a smooth function of the config.
-        predicted, guides = transfer.predicted(), max(len(transfer), 1)
-        expected = predicted.sum(axis=1) * (_TRUST * self._best / guides)
-        extra = predicted * (_DOUBT / math.sqrt(guides))
-        chosen = training_subset(scores, _LEARN_FROM)
-        known = np.array(list(ended))[chosen]
-        residuals = scores[chosen] - expected[known]
-        points = pool.points[self.indices]
-        self.covariance = covariance.fitted(pool.points[known], residuals, _STEPS, extra[known])
-        self._posterior = Posterior(
-            self.covariance, pool.points[known], residuals, extra[known], points, extra[self.indices]
-        )
-        self._expected = expected[self.indices]
-        self._alone = self._expected + self._posterior.mean, self._posterior.deviation
+    @property
+    def deviation(self) -> Array:
+        return np.asarray(np.sqrt(np.maximum(self._variance, 1e-6)))
 
-        seconds = np.array([trial.compile_s or 0 for trial in ended.values()])
-        self.log_cost = _log_costs(pool.points[list(ended)], seconds, points)
-        self._hoped = self._best
-        for place in range(len(self.indices) - len(pending), len(self.indices)):
-            self.expect(place)
-
-    def expect(self, place: int) -> None:
-        """Accounts for a config that has been submitted."""
-        self._posterior.expect(place, -_PESSIMISM)
-        self._hoped = max(self._hoped, float(self._expected[place] + self._posterior.mean[place]))
-
-    def log_gain(self, margin: float = 0.0) -> Array:
-        """The expected gain in speed, as a share of the best's. A margin favours long shots."""
-        mean = self._expected + self._posterior.mean
-        return log_improvement(mean, self._posterior.deviation, self._hoped + margin) + self._log_unit
-
-    def log_gain_alone(self, doubt: float = 1.0) -> Array:
-        """The same with nothing in flight, and with the model's deviations multiplied by `doubt`."""
-        mean, deviation = self._alone
-        return log_improvement(mean, deviation * doubt, self._best) + self._log_unit
+    def assume(self, index: int, deviations: float) -> None:
+        """Updates the posterior as if a point had been measured, this many deviations from its mean."""
+        row = self._covariance.between(self._points[index : index + 1], self._points)[0]
+        row += self._features @ self._features[index]
+        row -= self._factor[:, index] @ self._factor + self._assumed[:, index] @ self._assumed
+        row /= math.sqrt(max(self._variance[index], 0) + self._covariance.noise)
+        self._assumed = np.vstack([self._assumed, row])
+        self._variance -= row**2
+        self.mean = self.mean + deviations * row

@@ -1,4 +1,7 @@
-"""Our Optuna sampler for a finite, constrained space: a model picks whole configs, never one twice."""
+"""Optuna samplers for a finite, constrained space. They choose whole configs, and never the same one twice.
+
+`ModelSampler` is veritune's own. `ConstrainedSampler` adapts any other Optuna sampler.
+"""
 
 import abc
 import contextlib
@@ -15,105 +18,53 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.trial import FrozenTrial, TrialState
 
 from veritune.storage.values import Config, Value, canonical
-from veritune.tuner.search.candidates import Array, CandidatePool, gaps, is_numeric
+from veritune.tuner.search.candidates import Array, CandidatePool, axis_distances, is_numeric
 from veritune.tuner.search.evaluator import Prior, Trial
-from veritune.tuner.search.model import Covariance, Forecast, Transfer, time_of
+from veritune.tuner.search.model import Covariance, Forecast, PriorModels, time_of
 
-
-def _distribution(values: Sequence[Any]) -> BaseDistribution:
-    """Ints keep their order and their scale, which plots and other samplers make use of."""
-    if set(map(type, values)) == {int} and max(map(abs, values)) < 2**53:  # Optuna holds ints as floats.
-        ordered = sorted(values)
-        steps = {high - low for low, high in itertools.pairwise(ordered)}
-        if len(steps) == 1:
-            return IntDistribution(ordered[0], ordered[-1], step=steps.pop())
-        return IntDistribution(ordered[0], ordered[-1], log=ordered[0] > 0)
-    return CategoricalDistribution(values)
-
-
-class Params:
-    """Spells configs as a study's params, with one distribution for each parameter."""
-
-    def __init__(self, axes: dict[str, tuple[Value, ...]], others: Sequence[Config]) -> None:
-        """`others` are configs that may lie outside `axes`."""
-        typed = {name: dict.fromkeys((type(v), v) for v in values) for name, values in axes.items()}
-        for config in others:
-            for name, value in config.items():
-                typed.setdefault(name, {})[type(value), value] = None
-        self._choices = choices = {name: [value for _, value in pairs] for name, pairs in typed.items()}
-        # Optuna takes 1, 1.0 and True for one choice, so a parameter that has two of them is held as JSON.
-        self._as_json = {name for name, values in choices.items() if len(set(values)) < len(values)}
-        self._values = {name: {self._spell(name, v): v for v in choices[name]} for name in self._as_json}
-        self.distributions = {
-            name: _distribution([self._spell(name, value) for value in values])
-            for name, values in choices.items()
-        }
-
-    def of(self, config: Config) -> dict[str, Any]:
-        return {name: self._spell(name, value) for name, value in config.items()}
-
-    def only(self, name: str) -> Value:
-        """The param of a parameter that has one value."""
-        return self._spell(name, self._choices[name][0])
-
-    def value(self, name: str, param: Any) -> Any:
-        return self._values[name][param] if name in self._as_json else param
-
-    def _spell(self, name: str, value: Value) -> Value:
-        return canonical(value).decode() if name in self._as_json else value
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Silences Optuna's log for a moment, and puts the user's level back."""
-    logger = logging.getLogger(optuna.__name__)
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
-_BLIND = 4  # Trials before the model is asked.
-_AUDITION = 64  # Configs that a blind pick is the best of.
-_CENTRE = 3.0  # How much a blind pick prefers middling values to values not yet tried.
-# The first trials look for a gain of this many units of score, and those from the horizon on for any gain.
+_STARTUP_TRIALS = 4  # The model is not used until this many trials have ended.
+_STARTUP_CHOICES = 64  # Until then, each config is the best of this many.
+_OFF_CENTRE_PENALTY = 3.0  # How much those first choices prefer middling values to values not yet tried.
+# To explore, the first trials look for a gain of this many units of score. It falls to 0 at the horizon.
 _MARGIN, _HORIZON = 0.8, 28
-# These are logarithms of expected gain: what a size loses by not being a power of two, until the search
-# has had time to place the optimum among those that are; and what a config gains by needing no compile.
-_ODD, _ODD_FADES_BY = 4.0, 96
-_CHEAP = 4.0
+# What each size that is not a power of two takes off a config's log gain. It fades out by this many trials,
+# when the search has had time to find the best of the powers of two.
+_NON_POW2_PENALTY, _PENALTY_TRIALS = 4.0, 96
+_COMPILED_BONUS = 4.0  # What a config adds to its log gain by being compiled already.
 
 
 class ConfigSampler(optuna.samplers.BaseSampler):
-    """Chooses a trial's whole config at once, then hands Optuna its parameters one by one."""
+    """Chooses a trial's whole config from the pool at once, then hands Optuna its parameters one by one."""
 
-    def __init__(self, pool: CandidatePool, params: Params, seed: int) -> None:
-        self.pool = pool
+    # How many priors guide the choices. One with few trials counts as a fraction.
+    prior_strength = 0.0
+
+    def __init__(self, pool: CandidatePool, params: "OptunaParams", seed: int) -> None:
+        self.pool, self.params = pool, params
         self.ended: dict[int, Trial] = {}
-        self.pending: dict[int, None] = {}
-        self.params = params
+        self.pending: dict[int, None] = {}  # The configs in flight, as an ordered set.
         self._rng = np.random.default_rng(seed % 2**64)
         self._chosen: dict[str, Any] = {}
 
     @abc.abstractmethod
     def choose(self, study: optuna.Study) -> int:
-        """The index of an open config of the pool, for the study's newest trial. There must be one."""
+        """The pool's index of the config for the study's newest trial. The pool must have an open config."""
 
     def start(self, index: int) -> None:
-        """Makes this config the one that the next suggestions spell."""
+        """Marks a config as in flight. Optuna's next suggestions are answered with its values."""
         self.pool.take([index])
         self.pending[index] = None
-        self._chosen = self.params.of(self.pool.configs[index])
+        self._chosen = self.params.encode(self.pool.configs[index])
 
     def end(self, index: int, trial: Trial) -> None:
+        """Records a config's trial."""
         self.pool.take([index])
         self.pending.pop(index, None)
         self.ended[index] = trial
 
-    def leaders(self, count: int) -> list[int]:
-        return sorted(self.ended, key=lambda index: time_of(self.ended[index]))[:count]
+    def forecast(self) -> Forecast | None:
+        """What the sampler's model expects of the untried configs. None if it has no model yet."""
+        return None
 
     def infer_relative_search_space(
         self, study: optuna.Study, trial: FrozenTrial
@@ -132,146 +83,213 @@ class ConfigSampler(optuna.samplers.BaseSampler):
 
 
 class ModelSampler(ConfigSampler):
-    """Picks the config with the largest expected gain in speed."""
+    """Chooses the config from which a Gaussian process expects the largest gain in speed."""
 
     def __init__(
         self,
         pool: CandidatePool,
-        params: Params,
+        params: "OptunaParams",
         seed: int,
         priors: Sequence[Prior],
-        cheap: Sequence[int],
+        compiled: Sequence[int],
         budget: int | None,
     ) -> None:
         super().__init__(pool, params, seed)
-        self.transfer = Transfer(priors, pool)
-        self._winners = np.array(pool.offer(self.transfer.winners()), np.intp)
-        self._cheap = np.array(cheap, np.intp)
+        self._priors = PriorModels(priors, pool)
+        self.prior_strength = self._priors.strength
+        self._prior_winners = np.array(pool.offer(self._priors.winners()), np.intp)
+        self._compiled = np.array(compiled, np.intp)
         self._budget = budget
-        self._covariance = Covariance.initial(len(pool.geometry.names))
+        self._covariance = Covariance.initial(len(pool.encoder.names))
         self._forecast: Forecast | None = None
-        self._forecast_at = 0
-        self._best = math.inf
+        self._forecast_trials = 0  # How many trials had ended when the forecast was made.
+        self._best_us = math.inf
+
+    def choose(self, study: optuna.Study) -> int:
+        forecast = self.forecast()
+        if forecast is None:
+            return self._choose_without_model()
+        merits = np.where(self.pool.is_open(forecast.indices), self._acquisition(forecast), -np.inf)
+        return int(forecast.indices[np.argmax(merits)])
 
     def start(self, index: int) -> None:
         super().start(index)
         if self._forecast is not None:
             for place in np.flatnonzero(self._forecast.indices == index):
-                self._forecast.expect(int(place))
+                self._forecast.add_pending(int(place))
 
     def end(self, index: int, trial: Trial) -> None:
         super().end(index, trial)
-        # Late results change little, so all but a new best wait for company before the model is rebuilt.
-        if time_of(trial) < self._best or len(self.ended) > 1.06 * self._forecast_at:
+        # One more trial among many changes little, so refit only for a new best, or after 6% more trials.
+        if time_of(trial) < self._best_us or len(self.ended) > 1.06 * self._forecast_trials:
             self._forecast = None
-        self._best = min(self._best, time_of(trial))
+        self._best_us = min(self._best_us, time_of(trial))
 
     def forecast(self) -> Forecast | None:
-        """None until there is enough to learn from."""
-        if len(self.ended) < _BLIND or self._best == math.inf:
+        if len(self.ended) < _STARTUP_TRIALS or self._best_us == math.inf:
             return None
         if self._forecast is None or not self.pool.is_open(self._forecast.indices).any():
-            self.pool.explore(self.leaders(2))
-            self._forecast = Forecast(self.pool, self.transfer, self.ended, self.pending, self._covariance)
-            self._forecast_at = len(self.ended)
+            self.pool.explore(sorted(self.ended, key=lambda index: time_of(self.ended[index]))[:2])
+            self._forecast = Forecast(self.pool, self._priors, self.ended, self.pending, self._covariance)
+            self._forecast_trials = len(self.ended)
             self._covariance = self._forecast.covariance
             if not self.pool.is_whole:
-                ranked = self._forecast.indices[np.argsort(-self._merits(self._forecast), kind="stable")]
-                self.pool.thin(ranked[~np.isin(ranked, self._cheap)])
+                ranked = self._forecast.indices[np.argsort(-self._acquisition(self._forecast), kind="stable")]
+                self.pool.keep_best(ranked[~np.isin(ranked, self._compiled)])
         return self._forecast
 
-    def choose(self, study: optuna.Study) -> int:
-        forecast = self.forecast()
-        if forecast is None:
-            return self._choose_blind()
-        merits = np.where(self.pool.is_open(forecast.indices), self._merits(forecast), -np.inf)
-        return int(forecast.indices[np.argmax(merits)])
-
-    def _merits(self, forecast: Forecast) -> Array:
+    def _acquisition(self, forecast: Forecast) -> Array:
+        """The merit of trying each of the forecast's configs: its log gain, less its penalties."""
         count = len(self.ended)
-        horizon = _HORIZON if self._budget is None else max(min(self._budget - _BLIND, _HORIZON), 1)
+        horizon = _HORIZON if self._budget is None else max(min(self._budget - _STARTUP_TRIALS, _HORIZON), 1)
         margin = _MARGIN * max(1 - count / horizon, 0)
-        oddness = self.pool.oddness[forecast.indices] * np.clip(2 - 2 * count / _ODD_FADES_BY, 0, 1)
-        merits: Array = forecast.log_gain(margin) - _ODD * oddness
+        non_pow2 = self.pool.non_pow2[forecast.indices] * np.clip(2 - 2 * count / _PENALTY_TRIALS, 0, 1)
+        merits: Array = forecast.log_gain(margin) - _NON_POW2_PENALTY * non_pow2
         if self._budget is None:  # A budget counts trials. Without one, the cost is the time spent compiling.
-            merits += np.where(np.isin(forecast.indices, self._cheap), _CHEAP, -forecast.log_cost)
+            merits += np.where(np.isin(forecast.indices, self._compiled), _COMPILED_BONUS, -forecast.log_cost)
         return merits
 
-    def _choose_blind(self) -> int:
-        """The priors' winners, then configs whose values are new, middling and round."""
+    def _choose_without_model(self) -> int:
+        """The priors' winners first, then configs whose values are untried, middling and powers of two."""
         pool = self.pool
-        if len(winners := self._winners[pool.is_open(self._winners)]):
+        if len(winners := self._prior_winners[pool.is_open(self._prior_winners)]):
             return int(winners[0])
-        cheap = self._cheap[pool.is_open(self._cheap)]
-        choices = self._rng.permutation(cheap if len(cheap) else pool.open())
-        if len(self.transfer) and len(self.ended) < _BLIND:
-            choices = choices[np.argsort(-self.transfer.predicted()[choices].mean(axis=1), kind="stable")]
-        choices = choices[:_AUDITION]
+        compiled = self._compiled[pool.is_open(self._compiled)]
+        choices = self._rng.permutation(compiled if len(compiled) else pool.open())
+        if len(self._priors) and len(self.ended) < _STARTUP_TRIALS:
+            choices = choices[np.argsort(-self._priors.predicted()[choices].mean(axis=1), kind="stable")]
+        choices = choices[:_STARTUP_CHOICES]
         points = pool.points[choices]
-        taken = pool.points[[*self.ended, *self.pending][-_AUDITION:]]
+        taken = pool.points[[*self.ended, *self.pending][-_STARTUP_CHOICES:]]
         repeats = (points[:, None] == taken[None]).sum(axis=(1, 2)) / 4
-        demerits = repeats + _CENTRE * pool.geometry.off_centre(points) + _ODD * pool.oddness[choices]
-        return int(choices[np.argmin(demerits)])
-
-
-def _closest(values: Sequence[Value], wish: Any) -> Value:
-    if is_numeric(wish) and all(map(is_numeric, values)):
-        return min(values, key=lambda value: abs(value - wish))
-    return next((value for value in values if (type(value), value) == (type(wish), wish)), values[0])
+        off_centre = _OFF_CENTRE_PENALTY * pool.encoder.off_centre(points)
+        return int(choices[np.argmin(repeats + off_centre + _NON_POW2_PENALTY * pool.non_pow2[choices])])
 
 
 class ConstrainedSampler(ConfigSampler):
-    """Asks another sampler for a config, and takes the nearest one that is legal and untried."""
+    """Asks another Optuna sampler for a config, and chooses the nearest one that is legal and untried.
+
+    On its own, such a sampler would repeat configs, and propose ones that `where` rules out.
+    """
 
     def __init__(
-        self, pool: CandidatePool, params: Params, seed: int, inner: optuna.samplers.BaseSampler
+        self, pool: CandidatePool, params: "OptunaParams", seed: int, inner: optuna.samplers.BaseSampler
     ) -> None:
         super().__init__(pool, params, seed)
-        # Brute force is random order with no repeats, and it raises when a trial is not the one it asked for.
-        is_brute = isinstance(inner, optuna.samplers.BruteForceSampler)
-        self._inner = optuna.samplers.RandomSampler(seed % 2**32) if is_brute else inner
+        # BruteForceSampler raises if a trial differs from its proposal. It tries configs in a random order
+        # with no repeats, which is what a random sampler does here.
+        is_brute_force = isinstance(inner, optuna.samplers.BruteForceSampler)
+        self._inner = optuna.samplers.RandomSampler(seed % 2**32) if is_brute_force else inner
 
     def choose(self, study: optuna.Study) -> int:
         pool = self.pool
-        wish = self._wish(study, study.get_trials(deepcopy=False)[-1])
+        proposal = self._propose(study, study.get_trials(deepcopy=False)[-1])
         if not pool.is_whole:
             snapped = (
-                MappingProxyType({name: _closest(values, wish[name]) for name, values in grid.items()})
+                MappingProxyType({name: _closest(values, proposal[name]) for name, values in grid.items()})
                 for grid in pool.space.grids
             )
             if not pool.offer(config for config in snapped if config in pool.space):
-                pool.explore(pool.index([wish]))
-        choices = self._rng.permutation(pool.open())  # Shuffled, so that ties fall at random.
+                pool.explore(pool.index([proposal]))
+        choices = self._rng.permutation(pool.open())  # Shuffle them, so that ties break at random.
         points = pool.points[choices]
-        # A grid is not held to the parameters that it lacks.
-        has = points != pool.geometry.points([{}])
-        ranked = choices[np.argsort((gaps(points, pool.geometry.points([wish])) * has).sum(1), kind="stable")]
-        pool.thin(ranked)
+        # The proposal has every parameter. A config is compared only on those that its grid has.
+        is_present = points != pool.encoder.points([{}])
+        distances = (axis_distances(points, pool.encoder.points([proposal])) * is_present).sum(1)
+        ranked = choices[np.argsort(distances, kind="stable")]
+        pool.keep_best(ranked)
         return int(ranked[0])
 
-    def _wish(self, study: optuna.Study, trial: FrozenTrial) -> Config:
-        with quiet():
-            space = self._inner.infer_relative_search_space(study, trial)
-            wish = dict(self._inner.sample_relative(study, trial, space))
-            for name in self.pool.geometry.names:
-                distribution = self.params.distributions[name]
-                if distribution.single():
-                    wish[name] = self.params.only(name)
-                elif name not in wish:
-                    wish[name] = self._inner.sample_independent(study, trial, name, distribution)
-        return {name: self.params.value(name, wish[name]) for name in self.pool.geometry.names}
-
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        with quiet():
+        with silence_optuna():
             self._inner.before_trial(study, trial)
 
     def after_trial(
         self, study: optuna.Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
-        with quiet():
+        with silence_optuna():
             try:
                 self._inner.after_trial(study, trial, state, values)
             except RuntimeError as error:
-                # Grid samplers end a study this way when they run out, which ask and tell does not allow.
+                # A grid sampler calls Study.stop when it runs out. Under ask and tell that raises, and only
+                # the message tells it from other errors.
                 if "Study.stop" not in str(error):
                     raise
+
+    def _propose(self, study: optuna.Study, trial: FrozenTrial) -> Config:
+        """The inner sampler's value for every parameter of the space."""
+        with silence_optuna():
+            space = self._inner.infer_relative_search_space(study, trial)
+            proposal = dict(self._inner.sample_relative(study, trial, space))
+            for name in self.pool.encoder.names:
+                distribution = self.params.distributions[name]
+                if distribution.single():
+                    proposal[name] = self.params.only_value(name)
+                elif name not in proposal:
+                    proposal[name] = self._inner.sample_independent(study, trial, name, distribution)
+        return {name: self.params.decode(name, proposal[name]) for name in self.pool.encoder.names}
+
+
+def _closest(values: Sequence[Value], wanted: Any) -> Value:
+    if is_numeric(wanted) and all(map(is_numeric, values)):
+        return min(values, key=lambda value: abs(value - wanted))
+    return next((value for value in values if (type(value), value) == (type(wanted), wanted)), values[0])
+
+
+class OptunaParams:
+    """Translates between configs and a study's params, with one distribution for each parameter.
+
+    `others` are configs that the study must hold too, though their values may not be in `axes`.
+    """
+
+    def __init__(self, axes: dict[str, tuple[Value, ...]], others: Sequence[Config]) -> None:
+        typed = {name: dict.fromkeys((type(v), v) for v in values) for name, values in axes.items()}
+        for config in others:
+            for name, value in config.items():
+                typed.setdefault(name, {})[type(value), value] = None
+        self._choices = choices = {name: [value for _, value in pairs] for name, pairs in typed.items()}
+        # Optuna takes 1, 1.0 and True for one choice, so a parameter that has two of them is held as JSON.
+        self._as_json = {name for name, values in choices.items() if len(set(values)) < len(values)}
+        self._decoded = {name: {self._param(name, v): v for v in choices[name]} for name in self._as_json}
+        self.distributions = {
+            name: _distribution([self._param(name, value) for value in values])
+            for name, values in choices.items()
+        }
+
+    def encode(self, config: Config) -> dict[str, Any]:
+        """A config as a trial's params."""
+        return {name: self._param(name, value) for name, value in config.items()}
+
+    def decode(self, name: str, param: Any) -> Any:
+        """One of a trial's params as a config's value."""
+        return self._decoded[name][param] if name in self._as_json else param
+
+    def only_value(self, name: str) -> Value:
+        """The encoded value of a parameter that has just one."""
+        return self._param(name, self._choices[name][0])
+
+    def _param(self, name: str, value: Value) -> Value:
+        return canonical(value).decode() if name in self._as_json else value
+
+
+def _distribution(values: Sequence[Any]) -> BaseDistribution:
+    """Ints keep their order and scale, which Optuna's plots and samplers use. All else is categorical."""
+    if set(map(type, values)) == {int} and max(map(abs, values)) < 2**53:  # Optuna holds ints as floats.
+        ordered = sorted(values)
+        steps = {high - low for low, high in itertools.pairwise(ordered)}
+        if len(steps) == 1:
+            return IntDistribution(ordered[0], ordered[-1], step=steps.pop())
+        return IntDistribution(ordered[0], ordered[-1], log=ordered[0] > 0)
+    return CategoricalDistribution(values)
+
+
+@contextlib.contextmanager
+def silence_optuna() -> Iterator[None]:
+    """Silences Optuna's log, and restores the user's level afterwards."""
+    logger = logging.getLogger(optuna.__name__)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

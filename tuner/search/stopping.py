@@ -1,73 +1,78 @@
-"""When a search with no budget has done enough."""
+"""Decides when a search with no budget of trials has done enough. docs/search.md gives the rule."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from veritune.tuner.search.model import Forecast, time_of
-from veritune.tuner.search.samplers import ConfigSampler, ModelSampler
+from veritune.tuner.search.model import time_of
+from veritune.tuner.search.samplers import ConfigSampler
 
-_SMALL = 32  # Configs. A space no larger is tried whole.
-# With no priors it tries at least this many times the root of the space's size, up to a limit.
-_PER_ROOT, _MOST_NEEDED = 3.2, 192
-_PER_PRIOR, _MOST_SAVED = 1.5, 8  # Priors divide that by one more than this much each, up to a limit.
-_QUIET = 0.3  # The share of the least number of trials for which the best must have stood.
-# Expected gains, as shares of the best's speed: what is worth a trial, and what is worth a wait.
+_SMALL_SPACE = 32  # A space of up to this many configs is tried whole.
+# With no priors, the search tries at least this many times the square root of the space's size, up to a cap.
+_TRIALS_PER_ROOT, _MAX_NEEDED = 3.2, 192
+# Priors divide that number by 1 + 1.5 for each prior, or by 1 + 8 at most.
+_SAVING_PER_PRIOR, _MAX_SAVING = 1.5, 8
+_PATIENCE = 0.3  # The best time must not have improved for this share of the needed trials.
+# The expected gain, as a share of the best speed, that is worth a trial, and that is worth waiting for.
 _WORTH_TRYING, _WORTH_WAITING = math.log(1e-4), math.log(1e-3)
-_CHEAP_DOUBT = 2.0  # A compiled config is hopeless if it is so even to a model this much less sure.
+# A compiled config costs little to try, so it is judged with the model's deviations multiplied by this.
+_COMPILED_DEVIATION = 2.0
 
 
 class StoppingRule:
-    """Stops when enough was tried, the best has stood a while, and the model expects no more."""
+    """Stops when enough configs were tried, the best has not improved lately, and the model expects no gain.
 
-    def __init__(self, sampler: ConfigSampler, cheap: Sequence[int]) -> None:
+    The `compiled` configs cost almost nothing to try, so their trials count towards none of this.
+    """
+
+    def __init__(self, sampler: ConfigSampler, compiled: Sequence[int]) -> None:
         self._sampler = sampler
-        self._cheap = np.array(cheap, np.intp)
-        self._free = set(cheap)
-        # A model is surest when it has seen least, so its word alone is not enough.
-        self._cold = min(max(_PER_ROOT * math.sqrt(sampler.pool.size), _SMALL), _MOST_NEEDED)
-        guiding = sampler.transfer.strength if isinstance(sampler, ModelSampler) else 0
-        self._needed = self._cold / (1 + min(_PER_PRIOR * guiding, _MOST_SAVED))
+        self._compiled, self._compiled_set = np.array(compiled, np.intp), set(compiled)
+        # A model is overconfident when it has seen few trials, so some are needed whatever it expects.
+        by_size = _TRIALS_PER_ROOT * math.sqrt(sampler.pool.size)
+        self._needed_without_priors = min(max(by_size, _SMALL_SPACE), _MAX_NEEDED)
+        saving = min(_SAVING_PER_PRIOR * sampler.prior_strength, _MAX_SAVING)
+        self._needed = self._needed_without_priors / (1 + saving)
 
-    def _forecast(self) -> Forecast | None:
-        return self._sampler.forecast() if isinstance(self._sampler, ModelSampler) else None
-
-    def is_settled(self) -> bool:
-        """Whether no config is worth a compile."""
+    def has_converged(self) -> bool:
+        """Whether no untried config is worth a compile."""
         pool = self._sampler.pool
-        if pool.size <= _SMALL:
+        if pool.size <= _SMALL_SPACE:
             return False
-        best, paid, since_best = math.inf, 0, 0
+        best, tried, since_best = math.inf, 0, 0
         for index, trial in self._sampler.ended.items():
-            paid += index not in self._free
-            since_best += index not in self._free
+            tried += index not in self._compiled_set
+            since_best += index not in self._compiled_set
             if time_of(trial) < 0.99 * best:
                 best, since_best = time_of(trial), 0
         if best == math.inf:
-            return paid >= 4 * _MOST_NEEDED
-        if since_best >= self._cold:  # Noisy times can keep a model hoping for ever.
+            return tried >= 4 * _MAX_NEEDED
+        if since_best >= self._needed_without_priors:  # With noisy times, a model may always expect a gain.
             return True
-        if paid < self._needed or since_best < _QUIET * self._needed or not (forecast := self._forecast()):
+        if tried < self._needed or since_best < _PATIENCE * self._needed:
             return False
-        costly = pool.is_open(forecast.indices) & ~np.isin(forecast.indices, self._cheap)
+        if not (forecast := self._sampler.forecast()):
+            return False
+        costly = pool.is_open(forecast.indices) & ~np.isin(forecast.indices, self._compiled)
         return not (forecast.log_gain()[costly] > _WORTH_TRYING).any()
 
-    def leftover(self) -> int | None:
-        """A compiled config that is untried and not hopeless."""
-        if not len(cheap := self._cheap[self._sampler.pool.is_open(self._cheap)]):
+    def next_compiled(self) -> int | None:
+        """The most promising untried config that is already compiled, unless all of those are hopeless."""
+        if not len(untried := self._compiled[self._sampler.pool.is_open(self._compiled)]):
             return None
-        if not (forecast := self._forecast()):
-            return int(cheap[0])
-        gains = np.where(np.isin(forecast.indices, cheap), forecast.log_gain_alone(_CHEAP_DOUBT), -np.inf)
+        if not (forecast := self._sampler.forecast()):
+            return int(untried[0])
+        gains = forecast.log_gain_alone(_COMPILED_DEVIATION)
+        gains = np.where(np.isin(forecast.indices, untried), gains, -np.inf)
         return int(forecast.indices[gains.argmax()]) if gains.max() > _WORTH_TRYING else None
 
-    def can_leave(self) -> bool:
-        """Whether nothing in flight is worth waiting for."""
+    def can_abandon_pending(self) -> bool:
+        """Whether none of the configs in flight is worth waiting for."""
         pending = self._sampler.pending
-        if self._free & pending.keys() or not self.is_settled():
+        if self._compiled_set & pending.keys() or not self.has_converged():
             return False
-        if not (forecast := self._forecast()):
+        if not (forecast := self._sampler.forecast()):
             return True
         gains = forecast.log_gain_alone()[np.isin(forecast.indices, list(pending))]
         return not (gains > _WORTH_WAITING).any()

@@ -1,24 +1,28 @@
-"""The search: keeps an evaluator busy with the configs most worth trying."""
+"""The search loop: keeps an evaluator busy with the most promising configs, and records an Optuna study."""
 
-import contextlib
-import ctypes
 import functools
-import importlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import optuna
 from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
+from threadpoolctl import ThreadpoolController
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import Config, Shape
 from veritune.tuner.declare.space import Space
 from veritune.tuner.search.candidates import CandidatePool
 from veritune.tuner.search.evaluator import Evaluator, Prior, Trial
-from veritune.tuner.search.samplers import ConfigSampler, ConstrainedSampler, ModelSampler, Params, quiet
+from veritune.tuner.search.samplers import (
+    ConfigSampler,
+    ConstrainedSampler,
+    ModelSampler,
+    OptunaParams,
+    silence_optuna,
+)
 from veritune.tuner.search.stopping import StoppingRule
 
 
@@ -38,21 +42,28 @@ def search(
 ) -> optuna.Study:
     """Tries configs of `space` on `evaluator`, none twice, and returns the study of their trials.
 
-    `first` are tried before any other, and need not be in the space. `history` holds earlier trials on
-    this workload, and `priors` those on others, nearest first. `cheap` configs are already compiled.
-    It ends after all configs if `exhaustive`; else after `trials`, those of `history` included; else when
-    more are unlikely to pay, perhaps with some still in flight, which the caller cancels.
+    With neither `trials` nor `exhaustive`, it stops when more trials are unlikely to pay. Some configs may
+    then still be in flight, and the caller cancels them.
+
+    Args:
+        first: Configs to try before any other. They need not be in the space.
+        history: Earlier trials on this workload.
+        priors: Trials on other workloads, the nearest first.
+        cheap: Configs that are already compiled.
+        trials: How many configs to try, counting those in `history`.
+        exhaustive: Whether to try every config.
+        sampler: An Optuna sampler to use in place of `ModelSampler`.
     """
     if not isinstance(sampler, optuna.samplers.BaseSampler | None):
         raise InputError(
             f"sampler must be an instance of an Optuna sampler, such as TPESampler(), not {sampler!r}."
         )
     pool = CandidatePool(space, seed)
-    params = Params(space.axes, [*first, *(trial.config for trial in history)])
+    params = OptunaParams(space.axes, [*first, *(trial.config for trial in history)])
     firsts = dict.fromkeys(pool.index(first))
     earlier = dict(zip(pool.index(trial.config for trial in history), history, strict=True))
     stops_itself = trials is None and not exhaustive
-    free = pool.offer(config for config in cheap if config in space) if stops_itself else []
+    compiled = pool.offer(config for config in cheap if config in space) if stops_itself else []
     pool.take([*firsts, *earlier])
     left = math.inf
     if trials is not None and not exhaustive:
@@ -60,161 +71,123 @@ def search(
 
     chooser: ConfigSampler
     if sampler is None:
-        guides = priors if left > 0 and not exhaustive else ()
-        with one_thread():
-            chooser = ModelSampler(pool, params, seed, guides, free, trials)
+        useful_priors = priors if left > 0 and not exhaustive else ()
+        with _blas_libraries().limit(limits=1):
+            chooser = ModelSampler(pool, params, seed, useful_priors, compiled, trials)
     else:
         chooser = ConstrainedSampler(pool, params, seed, sampler)
-    study = new_study(chooser, shape)
+    with silence_optuna():
+        study = optuna.create_study(direction="minimize", sampler=chooser)
+    study.set_user_attr("shape", dict(shape))
     for index, trial in earlier.items():
-        restore(study, params, trial)
+        study.add_trial(_finished_trial(trial, params))
         chooser.end(index, trial)
 
-    queue = itertools.chain((i for i in firsts if i not in earlier), pool.rest() if exhaustive else ())
-    stopping = StoppingRule(chooser, free) if stops_itself else None
-    asker = _Asker(study, chooser, queue, stopping)
-    _drive(evaluator, asker, left)
-    for asked in asker.flying.values():
-        abandon(study, asked)
-    # Ours holds the space and the user's `where`, with which the study could be neither pickled nor copied.
+    required = itertools.chain((i for i in firsts if i not in earlier), pool.rest() if exhaustive else ())
+    stopping = StoppingRule(chooser, compiled) if stops_itself else None
+    _AskTellLoop(study, chooser, required, stopping).run(evaluator, left)
+    # Our sampler holds the space and the user's `where`, with which the study could not be pickled or copied.
     study.sampler = sampler or optuna.samplers.RandomSampler(seed % 2**32)
     return study
 
 
-class _Asker:
-    """Ask and tell, in configs: those of `queue` first, then the sampler's until it is time to stop."""
+class _AskTellLoop:
+    """Drives Optuna's ask and tell. It tries the `required` configs first, then the sampler's choices."""
 
     def __init__(
-        self, study: optuna.Study, sampler: ConfigSampler, queue: Iterator[int], stopping: StoppingRule | None
+        self,
+        study: optuna.Study,
+        sampler: ConfigSampler,
+        required: Iterator[int],
+        stopping: StoppingRule | None,
     ) -> None:
-        self._study, self._sampler, self._queue, self._stopping = study, sampler, queue, stopping
-        self._owed: set[int] = set()
-        self.flying: dict[int, optuna.Trial] = {}
+        self._study, self._sampler, self._required, self._stopping = study, sampler, required, stopping
+        self._in_flight: dict[int, optuna.Trial] = {}
+        self._required_in_flight: set[int] = set()
 
-    def ask(self) -> Config | None:
+    def run(self, evaluator: Evaluator, left: float) -> None:
+        """Tries up to `left` configs. Trials that it does not wait for end as pruned."""
+        while True:
+            is_done = False
+            while left > 0 and len(self._in_flight) < max(evaluator.width, 1):
+                with _blas_libraries().limit(limits=1):
+                    if (config := self._ask()) is None:
+                        is_done = self._can_abandon_the_rest()
+                        break
+                evaluator.submit(config)
+                left -= 1
+            if is_done or not self._in_flight or not (ended := evaluator.collect()):
+                break
+            for trial in ended:
+                self._tell(trial)
+        for asked in self._in_flight.values():
+            self._study.tell(asked, state=TrialState.PRUNED)
+
+    def _ask(self) -> Config | None:
+        """Starts a trial and returns its config, or returns None if no config is worth starting now."""
         sampler = self._sampler
-        index = next(self._queue, None)
+        index = next(self._required, None)
         if index is not None:
-            self._owed.add(index)
+            self._required_in_flight.add(index)
         elif not len(sampler.pool.open()):
             return None
-        elif self._stopping and self._stopping.is_settled():
-            index = self._stopping.leftover()
+        elif self._stopping and self._stopping.has_converged():
+            index = self._stopping.next_compiled()
             if index is None:
                 return None
         asked = self._study.ask()
         if index is None:
             index = sampler.choose(self._study)
         sampler.start(index)
-        suggest(asked, sampler.params, sampler.pool.configs[index])
-        self.flying[index] = asked
-        return sampler.pool.configs[index]
+        config = sampler.pool.configs[index]
+        # The sampler answers each suggestion with this config's value, and Optuna records it as a param.
+        for name in config:
+            match sampler.params.distributions[name]:
+                case IntDistribution(low=low, high=high, step=step, log=log):
+                    asked.suggest_int(name, low, high, step=step, log=log)
+                case CategoricalDistribution(choices=choices):
+                    asked.suggest_categorical(name, choices)
+        self._in_flight[index] = asked
+        return config
 
-    def tell(self, trial: Trial) -> None:
+    def _tell(self, trial: Trial) -> None:
         [index] = self._sampler.pool.index([trial.config])
-        tell(self._study, self.flying.pop(index), trial)
+        asked = self._in_flight.pop(index)
+        for name, value in _user_attrs(trial).items():
+            asked.set_user_attr(name, value)
+        if trial.status == "ok":
+            self._study.tell(asked, trial.time_us)
+        else:
+            self._study.tell(asked, state=TrialState.FAIL)
         self._sampler.end(index, trial)
-        self._owed.discard(index)
+        self._required_in_flight.discard(index)
 
-    def is_done(self) -> bool:
-        """Whether the configs still in flight can be left."""
-        # The default and earlier winners are always waited for: the new winner is measured against them.
-        return self._stopping is not None and not self._owed and self._stopping.can_leave()
-
-
-def _drive(evaluator: Evaluator, asker: _Asker, left: float) -> None:
-    while True:
-        while left > 0 and len(asker.flying) < max(evaluator.width, 1):
-            with one_thread():
-                config = asker.ask()
-                if config is None and asker.is_done():
-                    return
-            if config is None:
-                break
-            evaluator.submit(config)
-            left -= 1
-        if not asker.flying or not (ended := evaluator.collect()):
-            return
-        for trial in ended:
-            asker.tell(trial)
+    def _can_abandon_the_rest(self) -> bool:
+        # Always wait for the default and earlier winners, since the new winner is measured against them.
+        if self._stopping is None or self._required_in_flight:
+            return False
+        return self._stopping.can_abandon_pending()
 
 
-def new_study(sampler: optuna.samplers.BaseSampler, shape: Shape) -> optuna.Study:
-    with quiet():
-        study = optuna.create_study(direction="minimize", sampler=sampler)
-    study.set_user_attr("shape", dict(shape))
-    return study
-
-
-def _attributes(trial: Trial) -> dict[str, Any]:
-    return {"status": trial.status} | ({"reason": trial.reason} if trial.reason else {})
-
-
-def restore(study: optuna.Study, params: Params, trial: Trial) -> None:
-    """Adds a trial of an earlier run."""
-    study.add_trial(
-        optuna.trial.create_trial(
-            state=TrialState.COMPLETE if trial.status == "ok" else TrialState.FAIL,
-            value=trial.time_us if trial.status == "ok" else None,
-            params=params.of(trial.config),
-            distributions={name: params.distributions[name] for name in trial.config},
-            user_attrs=_attributes(trial),
-        )
+def _finished_trial(trial: Trial, params: OptunaParams) -> optuna.trial.FrozenTrial:
+    """A trial of an earlier run, in the form that a study takes."""
+    return optuna.trial.create_trial(
+        state=TrialState.COMPLETE if trial.status == "ok" else TrialState.FAIL,
+        value=trial.time_us if trial.status == "ok" else None,
+        params=params.encode(trial.config),
+        distributions={name: params.distributions[name] for name in trial.config},
+        user_attrs=_user_attrs(trial),
     )
 
 
-def suggest(asked: optuna.Trial, params: Params, config: Config) -> None:
-    """Has the study's sampler fill in the parameters that `config` has, and no others."""
-    for name in config:
-        match params.distributions[name]:
-            case IntDistribution(low=low, high=high, step=step, log=log):
-                asked.suggest_int(name, low, high, step=step, log=log)
-            case CategoricalDistribution(choices=choices):
-                asked.suggest_categorical(name, choices)
-
-
-def tell(study: optuna.Study, asked: optuna.Trial, trial: Trial) -> None:
-    for name, value in _attributes(trial).items():
-        asked.set_user_attr(name, value)
-    if trial.status == "ok":
-        study.tell(asked, trial.time_us)
-    else:
-        study.tell(asked, state=TrialState.FAIL)
-
-
-def abandon(study: optuna.Study, asked: optuna.Trial) -> None:
-    """Ends a trial that the search did not wait for."""
-    study.tell(asked, state=TrialState.PRUNED)
-
-
-# OpenBLAS as NumPy 2's wheels, NumPy 1's wheels and distributions name it.
-_NAMES = (
-    "scipy_openblas_{}_num_threads64_",
-    "openblas_{}_num_threads64_",
-    "openblas_{}_num_threads",
-)
+def _user_attrs(trial: Trial) -> dict[str, Any]:
+    return {"status": trial.status} | ({"reason": trial.reason} if trial.reason else {})
 
 
 @functools.cache
-def _controls() -> tuple[Callable[[], int], Callable[[int], object]] | None:
-    with contextlib.suppress(ImportError, OSError):
-        # Looking a symbol up in NumPy's extension searches the libraries that it is linked to.
-        library = ctypes.CDLL(importlib.import_module("numpy.linalg._umath_linalg").__file__)
-        for name in _NAMES:
-            with contextlib.suppress(AttributeError):
-                return getattr(library, name.format("get")), getattr(library, name.format("set"))
-    return None
+def _blas_libraries() -> Any:
+    """NumPy's BLAS, which the model runs on one thread: idle threads spin, and every core is compiling.
 
-
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    """Does nothing where the BLAS is not OpenBLAS."""
-    controls = _controls()
-    if controls is None or (before := controls[0]()) == 1:
-        yield
-        return
-    controls[1](1)
-    try:
-        yield
-    finally:
-        controls[1](before)
+    It is cached because finding it scans all loaded libraries, which takes longer than choosing a config.
+    """
+    return ThreadpoolController().select(user_api="blas")

@@ -254,7 +254,7 @@ def test_a_wrong_top_k_is_rejected(values, indices, options, message):
         top(values, indices, **options)
 
 
-def test_a_result_with_no_floats_needs_no_truth():
+def test_a_result_with_no_floats_needs_no_precise_reference():
     runs = []
 
     def reference(x):

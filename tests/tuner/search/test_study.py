@@ -3,10 +3,13 @@ import logging
 import math
 import pickle
 import random
+import subprocess
+import sys
 
 import optuna
 import pytest
 from optuna.trial import TrialState
+from threadpoolctl import ThreadpoolController
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import key_of
@@ -159,7 +162,7 @@ def test_a_prior_on_another_scale_of_time_leads_to_the_optimum_sooner():
     assert run(priors=[Prior({"n": 2}, near.ended)], trials=10).best < run(trials=10).best
 
 
-def test_misleading_and_foreign_priors_do_not_hide_the_optimum():
+def test_misleading_and_unrelated_priors_do_not_hide_the_optimum():
     wrong = run(evaluator=Simulated(lambda c: bowl(c, {"a": 1, "b": 128, "c": 1, "d": 1})), trials=40)
     foreign = [trial({"other": 1}, 1.0), trial(BEST | {"a": "wide"}, 1.0), trial(BEST, None)]
     priors = [Prior({}, wrong.ended), Prior({}, foreign), Prior({}, [])]
@@ -249,3 +252,27 @@ def test_optuna_logs_nothing_and_keeps_its_verbosity(caplog, monkeypatch, sample
         run(MIXED, Simulated(arbitrary), sampler=sampler())
         assert optuna.logging.get_verbosity() == logging.DEBUG
     assert caplog.records == []
+
+
+def test_blas_has_one_thread_while_a_config_is_chosen_and_gets_the_rest_back():
+    blas, seen = ThreadpoolController().select(user_api="blas"), []
+
+    def threads():
+        return [library["num_threads"] for library in blas.info()]
+
+    class Watching(optuna.samplers.RandomSampler):
+        def before_trial(self, study, trial):
+            seen.append(min(threads()))
+
+    with blas.limit(limits=2):
+        run(trials=3, sampler=Watching(0))
+        assert seen == [1, 1, 1] and set(threads()) == {2}
+
+
+def test_a_trial_and_the_top_k_comparison_load_without_the_search():
+    program = (
+        "import sys, veritune as vt;"
+        "vt.Trial; print(*{'optuna', 'torch'} & set(sys.modules), end='');"
+        "vt.compare_topk; print(*{'optuna'} & set(sys.modules), end='')"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == ""

@@ -22,7 +22,7 @@ def test_each_size_is_checked_at_both_edges_and_on_both_sides_of_16(sizes, rule)
         assert {size % 16 == 0 for size in seen} == {size % 16 == 0 for size in range(low, max(seen) + 1)}
 
 
-def test_an_edge_that_makes_no_sense_gives_way_to_the_nearest_size_that_does():
+def test_a_declined_edge_is_replaced_by_the_nearest_size_that_is_accepted():
     bucket = Bucket({"n": [65, 128]})
     samples = sample_shapes({"n": 96}, bucket, 0, lambda shape: None if shape["n"] % 8 else shape)
     assert {72, 128} <= {sample["n"] for sample in samples} <= set(range(72, 129, 8))
