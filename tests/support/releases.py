@@ -4,14 +4,17 @@ Each `describe_...` runs whichever veritune this Python has: the release for the
 tree for the tests. Records are read here from docs/format.md alone, with none of veritune's code.
 """
 
+import base64
 import contextlib
 import hashlib
 import json
 import os
 import platform
+import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 import urllib.request
 from pathlib import Path
 
@@ -70,10 +73,10 @@ def command(*words, env, status=0):
 
 
 @contextlib.contextmanager
-def in_background(*words, env):
+def in_background(*words, env, **options):
     variables = {name: value for name, value in (os.environ | env).items() if value is not None}
     process = subprocess.Popen(
-        [sys.executable, "-m", "veritune", *map(str, words)], env=variables, cwd=PROGRAMS
+        [sys.executable, "-m", "veritune", *map(str, words)], env=variables, cwd=PROGRAMS, **options
     )
     try:
         yield process
@@ -101,6 +104,8 @@ def sqlite_rows(path):
 
 def scope_here(scope):
     """The scope that a release would give the same call on this machine, with this torch and Triton."""
+    if scope["arch"] == "imported":
+        return scope
     if scope["device"] == INTERPRETER:
         import triton
 
@@ -112,11 +117,99 @@ def scope_here(scope):
     return scope | {"device": model, "arch": platform.machine(), "compiler": compiler}
 
 
+def copy_here(release, path):
+    """Writes the database as the release would have on this machine. Gives each record's new id by its old.
+
+    Only a scope's device and compiler change, and the ids that follow from them. On the machine that made
+    the pin, nothing does.
+    """
+    rows = {id: (partition, json.loads(body)) for partition, id, body in sqlite_rows(release / "database.db")}
+
+    def moved(id):
+        partition, record = rows[id]
+        record = record | {"scope": scope_here(record["scope"])}
+        kind, kernel, _, *rest = partition.split("/")
+        if kind == "entry":
+            record["replaces"] = [moved(other)[1] for other in record["replaces"]]
+        if kind == "replacement":
+            record["entry"] = rest[0] = moved(record["entry"])[1]
+        return "/".join([kind, kernel, h(record["scope"]), *rest]), h(record), canonical(record)
+
+    with (
+        contextlib.closing(sqlite3.connect(shutil.copy(release / "database.db", path))) as connection,
+        connection,
+    ):
+        connection.execute("DELETE FROM records")
+        connection.executemany("INSERT INTO records VALUES (?, ?, ?)", map(moved, rows))
+    return {id: moved(id)[1] for id in rows}
+
+
+# Redis
+
+
+def dump_redis(client):
+    """Every key as JSON, which any version of Redis can load. Bytes that are not text are in base64."""
+
+    def text(raw):
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return {"base64": base64.b64encode(raw).decode()}
+
+    readers = {
+        "string": lambda key: text(client.get(key)),
+        "hash": lambda key: {name.decode(): text(raw) for name, raw in sorted(client.hgetall(key).items())},
+        "list": lambda key: [text(raw) for raw in client.lrange(key, 0, -1)],
+        "set": lambda key: [text(raw) for raw in sorted(client.smembers(key))],
+        "zset": lambda key: {
+            raw.decode(): score for raw, score in client.zrange(key, 0, -1, withscores=True)
+        },
+    }
+    keys = {}
+    for key in sorted(client.keys()):
+        kind, ttl_ms = client.type(key).decode(), client.pttl(key)
+        keys[key.decode()] = {kind: readers[kind](key)} | ({"ttl_ms": ttl_ms} if ttl_ms >= 0 else {})
+    return {"time": time.time(), "keys": keys}
+
+
+def load_redis(client, dump, age_s=0):
+    """Loads a dump as if it had been made `age_s` ago, whatever the date. Every score but 0 is a time."""
+
+    def raw(value):
+        return base64.b64decode(value["base64"]) if isinstance(value, dict) else value
+
+    shift = time.time() - age_s - dump["time"]
+    writes = client.pipeline()
+    for key, stored in dump["keys"].items():
+        match stored:
+            case {"string": value}:
+                writes.set(key, raw(value))
+            case {"hash": fields}:
+                writes.hset(key, mapping={name: raw(value) for name, value in fields.items()})
+            case {"list": items}:
+                writes.rpush(key, *map(raw, items))
+            case {"set": items}:
+                writes.sadd(key, *map(raw, items))
+            case {"zset": scores}:
+                writes.zadd(key, {member: score and score + shift for member, score in scores.items()})
+        if "ttl_ms" in stored:
+            writes.pexpire(key, stored["ttl_ms"] - 1000 * age_s)  # A key that is overdue is deleted.
+    writes.execute()
+
+
+@contextlib.contextmanager
+def redis_of(release, folder, age_s=60):
+    """A server with the release's records and jobs. After a minute, the dead workers' leases have run out."""
+    with RedisServer(folder) as server:
+        load_redis(server.client(), pinned(release, "redis"), age_s)
+        yield server
+
+
 # Kernels
 
 
 def describe_kernels(module, folder):
-    """By kernel: its fingerprint and judge, the id of a job, and each call's scope, shape and arguments."""
+    """By kernel: its fingerprint and judge, a job's id, and each call's scope, shape and arguments."""
     interpret = None if module == "torch_kernels" else "1"
     env = environment(folder, TRITON_INTERPRET=interpret, VERITUNE_ON_MISS="error")
     with RedisServer(folder) as server:
@@ -146,7 +239,83 @@ def _with_scopes(kernels, env, kind, fields):
     return kernels
 
 
+def describe_serving(release, folder):
+    """What real calls are served from the release's database, and which entries are listed as stale."""
+    pinned_ids = {new: old for old, new in copy_here(release, folder / "veritune.db").items()}
+    env = environment(folder, TRITON_INTERPRET=None, VERITUNE_ON_MISS="default")
+    calls = json.loads(run("stored_kernels.py", env=env))
+    return {
+        "calls": {name: call | {"entry": pinned_ids.get(call["entry"])} for name, call in calls.items()},
+        "stale": {pinned_ids[entry["id"]]: entry["stale"] for entry in command("list", env=env)},
+    }
+
+
 # The interface
+
+
+def describe_outputs(release, folder):
+    """By command line: the fields that it prints with --json, each with the types that it had."""
+    copy_here(release, folder / "veritune.db")
+    paths = {
+        "RECORDING": folder / "recording.csv",
+        "EXPORT": folder / "export.json",
+        "OTHER": folder / "other.db",
+    }
+    paths["DB"], outputs = folder / "veritune.db", {}
+
+    def note(line, env, status=0):
+        words = [paths.get(word, word) for word in line.split()]
+        outputs[line] = fields_of(printed := command(*words, env=env, status=status))
+        return printed
+
+    env = environment(folder, TRITON_INTERPRET=None)
+    note("get retuned n=12", env)
+    note("list", env)
+    note("misses --all", env)
+    note("export EXPORT --kernel retuned", env)
+    note("import EXPORT --db OTHER", env)
+    note("diff DB OTHER", env, status=1)
+    note("sync DB OTHER", env)
+    note("prune --dry-run", env)
+    note("explain stored_kernels:retuned n=12", env)
+    note("tune stored_kernels:retuned n=3 --dry-run", env)
+    note("tune stored_kernels:retuned --misses --dry-run", env)
+    note("tune stored_kernels:retuned n=3 --exhaustive --record RECORDING", env)
+    note("replay RECORDING", env)
+    note("check stored_kernels:hopeless n=1", env, status=1)
+    note("verify stored_kernels:stale", env)
+    with RedisServer(folder) as server:
+        env = environment(folder, server.url, TRITON_INTERPRET=None)
+        note("submit stored_kernels:queued n=1 --dry-run", env)
+        with in_background(
+            "worker", "--allow", "stored_kernels", "--json", env=env, stdout=subprocess.PIPE
+        ) as worker:
+            note("submit stored_kernels:queued n=1 --wait", env)
+            note("workers", env)
+            worker.terminate()
+            outputs["worker"] = fields_of(json.loads(worker.communicate()[0]))
+        note("jobs", env)
+    return outputs
+
+
+def fields_of(printed):
+    """Such as {"[].entry.id": ["string"]}. A field that was always null has no types."""
+    names = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
+
+    def walk(path, value):
+        yield path, names.get(type(value))
+        # Whether a job has progress, and a result any notes, depends on timing.
+        if isinstance(value, dict) and not path.endswith(".progress"):
+            for name, part in value.items():
+                yield from walk(f"{path}.{name}", part)
+        elif isinstance(value, list) and not path.endswith(".notes"):
+            for part in value:
+                yield from walk(f"{path}[]", part)
+
+    fields = {}
+    for path, name in walk("", printed):
+        fields[path] = sorted({*fields.get(path, ()), name} - {None})
+    return fields
 
 
 def describe_interface(folder):
