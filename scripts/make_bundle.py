@@ -29,7 +29,7 @@ AMPLE_S, LEAST_S = 12, 5
 
 def is_fit_to_ship(entry: Entry) -> bool:
     """Not if its checks were cut short. Nor with atomics: a call that nobody tuned must be deterministic."""
-    from veritune.tuner.workers.station import RUNS  # With it comes torch, which must follow `prestart`.
+    from veritune.tuner.jobs.workload import RUNS
 
     return entry.runs >= RUNS and entry.config.get("strategy") != "atomic"
 

@@ -83,6 +83,10 @@ def run_instructions() -> str | None:
     return _read("VERITUNE_RUN")
 
 
+# For a job's children. A kernel may call another there, on shapes that are no real misses.
+CHILD_ENVIRONMENT = {"VERITUNE_CHILD": "1", "VERITUNE_RECORD_MISSES": "0"}
+
+
 def is_child() -> bool:
     """Whether this process is one of a job's children, or was started by one."""
     return bool(_read("VERITUNE_CHILD"))

@@ -18,7 +18,7 @@ LAYERS = [
             "checking",
             "timing",
             "search",
-            "workers",
+            "processes",
             "jobs",
             "autotune",
             "service/queue",

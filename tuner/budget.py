@@ -16,7 +16,8 @@ class Budget:
 
     def __init__(self, seconds: float | None = None, parent: "Budget | None" = None) -> None:
         self.began, self._parent, self._is_cancelled = time.monotonic(), parent, False
-        self._deadline = math.inf if seconds is None else self.began + seconds
+        self._seconds = math.inf if seconds is None else seconds
+        self._deadline = self.began + self._seconds
 
     def part(self, seconds: float | None = None) -> "Budget":
         """A budget within this one. Cancelling the part leaves the whole as it is."""
@@ -46,8 +47,9 @@ class Budget:
         """Moves the deadline, forwards or back."""
         self._deadline = time.monotonic() + seconds
 
-    def leave_at_least(self, seconds: float) -> None:
-        self._deadline = max(self._deadline, time.monotonic() + seconds)
+    def allow_for_startup(self) -> None:
+        """Call it once the children are up. If importing torch used the time up, a little is given back."""
+        self._deadline = max(self._deadline, time.monotonic() + min(self._seconds / 2, 3.0))
 
     def extend(self, seconds: float) -> None:
         self._deadline += seconds

@@ -18,13 +18,13 @@ _HOMES = {
     "tuner.declare.space": ["pow2"],
     "tuner.jobs.api": ["check", "tune", "verify"],
     "tuner.jobs.results": ["Result"],
-    "tuner.jobs.warming": ["warmup"],
+    "tuner.jobs.warmup": ["warmup"],
     "tuner.lookup.choice": ["Lookup"],
     "tuner.lookup.kernel": ["Kernel", "MissError", "MissWarning", "tunable"],
     "tuner.lookup.serving": ["refresh", "use"],
     "tuner.search.evaluator": ["Trial"],
     "tuner.service.submission": ["Submission", "submit"],
-    "tuner.workers.spawner": ["prestart"],
+    "tuner.processes.forkserver": ["prestart"],
 }
 __all__ = [
     "Call", "Database", "DatabaseError", "DeclarationError", "Entry", "InputError", "Kernel", "Lookup",
@@ -45,13 +45,13 @@ if TYPE_CHECKING:
     from veritune.tuner.declare.space import pow2
     from veritune.tuner.jobs.api import check, tune, verify
     from veritune.tuner.jobs.results import Result
-    from veritune.tuner.jobs.warming import warmup
+    from veritune.tuner.jobs.warmup import warmup
     from veritune.tuner.lookup.choice import Lookup
     from veritune.tuner.lookup.kernel import Kernel, MissError, MissWarning, tunable
     from veritune.tuner.lookup.serving import refresh, use
+    from veritune.tuner.processes.forkserver import prestart
     from veritune.tuner.search.evaluator import Trial
     from veritune.tuner.service.submission import Submission, submit
-    from veritune.tuner.workers.spawner import prestart
 else:
 
     def __getattr__(name: str) -> Any:

@@ -4,8 +4,6 @@ A child first runs a panel of configs to find out which arguments the launch wri
 declared from that. Then a stale winner is renewed if there is one. Otherwise an ordinary job searches.
 """
 
-import math
-import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,24 +17,25 @@ from veritune.storage.records import Entry
 from veritune.storage.values import Config, key_of, words
 from veritune.tuner.autotune.checks import WITH_HOOKS, LaunchChecks, portable_call
 from veritune.tuner.autotune.kernel import AutotunedCall, kernel_parameter
+from veritune.tuner.budget import Budget
 from veritune.tuner.checking.roles import Role
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.api import tune
+from veritune.tuner.jobs.expected import panel_of
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.problems import make_problems
-from veritune.tuner.jobs.results import REPRODUCE, Result
-from veritune.tuner.jobs.standard import panel_of
-from veritune.tuner.jobs.verify.verifying import verify_entries
-from veritune.tuner.jobs.winner import origin_of
-from veritune.tuner.jobs.workloads import Workload, describe
+from veritune.tuner.jobs.qualify import origin_of
+from veritune.tuner.jobs.results import Result
+from veritune.tuner.jobs.verify import verify_entries
+from veritune.tuner.jobs.workload import build_workload, make_specs
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.processes.child import Request
+from veritune.tuner.processes.device import processes_for
+from veritune.tuner.processes.harness import Harness
 from veritune.tuner.search.evaluator import Trial
-from veritune.tuner.workers.messages import Verdict
-from veritune.tuner.workers.process import Stop
-from veritune.tuner.workers.rig import rig_for
 
 # The vote compiles every config of a space this small, so timing them all costs little more.
 _SMALL_SPACE = 32
@@ -95,13 +94,11 @@ def _tune(call: AutotunedCall, portable: Call, options: dict[str, Any], database
     is_small = len(call.timed) <= _SMALL_SPACE and options.get("trials") is None
     options = options | {"exhaustive": bool(options.get("exhaustive")) or is_small}
     [result] = tune(launch.kernel, [launch.call], dtype=checks.dtype, db=database, **options)
-    # The line to reproduce a rejection with names a kernel that exists only here.
-    trials = [replace(t, reason=t.reason and t.reason.partition(REPRODUCE)[0]) for t in result.trials]
-    result = _finish(replace(result, trials=trials), call, launch.notes, database)
+    result = _finish(result, call, launch.notes, database)
     if result.entry is not None:
         return TuneOutcome(result)
     failed = {key_of(config) for config, _ in found.failures}
-    failed |= {key_of(t.config) for t in result.rejected if "cannot be trusted" not in str(t.reason)}
+    failed |= {key_of(t.config) for t in result.rejected if t.cause is not Cause.NO_MAJORITY}
     problem = result.notes[0].removeprefix("Nothing could be checked: ").rstrip(".") if result.notes else ""
     # If every config has failed, there is no better one to prefer.
     return TuneOutcome(result, problem, frozenset(failed if call.timed.keys() - failed else ()))
@@ -112,37 +109,42 @@ class _FoundRoles:
     """The role of each written argument, or None if no config ran, and the configs that failed."""
 
     roles: dict[str, Role] | None
-    failures: list[tuple[Config, Verdict]]
+    failures: list[tuple[Config, Failure]]
 
 
 def _find_roles(kernel: Kernel, call: Call, updated: Collection[str], options: Options) -> _FoundRoles:
     """Runs a panel of configs in a child. The vote needs the same binaries, so no compile is wasted."""
-    problems, device = make_problems(kernel, [call], options)
-    stop, deadline = Stop(), time.monotonic() + (options.seconds or math.inf) / 3
-    with rig_for(kernel, device, stop) as rig:
-        [workload] = describe(kernel, problems, rig, options, stop)
-        assert isinstance(workload, Workload)
-        station, panel = workload.station, panel_of(workload)[: options.trials]
-        station.order(panel, [None], stop)
+    [spec], device = make_specs(kernel, [call], options)
+    budget, allowed = Budget(), Budget(options.seconds and options.seconds / 3)
+    with processes_for(kernel, device, budget) as processes:
+        workload = build_workload(kernel, spec, processes, options, budget)
+        panel = panel_of(workload)[: options.trials]
+        workload.start_compiles(panel, budget)
         ran: list[Config] = []
-        failures: list[tuple[Config, Verdict]] = []
+        failures: list[tuple[Config, Failure]] = []
         for config in panel:
             # A failure is not confirmed here: the job runs every config again, and does that.
-            if (verdict := station.compile(config, None, stop)).ok:
-                verdict = station.ask("rehearse", {**config, WITH_HOOKS: True}, stop=stop, configs=[config])
-            if verdict.ok:
-                ran.append(dict(config))
+            outcome: float | Failure | None = workload.compile(config, budget)
+            if not isinstance(outcome, Failure):
+                outcome = workload.ask(
+                    Request(Harness.run_unchecked, {**config, WITH_HOOKS: True}), budget, [config]
+                )
+            if isinstance(outcome, Failure):
+                failures.append((config, outcome))
             else:
-                failures.append((config, verdict))
-            is_hopeless = not ran and sum(verdict.ends_child for _, verdict in failures) >= _MOST_CRASHES
-            if is_hopeless or (len(ran) > 1 and time.monotonic() > deadline):
+                ran.append(config)
+            is_hopeless = not ran and sum(failure.ends_child for _, failure in failures) >= _MOST_CRASHES
+            if is_hopeless or (len(ran) > 1 and allowed.is_spent):
                 break
+        if not ran:
+            return _FoundRoles(None, failures)
         # Poison can crash or hang a kernel that reads indices or locks, so the second try goes without it.
-        for poison in (True, False) if ran else ():
-            verdict = station.ask("find_roles", ran, list(updated), poison, stop=stop, configs=ran)
-            if verdict.ok:
-                return _FoundRoles(verdict.value, failures)
-        return _FoundRoles(None, [(config, verdict) for config in ran] + failures)
+        for poison in (True, False):
+            roles = workload.ask(Request(Harness.find_roles, ran, list(updated), poison), budget, ran)
+            if not isinstance(roles, Failure):
+                return _FoundRoles(roles, failures)
+            last_failure = roles
+        return _FoundRoles(None, [(ran[0], last_failure), *failures])
 
 
 def _renew(kernel: Kernel, call: Call, options: Options, database: Database) -> Result | None:

@@ -100,7 +100,7 @@ class TuningBlock:
 
     def _run_job(self, call: "AutotunedCall", grid: Any, can_fall_back: bool) -> None:
         """A launch that does no work gets no outcome, so the next launch with its key tries again."""
-        from veritune.tuner.workers.spawner import prestart
+        from veritune.tuner.processes.forkserver import prestart
 
         prestart()  # The fork server's slow imports then overlap those of the job.
         from veritune.tuner.autotune.job import tune_launch

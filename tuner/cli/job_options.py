@@ -16,8 +16,8 @@ from veritune.tuner.cli.arguments import ADDRESS_HELP, parse_sweep, refuse_url
 from veritune.tuner.cli.loading import load_kernel
 
 if TYPE_CHECKING:
+    from veritune.tuner.jobs.job_file import JobSpec
     from veritune.tuner.jobs.plan import Task
-    from veritune.tuner.jobs.request import Request
 
 Address = Annotated[
     str | None,
@@ -55,10 +55,10 @@ def read_request(
     job: str | None,
     db: str | None = None,
     **flags: Any,
-) -> "Request":
+) -> "JobSpec":
     """Turns a command line into a job's request. Imports no torch, so that a mistake is reported at once."""
     from veritune.storage.formats.shapes import ShapesFile
-    from veritune.tuner.jobs.request import Part, Request, Sweep
+    from veritune.tuner.jobs.job_file import JobSpec, KernelSpec, Sweep
 
     flags = given_flags(flags) | ({} if db is None else {"db": db})
     if dtypes := flags.pop("dtype", None):
@@ -77,8 +77,8 @@ def read_request(
         raise InputError(f"{address} is not a kernel. For a job file, write --job {address}.")
     of_job = {name: flags.pop(name) for name in ("db", "device", "seconds") if name in flags}
     files = [ShapesFile(path) for path in shapes or ()]
-    part = Part(address, files, Sweep(None, parse_sweep(sizes)), flags.pop("dtype", ()), flags)
-    return Request([part], **of_job)
+    part = KernelSpec(address, files, Sweep(None, parse_sweep(sizes)), flags.pop("dtype", ()), flags)
+    return JobSpec([part], **of_job)
 
 
 def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def planned(request: "Request", job: str | None) -> list["Task"]:
+def planned(request: "JobSpec", job: str | None) -> list["Task"]:
     """Imports a request's kernels and lists their workloads. A job file may name modules in its folder."""
     from veritune.tuner.jobs.plan import plan
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from veritune.storage import settings
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError, located
 from veritune.storage.misses import summed
@@ -45,9 +44,9 @@ from veritune.tuner.cli.output import (
 )
 
 if TYPE_CHECKING:
+    from veritune.tuner.jobs.job_file import JobSpec
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.jobs.plan import Task
-    from veritune.tuner.jobs.request import Request
     from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worker
 
 _MOST_LISTED = 100
@@ -234,7 +233,7 @@ def orders_of(task: "Task", options: "Options") -> list[tuple["Order", str | Non
     return found
 
 
-def _planned_orders(request: "Request", tasks: Sequence["Task"]) -> list[tuple["Order", str | None]]:
+def _planned_orders(request: "JobSpec", tasks: Sequence["Task"]) -> list[tuple["Order", str | None]]:
     """The orders to queue, each with where in a file it was given."""
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.service.orders import without_declined
@@ -250,12 +249,12 @@ def _planned_orders(request: "Request", tasks: Sequence["Task"]) -> list[tuple["
 
 def _missed_orders(address: str | None, database: Database, flags: Mapping[str, Any]) -> list["Order"]:
     """The most frequent miss of each bucket, for its device. Nothing that a miss names is imported."""
+    from veritune.tuner.jobs.misses import bucket_key
     from veritune.tuner.jobs.options import Options
-    from veritune.tuner.jobs.unserved import bucket_key
     from veritune.tuner.service.orders import order_of_miss
 
     given = {name: value for name, value in flags.items() if value is not None}
-    Options(**given)
+    rule = Options(**given).buckets
     device, dtypes = given.pop("device", None), given.pop("dtype", "")
     wanted = [dtype_name(dtype) for dtype in dtypes.split(",") if dtypes]
     named = None if address is None else load_kernel(address)
@@ -273,8 +272,8 @@ def _missed_orders(address: str | None, database: Database, flags: Mapping[str, 
         elif miss.call is None:
             left[f"{scope.kernel} has {{}} whose arguments were too many to record."] += 1
         else:
-            order = order_of_miss(kernel, miss, given | {"buckets": settings.buckets()})
-            orders.setdefault(bucket_key(kernel, miss), order)
+            order = order_of_miss(kernel, miss, given | {"buckets": rule})
+            orders.setdefault(bucket_key(kernel, miss, rule), order)
     for note, count in left.items():
         say(note.replace("{}", counted(count, "missed shape"), 1))
     if not (orders or left):

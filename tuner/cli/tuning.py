@@ -51,10 +51,10 @@ from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.staleness import Staleness
 
 if TYPE_CHECKING:
-    from veritune.tuner.jobs.missed import MissTuner
-    from veritune.tuner.jobs.request import Request
+    from veritune.tuner.jobs.job_file import JobSpec
+    from veritune.tuner.jobs.misses import MissTuner
+    from veritune.tuner.jobs.plan import OnProgress
     from veritune.tuner.jobs.results import Result
-    from veritune.tuner.jobs.running import Tell
     from veritune.tuner.lookup.kernel import Kernel
 
 _INTERRUPTED = 130  # The exit status after Ctrl-C.
@@ -156,7 +156,7 @@ def check(
 
     with stdout_to_stderr(), progress_line() as progress:
         tasks = planned(request, job)
-        from veritune.tuner.jobs.running import check_job
+        from veritune.tuner.jobs.plan import check_job
 
         reports = check_job(request, tasks, chosen, progress, quick=quick)
     summary.print_reports(reports, as_json=as_json)
@@ -275,26 +275,26 @@ def replay(
 
 
 def _start_fork_server() -> None:
-    from veritune.tuner.workers.spawner import prestart
+    from veritune.tuner.processes.forkserver import prestart
 
     prestart()
 
 
 def _run_tuning(
-    request: "Request", job: str | None, gpus: str | None, database: Database, progress: "Tell"
+    request: "JobSpec", job: str | None, gpus: str | None, database: Database, progress: "OnProgress"
 ) -> list["Result"]:
     if gpus is not None:
         return tune_on_gpus(gpus, request, job, progress)
     tasks = planned(request, job)
-    from veritune.tuner.jobs.running import tune_job
+    from veritune.tuner.jobs.plan import tune_job
 
     return tune_job(request, tasks, database, progress)
 
 
-def _list_workloads(request: "Request", job: str | None, as_json: bool) -> NoReturn:
+def _list_workloads(request: "JobSpec", job: str | None, as_json: bool) -> NoReturn:
     """Does the work of --dry-run."""
     from veritune.tuner.cli import summary
-    from veritune.tuner.jobs.running import check_device
+    from veritune.tuner.jobs.plan import check_device
 
     with stdout_to_stderr():
         tasks = planned(request, job)
@@ -330,7 +330,7 @@ def _tune_misses(
     if not dry_run:
         _start_fork_server()
     with stdout_to_stderr(), progress_line() as progress:
-        from veritune.tuner.jobs.missed import MissTuner
+        from veritune.tuner.jobs.misses import MissTuner
 
         tuner = MissTuner(database, Options(**flags, progress=progress))
         chosen, notes = _choose_misses(address, tuner)

@@ -22,7 +22,7 @@ from veritune.tuner.cli.output import print_json, say
 from veritune.tuner.cli.queue import job_detail, orders_of
 
 if TYPE_CHECKING:
-    from veritune.tuner.jobs.request import Request
+    from veritune.tuner.jobs.job_file import JobSpec
     from veritune.tuner.jobs.results import Progress, Result
     from veritune.tuner.lookup.kernel import Kernel
     from veritune.tuner.service.queue.models import Job, Worker
@@ -94,7 +94,7 @@ def worker(
 
 
 def tune_on_gpus(
-    gpus: str, request: "Request", job: str | None, progress: "Callable[[Progress], None]"
+    gpus: str, request: "JobSpec", job: str | None, progress: "Callable[[Progress], None]"
 ) -> list["Result"]:
     """`tune --gpus`: runs a request with an executor for each device."""
     from veritune.tuner.jobs.options import Options

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from veritune.tuner.jobs.results import CheckFailed, Progress, Report, Result, Verification
-from veritune.tuner.workers.spawner import prestart
+from veritune.tuner.processes.forkserver import prestart
 
 if TYPE_CHECKING:
     import optuna
@@ -54,7 +54,7 @@ def tune(
     """
     prestart()
     from veritune.tuner.jobs.options import Options
-    from veritune.tuner.jobs.tuning import run_tuning
+    from veritune.tuner.jobs.tune import run_tuning
 
     options = Options(
         dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive, sampler, progress
@@ -88,7 +88,7 @@ def check(
     """
     __tracebackhide__ = True
     prestart()
-    from veritune.tuner.jobs.checking import run_checks
+    from veritune.tuner.jobs.check import run_checks
     from veritune.tuner.jobs.options import Options
 
     options = Options(dtype, device, trials, timeout=timeout, seed=seed, progress=progress)
@@ -128,7 +128,7 @@ def verify(
     """
     prestart()
     from veritune.tuner.jobs.options import Options
-    from veritune.tuner.jobs.verify.verifying import run_verify
+    from veritune.tuner.jobs.verify import run_verify
 
     options = Options(dtype, device, timeout=timeout, seed=seed, retune=True, progress=progress)
-    return run_verify(kernel, options, db, sizes or {}, list(calls), is_rehearsal=check, is_bundled=bundled)
+    return run_verify(kernel, options, db, sizes or {}, list(calls), is_dry_run=check, is_bundled=bundled)

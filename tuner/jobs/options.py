@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
+from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.tuner.jobs.results import Progress
 
@@ -14,6 +15,8 @@ TIMEOUT_S = 60.0
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `vt.tune`, which describes them, and the text of VERITUNE_BUCKETS as `buckets`."""
+
     dtype: object = None
     device: object = None
     trials: int | None = None
@@ -25,6 +28,7 @@ class Options:
     exhaustive: bool = False
     sampler: Any = None
     progress: Callable[[Progress], None] | None = None
+    buckets: str | None = field(default_factory=settings.buckets)
 
     def __post_init__(self) -> None:
         for name, kind in (("trials", Integral), ("seconds", Real), ("timeout", Real)):
@@ -45,5 +49,5 @@ class Options:
 
     @property
     def timeout_s(self) -> float:
-        """One hang, which is waited for twice, must not use up a short job."""
+        """A hang is waited for twice, so a short job gets a short timeout."""
         return float(self.timeout or min(TIMEOUT_S, max(2.0, (self.seconds or math.inf) / 5)))

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 REPRODUCE = " Reproduce with: "
 
+VerificationStatus = Literal["ok", "adopted", "slower", "stale", "revoked", "wrong", "failed", "unchecked"]
+
 
 def quoted(trial: Trial) -> str:
     """A rejection as a note gives it: a sentence, without the command that shows it again."""
@@ -36,7 +38,9 @@ class Progress:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Outcome:
+class _WorkloadOutcome:
+    """What `Result` and `Report` have in common."""
+
     kernel: str
     shape: Shape
     dtype: str | None
@@ -48,15 +52,15 @@ class _Outcome:
 
     @property
     def rejected(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.status not in ("ok", "skipped")]
+        return [trial for trial in self.trials if trial.is_rejected]
 
     def to_json(self) -> dict[str, Any]:
-        trials = [vars(trial) | {"config": dict(trial.config)} for trial in self.trials]
+        trials = [trial.to_json() for trial in self.trials]
         return vars(self) | {"shape": dict(self.shape), "trials": trials}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(_Outcome):
+class Result(_WorkloadOutcome):
     """How the tuning of one workload ended.
 
     Attributes:
@@ -89,7 +93,7 @@ class Result(_Outcome):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report(_Outcome):
+class Report(_WorkloadOutcome):
     """How the configs of one workload fared in `check`. Its trials have no times."""
 
     is_complete: bool  # False if some shape of the bucket could not be checked; `notes` say which.
@@ -113,7 +117,7 @@ class Verification:
     """
 
     entry: "Entry" = field(repr=False)
-    status: Literal["ok", "adopted", "slower", "stale", "revoked", "wrong", "failed", "unchecked"]
+    status: VerificationStatus
     shape: Shape
     config: Config
     reason: str | None = None
@@ -133,6 +137,8 @@ class Verification:
 
 
 class CheckFailed(AssertionError):
+    """`vt.check` found a config that is wrong, or could not check one. It has the `reports`."""
+
     def __init__(self, reports: list[Report]) -> None:
         lines = []
         for report in (report for report in reports if not report.passed):

@@ -4,10 +4,11 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from veritune.storage.values import Config, Shape, Status
+from veritune.tuner.failures import Cause
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,19 @@ class Trial:
     time_us: float | None = None
     reason: str | None = None
     compile_s: float | None = None
+    cause: Cause | None = field(
+        default=None, repr=False, compare=False
+    )  # It is not stored, so it may be absent.
+
+    @property
+    def is_rejected(self) -> bool:
+        """Whether it neither passed nor declined."""
+        return self.status not in ("ok", "skipped")
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "cause"} | {
+            "config": dict(self.config)
+        }
 
 
 @dataclass(frozen=True)

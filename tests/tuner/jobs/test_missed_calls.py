@@ -10,7 +10,7 @@ from serving import DECLARED, scaling
 
 import veritune as vt
 from veritune.storage.misses import highest
-from veritune.tuner.jobs.sketched import rebuild
+from veritune.tuner.jobs.rebuild import rebuild
 from veritune.tuner.lookup.serving import flush_misses
 
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")

@@ -27,9 +27,9 @@ import psutil
 from veritune.storage.errors import VerituneError
 from veritune.tuner.compilers import one_line
 from veritune.tuner.jobs.results import Result
+from veritune.tuner.processes.forkserver import prestart, search_path
 from veritune.tuner.service.queue.models import Order
 from veritune.tuner.service.worker.slots import Slot
-from veritune.tuner.workers.spawner import prestart, search_path
 
 if TYPE_CHECKING:
     from veritune.tuner.lookup.kernel import Kernel

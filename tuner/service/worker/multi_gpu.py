@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from multiprocessing.connection import wait
 
 from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.wording import listing
+from veritune.tuner.budget import LEAST_SHARE_S, Budget
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Interrupted, Progress, Result
 from veritune.tuner.service.worker.executor import (
@@ -24,8 +24,6 @@ from veritune.tuner.service.worker.executor import (
 from veritune.tuner.service.worker.slots import Slot
 
 log = logging.getLogger("veritune")
-
-_LEAST_S = 1.0  # For one workload.
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class MultiGpuJob:
 
     def __init__(self, slots: Sequence[Slot], setup: ExecutorSetup, seconds: float | None) -> None:
         self._slots, self._setup, self._seconds = slots, setup, seconds
-        self._deadline = time.monotonic() + (seconds or math.inf)
+        self._budget = Budget(seconds)
         self._executors = [Executor(slot, setup) for slot in slots]
         # Devices and workloads are known by their positions.
         self._running: dict[int, int] = {}  # Each busy device's workload.
@@ -93,10 +91,10 @@ class MultiGpuJob:
         limit = min(order.seconds or math.inf, self._seconds or math.inf)
         if limit == math.inf:
             return local.request
-        of_job = (self._deadline - time.monotonic()) / math.ceil((len(self._waiting) + 1) / devices)
+        of_job = self._budget.share(1, of=math.ceil((len(self._waiting) + 1) / devices))
         of_kernel = (order.seconds or math.inf) / math.ceil(local.siblings / devices)
         timeout = Options(seconds=limit, timeout=order.timeout).timeout_s
-        changes = {"seconds": max(min(of_job, of_kernel), min(limit, _LEAST_S)), "timeout": timeout}
+        changes = {"seconds": max(min(of_job, of_kernel), min(limit, LEAST_SHARE_S)), "timeout": timeout}
         return replace(local.request, order=order.model_copy(update=changes))
 
     def _handle(self, device: int, message: object) -> None:

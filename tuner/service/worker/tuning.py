@@ -22,24 +22,25 @@ from veritune.storage.retry import RetryingStore
 from veritune.storage.selection import Selection
 from veritune.storage.values import canonical, digest, key_of, words
 from veritune.tuner import compilers
+from veritune.tuner.budget import Budget
 from veritune.tuner.compilers import one_line
-from veritune.tuner.jobs import unserved
+from veritune.tuner.jobs import misses
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.rebuild import rebuild
 from veritune.tuner.jobs.results import Interrupted, Progress, Result
-from veritune.tuner.jobs.sketched import rebuild
-from veritune.tuner.jobs.tuning import run_tuning
+from veritune.tuner.jobs.tune import run_tuning
 from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.processes import forkserver
+from veritune.tuner.processes.device import DeviceProcesses, close_kept
 from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.service.orders import declaration_digest, order_of_miss
 from veritune.tuner.service.queue.models import DECLARED_OTHERWISE, Order
-from veritune.tuner.workers import rig, spawner
-from veritune.tuner.workers.process import Stop
 
 log = logging.getLogger("veritune")
 
 LOG_BYTES = 16 << 20
-_OPTIONS = {"trials", "seconds", "timeout", "seed", "cache", "retune", "exhaustive"}
+_OPTIONS = {"trials", "seconds", "timeout", "seed", "cache", "retune", "exhaustive", "buckets"}
 _MOST_SHAPES_OF_A_BUCKET = 32
 
 
@@ -60,7 +61,8 @@ class OrderTuner:
         self._kernels, self._store = _load(load), Database(db).store
         self._rides_out_outages = rides_out_outages
         self.codes = {key: kernel.code.digest for key, kernel in self._kernels.items()}
-        probe = rig.Rig(device, Stop())  # A child opens the device, so that this process need not start CUDA.
+        # A child opens the device, so that this process need not start CUDA.
+        probe = DeviceProcesses(device, Budget())
         probe.close()
         self._torch_device, self.device = probe.device_name, probe.device
         self._had_started_cuda, self._has_memory_to_free = torch.cuda.is_initialized(), False
@@ -77,7 +79,6 @@ class OrderTuner:
     def tune(self, key: str, order: Order, report: Callable[[Progress], None]) -> Result | None:
         """A result that the parent can unpickle, or None if the job was interrupted before it began."""
         kernel, self._has_memory_to_free = self._kernels[key], True
-        os.environ["VERITUNE_BUCKETS"] = order.buckets or ""
         workload = {**order.shape, "dtype": order.dtype} if order.call is None else self._call(kernel, order)
         options = Options(
             dtype=order.dtype if order.call is None and order.dtype != "float32" else None,
@@ -106,7 +107,6 @@ class OrderTuner:
     def find_misses(self, options: Mapping[str, Any]) -> list[dict[str, Order]]:
         """Orders for the misses, by the ids of their jobs. They are grouped by bucket, the most frequent
         first, because one shape's winner usually serves the others. A miss's `address` is never used."""
-        os.environ["VERITUNE_BUCKETS"] = options.get("buckets") or ""
         database, buckets = Database(RetryingStore(self._store)), dict[Hashable, dict[str, Order]]()
         try:
             for missed in summed(database, Selection(device=self.device.name)):
@@ -119,9 +119,9 @@ class OrderTuner:
 
     def can_open_device(self) -> bool:
         """Whether a new process can still open the device."""
-        rig.close_kept()
+        close_kept()
         try:
-            rig.Rig(self._torch_device, Stop()).close()
+            DeviceProcesses(self._torch_device, Budget()).close()
         except Exception as error:
             log.warning("%s cannot be opened: %s", self._torch_device, one_line(error))
             return False
@@ -131,7 +131,7 @@ class OrderTuner:
         """Gives back the GPU's memory. The fork server stays, so the next job costs only a fork."""
         if self._has_memory_to_free:
             self._has_memory_to_free = False
-            rig.close_kept()
+            close_kept()
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -175,14 +175,14 @@ class OrderTuner:
         options: Mapping[str, Any],
     ) -> None:
         kernel, device = self._kernels.get(miss.scope.kernel), self.device
-        if kernel is None or miss.call is None or not unserved.is_from(miss, device):
+        if kernel is None or miss.call is None or not misses.is_from(miss, device):
             return
         try:
-            orders = buckets.get(bucket := unserved.bucket_key(kernel, miss), {})
-            if len(orders) < _MOST_SHAPES_OF_A_BUCKET and not unserved.has_winner(
+            orders = buckets.get(bucket := misses.bucket_key(kernel, miss, options.get("buckets")), {})
+            if len(orders) < _MOST_SHAPES_OF_A_BUCKET and not misses.has_winner(
                 database, kernel, miss, device
             ):
-                scope = unserved.scope_here(kernel, miss, device)
+                scope = misses.scope_here(kernel, miss, device)
                 id = digest(canonical(["miss", scope.id, miss.shape]))[:16]
                 buckets[bucket] = orders | {id: order_of_miss(kernel, miss, options)}
         except DatabaseError:
@@ -193,13 +193,13 @@ class OrderTuner:
 
 def rotate_log() -> None:
     """Between jobs, replaces the fork server if its log is full. The new one removes the oldest logs."""
-    server = spawner.current()
+    server = forkserver.current()
     with contextlib.suppress(FileNotFoundError):  # A log that was deleted would fill the disk unseen.
         if server.log.stat().st_size < LOG_BYTES:
             return
-    rig.close_kept()
+    close_kept()
     server.close()
-    spawner.prestart()
+    forkserver.prestart()
 
 
 def _load(load: Callable[[], Mapping[str, Kernel]]) -> dict[str, Kernel]:

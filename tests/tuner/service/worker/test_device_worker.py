@@ -183,7 +183,7 @@ def test_an_idle_worker_tunes_misses_by_frequency_and_yields_to_a_submitted_job(
 def test_a_worker_whose_device_breaks_ends_and_leaves_the_jobs_to_others(fleet):
     stand_in = """
         import os, pathlib
-        from veritune.tuner.workers.runner import Runner
+        from veritune.tuner.processes.runner import Runner
         from veritune import VerituneError
 
         def open_unless_broken(*arguments, real=Runner.open):

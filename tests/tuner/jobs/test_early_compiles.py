@@ -1,0 +1,35 @@
+"""The order of a job's requests where configs are compiled, with a kernel that has nothing to compile."""
+
+import logging
+
+import pytest
+from toys import SHAPE, contest, row_sum, tune
+
+import veritune as vt
+from veritune.tuner.processes.compile_pool import CompilePool
+from veritune.tuner.processes.device import DeviceProcesses
+from veritune.tuner.scope import devices
+
+
+@pytest.fixture
+def requests(monkeypatch, caplog):
+    monkeypatch.setattr(DeviceProcesses, "compiles", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(CompilePool, "start", lambda _: None)
+    monkeypatch.setattr(devices, "usable_cores", lambda: 16)
+    caplog.set_level(logging.DEBUG, "veritune")
+    monkeypatch.setattr(logging.getLogger("veritune"), "propagate", True)
+    return lambda: [message.partition(":")[0] for message in caplog.messages]
+
+
+def test_the_favourites_bucket_starts_to_compile_before_the_race(requests):
+    result = tune(contest(row_sum))
+    assert result.winner == {"way": "fast"} and len(result.entry.checked) > 5
+    assert "trace" not in requests()[requests().index("race") :]
+
+
+def test_verify_starts_every_compile_before_its_first_check(requests):
+    vt.tune(contest(row_sum), [SHAPE, SHAPE | {"rows": 64}], device="cpu")
+    before = len(requests())
+    found = vt.verify(contest(row_sum, version=2), device="cpu")
+    assert [each.status for each in found] == ["adopted", "adopted"]
+    assert "trace" not in requests()[requests().index("trial", before) :]

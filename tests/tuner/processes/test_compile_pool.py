@@ -1,0 +1,87 @@
+"""The compile pool, with Triton's real compiler and a driver that only names its target."""
+
+import json
+
+import pytest
+from programs import python, write
+
+pytestmark = pytest.mark.triton
+
+PROGRAM = """
+    import json, torch, triton, triton.language as tl, veritune as vt
+    from triton.backends.compiler import GPUTarget
+    from veritune.tuner.checking.case import Case
+    from veritune.tuner.budget import Budget
+    from veritune.tuner.processes import forkserver
+    from veritune.tuner.processes.child import Surroundings
+    from veritune.tuner.processes.compile_pool import CompilePool, missing_binaries
+
+    class Driver:
+        get_current_device = staticmethod(lambda: 0)
+        get_current_stream = staticmethod(lambda device: 0)
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
+
+    triton.runtime.driver.set_active(Driver())
+    SCALE, WIDTH = tl.constexpr(3), tl.constexpr(16)
+
+    @triton.jit
+    def scaled(v):
+        return v * SCALE
+
+    @triton.jit(do_not_specialize=["n"])
+    def first(x, y, n, OP: tl.constexpr, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + at, OP(scaled(tl.load(x + at, at < n))).to(DTYPE), at < n)
+
+    @triton.heuristics({"EVEN": lambda args: args["n"] % 2 == 0})
+    @triton.jit
+    def second(y, n, EVEN: tl.constexpr, BLOCK: tl.constexpr = WIDTH):
+        tl.store(y + tl.arange(0, BLOCK), 0, tl.arange(0, BLOCK) < n)
+
+    @vt.tunable(space={"BLOCK": [64]})
+    def two_launches(x, *, config):
+        y = torch.empty_like(x)
+        first[(config["GRID"],)](x, y, len(x), scaled, tl.float32, config["BLOCK"])
+        second[(1,)](y.mul_(2), len(x))
+        while y[0].item() != 7:  # A trace must not wait for a result that never comes.
+            pass
+
+    scaled.cache_key  # As after an earlier launch. It changes the key that Triton gives `first`.
+    case = Case(two_launches.declaration, {"x": torch.ones(100)})
+    pool = CompilePool(forkserver.current(), Surroundings(), 2)
+
+    def orders(**config):
+        return missing_binaries(case, config, two_launches.code.compilers)
+
+    def build(order, timeout=60):
+        return pool.submit(order, timeout, Budget())
+
+    wanted, same = orders(BLOCK=64, GRID=1), orders(BLOCK=64, GRID=2)
+    futures = [build(order) for order in wanted + same]
+    built = [future.result() for future in futures]
+    broken = build(orders(BLOCK=48, GRID=1)[0]).result()
+    slow = build(orders(BLOCK=2**17, GRID=1)[0], timeout=0.3).result()
+    print(json.dumps({
+        "orders": len(wanted), "compiles": len(set(futures)), "built": [seconds > 0 for seconds in built],
+        "left": len(orders(BLOCK=64, GRID=1)), "broken": [broken.status, broken.reason], "slow": slow.status,
+        "after": build(orders(BLOCK=128, GRID=1)[0]).result() > 0,
+    }))
+"""
+
+
+def test_a_scripts_binaries_are_found_without_launching_and_built_once_elsewhere(tmp_path):
+    environment = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    done = python(write(tmp_path / "program.py", PROGRAM), env=environment)
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout)
+
+    status, reason = seen.pop("broken")
+    assert status == "failed" and "power of 2" in reason and "\n" not in reason
+    assert seen == {
+        "orders": 2,
+        "compiles": 2,
+        "built": [True] * 4,
+        "left": 0,
+        "slow": "timeout",
+        "after": True,
+    }

@@ -1,0 +1,146 @@
+"""What a config must pass before it is served, and the entry that records it.
+
+`tune`, `check` and `verify` all go through `qualify`, so that they cannot disagree about a config.
+"""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import veritune
+from veritune.storage import resolve
+from veritune.storage.bucket import Bucket
+from veritune.storage.records import Entry, Evidence, Origin
+from veritune.storage.values import Config, Shape, words
+from veritune.tuner import compilers
+from veritune.tuner.budget import Budget
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.failures import Failure
+from veritune.tuner.jobs.workload import RUNS, Coverage, Workload
+
+log = logging.getLogger("veritune")
+
+WITHOUT_INPUTS = "without `inputs` nothing can make the bucket's other shapes"
+
+
+@dataclass(frozen=True)
+class Qualified:
+    """A config that passed, and how far that goes.
+
+    Attributes:
+        bucket: The part of the workload's bucket for which it may be served.
+        runs: Its checked runs on the tuned shape.
+        checked: The other shapes of that part on which it passed.
+        unchecked: The shapes that could not be checked, each with the reason.
+        notes: Where the checks fell short, for the user.
+    """
+
+    config: Config
+    bucket: Bucket
+    runs: int
+    checked: Sequence[Shape] = ()
+    unchecked: Sequence[tuple[Shape, str]] = ()
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Winner:
+    """A qualified config with its time and the default's, from one race."""
+
+    qualified: Qualified
+    time_us: float
+    default_us: float | None
+
+
+def qualify(
+    config: Config, workload: Workload, budget: Budget, *, across_bucket: bool = True
+) -> Qualified | Failure:
+    """Checks a config many times on the workload's own shape, and then on shapes across its bucket.
+
+    When `budget` is spent, the checks across the bucket are cancelled. Those on the workload's own shape are
+    only made fewer, so that a job which has run out of time still gets a winner for that shape.
+    """
+    shapes = workload.bucket_shapes(config, budget) if across_bucket else []  # These compile meanwhile.
+    if isinstance(runs := workload.repeat(config, budget.seconds_left / 2, budget.whole), Failure):
+        return runs
+    notes = [f"There was time for {runs} checked runs of the winner, not {RUNS}."] if runs < RUNS else []
+    qualified = Qualified(config, Bucket.exact(workload.shape), runs, notes=notes)
+    if not (across_bucket and workload.has_other_shapes):
+        return qualified
+    if isinstance(coverage := workload.sweep(config, shapes, budget), Failure):
+        return coverage
+    return _widened(qualified, coverage, workload)
+
+
+def covers_alone(shape: Shape, why: str) -> str:
+    """The note for an entry that holds for its tuned shape, and not for the rest of its bucket."""
+    return f"The entry covers {words(shape)} alone: {why}."
+
+
+def _widened(qualified: Qualified, coverage: Coverage, workload: Workload) -> Qualified:
+    """Extends a pass on the tuned shape to as much of the bucket as was checked."""
+    bucket, notes = qualified.bucket, list(qualified.notes)
+    if coverage.checked:
+        bucket = workload.bucket.narrowed(workload.shape, (shape for shape, _ in coverage.unchecked))
+    if coverage.unchecked:
+        shape, why = coverage.unchecked[0]
+        notes.append(
+            f"The entry covers {bucket}, not its whole bucket: {words(shape)} could not be checked ({why})."
+        )
+    elif not coverage.checked:
+        why = "no other shape of the bucket was found that `inputs` and the config both take"
+        notes.append(covers_alone(workload.shape, why))
+    checked = list(filter(bucket.holds, coverage.checked))
+    return replace(qualified, bucket=bucket, checked=checked, unchecked=coverage.unchecked, notes=notes)
+
+
+def make_entry(
+    workload: Workload,
+    winner: Winner,
+    beaten: Iterable[Entry] = (),
+    *,
+    reference_us: float | None = None,
+    search: str | None = None,
+) -> Entry:
+    """The record that gets a winner served. `beaten` are the stored entries that it may replace."""
+    qualified = winner.qualified
+    evidence: Evidence = "consensus" if workload.declaration.reference is None else "reference"
+    return Entry(
+        scope=workload.scope,
+        bucket=qualified.bucket,
+        config=dict(qualified.config),
+        shape=workload.shape,
+        time_us=winner.time_us,
+        default_us=winner.default_us,
+        reference_us=reference_us,
+        cache=workload.spec.cache,
+        evidence=evidence,
+        judge=workload.kernel.judge.digest,
+        checked=[dict(shape) for shape in (workload.shape, *qualified.checked)],
+        runs=qualified.runs,
+        search=search,
+        notes=[*qualified.notes, *_doubts_about_times(workload)],
+        origin=origin_of(workload.declaration),
+        replaces=resolve.replaced_by(qualified.bucket, evidence, beaten),
+    )
+
+
+def origin_of(declaration: Declaration) -> Origin:
+    module = getattr(declaration.function, "__module__", None)
+    if module == "__main__":
+        module = os.path.basename(getattr(sys.modules[module], "__file__", None) or module)
+    fields = {"tool": f"veritune {veritune.__version__}", "host": socket.gethostname(), "module": module}
+    return Origin.model_validate(fields | ({"autotuned": True} if declaration.is_autotuned else {}))
+
+
+def _doubts_about_times(workload: Workload) -> list[str]:
+    if interpreter := compilers.active_interpreter():
+        return [f"These are times in {interpreter.title}, not GPU times."]
+    if workload.processes.is_gpu_shared():
+        doubt = "Another process is using the GPU, so the times may be off."
+        log.warning("%s", doubt)
+        return [doubt]
+    return []

@@ -1,0 +1,144 @@
+"""Making real arguments again from what a database holds: a miss's sketch of its call, or an entry's scope.
+
+Anyone may have written those records, so nothing in them is taken for code.
+"""
+
+import contextlib
+import enum
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from veritune.storage.errors import InputError
+from veritune.storage.records import Miss
+from veritune.tuner.checking.inputs import conform
+from veritune.tuner.compilers import one_line
+from veritune.tuner.declare.call import Arguments, Call, Path, children, label, leaves, map_leaves
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.scope.devices import free_memory
+from veritune.tuner.scope.layout import Layout
+
+log = logging.getLogger("veritune")
+
+_NO_MODEL = object()  # `inputs` and the defaults have no value for an argument.
+_COPIES = 4  # A job holds several copies of the arguments.
+
+
+def rebuild(declaration: Declaration, miss: Miss, device: torch.device) -> Call:
+    """The call that missed. Tensors' contents, and objects, come from `inputs` or from defaults."""
+    if miss.call is None:
+        raise InputError("its arguments were too many to record")
+    try:
+        needed = sum(_bytes(each) for each in _tensors_in(miss.call))
+        if needed * _COPIES > free_memory(device):
+            raise InputError(f"its tensors take {needed / 2**30:.1f} GiB, too much to tune on here")
+        models = {p.name: p.default for p in declaration.signature.parameters if p.default is not p.empty}
+        if declaration.inputs is not None:
+            with contextlib.suppress(Exception):  # It need not make every call that the kernel takes.
+                models |= declaration.make_arguments(
+                    miss.shape, _dtype(miss.scope.dtype or "float32"), device
+                )
+        arguments = {
+            name: _value(miss.call[name], models.get(name, _NO_MODEL), name, device)
+            for name in declaration.signature.names
+        }
+        return declaration.signature.unbind(arguments)
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
+        raise InputError(f"its arguments do not fit the kernel as it is now: {one_line(error)}") from None
+
+
+def _value(sketch: Any, model: Any, name: str, device: torch.device) -> Any:
+    if not isinstance(sketch, Mapping):
+        return sketch
+    kind, models = sketch["is"], children(model) or {}
+    if kind == "tensor":
+        return _tensor(sketch, model, name, torch.device("cpu") if sketch["device"] == "cpu" else device)
+    if kind in ("list", "tuple"):
+        parts = [
+            _value(part, models.get(i, _NO_MODEL), name, device) for i, part in enumerate(sketch["parts"])
+        ]
+        return parts if kind == "list" else tuple(parts)
+    if kind == "dict":
+        return {
+            key: _value(part, models.get(key, _NO_MODEL), name, device)
+            for key, part in sketch["parts"].items()
+        }
+    if kind == "float":
+        return float(sketch["name"])
+    if kind == "dtype":
+        return _dtype(sketch["name"])
+    if kind == "device":
+        return torch.device("cpu") if sketch["name"] == "cpu" else device
+    if kind == "enum" and isinstance(model, enum.Enum):
+        return type(model)[sketch["name"]]
+    if model is _NO_MODEL or sketch.get("name") != getattr(model, "__name__", type(model).__name__):
+        raise InputError(f'"{name}" is a {sketch.get("name", "special tensor")}, which inputs does not make')
+
+    def leaf(path: tuple[Any, ...], value: Any) -> Any:
+        part = sketch
+        for key in path:
+            part = part["parts"][key if isinstance(part["parts"], list) else str(key)]
+        return _value(part, value, name, device) if path else value
+
+    return map_leaves(leaf, model)
+
+
+def _tensor(sketch: Mapping[str, Any], model: Any, name: str, device: torch.device) -> torch.Tensor:
+    dtype, sizes, strides = _dtype(sketch["dtype"]), sketch["sizes"], sketch["strides"]
+    # It gets an offset and a misalignment as it had them, but not the whole buffer that it was cut from.
+    misalignment = sketch["misalignment"] % 16 // dtype.itemsize
+    offset = misalignment + (16 if sketch["offset"] > misalignment else 0)
+    length = offset + _bytes(sketch) // dtype.itemsize
+    is_float = dtype.is_floating_point or dtype.is_complex
+    memory = torch.randn(length, device=device) if is_float else torch.randint(2, (length,), device=device)
+    memory = memory.to(dtype)
+    view = memory.as_strided(sizes, strides, offset)
+    if isinstance(model, torch.Tensor) and model.numel() == view.numel():
+        # A broadcast axis has one element in memory, which torch refuses to write twice.
+        once = tuple(slice(None if stride else 1) for stride in strides)
+        view[once].copy_(model.detach().reshape(sizes)[once])
+    elif not is_float and dtype is not torch.bool:
+        log.warning('"%s" is tuned on zeros and ones, as no inputs make integers like its own.', name)
+    return view
+
+
+def _bytes(tensor: Mapping[str, Any]) -> int:
+    sizes, strides = tensor["sizes"], tensor["strides"]
+    if not all(type(number) is int and number >= 0 for number in (*sizes, *strides)):
+        raise ValueError("a size or a stride is not a whole number")
+    extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
+    return int(extent * _dtype(tensor["dtype"]).itemsize)
+
+
+def _tensors_in(sketch: Any) -> list[Any]:
+    if isinstance(sketch, Mapping) and sketch.get("is") == "tensor":
+        return [sketch]
+    parts = sketch.values() if isinstance(sketch, Mapping) else sketch if isinstance(sketch, list) else ()
+    return [tensor for part in parts for tensor in _tensors_in(part)]
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"there is no dtype {name}")
+    return dtype
+
+
+def as_described(made: Arguments, described: Mapping[str, str]) -> Arguments:
+    """Gives arguments that `inputs` made the dtypes, layouts and flags that a scope lists."""
+
+    def model(path: Path, value: Any) -> Any:
+        first, *rest = (text := described.get(label(path), "")).split() or [""]
+        if text in ("null", "true", "false") or text.startswith('"'):
+            return json.loads(text)
+        dtype = vars(torch).get(first.removeprefix("torch."))
+        if isinstance(dtype, torch.dtype) and isinstance(value, torch.Tensor):
+            return Layout.parse(rest).example(value.dim(), dtype)
+        return dtype if isinstance(dtype, torch.dtype) and first.startswith("torch.") else value
+
+    models = map_leaves(model, made)
+    return conform(made, models, {path: v for path, v in leaves(models) if not isinstance(v, torch.Tensor)})

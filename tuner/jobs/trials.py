@@ -1,0 +1,170 @@
+"""The trials of one workload: those that earlier runs stored, and each new one, stored as it ends."""
+
+from collections.abc import Iterable, Sequence
+from types import MappingProxyType
+
+from veritune.storage.database import Database
+from veritune.storage.records import Revocation, StoredTrial
+from veritune.storage.values import Config, Shape, key_of, words
+from veritune.tuner.failures import Failure
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.workload import Workload
+from veritune.tuner.processes.harness import Timing
+from veritune.tuner.search.evaluator import Trial
+
+
+def as_trial(stored: StoredTrial) -> Trial:
+    time_us = stored.time_us if stored.status == "ok" else None
+    return Trial(MappingProxyType(stored.config), stored.status, time_us, stored.reason, stored.compile_s)
+
+
+def rejection(config: Config, failure: Failure, shape: Shape) -> Trial:
+    """The trial of a config that did not pass on a workload of this shape."""
+    reason = failure.reason
+    if failure.status != "wrong" and failure.shape not in (None, shape):  # A wrong result names its shape.
+        reason = f"{failure.clause} (at {words(failure.shape or {})})"
+    return Trial(config, failure.status, reason=reason, cause=failure.cause)
+
+
+class TrialLog:
+    """Has the latest trial of each config, and revokes the configs that are wrong.
+
+    A revocation first holds against this check alone, because the check itself may be at fault. It is
+    confirmed, and then holds for good, once another config has passed on the same shape.
+    """
+
+    def __init__(self, workload: Workload, database: Database, options: Options) -> None:
+        self._workload, self._database, self._options = workload, database, options
+        self._judge = workload.kernel.judge.digest
+        self._is_eligible: dict[str, bool] = {key_of(workload.default): True}
+        self._revocation_ids: set[str] = set()
+        self.check_s: dict[str, float] = {}  # What each config's check took in this run.
+        earlier = [] if options.retune else database.trials(workload.scope, workload.shape)
+        self._latest = {
+            key_of(each.config): self._for_this_bucket(each) for each in earlier if self._counts(each)
+        }
+        if all(stored.time_us is None for stored in self._latest.values()):
+            # Where nothing ran, the cause may have been outside the code, such as a file that was missing.
+            self._latest = {key: stored for key, stored in self._latest.items() if stored.status != "failed"}
+        self.best = self._fastest()
+
+    def __contains__(self, config: Config) -> bool:
+        return key_of(config) in self._latest
+
+    @property
+    def history(self) -> list[Trial]:
+        """Every trial, also of configs that have left the space."""
+        return [as_trial(stored) for stored in self._latest.values()]
+
+    @property
+    def eligible(self) -> list[StoredTrial]:
+        """The trials of the configs that may win."""
+        return [stored for key, stored in self._latest.items() if self._may_win(key, stored.config)]
+
+    @property
+    def first_trace(self) -> str | None:
+        return next((stored.traceback for stored in self._latest.values() if stored.traceback), None)
+
+    def is_eligible(self, config: Config) -> bool:
+        """Whether a config may win: it is the default, or is in today's space."""
+        return self._may_win(key_of(config), config)
+
+    def record(self, outcomes: Sequence[tuple[Config, Timing | Failure]]) -> list[Trial]:
+        """Stores outcomes in one write. A config's later outcome takes the place of its earlier one."""
+        trials = [self._to_store(config, outcome) for config, outcome in outcomes]
+        revocations = [
+            _revocation(stored, self._judge)
+            for stored, (_, outcome) in zip(trials, outcomes, strict=True)
+            if isinstance(outcome, Failure) and outcome.revokes
+        ]
+        self._save(trials, revocations)
+        return [as_trial(stored) for stored in trials]
+
+    def reinstate(self, config: Config) -> None:
+        """Marks a config as passed, when it failed only on other shapes and wins the tuned shape alone."""
+        if (stored := self._latest[key_of(config)]).status != "ok":
+            self._save([_as_passed(stored)], [])
+
+    def confirm_revocations(self, passed: Iterable[Shape]) -> None:
+        """`passed` are shapes on which some config passed, which shows that the check is sound there."""
+        if self._workload.declaration.reference is None:
+            return
+        sound = {key_of(shape) for shape in passed}
+        rejected = [
+            stored
+            for stored in self._latest.values()
+            if stored.status in ("wrong", "crashed") and key_of(stored.failed_at or stored.shape) in sound
+        ]
+        if rejected:
+            # Not every crash revokes. Those that did, in this run or an earlier one, have left a revocation.
+            stored = self._database.revocations(self._workload.scope, [each.config for each in rejected])
+            made = self._revocation_ids | {revocation.id for revocation in stored}
+            self._database.add(
+                [_revocation(t, None) for t in rejected if _revocation(t, self._judge).id in made]
+            )
+
+    def _save(self, trials: Sequence[StoredTrial], revocations: Sequence[Revocation]) -> None:
+        self._database.add([*trials, *revocations])
+        self._latest.update((key_of(stored.config), stored) for stored in trials)
+        self._revocation_ids.update(revocation.id for revocation in revocations)
+        self.best = self._fastest()
+
+    def _fastest(self) -> Trial | None:
+        passed = [stored for stored in self.eligible if stored.status == "ok"]
+        return as_trial(min(passed, key=lambda stored: stored.time_us or 0.0)) if passed else None
+
+    def _may_win(self, key: str, config: Config) -> bool:
+        if key not in self._is_eligible:
+            self._is_eligible[key] = config in self._workload.space
+        return self._is_eligible[key]
+
+    def _to_store(self, config: Config, outcome: Timing | Failure) -> StoredTrial:
+        workload, key = self._workload, key_of(config)
+        failed_at = trace = None
+        if isinstance(outcome, Timing):
+            self.check_s[key] = outcome.check_s
+            trial = Trial(config, "ok", outcome.time_us, outcome.doubt, outcome.compile_s)
+            time_us = trial.time_us
+        else:
+            trial = rejection(config, outcome, workload.shape)
+            failed_at = outcome.shape if outcome.shape != workload.shape else None
+            trace = None if self.first_trace else outcome.trace  # One is enough to debug by.
+            # A config that fails only on another shape keeps its time, as it may still win the tuned one.
+            time_us = self._latest[key].time_us if failed_at and key in self._latest else None
+        return StoredTrial(
+            scope=workload.scope,
+            shape=workload.shape,
+            config=dict(config),
+            status=trial.status,
+            time_us=time_us,
+            reason=trial.reason,
+            traceback=trace,
+            failed_at=failed_at,
+            compile_s=trial.compile_s,
+            judge=self._judge,
+            cache=self._options.cache,
+            timeout_s=self._options.timeout_s if trial.status == "timeout" else None,
+        )
+
+    def _counts(self, stored: StoredTrial) -> bool:
+        """Whether an earlier run's trial was made under today's check, cache and timeout."""
+        return (
+            stored.judge == self._judge
+            and (stored.time_us is None or stored.cache == self._options.cache)
+            and (stored.timeout_s is None or stored.timeout_s >= (self._options.timeout or 0))
+        )
+
+    def _for_this_bucket(self, stored: StoredTrial) -> StoredTrial:
+        """A failure on a shape outside today's bucket no longer counts."""
+        is_elsewhere = stored.failed_at and not self._workload.bucket.holds(stored.failed_at)
+        return _as_passed(stored) if is_elsewhere and stored.time_us is not None else stored
+
+
+def _revocation(stored: StoredTrial, judge: str | None) -> Revocation:
+    shape, reason = stored.failed_at or stored.shape, str(stored.reason)
+    return Revocation(scope=stored.scope, config=stored.config, shape=shape, reason=reason, judge=judge)
+
+
+def _as_passed(stored: StoredTrial) -> StoredTrial:
+    fields = stored.model_dump(exclude={"status", "reason", "traceback", "failed_at", "timeout_s", "created"})
+    return StoredTrial(status="ok", **fields)

@@ -1,0 +1,404 @@
+"""One workload on one device: how it is built from what the user gave, and what a job can do with it."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from veritune.storage.bucket import Bucket
+from veritune.storage.errors import InputError, located
+from veritune.storage.records import Scope
+from veritune.storage.values import Config, Shape, dtype_name, key_of, words
+from veritune.storage.wording import listing, refuse_unknown_sizes
+from veritune.tuner.budget import Budget, Cancelled
+from veritune.tuner.checking.case import CheckPolicy
+from veritune.tuner.compilers import one_line
+from veritune.tuner.declare.buckets import override_rule
+from veritune.tuner.declare.call import Arguments, Call, tensors_in
+from veritune.tuner.declare.declaration import WALK, Declaration
+from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.declare.sizes import refuse_arguments, sizes_of
+from veritune.tuner.declare.space import Space, plain_value
+from veritune.tuner.failures import Cause, Failure
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.kernel import Kernel, expect_kernel
+from veritune.tuner.processes import pickling
+from veritune.tuner.processes.cases import WorkloadSpec
+from veritune.tuner.processes.child import Answer, Request
+from veritune.tuner.processes.compile_pool import Compile, PackedBinary
+from veritune.tuner.processes.device import DeviceProcesses
+from veritune.tuner.processes.harness import Harness, Timing
+from veritune.tuner.scope.arguments import device_of
+from veritune.tuner.scope.devices import parse_device
+
+# A fault that shows in one run of five escapes this many runs with a chance below one in a million.
+RUNS = 64
+_REPEAT_S = 20.0  # The most that those runs may take.
+_SWEEP_RUNS, _SWEEP_S = 10, 0.1  # The same for each other shape of the bucket.
+
+
+@dataclass
+class Coverage:
+    """The shapes on which a config passed, and those that could not be checked, each with the reason."""
+
+    checked: list[Shape] = field(default_factory=list)
+    unchecked: list[tuple[Shape, str]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Workload:
+    """Compiles, checks and times configs on one call of a kernel. No config can harm the calling process.
+
+    A method returns a `Failure` if the config does not pass, and raises `Cancelled` when its budget is spent.
+    """
+
+    kernel: Kernel
+    processes: DeviceProcesses
+    spec: WorkloadSpec
+    shape: dict[str, Any]
+    scope: Scope
+    bucket: Bucket
+    space: Space
+    default: dict[str, Any]
+    nbytes: int  # The size of its tensors.
+    # The configs that failed while the expected outputs were worked out, by key. They get no second trial.
+    early_failures: dict[str, Failure] = field(default_factory=dict, init=False)
+    _synchronises: bool = field(default=False, init=False)
+    _binaries: dict[tuple[str, str], list[PackedBinary]] = field(default_factory=dict, init=False)
+    _bucket_shapes: dict[str, Sequence[Shape]] = field(default_factory=dict, init=False)
+    _passed_runs: dict[str, int] = field(default_factory=dict, init=False)
+
+    @property
+    def declaration(self) -> Declaration:
+        return self.kernel.declaration
+
+    @property
+    def has_other_shapes(self) -> bool:
+        """Whether its bucket has more than its own shape, and `inputs` to make the others with."""
+        return self.declaration.inputs is not None and self.bucket != Bucket.exact(self.shape)
+
+    def in_order(self, config: Config) -> dict[str, Any]:
+        """A config with its parameters in the order declared. Records have them sorted."""
+        return {name: config[name] for name in (*self._parameters, *config) if name in config}
+
+    @functools.cached_property
+    def _parameters(self) -> list[str]:
+        return list(dict.fromkeys(name for grid in self.space.grids for name in grid))
+
+    def set_policy(self, policy: CheckPolicy) -> None:
+        self.processes.runner.set_policy(self.spec, policy)
+
+    def release(self) -> None:
+        """Frees its memory on the device. It can still be used, at the cost of being built again."""
+        self.processes.runner.release(self.spec)
+
+    def ask(
+        self, request: Request[Harness, Answer], budget: Budget, runs: Sequence[Config] = ()
+    ) -> Answer | Failure:
+        """Makes one request of the runner. `runs` are the configs that it runs."""
+        return self.processes.runner.ask(self.spec, request, budget, runs)
+
+    def run(self, config: Config, request: Request[Harness, Answer], budget: Budget) -> Answer | Failure:
+        """Makes a request that runs one config. The config is compiled first, and a failure is confirmed."""
+        if isinstance(compiled := self.compile(config, budget), Failure):
+            return compiled
+        return self.processes.runner.confirm(config, lambda _: self.ask(request, budget, [config]))
+
+    # Compiling. A shape of None is the workload's own.
+
+    def start_compiles(
+        self, configs: Iterable[Config], budget: Budget, shapes: Sequence[Shape | None] = (None,)
+    ) -> list[Compile]:
+        """Has the pool start on what these configs need on these shapes, and does not wait."""
+        return [
+            self.processes.pool.submit(binary, self.spec.timeout, budget)
+            for config, shape in itertools.product(configs, shapes)
+            for binary in self.missing_binaries(config, budget, shape)
+        ]
+
+    def compile(self, config: Config, budget: Budget, shape: Shape | None = None) -> float | Failure:
+        """Waits for a config's binaries, and returns the seconds that they took."""
+        compiles = self.start_compiles([config], budget, [shape])
+        while wait(compiles, timeout=0.02).not_done:
+            if budget.is_spent:
+                raise Cancelled
+        total = 0.0
+        for outcome in [each.result() for each in compiles]:
+            if isinstance(outcome, Failure):
+                return outcome
+            total += outcome
+        return total
+
+    def missing_binaries(
+        self, config: Config, budget: Budget, shape: Shape | None = None
+    ) -> list[PackedBinary]:
+        """What the compiler's cache lacked for a config when that was first asked."""
+        if not self.processes.compiles:
+            return []
+        if (key := (key_of(config), key_of(shape or {}))) not in self._binaries:
+            self._binaries[key] = self.processes.runner.trace(self.spec, config, shape, budget)
+        return self._binaries[key]
+
+    # Checking.
+
+    def check(self, config: Config, budget: Budget) -> bool | Failure:
+        """The check that every trial gets. Returns whether the config has a result."""
+        return self.run(config, Request(Harness.check, config), budget)
+
+    def repeat(self, config: Config, seconds: float, budget: Budget) -> int | Failure:
+        """Checks a config many times on fresh inputs. Returns the number of runs that there was time for."""
+        if (key := key_of(config)) not in self._passed_runs:
+            self.compile(
+                config, budget
+            )  # First, so that the runner is not held while the compile is awaited.
+            with self.processes.runner.lock:
+                self.processes.runner.isolate(self.spec, config, budget)
+                runs = self.run(
+                    config, Request(Harness.repeat, config, RUNS, min(seconds, _REPEAT_S)), budget
+                )
+            if isinstance(runs, Failure):
+                return runs
+            self._passed_runs[key] = runs
+        return self._passed_runs[key]
+
+    def bucket_shapes(self, config: Config, budget: Budget) -> Sequence[Shape]:
+        """The other shapes on which a config is to be checked. Its binaries for them start to compile."""
+        if not self.has_other_shapes:
+            return []
+        if (key := key_of(config)) not in self._bucket_shapes:
+            if isinstance(
+                shapes := self.ask(Request(Harness.sample_shapes, config, self.bucket), budget), Failure
+            ):
+                return []
+            self._bucket_shapes[key] = shapes
+        self.start_compiles([config], budget, self._bucket_shapes[key])
+        return self._bucket_shapes[key]
+
+    def sweep(self, config: Config, shapes: Sequence[Shape], budget: Budget) -> Coverage | Failure:
+        """Checks a config on other shapes, up to the first on which it fails."""
+        self.start_compiles([config, *self.processes.runner.policy(self.spec).voters], budget, shapes)
+        for shape in shapes:
+            if isinstance(compiled := self.compile(config, budget, shape), Failure):
+                return replace(compiled, shape=dict(shape))
+        suspects: list[Shape] = []
+
+        def steps(first_failure: Failure | None) -> Coverage | Failure:
+            coverage = Coverage()
+            # A second look has the same history: the fault may be something that it keeps between calls.
+            if first_failure and isinstance(
+                own := self.ask(Request(Harness.check, config), budget, [config]), Failure
+            ):
+                return own
+            for shape in shapes:
+                runs, seconds = (RUNS, _REPEAT_S) if shape in suspects else (_SWEEP_RUNS, _SWEEP_S)
+                request = Request(Harness.check_near, config, shape, self.bucket, runs, seconds)
+                if not isinstance(checked := self.ask(request, budget, [config]), Failure):
+                    if checked and checked not in coverage.checked:
+                        coverage.checked.append(checked)
+                elif checked.cause in (Cause.UNCHECKED, Cause.OUT_OF_MEMORY):
+                    coverage.unchecked.append((shape, checked.clause))
+                else:
+                    suspects.append(shape)
+                    return replace(checked, shape=checked.shape or dict(shape))
+            return coverage
+
+        return self.processes.runner.confirm(config, steps)
+
+    # Timing.
+
+    def trial(
+        self, config: Config, budget: Budget, best_us: Callable[[], float | None] = lambda: None
+    ) -> Timing | Failure:
+        """Compiles, checks and times a config. One that is far behind the best so far gets fewer readings."""
+        if failure := self.early_failures.get(key_of(config)):
+            return failure
+        if isinstance(compile_s := self.compile(config, budget), Failure):
+            return compile_s
+
+        def steps(first_failure: Failure | None) -> Timing | Failure:
+            # What was seen once may be a rare fault of the config's own, so one clean run does not clear it.
+            repeat = Request(Harness.repeat, config, RUNS, _REPEAT_S)
+            if first_failure and isinstance(runs := self.ask(repeat, budget, [config]), Failure):
+                return runs
+            if isinstance(timing := self._time(config, budget, best_us()), Failure):
+                return timing
+            if first_failure:
+                doubt = f"passed alone, after this beside other configs: {first_failure.reason}"
+                timing = replace(timing, doubt=doubt)
+            return replace(timing, compile_s=compile_s)
+
+        return self.processes.runner.confirm(config, steps)
+
+    def race(
+        self, configs: Sequence[Config | None], seconds: float, limit: float, budget: Budget
+    ) -> list[list[float]] | Failure:
+        """Times configs in interleaved rounds, for about `seconds`, up to `limit`. None is the reference."""
+        real = [config for config in configs if config is not None]
+        for config in real:
+            self.compile(config, budget)
+        with self.processes.runner.lock, self._quiet_host():
+            return self.ask(Request(Harness.race, configs, seconds, limit), budget, real)
+
+    def _time(self, config: Config, budget: Budget, best_us: float | None) -> Timing | Failure:
+        was_quiet = self._synchronises
+        with self._quiet_host():
+            timing = self.ask(Request(Harness.trial, config, best_us), budget, [config])
+        if isinstance(timing, Timing) and timing.synchronises and not was_quiet:
+            self._synchronises = True
+            return self._time(config, budget, best_us)
+        return timing
+
+    def _quiet_host(self) -> contextlib.AbstractContextManager[None]:
+        """Pauses the compiles if configs wait for the GPU, because the host's work is then timed too."""
+        return self.processes.pool.paused() if self._synchronises else contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A workload of a sweep whose sizes make no sense, such as a k above the number of keys."""
+
+    sizes: dict[str, Any]
+    reason: str
+
+
+def make_specs(
+    kernel: Kernel, given: Iterable[Any], options: Options
+) -> tuple[list[WorkloadSpec], str | None]:
+    """Checks the workloads that a user gave. Returns them as they are sent to a child, and their device."""
+    expect_kernel(kernel)
+    serving.refresh()  # The job is for the code as it is now.
+    override_rule(options.buckets)  # A bad rule is refused before any process starts.
+    dtype, devices, specs = dtype_name(options.dtype or "float32"), set(), []
+    for workload in [given] if isinstance(given, Mapping | Call) else given:
+        if isinstance(workload, Mapping):
+            specs.append(spec_for_sizes(kernel.declaration, workload, options))
+            continue
+        arguments = _bind(kernel.declaration, workload)
+        if tensors_in(arguments):
+            devices.add(parse_device(device_of(arguments)))
+        try:
+            packed = pickling.pack(arguments)
+        except Exception as error:
+            raise InputError(
+                f"{kernel.name}'s arguments cannot be sent to a child process: {one_line(error)}."
+            ) from error
+        specs.append(_spec(None, packed, dtype, options))
+    if not specs:
+        raise InputError(
+            f"There are no workloads for {kernel.name}. Give a dict of sizes, or real arguments."
+        )
+    return specs, job_device(options, devices)
+
+
+def spec_for_sizes(declaration: Declaration, workload: Mapping[str, Any], options: Options) -> WorkloadSpec:
+    given = {name: value for name, value in workload.items() if name != "dtype"}
+    refuse_arguments(declaration, given)
+    sizes_of(declaration).check(given)
+    sizes = {name: plain_value(value, f'The size "{name}"') for name, value in given.items()}
+    return _spec(sizes, None, dtype_name(workload.get("dtype") or options.dtype or "float32"), options)
+
+
+def job_device(options: Options, of_tensors: Iterable[torch.device] = ()) -> str | None:
+    """The one device that a job names. None leaves the choice to the runner, which prefers a GPU."""
+    devices = {*of_tensors, *([] if options.device is None else [parse_device(options.device)])}
+    if any(device.index is not None for device in devices):
+        devices -= {torch.device("cuda")}
+    if len(devices) > 1:
+        raise InputError(
+            f"One job runs on one device, but this one names {listing(sorted(map(str, devices)))}."
+        )
+    if torch.cuda.is_initialized() and devices <= {torch.device("cuda")}:
+        return f"cuda:{torch.cuda.current_device()}"
+    return str(devices.pop()) if devices else None
+
+
+def build_workloads(
+    kernel: Kernel,
+    specs: Sequence[WorkloadSpec],
+    processes: DeviceProcesses,
+    options: Options,
+    budget: Budget,
+    places: Sequence[str] = (),
+) -> list[Workload | Declined]:
+    """Has the runner build every workload once, so that a mistake in the last is not found an hour later.
+
+    `places` say where in a file each was given, for the errors. It is an error if all are declined.
+    """
+    if options.device is None and specs[0].sizes is not None and processes.device.is_cpu:
+        _refuse_gpu_kernel(kernel)
+    workloads = []
+    for spec, place in itertools.zip_longest(specs, places):
+        with located(place):
+            workloads.append(_build(kernel, spec, processes, options, budget))
+        if len(specs) > 1:
+            processes.runner.release(spec)
+    if isinstance(first := workloads[0], Declined) and all(isinstance(each, Declined) for each in workloads):
+        with located(next(iter(places), None)):
+            raise InputError(first.reason)
+    return workloads
+
+
+def build_workload(
+    kernel: Kernel, spec: WorkloadSpec, processes: DeviceProcesses, options: Options, budget: Budget
+) -> Workload:
+    [workload] = build_workloads(kernel, [spec], processes, options, budget)
+    assert isinstance(workload, Workload)
+    return workload
+
+
+def _build(
+    kernel: Kernel, spec: WorkloadSpec, processes: DeviceProcesses, options: Options, budget: Budget
+) -> Workload | Declined:
+    declaration, sizes, device = kernel.declaration, spec.sizes or {}, processes.device
+    if isinstance(described := processes.runner.ask(spec, Request(Harness.describe), budget), Failure):
+        if described.cause is Cause.DECLINED:
+            return Declined(sizes, f"{kernel.name} declines {words(sizes)}: {described.clause}.")
+        why = (described.raised or described.reason).rstrip(".")
+        raise described.error or InputError(
+            f"{kernel.name} has no call for {words(sizes) or 'these arguments'}: {why}."
+        )
+    shape, scope, nbytes = described
+    # Lookups go by this process's fingerprint. The runner's can differ, if the kernel was sent by value.
+    code = {"code": kernel.code.digest, "compiler": kernel.code.compiler_version(device)}
+    scope = Scope.model_validate(scope.model_dump() | code)
+    if declaration.size_parameters() is None:
+        refuse_unknown_sizes(kernel.name, sizes, list(shape))
+    space, default = declaration.space_for(shape, device), next(declaration.untuned(shape, device), None)
+    if default is None:
+        sampled = f" of the {2 * WALK} tried among {space.bound}. Give it a default, or split it into grids"
+        raise DeclarationError(
+            f"{kernel.name}'s space is empty at {words(shape)}: "
+            f"`where` admits no config{sampled if space.bound > WALK else ''}."
+        )
+    bucket = declaration.buckets.of(shape, override_rule(options.buckets))
+    return Workload(kernel, processes, spec, shape, scope, bucket, space, dict(default), nbytes)
+
+
+def _refuse_gpu_kernel(kernel: Kernel) -> None:
+    for compiler in filter(lambda compiler: compiler.builds_binaries, kernel.code.compilers):
+        message = f"{kernel.name} launches {compiler.title} kernels, and torch sees no GPU."
+        if interpreter := compiler.interpreter:
+            message += f" Set {interpreter.switch} to run them in {interpreter.title}, at small sizes."
+        raise InputError(message)
+
+
+def _bind(declaration: Declaration, workload: object) -> Arguments:
+    if not isinstance(workload, tuple | list | Call):
+        raise InputError(
+            f"A workload is a dict of sizes, a tuple of arguments or a vt.Call, "
+            f"not a {type(workload).__name__}. For one argument write [(x,)]."
+        )
+    try:
+        return declaration.signature.bind(workload if isinstance(workload, Call) else Call(*workload))
+    except TypeError as error:
+        raise InputError(f"A workload does not fit {error}.") from None
+
+
+def _spec(sizes: dict[str, Any] | None, packed: bytes | None, dtype: str, options: Options) -> WorkloadSpec:
+    return WorkloadSpec(sizes, packed, dtype, int(options.seed), options.cache, options.timeout_s)

@@ -1,0 +1,226 @@
+"""The arguments that a workload's configs are checked on: its own, other values, and other shapes."""
+
+import contextlib
+import functools
+import uuid
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from veritune.storage.bucket import Bucket
+from veritune.storage.values import Config, Shape, key_of, words
+from veritune.tuner.checking.case import Case, CheckPolicy, Watch
+from veritune.tuner.checking.inputs import (
+    AxisSplit,
+    axis_splits,
+    conform,
+    differing_scalars,
+    randomise_constants,
+    same_values,
+    seed_everything,
+    split_axes,
+    vary_values,
+)
+from veritune.tuner.checking.mismatch import Unchecked
+from veritune.tuner.declare.call import Arguments, Path, label, leaves, tensors_in
+from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.errors import DeclarationError, NotApplicable
+from veritune.tuner.processes import pickling
+from veritune.tuner.scope.arguments import describe_arguments, device_of
+from veritune.tuner.scope.devices import free_memory
+from veritune.tuner.scope.layout import Layout
+
+
+@dataclass(frozen=True)
+class WorkloadSpec:
+    """A workload as it is sent to a child. It has either `sizes` for `inputs`, or `packed` real arguments."""
+
+    sizes: dict[str, Any] | None
+    packed: bytes | None = field(repr=False)
+    dtype: str
+    seed: int
+    cache: Literal["cold", "warm"]
+    timeout: float
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def bytes_in(arguments: Arguments) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(arguments))
+
+
+class Cases:
+    """Makes the cases of one workload inside the runner, and keeps them while memory allows."""
+
+    def __init__(
+        self, declaration: Declaration, spec: WorkloadSpec, device: torch.device, watch: Watch
+    ) -> None:
+        self._declaration, self._device, self._watch = declaration, device, watch
+        self._inputs, self._policy = _InputMaker(declaration, spec, device), CheckPolicy()
+        self._kept: dict[str, Case] = {}
+
+    @functools.cached_property
+    def tuned(self) -> Case:
+        """The workload's own arguments."""
+        return self._case(self._inputs.tuned)
+
+    @functools.cached_property
+    def shape(self) -> dict[str, Any]:
+        return self._declaration.shape_of(self.tuned.arguments)
+
+    def set_policy(self, policy: CheckPolicy) -> None:
+        vars(self._policy).update(vars(policy))  # In place, because the cases that exist share it.
+
+    def fresh(self, turn: int) -> Case:
+        """The tuned shape with other values. Odd turns reuse its addresses, as a caching allocator would."""
+        if self._policy.randomises_constants and turn % 2 == 0:
+            return self.randomised(turn)
+        if (key := f"fresh {turn}") in self._kept:
+            return self._kept[key]
+        tuned, arguments = self.tuned, None
+        if self._declaration.inputs is not None:
+            with contextlib.suppress(Exception):  # `inputs` may not know a real call's sizes.
+                arguments = self._inputs.at(self.shape, turn)
+        if arguments is None or same_values(arguments, tuned.arguments, self._declaration):
+            arguments = vary_values(tuned.arguments, self._declaration, turn)
+        return self._case(arguments, recycle=tuned) if turn % 2 else self._keep(key, arguments)
+
+    def randomised(self, turn: int) -> Case:
+        """The tuned call, with random values in the tensors that hold one value throughout."""
+        if (key := f"randomised {turn}") in self._kept:
+            return self._kept[key]
+        return self._keep(key, randomise_constants(self.tuned.arguments, self._declaration, turn))
+
+    def at(self, shape: Shape) -> Case:
+        """The case for another shape. Raises NotApplicable if that makes no sense, or is in another scope."""
+        return self._kept.get(key := key_of(shape)) or self._keep(key, self._inputs.at(shape, 0))
+
+    def served_at(self, config: Config, shape: Shape, bucket: Bucket) -> tuple[Case, dict[str, Any]] | None:
+        """The case that `inputs` makes for these sizes, with its shape, if an entry would be served there."""
+        declaration, taken = self._declaration, self._declaration.size_parameters()
+        has_derived_sizes = taken is not None and not shape.keys() <= {p.name for p in taken}
+        if not (has_derived_sizes or declaration.applies(config, shape)):
+            return None
+        try:
+            case = self.at(shape)
+        except NotApplicable:
+            return None
+        real = declaration.shape_of(case.arguments)
+        return (case, real) if bucket.holds(real) and declaration.applies(config, real) else None
+
+    def _case(self, arguments: Arguments, recycle: Case | None = None) -> Case:
+        return Case(self._declaration, arguments, self._watch, self._policy, recycle)
+
+    def _keep(self, key: str, arguments: Arguments) -> Case:
+        """Makes a case, and keeps it for the next finalist if all that are kept take little of the memory."""
+        case = self._case(arguments)
+        # With its copies and the reference in float64, a case takes about ten times its arguments.
+        needed = 10 * sum(bytes_in(each.arguments) for each in (case, *self._kept.values()))
+        if needed < free_memory(self._device) // 8:
+            self._kept[key] = case
+        return case
+
+
+class _InputMaker:
+    """Has `inputs` make arguments that are like the workload's own in dtypes, layouts and flags."""
+
+    def __init__(self, declaration: Declaration, spec: WorkloadSpec, device: torch.device) -> None:
+        self._declaration, self._spec, self._device = declaration, spec, device
+
+    @functools.cached_property
+    def tuned(self) -> Arguments:
+        if self._spec.packed is not None:
+            return pickling.unpack(self._spec.packed)  # type: ignore[no-any-return]
+        assert self._spec.sizes is not None
+        arguments = self._make(self._spec.sizes, 0)
+        self._expect_shape(arguments, self._spec.sizes)
+        if tensors_in(arguments) and device_of(arguments).type != self._device.type:
+            raise DeclarationError(
+                f"{self._declaration.name}'s inputs were asked for {self._device} and made tensors on "
+                f"{device_of(arguments)}. Pass `device` on to them, or tune on that device."
+            )
+        return arguments
+
+    def at(self, shape: Shape, turn: int) -> Arguments:
+        """Arguments like the tuned ones, at this shape. Each `turn` has other values."""
+        sizes, taken = {**(self._spec.sizes or {}), **shape}, self._declaration.size_parameters()
+        asked = sizes if taken is None else {p.name: sizes[p.name] for p in taken if p.name in sizes}
+        *others, last = self._adaptations
+        made = self._make(sizes, turn)
+
+        def adapted(split: AxisSplit, scalars: dict[Path, Any]) -> Arguments:
+            arguments = conform(split_axes(made, split), self.tuned, scalars)
+            self._expect_shape(arguments, asked)
+            return arguments
+
+        for adaptation in others:
+            try:
+                arguments = adapted(*adaptation)
+            except Exception:  # The last one changes least, so its error is the one to show.
+                continue
+            return self._expect_scope(arguments)
+        return self._expect_scope(adapted(*last))
+
+    def _make(self, sizes: Shape, turn: int) -> Arguments:
+        # The seed does not depend on the order of requests, so that `veritune check` makes the same values.
+        seed_everything(zlib.crc32(f"{self._spec.seed} {turn}".encode()))
+        return self._declaration.make_arguments(sizes, getattr(torch, self._spec.dtype), self._device)
+
+    @functools.cached_property
+    def _adaptations(self) -> list[tuple[AxisSplit, dict[Path, Any]]]:
+        """Ways to give what `inputs` makes the ranks and scalars of a real call, the most faithful first."""
+        if self._spec.sizes is not None:
+            return [({}, {})]
+        shape = self._declaration.shape_of(self.tuned)
+        made, adaptations = self._make(shape, 0), []
+        for split in axis_splits(made, self.tuned):
+            scalars = self._real_scalars(split_axes(made, split), shape)
+            # An int that names an axis may keep the tuned shape only because two of its sizes are equal.
+            without_ints = {path: value for path, value in scalars.items() if type(value) is not int}
+            adaptations += [(split, scalars), (split, without_ints)]
+        return adaptations
+
+    def _real_scalars(self, made: Arguments, shape: Shape) -> dict[Path, Any]:
+        """The scalars of the real call that `inputs` would not pass, apart from those that set the shape."""
+
+        def keeps_the_shape(path: Path, value: Any) -> bool:
+            try:
+                return self._declaration.shape_of(conform(made, self.tuned, {path: value})) == shape
+            except Exception:  # It may name an axis that the made tensor lacks.
+                return False
+
+        return {
+            path: v for path, v in differing_scalars(made, self.tuned).items() if keeps_the_shape(path, v)
+        }
+
+    def _expect_scope(self, arguments: Arguments) -> Arguments:
+        made, wanted = describe_arguments(arguments), describe_arguments(self.tuned)
+        differing = sorted(name for name in {*made, *wanted} if made.get(name) != wanted.get(name))
+        values, tuned = (
+            {label(path): leaf for path, leaf in leaves(each)} for each in (arguments, self.tuned)
+        )
+        for name in differing:
+            if not _differs_by_size_alone(values.get(name), tuned.get(name)):
+                raise Unchecked(f'inputs cannot make "{name}" as {wanted.get(name)}, as in the tuned call')
+        if differing:
+            raise NotApplicable("calls of this shape are in another scope")
+        return arguments
+
+    def _expect_shape(self, arguments: Arguments, asked: Shape) -> None:
+        made = self._declaration.shape_of(arguments)
+        if wrong := {name: made[name] for name in asked if name in made and made[name] != asked[name]}:
+            raise DeclarationError(
+                f"{self._declaration.name}'s inputs do not give the shape asked for: "
+                f"{words({name: asked[name] for name in wrong})} gave {words(wrong)}."
+            )
+
+
+def _differs_by_size_alone(value: object, tuned: object) -> bool:
+    """An axis of size 1 has no stride, offsets outgrow 32 bits, and a flag may follow from a size."""
+    if not (isinstance(value, torch.Tensor) and isinstance(tuned, torch.Tensor)):
+        return isinstance(value, bool | str) and type(value) is type(tuned)
+    has_lost_an_axis = value.dim() == tuned.dim() and any(
+        a <= 1 < b for a, b in zip(value.shape, tuned.shape, strict=True)
+    )
+    return Layout.of(value).large != Layout.of(tuned).large or has_lost_an_axis

@@ -1,0 +1,309 @@
+"""The inside of the runner: the child that holds the device, and checks and times configs on it.
+
+Every public method here is a request. A method that runs a config raises if the config fails.
+"""
+
+import contextlib
+import functools
+import gc
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+
+from veritune.storage.bucket import Bucket
+from veritune.storage.errors import InputError
+from veritune.storage.records import Scope
+from veritune.storage.values import Config, Shape
+from veritune.tuner.checking.case import Case, CheckPolicy
+from veritune.tuner.checking.guards import POISONS
+from veritune.tuner.checking.inputs import is_constant_batch
+from veritune.tuner.checking.roles import Role, find_roles
+from veritune.tuner.checking.shapes import sample_shapes, shapes_towards
+from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.processes import pickling
+from veritune.tuner.processes.cases import Cases, WorkloadSpec, bytes_in
+from veritune.tuner.processes.child import Answer, Request, Watcher
+from veritune.tuner.processes.compile_pool import PackedBinary, missing_binaries
+from veritune.tuner.scope import devices
+from veritune.tuner.scope.arguments import make_scope
+from veritune.tuner.timing import Clock, GpuClock, Read, TimedCall, WallClock, interleave, measure
+
+_FRESH_SETS = 4  # Sets of new input values, among which a finalist's runs are shared.
+_SMALL_BYTES = 1 << 28
+
+
+class OpenedDevice(NamedTuple):
+    """The device that a runner took: its `name`, such as "cuda:0", its kind, and a GPU's UUID."""
+
+    name: str
+    kind: devices.Device
+    uuid: str | None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A config passed its check and was timed.
+
+    Attributes:
+        check_s, compile_s: What the check and the compiles cost.
+        synchronises: The config waits for the GPU itself, so a busy host would slow it.
+        doubt: What went wrong when it first ran, in a process that had run other configs.
+    """
+
+    time_us: float
+    check_s: float
+    synchronises: bool
+    compile_s: float = 0.0
+    doubt: str | None = None
+
+
+@dataclass(frozen=True)
+class TorchSettings:
+    """The caller's settings that change what a kernel computes, or how fast."""
+
+    threads: int
+    default_dtype: torch.dtype
+    matmul_precision: str
+    is_deterministic: bool
+    autocast: dict[str, tuple[bool, torch.dtype]]
+
+    @classmethod
+    def current(cls) -> "TorchSettings":
+        return cls(
+            torch.get_num_threads(),
+            torch.get_default_dtype(),
+            torch.backends.cuda.matmul.fp32_precision,
+            torch.are_deterministic_algorithms_enabled(),
+            {on: (torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in ("cpu", "cuda")},
+        )
+
+    def apply(self) -> None:
+        torch.set_num_threads(self.threads)
+        torch.set_default_dtype(self.default_dtype)
+        torch.backends.cuda.matmul.fp32_precision = self.matmul_precision
+        if self.is_deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(self.is_deterministic)  # Only if needed: it imports Inductor.
+        for device, (is_enabled, dtype) in self.autocast.items():
+            torch.set_autocast_enabled(device, is_enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
+class Host:
+    """The runner's target. It has a device, a kernel, and a `Harness` for each workload."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._clock: Clock = WallClock()
+        self._harnesses: dict[str, Harness] = {}
+
+    def open(self, name: str | None) -> OpenedDevice:
+        """Takes the device that is named, or else a GPU if there is one."""
+        device, uuid = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu")), None
+        if device.type == "cuda":
+            count, index = torch.cuda.device_count(), device.index or 0
+            if index >= count:
+                gpus = f"{count or 'no'} GPU{'s' * (count != 1)}"
+                raise InputError(f'There is no device "{name}": torch sees {gpus}.')
+            torch.cuda.set_device(device := torch.device("cuda", index))
+            uuid = str(torch.cuda.get_device_properties(device).uuid)
+        self._device, kind = device, devices.describe(device)
+        if kind.is_gpu and not isinstance(self._clock, GpuClock):
+            self._clock = GpuClock(cold=True)
+        return OpenedDevice(str(device), kind, uuid)
+
+    def load(self, packed_kernel: bytes, settings: TorchSettings) -> tuple[str, str]:
+        """Returns the kernel's fingerprint and its judge, as they are in this process."""
+        self.release(None)
+        settings.apply()
+        self._kernel: Kernel = pickling.unpack(packed_kernel)
+        return self._kernel.code.digest, self._kernel.judge.digest
+
+    def admit(self, spec: WorkloadSpec, policy: CheckPolicy) -> None:
+        if spec.key not in self._harnesses:
+            self._harnesses[spec.key] = Harness(self._kernel, spec, self._device, self._watcher, self._clock)
+        self._harnesses[spec.key].cases.set_policy(policy)
+
+    def forward(self, key: str, request: Request["Harness", Answer]) -> Answer:
+        return request(self._harnesses[key])
+
+    def release(self, key: str | None) -> None:
+        """Frees one workload's memory, or that of them all, which the job's own process may want next."""
+        self._harnesses = {each: h for each, h in self._harnesses.items() if key not in (None, each)}
+        if key is None and torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+class Harness:
+    """Runs configs on one workload."""
+
+    def __init__(
+        self, kernel: Kernel, spec: WorkloadSpec, device: torch.device, watcher: Watcher, clock: Clock
+    ) -> None:
+        self._kernel, self._spec, self._watcher, self._clock = kernel, spec, watcher, clock
+        self.cases = Cases(kernel.declaration, spec, device, watcher)
+
+    def describe(self) -> tuple[dict[str, Any], Scope, int]:
+        """Returns the workload's shape, its scope, and the bytes of its tensors."""
+        case, kernel = self.cases.tuned, self._kernel
+        scoped = kernel.declaration.scoped(case.arguments)
+        scope = make_scope(kernel.name, kernel.code, devices.describe(case.device), scoped)
+        return self.cases.shape, scope, bytes_in(case.arguments)
+
+    def holds_state(self) -> bool:
+        """Whether an earlier run in this process may have left something for the next, such as a table."""
+        return self._kernel.code.holds_state()
+
+    def trace(self, config: Config, shape: Shape | None) -> list[PackedBinary]:
+        """Returns the binaries that a config still needs on a shape. None is the tuned shape."""
+        case = self.cases.tuned if shape is None else self.cases.at(shape)
+        with self._watcher():
+            return missing_binaries(case, config, self._kernel.code.compilers)
+
+    # Finding the expected outputs.
+
+    def run_reference(self, has_time_to_spare: bool) -> bool:
+        """Runs it before any config, so that no config is blamed for its failure.
+
+        Returns whether its result is the arguments that it wrote.
+        """
+        case = self._tuned()
+        expected = case.expected
+        if has_time_to_spare and bytes_in(case.arguments) < _SMALL_BYTES:
+            expected.prepare()
+        return expected.output.result is not None and expected.output.returns_its_arguments()
+
+    def check_against_itself(self, config: Config) -> bool:
+        """Makes the checks that need no expected output. Returns whether the config has a result."""
+        return self._tuned().check_against_itself(config)
+
+    def vote(self, configs: Sequence[Config]) -> list[int]:
+        """Returns the indices of the configs that are in the majority."""
+        return self._tuned().vote(configs)[1]
+
+    def is_constant_batch(self) -> bool:
+        case = self._tuned()
+        return is_constant_batch(case.arguments, case.declaration, case.expected.output)
+
+    def check_randomised(self, config: Config) -> None:
+        """Checks a config with random values in place of a constant batch."""
+        for turn in range(2, _FRESH_SETS + 1, 2):
+            self.cases.randomised(turn).check(config, POISONS[0])
+
+    def run_unchecked(self, config: Config) -> None:
+        """Runs a config whose written arguments are not known yet."""
+        case = self._tuned()
+        case.run_unchecked(case.arena.load(None), config)
+
+    def find_roles(self, configs: Sequence[Config], updated: Sequence[str], poison: bool) -> dict[str, Role]:
+        return find_roles(self._tuned(), configs, updated, poison=poison)
+
+    # Checking.
+
+    def check(self, config: Config) -> bool:
+        """Runs a config once under each poison. Returns whether it has a result."""
+        case = self._tuned()
+        for poison in POISONS:
+            has_result = case.check(config, poison)
+        return has_result
+
+    def repeat(self, config: Config, runs: int, seconds: float) -> int:
+        """Checks a config many times on new values. Returns the number of runs that there was time for."""
+        began, tuned, done = time.monotonic(), self._tuned(), 0
+        tuned.check(config, POISONS[0])
+        for turn in range(1, _FRESH_SETS + 1):
+            deadline = began + seconds * turn / _FRESH_SETS
+            done += _check_often(self.cases.fresh(turn), config, runs // _FRESH_SETS, deadline)
+        tuned.check(config, None)  # Once without guards, just as it is timed.
+        if tuned.declaration.scratch:
+            tuned.check_on_used_scratch(config)
+        return done
+
+    def sample_shapes(self, config: Config, bucket: Bucket) -> list[dict[str, Any]]:
+        """Returns shapes across the bucket to which a config applies."""
+
+        def realise(shape: Shape) -> dict[str, Any] | None:
+            try:
+                served = self.cases.served_at(config, shape, bucket)
+            except Exception:  # `inputs` did not decline it, so its check will say why it cannot be made.
+                return dict(shape)
+            return served[1] if served else None
+
+        return sample_shapes(self.cases.shape, bucket, self._spec.seed, realise)
+
+    def check_near(
+        self, config: Config, shape: Shape, bucket: Bucket, runs: int, seconds: float
+    ) -> dict[str, Any] | None:
+        """Checks a config on a shape, or on the nearest that it does not decline. Returns the shape used."""
+        for candidate in shapes_towards(shape, self.cases.shape):
+            self._watcher.shape = candidate
+            self._watcher.leave_config()
+            if served := self.cases.served_at(config, candidate, bucket):
+                case, self._watcher.shape = served
+                with contextlib.suppress(NotApplicable):
+                    _check_often(case, config, runs, time.monotonic() + seconds)
+                    return self._watcher.shape
+        return None
+
+    # Timing.
+
+    def trial(self, config: Config, best_us: float | None) -> Timing:
+        """Checks a config and times it. One that is far behind `best_us` gets fewer readings."""
+        began = time.monotonic()
+        self.check(config)
+        check_s = time.monotonic() - began
+        [(call, read)] = self._prepare_timing([config])
+        return Timing(measure(read, best_us), check_s, call.synchronises)
+
+    def race(self, configs: Sequence[Config | None], seconds: float, limit: float) -> list[list[float]]:
+        """Returns each config's times in interleaved rounds. None stands for the reference."""
+        return interleave([read for _, read in self._prepare_timing(configs)], seconds, limit)
+
+    def _tuned(self) -> Case:
+        self._watcher.shape = dict(self.cases.shape)
+        return self.cases.tuned
+
+    def _prepare_timing(self, configs: Sequence[Config | None]) -> list[tuple[TimedCall, Read]]:
+        """Runs each config once, all on one copy of the arguments, and makes a function that times it."""
+        case, declaration = self._tuned(), self._kernel.declaration
+        arguments = case.arena.load(None)
+        call, reset = declaration.signature.unbind(arguments), case.arena.make_reset()
+        if isinstance(self._clock, GpuClock):
+            self._clock.cold = self._spec.cache == "cold"
+
+        def prepare(config: Config | None) -> tuple[TimedCall, Read]:
+            if config is None and declaration.reference:
+                run = declaration.signature.prepare(declaration.reference, arguments)
+            else:
+                frozen = MappingProxyType(config or {})
+                run = functools.partial(declaration.function, *call.args, **call.kwargs, config=frozen)
+            timed, began = TimedCall(run, reset), time.monotonic()
+            with self._watcher():  # The first run may load code or grow the allocator.
+                if reset:
+                    reset()
+                run()
+                case.synchronise()
+            run_s = time.monotonic() - began
+
+            def read(count: int) -> list[float]:
+                # The timeout is for one run. A clock takes several, and may take them again.
+                with self._watcher(extra_s=6 * count * run_s):
+                    return self._clock.read(timed, count)
+
+            return timed, read
+
+        return [prepare(config) for config in configs]
+
+
+def _check_often(case: Case, config: Config, runs: int, deadline: float) -> int:
+    """Checks under each poison at least once, and then as often as there is time for."""
+    done = 0
+    while done < len(POISONS) or (done < runs and time.monotonic() < deadline):
+        case.check(config, POISONS[done % len(POISONS)])
+        done += 1
+    return done

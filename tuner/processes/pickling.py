@@ -1,0 +1,206 @@
+"""Sending kernels and arguments to a child, from a module, a script, a closure or a notebook cell.
+
+These pickles only ever pass between a process and its own children.
+"""
+
+import ast
+import contextlib
+import functools
+import importlib
+import io
+import linecache
+import marshal
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from importlib.machinery import ModuleSpec
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from veritune.tuner import compilers
+from veritune.tuner.checking.copies import Storage, bytes_of, storage_from, storage_key
+from veritune.tuner.declare.space import Space
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.scope import sources
+from veritune.tuner.scope.references import is_installed, is_platform
+
+# These are made anew in the child, because what they hold or guard belongs to this process's threads.
+_THREAD_OBJECTS: dict[type, Callable[[], object]] = {
+    type(make()): make for make in (threading.Lock, threading.RLock, threading.local)
+}
+
+
+class _SharedStorage:
+    """A storage, pickled once however many tensors view it."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        storage = self._storage
+        return _storage, (bytes_of(storage).cpu().numpy(), storage.device, storage.data_ptr() % 16)
+
+
+def _storage(data: Any, device: torch.device, misalignment: int) -> Storage:
+    return storage_from(torch.from_numpy(data), device, misalignment)
+
+
+def _tensor(storage: Storage, dtype: torch.dtype, *view: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
+
+
+def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _named(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _is_importable(name: str) -> bool:
+    """Whether a child would get this very module by importing its name."""
+    module, top = sys.modules.get(name), name.partition(".")[0]
+    # A module that is still being imported is a script in all but name: importing it would tune again.
+    if name == "__main__" or module is None or getattr(module.__spec__, "_initializing", False):
+        return False
+    found = _find(top, tuple(sys.path))
+    return found is not None and found.origin == getattr(
+        getattr(sys.modules.get(top), "__spec__", None), "origin", ""
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _find(package: str, _path: tuple[str, ...]) -> ModuleSpec | None:
+    # Not importlib.util.find_spec, which answers from sys.modules.
+    specs = (finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return next(filter(None, specs), None)
+
+
+def _by_name(value: object, function: Any, by_value: set[str]) -> tuple[Any, ...] | None:
+    """How to find again what a decorator made of `function`, if it stands in its module under that name."""
+    module, name = getattr(function, "__module__", None) or "__main__", getattr(function, "__name__", "")
+    if module in by_value or not _is_importable(module):
+        return None
+    return (_named, (module, name)) if getattr(sys.modules[module], name, None) is value else None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Knows tensors, kernels and the compilers' objects. `files` gathers the source of the code it sends."""
+
+    def __init__(
+        self, file: io.BytesIO, by_value: set[str], snapshot: sources.Snapshot, jit_by_value: bool
+    ) -> None:
+        super().__init__(file)
+        self._by_value, self._snapshot, self._jit_by_value = by_value, dict(snapshot), jit_by_value
+        self._storages: dict[int, _SharedStorage] = {}
+        self.files: dict[str, str] = {}
+        self.registrations = contextlib.ExitStack()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized:
+            # Pickle alone loses aliasing, and torch.save refuses two dtypes on one storage.
+            value = value.detach().resolve_conj().resolve_neg()
+            storage = self._storages.setdefault(storage_key(value), _SharedStorage(value.untyped_storage()))
+            return _tensor, (storage, value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the name of its file.
+        if isinstance(value, Kernel):
+            self._snapshot |= value.snapshot
+            return _by_name(value, value.declaration.function, self._by_value) or (
+                Kernel,
+                (value.declaration, value.snapshot),
+            )
+        if (found := compilers.recognise(value)) is not None and isinstance(found.source, FunctionType):
+            may_name = not self._jit_by_value or is_platform(found.source.__module__)
+            named = may_name and _by_name(value, found.source, self._by_value)
+            if recipe := named or found.compiler.reduce(
+                value, self._signature_globals(found.source), same_binaries=self._jit_by_value
+            ):
+                return recipe
+        if isinstance(value, functools._lru_cache_wrapper):  # Pickle knows one only by its name.
+            module, path = value.__module__, getattr(value, "__qualname__", "").split(".")
+            held = functools.reduce(
+                lambda home, name: getattr(home, name, None), path, sys.modules.get(module)
+            )
+            if held is not value or module in self._by_value or not _is_importable(module):
+                return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) in _THREAD_OBJECTS:
+            return _THREAD_OBJECTS[type(value)], ()
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and is_platform(value.__name__):
+            # Such as torch.ops, which cloudpickle does not know.
+            return importlib.import_module, (value.__name__,)
+        if isinstance(value, type | FunctionType | ModuleType):
+            self._send_by_value_if_needed(
+                value.__name__ if isinstance(value, ModuleType) else value.__module__
+            )
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            # JIT compilers and fingerprints both read the source.
+            file = value.__code__.co_filename
+            if file not in self.files:
+                self.files[file] = sources.read(file, self._snapshot)
+        return reduced
+
+    def _send_by_value_if_needed(self, name: str) -> None:
+        module = sys.modules.get(name)
+        if module is None or is_platform(name) or name in cloudpickle.list_registry_pickle_by_value():
+            return
+        if name in self._by_value or (hasattr(module, "__file__") and not _is_importable(name)):
+            cloudpickle.register_pickle_by_value(module)
+            self.registrations.callback(cloudpickle.unregister_pickle_by_value, module)
+
+    def _signature_globals(self, function: FunctionType) -> dict[str, Any]:
+        node = sources.definition(function.__code__, self._snapshot)
+        names = {part.id for part in ast.walk(node.args) if isinstance(part, ast.Name)} if node else set()
+        return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def pack(
+    value: object,
+    by_value: Iterable[str] = (),
+    snapshot: sources.Snapshot | None = None,
+    *,
+    jit_by_value: bool = False,
+) -> bytes:
+    """Code is sent by value if its module is in `by_value`, or if the child could not import it.
+
+    With `jit_by_value`, so are all JIT functions, and they compile to the same cache entries as here.
+    """
+    file = io.BytesIO()
+    pickler = _Pickler(file, set(by_value), snapshot or {}, jit_by_value)
+    with pickler.registrations:
+        pickler.dump(value)
+    return pickle.dumps(pickler.files) + file.getbuffer()
+
+
+def unpack(packed: bytes) -> Any:
+    file = io.BytesIO(packed)
+    for name, text in pickle.load(file).items():
+        if text:  # With no time of modification, linecache never looks at the disk again.
+            linecache.cache[name] = len(text), None, io.StringIO(text).readlines(), name
+    return pickle.load(file)
+
+
+def own_modules(kernel: Kernel) -> dict[str, ModuleType]:
+    """The modules that a kernel's code and checks come from, apart from installed packages."""
+    declaration = kernel.declaration
+    functions = [*kernel.code.functions, *kernel.judge.functions, declaration.shape, declaration.where]
+    names = {getattr(function, "__module__", None) or "__main__" for function in functions} - {"__main__"}
+    modules = {n: sys.modules[n] for n in sorted(names) if n in sys.modules and not is_platform(n)}
+    return {n: m for n, m in modules.items() if not is_installed(n)}
+
+
+def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:
+    """A kernel is sent by name if it can be, so that its module's set-up runs in the child too."""
+    modules = set(own_modules(kernel) if by_value else ())
+    if _by_name(kernel, kernel.declaration.function, modules) is None:
+        # The space stays here, with whatever it refers to.
+        kernel = Kernel(replace(kernel.declaration, space=Space(()), default=None), kernel.snapshot)
+    # An autotuned function needs none of that set-up, and its library may take seconds to import.
+    is_autotuned = compilers.recognise(getattr(kernel.declaration.function, "__wrapped__", None)) is not None
+    return pack(kernel, modules, kernel.snapshot, jit_by_value=is_autotuned)
