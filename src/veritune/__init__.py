@@ -20,7 +20,8 @@ _HOMES = {
     "tuner.jobs.results": ["Result"],
     "tuner.jobs.warmup": ["warmup"],
     "tuner.lookup.choice": ["Lookup"],
-    "tuner.lookup.kernel": ["Kernel", "MissError", "MissWarning", "tunable"],
+    "tuner.lookup.dispatch": ["MissError", "MissWarning"],
+    "tuner.lookup.kernel": ["Kernel", "tunable"],
     "tuner.lookup.serving": ["refresh", "use"],
     "tuner.search.evaluator": ["Trial"],
     "tuner.service.submission": ["Submission", "submit"],
@@ -47,7 +48,8 @@ if TYPE_CHECKING:
     from veritune.tuner.jobs.results import Result
     from veritune.tuner.jobs.warmup import warmup
     from veritune.tuner.lookup.choice import Lookup
-    from veritune.tuner.lookup.kernel import Kernel, MissError, MissWarning, tunable
+    from veritune.tuner.lookup.dispatch import MissError, MissWarning
+    from veritune.tuner.lookup.kernel import Kernel, tunable
     from veritune.tuner.lookup.serving import refresh, use
     from veritune.tuner.processes.forkserver import prestart
     from veritune.tuner.search.evaluator import Trial

@@ -1,1 +1,1 @@
-"""What an author says about a kernel: its space, its shape and its buckets."""
+"""What an author declares about a kernel: its space, its shape and its buckets."""

@@ -6,58 +6,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from veritune.storage import settings
-from veritune.storage.bucket import Bucket, is_size, pow2_range
+from veritune.storage.bucket import Bucket, Range, is_size, pow2_range
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.declare.errors import DeclarationError
 
-Rule = str | tuple[int, ...]
+Rule = str | tuple[int, ...]  # A rule's name, or the upper edges of its buckets.
 _NAMED = ("exact", "pow2", "min2", "zero_nonzero")
 _EDGES = {"min2": (1,), "zero_nonzero": ()}
 
 
-def parse_rule(rule: object, what: str) -> Rule:
-    if isinstance(rule, str) and rule in _NAMED:
-        return rule
-    if isinstance(rule, list | tuple | range) and rule and all(is_size(e) and e >= 0 for e in rule):
-        if list(rule) != sorted(set(rule)):
-            raise DeclarationError(f"{what} has the edges {list(rule)}. They must increase.")
-        return tuple(rule)
-    hint = suggestion(rule, _NAMED) if isinstance(rule, str) else ""
-    raise DeclarationError(
-        f"{what} is {rule!r}, which is no bucket rule. "
-        f"Use {', '.join(_NAMED)} or a list of upper edges.{hint}"
-    )
-
-
-def rule_from_environment() -> Rule | None:
-    return override_rule(settings.buckets())
-
-
-def override_rule(text: str | None) -> Rule | None:
-    """Parses the text of VERITUNE_BUCKETS, if there is any, for `Buckets.of`."""
-    return None if text is None else rule_in(text, "VERITUNE_BUCKETS")
-
-
-def rule_in(text: str, what: str) -> Rule:
-    if re.fullmatch(r"[\[(]?\s*\d+([,\s]+\d+)*[,\s]*[\])]?", text):
-        return parse_rule([int(edge) for edge in re.findall(r"\d+", text)], what)
-    return parse_rule(text.lower(), what)
-
-
-def range_of(size: int, rule: Rule) -> list[int | None]:
-    if rule == "exact" or size <= 0:
-        return [size, size]
-    if rule == "pow2":
-        return [*pow2_range(size)]
-    edges = (0, *(_EDGES[rule] if isinstance(rule, str) else rule))
-    above = bisect.bisect_left(edges, size)
-    return [edges[above - 1] + 1, edges[above] if above < len(edges) else None]
-
-
 @dataclass(frozen=True)
 class Buckets:
-    """A rule for each size by name, and one for the rest."""
+    """A kernel's bucket rules: those of the sizes that are `named`, and one for the `rest`."""
 
     named: dict[str, Rule]
     rest: Rule
@@ -74,6 +35,7 @@ class Buckets:
         return self.named.get(size, self.rest) == "exact"
 
     def check_names(self, sizes: Iterable[str], kernel: str) -> None:
+        """Raises if a rule names a size that the kernel does not have."""
         sizes = list(sizes)
         for name in self.named:
             if name not in sizes:
@@ -85,8 +47,49 @@ class Buckets:
     def of(self, shape: Shape, override: Rule | None = None) -> Bucket:
         """The bucket that holds a shape. `override` replaces every rule but "exact"."""
         widened = {
-            name: range_of(value, override or self.named.get(name, self.rest))
+            name: _range_of(value, override or self.named.get(name, self.rest))
             for name, value in shape.items()
             if is_size(value) and not self.is_exact(name)
         }
         return Bucket.exact(shape) | widened
+
+
+def parse_rule(rule: object, what: str) -> Rule:
+    """Checks a rule as an author wrote it. Errors call it `what`."""
+    if isinstance(rule, str) and rule in _NAMED:
+        return rule
+    if isinstance(rule, list | tuple | range) and rule and all(is_size(e) and e >= 0 for e in rule):
+        if list(rule) != sorted(set(rule)):
+            raise DeclarationError(f"{what} has the edges {list(rule)}. They must increase.")
+        return tuple(rule)
+    hint = suggestion(rule, _NAMED) if isinstance(rule, str) else ""
+    raise DeclarationError(
+        f"{what} is {rule!r}, which is no bucket rule. "
+        f"Use {', '.join(_NAMED)} or a list of upper edges.{hint}"
+    )
+
+
+def rule_in(text: str, what: str) -> Rule:
+    """Parses a rule from text, such as "pow2" or "16,256"."""
+    if re.fullmatch(r"[\[(]?\s*\d+([,\s]+\d+)*[,\s]*[\])]?", text):
+        return parse_rule([int(edge) for edge in re.findall(r"\d+", text)], what)
+    return parse_rule(text.lower(), what)
+
+
+def override_rule(text: str | None) -> Rule | None:
+    """Parses the text of VERITUNE_BUCKETS, if there is any, for `Buckets.of`."""
+    return None if text is None else rule_in(text, "VERITUNE_BUCKETS")
+
+
+def rule_from_environment() -> Rule | None:
+    return override_rule(settings.buckets())
+
+
+def _range_of(size: int, rule: Rule) -> Range:
+    if rule == "exact" or size <= 0:
+        return size, size
+    if rule == "pow2":
+        return pow2_range(size)
+    edges = (0, *(_EDGES[rule] if isinstance(rule, str) else rule))
+    above = bisect.bisect_left(edges, size)
+    return edges[above - 1] + 1, edges[above] if above < len(edges) else None

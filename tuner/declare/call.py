@@ -1,4 +1,4 @@
-"""The arguments of one call, and walking the containers that they and results come in."""
+"""A call's arguments: binding them to a kernel's parameters, and walking the containers they come in."""
 
 import contextlib
 import copy
@@ -14,6 +14,11 @@ import torch
 
 from veritune.tuner.declare.errors import DeclarationError
 
+Path = tuple[Any, ...]  # The keys that lead to a value inside containers, such as ("xs", 0).
+_NEVER_CONTAINERS = (torch.Tensor, type, ModuleType)
+Arguments = dict[str, Any]  # Every argument of a call, by the name of its parameter.
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
 
 class Call:
     """The arguments of one call to a kernel, for when some are given by keyword: `Call(x, k=8)`."""
@@ -26,32 +31,101 @@ class Call:
         return f"Call({', '.join(parts)})"
 
 
-Path = tuple[Any, ...]
-_WHOLE = (torch.Tensor, type, ModuleType)
+class Signature:
+    """A kernel's parameters, without `config`."""
+
+    def __init__(self, function: Callable[..., Any], kernel: str) -> None:
+        parameters = list(inspect.signature(function).parameters.values())
+        names = [parameter.name for parameter in parameters]
+        if "config" not in names or parameters[names.index("config")].kind is Parameter.POSITIONAL_ONLY:
+            raise DeclarationError(f'{kernel} has no parameter "config". Declare it as `(..., *, config)`.')
+        if any(p.kind is not Parameter.KEYWORD_ONLY and p.kind is not Parameter.VAR_KEYWORD
+               for p in parameters[names.index("config") + 1 :]):  # fmt: skip
+            raise DeclarationError(f'{kernel} has positional parameters after "config". Move it to the end.')
+        # Annotations are dropped, because they may not be picklable for a job's child.
+        plain = [p.replace(annotation=Parameter.empty) for p in parameters if p.name != "config"]
+        self._signature, self._kernel = inspect.Signature(plain), kernel
+        self.parameters = plain
+        self.names = tuple(self._signature.parameters)
+
+    def bind(self, call: Call) -> Arguments:
+        """Every argument by name, defaults included, so that two spellings of a call are one."""
+        try:
+            bound = self._signature.bind(*call.args, **call.kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._kernel}{self._signature}: {error}") from None
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def unbind(self, arguments: Arguments) -> Call:
+        """The inverse of `bind`."""
+        bound = inspect.BoundArguments(self._signature, arguments)
+        return Call(*bound.args, **bound.kwargs)
+
+    def prepare(
+        self, function: Callable[..., Any], arguments: Arguments, *, by_name: bool = False
+    ) -> Callable[[], Any]:
+        """Binds the kernel's arguments to another of the author's functions, such as `shape` or `reference`.
+
+        If it names only parameters of the kernel, or with `by_name`, it gets those. Otherwise it gets all the
+        arguments, as the kernel does.
+        """
+        declared = declared_parameters(function)
+        named = [p for p in declared or () if p.kind not in _VARIADIC]
+        kinds = {parameter.kind for parameter in declared or ()}
+        is_by_name = by_name or all(parameter.name in self.names for parameter in named)
+        if declared is not None and Parameter.VAR_POSITIONAL not in kinds and is_by_name:
+            call = _by_name(named, arguments)
+            if Parameter.VAR_KEYWORD in kinds:
+                taken = {parameter.name for parameter in named}
+                for name, value in arguments.items():
+                    is_keywords = self._signature.parameters[name].kind is Parameter.VAR_KEYWORD
+                    call.kwargs |= {} if name in taken else value if is_keywords else {name: value}
+        else:
+            # Trailing defaults are left out: `reference=torch.sum` does not take the kernel's own options.
+            given = dict(arguments)
+            for name, parameter in reversed([*self._signature.parameters.items()]):
+                if given[name] is not parameter.default or len(given) <= len(named):
+                    break
+                del given[name]
+            call = self.unbind(given)
+        return functools.partial(function, *call.args, **call.kwargs)
+
+    @property
+    def is_variadic(self) -> bool:
+        return any(parameter.kind in _VARIADIC for parameter in self._signature.parameters.values())
 
 
-def children(value: object) -> Mapping[Any, Any] | None:
-    """The parts of a tuple, list, dict or dataclass, or another object's own tensors; else None."""
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = (field.name for field in dataclasses.fields(value))
-        return {name: getattr(value, name) for name in names if hasattr(value, name)}
-    if isinstance(value, _WHOLE) or not hasattr(value, "__dict__"):
+def declared_parameters(function: Callable[..., Any]) -> list[Parameter] | None:
+    """A function's parameters. None if it has no signature, like torch's built-in functions."""
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
         return None
-    return {name: part for name, part in vars(value).items() if _is_tensors(part)} or None
 
 
-def _is_tensors(value: object) -> bool:
-    parts = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]
+def parameters_of(function: Callable[..., Any]) -> list[Parameter] | None:
+    """Like `declared_parameters`, but also None for a function that takes `*args` or `**kwargs`."""
+    parameters = declared_parameters(function)
+    return None if any(parameter.kind in _VARIADIC for parameter in parameters or ()) else parameters
+
+
+def call_by_name(function: Callable[..., Any], parameters: list[Parameter], arguments: Arguments) -> Any:
+    """Calls a function with those of the arguments that are among its parameters."""
+    call = _by_name(parameters, arguments)
+    return function(*call.args, **call.kwargs)
+
+
+def _by_name(parameters: list[Parameter], arguments: Arguments) -> Call:
+    given = [parameter for parameter in parameters if parameter.name in arguments]
+    return Call(
+        *(arguments[p.name] for p in given if p.kind is Parameter.POSITIONAL_ONLY),
+        **{p.name: arguments[p.name] for p in given if p.kind is not Parameter.POSITIONAL_ONLY},
     )
-    return any(isinstance(part, torch.Tensor) for part in parts)
 
 
 def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each value inside nested containers, with its path."""
     parts = children(value)
     if parts is None:
         yield path, value
@@ -74,24 +148,11 @@ def map_leaves(change: Callable[[Path, Any], Any], value: Any, path: Path = ()) 
     if isinstance(value, tuple | list):
         return getattr(type(value), "_make", type(value))(list(changed.values()))
     if isinstance(value, Mapping):
-        return _like(value, changed)
+        return _rebuilt_mapping(value, changed)
     other = copy.copy(value)
     for name, part in changed.items():
         object.__setattr__(other, name, part)
     return other
-
-
-def _like(model: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
-    """A subclass of dict keeps its type if it can, as one whose items are also its attributes must."""
-    if isinstance(model, dict) and type(model) is not dict:
-        with contextlib.suppress(Exception):
-            other = copy.copy(model)
-            if getattr(model, "__dict__", None) is model:
-                other.__dict__ = other
-            for key, item in items.items():
-                other[key] = item
-            return other
-    return items
 
 
 def label(path: Path) -> str:
@@ -99,92 +160,35 @@ def label(path: Path) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
-Arguments = dict[str, Any]
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-
-
-def declared_parameters(function: Callable[..., Any]) -> list[Parameter] | None:
-    """None for a function that will not say, as torch's own do not."""
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
+def children(value: object) -> Mapping[Any, Any] | None:
+    """The parts of a tuple, list, dict or dataclass, or another object's own tensors; else None."""
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    if isinstance(value, _NEVER_CONTAINERS) or not hasattr(value, "__dict__"):
         return None
+    return {name: part for name, part in vars(value).items() if _has_tensors(part)} or None
 
 
-def parameters_of(function: Callable[..., Any]) -> list[Parameter] | None:
-    """A function's parameters; None if it takes `*args` or `**kwargs`, or will not say."""
-    parameters = declared_parameters(function)
-    return None if any(parameter.kind in _VARIADIC for parameter in parameters or ()) else parameters
-
-
-def _by_name(parameters: list[Parameter], arguments: Arguments) -> Call:
-    given = [parameter for parameter in parameters if parameter.name in arguments]
-    return Call(
-        *(arguments[p.name] for p in given if p.kind is Parameter.POSITIONAL_ONLY),
-        **{p.name: arguments[p.name] for p in given if p.kind is not Parameter.POSITIONAL_ONLY},
+def _has_tensors(value: object) -> bool:
+    parts = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]
     )
+    return any(isinstance(part, torch.Tensor) for part in parts)
 
 
-def call_by_name(function: Callable[..., Any], parameters: list[Parameter], arguments: Arguments) -> Any:
-    call = _by_name(parameters, arguments)
-    return function(*call.args, **call.kwargs)
-
-
-class Signature:
-    """The parameters of a kernel, less `config`."""
-
-    def __init__(self, function: Callable[..., Any], kernel: str) -> None:
-        parameters = list(inspect.signature(function).parameters.values())
-        names = [parameter.name for parameter in parameters]
-        if "config" not in names or parameters[names.index("config")].kind is Parameter.POSITIONAL_ONLY:
-            raise DeclarationError(f'{kernel} has no parameter "config". Declare it as `(..., *, config)`.')
-        if any(p.kind is not Parameter.KEYWORD_ONLY and p.kind is not Parameter.VAR_KEYWORD
-               for p in parameters[names.index("config") + 1 :]):  # fmt: skip
-            raise DeclarationError(f'{kernel} has positional parameters after "config". Move it to the end.')
-        # Without annotations, which may not survive the trip to a job's child.
-        plain = [p.replace(annotation=Parameter.empty) for p in parameters if p.name != "config"]
-        self._signature, self._kernel = inspect.Signature(plain), kernel
-        self.parameters = plain
-        self.names = tuple(self._signature.parameters)
-
-    def bind(self, call: Call) -> Arguments:
-        """Every argument by name, defaults included, so that two spellings of a call are one."""
-        try:
-            bound = self._signature.bind(*call.args, **call.kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self._kernel}{self._signature}: {error}") from None
-        bound.apply_defaults()
-        return dict(bound.arguments)
-
-    def unbind(self, arguments: Arguments) -> Call:
-        bound = inspect.BoundArguments(self._signature, arguments)
-        return Call(*bound.args, **bound.kwargs)
-
-    def prepare(
-        self, function: Callable[..., Any], arguments: Arguments, *, by_name: bool = False
-    ) -> Callable[[], Any]:
-        """A call of a function that takes the kernel's arguments: some by name, or all by position."""
-        declared = declared_parameters(function)
-        named = [p for p in declared or () if p.kind not in _VARIADIC]
-        kinds = {parameter.kind for parameter in declared or ()}
-        is_by_name = by_name or all(parameter.name in self.names for parameter in named)
-        if declared is not None and Parameter.VAR_POSITIONAL not in kinds and is_by_name:
-            call = _by_name(named, arguments)
-            if Parameter.VAR_KEYWORD in kinds:
-                taken = {parameter.name for parameter in named}
-                for name, value in arguments.items():
-                    is_keywords = self._signature.parameters[name].kind is Parameter.VAR_KEYWORD
-                    call.kwargs |= {} if name in taken else value if is_keywords else {name: value}
-        else:
-            # Defaults that nobody changed are left out: `reference=torch.sum` does not know the kernel's own.
-            given = dict(arguments)
-            for name, parameter in reversed([*self._signature.parameters.items()]):
-                if given[name] is not parameter.default or len(given) <= len(named):
-                    break
-                del given[name]
-            call = self.unbind(given)
-        return functools.partial(function, *call.args, **call.kwargs)
-
-    @property
-    def is_variadic(self) -> bool:
-        return any(parameter.kind in _VARIADIC for parameter in self._signature.parameters.values())
+def _rebuilt_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """A subclass of dict keeps its type if it can, because a kernel may read its items as attributes."""
+    if isinstance(original, dict) and type(original) is not dict:
+        with contextlib.suppress(Exception):
+            other = copy.copy(original)
+            if getattr(original, "__dict__", None) is original:
+                other.__dict__ = other
+            for key, item in items.items():
+                other[key] = item
+            return other
+    return items

@@ -1,4 +1,4 @@
-"""Everything that an author said about a kernel, checked, and the questions that it answers."""
+"""A kernel's declaration: the arguments of `tunable`, and what follows from them for a call or a shape."""
 
 import inspect
 import itertools
@@ -22,12 +22,14 @@ from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.space import Space, frozen_config, plain_value
 
 Function = Callable[..., Any]
-# How far a space is walked in order for a config that applies, before it is sampled instead.
+# So many configs are tried in order to find one that applies. A larger space is then sampled.
 WALK = 200_000
 
 
 @dataclass(frozen=True)
 class Declaration:
+    """The arguments of `tunable`, which describes each of them, after `declare` has checked them."""
+
     name: str
     function: Function
     signature: Signature
@@ -47,14 +49,16 @@ class Declaration:
     fallback: tuple[str, ...]
     version: str | None
     bundled: Traversable | None
+    shape_names: tuple[str, ...] | None  # The sizes that `shape` returns, if its source spells them out.
 
     def run(self, arguments: Arguments, config: Config) -> Any:
+        """Launches a config, with no lookup."""
         call = self.signature.unbind(arguments)
         return self.function(*call.args, **call.kwargs, config=MappingProxyType(dict(config)))
 
     @property
     def address(self) -> str | None:
-        """What a command line calls it, if it stands at the top of a module."""
+        """Its `module:name` for a command line. None unless it is defined at the top level of a module."""
         module, name = getattr(self.function, "__module__", None), getattr(self.function, "__qualname__", "")
         if module == "__main__":
             module = getattr(sys.modules[module], "__file__", None)
@@ -63,11 +67,11 @@ class Declaration:
 
     @property
     def is_autotuned(self) -> bool:
-        """Whether it stands for an autotuned Triton function, whose arguments only its program has."""
+        """Whether it comes from `vt.autotune`, so that only its own program can make its arguments."""
         return hasattr(self.function, "is_autotuned")
 
     def sizes_in(self, arguments: Arguments) -> Mapping[str, Any]:
-        """As `shape` gives them: under torch.compile, some are symbols."""
+        """A call's sizes as `shape` returns them, unchecked. Under torch.compile, some are symbols."""
         if self.shape is None:
             return _every_size(arguments)
         named = self.signature.prepare(self.shape, arguments, by_name=True)()
@@ -76,9 +80,11 @@ class Declaration:
         return named
 
     def shape_of(self, arguments: Arguments) -> dict[str, Any]:
+        """The shape of a call."""
         return self.checked_shape(self.sizes_in(arguments))
 
     def checked_shape(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
+        """Sizes as plain values that can be stored. Raises if a bucket rule names none of them."""
         shape = {name: plain_value(v, f'"{name}" in {self.name}\'s shape') for name, v in sizes.items()}
         self.buckets.check_names(shape, self.name)
         return shape
@@ -92,11 +98,12 @@ class Declaration:
         }
 
     def size_parameters(self) -> list[Parameter] | None:
-        """The sizes that `inputs` takes; None if it does not name them."""
+        """The parameters of `inputs` that are sizes. None if it does not name them."""
         parameters = None if self.inputs is None else parameters_of(self.inputs)
         return None if parameters is None else [p for p in parameters if p.name not in ("dtype", "device")]
 
     def make_arguments(self, sizes: Shape, dtype: torch.dtype, device: torch.device) -> Arguments:
+        """Calls `inputs`."""
         assert self.inputs is not None
         given = {**sizes, "dtype": dtype, "device": device}
         parameters = parameters_of(self.inputs)
@@ -112,18 +119,19 @@ class Declaration:
             raise DeclarationError(f"{self.name}'s inputs do not fit its parameters. {error}.") from None
 
     def applies(self, config: Config, shape: Shape) -> bool:
-        return self.where is None or bool(self._ask("where", self.where, config, shape))
+        """Whether `where` allows a config on a shape."""
+        return self.where is None or bool(self._call("where", self.where, config, shape))
 
     def space_for(self, shape: Shape, device: object) -> Space:
         """The configs that apply to a shape on a device."""
         space = self.space
         if not isinstance(space, Space):
-            space = Space.parse(self._ask("space", space, shape, device), f"{self.name}'s space")
+            space = Space.parse(self._call("space", space, shape, device), f"{self.name}'s space")
         return space if self.where is None else space.where(lambda config: self.applies(config, shape))
 
     def untuned(self, shape: Shape, device: object) -> Iterator[Config]:
-        """What runs without a winner, in order: the default, then each config that applies."""
-        default = self._ask("default", self.default, shape) if callable(self.default) else self.default
+        """The configs to try when there is no winner: the default, then each config that applies."""
+        default = self._call("default", self.default, shape) if callable(self.default) else self.default
         skip = None
         if default is not None:
             config = frozen_config(default, f"{self.name}'s default")
@@ -132,7 +140,8 @@ class Declaration:
                 yield config
         yield from (config for config in _walk(self.space_for(shape, device)) if key_of(config) != skip)
 
-    def _ask(self, argument: str, function: Function, *given: Any) -> Any:
+    def _call(self, argument: str, function: Function, *given: Any) -> Any:
+        """Calls one of the author's functions, and explains a misspelt size or parameter."""
         try:
             return function(*given)
         except KeyError as error:
@@ -151,6 +160,7 @@ def _walk(space: Space) -> Iterator[Config]:
 
 
 def _every_size(arguments: Arguments) -> dict[str, Any]:
+    """The shape of a kernel that declares none: every int, and each axis of every tensor, such as `x_0`."""
     shape: dict[str, Any] = {}
     for path, value in leaves(arguments):
         name = "_".join(map(str, path))

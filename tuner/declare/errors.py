@@ -1,4 +1,4 @@
-"""What a declaration can get wrong, and how a kernel declines."""
+"""The errors of a declaration: a mistake in it, and a kernel that declines a config."""
 
 from veritune.storage.errors import InputError, VerituneError
 

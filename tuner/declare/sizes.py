@@ -1,4 +1,4 @@
-"""What a kernel's declaration says of its sizes."""
+"""The sizes by which a kernel can be tuned, as its `inputs` and its `shape` name them."""
 
 from collections.abc import Iterable
 from inspect import Parameter
@@ -6,18 +6,18 @@ from inspect import Parameter
 from veritune.storage.errors import InputError
 from veritune.storage.formats.shapes import DTYPE, DeclaredSizes
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.scope import sources
 
 _KINDS = (bool, int, float, str)
 
 
 def sizes_of(declaration: Declaration) -> DeclaredSizes:
+    """The names, defaults and types of a kernel's sizes. Raises if it has no `inputs`."""
     if declaration.inputs is None:
         raise InputError(
             f"{declaration.name} declares no inputs, so it cannot be tuned by sizes. Give it real arguments."
         )
-    taken, code = declaration.size_parameters(), getattr(declaration.shape, "__code__", None)
-    parameters, returned = taken or [], code and sources.returned_keys(code)
+    taken, returned = declaration.size_parameters(), declaration.shape_names
+    parameters = taken or []
     names = tuple(n for n in dict.fromkeys([*(p.name for p in parameters), *(returned or ())]) if n != DTYPE)
     return DeclaredSizes(
         declaration.name,
@@ -31,7 +31,7 @@ def sizes_of(declaration: Declaration) -> DeclaredSizes:
 
 
 def refuse_arguments(declaration: Declaration, given: Iterable[str]) -> None:
-    """An argument of the kernel, such as a flag, is easily taken for a size that `inputs` knows."""
+    """Raises if a given size is really an argument of the kernel, such as a flag, that `inputs` lacks."""
     if (sizes := sizes_of(declaration)).is_closed:
         for name in given:
             if name != DTYPE and name in declaration.signature.names and sizes.meaning(name) is None:
@@ -42,9 +42,12 @@ def refuse_arguments(declaration: Declaration, given: Iterable[str]) -> None:
 
 
 def _kind(parameter: Parameter) -> type | None:
-    """By its annotation, or a default that is a float or a bool. One of 0 may give way to "same" or 0.5."""
+    """A size's type, from its annotation, or from a default that is a float or a bool.
+
+    An int default says nothing: `padding=0` may also take "same", and `p=0` may take 0.5.
+    """
     for kind in _KINDS:
         if parameter.annotation is kind or parameter.annotation == kind.__name__:
             return kind
-    is_telling = parameter.annotation is Parameter.empty and isinstance(parameter.default, bool | float)
-    return type(parameter.default) if is_telling else None
+    default_tells = parameter.annotation is Parameter.empty and isinstance(parameter.default, bool | float)
+    return type(parameter.default) if default_tells else None

@@ -1,4 +1,4 @@
-"""Turning the arguments of `tunable` into a declaration, and naming each mistake as it is made."""
+"""Checking the arguments of `tunable`, so that a mistake shows on import and not in the middle of a job."""
 
 import os
 import zipfile
@@ -18,7 +18,7 @@ from veritune.tuner.declare.space import Space, frozen_config
 
 _FUNCTIONS = ("where", "shape", "inputs", "reference", "compare")
 _ROLES = ("outputs", "mutates", "scratch")
-_TAKES = {
+_PARAMETERS = {
     "space": ("shape", "device"),
     "where": ("config", "shape"),
     "default": ("shape",),
@@ -26,7 +26,10 @@ _TAKES = {
 }
 
 
-def declare(function: Function, given: dict[str, Any]) -> Declaration:
+def declare(
+    function: Function, given: dict[str, Any], shape_names: tuple[str, ...] | None = None
+) -> Declaration:
+    """Makes a declaration from the keyword arguments that `tunable` was `given`."""
     name = getattr(function, "__name__", None) if given["name"] is None else given["name"]
     if not isinstance(name, str) or not name.strip() or name == "<lambda>":
         raise DeclarationError(f"A kernel's name must be text, not {name!r}. Pass name= to tunable.")
@@ -39,7 +42,7 @@ def declare(function: Function, given: dict[str, Any]) -> Declaration:
     if not (default is None or callable(default)):
         default = dict(frozen_config(default, f"{name}'s default"))
     roles: dict[str, Any] = {
-        role: _choose(given[role], signature.names, f"{name}'s {role}") for role in _ROLES
+        role: _names_among(given[role], signature.names, f"{name}'s {role}") for role in _ROLES
     }
     written = [argument for names in roles.values() for argument in names]
     if twice := [argument for argument in signature.names if written.count(argument) > 1]:
@@ -52,11 +55,12 @@ def declare(function: Function, given: dict[str, Any]) -> Declaration:
         space=space if callable(space) else Space.parse(space, f"{name}'s space"),
         default=default,
         buckets=Buckets.parse(given["buckets"], name),
-        unscoped=_choose(given["unscoped"], signature.names, f"{name}'s unscoped"),
+        unscoped=_names_among(given["unscoped"], signature.names, f"{name}'s unscoped"),
         precision=given["precision"],
-        fallback=_choose(given["fallback"], ("nearest", "borrowed"), f"{name}'s fallback"),
+        fallback=_names_among(given["fallback"], ("nearest", "borrowed"), f"{name}'s fallback"),
         version=None if given["version"] is None else str(given["version"]),
         bundled=_bundle_file(given["bundled"], name),
+        shape_names=shape_names,
         **{argument: given[argument] for argument in _FUNCTIONS},
         **roles,
     )
@@ -65,9 +69,9 @@ def declare(function: Function, given: dict[str, Any]) -> Declaration:
     return declaration
 
 
-def check_size_names(declaration: Declaration, sizes: list[str] | None) -> None:
-    """Checks the bucket rules and `inputs` against the sizes that the source of `shape` names, if it does."""
-    taken = declaration.size_parameters()
+def check_size_names(declaration: Declaration) -> None:
+    """Checks that `shape`, `buckets` and `inputs` agree on the sizes, as far as that shows before a call."""
+    sizes, taken = declaration.shape_names, declaration.size_parameters()
     if declaration.shape is None:
         arguments = declaration.signature.names
         for name in declaration.buckets.named:
@@ -93,7 +97,7 @@ def _check_functions(name: str, given: dict[str, Any]) -> None:
     for argument in _FUNCTIONS:
         if not (given[argument] is None or callable(given[argument])):
             raise DeclarationError(f"{name}'s {argument} must be a function, not {given[argument]!r}.")
-    for argument, takes in _TAKES.items():
+    for argument, takes in _PARAMETERS.items():
         parameters = parameters_of(given[argument]) if callable(given[argument]) else None
         if parameters is not None:
             required = sum(parameter.default is Parameter.empty for parameter in parameters)
@@ -123,7 +127,7 @@ def _check_reference(declaration: Declaration) -> None:
 
 
 def _bundle_file(file: object, kernel: str) -> Traversable | None:
-    """Whether it exists is not asked: a bundle is first made by tuning the kernel that names it."""
+    """The file need not exist yet: a bundle is made by tuning the kernel that names it."""
     if isinstance(file, zipfile.Path) and file.root.filename:
         file = str(file)  # An open archive could not be sent to a job's child.
     if isinstance(file, str | os.PathLike) and "://" not in os.fspath(file):
@@ -136,7 +140,8 @@ def _bundle_file(file: object, kernel: str) -> Traversable | None:
     )
 
 
-def _choose(chosen: object, known: tuple[str, ...], what: str) -> tuple[str, ...]:
+def _names_among(chosen: object, known: tuple[str, ...], what: str) -> tuple[str, ...]:
+    """One name, several or None, as a tuple. Raises if one is not `known`."""
     if chosen is None:
         return ()
     names = tuple(chosen) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else (chosen,)

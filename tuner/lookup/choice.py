@@ -1,4 +1,4 @@
-"""Deciding what runs for one scope and shape: the winner, a fallback, or the default."""
+"""Deciding which config runs for one scope and shape: the winner, a fallback, or the default."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from veritune.storage import resolve
-from veritune.storage.bucket import is_size
+from veritune.storage.bucket import is_range, is_size
 from veritune.storage.database import Database
 from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, key_of, words
@@ -15,7 +15,7 @@ from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.scope.devices import Device
 
-Source = Literal["exact", "nearest", "borrowed", "default"]
+ConfigSource = Literal["exact", "nearest", "borrowed", "default"]
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Lookup:
     """The config that a call launches, where it comes from, and why. `entry` is None for the default."""
 
     config: Config
-    source: Source
+    source: ConfigSource
     reason: str
     entry: Entry | None = None
 
 
 @dataclass(frozen=True)
 class Query:
-    """One call, as a database sees it."""
+    """A call, reduced to what it is looked up by."""
 
     declaration: Declaration
     judge: resolve.Judge
@@ -44,75 +44,91 @@ class Query:
 
 @dataclass(frozen=True)
 class Choice:
-    """A config that may run. `passed_over` says what became of a stored one that came before it.
+    """A config that may run a call.
 
-    `follows_broken` is true where that one no longer compiles.
+    Attributes:
+        passed_over: Why a stored config that came before this one does not run, as part of a sentence.
+        follows_compile_error: That stored config no longer compiles.
+        known_wrong: A default that came before this one, and is revoked on this shape.
     """
 
     config: Config
-    source: Source
+    source: ConfigSource
     entry: Entry | None = None
-    passed_over: str | None = None
-    known_wrong: Config | None = None
     is_bundled: bool = False
-    follows_broken: bool = False
+    passed_over: str | None = None
+    follows_compile_error: bool = False
+    known_wrong: Config | None = None
 
 
-def choices(question: Query, broken: Mapping[str, str], database: Database) -> Iterator[Choice]:
-    """What may run, in order: the next is for when the kernel declines the one before.
+def choices(query: Query, compile_errors: Mapping[str, str], database: Database) -> Iterator[Choice]:
+    """The configs that may run, in order: one stored config at most, then the default, then any other.
 
-    `broken` has the ids of entries that do not compile, each with what Triton said.
+    Each is tried only if the kernel declines the one before. `compile_errors` has the compiler's message for
+    each entry that has failed to compile, by the entry's id.
     """
-    declaration, shape = question.declaration, question.shape
-    layers, passed_over, known_wrong = LayeredDatabase(declaration, database), None, None
-    is_broken = False
-    for source, entry, is_bundled in _entries(question, layers):
+    declaration, shape = query.declaration, query.shape
+    layers = LayeredDatabase(declaration, database)
+    passed_over, is_compile_error, known_wrong = None, False, None
+    for source, entry, is_bundled in _entries(query, layers):
         config: Config = MappingProxyType(entry.config)
-        if entry.id in broken:
-            passed_over = f"the stored config {words(config)} no longer compiles ({broken[entry.id]})"
-            is_broken = True
+        if entry.id in compile_errors:
+            passed_over = f"the stored config {words(config)} no longer compiles ({compile_errors[entry.id]})"
+            is_compile_error = True
         elif applies(declaration, config, shape):
-            if source == "exact" or not revoked_here(question, layers, [config]):
-                yield Choice(config, source, entry, passed_over, None, is_bundled, is_broken)
-                passed_over, is_broken = f"it declined the stored config {words(config)}", False
+            if source == "exact" or not revoked_here(query, layers, [config]):
+                yield Choice(config, source, entry, is_bundled, passed_over, is_compile_error)
+                passed_over, is_compile_error = f"it declined the stored config {words(config)}", False
                 break
         elif source == "exact":
-            passed_over, is_broken = f"the stored config {words(config)} does not apply", False
-    for config in declaration.untuned(shape, question.device):
-        if revoked_here(question, layers, [config]):
+            passed_over, is_compile_error = f"the stored config {words(config)} does not apply", False
+    for config in declaration.untuned(shape, query.device):
+        if revoked_here(query, layers, [config]):
             known_wrong = known_wrong or config
         else:
-            yield Choice(config, "default", None, passed_over, known_wrong, follows_broken=is_broken)
+            yield Choice(config, "default", None, False, passed_over, is_compile_error, known_wrong)
 
 
-def applies(declaration: Declaration, config: Config, shape: Shape) -> bool:
-    try:
-        return declaration.applies(config, shape)
-    except DeclarationError:
-        return False  # `where` asks for a parameter that the space has gained since.
-
-
-def _entries(question: Query, layers: LayeredDatabase) -> Iterator[tuple[Source, Entry, bool]]:
-    """Each with whether it is bundled. A call that the user has tuned does not read the bundle."""
-    scope, shape, judge = question.scope, question.shape, question.judge
+def _entries(query: Query, layers: LayeredDatabase) -> Iterator[tuple[ConfigSource, Entry, bool]]:
+    """The entries that may serve a call, best first, each with whether it is bundled."""
+    scope, shape, judge = query.scope, query.shape, query.judge
     for entry in filter(resolve.served, layers.own.holding(scope, shape, judge)):
         yield "exact", entry, False
     for entry in filter(resolve.served, layers.bundled(scope, judge, shape)):
         yield "exact", entry, True
-    for entry in nearest(question, shape, layers.own):
+    for entry in nearest(query, shape, layers):
         yield "nearest", entry, layers.is_bundled(entry)
-    for other in lenders(question, layers.own):
+    for other in scopes_on_other_devices(query, layers):
         for entry in filter(resolve.served, layers.holding(other, shape, judge)):
             yield "borrowed", entry, layers.is_bundled(entry)
 
 
-def nearest(question: Query, shape: Shape, database: Database) -> Iterator[Entry]:
-    """The entries of other buckets that the kernel may fall back on. `shape` may hold symbols."""
-    if "nearest" not in question.declaration.fallback:
+def applies(declaration: Declaration, config: Config, shape: Shape) -> bool:
+    """Whether a stored config applies. It does not if `where` reads a parameter that was added since."""
+    try:
+        return declaration.applies(config, shape)
+    except DeclarationError:
+        return False
+
+
+def revoked_here(
+    query: Query, layers: LayeredDatabase, configs: list[Config] | None = None
+) -> list[Revocation]:
+    """The revocations that were found on this very shape: of these configs, or else of any."""
+    return [
+        revocation
+        for revocation in layers.revocations(query.scope, configs)
+        if resolve.binding(revocation, query.judge) and key_of(revocation.shape) == key_of(query.shape)
+    ]
+
+
+def nearest(query: Query, shape: Shape, layers: LayeredDatabase) -> Iterator[Entry]:
+    """With `fallback="nearest"`, the entries of other buckets, nearest first. `shape` may hold symbols."""
+    if "nearest" not in query.declaration.fallback:
         return
-    layers = LayeredDatabase(question.declaration, database)
-    entries = filter(resolve.served, layers.in_scope(question.scope, question.judge))
-    near = [(ratio, entry) for entry in entries if (ratio := _distance(question, shape, entry))]
+    entries = filter(resolve.served, layers.in_scope(query.scope, query.judge))
+    near = [(ratio, entry) for entry in entries if (ratio := _distance(query, shape, entry))]
+    # Not `sorted`: each comparison of symbols adds a guard, and most callers need only the first entry.
     while near:
         best = near[0]
         for other in near[1:]:
@@ -122,54 +138,42 @@ def nearest(question: Query, shape: Shape, database: Database) -> Iterator[Entry
         yield best[1]
 
 
-def lenders(question: Query, database: Database) -> list[Scope]:
-    """The scopes on other devices that the kernel may borrow from, the most alike first."""
-    scope = question.scope
-    if "borrowed" not in question.declaration.fallback:
-        return []
-    indexes = LayeredDatabase(question.declaration, database).indexes()
-    others = {index.scope.id: index.scope for index in indexes if _lends(index.scope, scope)}
-    return sorted(others.values(), key=lambda other: _unlikeness(other, scope))
+def _distance(query: Query, shape: Shape, entry: Entry) -> tuple[int, int] | None:
+    """The factor by which a shape lies outside an entry's bucket, as a numerator and a denominator.
 
-
-def revoked_here(
-    question: Query, layers: LayeredDatabase, configs: list[Config] | None = None
-) -> list[Revocation]:
-    """What is known to be wrong on this very shape: of these configs, or else of any."""
-    return [
-        revocation
-        for revocation in layers.revocations(question.scope, configs)
-        if resolve.binding(revocation, question.judge) and key_of(revocation.shape) == key_of(question.shape)
-    ]
-
-
-def _distance(question: Query, shape: Shape, entry: Entry) -> tuple[int, int] | None:
-    """The factor from a shape to another bucket, as a fraction. None across an exact size."""
+    None if it lies inside, or differs in a size that must be exact.
+    """
     if entry.bucket.keys() != shape.keys():
         return None
-    above, below, is_outside = 1, 1, False
-    for name, value in shape.items():
-        part, plain = entry.bucket[name], question.shape[name]
-        if not (is_size(plain) and isinstance(part, tuple)):
+    numerator, denominator, is_outside = 1, 1, False
+    for name, size in shape.items():
+        part, plain = entry.bucket[name], query.shape[name]
+        if not (is_size(plain) and is_range(part)):
             if not entry.bucket.admits({name: plain}):
                 return None
-        elif value < part[0] or (part[1] is not None and value > part[1]):
-            if question.declaration.buckets.is_exact(name) or value < 0 or part[0] < 0:
+            continue
+        low, high = part
+        if size < low or (high is not None and size > high):
+            if query.declaration.buckets.is_exact(name) or size < 0 or low < 0:
                 return None
-            small, large = (value, part[0]) if value < part[0] else (part[1] or 0, value)
-            above, below, is_outside = above * (large + 1), below * (small + 1), True
-    return (above, below) if is_outside else None
+            small, large = (size, low) if size < low else (high, size)
+            numerator, denominator, is_outside = numerator * (large + 1), denominator * (small + 1), True
+    return (numerator, denominator) if is_outside else None
 
 
-def _lends(other: Scope, scope: Scope) -> bool:
-    same_call = (other.code, other.arguments) == (scope.code, scope.arguments)
-    return same_call and other.hardware != scope.hardware
+def scopes_on_other_devices(query: Query, layers: LayeredDatabase) -> list[Scope]:
+    """With `fallback="borrowed"`, the scopes of the same call on other devices, the most similar first."""
+    if "borrowed" not in query.declaration.fallback:
+        return []
+    scope = query.scope
 
+    def difference(other: Scope) -> tuple[bool, bool, int, str]:
+        sm_gap = abs(other.sm_count - scope.sm_count)
+        return other.arch != scope.arch, other.compiler != scope.compiler, sm_gap, other.id
 
-def _unlikeness(other: Scope, scope: Scope) -> tuple[bool, bool, int, str]:
-    return (
-        other.arch != scope.arch,
-        other.compiler != scope.compiler,
-        abs(other.sm_count - scope.sm_count),
-        other.id,
-    )
+    others = {
+        other.id: other
+        for other in (index.scope for index in layers.indexes())
+        if (other.code, other.arguments) == (scope.code, scope.arguments) and other.hardware != scope.hardware
+    }
+    return sorted(others.values(), key=difference)

@@ -1,112 +1,260 @@
-"""From a call that is new to its plan, and the caches that spare the next call the work."""
+"""A call that the kernel has not seen before: find its config, launch it, and cache that for the next."""
 
+import contextlib
 import functools
+import itertools
+import sys
+import traceback
+import warnings
 from collections.abc import Hashable, Iterator
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import torch
 
+from veritune.storage import settings
 from veritune.storage.bounded import Bounded
+from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry, Scope
-from veritune.storage.values import Shape, key_of, words
-from veritune.tuner.declare.call import Arguments
+from veritune.storage.values import Shape, key_of
+from veritune.tuner import compilers
+from veritune.tuner.declare.call import Arguments, Call, leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.lookup import serving
+from veritune.tuner.lookup import graphs, hints, reasons, serving
 from veritune.tuner.lookup.choice import Choice, Lookup, Query, choices
 from veritune.tuner.lookup.database import ServingDatabase
-from veritune.tuner.lookup.reasons import Cause, why_none_runs, why_not, why_not_bundled
-from veritune.tuner.lookup.turns import building
-from veritune.tuner.scope import devices, sources
+from veritune.tuner.lookup.keys import key_function
+from veritune.tuner.lookup.threads import parsing_lock
+from veritune.tuner.scope import devices
 from veritune.tuner.scope.arguments import describe_arguments, device_of, make_scope
 from veritune.tuner.scope.fingerprint import Fingerprint
+from veritune.tuner.scope.sources import Snapshot
+from veritune.tuner.scope.symbols import is_traced, never_trace
+
+# The counter of misses that are not recorded, so that the hot path can count without asking.
+_UNRECORDED = SimpleNamespace(count=0)
+
+
+class MissError(VerituneError, LookupError):
+    """A call had no checked config, and VERITUNE_ON_MISS is `error`."""
+
+
+class MissWarning(UserWarning):
+    """A call had no checked config, and ran another."""
 
 
 class LaunchPlan:
-    """What the calls of one scope and shape run. A miss gets its `policy` and `tally` when it first runs."""
+    """What the calls of one scope and shape run.
+
+    Attributes:
+        launch: The kernel's function, with the config filled in.
+        policy: For a miss, VERITUNE_ON_MISS as it was set when the miss was last reported.
+        counter: For a miss that has run, an object whose `count` each call raises by one.
+        tuned_into: The database in which a job of this process stored an entry for the call, if one did.
+    """
 
     __slots__ = (
-        "_cause",
-        "_elsewhere",
-        "choice",
-        "counter",
-        "is_miss",
-        "launch",
-        "policy",
-        "question",
-        "source",
-    )
+        "_reason", "choice", "counter", "database", "is_miss", "launch", "policy", "query", "tuned_into",
+    )  # fmt: skip
 
     def __init__(
-        self, question: Query, choice: Choice, source: ServingDatabase, elsewhere: str | None
+        self, query: Query, choice: Choice, database: ServingDatabase, tuned_into: str | None
     ) -> None:
-        self.question, self.choice, self.source, self._elsewhere = question, choice, source, elsewhere
-        self.launch = functools.partial(question.declaration.function, config=choice.config)
+        self.query, self.choice, self.database, self.tuned_into = query, choice, database, tuned_into
+        self.launch = functools.partial(query.declaration.function, config=choice.config)
         self.is_miss = choice.source != "exact"
         self.policy: object = NotImplemented
         self.counter: Any = None
-        self._cause: Cause | None = None
+        self._reason: reasons.Reason | None = None
 
     @property
     def lookup(self) -> Lookup:
-        return Lookup(dict(self.choice.config), self.choice.source, self.cause.words, self.choice.entry)
+        return Lookup(dict(self.choice.config), self.choice.source, self.reason.text, self.choice.entry)
 
     @property
-    def cause(self) -> Cause:
-        """Made only when it is asked for, as the reason for a miss takes more reading."""
-        self._cause = self._cause or self._reason()
-        return self._cause
-
-    def _reason(self) -> Cause:
-        question, choice, source = self.question, self.choice, self.source
-        where = choice.entry and f"{choice.entry.bucket} on {choice.entry.device}"
-        if choice.is_bundled:
-            where = f"{where}, and bundled with the kernel"
-        if not self.is_miss:
-            return Cause(f"tuned for {where}")
-        if choice.passed_over:
-            cause = Cause(choice.passed_over)
-        else:
-            cause = source.evaluate(functools.partial(why_not, question))
-            cause = cause if source.failure is None else Cause("the database cannot be read")
-        reason, has_cure = f"{question} is not tuned in {source.name}: {cause.words}", cause.has_cure
-        if unserved := source.evaluate(functools.partial(why_not_bundled, question)):
-            reason, has_cure = f"{reason}, and {unserved.words}", has_cure or unserved.has_cure
-        if self._elsewhere not in (None, source.name):
-            reason += f", and it was tuned into {self._elsewhere}, which calls read only after vt.use(db)"
-            has_cure = True
-        if choice.known_wrong is not None:
-            reason += f", and {words(choice.known_wrong)} is known to be wrong there"
-        return Cause(f"{reason}; this is the winner for {where}" if where else reason, has_cure)
+    def reason(self) -> reasons.Reason:
+        """Worked out only when it is asked for, because explaining a miss takes more reads."""
+        if self._reason is None:
+            self._reason = reasons.explain(self.query, self.choice, self.database, self.tuned_into)
+        return self._reason
 
 
-class Planner(serving.Cache):
-    """One kernel's plans. Two threads may both work one out; they get the same answer."""
+class Dispatcher(serving.Cache):
+    """One kernel's caches, and the way from a call's arguments to a `Query`, a `LaunchPlan` and a launch.
 
-    def __init__(self, declaration: Declaration, snapshot: sources.Snapshot) -> None:
-        self.declaration, self._snapshot = declaration, snapshot
-        # What this process's jobs stored, each with its database's name: calls may be looking in another.
+    It takes no lock. Two threads may both work out a plan, and they get the same answer.
+
+    Attributes:
+        key: Makes a call's key, from the kernel's own arguments.
+        calls: The plan that last ran, by a call's key. `Kernel.__call__` reads this.
+        plans: The first plan to try, by scope and shape.
+        tuned: The entries that this process's jobs stored, each with the name of its database.
+    """
+
+    def __init__(self, declaration: Declaration, snapshot: Snapshot) -> None:
+        self.declaration, self.function, self._snapshot = declaration, declaration.function, snapshot
+        self.graphs = graphs.GraphGuards()
         self.tuned: list[tuple[Entry, str]] = []
-        self._start_afresh()
+        self._warned: dict[str | None, object] = {}
+        self._make_keys(every_number=False)
+        self._reset()
         super().__init__()
 
-    def clear(self) -> None:
-        self._start_afresh()
+    # Launching.
 
-    def after_fork(self) -> None:
-        self._drop_plans()  # They lead to the parent's tallies.
+    @never_trace
+    def first_call(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        failed: tuple[LaunchPlan, Exception] | None = None,
+    ) -> Any:
+        """Launches the first config that will run, and caches its plan for calls like this one.
 
-    def _start_afresh(self) -> None:
-        # In this order, and as new objects: a thread that is under way then fills only those that are gone.
-        self._fingerprints: dict[str, Fingerprint] = {}
-        self._scopes = Bounded[Hashable, Scope](512)
-        self.broken: dict[str, str] = {}
-        self._drop_plans()
+        `failed` is the cached plan that has just been tried on this call, with what it raised.
+        """
+        call, calls = Call(*args, **kwargs), self.calls
+        arguments = self.declaration.signature.bind(call)
+        first = failed[0] if failed else self._plan_for(arguments)
+        failures: list[tuple[LaunchPlan, Exception]] = []
+        if failed:
+            self._reject(*failed, may_rerun=not self.declaration.mutates)
+            failures.append(failed)
+        for plan in itertools.chain([first], self._candidates(first.query)):
+            if any(plan.choice.config == other.choice.config for other, _ in failures):
+                continue
+            self.report_miss(plan, arguments, is_counted=not failures or not first.is_miss)
+            try:
+                with _watching_mutations(self.declaration, arguments, plan) as rerun:
+                    result = plan.launch(*args, **kwargs)
+            except Exception as error:
+                if not self.is_recoverable(plan, error):
+                    raise
+                self._reject(plan, error, may_rerun=rerun.is_safe)
+                failures.append((plan, error))
+                continue
+            if (key := self._key_of(call)) is not None and _names_its_device(arguments):
+                calls.put(key, plan)
+            return result
+        refusal = failures[0][1]
+        raise NotApplicable(f"Every config declined {first.query}. The first said: {refusal}") from refusal
 
-    def _drop_plans(self) -> None:
-        self.plans = Bounded[Hashable, LaunchPlan](2048)
-        self.calls = Bounded[Hashable, LaunchPlan]()
+    @never_trace
+    def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lookup:
+        """What a call would launch."""
+        call, calls = Call(*args, **kwargs), self.calls
+        if (plan := calls.get(key := self._key_of(call))) is None:
+            arguments = self.declaration.signature.bind(call)
+            plan = self._plan_for(arguments)
+            # A kernel that mutates must make its first launch in `first_call`, where that is watched.
+            if key is not None and not self.declaration.mutates and _names_its_device(arguments):
+                calls.put(key, plan)
+        return plan.lookup
+
+    @staticmethod
+    def is_recoverable(plan: LaunchPlan, error: Exception) -> bool:
+        """Whether to try the next config. A default that does not compile is a bug that must be seen."""
+        return isinstance(error, NotApplicable) or (
+            plan.choice.entry is not None and compilers.did_not_compile(error)
+        )
+
+    def _reject(self, plan: LaunchPlan, error: Exception, *, may_rerun: bool) -> None:
+        """Keeps later calls away from a plan that has failed. Raises if this call cannot try another."""
+        if isinstance(error, NotApplicable):
+            if not self._keys_hold_every_number:  # It may have declined for a number that keys leave out.
+                self._make_keys(every_number=True)
+                self.calls.clear()
+            return
+        assert plan.choice.entry is not None
+        last_line = (str(error).strip() or "it gave no reason").splitlines()[-1]
+        self._compile_errors[plan.choice.entry.id] = f"{type(error).__name__}: {last_line[:200]}"
+        self.plans.clear()
+        self.calls.clear()
+        if not may_rerun:
+            error.add_note(f"{plan.query} may have changed its arguments. Later calls run another config.")
+            raise error
+
+    def report_miss(self, plan: LaunchPlan, arguments: Arguments, *, is_counted: bool = True) -> None:
+        """If the plan is a miss, counts the call, and warns or raises as VERITUNE_ON_MISS says."""
+        if not plan.is_miss:
+            return
+        choice, failure = plan.choice, plan.database.failure
+        if plan.counter is None:
+            # Tuning cannot help a shape whose entry was passed over.
+            if settings.records_misses() and not choice.passed_over:
+                plan.counter = serving.miss_recorder(plan.database).counter(plan.query, arguments)
+            else:
+                plan.counter = _UNRECORDED
+        plan.counter.count += is_counted
+        as_set, policy = settings.on_miss_as_set(), settings.on_miss()
+        if policy == "error" and choice.source == "default":
+            if failure is not None:
+                raise DatabaseError(str(failure))
+            raise MissError(f"{plan.lookup.reason}. VERITUNE_ON_MISS is error.{_advice(plan)}")
+        plan.policy = as_set
+        # A kernel warns of one miss, and of each stored config that no longer compiles.
+        compile_error = choice.passed_over if choice.follows_compile_error else None
+        is_due = compile_error is not None or (policy != "default" and failure is None)
+        if is_due and self._warned.setdefault(compile_error, token := object()) is token:
+            self._warned.setdefault(None, token)
+            reason = plan.lookup.reason
+            # The database may have failed while the reason was read, and has then warned for itself.
+            if compile_error is not None or plan.database.failure is None:
+                message = f"{reason}. Running the {choice.source} config.{_advice(plan)}"
+                warnings.warn(message, MissWarning, stacklevel=_user_stacklevel())
+
+    # Planning.
+
+    def _plan_for(self, arguments: Arguments) -> LaunchPlan:
+        if any(is_traced(value) for _, value in leaves(arguments)):  # As under torch.export.
+            return self.traced_plan(arguments)
+        return self.plan(self.query(arguments))
+
+    def query(
+        self, arguments: Arguments, shape: Shape | None = None, on: torch.device | None = None
+    ) -> Query:
+        """The scope and the shape of a call. `shape` and `on` override what the arguments say."""
+        declaration, scopes = self.declaration, self._scopes
+        shape = MappingProxyType(declaration.shape_of(arguments) if shape is None else shape)
+        device, scoped = devices.describe(on or device_of(arguments)), declaration.scoped(arguments)
+        key = device, *describe_arguments(scoped).items()
+        if (scope := scopes.get(key)) is None:
+            with parsing_lock.hold():
+                scope = scopes.put(key, make_scope(declaration.name, self.code, device, scoped))
+        return Query(declaration, self.judge_id, device, scope, shape)
+
+    def plan(self, query: Query) -> LaunchPlan:
+        """The first plan to try."""
+        mode = torch.are_deterministic_algorithms_enabled()  # `where` may depend on it.
+        plans, key = self.plans, (query.scope.id, key_of(query.shape), mode)
+        plan = plans.get(key) or next(self._candidates(query), None)
+        if plan is None:
+            why = serving.database().evaluate(functools.partial(reasons.why_none_runs, query))
+            raise NotApplicable(f"No config can run {query}: {why}")
+        return plan if key in plans else plans.put(key, plan)
+
+    def traced_plan(self, arguments: Arguments, declined: int = 0) -> LaunchPlan:
+        """The plan for a call that torch is tracing, after so many configs have declined it.
+
+        The graph is guarded to the shapes for which an eager call would come to the same config.
+        """
+        sizes, shape = graphs.traced_shape(self.declaration, arguments)
+        query = self.query(arguments, shape)
+        plan = next(itertools.islice(self._candidates(query), declined, None), None)
+        if plan is None:
+            raise NotApplicable(f"No config can run {query}: each declines, or is known to be wrong.")
+        self.graphs.guard(query, sizes, plan.choice, plan.database)
+        return plan
+
+    def _candidates(self, query: Query) -> Iterator[LaunchPlan]:
+        database = serving.database()
+        in_scope = ((entry, name) for entry, name in self.tuned[::-1] if entry.scope.id == query.scope.id)
+        tuned_into = next((name for entry, name in in_scope if entry.bucket.holds(query.shape)), None)
+        for choice in database.iterate(functools.partial(choices, query, self._compile_errors)):
+            yield LaunchPlan(query, choice, database, tuned_into)
+
+    # Fingerprints.
 
     @property
     def code(self) -> Fingerprint:
@@ -123,39 +271,101 @@ class Planner(serving.Cache):
         return self.judge.digest
 
     def _fingerprint(self, name: str, *roots: object) -> Fingerprint:
-        # On first use, when the helpers defined below the kernel exist too; and again after a refresh,
-        # as a notebook may have defined them anew.
-        known, package = self._fingerprints, getattr(self.declaration.function, "__module__", None) or ""
+        # Taken on first use, when the helpers that are defined below the kernel exist too. It is taken again
+        # after a refresh, as a notebook may have redefined them.
+        known, package = self._fingerprints, getattr(self.function, "__module__", None) or ""
         if name not in known:
-            with building.take():
+            with parsing_lock.hold():
                 if name not in known:
                     known[name] = Fingerprint(*roots, package=package, snapshot=self._snapshot)
         return known[name]
 
-    def question(
-        self, arguments: Arguments, shape: Shape | None = None, on: torch.device | None = None
-    ) -> Query:
-        declaration, scopes = self.declaration, self._scopes
-        shape = MappingProxyType(declaration.shape_of(arguments) if shape is None else shape)
-        device, scoped = devices.describe(on or device_of(arguments)), declaration.scoped(arguments)
-        key = device, *describe_arguments(scoped).items()
-        if (scope := scopes.get(key)) is None:
-            with building.take():
-                scope = scopes.put(key, make_scope(declaration.name, self.code, device, scoped))
-        return Query(declaration, self.judge_id, device, scope, shape)
+    # Caches.
 
-    def plan(self, question: Query) -> LaunchPlan:
-        mode = torch.are_deterministic_algorithms_enabled()  # `where` may ask for it.
-        plans, key = self.plans, (question.scope.id, key_of(question.shape), mode)
-        plan = plans.get(key) or next(self.candidates(question), None)
-        if plan is None:
-            why = serving.database().evaluate(functools.partial(why_none_runs, question))
-            raise NotApplicable(f"No config can run {question}: {why}")
-        return plan if key in plans else plans.put(key, plan)
+    def clear(self) -> None:
+        self._reset()
+        self.graphs.invalidate_if_changed(lambda: self.code.digest)
 
-    def candidates(self, question: Query) -> Iterator[LaunchPlan]:
-        source = serving.database()
-        in_scope = ((entry, name) for entry, name in self.tuned[::-1] if entry.scope.id == question.scope.id)
-        stored_in = next((name for e, name in in_scope if e.bucket.holds(question.shape)), None)
-        for choice in source.ask(functools.partial(choices, question, self.broken)):
-            yield LaunchPlan(question, choice, source, stored_in)
+    def after_fork(self) -> None:
+        self._drop_plans()
+
+    def _reset(self) -> None:
+        # New objects, in this order: a thread that is under way then fills only caches that were dropped.
+        self._fingerprints: dict[str, Fingerprint] = {}
+        self._scopes = Bounded[Hashable, Scope](512)
+        self._compile_errors: dict[str, str] = {}  # By the id of the entry.
+        self._drop_plans()
+
+    def _drop_plans(self) -> None:
+        self.plans = Bounded[Hashable, LaunchPlan](2048)
+        self.calls = Bounded[Hashable, LaunchPlan]()
+
+    def _make_keys(self, *, every_number: bool) -> None:
+        self.key = never_trace(key_function(self.declaration, every_number=every_number))
+        self._keys_hold_every_number = every_number
+
+    def _key_of(self, call: Call) -> Hashable:
+        with contextlib.suppress(Exception):
+            return self.key(*call.args, **call.kwargs)
+        return None
+
+
+@contextlib.contextmanager
+def _watching_mutations(
+    declaration: Declaration, arguments: Arguments, plan: LaunchPlan
+) -> Iterator["_Rerun"]:
+    """Finds out whether a launch that fails has changed the arguments that the kernel updates in place."""
+    rerun = _Rerun(is_safe=not declaration.mutates)
+    if rerun.is_safe or plan.choice.entry is None:  # Only a stored config's compile error leads to a rerun.
+        yield rerun
+        return
+    tensors = tensors_in([arguments[name] for name in declaration.mutates])
+    # An interpreter runs the lines above a compile error before it finds it, so those must be undone.
+    saved = [tensor.detach().clone() for tensor in tensors] if compilers.active_interpreter() else None
+    versions = _versions(tensors)
+    launches: list[None] = []
+    with contextlib.ExitStack() as hooks:
+        for compiler in compilers.KNOWN.values():
+            hooks.enter_context(compiler.on_launches(lambda: launches.append(None)))
+        try:
+            yield rerun
+        except Exception as error:
+            if saved is not None and compilers.did_not_compile(error):
+                for tensor, values in zip(tensors, saved, strict=True):
+                    tensor.data.copy_(values)
+            is_untouched = not launches and versions is not None and versions == _versions(tensors)
+            rerun.is_safe = saved is not None or is_untouched
+            raise
+
+
+class _Rerun:
+    """Whether a call that has failed may run again with another config, without updating anything twice."""
+
+    def __init__(self, is_safe: bool) -> None:
+        self.is_safe = is_safe
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[int] | None:
+    """How often torch has written to each tensor. None in inference mode, where torch does not count."""
+    return None if any(tensor.is_inference() for tensor in tensors) else [each._version for each in tensors]
+
+
+def _names_its_device(arguments: Arguments) -> bool:
+    """Whether a call's key settles its device. One that names none runs on whichever GPU is current."""
+    is_named = any(isinstance(value, torch.Tensor | torch.device) for _, value in leaves(arguments))
+    return is_named or torch.cuda.device_count() <= 1
+
+
+def _advice(plan: LaunchPlan) -> str:
+    """How to tune the call, unless the reason names a quicker way, or the kernel refuses its winner."""
+    is_refused = plan.choice.passed_over is not None and not plan.choice.follows_compile_error
+    return "" if plan.reason.has_hint or is_refused else f" {hints.to_tune(plan.query.declaration)}"
+
+
+def _user_stacklevel() -> int:
+    """The `stacklevel` that points a warning from this function's caller at the user's own line."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    ours = itertools.takewhile(
+        lambda module: module.startswith("veritune.tuner.") or compilers.language_of(module), modules
+    )
+    return len(list(ours)) + 1

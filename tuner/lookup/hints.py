@@ -1,4 +1,7 @@
-"""The commands that get stale and imported entries served, and missed shapes tuned."""
+"""The commands that messages suggest: to get a stale or imported entry served, or a miss tuned.
+
+`veritune list` uses this module, so it must not import torch.
+"""
 
 import re
 import shlex
@@ -12,16 +15,16 @@ if TYPE_CHECKING:
     from veritune.tuner.declare.declaration import Declaration
 
 RUN_AND_TUNE = "`veritune run --tune -- COMMAND`"
-# A database is another machine's text, and someone will paste it into a shell.
+# Only such an address goes into a command: it comes from a database, and will be pasted into a shell.
 _ADDRESS = re.compile(r"\w[\w .-]*:\w+|\w+")
 
 
 def for_entries(
     shown: Sequence[tuple["Entry", str | None]], db: str | None, bundled: bool = False
 ) -> list[str]:
-    """A command for each kernel that needs one.
+    """One command for each kernel that has imported entries, or stale ones that were not tuned again.
 
-    `shown` has each entry with why it is stale, if it is. `db` is what was given as --db.
+    `shown` pairs each entry with the reason that it is stale, or None. `db` is what was given as --db.
     """
     options = " --bundled" * bundled + (f" --db {shlex.quote(db)}" if db else "")
     has_successor = resolve.retuned_in(entry for entry, stale in shown if not stale)
@@ -30,9 +33,10 @@ def for_entries(
 
 
 def for_entry(entry: "Entry", options: str = "") -> str:
+    """The command that checks a stale or imported entry, so that it is served."""
     origin = entry.origin
     if origin.is_autotuned:
-        options = options.removeprefix(" --bundled")  # It renews a bundle's entries too.
+        options = options.removeprefix(" --bundled")  # `run --tune` covers the bundle without it.
         return f"veritune run --tune{options} -- COMMAND, with a command that launches {entry.kernel}"
     address = entry.kernel if origin.package == "veritune" else f"{origin.declared_in}:{entry.kernel}"
     is_known = origin.declared_in is not None and _ADDRESS.fullmatch(address)
@@ -40,24 +44,27 @@ def for_entry(entry: "Entry", options: str = "") -> str:
 
 
 def is_built_in(miss: "Miss") -> bool:
+    """Whether a miss is of one of veritune's own kernels."""
     return (miss.address or "").startswith("veritune.kernels.")
 
 
 def is_autotuned(miss: "Miss") -> bool:
+    """Whether a miss is of an autotuned kernel, whose calls have a `Launch` as their grid."""
     grid = (miss.call or {}).get("grid")
     return isinstance(grid, dict) and grid.get("name") == "Launch"
 
 
 def for_miss(miss: "Miss") -> str:
+    """The command that tunes a recorded miss."""
     if is_autotuned(miss):
         return f"veritune run --tune -- COMMAND, with a command that launches {miss.scope.kernel}"
     address = miss.scope.kernel if is_built_in(miss) else miss.address or ""
-    is_plain = address and address.isprintable() and not address.startswith("-")  # Never an option.
+    is_plain = address and address.isprintable() and not address.startswith("-")  # It is no option.
     return f"veritune tune {shlex.quote(address) if is_plain else 'FILE.py:NAME'} --misses"
 
 
 def to_renew(declaration: "Declaration", *, bundled: bool = False) -> str:
-    """What carries stale entries over."""
+    """The command, in backticks, that carries a kernel's stale entries over to its present scope."""
     if declaration.is_autotuned:
         return RUN_AND_TUNE
     if declaration.inputs is None:
@@ -66,7 +73,7 @@ def to_renew(declaration: "Declaration", *, bundled: bool = False) -> str:
 
 
 def to_tune(declaration: "Declaration") -> str:
-    """A sentence on how to get a call that missed tuned."""
+    """A sentence that says how to tune a call that has missed."""
     if declaration.is_autotuned:
         return f"To tune it, use {RUN_AND_TUNE} or vt.tuning()."
     if declaration.address is None:
@@ -75,5 +82,6 @@ def to_tune(declaration: "Declaration") -> str:
 
 
 def _name(declaration: "Declaration") -> str:
+    """What to call the kernel on a command line."""
     address = declaration.address or "KERNEL"
     return declaration.name if address.startswith("veritune.kernels.") else shlex.quote(address)

@@ -1,36 +1,39 @@
-"""The callable kernel: look a config up, and launch."""
+"""The callable kernel: `tunable` makes one, and a call of it looks its config up and launches."""
 
 import contextlib
 import functools
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.resources.abc import Traversable
+from inspect import Parameter
 from types import MappingProxyType, MethodType
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from veritune.storage.errors import InputError
-from veritune.storage.records import Entry
+from veritune.storage.records import Entry, Scope
+from veritune.storage.selection import by_flags, varying_arguments
 from veritune.storage.settings import on_miss_as_set
-from veritune.storage.values import Config, Shape
-from veritune.storage.wording import listing
+from veritune.storage.values import Config, Shape, dtype_name, words
+from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner import compilers
 from veritune.tuner.declare.call import Arguments, Call
 from veritune.tuner.declare.declaration import Declaration, Function
-from veritune.tuner.declare.errors import DeclarationError
-from veritune.tuner.declare.incomplete import lacking
+from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.declare.validation import check_size_names, declare
-from veritune.tuner.lookup import by_sizes, compiling
+from veritune.tuner.lookup import hints, serving, torch_compile
+from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.choice import Lookup, Query
-from veritune.tuner.lookup.dispatch import LaunchPlan
-from veritune.tuner.lookup.hints import RUN_AND_TUNE
-from veritune.tuner.lookup.launching import Launcher, MissError, MissWarning
+from veritune.tuner.lookup.dispatch import Dispatcher, LaunchPlan
 from veritune.tuner.scope import devices, sources
+from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.references import snapshot_of
+from veritune.tuner.scope.symbols import never_trace
 
-__all__ = ["Kernel", "MissError", "MissWarning", "tunable"]
 _Grid = Mapping[str, Sequence[Any]]
 
 
@@ -43,50 +46,40 @@ class Kernel:
     def __init__(self, declaration: Declaration, snapshot: sources.Snapshot) -> None:
         functools.update_wrapper(self, declaration.function, updated=())
         self.declaration, self.snapshot, self.name = declaration, snapshot, declaration.name
-        self._launcher = Launcher(declaration, snapshot)
-
-    def __repr__(self) -> str:
-        return f"<veritune kernel {self.name}>"
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        if type(self) is Kernel:
-            self.__class__ = _Method
-
-    def __reduce__(self) -> str:
-        return self.__qualname__  # By name, as a function is pickled.
+        self._dispatcher = Dispatcher(declaration, snapshot)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # scripts/bench_lookup.py measures this. Every call that it makes counts, and so does an empty `**`.
+        # The hot path, which scripts/bench_lookup.py measures. Every Python call shows, even an empty `**`.
         if kwargs and (config := kwargs.pop("config", None)) is not None:
             try:
                 return self.__wrapped__(*args, **kwargs, config=MappingProxyType(dict(config)))
             except KeyError as error:
                 self._refuse_if_incomplete(config, error, Call(*args, **kwargs))
                 raise
-        launcher = self._launcher
+        dispatcher = self._dispatcher
         if is_dynamo_compiling():
-            return compiling.trace(self, launcher, args, kwargs)
+            return torch_compile.traced_call(self, dispatcher, args, kwargs)
         try:
-            plan = launcher.calls.get(launcher.key(*args, **kwargs) if kwargs else launcher.key(*args))
-        except Exception:
+            plan = dispatcher.calls.get(dispatcher.key(*args, **kwargs) if kwargs else dispatcher.key(*args))
+        except Exception:  # The call has no key, or does not fit the signature.
             plan = None
         if plan is None:
-            return launcher.first(args, kwargs)
+            return dispatcher.first_call(args, kwargs)
         if plan.is_miss:
             if plan.policy != on_miss_as_set():
-                return launcher.first(args, kwargs)
+                return dispatcher.first_call(args, kwargs)
             plan.counter.count += 1
         try:
             return plan.launch(*args, **kwargs) if kwargs else plan.launch(*args)
         except Exception as error:
-            if not launcher.is_recoverable(plan, error):
+            if not dispatcher.is_recoverable(plan, error):
                 raise
             failure = error
-        return launcher.first(args, kwargs, (plan, failure))
+        return dispatcher.first_call(args, kwargs, (plan, failure))
 
     def lookup(self, /, *args: Any, **kwargs: Any) -> Lookup:
         """What a call with these arguments would launch, and why. It does not count as a miss."""
-        return self._launcher.lookup(args, kwargs)
+        return self._dispatcher.lookup(args, kwargs)
 
     def lookup_sizes(self, sizes: Shape, dtype: object = None, device: object = None) -> Lookup:
         """What a call would launch on the arguments that `inputs` makes for these sizes, without making them.
@@ -96,46 +89,62 @@ class Kernel:
             dtype: float32 unless told.
             device: "cpu", "cuda" or "cuda:N". Left out: the current GPU if there is one.
         """
-        return by_sizes.lookup(self._launcher, sizes, dtype, device)
+        return _lookup_sizes(self._dispatcher, sizes, dtype, device)
 
     @property
     def code(self) -> Fingerprint:
-        """The fingerprint of what runs."""
-        return self._launcher.code
+        """The fingerprint of the code that runs."""
+        return self._dispatcher.code
 
     @property
     def judge(self) -> Fingerprint:
-        """The fingerprint of all that decides whether a run was right."""
-        return self._launcher.judge
+        """The fingerprint of all that decides whether a run was right, such as the reference."""
+        return self._dispatcher.judge
 
     def judge_id(self) -> str:
+        """The digest of `judge`. It is a method so that it can be passed on, and called only if needed."""
         return self.judge.digest
 
     def query(self, call: Call) -> Query:
         """The scope and the shape under which a call is looked up."""
-        return self._launcher.question(self.declaration.signature.bind(call))
+        return self._dispatcher.query(self.declaration.signature.bind(call))
 
     def plan(self, arguments: Arguments) -> LaunchPlan:
-        """The cached plan that a call with these arguments starts from."""
-        return self._launcher.plan(self._launcher.question(arguments))
+        """The cached plan that a call with these arguments tries first."""
+        return self._dispatcher.plan(self._dispatcher.query(arguments))
 
     def note_tuned(self, entries: Iterable[Entry], database: str) -> None:
         """Remembers where a job stored its entries: a call that misses in another database says so."""
-        self._launcher.tuned += [(entry, database) for entry in entries]
+        self._dispatcher.tuned += [(entry, database) for entry in entries]
+
+    def __repr__(self) -> str:
+        return f"<veritune kernel {self.name}>"
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if type(self) is Kernel:
+            self.__class__ = _Method
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # It is pickled by name, as a function is.
 
     def _refuse_if_incomplete(self, config: Config, error: KeyError, call: Call) -> None:
-        names: list[str] = []
+        """If the kernel read a parameter that a given config lacks, names all that it lacks."""
+        missing: list[str] = []
         with contextlib.suppress(Exception):  # The kernel's own error is then the one to show.
-            question = self.query(call)
-            names = lacking(self.declaration, dict(config), error.args[0], question.shape, question.device)
-        if names:
+            query = self.query(call)
+            space = self.declaration.space_for(query.shape, query.device)
+            missing = space.missing_from(dict(config), error.args[0])
+        if missing:
             raise InputError(
-                f"{self.name}'s config lacks {listing(names)}. Give every parameter, or leave config out."
+                f"{self.name}'s config lacks {listing(missing)}. Give every parameter, or leave config out."
             ) from error
 
 
 class _Method(Kernel):
-    """Only these bind. torch.compile 2.11 cannot read an object that has `__get__` out of a module."""
+    """A kernel in a class, which binds as a method does.
+
+    Other kernels must not have `__get__`: torch.compile 2.11 cannot read such an object out of a module.
+    """
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -197,20 +206,16 @@ def tunable(
                 f"{called} is a {compiler.title} function. Put vt.tunable on the Python function that "
                 f"launches it, or vt.autotune where {compiler.name}.autotune would go."
             )
-        declaration = declare(function, given)
-        shape_code = getattr(shape, "__code__", None)
-        check_size_names(declaration, sources.returned_keys(shape_code) if shape_code else None)
+        declaration = declare(function, given, shape_names=sources.returned_keys(shape))
+        check_size_names(declaration)
         kind = _Method if declaration.signature.names[:1] in [("self",), ("cls",)] else Kernel
         return kind(declaration, snapshot_of(function, reference, inputs, compare))
 
     return decorate
 
 
-_TUNE_AUTOTUNED = f"run its program under {RUN_AND_TUNE}, or launch it within vt.tuning()"
-
-
 def expect_kernel(value: object, called: str | None = None) -> Kernel:
-    """`called` is what the user called it, such as file.py:name."""
+    """Returns a kernel, and explains why anything else is none. `called` is the user's name for it."""
     if isinstance(value, Kernel):
         return value
     if isinstance(kernel := getattr(value, "__func__", None), Kernel):
@@ -218,15 +223,73 @@ def expect_kernel(value: object, called: str | None = None) -> Kernel:
         raise InputError(
             f"{name} is bound to an object. Give {name} itself, with the object as its first argument."
         )
+    how_to_tune = f"run its program under {hints.RUN_AND_TUNE}, or launch it within vt.tuning()"
     if (found := compilers.recognise(value)) is not None and found.is_autotuned:
         name = called or getattr(compilers.source_of(value), "__name__", repr(value))
         raise InputError(
             f"{name} is autotuned, so only its program has its arguments. "
-            f"To tune it, or to get its entries back after an upgrade or an edit, {_TUNE_AUTOTUNED}."
+            f"To tune it, or to get its entries back after an upgrade or an edit, {how_to_tune}."
         )
     if found is not None:
         raise InputError(
             f"{called or value} is a bare {found.compiler.title} function. Declare its launcher with "
-            f"@vt.tunable. Or put @vt.autotune above it, and {_TUNE_AUTOTUNED}."
+            f"@vt.tunable. Or put @vt.autotune above it, and {how_to_tune}."
         )
     raise InputError(f"{called or repr(value)} is not a kernel. Declare it with @vt.tunable.")
+
+
+@never_trace
+def _lookup_sizes(dispatcher: Dispatcher, sizes: Shape, dtype: object, device: object) -> Lookup:
+    on, plans = devices.serving_device(device), dispatcher.plans
+    mode = torch.are_deterministic_algorithms_enabled()
+    key = (dtype, on, mode, *((name, type(size), size) for name, size in sizes.items()))
+    if (plan := plans.get(key)) is None:
+        make_query = _query_from_entries if dispatcher.declaration.inputs is None else _query_from_inputs
+        query = make_query(dispatcher, sizes, dtype_name(dtype or "float32"), on)
+        plan = plans.put(key, dispatcher.plan(query))
+    return plan.lookup
+
+
+def _query_from_inputs(dispatcher: Dispatcher, sizes: Shape, dtype: str, on: torch.device) -> Query:
+    """Has `inputs` make the arguments on the meta device, where they take no memory."""
+    declaration = dispatcher.declaration
+    parameters = declaration.size_parameters() or []
+    names = [parameter.name for parameter in parameters]
+    if absent := [p.name for p in parameters if p.default is Parameter.empty and p.name not in sizes]:
+        refuse_unknown_sizes(declaration.name, sizes, names)
+        raise InputError(f"{declaration.name} needs a value for {listing(absent)}.")
+
+    def query_on(device: torch.device) -> Query:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            return dispatcher.query(declaration.make_arguments(sizes, getattr(torch, dtype), device), on=on)
+
+    try:
+        query = query_on(torch.device("meta"))
+    except NotApplicable as error:
+        raise InputError(f"{declaration.name} declines {words(sizes)}: {str(error).rstrip('.')}.") from None
+    except Exception:  # `inputs` needs real values.
+        query = query_on(on)
+    refuse_unknown_sizes(declaration.name, sizes, [*{*query.shape, *names}])
+    return query
+
+
+def _query_from_entries(dispatcher: Dispatcher, given: Shape, dtype: str, on: torch.device) -> Query:
+    """With no `inputs`, assumes the arguments that the kernel was tuned on, if they were of only one kind."""
+    declaration, device = dispatcher.declaration, devices.describe(on)
+    indexes = serving.database().evaluate(lambda database: LayeredDatabase(declaration, database).indexes())
+    indexes = [index for index in indexes if not index.scope.is_imported]
+    flagged, sizes = by_flags(indexes, given)
+    flags = {name: json.dumps(given[name], default=str) for name in given.keys() - sizes.keys()}
+    if indexes and not any(index.grain.keys() == sizes.keys() for index in indexes):
+        refuse_unknown_sizes(declaration.name, sizes, list(indexes[0].grain))
+        raise InputError(f"{declaration.name} needs a value for each of {listing(indexes[0].grain)}.")
+    stored = [index.scope for index in flagged or indexes if index.scope.dtype == dtype]
+    kinds = {tuple(sorted((scope.arguments | flags).items())) for scope in stored}
+    if len(kinds) > 1:
+        raise InputError(
+            f"{declaration.name} has several layouts or flags: {listing(varying_arguments(stored))}. "
+            "Give a flag among the sizes, or give its lookup real arguments."
+        )
+    bare = make_scope(declaration.name, dispatcher.code, device, {}).model_dump()
+    scope = Scope.model_validate(bare | {"dtype": dtype, "arguments": dict(*kinds)})
+    return Query(declaration, dispatcher.judge_id, device, scope, declaration.checked_shape(sizes))

@@ -1,4 +1,7 @@
-"""Cheap keys that are equal only for calls of one scope and shape, by a function made for each signature."""
+"""The key under which a kernel caches a call. Equal keys imply the same scope and shape.
+
+Every call computes one, so the function is generated for the kernel's own signature, and has no loop.
+"""
 
 import enum
 from collections.abc import Callable, Hashable
@@ -14,29 +17,30 @@ from veritune.tuner.scope.symbols import is_traced
 
 KeyFunction = Callable[..., Hashable]
 _BY_VALUE = (int, str, torch.dtype, enum.Enum, BuiltinFunctionType)
-# Inline, as a call for each argument would cost as much again. Names start with __ to avoid the kernel's.
+# The code for one argument, {0}. The common cases are inline: a call for each would double the cost.
+# Names start with two underscores, so that they cannot clash with the kernel's parameters.
 _PART = (
     "({0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.data_ptr() & 15)"
     " if (__kind := __type({0})) is __Tensor or __kind is __Parameter else {1}"
-    " {0} if __kind in __ALONE else (__kind, {0}) if __kind is __bool else __part({0})"
+    " {0} if __kind in __OWN_KEYS else (__kind, {0}) if __kind is __bool else __part({0})"
 )
 
 
-class NoKey(Exception):
-    """An argument has nothing cheap that stands for it."""
+class _NoKey(Exception):
+    """An argument has no cheap key, so its call is planned each time."""
 
 
 def key_function(declaration: Declaration, *, every_number: bool) -> KeyFunction:
-    """It takes the kernel's arguments, and raises if there is no key.
+    """Makes a function that takes the kernel's arguments and returns their key, or raises if they have none.
 
-    Unless `every_number`, it leaves out those that the shape cannot depend on, such as a learning rate.
+    Unless `every_number`, the key leaves out numbers that the shape cannot depend on, like a learning rate.
     """
     parameters = declaration.signature.parameters
-    # A config may decline in deterministic mode, and must come back when that ends.
+    # A config may decline in deterministic mode, and must run again when that mode ends.
     parts = ["__is_deterministic()"]
     for name in (parameter.name for parameter in parameters):
-        unread = "" if every_number else _unread_numbers(declaration, name)
-        parts.append(_PART.format(name, unread and f"__kind if __kind in {unread} else"))
+        ignored = "" if every_number else _ignored_types(declaration, name)
+        parts.append(_PART.format(name, ignored and f"__kind if __kind in {ignored} else"))
     bare = Signature([p if p.default is p.empty else p.replace(default=None) for p in parameters])
     names: dict[str, Any] = dict(_NAMES)
     exec(f"def key{bare}: return ({', '.join(parts)},)", names)  # Only the names of parameters get in.
@@ -46,7 +50,8 @@ def key_function(declaration: Declaration, *, every_number: bool) -> KeyFunction
     return key  # type: ignore[no-any-return]
 
 
-def _unread_numbers(declaration: Declaration, name: str) -> str:
+def _ignored_types(declaration: Declaration, name: str) -> str:
+    """The name, in `_NAMES`, of the types whose values this parameter's key leaves out. Empty for none."""
     if declaration.shape is None:
         return "__FLOATS"
     read = parameters_of(declaration.shape)
@@ -54,7 +59,7 @@ def _unread_numbers(declaration: Declaration, name: str) -> str:
 
 
 def _part(value: Any) -> object:
-    """With its type, since 1, 1.0 and True are equal."""
+    """The key of any argument. It holds the type too, since 1, 1.0 and True are equal."""
     kind = type(value)
     if kind is tuple or kind is list or isinstance(value, tuple | list):
         return kind, *map(_part, value)
@@ -68,7 +73,7 @@ def _part(value: Any) -> object:
         return kind, *map(_part, value), *map(_part, value.values())
     if kind is torch.device:
         return value, torch.cuda.current_device() if value.type == "cuda" and value.index is None else None
-    raise NoKey
+    raise _NoKey
 
 
 _NAMES = {
@@ -77,7 +82,7 @@ _NAMES = {
     "__part": _part,
     "__Tensor": torch.Tensor,
     "__Parameter": torch.nn.Parameter,
-    "__ALONE": frozenset([int, str, type(None)]),
+    "__OWN_KEYS": frozenset([int, str, type(None)]),
     "__NUMBERS": (int, float),
     "__FLOATS": (float,),
     "__is_deterministic": torch._C._get_deterministic_algorithms,

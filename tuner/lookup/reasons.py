@@ -1,5 +1,6 @@
-"""Why a call has no entry: what sets it apart from the nearest thing that is tuned."""
+"""Explaining a lookup. For a miss, the reason says what sets the call apart from the nearest tuned one."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,98 +10,126 @@ from veritune.storage.records import Scope
 from veritune.storage.values import words
 from veritune.storage.wording import listing
 from veritune.tuner import compilers
+from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.bundles import LayeredDatabase
-from veritune.tuner.lookup.choice import Query, revoked_here
-from veritune.tuner.lookup.hints import to_renew
+from veritune.tuner.lookup.choice import Choice, Query, revoked_here
+from veritune.tuner.lookup.database import ServingDatabase
 
-_SCOPES = 6  # The most that are read.
+_MOST_SCOPES = 6  # No more than these are read to explain one miss.
 _TRANSPOSED = re.compile(r" order=1,0(?!,\d)")
 
 
-class Cause(NamedTuple):
-    words: str
-    has_cure: bool = False  # Whether the words name a shorter way than tuning.
+class Reason(NamedTuple):
+    """Part of a message. `has_hint` is true if it names a quicker way out than tuning."""
+
+    text: str
+    has_hint: bool = False
 
 
-def why_not(question: Query, database: Database) -> Cause:
-    scope, shape, judge = question.scope, question.shape, question.judge
+def explain(query: Query, choice: Choice, database: ServingDatabase, tuned_into: str | None) -> Reason:
+    """The `reason` of a `Lookup`. `tuned_into` is where a job of this process stored the call's entry."""
+    tuned_for = choice.entry and f"{choice.entry.bucket} on {choice.entry.device}"
+    if choice.is_bundled:
+        tuned_for = f"{tuned_for}, and bundled with the kernel"
+    if choice.source == "exact":
+        return Reason(f"tuned for {tuned_for}")
+    if choice.passed_over:
+        why = Reason(choice.passed_over)
+    else:
+        why = database.evaluate(functools.partial(_why_not_stored, query))
+        why = why if database.failure is None else Reason("the database cannot be read")
+    parts = [Reason(f"{query} is not tuned in {database.name}: {why.text}", why.has_hint)]
+    if unserved := database.evaluate(functools.partial(_why_not_bundled, query)):
+        parts.append(unserved)
+    if tuned_into not in (None, database.name):
+        parts.append(Reason(f"it was tuned into {tuned_into}, which calls read only after vt.use(db)", True))
+    if choice.known_wrong is not None:
+        parts.append(Reason(f"{words(choice.known_wrong)} is known to be wrong there"))
+    text, has_hint = _joined(", and ", *parts)
+    return Reason(f"{text}; this is the winner for {tuned_for}" if tuned_for else text, has_hint)
+
+
+def why_none_runs(query: Query, database: Database) -> str:
+    """The end of the message for a call that has no config at all."""
+    if not (revocations := revoked_here(query, LayeredDatabase(query.declaration, database))):
+        return "none applies."
+    first = revocations[0]
+    hint = " If the check is at fault, mend the reference or compare, and they run again."
+    evidence = f"{words(first.config)}: {first.reason.rstrip('.')}."
+    return f"all that apply are known to be wrong. {evidence}{hint * (first.judge is not None)}"
+
+
+def _why_not_stored(query: Query, database: Database) -> Reason:
+    scope, shape = query.scope, query.shape
     scopes = {index.scope.id: index.scope for index in database.indexes(scope.kernel)}
     if not scopes:
-        return Cause("the kernel has no entries there")
+        return Reason("the kernel has no entries there")
     if database.ever_held(scope, shape):
-        return Cause("its entry was revoked")
+        return Reason("its entry was revoked")
     others = sorted(
         (other for other in scopes.values() if other.id != scope.id),
         key=lambda other: (len(list(_differences(other, scope))), other.is_imported, other.id),
     )
-    for other in others[:_SCOPES]:
+    for other in others[:_MOST_SCOPES]:
         is_comparable = scope.id not in scopes or other.arguments == scope.arguments
-        if is_comparable and database.holding(other, shape, judge):
-            return _joined(*_differences(other, scope, to_renew(question.declaration)))
+        if is_comparable and database.holding(other, shape, query.judge):
+            return _joined(" and ", *_differences(other, scope, hints.to_renew(query.declaration)))
     nearest = scopes.get(scope.id) or others[0]
-    return _joined(Cause("no such bucket"), *_differences(nearest, scope))
+    return _joined(" and ", Reason("no such bucket"), *_differences(nearest, scope))
 
 
-def why_not_bundled(question: Query, database: Database) -> Cause | None:
-    """Why the bundle does not serve a call, where there is something to be done about it."""
-    layers, scope = LayeredDatabase(question.declaration, database), question.scope
-    if failure := layers.bundle.failure:
-        return Cause(f"its bundle is passed over ({failure.rstrip('.')})")
-    if layers.shipped(scope, question.shape):
-        is_live = layers.bundled(scope, question.judge, question.shape)
-        return None if is_live else Cause("its bundled entry was revoked")
-    for other in (index.scope for index in layers.bundle.indexes):
+def _why_not_bundled(query: Query, database: Database) -> Reason | None:
+    """None if the bundle simply has nothing for the call, which is not worth saying."""
+    layers, scope, shape = LayeredDatabase(query.declaration, database), query.scope, query.shape
+    bundle = layers.bundle
+    if bundle.failure:
+        return Reason(f"its bundle is passed over ({bundle.failure.rstrip('.')})")
+    if bundle.holding(scope, shape):
+        return None if layers.bundled(scope, query.judge, shape) else Reason("its bundled entry was revoked")
+    for other in (index.scope for index in bundle.indexes):
         is_stale = other.hardware == scope.hardware and other.arguments == scope.arguments
-        if is_stale and layers.shipped(other, question.shape):
-            made = other.compiler if other.code == scope.code else "other code"
-            command = to_renew(question.declaration, bundled=True)
-            return Cause(f"its bundled entry is for {made} ({command} carries it over)", has_cure=True)
+        if is_stale and bundle.holding(other, shape):
+            made_for = other.compiler if other.code == scope.code else "other code"
+            command = hints.to_renew(query.declaration, bundled=True)
+            return Reason(f"its bundled entry is for {made_for} ({command} carries it over)", has_hint=True)
     return None
 
 
-def why_none_runs(question: Query, database: Database) -> str:
-    if not (revocations := revoked_here(question, LayeredDatabase(question.declaration, database))):
-        return "none applies."
-    first = revocations[0]
-    doubt = " If the check is at fault, mend the reference or compare, and they run again."
-    evidence = f"{words(first.config)}: {first.reason.rstrip('.')}."
-    return f"all that apply are known to be wrong. {evidence}{doubt * (first.judge is not None)}"
+def _joined(separator: str, *parts: Reason) -> Reason:
+    return Reason(separator.join(part.text for part in parts), any(part.has_hint for part in parts))
 
 
-def _joined(*causes: Cause) -> Cause:
-    return Cause(" and ".join(cause.words for cause in causes), any(cause.has_cure for cause in causes))
-
-
-def _differences(stored: Scope, asked: Scope, cure: str | None = None) -> Iterator[Cause]:
-    """`cure` is the command that carries entries over, where that would get the call served."""
-    advice = f"{cure} carries entries over" if cure and stored.hardware == asked.hardware else ""
+def _differences(stored: Scope, asked: Scope, command: str | None = None) -> Iterator[Reason]:
+    """Each way in which two scopes differ. `command` carries entries over, and is named where that helps."""
     if stored.is_imported:
-        yield Cause(f"an imported entry that has not passed {cure or 'a check'}", bool(cure))
+        yield Reason(f"an imported entry that has not passed {command or 'a check'}", bool(command))
         return
+    hint = f"{command} carries entries over" if command and stored.hardware == asked.hardware else ""
     if stored.code != asked.code:
-        yield Cause(f"changed code ({advice})" if advice else "changed code", bool(advice))
+        yield Reason(f"changed code ({hint})" if hint else "changed code", bool(hint))
     if stored.hardware != asked.hardware:
         detail = f" with {stored.arch} and {stored.sm_count} SMs" if stored.device == asked.device else ""
-        yield Cause(f"other device (tuned on {stored.device}{detail})")
-    tool, then = asked.compiler.partition(" ")[0], stored.compiler
-    if then != asked.compiler and then.startswith(tool):
-        name = compilers.KNOWN[tool].title
-        rest = f"; {advice}" if advice and stored.code == asked.code else ""
-        versions = f"tuned with {then}, and this is {asked.compiler}"
-        yield Cause(f"other {name} version ({versions}{rest})", bool(rest))
-    elif then != asked.compiler and stored.device == asked.device:
-        yield Cause(f"other compiler (tuned with {then}, and this is {asked.compiler})")
+        yield Reason(f"other device (tuned on {stored.device}{detail})")
+    if stored.compiler != asked.compiler:
+        package = asked.compiler.partition(" ")[0]
+        versions = f"tuned with {stored.compiler}, and this is {asked.compiler}"
+        if stored.compiler.startswith(package):
+            rest = f"; {hint}" if hint and stored.code == asked.code else ""
+            yield Reason(f"other {compilers.KNOWN[package].title} version ({versions}{rest})", bool(rest))
+        elif stored.device == asked.device:
+            yield Reason(f"other compiler ({versions})")
     changes: dict[str, list[str]] = {}
     for name in sorted(stored.arguments.keys() | asked.arguments.keys()):
         was, now = (scope.arguments.get(name, "a number or absent") for scope in (stored, asked))
         if was != now:
             change = f"{name} is {now}, tuned as {was}"
-            changes.setdefault(_kind(was, now), []).append(_TRANSPOSED.sub(" transposed", change))
+            changes.setdefault(_what_changed(was, now), []).append(_TRANSPOSED.sub(" transposed", change))
     for kind, changed in changes.items():
-        yield Cause(f"other {kind} ({listing(changed)})")
+        yield Reason(f"other {kind} ({listing(changed)})")
 
 
-def _kind(was: str, now: str) -> str:
+def _what_changed(was: str, now: str) -> str:
+    """Compares two of a scope's descriptions of an argument. A tensor's starts with its dtype."""
     dtypes = [text.partition(" ")[0] for text in (was, now)]
     if not all(word.startswith(("float", "bfloat", "int", "uint", "bool", "complex")) for word in dtypes):
         return "argument"

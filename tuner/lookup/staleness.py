@@ -1,4 +1,8 @@
-"""Why an entry would not be served here, as far as can be told without importing torch or the kernel."""
+"""Telling that an entry is stale, for `veritune list` and the page, without importing torch or the kernel.
+
+A job saves digests of the functions and constants that its fingerprint reached, in the user's state folder.
+If one of them differs now, the fingerprint has changed. The converse does not hold: only `verify` is sure.
+"""
 
 import ast
 import contextlib
@@ -23,10 +27,14 @@ _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 class Staleness:
-    """`entries` are those to compare with. `code` is the kernel's fingerprint, if that is known."""
+    """Says why an entry would not be served here.
+
+    `code` is the kernel's fingerprint, if that is known. Without it, an entry is stale if its source has been
+    edited, or if a newer one of the `entries` has other code.
+    """
 
     def __init__(self, entries: Iterable[Entry] = (), code: str | None = None) -> None:
-        self._code, self._edited = code, functools.cache(edited)
+        self._code, self._edited = code, functools.cache(_edited_part)
         self._has_gpu = any(map(os.path.exists, _GPU_DRIVERS))
         self._newest: dict[str, dict[str | None, Entry]] = defaultdict(dict)  # By kernel, then module.
         self._newest_compiler: dict[tuple[str, str], str] = {}
@@ -40,11 +48,11 @@ class Staleness:
                 )
 
     def reason(self, entry: Entry) -> str | None:
-        """None if it seems current. An imported entry is not stale: it was never checked."""
+        """None if the entry seems current. An imported entry is never stale, as it was never served."""
         scope = entry.scope
         if scope.is_imported:
             return None
-        runs_here = self._has_gpu or not scope.sm_count  # A laptop's Triton says nothing of the fleet's.
+        runs_here = self._has_gpu or not scope.sm_count  # A laptop's compiler says nothing of a GPU's.
         here = compilers.installed(scope.compiler.partition(" ")[0]) if runs_here else None
         if here not in (None, scope.compiler):
             return f"{here} is installed"
@@ -61,6 +69,7 @@ class Staleness:
 
 
 def save_sources(kernel: "Kernel") -> None:
+    """Saves digests of a kernel's source, by which `Staleness` can later tell that it was edited."""
     from veritune.storage.formats.files import replacing
 
     parts, snapshot = set(), kernel.snapshot
@@ -68,27 +77,27 @@ def save_sources(kernel: "Kernel") -> None:
         file = function.__code__.co_filename
         if Path(file).is_file() and (node := sources.definition(function.__code__, snapshot)) is not None:
             path = str(Path(file).absolute())
-            parts.add((path, "function", function.__code__.co_name, _of_function(node)))
-            for name in _read_by(node):
+            parts.add((path, "function", function.__code__.co_name, _function_digest(node)))
+            for name in _free_names(node):
                 if sources.assignments(name, file, snapshot):
-                    parts.add((path, "constant", name, _of_constant(name, file, snapshot)))
-    with contextlib.suppress(OSError, InputError):  # A job does not depend on it.
+                    parts.add((path, "constant", name, _constant_digest(name, file, snapshot)))
+    with contextlib.suppress(OSError, InputError):  # A job must not fail for want of this.
         settings.sources_folder().mkdir(parents=True, exist_ok=True)
         with replacing(_path(kernel.name, kernel.code.digest)) as written:
             written.write(canonical(sorted(parts)))
 
 
-def edited(kernel: str, code: str) -> str | None:
-    """What has changed since a job on this machine ran that code, if anything is known to have."""
+def _edited_part(kernel: str, code: str) -> str | None:
+    """A function or constant that has changed since a job on this machine ran that code, if any has."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         for file, kind, name, then in json.loads(_path(kernel, code).read_bytes()):
             if not (tree := sources.parse(sources.read(file))).body:
-                continue  # Moved, or half edited: nothing is known.
+                continue  # The file has moved, or does not parse, so nothing is known.
             if kind == "constant":
-                now = {_of_constant(name, file, None)}
+                now = {_constant_digest(name, file, None)}
             else:
                 nodes = (node for node in ast.walk(tree) if isinstance(node, sources.Definition))
-                now = {_of_function(node) for node in nodes if getattr(node, "name", "<lambda>") == name}
+                now = {_function_digest(node) for node in nodes if getattr(node, "name", "<lambda>") == name}
             if now and then not in now:
                 return f"{name} in {file}"
     return None
@@ -98,8 +107,8 @@ def _path(kernel: str, code: str) -> Path:
     return settings.sources_folder() / f"{digest(canonical([kernel, code]))}.json"
 
 
-def _read_by(node: sources.Definition) -> set[str]:
-    """The names that its body reads and does not bind."""
+def _free_names(node: sources.Definition) -> set[str]:
+    """The names that a function's body reads and does not bind."""
     body = node.body if isinstance(node.body, list) else [node.body]
     names = [part for statement in body for part in ast.walk(statement) if isinstance(part, ast.Name)]
     bound = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
@@ -108,11 +117,11 @@ def _read_by(node: sources.Definition) -> set[str]:
     )
 
 
-def _of_function(node: sources.Definition) -> str:
+def _function_digest(node: sources.Definition) -> str:
     calls = [each for each in getattr(node, "decorator_list", ()) if isinstance(each, ast.Call)]
     version = [keyword.value for call in calls for keyword in call.keywords if keyword.arg == "version"]
     return digest(sources.normal_form([node.args, version, node.body], annotations=False).encode())
 
 
-def _of_constant(name: str, file: str, snapshot: sources.Snapshot | None) -> str:
+def _constant_digest(name: str, file: str, snapshot: sources.Snapshot | None) -> str:
     return digest(sources.normal_form(sources.assignments(name, file, snapshot), annotations=False).encode())

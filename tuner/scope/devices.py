@@ -37,11 +37,12 @@ class Device:
 
     @property
     def hardware(self) -> tuple[str, str, int]:
-        """As `Scope.hardware` has it. The number of a CPU's cores does not set it apart."""
+        """The same as `Scope.hardware`. CPUs that differ only in their number of cores count as one kind."""
         return self.name, self.arch, self.sm_count if self.is_gpu else 0
 
 
 def describe(device: torch.device) -> Device:
+    """The kind of a device. While an interpreter is on, every device is that interpreter."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     return _describe(device, compilers.active_interpreter())
@@ -77,7 +78,7 @@ def _cpu_model() -> str:
 
 
 def parse_device(device: object) -> torch.device:
-    """A device that veritune can tune on, by its name. Whether it exists is not asked: that starts CUDA."""
+    """A CPU or a GPU, by its name. It does not check that the GPU exists, since that starts CUDA."""
     try:
         parsed = torch.device(device)  # type: ignore[call-overload]
     except (RuntimeError, TypeError):
@@ -87,34 +88,41 @@ def parse_device(device: object) -> torch.device:
     return torch.device("cpu") if parsed.type == "cpu" else parsed
 
 
+def serving_device(device: object) -> torch.device:
+    """Like `parse_device`, for a device that must exist. None is the current GPU, or else the CPU."""
+    on = parse_device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    if on.type == "cuda" and (on.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"There is no device {on}: torch sees {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", torch.cuda.current_device()) if on == torch.device("cuda") else on
+
+
 def usable_cores() -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
+    quota = _cgroup("cpu.max") or _cgroup("cpu/cpu.cfs_quota_us") + _cgroup("cpu/cpu.cfs_period_us")
     return min(cores, -(-quota[0] // quota[1])) if len(quota) == 2 else cores
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated. On the CPU, asking for more gets a process killed, not an error."""
+    """Bytes that can still be allocated. On the CPU, a process that takes more is killed."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    if (meminfo := Path("/proc/meminfo")).exists():
-        free = int(meminfo.read_text().partition("MemAvailable:")[2].split()[0]) * 1024
-    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
-    if limit and (statm := Path("/proc/self/statm")).exists():
-        free = min(free, limit[0] - int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
-    return free
+    import psutil
+
+    free = psutil.virtual_memory().available
+    # psutil does not know of a container's limit.
+    limit = _cgroup("memory.max") or _cgroup("memory/memory.limit_in_bytes")
+    return min(free, limit[0] - psutil.Process().memory_info().rss) if limit else free
 
 
-def _numbers(cgroup_file: str) -> list[int]:
+def _cgroup(file: str) -> list[int]:
+    """The numbers in a file of this process's cgroup. There are none if it sets no limit."""
     try:
-        return [
-            int(word) for word in Path("/sys/fs/cgroup", cgroup_file).read_text().split() if word.isdigit()
-        ]
+        text = Path("/sys/fs/cgroup", file).read_text()
     except OSError:
         return []
+    return [int(word) for word in text.split() if word.isdigit()]
 
 
 def processes_on(uuid: str) -> int | None:
@@ -131,10 +139,3 @@ def processes_on(uuid: str) -> int | None:
     except Exception as error:
         log.debug("Cannot list the GPU's processes: %s", error)
         return None
-
-
-def serving_device(device: object) -> torch.device:
-    on = parse_device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    if on.type == "cuda" and (on.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"There is no device {on}: torch sees {torch.cuda.device_count()} GPUs.")
-    return torch.device("cuda", torch.cuda.current_device()) if on == torch.device("cuda") else on

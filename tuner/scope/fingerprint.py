@@ -1,7 +1,10 @@
 """A fingerprint of functions, with the helpers that they call and the constants that they read.
 
 Paths, comments, docstrings, line numbers and the version of Python do not change it. Nor does state: a
-variable that this very code assigns or fills, such as a counter or a cache, counts as it was written.
+variable that this very code assigns or fills, such as a counter or a cache, counts by the code that makes it,
+and not by its value.
+
+Every stored entry holds a digest of the text that this module makes. A change to that text makes them stale.
 """
 
 import ast
@@ -22,31 +25,27 @@ import torch
 from veritune.storage.values import digest, from_numpy
 from veritune.tuner import compilers
 from veritune.tuner.compilers.protocol import Compiler
-from veritune.tuner.scope import references, sources, tables, volatile
+from veritune.tuner.scope import references, sources
 from veritune.tuner.scope.devices import Device
-from veritune.tuner.scope.references import (
-    Variable,
-    attribute_of,
-    function_of,
-    has_source,
-    holds_tensors,
-    is_platform,
-    written_code_in,
-)
+from veritune.tuner.scope.references import Variable, attribute_of, is_platform
 
 _CONTAINERS = (list, dict, set)
 
 
 class Fingerprint:
-    """Walks `roots`. It then has their `digest`, and the `functions` and `compilers` that they reach."""
+    """The `digest` of `roots` and all that they refer to, with the `functions` and `compilers` among that.
+
+    `package` is the author's own. Of other installed packages, only the functions that the author calls
+    directly count.
+    """
 
     def __init__(self, *roots: object, package: str = "", snapshot: sources.Snapshot | None = None) -> None:
-        """`package` is the author's own. Of other installed packages, only what is called directly counts."""
-        self._package, self._snapshot = package.partition(".")[0], sources.Files(snapshot or {})
+        self._package, self._snapshot = package.partition(".")[0], sources.GrowingSnapshot(snapshot or {})
+        # State: the identities of variables that are assigned, and the ids of containers that are filled.
         self._state: set[Hashable] = set()
-        self._changed: set[int] = set()  # The part of the state that the walked code itself fills.
+        self._mutated: set[int] = set()  # The containers that the walked code itself fills.
         text = self._walk(roots)
-        # Only the whole walk shows what is state: the helper that fills a cache may come after its reader.
+        # State is known only after a whole walk: the helper that fills a cache may come after its reader.
         self.digest = digest((self._walk(roots) if self._state else text).encode())
 
     @property
@@ -59,29 +58,29 @@ class Fingerprint:
         return compilers.version(self.compilers, on_cpu=device.is_cpu)
 
     def holds_state(self) -> bool:
-        """Whether an earlier call in this process may have left something for the next."""
-        return bool(self._state) or any(holds_tensors(value) for _, value in self._seen.values())
+        """Whether an earlier call in this process may have left state for the next."""
+        return bool(self._state) or any(references.holds_tensors(value) for _, value in self._seen.values())
 
     def _walk(self, roots: tuple[object, ...]) -> str:
         self._seen: dict[int, tuple[int, object]] = {}
-        self._waiting: deque[tuple[object, int]] = deque()
+        self._queue: deque[tuple[object, int]] = deque()
         self._registered: deque[object] = deque()
         self.functions: list[FunctionType] = []
         self.compilers: list[Compiler] = []
         parts = [self._value(roots)]
-        while self._waiting or self._registered:
-            if self._waiting:
-                parts.append(self._object(*self._waiting.popleft()))
-            else:  # A registry's functions count. A cache's were reached already, and add nothing.
+        while self._queue or self._registered:
+            if self._queue:
+                parts.append(self._object(*self._queue.popleft()))
+            else:  # The functions in a registry count. Those in a cache were seen already, and add nothing.
                 self._value(self._registered.popleft())
         return ";".join(parts)
 
     def _is_foreign(self, module: str) -> bool:
-        """All that a library such as SciPy can reach would take minutes to read, and change as it runs."""
+        """Whether a module is another package's. All of SciPy, say, would take minutes to walk."""
         return module.partition(".")[0] != self._package and references.is_installed(module)
 
-    def _value(self, value: Any, wrappers: int = 0) -> str:
-        """Plain data as text. An object gets a number, and waits its turn, so that cycles end."""
+    def _value(self, value: Any, decorators: int = 0) -> str:
+        """Plain data as text. Any other object gets a number and joins the queue, so that cycles end."""
         value = from_numpy(compilers.constant(value))
         if isinstance(value, str) and os.path.isabs(value):
             return "None"  # Where a log or a cache is kept says nothing about the code.
@@ -98,7 +97,7 @@ class Fingerprint:
         if isinstance(value, ModuleType):
             return value.__name__ if is_platform(value.__name__) else "module"
         if id(value) in self._state:
-            self._registered += written_code_in(value, depth=3)
+            self._registered += references.registered_code(value, depth=3)
             return "state"
         if id(value) in self._seen:
             return f"#{self._seen[id(value)][0]}"
@@ -107,18 +106,18 @@ class Fingerprint:
             return f"{{{','.join(sorted(map(self._value, value)))}}}"
         if isinstance(value, list | dict | MappingProxyType):
             return self._value(tuple(value if isinstance(value, list) else value.items()))
-        self._waiting.append((value, wrappers))
+        self._queue.append((value, decorators))
         return f"#{len(self._seen) - 1}"
 
-    def _object(self, value: Any, wrappers: int) -> str:
-        """`wrappers` counts the plain functions that were unwrapped to reach it."""
+    def _object(self, value: Any, decorators: int) -> str:
+        """An object from the queue as text. `decorators` counts the functions unwrapped to reach it."""
         if (found := compilers.recognise(value)) is not None:
             self.compilers += [] if found.compiler in self.compilers else [found.compiler]
             inner = found.source
             text = self._function(inner, jit=True) if isinstance(inner, FunctionType) else self._value(inner)
             return f"{found.compiler.name}({text},{self._value(found.options)})"
         if isinstance(value, FunctionType) and not is_platform(value.__globals__.get("__name__")):
-            return self._function(value, decorators=wrappers)
+            return self._function(value, decorators=decorators)
         if isinstance(value, functools.partial):
             return self._value((value.func, value.args, value.keywords))
         if isinstance(value, MethodType):
@@ -131,7 +130,7 @@ class Fingerprint:
             return self._value(tuple(value.registry.items()))
         for attribute in ("__wrapped__", "fget", "_init_fn"):  # decorators, properties, torch's custom ops
             if (wrapped := attribute_of(value, attribute)) is not None:
-                return self._value(wrapped, wrappers + isinstance(value, FunctionType))
+                return self._value(wrapped, decorators + isinstance(value, FunctionType))
         if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
             return self._value((type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))))
         if not is_platform(type(value).__module__) or isinstance(value, torch.nn.Module):
@@ -141,77 +140,81 @@ class Fingerprint:
         return str(attribute_of(value, "__name__") or attribute_of(value, "name") or "") if is_named else ""
 
     def _function(self, function: FunctionType, *, jit: bool = False, decorators: int = 0) -> str:
-        """`decorators` is how many of the innermost ones belong to it, as `torch.autocast(...)` does."""
+        """A function's source, its defaults, and the variables that it uses.
+
+        Its innermost `decorators` count as source too, since one like `torch.autocast(...)` changes results.
+        """
         if is_platform(function.__globals__.get("__name__")):
             return function.__name__
         self.functions.append(function)
         code = function.__code__
         node = sources.definition(code, self._snapshot)
         is_foreign = not jit and self._is_foreign(function.__globals__.get("__name__", ""))
-        known = references.variables(function, None if is_foreign else node)
+        variables = references.variables(function, None if is_foreign else node)
         defaults = {} if is_foreign else references.defaults(function)
         if is_foreign:
-            known = {name: each for name, each in known.items() if compilers.recognise(each.value)}
-        self._state |= {known[name].place for name in references.names(code, "STORE") if name in known}
+            variables = {name: each for name, each in variables.items() if compilers.recognise(each.value)}
+        assigned = references.outer_names(code, "STORE") & variables.keys()
+        self._state |= {variables[name].identity for name in assigned}
         if node is None:
-            text, chains = references.bytecode(code), [[name] for name in sorted(known)]
+            text, dotted = references.bytecode(code), [[name] for name in sorted(variables)]
         else:
             # A JIT compiler reads annotations: they decide what is compiled in.
             arguments = [arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
             head = [[arg.arg, arg.annotation if jit else None] for arg in arguments]
             applied = getattr(node, "decorator_list", [])[::-1][:decorators]
             text = sources.normal_form([head, applied, node.body], annotations=jit)
-            chains = list(references.chains(node))
-            for name, *rest in references.changed_chains(node):
-                changed = known[name].follow(rest).value if name in known else defaults.get(name)
-                self._changed |= {id(changed)} if isinstance(changed, _CONTAINERS) else set()
-            self._state |= self._changed
-        used = [self._variable(known[name].follow(rest), code) for name, *rest in chains if name in known]
+            dotted = list(sources.dotted_names(node))
+            for name, *rest in sources.mutated_names(node):
+                mutated = variables[name].follow(rest).value if name in variables else defaults.get(name)
+                self._mutated |= {id(mutated)} if isinstance(mutated, _CONTAINERS) else set()
+            self._state |= self._mutated
+        used = [
+            self._variable(variables[name].follow(rest), code) for name, *rest in dotted if name in variables
+        ]
         return f"{text}{self._value(tuple(defaults.items()))}{used}"
 
-    def _variable(self, variable: Variable, user: CodeType) -> str:
-        """By its value; or, if it is state, by the code that first assigns it."""
-        value, home = variable.value, variable.home
-        file = home.get("__file__", user.co_filename) if home is not None else None
-        if variable.place not in self._state and not isinstance(value, _CONTAINERS):
+    def _variable(self, variable: Variable, used_by: CodeType) -> str:
+        """A variable's value. For state, and for a value such as a rank, the code that assigns it."""
+        name, value, namespace = variable.name, variable.value, variable.namespace
+        file = namespace.get("__file__", used_by.co_filename) if namespace is not None else None
+        is_container = isinstance(value, _CONTAINERS)
+        if variable.identity not in self._state and not is_container:
             is_plain = isinstance(value, int | float | str)
-            if file and is_plain and variable.name in volatile.names_in(sources.read(file, self._snapshot)):
-                return sources.normal_form(
-                    sources.assignments(variable.name, file, self._snapshot), annotations=False
-                )
+            # All the ranks of a job must share one fingerprint.
+            if file and is_plain and name in sources.per_process_names(sources.read(file, self._snapshot)):
+                return sources.normal_form(sources.assignments(name, file, self._snapshot), annotations=False)
             return self._value(value)
-        written = sources.assignments(variable.name, file, self._snapshot) if file else []
-        if isinstance(value, _CONTAINERS) and written and all(map(sources.is_empty, written)):
-            self._state.add(id(value))  # Whoever fills it, it is a cache or a registry.
-        if variable.place not in self._state and id(value) not in self._state:
+        initial = sources.assignments(name, file, self._snapshot) if file else []
+        if is_container and initial and all(map(sources.is_empty_container, initial)):
+            self._state.add(id(value))  # It starts empty, so it is a cache or a registry.
+        if variable.identity not in self._state and id(value) not in self._state:
             return self._value(value)
-        contents = self._value(value) if variable.place not in self._state else ""
-        is_table = isinstance(value, _CONTAINERS) and id(value) not in self._changed
-        filled = (
-            tables.filling(variable.name, sources.read(file, self._snapshot)) if file and is_table else ""
-        )
-        return self._written(written, home or {}, but=variable.name) + contents + filled
+        contents = self._value(value) if variable.identity not in self._state else ""
+        if file and is_container and id(value) not in self._mutated:  # A table that is filled on import.
+            contents += sources.code_that_fills(name, sources.read(file, self._snapshot))
+        return self._top_level_code(initial, namespace or {}, skip=name) + contents
 
-    def _written(self, nodes: list[Any], home: dict[str, Any], but: str = "") -> str:
-        """Code at the top level of a module or a class, with what it names."""
-        chains = [chain for node in nodes for chain in references.chains(node) if chain[0] in home]
-        named = (Variable.among(home, name).follow(rest) for name, *rest in chains if name != but)
-        values = [self._value(each.value) for each in named if each.place not in self._state]
+    def _top_level_code(self, nodes: list[Any], namespace: dict[str, Any], skip: str = "") -> str:
+        """Code at the top level of a module or a class, with the values that it names, except `skip`."""
+        used = [dotted for node in nodes for dotted in sources.dotted_names(node) if dotted[0] in namespace]
+        named = (Variable.in_namespace(namespace, name).follow(rest) for name, *rest in used if name != skip)
+        values = [self._value(each.value) for each in named if each.identity not in self._state]
         return f"{sources.normal_form(nodes, annotations=False)}{values}"
 
     def _class(self, kind: type) -> str:
-        """By its source, and its methods that have one: what Python generates differs by version."""
+        """A class's attributes and methods. Generated methods are left out: they differ between Pythons."""
         parts = [kind.__name__, str(getattr(kind, "_fields", ""))]
         for base in kind.__mro__:
             if is_platform(base.__module__) or self._is_foreign(base.__module__):
                 continue
-            members = [function_of(member) for member in vars(base).values()]
-            methods = [member for member in members if has_source(member, self._snapshot)]
-            home = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
+            members = [references.function_of(member) for member in vars(base).values()]
+            methods = [member for member in members if references.has_source(member, self._snapshot)]
+            namespace = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
             files = (method.__code__.co_filename for method in methods if isinstance(method, FunctionType))
-            file = home.get("__file__") or next(files, "")
+            file = namespace.get("__file__") or next(files, "")
             attributes = sources.class_body(base.__name__, file, self._snapshot, ast.Assign, ast.AnnAssign)
-            parts.append(self._written(attributes, home))
+            parts.append(self._top_level_code(attributes, namespace))
             parts += map(self._value, methods)
             nested = sources.class_body(base.__name__, file, self._snapshot, ast.ClassDef)
             parts += (sources.normal_form(node, annotations=False) for node in nested)

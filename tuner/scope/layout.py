@@ -10,25 +10,20 @@ from veritune.tuner.scope.symbols import is_traced
 _INT32_MAX = 2**31 - 1
 
 
-def dtype_of(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def misalignment(tensor: torch.Tensor) -> int:
-    if is_traced(tensor):
-        return tensor.storage_offset() * tensor.itemsize % 16  # type: ignore[return-value]
-    try:
-        return tensor.data_ptr() & 15
-    except RuntimeError:  # Under vmap or grad, a tensor has no address.
-        return 0
-
-
 @dataclass(frozen=True)
 class Layout:
-    """What a view has in common with the views of other sizes that are made the same way."""
+    """A tensor's strides and alignment without its sizes: `x.T` has one layout, however large `x` is.
 
-    order: tuple[int, ...] = ()  # axes from the outermost in memory; empty for row-major, of any rank
-    density: str = "dense"  # or "padded" (gaps between rows), "strided" (between elements), "overlapping"
+    Attributes:
+        order: The axes from the outermost in memory. Empty for a row-major tensor of any rank.
+        density: "dense", "padded" (gaps between rows), "strided" (between elements) or "overlapping".
+        broadcast: The axes whose stride is 0.
+        aligned: Its address is a multiple of 16 bytes.
+        large: It needs 64-bit offsets.
+    """
+
+    order: tuple[int, ...] = ()
+    density: str = "dense"
     broadcast: tuple[int, ...] = ()
     aligned: bool = True
     large: bool = False
@@ -58,6 +53,8 @@ class Layout:
         )
 
     def words(self) -> list[str]:
+        """The layout as a scope stores it. A plain contiguous tensor has no words."""
+
         def axes(name: str, which: tuple[int, ...]) -> str:
             return f"{name}={','.join(map(str, which))}" if which else ""
 
@@ -72,6 +69,7 @@ class Layout:
 
     @classmethod
     def parse(cls, words: Sequence[str]) -> "Layout":
+        """The inverse of `words`."""
         named = dict(word.partition("=")[::2] for word in words)
         order, broadcast = (
             tuple(map(int, filter(None, named.get(n, "").split(",")))) for n in ("order", "broadcast")
@@ -80,8 +78,23 @@ class Layout:
         return cls(order, density, broadcast, "unaligned" not in named, "64-bit" in named)
 
     def example(self, rank: int, dtype: torch.dtype) -> torch.Tensor:
-        """A tiny tensor that lies like this, as far as a tiny one can."""
+        """A tiny tensor with this layout, except that it is never `large` or overlapping."""
         strides, step = [0] * rank, 1 + (self.density == "strided")
         for axis in (axis for axis in reversed(self.order or range(rank)) if axis not in self.broadcast):
             strides[axis], step = step, 2 * step + (self.density == "padded")
         return torch.empty(step + 1, dtype=dtype).as_strided([2] * rank, strides, int(not self.aligned))
+
+
+def dtype_of(tensor: torch.Tensor) -> str:
+    """A tensor's dtype by name, such as "float16"."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def misalignment(tensor: torch.Tensor) -> int:
+    """A tensor's address modulo 16."""
+    if is_traced(tensor):
+        return tensor.storage_offset() * tensor.itemsize % 16  # type: ignore[return-value]
+    try:
+        return tensor.data_ptr() & 15
+    except RuntimeError:  # Under vmap or grad, a tensor has no address.
+        return 0

@@ -82,7 +82,7 @@ def test_misses_are_written_while_the_program_runs_unless_it_opts_out(db, monkey
 
 
 def test_a_frequent_miss_is_recorded_however_many_rare_ones_came_first(db, monkeypatch):
-    monkeypatch.setattr("veritune.tuner.lookup.counting._BUCKETS", 3)
+    monkeypatch.setattr("veritune.tuner.lookup.misses._BUCKETS", 3)
     kernel = scaling(buckets=None)
     for rows in [*range(1, 20), *[50] * 7, *range(20, 30)]:
         kernel(torch.ones(rows, 64))

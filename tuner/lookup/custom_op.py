@@ -1,4 +1,7 @@
-"""A call as one op of a graph. The compiler learns the sizes of its results from a reference."""
+"""`veritune::launch`, the custom op that stands for a whole call in a compiled graph.
+
+Torch cannot see into the op, so it learns the sizes of the results from the kernel's reference.
+"""
 
 import contextlib
 import functools
@@ -12,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from veritune.storage.errors import VerituneError
 from veritune.storage.values import digest
+from veritune.tuner.declare.call import Call
 from veritune.tuner.scope.symbols import SYMBOLS, pinned
 
 log = logging.getLogger("veritune")
@@ -20,12 +24,19 @@ _SCHEMA = "launch(str name, Tensor[] tensors, SymInt[] ints, Scalar[] floats) ->
 _KINDS = (torch.Tensor, torch.SymInt, torch.SymFloat)
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.device)
 _CHANNELS_LAST = (0, 2, 3, 1)
-_ops: dict[str, "Op"] = {}
+_ops: dict[str, "CustomOp"] = {}  # A graph can hold only the name.
 
 
 @dataclass
-class Op:
-    """`leaves` are the arguments, with one of `_KINDS` in place of each that the graph supplies."""
+class CustomOp:
+    """One way of calling one kernel.
+
+    Attributes:
+        leaves: The flattened arguments, with one of `_KINDS` in place of each that the graph supplies.
+        structure: How to unflatten them.
+        nesting: How the results are nested: None for a tensor, else (class, is a namedtuple, parts).
+        layouts: Each result's dtype, and its axes from the outermost in memory.
+    """
 
     run: Callable[..., Any]
     reference: Callable[..., Any]
@@ -34,10 +45,11 @@ class Op:
     device: str
     autocast: torch.dtype | None
     name: str = ""
-    results: Any = None  # None for a tensor; else a class, whether it is a namedtuple, and its parts
+    nesting: Any = None
     layouts: list[tuple[torch.dtype, tuple[int, ...]]] = field(default_factory=list)
 
     def apply(self, function: Callable[..., Any], *operands: Sequence[Any]) -> Any:
+        """Calls `run` or `reference` on the graph's operands, under the autocast that was traced."""
         supplied: dict[type, Iterator[Any]] = dict(zip(_KINDS, map(iter, operands), strict=True))
         leaves = [next(supplied[leaf]) if isinstance(leaf, type) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
@@ -47,70 +59,63 @@ class Op:
             return function(*args, **kwargs)
 
 
-@dataclass(frozen=True)
-class Registered:
-    name: str
-    results: Any
-    operands: list[Any]
-
-
 def register(
-    identity: tuple[str, ...],
-    run: Callable[..., Any],
-    reference: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-) -> Registered | None:
-    """None if the call needs gradients, takes or gives other objects, or the reference cannot be traced."""
-    leaves, structure = pytree.tree_flatten((args, kwargs))
+    identity: tuple[str, ...], run: Callable[..., Any], reference: Callable[..., Any], call: Call
+) -> tuple[CustomOp, list[Any]] | None:
+    """Makes an op of a traced call, and returns it with the operands that the graph must pass.
+
+    None if the call needs gradients, takes or returns other objects, or its reference cannot be traced.
+    """
+    leaves, structure = pytree.tree_flatten((call.args, call.kwargs))
     leaves = [leaf if isinstance(leaf, _KINDS) else pinned(leaf) for leaf in leaves]
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if not tensors or not all(isinstance(leaf, (*_KINDS, *_CONSTANTS)) for leaf in leaves):
         return None
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return None
-    blanks = [next((kind for kind in _KINDS if isinstance(leaf, kind)), leaf) for leaf in leaves]
+    template = [next((kind for kind in _KINDS if isinstance(leaf, kind)), leaf) for leaf in leaves]
     device = tensors[0].device.type
-    op = Op(run, reference, blanks, structure, device, _autocast(device))
+    op = CustomOp(run, reference, template, structure, device, _autocast(device))
     try:
         with tensors[0].fake_mode:  # type: ignore[attr-defined]
-            results = reference(*args, **kwargs)
-        op.results = _outline(results)
+            results = reference(*call.args, **call.kwargs)
+        op.nesting = _nesting(results)
         op.layouts = [(result.dtype, _order(result)) for result in _flat(results)]
     except Exception as error:
         log.info("%s is traced, and not made one op: %r", identity[0], error)
         return None
-    # The same in every process, so that compiled graphs can be cached on disk.
-    op.name = f"{identity[0]}:{digest(repr((identity, blanks, structure, op.autocast, op.layouts)).encode())}"
+    # The name is the same in every process, so that compiled graphs can be cached on disk.
+    op.name = (
+        f"{identity[0]}:{digest(repr((identity, template, structure, op.autocast, op.layouts)).encode())}"
+    )
     while _ops.setdefault(op.name, op).run is not run:
         op.name += "+"
     _library()
-    operands = [leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, *SYMBOLS))]
-    return Registered(op.name, op.results, operands)
+    return op, [leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, *SYMBOLS))]
 
 
-def call(name: str, results: Any, operands: Sequence[Any]) -> Any:
-    """Dynamo traces this."""
+def launch(name: str, nesting: Any, operands: Sequence[Any]) -> Any:
+    """Puts a registered op in the graph. Dynamo traces this."""
     tensors = [each for each in operands if isinstance(each, torch.Tensor)]
     ints = [each for each in operands if isinstance(each, int)]
     floats = [each for each in operands if isinstance(each, float)]
-    return _filled(results, iter(torch.ops.veritune.launch(name, tensors, ints, floats)))
+    return _nested(nesting, iter(torch.ops.veritune.launch(name, tensors, ints, floats)))
 
 
-def _filled(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
-    if outline is None:
+def _nested(nesting: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if nesting is None:
         return next(tensors)
-    kind, is_namedtuple, outlines = outline
-    parts = [_filled(part, tensors) for part in outlines]
+    kind, is_namedtuple, inner = nesting
+    parts = [_nested(part, tensors) for part in inner]
     return kind(*parts) if is_namedtuple else kind(tuple(parts))
 
 
-def _outline(results: Any) -> Any:
+def _nesting(results: Any) -> Any:
     if isinstance(results, torch.Tensor):
         return None
     if not isinstance(results, tuple | list):
         raise TypeError(f"its reference returns a {type(results).__name__}")
-    return type(results), hasattr(results, "_make"), tuple(map(_outline, results))
+    return type(results), hasattr(results, "_make"), tuple(map(_nesting, results))
 
 
 def _flat(results: Any) -> list[Any]:
@@ -120,7 +125,7 @@ def _flat(results: Any) -> list[Any]:
 
 
 def _order(result: torch.Tensor) -> tuple[int, ...]:
-    """Its axes from the outermost in memory."""
+    """The axes from the outermost in memory. A result is either channels-last or contiguous."""
     if result.dim() == 4 and not result.is_contiguous():
         with contextlib.suppress(RuntimeError):
             if result.is_contiguous(memory_format=torch.channels_last):
@@ -136,13 +141,13 @@ def _empty(like: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
 
 
-def _describe(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
+def _fake_launch(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
     op = _ops[name]
     results = _flat(op.apply(op.reference, *operands))
     return [_empty(result, order) for result, (_, order) in zip(results, op.layouts, strict=True)]
 
 
-def _launch(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
+def _real_launch(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
     op = _ops[name]
     results = _flat(op.apply(op.run, *operands))
     promised = [(dtype, len(order)) for dtype, order in op.layouts]
@@ -151,7 +156,7 @@ def _launch(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
             f"{name.rpartition(':')[0]} and its reference differ in the number, dtypes or ranks of their "
             "results. torch.compile goes by the reference, so have it return what the kernel does."
         )
-    # The graph takes each result for new memory, laid out as it was promised.
+    # The graph assumes that each result is new memory, laid out as the reference's was.
     taken = {tensor.untyped_storage().data_ptr() for tensor in operands[0]}
     for index, (result, (_, order)) in enumerate(zip(results, op.layouts, strict=True)):
         memory = result.untyped_storage().data_ptr()
@@ -166,6 +171,6 @@ def _launch(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
 def _library() -> torch.library.Library:
     library = torch.library.Library("veritune", "FRAGMENT")
     library.define(_SCHEMA, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    library.impl("launch", _launch, "CompositeExplicitAutograd")
-    torch.library.register_fake("veritune::launch", _describe, lib=library)
+    library.impl("launch", _real_launch, "CompositeExplicitAutograd")
+    torch.library.register_fake("veritune::launch", _fake_launch, lib=library)
     return library
