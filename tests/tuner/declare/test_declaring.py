@@ -6,7 +6,7 @@ import torch
 from toys import matrix, rows_and_cols
 
 import veritune as vt
-from veritune.tuner.declare.buckets import Buckets, rule_from_environment
+from veritune.tuner.declare.buckets import Buckets, override_rule
 from veritune.tuner.declare.space import Space
 
 
@@ -69,11 +69,11 @@ def test_a_rule_for_a_size_that_only_a_call_reveals_is_named_at_that_call():
 @pytest.mark.parametrize(
     ("rule", "expected"),
     [
-        ("exact", {0: [0, 0], 5: [5, 5]}),
-        ("pow2", {0: [0, 0], 1: [1, 1], 2: [2, 2], 3: [3, 4], 8: [5, 8], 9: [9, 16], -1: [-1, -1]}),
-        ("min2", {0: [0, 0], 1: [1, 1], 2: [2, None], 99: [2, None]}),
-        ("zero_nonzero", {0: [0, 0], 1: [1, None], 99: [1, None]}),
-        ([16, 256], {0: [0, 0], 1: [1, 16], 16: [1, 16], 17: [17, 256], 257: [257, None]}),
+        ("exact", {0: (0, 0), 5: (5, 5)}),
+        ("pow2", {0: (0, 0), 1: (1, 1), 2: (2, 2), 3: (3, 4), 8: (5, 8), 9: (9, 16), -1: (-1, -1)}),
+        ("min2", {0: (0, 0), 1: (1, 1), 2: (2, None), 99: (2, None)}),
+        ("zero_nonzero", {0: (0, 0), 1: (1, None), 99: (1, None)}),
+        ([16, 256], {0: (0, 0), 1: (1, 16), 16: (1, 16), 17: (17, 256), 257: (257, None)}),
     ],
 )
 def test_bucket_rules(rule, expected):
@@ -81,12 +81,11 @@ def test_bucket_rules(rule, expected):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("min2", [2, None]), ("16,256", [17, 256]), ("[16, 256]", [17, 256])]
+    ("text", "expected"), [("min2", (2, None)), ("16,256", (17, 256)), ("[16, 256]", (17, 256))]
 )
-def test_the_environment_replaces_rules_and_leaves_exact_sizes(monkeypatch, text, expected):
-    monkeypatch.setenv("VERITUNE_BUCKETS", text)
-    bucket = Buckets.parse({"n": "pow2"}, "k").of({"n": 100, "k": 8, "op": "sum"}, rule_from_environment())
-    assert bucket == {"n": expected, "k": [8, 8], "op": "sum"}
+def test_an_override_replaces_rules_and_leaves_exact_sizes(text, expected):
+    bucket = Buckets.parse({"n": "pow2"}, "k").of({"n": 100, "k": 8, "op": "sum"}, override_rule(text))
+    assert bucket == {"n": expected, "k": (8, 8), "op": "sum"}
 
 
 def test_a_space_is_the_union_of_its_grids_with_each_config_once():

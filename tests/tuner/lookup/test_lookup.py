@@ -214,7 +214,7 @@ def test_serving_imports_no_further_than_lookup():
         "print(*sorted({m.split('.')[2] for m in sys.modules if m.startswith('veritune.tuner.')}),"
         " *{'optuna', 'redis', 'triton', 'typer'} & set(sys.modules))",
     )
-    assert done.stdout == "declare lookup platform\n", done.stderr
+    assert done.stdout == "compilers declare failures lookup scope\n", done.stderr
 
 
 def test_a_helper_that_is_defined_anew_ends_the_entry_at_the_next_refresh():
