@@ -22,6 +22,7 @@ from veritune.storage.records import Entry
 from veritune.storage.values import Config, Shape, Value, canonical, digest, from_numpy, key_of, words
 from veritune.tuner import compilers
 from veritune.tuner.autotune import autotuner
+from veritune.tuner.compilers.triton import autotuner_in
 from veritune.tuner.declare.buckets import Rule, rule_from_environment
 from veritune.tuner.declare.call import Arguments, Call, tensors_in
 from veritune.tuner.declare.declaration import Function
@@ -162,8 +163,9 @@ class AutotunedCall:
         self.kernel(*call.args, **call.kwargs)
 
 
-def unpruned_kernel(tuner: Any) -> Kernel:
+def unpruned_kernel(decorated: Any) -> Kernel:
     """The kernel with every config, for commands that ask about its entries and have no call."""
+    tuner = autotuner_in(decorated)
     if why := autotuner.why_unsupported(tuner.fn):
         raise InputError(f"veritune leaves {tuner.base_fn.__name__} to Triton: {why}.")
     options = tuner.veritune_adapter().options if isinstance(tuner, autotuner.Autotuned) else KernelOptions()

@@ -82,7 +82,7 @@ def _narrowed(first: list[str]) -> typer.Typer:
 def main() -> None:
     logging.getLogger("veritune").addHandler(_WarningPrinter(logging.WARNING))
     logging.getLogger("veritune").propagate = False
-    if sys.argv[1:2] == ["get"]:
+    if sys.argv[1:2] in (["get"], ["--help"]):
         atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
     try:
         sys.exit(_narrowed(sys.argv[1:2])(prog_name="veritune", standalone_mode=not sys.argv[1:]))

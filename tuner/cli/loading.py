@@ -12,7 +12,6 @@ from veritune.storage.errors import InputError, VerituneError
 from veritune.storage.records import Miss
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.cli.arguments import refuse_url
-from veritune.tuner.compilers.triton import autotuner_in
 from veritune.tuner.lookup.hints import is_built_in
 
 if TYPE_CHECKING:
@@ -24,6 +23,7 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
 
     An autotuned kernel can be tuned only within its program, so it is accepted only `to_look_up` entries.
     """
+    from veritune.tuner.compilers import recognise
     from veritune.tuner.lookup.kernel import expect_kernel
 
     refuse_url(address, "a kernel")
@@ -40,13 +40,14 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
         raise InputError(f'There is no built-in kernel "{name}". They are {listing(sorted(kernels))}.{hint}')
     if not name:
         raise InputError(f"Name a kernel of {where}, as in {where}:{next(iter(kernels), 'name')}.")
-    if to_look_up and (tuner := autotuner_in(getattr(module, name, None))) is not None:
+    if not hasattr(module, name):
+        raise InputError(f'{where} has no kernel "{name}". Its kernels are {listing(sorted(kernels))}.')
+    value = getattr(module, name)
+    if to_look_up and (recognised := recognise(value)) and recognised.is_autotuned:
         from veritune.tuner.autotune.kernel import unpruned_kernel
 
-        return unpruned_kernel(tuner)
-    if hasattr(module, name):
-        return expect_kernel(getattr(module, name), address)
-    raise InputError(f'{where} has no kernel "{name}". Its kernels are {listing(sorted(kernels))}.')
+        return unpruned_kernel(value)
+    return expect_kernel(value, address)
 
 
 def kernels_in(module: ModuleType) -> dict[str, "Kernel"]:

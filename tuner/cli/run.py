@@ -5,7 +5,6 @@ what happens to an event log, which is summarised here when the program ends.
 """
 
 import contextlib
-import ctypes
 import os
 import resource
 import signal
@@ -98,6 +97,7 @@ def _declared_misses(db: str | None, began: str) -> list[str]:
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
     """Runs the program, passes signals on to it, and returns its status. It dies if this process does."""
+    import ctypes
 
     def in_child() -> None:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)

@@ -11,7 +11,7 @@ from veritune.storage.misses import MissedShape
 from veritune.storage.records import Revocation, StoredTrial
 from veritune.storage.selection import Selection
 from veritune.tuner.service.page import heat_maps, limits
-from veritune.tuner.service.page.coverage import Coverage, ShownEntry, State, mean_gain, read_coverage
+from veritune.tuner.service.page.coverage import KernelCoverage, ShownEntry, State, mean_gain, read_coverage
 from veritune.tuner.service.page.heat_maps import HeatMap
 from veritune.tuner.service.page.limits import Excerpt
 from veritune.tuner.service.page.searches import SearchSummary, read_searches
@@ -30,7 +30,7 @@ class Totals:
     reference_gain: float | None
 
     @classmethod
-    def of(cls, some: Sequence[Coverage]) -> "Totals":
+    def of(cls, some: Sequence[KernelCoverage]) -> "Totals":
         tuned = [winner for each in some for winner in each.current if winner.state == "tuned"]
         gains = [gain for winner in tuned if (gain := winner.gain)]
         return cls(
@@ -46,7 +46,7 @@ class Totals:
 class KernelSection:
     """What the page shows of one kernel on one device."""
 
-    coverage: Coverage
+    coverage: KernelCoverage
     totals: Totals
     maps: Excerpt[HeatMap]
     winners: Excerpt[ShownEntry]
@@ -102,14 +102,14 @@ def _excerpts(lists: Sequence[Sequence[T]], budget: int) -> list[Excerpt[T]]:
     return list(map(Excerpt.first, lists, limits.shares(map(len, lists), budget)))
 
 
-def _maps(shown: Sequence[Coverage]) -> list[Excerpt[HeatMap]]:
+def _maps(shown: Sequence[KernelCoverage]) -> list[Excerpt[HeatMap]]:
     groups = _excerpts([heat_maps.marks_by_map(each) for each in shown], limits.MAPS)
     wants = (min(len(group), limits.ROWS) * limits.COLUMNS for some in groups for group in some.shown)
     cells = iter(limits.shares(wants, limits.CELLS))
     return [Excerpt([heat_maps.heat_map(g, next(cells)) for g in some.shown], some.total) for some in groups]
 
 
-def _winners(shown: Sequence[Coverage]) -> list[Excerpt[ShownEntry]]:
+def _winners(shown: Sequence[KernelCoverage]) -> list[Excerpt[ShownEntry]]:
     """Keeps the newest entries, and orders them by gain, with the tuned ones first."""
     newest = [sorted(each.winners, key=lambda w: w.entry.origin.created, reverse=True) for each in shown]
     return [

@@ -57,7 +57,7 @@ class Advice:
 
 
 @dataclass
-class Coverage:
+class KernelCoverage:
     """What a database holds for one kernel on one device."""
 
     kernel: str
@@ -92,18 +92,18 @@ class Coverage:
         return [line for state in STATES for line in [each for each in lines if each.state == state][:5]]
 
 
-def read_coverage(database: Database, selection: Selection) -> list[Coverage]:
+def read_coverage(database: Database, selection: Selection) -> list[KernelCoverage]:
     """Returns the coverage of each selected kernel on each device, sorted by their names."""
     # Copy everything but the trials to memory. Otherwise each miss would cost several round trips.
     kinds = ("entry", "revocation", "replacement", "entry-index", "miss", "trial-index")
     prefixes = [partitions.of_kernel(kind, selection.kernel) for kind in kinds]
     store = MemoryStore(database.store.name, (row for each in prefixes for row in database.store.scan(each)))
-    copy, found = Database(store), dict[tuple[str, str], Coverage]()
+    copy, found = Database(store), dict[tuple[str, str], KernelCoverage]()
 
-    def coverage_of(scope: Scope) -> Coverage:
+    def coverage_of(scope: Scope) -> KernelCoverage:
         coverage = found.get(key := (scope.kernel, model_name(scope.device)))
         if coverage is None:
-            coverage = found[key] = Coverage(scope.kernel, scope.device)
+            coverage = found[key] = KernelCoverage(scope.kernel, scope.device)
         if not scope.is_imported:  # Other tools spell a device in their own ways.
             coverage.device = scope.device
         return coverage

@@ -16,7 +16,7 @@ from veritune.storage.misses import MissedShape
 from veritune.storage.records import Scope
 from veritune.storage.values import Shape, words
 from veritune.tuner.service.page import limits, templating
-from veritune.tuner.service.page.coverage import STATES, Coverage, ShownEntry, State, mean_gain
+from veritune.tuner.service.page.coverage import STATES, KernelCoverage, ShownEntry, State, mean_gain
 
 K = TypeVar("K", bound=Hashable)
 # A cell gets a stronger colour at each of these gains, or counts of missed calls.
@@ -130,7 +130,7 @@ class HeatMap:
         return any(cell and cell.count > 1 for _, row in self.rows for cell in row)
 
 
-def marks_by_map(coverage: Coverage) -> list[Marks]:
+def marks_by_map(coverage: KernelCoverage) -> list[Marks]:
     """Splits the entries and misses by dtype, layout and size names. The largest map comes first."""
     found = defaultdict[object, Marks](Marks)
     for winner in coverage.current:

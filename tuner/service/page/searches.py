@@ -13,7 +13,7 @@ from veritune.storage.database import Database
 from veritune.storage.records import StoredTrial, TrialIndex
 from veritune.storage.values import Config, key_of
 from veritune.tuner.service.page import charts, limits
-from veritune.tuner.service.page.coverage import Coverage, ShownEntry
+from veritune.tuner.service.page.coverage import KernelCoverage, ShownEntry
 from veritune.tuner.service.page.templating import anchor
 
 _FEWEST_TRIALS = 8
@@ -45,7 +45,7 @@ class SearchSummary:
     rejected: list[StoredTrial]
 
 
-def read_searches(database: Database, coverages: Sequence[Coverage]) -> list[list[SearchSummary]]:
+def read_searches(database: Database, coverages: Sequence[KernelCoverage]) -> list[list[SearchSummary]]:
     """Reads each section's searches within the limits. The sections take turns, so that each gets some."""
     waiting = [_by_interest(coverage) for coverage in coverages]
     turns = sorted((turn, index) for index, each in enumerate(waiting) for turn in range(len(each)))
@@ -60,7 +60,7 @@ def read_searches(database: Database, coverages: Sequence[Coverage]) -> list[lis
     return found
 
 
-def _by_interest(coverage: Coverage) -> list[tuple[TrialIndex, ShownEntry | None]]:
+def _by_interest(coverage: KernelCoverage) -> list[tuple[TrialIndex, ShownEntry | None]]:
     """Puts the workloads with no winner first, as they are under way or have failed, then the newest."""
     if not coverage.workloads:
         return []

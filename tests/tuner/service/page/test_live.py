@@ -31,9 +31,7 @@ def test_a_rendering_holds_up_nothing_else_and_readers_share_it(db, monkeypatch)
     assert drawn == [True]
 
 
-def test_the_page_is_rendered_by_a_process_that_is_replaced_and_ends_with_the_server(
-    db, tmp_path, monkeypatch
-):
+def test_the_rendering_process_is_replaced_when_killed_and_ends_with_the_server(db, tmp_path, monkeypatch):
     monkeypatch.setenv("MARKER", marker := str(tmp_path))
     db.add([won({"n": 1})])
     with Serve(db.store.name) as server:
