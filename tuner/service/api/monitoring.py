@@ -1,0 +1,140 @@
+"""The routes /health and /metrics, which answer even while the database is down."""
+
+import collections
+import contextlib
+import logging
+from collections.abc import Iterable, Mapping
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+from veritune.storage.errors import DatabaseError
+from veritune.storage.partitions import kind_of
+from veritune.storage.records import FACTS
+from veritune.storage.stores.base import Row, Store
+from veritune.tuner.service.api import schemas
+from veritune.tuner.service.api.access import Access
+from veritune.tuner.service.api.batching import Batcher
+from veritune.tuner.service.api.responses import json_response
+from veritune.tuner.service.queue.models import ACTIVE, Queue
+
+log = logging.getLogger("veritune")
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_METHODS = ("GET", "HEAD", "POST", "PUT")
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5, 30)
+_QueueCounts = tuple[Mapping[str, int], Mapping[str, int]]  # jobs by status, and workers by state
+
+
+class Metrics:
+    """Prometheus metrics. No label takes its value from a request or a record, so there are few series."""
+
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter(
+            "veritune_http_requests", "Requests answered.", ["method", "route", "status"], registry=registry
+        )
+        self._seconds = Histogram(
+            "veritune_http_request_duration_seconds",
+            "The time to answer a request.",
+            ["route"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        lookups = Counter("veritune_lookups", "Best-config lookups.", ["result"], registry=registry)
+        self.hits, self.misses = lookups.labels("hit"), lookups.labels("miss")
+        self._records = Counter(
+            "veritune_records_received", "Records that writes carried.", ["kind"], registry=registry
+        )
+        self._up = Gauge("veritune_database_up", "Whether the database answers.", registry=registry)
+        self._jobs = Gauge("veritune_jobs", "Jobs in the queue.", ["status"], registry=registry)
+        self._workers = Gauge("veritune_workers", "Workers that are there.", ["state"], registry=registry)
+        self._series: dict[tuple[str, str, int], tuple[Counter, Histogram]] = {}
+
+    def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
+        key = (method if method in _METHODS else "other", route, status)
+        if key not in self._series:  # Cached, as `labels` takes longer than the counting.
+            self._series[key] = self._requests.labels(*key), self._seconds.labels(route)
+        requests, durations = self._series[key]
+        requests.inc()
+        durations.observe(seconds)
+
+    def count_records(self, rows: Iterable[Row]) -> None:
+        kinds = [kind_of(row.partition) for row in rows]
+        for kind in FACTS:
+            self._records.labels(kind).inc(kinds.count(kind))
+
+    def text(self, is_up: bool, jobs: Mapping[str, int], workers: Mapping[str, int]) -> bytes:
+        self._up.set(is_up)
+        for gauge, counts in ((self._jobs, jobs), (self._workers, workers)):
+            gauge.clear()
+            for label, count in counts.items():
+                gauge.labels(label).set(count)
+        return generate_latest(self._registry)
+
+
+def router(store: Store, queue: Queue | None, access: Access, metrics: Metrics) -> APIRouter:
+    routes, health = APIRouter(tags=["status"]), _HealthCheck(store)
+    queue_counts = Batcher[str, _QueueCounts](lambda _: _count(queue), store.name)
+
+    @routes.get(
+        "/health",
+        response_model=schemas.Health,
+        responses={503: {"model": schemas.Health, "description": "The database is down."}},
+        openapi_extra={"security": []},
+    )
+    async def get_health(request: Request) -> Response:
+        """Whether the database answers now. It needs no token."""
+        if (failure := await health.failure()) is None:
+            return json_response({"status": "ok", "database": "up"})
+        cause = failure if access.may_read(dict(request.scope["headers"])) else "The database is down."
+        return json_response({"status": "unavailable", "database": "down", "error": cause}, 503)
+
+    @routes.get("/metrics", response_class=PlainTextResponse)
+    async def get_metrics() -> Response:
+        """Metrics, in Prometheus's text format."""
+        is_up = await health.failure() is None
+        counts: _QueueCounts = {}, {}
+        if is_up:
+            with contextlib.suppress(DatabaseError):  # Leave a gap in the graph: a zero would be false.
+                counts = await queue_counts.run()
+        return Response(metrics.text(is_up, *counts), media_type=_CONTENT_TYPE)
+
+    return routes
+
+
+class _HealthCheck:
+    """Asks whether the database answers, and logs once for each outage."""
+
+    def __init__(self, store: Store) -> None:
+        self._reader, self._was_up = Batcher[str, object](lambda _: store.read([]), store.name), True
+
+    async def failure(self) -> str | None:
+        try:
+            await self._reader.run()
+        except DatabaseError as error:
+            if self._was_up:
+                log.warning("%s", error)
+            self._was_up = False
+            return str(error)
+        self._was_up = True
+        return None
+
+
+def _count(queue: Queue | None) -> _QueueCounts:
+    if queue is None:
+        return {}, {}
+    jobs = collections.Counter[str](dict.fromkeys(ACTIVE, 0))
+    jobs.update(job.status for job in queue.jobs(ACTIVE))
+    workers = collections.Counter[str](starting=0, idle=0, busy=0)
+    workers.update(worker.state for worker in queue.workers())
+    return jobs, workers
