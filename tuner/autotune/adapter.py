@@ -30,6 +30,7 @@ from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.lookup.dispatch import LaunchPlan
+from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.serving import Cache
 from veritune.tuner.scope.layout import Layout
 from veritune.tuner.scope.symbols import never_trace
@@ -135,7 +136,7 @@ class Adapter:
     ) -> None:
         self._tuner, self._triton_run, self._configs = tuner, triton_run, tuner.configs
         self.options = options
-        self._describe = functools.partial(AutotunedCall, tuner, options, Bounded(64))
+        self._kernels = Bounded[tuple[str, ...], Kernel](64)
         self._keys = LaunchKeys(autotuner.unwrap(tuner.fn)[0], tuner.keys, _layout)
         self._launches = _LaunchCache(tuner)
         # The configs to avoid after a tune with no winner, by the identity of the call that was tuned.
@@ -169,6 +170,9 @@ class Adapter:
             return None
         _record_choice(call, config_key := key_of(entry.config))
         return call.allowed[config_key], entry.bucket
+
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AutotunedCall:
+        return AutotunedCall(self._tuner, self.options, self._kernels, args, kwargs, settings.buckets())
 
     def _first_launch(self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Chooses a config for a new key, launches it, and caches how to launch it again."""

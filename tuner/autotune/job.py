@@ -4,7 +4,7 @@ A child first runs a panel of configs to find out which arguments the launch wri
 declared from that. Then a stale winner is renewed if there is one. Otherwise an ordinary job searches.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,20 +15,21 @@ from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry
 from veritune.storage.values import Config, key_of, words
-from veritune.tuner.autotune.checks import WITH_HOOKS, LaunchChecks, portable_call
+from veritune.tuner.autotune.checks import WITH_HOOKS, CheckedLaunch, LaunchChecks, portable_call
 from veritune.tuner.autotune.kernel import AutotunedCall, kernel_parameter
 from veritune.tuner.budget import Budget
 from veritune.tuner.checking.roles import Role
+from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.failures import Cause, Failure
-from veritune.tuner.jobs.api import tune
 from veritune.tuner.jobs.expected import panel_of
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.qualify import origin_of
+from veritune.tuner.jobs.qualify import WITHOUT_INPUTS, covers_alone, origin_of
 from veritune.tuner.jobs.results import Result
+from veritune.tuner.jobs.tune import run_tuning
 from veritune.tuner.jobs.verify import verify_entries
-from veritune.tuner.jobs.workload import build_workload, make_specs
+from veritune.tuner.jobs.workload import Workload, build_workload, make_specs
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.kernel import Kernel
@@ -62,9 +63,7 @@ class TuneOutcome:
     is_renewed: bool = False
 
 
-def tune_launch(
-    call: AutotunedCall, grid: Any, options: dict[str, Any], database: Database
-) -> TuneOutcome | None:
+def tune_launch(call: AutotunedCall, grid: Any, options: Options, database: Database) -> TuneOutcome | None:
     """Returns None if the grid is empty, so there is nothing to tune. The call's tensors are only read."""
     if (portable := portable_call(call, grid)) is None:
         return None
@@ -76,79 +75,78 @@ def tune_launch(
         return TuneOutcome(problem=str(error).partition(". ")[0].rstrip("."))
 
 
-def _tune(call: AutotunedCall, portable: Call, options: dict[str, Any], database: Database) -> TuneOutcome:
+def _tune(call: AutotunedCall, portable: Call, options: Options, database: Database) -> TuneOutcome:
     checks = LaunchChecks(call, portable)
     updated = [kernel_parameter(name) for name in (*call.tuner.reset_to_zero, *call.tuner.restore_value)]
-    found = _find_roles(call.kernel_with(precision=checks.precision), portable, updated, Options(**options))
-    if found.roles is None:
-        return TuneOutcome(
-            problem=f"no config runs in a child process ({str(found.failures[0][1].reason).rstrip('.')})"
-        )
-    if not found.roles:
+    roles, failures = _find_roles(call.kernel_with(precision=checks.precision), portable, updated, options)
+    if isinstance(roles, Failure):
+        return TuneOutcome(problem=f"no config runs in a child process ({roles.clause})")
+    if not roles:
         problem = "it writes to none of its arguments, so nothing can be checked"
         return TuneOutcome(problem=problem, wrote_nothing=True)
 
-    launch = checks.declare(found.roles)
-    if call.entry() is None and (result := _renew(launch.kernel, launch.call, Options(**options), database)):
-        return TuneOutcome(_finish(result, call, launch.notes, database), is_renewed=True)
-    is_small = len(call.timed) <= _SMALL_SPACE and options.get("trials") is None
-    options = options | {"exhaustive": bool(options.get("exhaustive")) or is_small}
-    [result] = tune(launch.kernel, [launch.call], dtype=checks.dtype, db=database, **options)
-    result = _finish(result, call, launch.notes, database)
-    if result.entry is not None:
-        return TuneOutcome(result)
-    failed = {key_of(config) for config, _ in found.failures}
-    failed |= {key_of(t.config) for t in result.rejected if t.cause is not Cause.NO_MAJORITY}
-    problem = result.notes[0].removeprefix("Nothing could be checked: ").rstrip(".") if result.notes else ""
-    # If every config has failed, there is no better one to prefer.
-    return TuneOutcome(result, problem, frozenset(failed if call.timed.keys() - failed else ()))
+    launch = checks.declare(roles)
+    renewed = _renew(launch, options, database) if call.entry() is None else None
+    is_small = len(call.timed) <= _SMALL_SPACE and options.trials is None
+    search = replace(options, dtype=checks.dtype, exhaustive=bool(options.exhaustive) or is_small)
+    result = renewed or run_tuning(launch.kernel, [launch.call], search, database)[0]
+    result = replace(result, notes=[*result.notes, *launch.notes])
+    if result.entry is None:
+        return _without_a_winner(result, call.timed.keys(), failures)
+    if call.options.inputs is None:
+        bucket = launch.kernel.declaration.buckets.of(result.entry.shape, override_rule(options.buckets))
+        result = _widen(result, result.entry, bucket, database)
+    return TuneOutcome(result, is_renewed=renewed is not None)
 
 
-@dataclass(frozen=True)
-class _FoundRoles:
-    """The role of each written argument, or None if no config ran, and the configs that failed."""
+def _find_roles(
+    kernel: Kernel, call: Call, updated: list[str], options: Options
+) -> tuple[dict[str, Role] | Failure, dict[str, Failure]]:
+    """Returns the role of each argument that the launch writes, and the configs that failed, by their keys.
 
-    roles: dict[str, Role] | None
-    failures: list[tuple[Config, Failure]]
-
-
-def _find_roles(kernel: Kernel, call: Call, updated: Collection[str], options: Options) -> _FoundRoles:
-    """Runs a panel of configs in a child. The vote needs the same binaries, so no compile is wasted."""
+    `updated` are known to be both read and written. The job's vote runs the same panel of configs, so no
+    compile is wasted.
+    """
     [spec], device = make_specs(kernel, [call], options)
-    budget, allowed = Budget(), Budget(options.seconds and options.seconds / 3)
+    budget, share = Budget(), Budget(options.seconds and options.seconds / 3)
     with processes_for(kernel, device, budget) as processes:
         workload = build_workload(kernel, spec, processes, options, budget)
-        panel = panel_of(workload)[: options.trials]
-        workload.start_compiles(panel, budget)
-        ran: list[Config] = []
-        failures: list[tuple[Config, Failure]] = []
-        for config in panel:
-            # A failure is not confirmed here: the job runs every config again, and does that.
-            outcome: float | Failure | None = workload.compile(config, budget)
-            if not isinstance(outcome, Failure):
-                outcome = workload.ask(
-                    Request(Harness.run_unchecked, {**config, WITH_HOOKS: True}), budget, [config]
-                )
-            if isinstance(outcome, Failure):
-                failures.append((config, outcome))
-            else:
-                ran.append(config)
-            is_hopeless = not ran and sum(failure.ends_child for _, failure in failures) >= _MOST_CRASHES
-            if is_hopeless or (len(ran) > 1 and allowed.is_spent):
-                break
+        ran, failures = _run_panel(workload, panel_of(workload)[: options.trials], budget, share)
         if not ran:
-            return _FoundRoles(None, failures)
+            return next(iter(failures.values())), failures
         # Poison can crash or hang a kernel that reads indices or locks, so the second try goes without it.
         for poison in (True, False):
-            roles = workload.ask(Request(Harness.find_roles, ran, list(updated), poison), budget, ran)
+            roles = workload.ask(Request(Harness.find_roles, ran, updated, poison), budget, ran)
             if not isinstance(roles, Failure):
-                return _FoundRoles(roles, failures)
-            last_failure = roles
-        return _FoundRoles(None, [(ran[0], last_failure), *failures])
+                break
+        return roles, failures
 
 
-def _renew(kernel: Kernel, call: Call, options: Options, database: Database) -> Result | None:
+def _run_panel(
+    workload: Workload, panel: list[Config], budget: Budget, share: Budget
+) -> tuple[list[Config], dict[str, Failure]]:
+    """Runs each config once, unchecked. It stops early when `share` is spent, provided that two have run."""
+    workload.start_compiles(panel, budget)
+    ran: list[Config] = []
+    failures: dict[str, Failure] = {}
+    for config in panel:
+        outcome: float | Failure | None = workload.compile(config, budget)
+        if not isinstance(outcome, Failure):
+            request = Request(Harness.run_unchecked, {**config, WITH_HOOKS: True})
+            outcome = workload.ask(request, budget, [config])
+        if isinstance(outcome, Failure):
+            failures[key_of(config)] = outcome  # It is not confirmed here: the job runs every config again.
+        else:
+            ran.append(config)
+        is_hopeless = not ran and sum(failure.ends_child for failure in failures.values()) >= _MOST_CRASHES
+        if is_hopeless or (len(ran) > 1 and share.is_spent):
+            break
+    return ran, failures
+
+
+def _renew(launch: CheckedLaunch, options: Options, database: Database) -> Result | None:
     """Checks and adopts a stale winner, as `verify` does. Returns None if there is none, or if it fails."""
+    kernel, call = launch.kernel, launch.call
     if options.retune or (stale := _stale_winner(kernel, call, database)) is None:
         return None
     for found in verify_entries(kernel, [stale], replace(options, retune=True), database, {}, [call]):
@@ -190,21 +188,20 @@ def _stale_winner(kernel: Kernel, call: Call, database: Database) -> Entry | Non
     )
 
 
-def _finish(result: Result, call: AutotunedCall, notes: list[str], database: Database) -> Result:
-    """Adds the checks' notes. For a kernel without `inputs`, it also widens the entry to its whole bucket.
+def _widen(result: Result, entry: Entry, bucket: Bucket, database: Database) -> Result:
+    """Stores the entry of a kernel without `inputs` again, for its whole bucket.
 
-    No other shape of that bucket can be checked, so the bucket is only a coarser key that the author chose.
+    Nothing can make that bucket's other shapes to check them. The author has asked for the bucket all the
+    same, so it acts as a coarser key, and a note says what was checked.
     """
-    result, entry = replace(result, notes=[*result.notes, *notes]), result.entry
-    if entry is None or call.options.inputs is not None:
-        return result
-    bucket = call.kernel.declaration.buckets.of(entry.shape, call.default_rule)
     if bucket == Bucket.exact(entry.shape):
         return result
     note = f"The entry covers {bucket}, but was checked at {words(entry.shape)} alone."
+    # The job's own note no longer holds. If it found its search done before, the entry has `note` already.
+    outdated = (covers_alone(result.shape, WITHOUT_INPUTS), note)
 
     def corrected(notes: list[str]) -> list[str]:
-        return [note, *(each for each in notes if not each.startswith("The entry covers"))]
+        return [note, *(each for each in notes if each not in outdated)]
 
     inside = [e.id for e in database.holding(entry.scope, entry.shape) if bucket.encloses(e.bucket)]
     changes = {
@@ -215,3 +212,14 @@ def _finish(result: Result, call: AutotunedCall, notes: list[str], database: Dat
     database.add([widened := Entry.model_validate(entry.model_dump() | changes)])
     serving.refresh()
     return replace(result, entry=widened, notes=corrected(result.notes))
+
+
+def _without_a_winner(result: Result, configs: Set[str], failed_in_panel: Collection[str]) -> TuneOutcome:
+    """Says why none of `configs` won, and which of them the program should avoid."""
+    # A vote without a majority shows nothing against any one config.
+    rejected = (key_of(trial.config) for trial in result.rejected if trial.cause is not Cause.NO_MAJORITY)
+    failed = frozenset({*failed_in_panel, *rejected})
+    # The warning that quotes this note has an opening of its own.
+    problem = result.notes[0].removeprefix("Nothing could be checked: ").rstrip(".")
+    # If every config has failed, there is no better one to prefer.
+    return TuneOutcome(result, problem, failed if configs - failed else frozenset())

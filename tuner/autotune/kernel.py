@@ -23,7 +23,7 @@ from veritune.storage.values import Config, Shape, Value, canonical, digest, fro
 from veritune.tuner import compilers
 from veritune.tuner.autotune import autotuner
 from veritune.tuner.compilers.triton import autotuner_in
-from veritune.tuner.declare.buckets import Rule, rule_from_environment
+from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Arguments, Call, tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
@@ -85,6 +85,8 @@ class AutotunedCall:
     """One call of an autotuned function, with the configs that pruning leaves for it and their kernel.
 
     Attributes:
+        bucket_rule: The text of VERITUNE_BUCKETS. It is parsed only where needed, so that a bad value cannot
+            stop a process that only serves.
         allowed: The configs that may run on this call. A stored config is served only if it is among them.
         timed: Those of them that are worth timing. They are the kernel's space.
         first: The config to run if there is no winner.
@@ -98,9 +100,11 @@ class AutotunedCall:
         kernels: Bounded[tuple[str, ...], Kernel],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        bucket_rule: str | None,
     ) -> None:
         """`kernels` is the caller's cache, through which calls with the same configs share a kernel."""
         self.tuner, self.options, self.args, self.kwargs = tuner, options, args, kwargs
+        self.bucket_rule = bucket_rule
         self.name: str = options.name or tuner.base_fn.__name__
         allowed, timed = autotuner.pruned(tuner, args, kwargs)
         if twice := sorted(kwargs.keys() & {name for config in timed for name in config.kwargs}):
@@ -129,15 +133,10 @@ class AutotunedCall:
         return words(self.shape) or "its one key"
 
     @functools.cached_property
-    def default_rule(self) -> Rule | None:
-        """VERITUNE_BUCKETS, read only when needed, so that a bad value cannot stop a serving process."""
-        return rule_from_environment()
-
-    @functools.cached_property
     def identity(self) -> str:
         """A digest that is equal, in every process, for all the calls that one tune would serve."""
         # With `inputs`, an entry may cover only part of its bucket, and the other shapes need tunes too.
-        bucket = self.kernel.declaration.buckets.of(self.shape, self.default_rule)
+        bucket = self.kernel.declaration.buckets.of(self.shape, override_rule(self.bucket_rule))
         served = self.shape if self.options.inputs else bucket
         device = devices.describe(device_of(self.arguments))
         scope = [self.kernel.code.digest, device.name, describe_arguments(self.arguments)]

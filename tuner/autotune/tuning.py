@@ -104,8 +104,10 @@ class TuningBlock:
 
         prestart()  # The fork server's slow imports then overlap those of the job.
         from veritune.tuner.autotune.job import tune_launch
+        from veritune.tuner.jobs.options import Options
 
-        outcome = tune_launch(call, grid, self.options, serving.job_database(None))
+        options = Options(**self.options, buckets=call.bucket_rule)
+        outcome = tune_launch(call, grid, options, serving.job_database(None))
         if outcome is None:
             return
         if outcome.wrote_nothing:

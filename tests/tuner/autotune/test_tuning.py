@@ -146,6 +146,7 @@ def test_a_restored_config_keeps_its_hook_and_a_bucket_without_inputs_says_what_
         assert all(copied(rows) for rows in (16, 9, 9, 12))
     [result] = results
     assert result.notes[0] == "The entry covers rows=9-16, but was checked at rows=16 alone."
+    assert [note for note in result.entry.notes if "covers" in note] == result.notes[:1]
     assert {"before 8", "before 16", "after None"} <= {path.name for path in tmp_path.iterdir()}
 
 
