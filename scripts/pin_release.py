@@ -120,20 +120,22 @@ def store_imported_records(scratch, env):
 
 def store_jobs(scratch, url, env):
     """In each status: jobs by sizes, by real arguments and from a miss. Also one that is not veritune's."""
-    worker = ["worker", "--allow", "stored_kernels", "--lease", 4]
+    worker = ["worker", "--lease", 4]
     run("submit_jobs.py", "done", "failed", env=env)
     miss("queued", 4, env)
     miss("hopeless", 4, env)
     run("-m", "rq.cli", "enqueue", "--url", url, "os.getcwd", env=env | {"RQ_KEY_PREFIX": "veritune:rq"})
-    command(*worker, "--misses", "--burst", env=env)
+    command(*worker, "--allow", "stored_kernels", "--misses", "--burst", env=env)
     run("submit_jobs.py", "cancelled", env=env)
     command("jobs", "cancel", "--all", env=env)
     run("submit_jobs.py", "running", env=env)
-    miss("queued", 64, env)
+    miss("retuned", 64, env)
     with contextlib.ExitStack() as stack:
         workers = []
-        for n in (16, 32, 64):
-            holding = releases.in_background(*worker, "--misses", env=env | {"HOLD_IN": str(scratch)})
+        # The third cannot run the jobs that are queued next, or it would set its miss aside for them.
+        for n, name in ((16, "queued"), (32, "queued"), (64, "retuned")):
+            words = [*worker, "--allow", f"stored_kernels:{name}", "--misses"]
+            holding = releases.in_background(*words, env=env | {"HOLD_IN": str(scratch)})
             workers.append(stack.enter_context(holding))
             wait_for((scratch / f"holding-{n}").exists)
         run("submit_jobs.py", "queued", env=env)
