@@ -1,68 +1,92 @@
+"""The rules of the design that a program can hold. docs/code.md explains them."""
+
 import ast
+import graphlib
 import re
+from collections import Counter
 
 import pytest
 from programs import ROOT
 
 import veritune as vt
 
-LAYERS = [
-    "storage",
-    *(
-        f"tuner/{name}"
-        for name in [
-            "compilers",
-            "declare",
-            "scope",
-            "lookup",
-            "checking",
-            "timing",
-            "search",
-            "processes",
-            "jobs",
-            "autotune",
-            "service/queue",
-            "service/fleet",
-            "service/page",
-            "service/api",
-            "cli",
-        ]
-    ),
-]
+# Each imports only those before it.
+TUNER = ["failures", "budget", "compilers", "declare", "scope", "lookup", "checking", "timing", "search"]
+TUNER += ["processes", "jobs", "autotune", "service", "cli"]
+LAYERS = ["veritune.storage", *(f"veritune.tuner.{name}" for name in TUNER), "veritune.kernels"]
+
+MODULES = {
+    ".".join(["veritune", *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(
+        ".__init__"
+    ): ast.parse(path.read_text())
+    for folder in ("storage", "tuner", "kernels")
+    for path in (ROOT / folder).rglob("*.py")
+}
 
 
-def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def within(module, *packages):
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
+def imports(module):
+    """The modules that it imports: at its top, inside functions, or only for type checking."""
+    for node in ast.walk(MODULES[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
+
+
+def importers_of(*packages):
+    return {module for module in MODULES if any(within(name, *packages) for name in imports(module))}
+
+
+def classes(module):
+    return [node for node in ast.walk(MODULES[module]) if isinstance(node, ast.ClassDef)]
+
+
+def test_every_module_is_in_a_layer():
+    assert [module for module in MODULES if not within(module, *LAYERS)] == ["veritune.tuner"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
-    later = tuple(
-        f"veritune.{name.replace('/', '.')}." for name in [*LAYERS[LAYERS.index(layer) + 1 :], "kernels"]
-    )
-    barred = (*later, "torch", "triton") if layer in ("storage", "tuner/search") else later
-    assert [name for name in imports(layer) if name.startswith(barred)] == []
+    later = LAYERS[LAYERS.index(layer) + 1 :]
+    assert {module for module in importers_of(*later) if within(module, layer)} == set()
 
 
-def test_nothing_before_the_service_imports_it():
-    before = LAYERS[: LAYERS.index("tuner/service/queue")]
-    assert [name for layer in before for name in imports(layer) if ".tuner.service" in name] == []
+def test_there_are_no_import_cycles_not_even_inside_functions():
+    graph = {module: {name for name in imports(module) if name in MODULES} for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
-def test_only_its_compiler_and_the_autotune_adapter_import_triton():
-    importers = [layer for layer in LAYERS if any(name.startswith("triton") for name in imports(layer))]
-    assert importers == ["tuner/compilers", "tuner/autotune"]
+def test_storage_and_the_search_know_nothing_of_torch():
+    importers = importers_of("torch", "triton")
+    assert {
+        module for module in importers if within(module, "veritune.storage", "veritune.tuner.search")
+    } == set()
+
+
+def test_only_its_compiler_the_autotune_adapter_and_kernels_know_triton():
+    allowed = "veritune.tuner.compilers", "veritune.tuner.autotune", "veritune.kernels"
+    importers = importers_of("triton", "veritune.tuner.compilers.triton")
+    assert {module for module in importers if not within(module, *allowed)} == set()
 
 
 def test_built_in_kernels_use_the_public_interface_alone():
-    assert [
-        name for name in imports("kernels") if name.startswith(("veritune.tuner", "veritune.storage"))
-    ] == []
+    importers = importers_of("veritune.tuner", "veritune.storage")
+    assert {module for module in importers if within(module, "veritune.kernels")} == set()
+
+
+def test_every_class_has_a_docstring():
+    assert [node.name for module in MODULES for node in classes(module) if not ast.get_docstring(node)] == []
+
+
+def test_a_class_name_has_one_meaning():
+    # A built-in kernel's class names are in its fingerprint, so renaming one would make its entries stale.
+    names = Counter(node.name for m in MODULES if not within(m, "veritune.kernels") for node in classes(m))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_public_name_loads_and_has_a_docstring():

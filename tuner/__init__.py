@@ -1,5 +1,1 @@
-"""Declaring, tuning and serving kernels.
-
-Each folder imports only those before it: declare, platform, lookup, checking, timing, search, workers,
-jobs, cli. A serving process imports no further than lookup.
-"""
+"""Declaring, tuning and serving kernels. docs/code.md has the design, and the order of the layers."""

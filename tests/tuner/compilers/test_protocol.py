@@ -1,0 +1,92 @@
+"""A new kernel language is one `Compiler`: nothing else has to know of it."""
+
+import pytest
+import torch
+from programs import load
+
+import veritune as vt
+from veritune.tuner import compilers
+from veritune.tuner.failures import Cause
+
+# A language whose programs are Python expressions in `x`. It registers itself, so that children know it too.
+LANGUAGE = """
+    import torch, veritune as vt
+    from veritune.tuner import compilers
+    from veritune.tuner.compilers.protocol import Compiler, Recognised
+    from veritune.tuner.failures import Cause
+
+    class Program:
+        def __init__(self, text):
+            self.text = text
+
+        def __call__(self, x, unroll):
+            if unroll > 2:
+                raise SyntaxError("pages of source\\nerror: cannot unroll so far")
+            return eval(self.text, {"x": x})
+
+    class Toy(Compiler):
+        name, title, release = "toy", "Toy", "1.0"
+
+        def recognise(self, value):
+            return Recognised(self, value.text) if isinstance(value, Program) else None
+
+        def version(self, *, on_cpu):
+            return f"toy {self.release}"
+
+        def diagnose(self, error):
+            return Cause.COMPILE_ERROR if isinstance(error, SyntaxError) else None
+
+        def summarise(self, error):
+            return (error, error.msg.splitlines()[-1]) if isinstance(error, SyntaxError) else None
+
+    compilers.KNOWN["toy"] = Toy()
+    program = Program("x + x")
+
+    @vt.tunable(space={"unroll": [1, 2, 4]}, reference=lambda x: 2 * x, inputs=lambda n: (torch.randn(n),))
+    def double(x, *, config):
+        return program(x, config["unroll"])
+"""
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    yield load(tmp_path / "toy_language.py", LANGUAGE)
+    del compilers.KNOWN["toy"]
+
+
+def test_a_new_language_is_tuned_scoped_and_served(toy):
+    [result] = vt.tune(toy.double, [{"n": 8}], device="cpu")
+    [rejected] = result.rejected
+    assert (rejected.config, rejected.status) == ({"unroll": 4}, "failed")
+    assert rejected.reason.startswith("SyntaxError: error: cannot unroll so far.")
+    assert result.entry.scope.compiler == "toy 1.0"
+    assert toy.double.lookup(x := torch.ones(8)).source == "exact"
+
+    compilers.KNOWN["toy"].release = "2.0"
+    vt.refresh()
+    assert "other Toy version (tuned with toy 1.0, and this is toy 2.0" in toy.double.lookup(x).reason
+
+    compilers.KNOWN["toy"].release, toy.program.text = "1.0", "x * 2"
+    vt.refresh()
+    assert "changed code" in toy.double.lookup(x).reason
+
+
+def test_plain_pytorch_is_the_compiler_of_a_kernel_that_uses_no_other():
+    kernel = vt.tunable(space={"a": [1]})(identity)
+    assert not kernel.code.builds_binaries
+    assert (
+        compilers.version(kernel.code.compilers, on_cpu=True)
+        == f"torch {torch.__version__.partition('+')[0]}"
+    )
+
+
+def identity(x, *, config):
+    return x
+
+
+def test_running_out_of_memory_is_told_by_the_type_of_the_error_and_not_by_its_words():
+    wrapped = ValueError("while running")
+    wrapped.__cause__ = torch.OutOfMemoryError("no room")
+    errors = [MemoryError(), wrapped, RuntimeError("OutOfMemoryError")]
+    assert list(map(compilers.diagnose, errors)) == [Cause.OUT_OF_MEMORY, Cause.OUT_OF_MEMORY, Cause.RAISED]
