@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from veritune.storage import settings
 from veritune.storage.bucket import Bucket, Range, is_size, pow2_range
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing, suggestion
@@ -79,10 +78,6 @@ def rule_in(text: str, what: str) -> Rule:
 def override_rule(text: str | None) -> Rule | None:
     """Parses the text of VERITUNE_BUCKETS, if there is any, for `Buckets.of`."""
     return None if text is None else rule_in(text, "VERITUNE_BUCKETS")
-
-
-def rule_from_environment() -> Rule | None:
-    return override_rule(settings.buckets())
 
 
 def _range_of(size: int, rule: Rule) -> Range:

@@ -15,8 +15,8 @@ import torch
 from veritune.tuner.declare.errors import DeclarationError
 
 Path = tuple[Any, ...]  # The keys that lead to a value inside containers, such as ("xs", 0).
-_NEVER_CONTAINERS = (torch.Tensor, type, ModuleType)
 Arguments = dict[str, Any]  # Every argument of a call, by the name of its parameter.
+_NEVER_CONTAINERS = (torch.Tensor, type, ModuleType)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 

@@ -85,9 +85,8 @@ def register(
         log.info("%s is traced, and not made one op: %r", identity[0], error)
         return None
     # The name is the same in every process, so that compiled graphs can be cached on disk.
-    op.name = (
-        f"{identity[0]}:{digest(repr((identity, template, structure, op.autocast, op.layouts)).encode())}"
-    )
+    signature = repr((identity, template, structure, op.autocast, op.layouts))
+    op.name = f"{identity[0]}:{digest(signature.encode())}"
     while _ops.setdefault(op.name, op).run is not run:
         op.name += "+"
     _library()
@@ -142,12 +141,14 @@ def _empty(like: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
 
 
 def _fake_launch(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
+    """The op while it is compiled: empty tensors like the reference's results."""
     op = _ops[name]
     results = _flat(op.apply(op.reference, *operands))
     return [_empty(result, order) for result, (_, order) in zip(results, op.layouts, strict=True)]
 
 
 def _real_launch(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
+    """The op when the graph runs: an ordinary call of the kernel."""
     op = _ops[name]
     results = _flat(op.apply(op.run, *operands))
     promised = [(dtype, len(order)) for dtype, order in op.layouts]
@@ -169,6 +170,7 @@ def _real_launch(name: str, *operands: Sequence[Any]) -> list[torch.Tensor]:
 
 @functools.cache
 def _library() -> torch.library.Library:
+    """Defines the op, once. The cache keeps the library alive: torch drops its ops when it is freed."""
     library = torch.library.Library("veritune", "FRAGMENT")
     library.define(_SCHEMA, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     library.impl("launch", _real_launch, "CompositeExplicitAutograd")

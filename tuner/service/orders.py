@@ -13,7 +13,7 @@ from veritune.storage.records import Miss
 from veritune.storage.values import dtype_name, words
 from veritune.tuner import compilers
 from veritune.tuner.compilers import one_line
-from veritune.tuner.declare.buckets import rule_from_environment
+from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.sizes import sizes_of
@@ -35,7 +35,7 @@ def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
         fields, device = _by_arguments(kernel, workload)
     if kernel.code.builds_binaries and compilers.active_interpreter() is None:
         device = "cuda"
-    rule = rule_from_environment()
+    rule = override_rule(options.buckets)
     return Order.of(
         kernel=kernel.name,
         code=kernel.code.digest,
