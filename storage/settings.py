@@ -1,7 +1,9 @@
 """Every environment variable that veritune reads, and the folders that it uses."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from veritune.storage.errors import InputError
@@ -78,6 +80,17 @@ def interpreting() -> bool:
     return (_read("TRITON_INTERPRET") or "").lower() in ("1", "true", "on", "yes", "y")
 
 
+def visible_gpus() -> tuple[str, str | None]:
+    """The variable that hides GPUs from a process, and its value. Empty hides all, and None hides none."""
+    name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    return name, os.environ.get(name)
+
+
+def environment_with(changes: Mapping[str, str]) -> dict[str, str]:
+    """This process's environment with some changes, for a process that it starts."""
+    return {**os.environ, **changes}
+
+
 def run_instructions() -> str | None:
     """What `veritune run` asks of this process, as JSON. None if the process is not part of such a run."""
     return _read("VERITUNE_RUN")
@@ -85,6 +98,16 @@ def run_instructions() -> str | None:
 
 # For a job's children. A kernel may call another there, on shapes that are no real misses.
 CHILD_ENVIRONMENT = {"VERITUNE_CHILD": "1", "VERITUNE_RECORD_MISSES": "0"}
+
+
+@contextlib.contextmanager
+def as_child() -> Iterator[None]:
+    """Within it, this process and those that it starts count as a job's children."""
+    os.environ["VERITUNE_CHILD"] = "1"
+    try:
+        yield
+    finally:
+        del os.environ["VERITUNE_CHILD"]
 
 
 def is_child() -> bool:

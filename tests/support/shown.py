@@ -7,7 +7,7 @@ from facts import SCOPE, scope
 
 from veritune.storage.bucket import Bucket, pow2_range
 from veritune.storage.records import Entry, Miss, Origin, Revocation, StoredTrial
-from veritune.tuner.service.queue.models import Job, Progress, Worker
+from veritune.tuner.service.queue.models import Job, JobProgress, Worker
 
 MARKUP = """</script><img src=x onerror="document.title='run'">'"&amp;{{7*7}} a://b <!--</style></td>"""
 _ticks = itertools.count()
@@ -61,7 +61,7 @@ class Roster:
 
 
 def job(id, status="running", done=None, **fields):
-    progress = done and Progress(stage="search", done=done, expected=40, rejected=1, best_us=12.5)
+    progress = done and JobProgress(stage="search", done=done, expected=40, rejected=1, best_us=12.5)
     return Job(**{"kernel": "k", "shape": {"n": 1}} | fields, id=id, status=status, progress=progress)
 
 

@@ -70,7 +70,8 @@ class MissTuner:
             if has_winner(self._database, kernel, missed.last, devices.describe(device)):
                 continue
             try:
-                call = rebuild(kernel.declaration, missed.last, device)
+                miss = missed.last
+                call = rebuild(kernel.declaration, miss.call, miss.shape, miss.scope.dtype, device)
                 _expect_the_same_call(kernel, call, missed)
             except InputError as error:
                 self._leave(missed, error)

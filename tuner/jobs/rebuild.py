@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from veritune.storage.errors import InputError
-from veritune.storage.records import Miss
+from veritune.storage.values import Shape
 from veritune.tuner.checking.inputs import conform
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Arguments, Call, Path, children, label, leaves, map_leaves
@@ -27,22 +27,26 @@ _NO_MODEL = object()  # `inputs` and the defaults have no value for an argument.
 _COPIES = 4  # A job holds several copies of the arguments.
 
 
-def rebuild(declaration: Declaration, miss: Miss, device: torch.device) -> Call:
-    """The call that missed. Tensors' contents, and objects, come from `inputs` or from defaults."""
-    if miss.call is None:
+def rebuild(
+    declaration: Declaration,
+    spec: Mapping[str, Any] | None,
+    shape: Shape,
+    dtype: str | None,
+    device: torch.device,
+) -> Call:
+    """The call that `call_spec` described. Tensors' contents, and objects, come from `inputs` or defaults."""
+    if spec is None:
         raise InputError("its arguments were too many to record")
     try:
-        needed = sum(_bytes(each) for each in _tensors_in(miss.call))
+        needed = sum(_bytes(each) for each in _tensors_in(spec))
         if needed * _COPIES > free_memory(device):
             raise InputError(f"its tensors take {needed / 2**30:.1f} GiB, too much to tune on here")
         models = {p.name: p.default for p in declaration.signature.parameters if p.default is not p.empty}
         if declaration.inputs is not None:
             with contextlib.suppress(Exception):  # It need not make every call that the kernel takes.
-                models |= declaration.make_arguments(
-                    miss.shape, _dtype(miss.scope.dtype or "float32"), device
-                )
+                models |= declaration.make_arguments(shape, _dtype(dtype or "float32"), device)
         arguments = {
-            name: _value(miss.call[name], models.get(name, _NO_MODEL), name, device)
+            name: _value(spec[name], models.get(name, _NO_MODEL), name, device)
             for name in declaration.signature.names
         }
         return declaration.signature.unbind(arguments)

@@ -51,7 +51,8 @@ def recorded(db, kernel, *args, **kwargs):
 def test_layouts_flags_and_other_arguments_come_back(db, x):
     more = {"dims": (0, [1]), "floor": -torch.inf, "to": torch.int8, "name": "a", "causal": True, "on": CPU}
     call = vt.Call(x, torch.zeros(len(x), dtype=torch.int32), Held(X[0].half(), 0.5), X, Mode.OTHER, **more)
-    again = rebuild(gather.declaration, recorded(db, gather, *call.args, **call.kwargs), CPU)
+    miss = recorded(db, gather, *call.args, **call.kwargs)
+    again = rebuild(gather.declaration, miss.call, miss.shape, miss.scope.dtype, CPU)
     assert gather.query(again).scope == gather.query(call).scope
     assert (again.args[0].shape, again.args[0].stride(), again.kwargs) == (x.shape, x.stride(), more)
     assert (again.args[1].tolist(), again.args[2].scale) == (list(range(len(x))), 0.5)
@@ -60,7 +61,7 @@ def test_layouts_flags_and_other_arguments_come_back(db, x):
 def test_a_function_is_never_found_by_its_name(db):
     miss = recorded(db, gather, X, X, None, act=torch.sin)
     with pytest.raises(vt.InputError, match='"act" is a sin, which inputs does not make'):
-        rebuild(gather.declaration, miss, CPU)
+        rebuild(gather.declaration, miss.call, miss.shape, miss.scope.dtype, CPU)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_a_function_is_never_found_by_its_name(db):
 def test_a_record_that_makes_no_sense_is_refused(db, change, error):
     miss = recorded(db, kernel := scaling(), X)
     with pytest.raises(vt.InputError, match=error):
-        rebuild(kernel.declaration, miss.model_copy(update={"call": {"x": miss.call["x"] | change}}), CPU)
+        rebuild(kernel.declaration, {"x": miss.call["x"] | change}, miss.shape, miss.scope.dtype, CPU)
 
 
 def test_misses_are_written_while_the_program_runs_unless_it_opts_out(db, monkeypatch):

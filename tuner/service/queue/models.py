@@ -3,7 +3,15 @@
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal, Protocol, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from veritune.storage.errors import InputError
 from veritune.storage.selection import model_name
@@ -131,14 +139,21 @@ class Order(_QueueModel):
         return f"{self.kernel} {words(self.shape)}".strip()
 
 
-class Progress(_QueueModel):
+class JobProgress(_QueueModel):
     """How far a running job has come, in trials."""
+
+    model_config = ConfigDict(title="Progress")
 
     stage: str  # "search" or "finalists"
     done: int
     expected: int
     rejected: int
     best_us: float | None = None
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        """Names it Progress in the OpenAPI document. In Python, that name is `vt.Progress`."""
+        return {**handler.resolve_ref_schema(handler(source)), "ref": "Progress"}
 
 
 class Outcome(_QueueModel):
@@ -166,7 +181,7 @@ class Job(Order):
     ended: str | None = None
     worker: str | None = None
     attempts: int = 0
-    progress: Progress | None = None
+    progress: JobProgress | None = None
     result: Outcome | None = None
     error: str | None = None
     note: str | None = Field(default=None, description="Why it waits.")

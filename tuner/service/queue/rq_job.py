@@ -23,7 +23,7 @@ from rq.registry import CanceledJobRegistry, FailedJobRegistry, FinishedJobRegis
 from rq.serializers import JSONSerializer
 
 from veritune.storage.records import Scope
-from veritune.tuner.service.queue.models import Job, Order, Outcome, Progress, Status, first_fault
+from veritune.tuner.service.queue.models import Job, JobProgress, Order, Outcome, Status, first_fault
 from veritune.tuner.service.queue.routing import Lane
 
 ATTEMPTS = 3
@@ -63,7 +63,7 @@ class JobMeta(BaseModel):
     origin: Literal["submitted", "miss"] = "submitted"
     execution: str | None = None  # The id of RQ's execution, while the job runs.
     process: str = ""  # The worker's process, as `this_process` names it.
-    progress: Progress | None = None
+    progress: JobProgress | None = None
     result: Outcome | None = None
     error: str | None = None
     scope: Scope | None = None  # The scope and the shape of the winner's entry.

@@ -26,7 +26,7 @@ from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import now
 from veritune.storage.wording import redact_text
 from veritune.tuner.jobs import results
-from veritune.tuner.service.queue.models import SET_ASIDE, Job, Order, Outcome, Progress, Worker
+from veritune.tuner.service.queue.models import SET_ASIDE, Job, JobProgress, Order, Outcome, Worker
 from veritune.tuner.service.queue.redis_queue import RedisQueue
 from veritune.tuner.service.queue.rq_job import RqJob
 from veritune.tuner.service.worker.executor import (
@@ -353,9 +353,9 @@ def _put_back(job: RqJob, transaction: Pipeline) -> None:
         job.erase(transaction)
 
 
-def _progress(step: results.Progress) -> Progress:
+def _progress(step: results.Progress) -> JobProgress:
     best_us = step.best.time_us if step.best else None
-    return Progress(
+    return JobProgress(
         stage=step.stage, done=step.done, expected=step.expected, rejected=step.rejected, best_us=best_us
     )
 

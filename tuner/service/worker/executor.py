@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from veritune.storage import settings
 from veritune.storage.errors import VerituneError
 from veritune.tuner.compilers import one_line
 from veritune.tuner.jobs.results import Result
@@ -122,7 +123,7 @@ class Executor:
                 [sys.executable, "-c", _PROGRAM, json.dumps(search_path()), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a kernel's module prints must not end up in the JSON.
-                env=os.environ | dict(slot.environment),
+                env=settings.environment_with(slot.environment),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )

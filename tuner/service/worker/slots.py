@@ -1,10 +1,10 @@
 """The devices of this machine that `--gpus` names, found without starting CUDA."""
 
 import itertools
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.storage.wording import counted
 
@@ -32,9 +32,9 @@ def slots_for(gpus: str | None, device: str | None) -> list[Slot]:
     words = [word.strip().lower().removeprefix("cuda:") for word in gpus.split(",")]
     if words != ["all"] and not all(word == "cpu" or word.isdecimal() for word in words):
         raise InputError(f'--gpus is "all", or the GPUs\' numbers, as in 0,2. It cannot be "{gpus}".')
-    variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
-    seen = [] if set(words) == {"cpu"} else _visible(os.environ.get(variable), installed_gpus())
-    within = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
+    variable, value = settings.visible_gpus()
+    seen = [] if set(words) == {"cpu"} else _visible(value, installed_gpus())
+    within = "" if value is None else f" with {variable}={value}"
     if words == ["all"]:
         if not seen:
             raise InputError(f"There is no GPU here{within}. For the CPU, give --device cpu.")
@@ -79,7 +79,6 @@ def installed_gpus() -> int:
     except Exception:  # No NVIDIA driver.
         import torch
 
-        setting = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES") or ""
-        count = torch.cuda.device_count()
+        count, setting = torch.cuda.device_count(), settings.visible_gpus()[1] or ""
         named = [int(word) + 1 for word in setting.split(",")[:count] if word.strip().isdecimal()]
         return max([count, *named])

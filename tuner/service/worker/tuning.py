@@ -7,13 +7,13 @@ import contextlib
 import gc
 import logging
 import math
-import os
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from veritune.storage import settings
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.misses import summed
@@ -32,7 +32,6 @@ from veritune.tuner.jobs.tune import run_tuning
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes import forkserver
 from veritune.tuner.processes.device import DeviceProcesses, close_kept
-from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.service.orders import declaration_digest, order_of_miss
 from veritune.tuner.service.queue.models import DECLARED_OTHERWISE, Order
@@ -58,8 +57,9 @@ class OrderTuner:
         *,
         rides_out_outages: bool,
     ) -> None:
-        self._kernels, self._store = _load(load), Database(db).store
-        self._rides_out_outages = rides_out_outages
+        with settings.as_child():  # A module that tunes or submits as it is imported must not do so here.
+            self._kernels = load()
+        self._store, self._rides_out_outages = Database(db).store, rides_out_outages
         self.codes = {key: kernel.code.digest for key, kernel in self._kernels.items()}
         # A child opens the device, so that this process need not start CUDA.
         probe = DeviceProcesses(device, Budget())
@@ -149,13 +149,9 @@ class OrderTuner:
 
     def _call(self, kernel: Kernel, order: Order) -> object:
         """Rebuilds the real arguments that an order describes, as those of a miss are rebuilt."""
-        scope = make_scope(kernel.name, kernel.code, self.device, {}).model_copy(
-            update={"dtype": order.dtype}
-        )
-        miss = Miss(scope=scope, shape=order.shape, call=order.call, counter="0" * 32, count=1)
-        lead = f"The call of {order.title} cannot be made again"
+        lead, device = f"The call of {order.title} cannot be made again", torch.device(self._torch_device)
         try:
-            call = rebuild(kernel.declaration, miss, torch.device(self._torch_device))
+            call = rebuild(kernel.declaration, order.call, order.shape, order.dtype, device)
             question = kernel.query(call)
         except Exception as error:
             cause = str(error) if isinstance(error, InputError) else one_line(error)
@@ -200,15 +196,6 @@ def rotate_log() -> None:
     close_kept()
     server.close()
     forkserver.prestart()
-
-
-def _load(load: Callable[[], Mapping[str, Kernel]]) -> dict[str, Kernel]:
-    """A module that tunes or submits when it is imported must not do so here, as in a job's children."""
-    os.environ["VERITUNE_CHILD"] = "1"
-    try:
-        return dict(load())
-    finally:
-        del os.environ["VERITUNE_CHILD"]
 
 
 def _plain(trial: Trial) -> Trial:

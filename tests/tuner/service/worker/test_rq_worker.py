@@ -12,7 +12,7 @@ from servers import RedisServer
 
 import veritune as vt
 from veritune.tuner.service.queue.client import queue_of
-from veritune.tuner.service.queue.models import Order, Progress
+from veritune.tuner.service.queue.models import JobProgress, Order
 from veritune.tuner.service.queue.redis_queue import is_known_dead, this_process
 from veritune.tuner.service.queue.rq_job import ATTEMPTS, RqJob
 from veritune.tuner.service.worker.maintenance import Maintenance
@@ -238,7 +238,7 @@ def test_rq_info_shows_the_workers_and_the_running_jobs(server, queue, a):
 def test_rq_info_retries_an_abandoned_job_as_a_worker_would(server, queue, a):
     [job] = queue.submit([ORDER])
     for expected in [("queued", 1, None), ("queued", 2, None), ("failed", 3, "a")]:
-        a.take().update(progress=Progress(stage="search", done=1, expected=2, rejected=0))
+        a.take().update(progress=JobProgress(stage="search", done=1, expected=2, rejected=0))
         a.keep_job()
         server.client().zadd("veritune:rq:wip:any/k/aa", {a.job.execution.composite_key: 1})
         rq_info(server)
