@@ -1,7 +1,7 @@
 """A bucket: the set of shapes that one entry covers."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from veritune.storage.values import Shape
 
@@ -15,25 +15,15 @@ class Bucket(dict[str, Any]):
     `Bucket({"rows": (257, 512), "op": "sum"})` holds the shape `{"rows": 300, "op": "sum"}`. It lists the
     ranges themselves, so a reader does not need the rule that made them.
 
-    It cannot be changed. It is a dict because programs compare `Entry.bucket` with one and pass it to `json`.
+    It is a dict, and prints as one, because programs use `Entry.bucket` as a dict.
     """
 
     __slots__ = ()
-
-    def __init__(self, parts: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> None:
-        pairs = dict(parts).items()
-        super().__init__({name: tuple(part) if isinstance(part, list) else part for name, part in pairs})
 
     @classmethod
     def exact(cls, shape: Shape) -> Self:
         """The bucket that holds this shape and no other."""
         return cls({name: (value, value) if is_size(value) else value for name, value in shape.items()})
-
-    @classmethod
-    def from_validated(cls, parts: dict[str, Any]) -> Self:
-        """For pydantic, whose ranges are tuples already. Skipping `__init__` keeps large reads fast."""
-        dict.update(bucket := dict.__new__(cls), parts)
-        return bucket
 
     def holds(self, shape: Shape) -> bool:
         """Whether the shape has exactly this bucket's names, and lies inside it."""
@@ -70,29 +60,20 @@ class Bucket(dict[str, Any]):
         # Shapes that differ in few sizes go first: cutting those off may leave out the corners too.
         for shape in sorted(unchecked, key=lambda shape: sum(shape[n] != tuned[n] for n in tuned)):
             if bucket.holds(shape):
-                bucket |= {
+                bucket = bucket | {
                     name: (bucket[name][0], size) if shape[name] > size else (size, bucket[name][1])
                     for name, size in tuned.items()
                     if shape[name] != size
                 }
         return bucket
 
-    def __str__(self) -> str:
-        """For example `rows=257-512 cols=2+ k=8`."""
+    @property
+    def label(self) -> str:
+        """The bucket as people read it: `rows=257-512 cols=2+ k=8`."""
         return " ".join(f"{name}={_describe(part)}" for name, part in self.items())
 
     def __or__(self, parts: Mapping[str, Any]) -> "Bucket":  # type: ignore[override]
         return Bucket({**self, **parts})
-
-    __ior__ = __or__  # type: ignore[assignment]
-
-    def __reduce__(self) -> tuple[type["Bucket"], tuple[dict[str, Any]]]:
-        return Bucket, (dict(self),)
-
-    def _refuse_change(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("A bucket cannot be changed. Use `bucket | {...}` or `dict(bucket)` for a new one.")
-
-    __setitem__ = __delitem__ = clear = pop = popitem = setdefault = update = _refuse_change
 
 
 def is_size(value: object) -> bool:

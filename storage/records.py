@@ -32,9 +32,7 @@ Values = dict[str, _Value]
 Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Id = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 _Parts = dict[str, Annotated[Range | _Value, Field(union_mode="left_to_right")]]
-_Bucket = Annotated[
-    Bucket, GetPydanticSchema(lambda _, schema_of: schema_of(_Parts)), AfterValidator(Bucket.from_validated)
-]
+_Bucket = Annotated[Bucket, GetPydanticSchema(lambda _, schema_of: schema_of(_Parts)), AfterValidator(Bucket)]
 # How finely one size of a bucket is filed: by its value, by its power of two, or not at all.
 Grain = Literal["exact", "pow2", "wide"]
 Evidence = Literal["reference", "consensus", "imported"]

@@ -34,7 +34,7 @@ def _row(entry: Entry) -> dict[str, Value]:
         "compiler": entry.scope.compiler,
         "dtype": entry.dtype or "",
         "arguments": "; ".join(f"{name}: {words}" for name, words in entry.scope.arguments.items()),
-        "bucket": str(entry.bucket),
+        "bucket": entry.bucket.label,
         **{name: "" if time is None else time for name, time in times.items()},
         "evidence": entry.evidence,
         "created": entry.origin.created,

@@ -2,13 +2,12 @@ import copy
 import json
 import pickle
 
-import pytest
 from facts import entry
 
 from veritune.storage.bucket import Bucket
 from veritune.storage.records import Entry
 
-BUCKET = Bucket({"rows": [257, 512], "cols": [2, None], "k": [8, 8], "op": "sum"})
+BUCKET = Bucket({"rows": (257, 512), "cols": (2, None), "k": (8, 8), "op": "sum"})
 SHAPE = {"rows": 300, "cols": 10**12, "k": 8, "op": "sum"}
 
 
@@ -25,21 +24,29 @@ def test_part_of_a_shape_is_admitted_but_not_held():
 
 
 def test_a_bucket_sorts_before_those_that_enclose_it():
-    for inner in [BUCKET | {"rows": [300, 400]}, BUCKET | {"cols": [2, 2**62]}, Bucket.exact(SHAPE)]:
+    for inner in [BUCKET | {"rows": (300, 400)}, BUCKET | {"cols": (2, 2**62)}, Bucket.exact(SHAPE)]:
         assert BUCKET.encloses(inner) and not inner.encloses(BUCKET) and inner.width < BUCKET.width
 
 
-def test_a_bucket_prints_its_ranges():
-    assert str(BUCKET) == f"{BUCKET}" == "rows=257-512 cols=2+ k=8 op=sum"
+def test_a_bucket_is_labelled_with_its_ranges():
+    assert BUCKET.label == "rows=257-512 cols=2+ k=8 op=sum"
     assert BUCKET.spans == {"rows": (257, 512), "cols": (2, None)}
 
 
-def test_a_bucket_cannot_be_changed_but_can_be_copied():
-    with pytest.raises(TypeError, match="cannot be changed"):
-        BUCKET["rows"] = (1, 2)
-    other = BUCKET
-    other |= {"k": [1, 2]}
-    assert (BUCKET["k"], other["k"]) == ((8, 8), (1, 2))
+def test_the_bucket_of_an_entry_prints_as_a_dict():
+    bucket = entry(1).bucket
+    assert str(bucket) == f"{bucket}" == repr(bucket) == "{'n': (257, 512)}"
+
+
+def test_a_program_may_change_the_bucket_of_an_entry():
+    bucket = same = entry(1).bucket
+    assert bucket.pop("n") == (257, 512)
+    bucket["k"] = (1, 2)
+    bucket |= {"op": "sum"}
+    assert same == {"k": (1, 2), "op": "sum"}
+
+
+def test_a_bucket_can_be_copied():
     for copied in [pickle.loads(pickle.dumps(BUCKET)), copy.deepcopy(BUCKET)]:
         assert type(copied) is Bucket and copied == BUCKET
 
@@ -52,5 +59,6 @@ def test_the_bucket_of_an_entry_is_usable_as_a_dict():
 
 
 def test_a_bucket_is_cut_only_on_the_side_that_could_not_be_checked():
-    bucket, unchecked = Bucket({"n": [5, 8], "m": [5, 8]}), [{"n": 8, "m": 8}, {"n": 8, "m": 6}]
+    bucket, unchecked = Bucket({"n": (5, 8), "m": (5, 8)}), [{"n": 8, "m": 8}, {"n": 8, "m": 6}]
     assert bucket.narrowed({"n": 6, "m": 6}, unchecked) == {"n": (5, 6), "m": (5, 8)}
+    assert bucket == {"n": (5, 8), "m": (5, 8)}

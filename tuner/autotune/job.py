@@ -196,7 +196,7 @@ def _widen(result: Result, entry: Entry, bucket: Bucket, database: Database) -> 
     """
     if bucket == Bucket.exact(entry.shape):
         return result
-    note = f"The entry covers {bucket}, but was checked at {words(entry.shape)} alone."
+    note = f"The entry covers {bucket.label}, but was checked at {words(entry.shape)} alone."
     # The job's own note no longer holds. If it found its search done before, the entry has `note` already.
     outdated = (covers_alone(result.shape, WITHOUT_INPUTS), note)
 

@@ -83,7 +83,7 @@ def get(
         raise typer.Exit(1)
     if not as_json:
         print_text(words(entry.config))
-        timing, where = microseconds(entry.time_us), f"{entry.bucket}, {entry.dtype}, {entry.device}"
+        timing, where = microseconds(entry.time_us), f"{entry.bucket.label}, {entry.dtype}, {entry.device}"
         say(f"{timing} at {words(entry.shape)}; checked by {entry.evidence} for {where}.")
         if stale:
             say(f"It is stale here: {stale}.")
@@ -197,7 +197,7 @@ def _print_entries(shown: Sequence[tuple[Entry, str | None]], db: str | None, bu
     rows = [
         [
             *(entry.kernel, device_and_compiler(entry.scope), dtype),
-            *(str(entry.bucket), words(entry.config), microseconds(entry.time_us)),
+            *(entry.bucket.label, words(entry.config), microseconds(entry.time_us)),
             *(gain(entry.default_us, entry.time_us), entry.evidence + (", stale" if stale else "")),
         ]
         for (entry, stale), dtype in zip(shown, dtypes, strict=True)
@@ -234,7 +234,7 @@ def _bundle_hint(name: str, shape: Shape, dtype: str | None, device: str | None)
         for entry in entries:
             is_alike = is_on(entry.scope, device) and (dtype is None or dtype_name(dtype) == entry.dtype)
             if is_alike and entry.bucket.admits(shape):
-                where = f"{entry.bucket} on {entry.device}"
+                where = f"{entry.bucket.label} on {entry.device}"
                 return f" Its bundle has one for {where}: see `veritune list {name} --bundled`."
         return other_devices((entry.scope for entry in entries), device, "Its bundle has entries")
     return ""

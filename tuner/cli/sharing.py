@@ -145,7 +145,7 @@ def diff(a: _Side, b: _Side, kernel: _Kernel = None, device: _Device = None, as_
         dtypes = dtypes_and_flags([difference.record.scope for difference in differences])
         for difference, dtype in zip(differences, dtypes, strict=True):
             record, scope = difference.record, difference.record.scope
-            where = str(record.bucket) if record.kind == "entry" else words(record.shape)
+            where = record.bucket.label if record.kind == "entry" else words(record.shape)
             described = [scope.kernel, device_and_compiler(scope), dtype, where]
             rows.append([difference.change, *described, _diff_cell(difference.a), _diff_cell(difference.b)])
         print_table(["change", "kernel", "device", "dtype", "bucket", "A", "B"], rows)

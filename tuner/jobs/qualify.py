@@ -88,7 +88,8 @@ def _widened(qualified: Qualified, coverage: Coverage, workload: Workload) -> Qu
     if coverage.unchecked:
         shape, why = coverage.unchecked[0]
         notes.append(
-            f"The entry covers {bucket}, not its whole bucket: {words(shape)} could not be checked ({why})."
+            f"The entry covers {bucket.label}, not its whole bucket: "
+            f"{words(shape)} could not be checked ({why})."
         )
     elif not coverage.checked:
         why = "no other shape of the bucket was found that `inputs` and the config both take"

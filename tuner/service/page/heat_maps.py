@@ -212,7 +212,7 @@ def _describe_entry(winner: ShownEntry) -> str:
     if winner.state == "imported":
         state += f" from {entry.origin.tool}, not served until verified"
     gain = winner.gain and f"{templating.times(winner.gain)} the default's speed"
-    facts = [str(entry.bucket), words(entry.config), templating.duration(entry.time_us), gain]
+    facts = [entry.bucket.label, words(entry.config), templating.duration(entry.time_us), gain]
     return f"{state}: {templating.joined(facts)}"
 
 

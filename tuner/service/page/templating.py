@@ -127,7 +127,6 @@ _templates.globals["anchor"] = anchor
 _templates.filters.update(
     {each.__name__: each for each in (brief, duration, joined, layout, many)},
     **{each.__name__: each for each in (minute, number, times, listing, words)},
-    bucket=str,
     model=model_name,
     key=functools.partial(quote, safe="", errors="replace"),
 )
