@@ -105,7 +105,7 @@ class InThread(_Served):
     """Always on loopback. `is_loopback=False` gives it the rules of any other address."""
 
     def __init__(self, database, token=TOKEN, *, around=lambda app: app, tls=None, **options):
-        from veritune.tuner.service.api.app import create_app
+        from veritune.tuner.service.api.server import create_app
 
         self.port, self._tls = 0, tls or {}
         self._make = lambda: around(

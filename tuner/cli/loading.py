@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -15,6 +16,8 @@ from veritune.tuner.cli.arguments import refuse_url
 from veritune.tuner.lookup.hints import is_built_in
 
 if TYPE_CHECKING:
+    from veritune.tuner.jobs.job_file import JobSpec
+    from veritune.tuner.jobs.plan import Task
     from veritune.tuner.lookup.kernel import Kernel
 
 
@@ -48,6 +51,15 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
 
         return unpruned_kernel(value)
     return expect_kernel(value, address)
+
+
+def planned(request: "JobSpec", job: str | None) -> list["Task"]:
+    """Imports a request's kernels and lists their workloads. A job file may name modules in its folder."""
+    from veritune.tuner.jobs.plan import plan
+
+    if job is not None:
+        sys.path.append(str(Path(job).parent.resolve()))
+    return plan(request, load_kernel)
 
 
 def kernels_in(module: ModuleType) -> dict[str, "Kernel"]:
@@ -116,9 +128,7 @@ def _is_free_for(name: str, path: Path) -> bool:
 
 def _raised_at(error: BaseException) -> str:
     """Names the file and the line that raised an error, unless its own message says enough."""
-    frame = error.__traceback__
-    while frame and frame.tb_next:
-        frame = frame.tb_next
-    if frame is None or isinstance(error, ImportError | SyntaxError):
+    if isinstance(error, ImportError | SyntaxError):
         return ""
-    return f" ({frame.tb_frame.f_code.co_filename}, line {frame.tb_lineno})"
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    return f" ({frame.f_code.co_filename}, line {line})"

@@ -15,23 +15,25 @@ from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
 from veritune.storage.values import dtype_name, words
 from veritune.storage.wording import counted, listing
-from veritune.tuner.cli import job_options
-from veritune.tuner.cli.arguments import Db, Json, Sizes, refuse_url
-from veritune.tuner.cli.job_options import (
+from veritune.tuner.cli import arguments
+from veritune.tuner.cli.arguments import (
     Address,
     Cache,
+    Db,
     DryRun,
     Dtype,
     Exhaustive,
+    Json,
     Retune,
     Seed,
     Shapes,
+    Sizes,
     Timeout,
     Trials,
-    planned,
     read_request,
+    refuse_url,
 )
-from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
+from veritune.tuner.cli.loading import kernel_of_miss, load_kernel, planned
 from veritune.tuner.cli.output import (
     gain,
     microseconds,
@@ -58,7 +60,7 @@ def submit(
     address: Address = None,
     sizes: Sizes = None,
     shapes: Shapes = None,
-    job: job_options.Job = None,
+    job: arguments.Job = None,
     misses: Annotated[
         bool,
         typer.Option("--misses", help="Queue the calls that missed: KERNEL's, or the built-in kernels'."),

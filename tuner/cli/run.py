@@ -25,8 +25,7 @@ from veritune.storage.records import now
 from veritune.storage.selection import Selection
 from veritune.storage.wording import counted, listing
 from veritune.tuner.autotune import event_log
-from veritune.tuner.cli.arguments import Db
-from veritune.tuner.cli.job_options import given_flags
+from veritune.tuner.cli.arguments import Db, given_flags
 from veritune.tuner.cli.output import say
 
 # Options after the program's name are the program's own, with or without a `--` before it.

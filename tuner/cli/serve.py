@@ -46,10 +46,8 @@ def serve(
     if token is not None and token == read_token:
         raise InputError("The token and the read token are the same, so readers could write. Make another.")
     with server.listen(host, port, has_token=bool(token or read_token)) as listener:
-        from veritune.tuner.service.api.app import create_app
-
         database, is_loopback = _open(db), server.is_loopback(listener)
-        app = create_app(database, token, read_token=read_token, is_loopback=is_loopback)
+        app = server.create_app(database, token, read_token=read_token, is_loopback=is_loopback)
         say(f"Serving {database.store.name} at {server.url_of(listener)}")
         if token is None:
             say("It is read-only. To allow writes, set VERITUNE_TOKEN, or give --token-file or --token.")

@@ -18,33 +18,30 @@ from veritune.storage.values import dtype_name
 from veritune.storage.wording import counted
 from veritune.tuner.cli.arguments import (
     ADDRESS_HELP,
-    Db,
-    Device,
-    Json,
-    Sizes,
-    parse_config,
-    parse_shape,
-    readable_database,
-)
-from veritune.tuner.cli.entries import print_misses
-from veritune.tuner.cli.job_options import (
     Address,
     Cache,
+    Db,
+    Device,
     DryRun,
     Dtype,
     Exhaustive,
     Gpus,
     Job,
+    Json,
     Retune,
     Seed,
     Shapes,
+    Sizes,
     Timeout,
     Trials,
     given_flags,
-    planned,
+    parse_config,
+    parse_shape,
     read_request,
+    readable_database,
 )
-from veritune.tuner.cli.loading import kernel_of_miss, load_kernel
+from veritune.tuner.cli.entries import print_misses
+from veritune.tuner.cli.loading import kernel_of_miss, load_kernel, planned
 from veritune.tuner.cli.output import print_json, progress_line, say, stdout_to_stderr
 from veritune.tuner.cli.worker import tune_on_gpus
 from veritune.tuner.lookup import hints

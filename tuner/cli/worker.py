@@ -15,9 +15,8 @@ from veritune.storage import settings
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.wording import listing
-from veritune.tuner.cli.arguments import Db, Device, Json, refuse_url
-from veritune.tuner.cli.job_options import Gpus, planned
-from veritune.tuner.cli.loading import built_in_kernels, import_module, kernels_in, load_kernel
+from veritune.tuner.cli.arguments import Db, Device, Gpus, Json, refuse_url
+from veritune.tuner.cli.loading import built_in_kernels, import_module, kernels_in, load_kernel, planned
 from veritune.tuner.cli.output import print_json, say
 from veritune.tuner.cli.queue import job_detail, orders_of
 

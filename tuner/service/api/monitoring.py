@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -21,9 +21,8 @@ from veritune.storage.partitions import kind_of
 from veritune.storage.records import FACTS
 from veritune.storage.stores.base import Row, Store
 from veritune.tuner.service.api import schemas
-from veritune.tuner.service.api.access import Access
 from veritune.tuner.service.api.batching import Batcher
-from veritune.tuner.service.api.responses import json_response
+from veritune.tuner.service.api.schemas import json_response
 from veritune.tuner.service.queue.models import ACTIVE, Queue
 
 log = logging.getLogger("veritune")
@@ -32,6 +31,7 @@ _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _METHODS = ("GET", "HEAD", "POST", "PUT")
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5, 30)
 _QueueCounts = tuple[Mapping[str, int], Mapping[str, int]]  # jobs by status, and workers by state
+_MayRead = Callable[[Mapping[bytes, bytes]], bool]  # whether a request with these headers may read
 
 
 class Metrics:
@@ -82,7 +82,7 @@ class Metrics:
         return generate_latest(self._registry)
 
 
-def router(store: Store, queue: Queue | None, access: Access, metrics: Metrics) -> APIRouter:
+def router(store: Store, queue: Queue | None, may_read: _MayRead, metrics: Metrics) -> APIRouter:
     routes, health = APIRouter(tags=["status"]), _HealthCheck(store)
     queue_counts = Batcher[str, _QueueCounts](lambda _: _count(queue), store.name)
 
@@ -96,7 +96,7 @@ def router(store: Store, queue: Queue | None, access: Access, metrics: Metrics) 
         """Whether the database answers now. It needs no token."""
         if (failure := await health.failure()) is None:
             return json_response({"status": "ok", "database": "up"})
-        cause = failure if access.may_read(dict(request.scope["headers"])) else "The database is down."
+        cause = failure if may_read(dict(request.scope["headers"])) else "The database is down."
         return json_response({"status": "unavailable", "database": "down", "error": cause}, 503)
 
     @routes.get("/metrics", response_class=PlainTextResponse)

@@ -26,7 +26,7 @@ from veritune.storage.values import Value, digest, dtype_name, power, words
 from veritune.tuner.service.api import schemas
 from veritune.tuner.service.api.lookups import Lookups
 from veritune.tuner.service.api.monitoring import Metrics
-from veritune.tuner.service.api.responses import RefusedRequest, error_response, json_line, json_response
+from veritune.tuner.service.api.schemas import RefusedRequest, error_response, json_line, json_response
 from veritune.tuner.service.api.writer import Writer, as_bad_input
 from veritune.tuner.service.page import rendering, templating
 from veritune.tuner.service.page.live import LivePage, PageFilter

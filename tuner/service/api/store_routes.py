@@ -14,8 +14,8 @@ from veritune.storage.stores import base
 from veritune.storage.stores.http import to_wire
 from veritune.tuner.service.api import schemas
 from veritune.tuner.service.api.batching import Batcher, read_partitions
-from veritune.tuner.service.api.responses import json_line, json_response
 from veritune.tuner.service.api.routes import RawRoute, query_of
+from veritune.tuner.service.api.schemas import json_line, json_response
 from veritune.tuner.service.api.writer import Writer
 
 _PAGE = 500  # items on each line of a streamed response

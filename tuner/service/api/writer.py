@@ -16,7 +16,7 @@ from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
 from veritune.tuner.service.api.lookups import Lookups
 from veritune.tuner.service.api.monitoring import Metrics
-from veritune.tuner.service.api.responses import RefusedRequest
+from veritune.tuner.service.api.schemas import RefusedRequest
 
 UPLOAD_IDLE_S = 600.0  # An upload is dropped after this long without a new part.
 UPLOADS_BYTES = 2 << 30  # for all unfinished uploads together

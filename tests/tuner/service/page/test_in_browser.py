@@ -17,7 +17,7 @@ OTHER = scope(kernel="other", device="NVIDIA A100")
 
 @pytest.fixture
 def roster(monkeypatch):
-    monkeypatch.setattr("veritune.tuner.service.api.app.queue_of", lambda _: queue)
+    monkeypatch.setattr("veritune.tuner.service.api.server.queue_of", lambda _: queue)
     queue = Roster()
     return queue
 
