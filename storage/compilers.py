@@ -28,9 +28,9 @@ def _written_version(package: str) -> str | None:
 
     try:
         spec = find_spec(package)
-        text = (
-            Path(spec.origin).with_name(_VERSION_FILES[package]).read_text() if spec and spec.origin else ""
-        )
+        if not (spec and spec.origin):
+            return None
+        text = Path(spec.origin).with_name(_VERSION_FILES[package]).read_text()
     except (ImportError, OSError, ValueError):
         return None
     found = re.search(r"""^__version__\s*=\s*['"]([^'"]+)""", text, re.MULTILINE)

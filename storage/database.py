@@ -5,14 +5,16 @@ Each method that shares records imports its module when it is called, so that a 
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
+from veritune.storage.bounded import Bounded
 from veritune.storage.errors import InputError
-from veritune.storage.queries import Queries
-from veritune.storage.records import Entry
+from veritune.storage.queries import Queries, R
+from veritune.storage.records import Entry, Record
 from veritune.storage.selection import Selection, by_flags, candidates, differences, newest_first
-from veritune.storage.stores.base import Store
+from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.urls import Location, existing_store, open_store
 from veritune.storage.values import Shape, dtype_name
 from veritune.storage.wording import listing
@@ -159,3 +161,26 @@ class Database(Queries):
         return prune(
             self.store, Selection(kernel, device), days, stale=stale, imported=imported, dry_run=dry_run
         )
+
+
+class CachedDatabase(Database):
+    """Keeps up to `limit` parsed records, for serving. A record never changes, so none is ever stale.
+
+    It reads the store as often as `Database` does. `lock` is entered around each parse, and not for a hit.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        limit: int = 8192,
+        lock: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        super().__init__(store)
+        self._records, self._parsing_lock = Bounded[tuple[type, str], Record](limit), lock
+
+    def _record(self, kind: type[R], row: Row) -> R:
+        record = self._records.get((kind, row.id))
+        if not isinstance(record, kind):
+            with self._parsing_lock():
+                self._records.put((kind, row.id), record := super()._record(kind, row))
+        return record

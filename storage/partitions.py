@@ -76,9 +76,7 @@ class Filer:
 
     def indexes(self) -> list[Row]:
         """The rows of the indexes that lead to all that was filed."""
-        rows = (
-            Row(of_scope(index.kind, index.scope), index.id, index.body) for index in self._indexes.values()
-        )
+        rows = (Row(of_scope(each.kind, each.scope), each.id, each.body) for each in self._indexes.values())
         return list(dict.fromkeys(rows))
 
 

@@ -1,7 +1,6 @@
 """Reads and writes records in a store, for lookups, jobs and sharing. `Database` adds what users call."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from veritune.storage import partitions, resolve
@@ -121,11 +120,15 @@ class Queries:
         return list(self.store.scan(prefix))
 
     def _record(self, kind: type[R], row: Row) -> R:
-        # A damaged record is an error, never passed over: it might be the revocation that matters.
-        try:
-            return kind.parse(row.id, row.body)
-        except DatabaseError as error:
-            raise unreadable(self.store.name, error) from None
+        return parse(kind, row, self.store)
+
+
+def parse(kind: type[R], row: Row, store: Store) -> R:
+    """A store's row as a record. A damaged one raises: passing over it might lose a revocation."""
+    try:
+        return kind.parse(row.id, row.body)
+    except DatabaseError as error:
+        raise unreadable(store.name, error) from None
 
 
 def partitions_ending(entries: Sequence[Entry]) -> list[str]:
@@ -135,29 +138,20 @@ def partitions_ending(entries: Sequence[Entry]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-@dataclass(frozen=True)
 class ScopeRecords:
     """The entries, revocations and replacements of one scope: all that decides its winners."""
 
-    facts: tuple[Fact, ...]
+    def __init__(self, facts: Sequence[Record]) -> None:
+        self.facts = facts
+        self.entries = [fact for fact in facts if isinstance(fact, Entry)]
+        self.revocations = [fact for fact in facts if isinstance(fact, Revocation)]
+        self.replacements = [fact for fact in facts if isinstance(fact, Replacement)]
 
     @classmethod
     def of(cls, store: Store, place: str) -> "ScopeRecords":
         """Reads them. `place` is the scope's `partitions.place`."""
-        rows = [row for kind in DECIDING for row in store.scan(f"{kind}/{place}/")]
-        try:
-            return cls(()).after(rows)
-        except DatabaseError as error:
-            raise unreadable(store.name, error) from None
-
-    def after(self, rows: Iterable[Row]) -> "ScopeRecords":
-        """These records and some more."""
-        added = (FACTS[partitions.kind_of(row.partition)].parse(row.id, row.body) for row in rows)
-        return ScopeRecords((*self.facts, *added))
-
-    @property
-    def entries(self) -> list[Entry]:
-        return [fact for fact in self.facts if isinstance(fact, Entry)]
+        rows = [(kind, row) for kind in DECIDING for row in store.scan(f"{kind}/{place}/")]
+        return cls([parse(FACTS[kind], row, store) for kind, row in rows])
 
     @property
     def newest(self) -> str:
@@ -165,12 +159,8 @@ class ScopeRecords:
         return max((entry.origin.created for entry in self.entries), default="")
 
     @property
-    def revocations(self) -> list[Revocation]:
-        return [fact for fact in self.facts if isinstance(fact, Revocation)]
-
-    @property
     def live(self) -> list[Entry]:
-        return resolve.live(self.entries, (f for f in self.facts if isinstance(f, Revocation | Replacement)))
+        return resolve.live(self.entries, [*self.revocations, *self.replacements])
 
     @property
     def winners(self) -> dict[tuple[str, str], Entry]:

@@ -107,7 +107,7 @@ def retuned_in(current: Iterable[Entry]) -> Callable[[Entry], bool]:
 def replaced_by(bucket: Bucket, evidence: Evidence, rivals: Iterable[Entry]) -> list[str]:
     """The `replaces` of a new entry: the ids of the `rivals` that it covers whole, with evidence as good.
 
-    The rivals are entries of its own scope, such as those that it was timed revocations.
+    The rivals are entries of its own scope, such as those that it was timed against.
     """
     return sorted(
         rival.id

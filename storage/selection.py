@@ -77,11 +77,8 @@ def by_flags(indexes: Sequence[EntryIndex], given: Shape) -> tuple[list[EntryInd
     """The indexes that match the flags in `given`, such as largest=True, and the rest of `given`."""
     sizes = {name for index in indexes for name in index.grain}
     flags = {name for index in indexes for name in index.scope.arguments if name in given} - sizes
-    chosen = [
-        i
-        for i in indexes
-        if all(i.scope.arguments.get(flag) == json.dumps(given[flag], default=str) for flag in flags)
-    ]
+    wanted = {flag: json.dumps(given[flag], default=str) for flag in flags}
+    chosen = [index for index in indexes if wanted.items() <= index.scope.arguments.items()]
     return chosen, {name: value for name, value in given.items() if name not in flags}
 
 

@@ -49,9 +49,8 @@ def refuse_unknown_sizes(kernel: str, given: Iterable[str], known: Sequence[str]
 def redact(url: str) -> str:
     """A URL with its passwords hidden, also where it is too malformed to parse."""
     url = re.sub(r"(?i)(password=|token=)[^&]*", r"\1***", url)
-    url = re.sub(
-        r"(?s)^([\w+.-]+://[\w.-]*:)(?!\d+(?:[/?]|$))[^@]+$", r"\1***", url
-    )  # A URL that lacks its @.
+    # This one is for a URL that lacks its @.
+    url = re.sub(r"(?s)^([\w+.-]+://[\w.-]*:)(?!\d+(?:[/?]|$))[^@]+$", r"\1***", url)
     return re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([\w.-]*):)?.*@", _without_password, url)
 
 

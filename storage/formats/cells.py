@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from veritune.storage.values import LITERALS, Value
 
@@ -38,10 +39,8 @@ def spell(value: Value) -> str:
 def unquoted(cell: str) -> str:
     """The inverse of `quoted`. Any other cell is returned as it is."""
     if cell.startswith('"'):
-        try:
+        with suppress(ValueError):
             return str(json.loads(cell))
-        except ValueError:
-            pass
     return cell
 
 

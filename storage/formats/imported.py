@@ -1,15 +1,16 @@
 """What another tool's file becomes: entries that are not served, and trials that guide a search."""
 
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from veritune.storage.bucket import Bucket
 from veritune.storage.errors import InputError
-from veritune.storage.formats.recording import Measurement, checked_config
 from veritune.storage.records import IMPORTED, Entry, Origin, Scope, StoredTrial
-from veritune.storage.values import Shape, Value
-from veritune.storage.wording import listing
+from veritune.storage.values import Config, Shape, Status, Value, is_number, key_of
+from veritune.storage.wording import listing, shown
 
 _UNNAMED = re.compile(r"size_(\d{1,4})")
 
@@ -53,11 +54,8 @@ class Labels:
     @property
     def given(self) -> Shape:
         """The shape, if `sizes` gives values and not just names."""
-        return (
-            checked_config(dict(self.sizes), "sizes")
-            if isinstance(self.sizes, Mapping) and self.sizes
-            else {}
-        )
+        values = dict(self.sizes) if isinstance(self.sizes, Mapping) else {}
+        return values and checked_config(values, "sizes")
 
     def shape(self, values: Sequence[Value], source: str) -> dict[str, Value]:
         """The shape of a file that gives these sizes without names."""
@@ -81,6 +79,16 @@ def size_names(shape: Shape, known: Sequence[str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
+class Measurement:
+    """One config's recorded outcome. Only an `ok` one can have a time."""
+
+    config: Config
+    status: Status
+    time_us: float | None = None
+    compile_s: float | None = None
+
+
+@dataclass(frozen=True)
 class ImportedFile:
     """The records that one file of another tool becomes. They share a scope."""
 
@@ -97,32 +105,57 @@ class ImportedFile:
         cls, source: str, scope: Scope, shape: dict[str, Value], rows: Sequence[Measurement]
     ) -> "ImportedFile":
         """For the results of a search on one shape. Each is a trial, and the fastest is also the entry."""
-        best = min(
-            (row for row in rows if row.status == "ok"), key=lambda row: row.time_us or 0.0, default=None
-        )
-        if best is None:
+        if not (ran := [row for row in rows if row.status == "ok"]):
             raise InputError(f"{source} holds no config that ran.")
-        entry = Entry(
-            scope=scope,
-            bucket=Bucket.exact(shape),
-            config=dict(best.config),
-            shape=shape,
-            time_us=best.time_us,
-            evidence="imported",
-            origin=Origin(tool=scope.code, host=""),
-        )
-        trials = [
-            StoredTrial(
-                scope=scope,
-                shape=shape,
-                config=dict(row.config),
-                status=row.status,
-                time_us=row.time_us,
-                reason=None if row.status == "ok" else f"recorded as {row.status}",
-                compile_s=row.compile_s,
-                judge=IMPORTED,
-                created="",
+        best = min(ran, key=lambda row: row.time_us or 0.0)
+        trials = []
+        for row in rows:
+            reason = None if row.status == "ok" else f"recorded as {row.status}"
+            trials.append(
+                StoredTrial(scope=scope, shape=shape, reason=reason, judge=IMPORTED, created="", **vars(row))
             )
-            for row in rows
-        ]
-        return cls(source, [entry], trials)
+        return cls(source, [imported_entry(scope, Bucket.exact(shape), shape, best)], trials)
+
+
+def imported_entry(
+    scope: Scope, bucket: Bucket, shape: dict[str, Value], row: Measurement, **notes: Any
+) -> Entry:
+    """The entry for a config that another tool chose. `notes` are kept in its origin."""
+    return Entry(
+        scope=scope,
+        bucket=bucket,
+        config=dict(row.config),
+        shape=shape,
+        time_us=row.time_us,
+        evidence="imported",
+        origin=Origin(tool=scope.code, host="", **notes),
+    )
+
+
+def distinct(rows: Iterable[Measurement]) -> list[Measurement]:
+    """The first measurement of each config. A file may log a search that came back to one."""
+    firsts: dict[str, Measurement] = {}
+    for row in rows:
+        firsts.setdefault(key_of(row.config), row)
+    return list(firsts.values())
+
+
+def checked_config(values: Any, where: str) -> Config:
+    """A config from a file, if it is one. `where` is its place in the file, for the error."""
+    if not isinstance(values, dict) or not values:
+        raise InputError(f"{where} has no config: it needs a value for at least one parameter.")
+    for name, value in values.items():
+        if not (value is None or isinstance(value, bool | str) or is_number(value)):
+            raise InputError(
+                f"{where}: {shown(name)} is {shown(value)}. "
+                "A parameter is a finite number, a bool, a string or null."
+            )
+    return values
+
+
+def checked_time(value: Any, where: str, name: str, to_us: float = 1.0) -> float:
+    """A time from a file in microseconds, if it is a valid one. `to_us` converts from the file's unit."""
+    if not is_number(value) or not 0 < value * to_us <= sys.float_info.max:
+        found = "missing" if value is None else shown(value)
+        raise InputError(f"{where}: {name} is {found}. A config that ran needs a time above zero.")
+    return float(value * to_us)

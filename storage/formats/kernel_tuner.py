@@ -7,9 +7,15 @@ from typing import Any
 from veritune.storage.bucket import is_size
 from veritune.storage.errors import InputError
 from veritune.storage.formats.files import load_json
-from veritune.storage.formats.imported import ImportedFile, Labels
-from veritune.storage.formats.recording import Measurement, checked_config, checked_time
-from veritune.storage.values import Status, is_number, key_of
+from veritune.storage.formats.imported import (
+    ImportedFile,
+    Labels,
+    Measurement,
+    checked_config,
+    checked_time,
+    distinct,
+)
+from veritune.storage.values import Status, is_number
 from veritune.storage.wording import shown
 
 _T4_STATUS: dict[str, Status] = {
@@ -40,18 +46,12 @@ def read(document: dict[str, Any], path: Path, labels: Labels, tool: str) -> Imp
 def measurements(document: Any, source: str) -> list[Measurement]:
     """Each config of a file in either format, once."""
     if isinstance(document, dict) and "cache" in document:
-        rows = _cache_measurements(document, source)
-    elif isinstance(document, dict) and isinstance(document.get("results"), list):
-        rows = _t4_measurements(document, source)
-    else:
-        raise InputError(
-            f'{source} is not a recording: it has neither Kernel Tuner\'s "cache" nor T4\'s "results".'
-        )
-    # A T4 file logs a search, which may have come back to a config.
-    firsts: dict[str, Measurement] = {}
-    for row in rows:
-        firsts.setdefault(key_of(row.config), row)
-    return list(firsts.values())
+        return distinct(_cache_measurements(document, source))
+    if isinstance(document, dict) and isinstance(document.get("results"), list):
+        return distinct(_t4_measurements(document, source))
+    raise InputError(
+        f'{source} is not a recording: it has neither Kernel Tuner\'s "cache" nor T4\'s "results".'
+    )
 
 
 def load_document(text: str, source: str) -> Any:

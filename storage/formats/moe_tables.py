@@ -17,9 +17,14 @@ from veritune.storage import compilers, resolve
 from veritune.storage.bucket import Bucket, is_size
 from veritune.storage.errors import InputError
 from veritune.storage.formats.files import replacing
-from veritune.storage.formats.imported import ImportedFile, Labels
-from veritune.storage.formats.recording import checked_config
-from veritune.storage.records import Entry, Origin
+from veritune.storage.formats.imported import (
+    ImportedFile,
+    Labels,
+    Measurement,
+    checked_config,
+    imported_entry,
+)
+from veritune.storage.records import Entry
 from veritune.storage.values import Value, key_of
 from veritune.storage.wording import listing, shown
 
@@ -37,9 +42,8 @@ _VERSION_KEY = "triton_version"
 def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> ImportedFile:
     """An entry for each row, whose bucket has the values of M for which the engine would pick that row."""
     given, device = labels.given, labels.model.replace(",", " ")
-    name = name_of(path) or _NAME.fullmatch(
-        f"E={given.get('E')},N={given.get('N')},device_name={device}.json"
-    )
+    labelled = f"E={given.get('E')},N={given.get('N')},device_name={device}.json"
+    name = name_of(path) or _NAME.fullmatch(labelled)
     if name is None:
         raise InputError(
             f"{path} looks like a mixture-of-experts table, whose name must give its sizes and its device, "
@@ -52,12 +56,9 @@ def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> Import
     if not isinstance(version, str):
         raise InputError(f"{path}: {_VERSION_KEY} is {shown(version)}. It must be a string.")
     dtype = "float32" if name["quant"] == "float32" else None
-    scope = labels.scope(
-        tool, "fused_moe", name["device"].replace("_", " "), dtype, version and f"triton {version}"
-    )
-    sizes: dict[str, Value] = {
-        size: int(name[size]) for size in ("E", "N", "block_n", "block_k") if name[size]
-    }
+    compiler = version and f"triton {version}"
+    scope = labels.scope(tool, "fused_moe", name["device"].replace("_", " "), dtype, compiler)
+    sizes: dict[str, Value] = {key: int(name[key]) for key in ("E", "N", "block_n", "block_k") if name[key]}
     sizes |= {"quant": name["quant"]} if name["quant"] and not dtype else {}
     sizes |= {flag: True for flag in ("per_channel_quant", "down") if name[flag]}
     covered = nearest_ranges(list(configs))
@@ -65,21 +66,9 @@ def read(table: dict[str, Any], path: Path, labels: Labels, tool: str) -> Import
     for position, (key, config) in enumerate(configs.items()):
         shape = {**given, **sizes, "M": key}
         # Records sort their keys, so the order is kept here: an export must give the same table back.
-        origin = Origin.model_validate(
-            {"tool": tool, "host": "", "position": position, "parameters": list(config)}
-        )
+        order = {"position": position, "parameters": list(config)}
         bucket = Bucket.exact(shape) | {"M": covered[key]}
-        entries.append(
-            Entry(
-                scope=scope,
-                bucket=bucket,
-                config=config,
-                shape=shape,
-                time_us=None,
-                evidence="imported",
-                origin=origin,
-            )
-        )
+        entries.append(imported_entry(scope, bucket, shape, Measurement(config, "ok"), **order))
     return ImportedFile(str(path), entries)
 
 
@@ -165,11 +154,9 @@ def _latest_rows(live: Sequence[Entry]) -> list[Entry]:
 
 def _overlap(one: Entry, other: Entry) -> bool:
     a, b = one.bucket.get("M"), other.bucket.get("M")
-    return (
-        isinstance(a, tuple)
-        and isinstance(b, tuple)
-        and all(each.bucket.admits({"M": max(a[0], b[0])}) for each in (one, other))
-    )
+    if not (isinstance(a, tuple) and isinstance(b, tuple)):
+        return False
+    return all(each.bucket.admits({"M": max(a[0], b[0])}) for each in (one, other))
 
 
 def _file_name(entry: Entry, tool: str) -> str | None:
@@ -222,10 +209,8 @@ def _table(entries: list[Entry], name: Path, tool: str) -> dict[str, Any]:
     origins = {entry.shape["M"]: entry.origin for entry in imported}
     positions: dict[Any, Any] = {key: getattr(origins.get(key), "position", None) for key in rows}
     keeps_order = all(map(is_size, positions.values()))
-    versions = filter(None, (_version(entry.scope.compiler) for entry in reversed(used)))
-    table: dict[str, Any] = (
-        {_VERSION_KEY: version} if tool == "vllm" and (version := next(versions, None)) else {}
-    )
+    versions = list(filter(None, (_version(entry.scope.compiler) for entry in used)))
+    table: dict[str, Any] = {_VERSION_KEY: versions[-1]} if tool == "vllm" and versions else {}
     for key in sorted(rows, key=lambda key: (positions[key], key) if keeps_order else (key,)):
         config, order = rows[key].config, getattr(origins.get(key), "parameters", None)
         names = [name for name in order if isinstance(name, str)] if isinstance(order, list) else []

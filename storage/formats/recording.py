@@ -1,21 +1,20 @@
 """Recordings: the outcome of each config on one workload, against which a search can be replayed.
 
 Our format is CSV, with a column for each parameter, then status, time_us and compile_s. Other tuners' results
-are read into the same `Measurement`.
+can be replayed too.
 """
 
 import csv
 import io
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol, cast, get_args
+from typing import Any, cast, get_args
 
 from veritune.storage.errors import InputError
-from veritune.storage.formats import cells
-from veritune.storage.formats.files import replacing
+from veritune.storage.formats import cells, kernel_tuner
+from veritune.storage.formats.files import MAX_BYTES, is_json, read_text, replacing
+from veritune.storage.formats.imported import Measurement, checked_config, checked_time
 from veritune.storage.values import Config, Status, is_number, key_of
 from veritune.storage.wording import shown
 
@@ -24,32 +23,21 @@ _HEADER_WITHIN = 50  # Lines, since titles and notes may come before the header.
 _NO_VALUE = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null")
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """One config's recorded outcome. Only an `ok` one has a time."""
-
-    config: Config
-    status: Status
-    time_us: float | None = None
-    compile_s: float | None = None
-
-
-class Recordable(Protocol):
-    """What `write_recording` needs of a trial."""
-
-    @property
-    def config(self) -> Config: ...
-    @property
-    def status(self) -> Status: ...
-    @property
-    def time_us(self) -> float | None: ...
-    @property
-    def compile_s(self) -> float | None: ...
+def read_recording(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> list[Measurement]:
+    """Each config of our CSV, a Kernel Tuner cache or a T4 file, once, in the order of the file."""
+    text, source = read_text(path, max_bytes, "a recording"), str(path)
+    if is_json(text):
+        rows = kernel_tuner.measurements(kernel_tuner.load_document(text, source), source)
+    else:
+        rows = _parse_csv(text, source)
+    if not rows:
+        raise InputError(f"{path} holds no configs.")
+    return rows
 
 
-def write_recording(path: str | os.PathLike[str], rows: Iterable[Recordable]) -> None:
+def write_recording(path: str | os.PathLike[str], trials: Iterable[Any]) -> None:
     """Writes the whole file or leaves it as it was. A parameter that a config lacks is an empty cell."""
-    rows = list(rows)
+    rows = [Measurement(trial.config, trial.status, trial.time_us, trial.compile_s) for trial in trials]
     names = list(dict.fromkeys(name for row in rows for name in row.config))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -62,7 +50,7 @@ def write_recording(path: str | os.PathLike[str], rows: Iterable[Recordable]) ->
         file.write(text.getvalue().encode())
 
 
-def parse_csv(text: str, source: str) -> list[Measurement]:
+def _parse_csv(text: str, source: str) -> list[Measurement]:
     """Each config of a recording once, also after a spreadsheet has saved the file."""
     (header_line, header), *rows = _rows(text, source)
     parameters, outcomes = _columns(header, f"{source}, line {header_line}")
@@ -96,27 +84,6 @@ def parse_csv(text: str, source: str) -> list[Measurement]:
         if first != measurement:
             raise InputError(f"{where} has the config of line {first_line} with another outcome. Keep one.")
     return [measurement for _, measurement in found.values()]
-
-
-def checked_config(values: Any, where: str) -> Config:
-    """A config from a file, if it is one. `where` is its place in the file, for the error."""
-    if not isinstance(values, dict) or not values:
-        raise InputError(f"{where} has no config: it needs a value for at least one parameter.")
-    for name, value in values.items():
-        if not (value is None or isinstance(value, bool | str) or is_number(value)):
-            raise InputError(
-                f"{where}: {shown(name)} is {shown(value)}. "
-                "A parameter is a finite number, a bool, a string or null."
-            )
-    return values
-
-
-def checked_time(value: Any, where: str, name: str, to_us: float = 1.0) -> float:
-    """A time from a file in microseconds, if it is a valid one. `to_us` converts from the file's unit."""
-    if not is_number(value) or not 0 < value * to_us <= sys.float_info.max:
-        found = "missing" if value is None else shown(value)
-        raise InputError(f"{where}: {name} is {found}. A config that ran needs a time above zero.")
-    return float(value * to_us)
 
 
 def _rows(text: str, source: str) -> Iterator[tuple[int, list[str]]]:

@@ -10,9 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from veritune.storage.errors import InputError
-from veritune.storage.formats.imported import ImportedFile, Labels
-from veritune.storage.formats.recording import Measurement, checked_config, checked_time
-from veritune.storage.values import Value, dtype_name, is_number, key_of
+from veritune.storage.formats.imported import (
+    ImportedFile,
+    Labels,
+    Measurement,
+    checked_config,
+    checked_time,
+    distinct,
+)
+from veritune.storage.values import Value, dtype_name, is_number
 
 SUFFIX = ".autotune.json"
 
@@ -22,19 +28,19 @@ def read(document: dict[str, Any], path: Path, labels: Labels) -> ImportedFile:
     key, timings = document.get("key"), document["configs_timings"]
     if not isinstance(key, list) or not isinstance(timings, list):
         raise InputError(f'{path}: "key" and "configs_timings" must be lists.')
-    dtypes = [
-        part.removeprefix("torch.") for part in key if isinstance(part, str) and part.startswith("torch.")
-    ]
-    values = [_plain(part) for part in key if not (isinstance(part, str) and part.startswith("torch."))]
+    dtypes = [part.removeprefix("torch.") for part in key if _is_dtype(part)]
+    values = [_plain(part) for part in key if not _is_dtype(part)]
     dtype = None
     with suppress(InputError):
         dtype = dtype_name(next((name for name in dtypes if "float" in name), dtypes[0] if dtypes else ""))
-    rows: dict[str, Measurement] = {}
-    for number, pair in enumerate(timings, 1):
-        if row := _measurement(pair, f"{path}, config {number}"):
-            rows.setdefault(key_of(row.config), row)
+    found = [_measurement(pair, f"{path}, config {number}") for number, pair in enumerate(timings, 1)]
     scope = labels.scope("triton", path.name.partition(".")[0], dtype=dtype, dtypes=" ".join(dtypes))
-    return ImportedFile.measured(str(path), scope, labels.shape(values, str(path)), list(rows.values()))
+    shape = labels.shape(values, str(path))
+    return ImportedFile.measured(str(path), scope, shape, distinct(filter(None, found)))
+
+
+def _is_dtype(part: Any) -> bool:
+    return isinstance(part, str) and part.startswith("torch.")
 
 
 def _plain(part: Any) -> Value:
@@ -49,9 +55,8 @@ def _measurement(pair: Any, where: str) -> Measurement | None:
             raise InputError(f"{where} must be a pair of a config, with its kwargs, and its times.")
     if options.pop("ir_override", None):
         return None  # Its time belongs to code in another file, which we do not have.
-    config = checked_config(
-        kwargs | {name: value for name, value in options.items() if value is not None}, where
-    )
+    given = {name: value for name, value in options.items() if value is not None}
+    config = checked_config(kwargs | given, where)
     median = times[0] if isinstance(times, list) and times else times
     if median == math.inf:
         return Measurement(config, "failed")

@@ -36,7 +36,7 @@ def export(
         return _write_file(database, Path(target.name), selections, format)
     if format is not None:
         raise InputError(f"{target.name} is a database, so it cannot be written as {format}. Name a file.")
-    merge = _merge(database, target, selections)
+    merge = Merge(target).take(database.store, *selections)
     counts = merge.counts()
     _expect_some(counts != Counts(), database, selections, None)
     merge.write()
@@ -83,7 +83,7 @@ def _write_file(database: Queries, path: Path, selections: Sequence[Selection], 
 
 
 def _write_json(database: Queries, file: JsonStore, selections: Sequence[Selection]) -> Counts:
-    merge = _merge(database, MemoryStore(file.name), selections)
+    merge = Merge(MemoryStore(file.name)).take(database.store, *selections)
     counts, rows = merge.counts(), merge.rows
     with file.locked():
         dropped = Counts()
@@ -101,13 +101,6 @@ def _write_json(database: Queries, file: JsonStore, selections: Sequence[Selecti
     if not file.name.lower().endswith(JSON_SUFFIXES):
         log.warning("%s can be imported. To serve as a database, its name must end in .json.", file.name)
     return counts
-
-
-def _merge(database: Queries, target: Store, selections: Sequence[Selection]) -> Merge:
-    merge = Merge(target)
-    for selection in selections:
-        merge.take(database.store, selection)
-    return merge
 
 
 def _old_contents(file: JsonStore) -> Store | None:

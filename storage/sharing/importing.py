@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from veritune.storage import partitions
 from veritune.storage.errors import InputError
-from veritune.storage.formats import database_file, detection, files
+from veritune.storage.formats import database_file, files, kernel_tuner, moe_tables, triton_cache
 from veritune.storage.formats.imported import ImportedFile, Labels
-from veritune.storage.formats.kernel_tuner import load_document
 from veritune.storage.formats.moe_tables import is_row, subject
 from veritune.storage.queries import Queries, ScopeRecords
 from veritune.storage.records import Entry, Fact, Replacement
@@ -29,7 +29,7 @@ from veritune.storage.values import canonical
 
 log = logging.getLogger("veritune")
 
-FORMATS = ("json", *detection.FORMATS)
+FORMATS = ("json", "vllm", "sglang", "triton", "kernel-tuner", "t4")
 _ESCAPED_SURROGATE, _SURROGATE = re.compile(r"(?i)\\ud[89a-f]"), re.compile("[\ud800-\udfff]")
 
 
@@ -56,7 +56,7 @@ def import_all(
             elif not found.scope.device or replace(selection, kernel=None).admits(found.scope):
                 imported.append(found)
     if imported:
-        merge.take(_records_of(imported, Queries(contents(database.store))), Selection(trials=trials))
+        merge.take(_records_of(imported, contents(database.store)), Selection(trials=trials))
     counts = merge.counts()
     if counts == Counts():
         log.warning("There are no entries%s to import.", selection)
@@ -72,11 +72,22 @@ def _read(source: "Location | Queries", labels: Labels, format: str | None) -> I
     elif not isinstance(source, str | os.PathLike) or "://" in os.fspath(source):
         yield existing_store(source)
     elif (path := Path(os.path.expanduser(source))).is_dir():
-        if not (inside := detection.files_in(path)):
+        if not (inside := _files_in(path)):
             raise InputError(f"The folder {path} has no mixture-of-experts table and no *.autotune.json.")
         yield from (_read_file(file, labels, format) for file in inside)
     else:
         yield _read_file(path, labels, format)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """The files to import from a folder, chosen by name: a cache or a checkout has many other JSON files."""
+    found = []
+    for path in sorted(path for path in folder.rglob("*.json*") if path.is_file()):
+        if path.name.removesuffix(".gz").endswith(triton_cache.SUFFIX) or moe_tables.name_of(path):
+            found.append(path)
+        elif path.name.startswith("E="):
+            log.warning("%s was left out: neither vLLM nor SGLang gives a table such a name.", path)
+    return found
 
 
 def _read_file(path: Path, labels: Labels, format: str | None) -> Store | ImportedFile:
@@ -92,15 +103,46 @@ def _read_file(path: Path, labels: Labels, format: str | None) -> Store | Import
         raise InputError(f"{path} is empty.")
     if not files.is_json(text):
         raise InputError(f"{path} is neither JSON nor a SQLite database. A CSV file cannot be imported.")
-    document = load_document(text, str(path))
+    document = kernel_tuner.load_document(text, str(path))
     if format is None and database_file.is_one(document):
         return MemoryStore(str(path), database_file.read(io.BytesIO(text.encode()), str(path)))
     if _ESCAPED_SURROGATE.search(text) and _SURROGATE.search(json.dumps(document, ensure_ascii=False)):
         raise InputError(f"{path} holds half of a surrogate pair, which is not text.")
-    return detection.read(document, path, labels, format)
+    return _read_document(document, path, labels, format)
 
 
-def _records_of(files: Sequence[ImportedFile], database: Queries) -> MemoryStore:
+def _read_document(document: Any, path: Path, labels: Labels, format: str | None) -> ImportedFile:
+    """The records of another tool's parsed JSON file. `format`, if it is given, must fit the contents."""
+    found = _format_of(document, path)
+    if found is None:
+        raise InputError(
+            f"{path} is not a file that veritune reads: an export of its own, a mixture-of-experts table, "
+            "Triton's autotune cache, a Kernel Tuner cache or T4 results."
+        )
+    if format not in (None, found) and {format, found} != {"vllm", "sglang"}:
+        raise InputError(f"{path} is in the format {found}, not {format}.")
+    if found in ("vllm", "sglang"):
+        return moe_tables.read(document, path, labels, format or found)
+    if found == "triton":
+        return triton_cache.read(document, path, labels)
+    return kernel_tuner.read(document, path, labels, found)
+
+
+def _format_of(document: Any, path: Path) -> str | None:
+    if not isinstance(document, dict):
+        return None
+    if "configs_timings" in document:
+        return "triton"
+    if "cache" in document and "tune_params_keys" in document:
+        return "kernel-tuner"
+    if isinstance(document.get("results"), list):
+        return "t4"
+    if moe_tables.name_of(path) or any(key.isdigit() for key in document):
+        return moe_tables.tool_of(document, path)
+    return None
+
+
+def _records_of(files: Sequence[ImportedFile], store: Store) -> MemoryStore:
     """The records to add for other tools' files.
 
     Such a file has no history, so what it says replaces what an earlier import of it said. An entry that has
@@ -112,10 +154,10 @@ def _records_of(files: Sequence[ImportedFile], database: Queries) -> MemoryStore
         facts += file.trials
     for place, of_scope in by_scope.items():
         _refuse_rival_tables(of_scope)
-        standing = ScopeRecords.of(database.store, place)
-        replaced = {fact.entry for fact in standing.facts if isinstance(fact, Replacement)}
+        stored = ScopeRecords.of(store, place)
+        replaced = {replacement.entry for replacement in stored.replacements}
         subjects = {subject(entry) for file in of_scope for entry in file.entries}
-        earlier = [e for e in standing.entries if e.id not in replaced and subject(e) in subjects]
+        earlier = [e for e in stored.entries if e.id not in replaced and subject(e) in subjects]
         entries = {_content(entry): entry for file in of_scope for entry in file.entries}
         for entry in earlier:
             if (content := _content(entry)) in entries:

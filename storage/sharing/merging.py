@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass, replace
 from veritune.storage import partitions, resolve
 from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.partitions import INDEXES, KIND, SCOPE
-from veritune.storage.queries import DECIDING, ScopeRecords
-from veritune.storage.records import Record, Scope
+from veritune.storage.queries import DECIDING, ScopeRecords, parse
+from veritune.storage.records import FACTS, Record
 from veritune.storage.selection import Selection
 from veritune.storage.stores.base import Row, Store, keys, kinds, tallies
 from veritune.storage.stores.json_file import JsonStore
@@ -51,16 +51,17 @@ class Merge:
         self._target, self._before = target, contents(target)
         self._filer, self._rows, self._source_entries = partitions.Filer(), dict[str, Row](), 0
 
-    def take(self, source: Store, selection: Selection) -> "Merge":
+    def take(self, source: Store, *selections: Selection) -> "Merge":
         """Collects the selected rows of `source` that the target lacks. Nothing is written yet."""
-        missing = _MissingRows(source, self._before, selection)
-        for row in missing:
-            try:
-                self._filer.check(row)
-            except DatabaseError as error:
-                raise unreadable(source.name, error) from None
-            self._rows[row.id] = row
-        self._source_entries += missing.entries
+        for selection in selections:
+            missing = _MissingRows(source, self._before, selection)
+            for row in missing:
+                try:
+                    self._filer.check(row)
+                except DatabaseError as error:
+                    raise unreadable(source.name, error) from None
+                self._rows[row.id] = row
+            self._source_entries += missing.entries
         return self
 
     @property
@@ -87,12 +88,12 @@ class Merge:
         for row in self._rows.values():
             if partitions.kind_of(row.partition) in DECIDING:
                 by_place[partitions.place_of(row.partition)].append(row)
-        known = (
-            {partitions.place_of(name) for name, _ in keys(self._before, "entry-index/")} if by_place else ()
-        )
+        indexes = keys(self._before, "entry-index/") if by_place else ()
+        known = {partitions.place_of(name) for name, _ in indexes}
         for place in filter(known.__contains__, by_place):
             before = ScopeRecords.of(self._before, place)
-            yield before, before.after(by_place[place])
+            added = [FACTS[partitions.kind_of(r.partition)].parse(r.id, r.body) for r in by_place[place]]
+            yield before, ScopeRecords([*before.facts, *added])
 
     def prove_writable(self) -> None:
         """Raises if `write` would be refused."""
@@ -186,13 +187,7 @@ class _MissingRows:
         if self._selection.device is None:
             return True
         if (place := partitions.place_of(group)) not in self._is_admitted:
-            scope = self._scope(place, group)
-            self._is_admitted[place] = scope is not None and self._selection.admits(scope)
+            row = next(iter(self._source.read([f"entry-index/{place}"]) or self._source.scan(group)), None)
+            record = row and parse(Record, row, self._source)
+            self._is_admitted[place] = record is not None and self._selection.admits(record.scope)
         return self._is_admitted[place]
-
-    def _scope(self, place: str, group: str) -> Scope | None:
-        row = next(iter(self._source.read([f"entry-index/{place}"]) or self._source.scan(group)), None)
-        try:
-            return row and Record.parse(row.id, row.body).scope
-        except DatabaseError as error:
-            raise unreadable(self._source.name, error) from None

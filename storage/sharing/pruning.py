@@ -44,10 +44,9 @@ def prune(
     indexes = Queries(store).indexes(selection.kernel)
     scopes = {index.scope.id: index.scope for index in indexes if selection.admits(index.scope)}.values()
     dead = list(_superseded(store, [scope for scope in scopes if not scope.is_imported], cutoff, stale))
-    of_other_tools = (
-        ScopeRecords.of(store, partitions.place(s)) for s in scopes if imported and s.is_imported
-    )
-    dead += [each for each in of_other_tools if each.entries and each.newest <= cutoff]
+    if imported:
+        of_other_tools = (ScopeRecords.of(store, partitions.place(s)) for s in scopes if s.is_imported)
+        dead += [each for each in of_other_tools if each.entries and each.newest <= cutoff]
     trials, emptied = _old_trials(store, selection, cutoff)
     entries = [entry for records in dead for entry in records.entries]
     emptied += store.read([partitions.of_scope("entry-index", each.entries[0].scope) for each in dead])

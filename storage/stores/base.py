@@ -15,11 +15,12 @@ class Row(NamedTuple):
 
 
 class Store(Protocol):
-    """Holds rows by partition, safely across threads and processes. Every failure is a `DatabaseError`."""
+    """Holds rows by partition, safely across threads and processes. Every failure is a `DatabaseError`.
 
-    @property
-    def name(self) -> str:
-        """What to call the store in messages. It never holds a password."""
+    A store on another machine also has a `server`, which identifies it whatever the password or token.
+    """
+
+    name: str  # What to call the store in messages. It never holds a password.
 
     def add(self, rows: Sequence[Row]) -> int:
         """Adds the rows that it lacks, all or none, and counts them. No rows test that it can write."""

@@ -6,7 +6,7 @@ import os
 import re
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
@@ -38,22 +38,12 @@ class HttpStore:
 
     def __init__(self, url: str, *, timeout: float) -> None:
         self.client, self._part_bytes = HttpClient(url, timeout=timeout), _PART_BYTES
-
-    @property
-    def name(self) -> str:
-        return self.client.address.name
-
-    @property
-    def server(self) -> str:
-        """Identifies the database, whatever token opens it. It names this machine's `LocalCopy`."""
-        return self.client.address.server
+        self.name, self.server = self.client.address.name, self.client.address.server
 
     def add(self, rows: Sequence[Row]) -> int:
         are_misses = bool(rows) and all(row.partition.startswith("miss/") for row in rows)
         if are_misses and not self.client.address.token:  # No server would accept them.
-            raise DatabaseError(
-                f"The database {self.name} cannot be written. It needs a token in VERITUNE_TOKEN."
-            )
+            raise self.client.failure("cannot be written. It needs a token in VERITUNE_TOKEN")
         added = self._write(rows, are_misses)
         if not are_misses:
             # Adding a row twice does no harm, so a job that has begun can wait for the server to restart.
@@ -66,9 +56,8 @@ class HttpStore:
         names, rows = list(dict.fromkeys(partitions)), list[Row]()
         for page in _split(names, [len(name) + len("&partition=") for name in names], _NAMES_BYTES):
             with self.client.expecting():
-                found = [
-                    *map(from_wire, self.client.ask("GET", "/v1/store/rows", {"partition": page})["rows"])
-                ]
+                answer = self.client.ask("GET", "/v1/store/rows", {"partition": page})
+                found = list(map(from_wire, answer["rows"]))
                 if not {row.partition for row in found} <= set(page):
                     raise ValueError
             rows += found
@@ -91,9 +80,7 @@ class HttpStore:
         query = {"prefix": prefix, "depth": depth}
         with self.client.expecting():
             found = self.client.ask("GET", "/v1/store/tallies", query, wait=self.client.timeout)
-            return {
-                group: RowTally(int(each["rows"]), int(each["total"], 16)) for group, each in found.items()
-            }
+            return {name: RowTally(int(each["rows"]), int(each["total"], 16)) for name, each in found.items()}
 
     def _stream(self, route: str, field: str, prefix: str) -> Iterator[Any]:
         page = {}
@@ -102,7 +89,7 @@ class HttpStore:
                 raise DatabaseError(f"The database {self.name} cannot be read. {page['error']}")
             yield from page[field]
         if page["more"]:  # A partial answer will not do: it might lack a revocation.
-            raise DatabaseError(f"The database {self.name} cannot be read: its answer was cut short.")
+            raise self.client.failure("cannot be read: its answer was cut short")
 
     def _write(self, rows: Sequence[Row], are_misses: bool) -> int:
         sizes, has_started_over = [len(row.partition) + len(row.body) for row in rows], False
@@ -244,7 +231,7 @@ class HttpClient:
         data = None if body is None else json.dumps(body, separators=(",", ":")).encode()
         wait = wait or min(self.timeout, _ANSWER_S)
         response = self.retry.call(lambda: self._send(method, target, data, wait))
-        with self._errors(), _released(response):
+        with self._errors(), closing(response):  # An answer that is read whole leaves its connection open.
             lines = iter(response)
             yield json.loads(next(lines, b""))
             yield from map(json.loads, lines)
@@ -255,7 +242,7 @@ class HttpClient:
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError):
-            raise self._failure("gave an answer that this veritune does not understand") from None
+            raise self.failure("gave an answer that this veritune does not understand") from None
 
     def _send(self, method: str, target: str, data: bytes | None, wait: float) -> urllib3.BaseHTTPResponse:
         """Returns a successful answer whose body is not yet read."""
@@ -281,19 +268,16 @@ class HttpClient:
                 # The server may have closed an idle connection. The second try gets a new one.
                 response = self._pool().urlopen(method, target, data, headers, **options)
             if (response.status, response.headers.get(FORMAT_HEADER)) != (200, str(FORMAT)):
-                with _released(response):
+                with closing(response):
                     raise self._error_for(response, method)
         return response
 
     def _pool(self) -> urllib3.HTTPConnectionPool:
         if (pid := os.getpid()) not in self._pools:
-            host, port = self.address.ascii_host, self.address.port
-            options: dict[str, Any] = {"maxsize": _MOST_IDLE, "retries": False}
-            self._pools[pid] = (
-                urllib3.HTTPSConnectionPool(host, port, ssl_context=self._tls_context(), **options)
-                if self.address.is_secure
-                else urllib3.HTTPConnectionPool(host, port, **options)
-            )
+            host, port, is_secure = self.address.ascii_host, self.address.port, self.address.is_secure
+            kind = urllib3.HTTPSConnectionPool if is_secure else urllib3.HTTPConnectionPool
+            tls: dict[str, Any] = {"ssl_context": self._tls_context()} if is_secure else {}
+            self._pools[pid] = kind(host, port, maxsize=_MOST_IDLE, retries=False, **tls)
         return self._pools[pid]
 
     def _tls_context(self) -> ssl.SSLContext:
@@ -303,7 +287,7 @@ class HttpClient:
             if "ssl_certfile" in files:  # With a password, so that OpenSSL never prompts for one.
                 context.load_cert_chain(files["ssl_certfile"], files.get("ssl_keyfile"), password="")
         except (OSError, ValueError) as error:
-            raise self._failure(f"names a certificate or a key that cannot be read: {error}") from None
+            raise self.failure(f"names a certificate or a key that cannot be read: {error}") from None
         return context
 
     def _error_for(self, response: urllib3.BaseHTTPResponse, method: str) -> DatabaseError:
@@ -312,13 +296,13 @@ class HttpClient:
         if version not in (None, str(FORMAT)):
             return newer_format(f"The database {address.name}", address.without_token(version)[:20])
         if 300 <= status < 400:
-            return self._failure(f"redirects (HTTP {status}), which is never followed. Give the final URL")
+            return self.failure(f"redirects (HTTP {status}), which is never followed. Give the final URL")
         if version:
             cause = address.without_token(str(_error_in(response.read(1 << 16)) or f"HTTP {status}."))
         elif status in (401, 403, 413, 429) or status >= 500:
             cause = f"A proxy answered with HTTP {status}."
         else:
-            return self._failure(f"is not a `veritune serve` (HTTP {status}). Check its port and its path")
+            return self.failure(f"is not a `veritune serve` (HTTP {status}). Check its port and its path")
         if status == 401 and not address.token:
             cause = "It needs a token. Set VERITUNE_TOKEN."
         message = f"The database {address.name} cannot be {'read' if method == 'GET' else 'written'}. {cause}"
@@ -332,28 +316,17 @@ class HttpClient:
         except (HTTPError, OSError) as error:
             cause = _cause_of(error)
             if isinstance(cause, ssl.SSLCertVerificationError):
+                why = cause.verify_message.rstrip(".")
                 hint = "Name its authority's certificate, as in https://host?ssl_ca_certs=ca.pem"
-                raise self._failure(
-                    f"cannot be trusted: {cause.verify_message.rstrip('.')}. {hint}"
-                ) from None
+                raise self.failure(f"cannot be trusted: {why}. {hint}") from None
             why = str(cause) if isinstance(cause, OSError) else "its answer is cut short, or is not HTTP"
             hint = ". If the server speaks no TLS, write http://" if "WRONG_VERSION" in why else ""
             raise Outage(f"The database {self.address.name} cannot be reached: {why}{hint}.") from None
         except (ValueError, RecursionError):
-            raise self._failure("gave an answer that is cut short, or is not JSON") from None
+            raise self.failure("gave an answer that is cut short, or is not JSON") from None
 
-    def _failure(self, what: str) -> DatabaseError:
+    def failure(self, what: str) -> DatabaseError:
         return DatabaseError(f"The database {self.address.name} {what}.")
-
-
-@contextmanager
-def _released(response: urllib3.BaseHTTPResponse) -> Iterator[None]:
-    """Closes the connection of an answer that was left unread. One that was read whole is kept open."""
-    try:
-        yield
-    finally:
-        response.close()
-        response.release_conn()
 
 
 def _cause_of(error: BaseException) -> BaseException:

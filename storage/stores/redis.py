@@ -49,15 +49,11 @@ class RedisStore:
 
     def __init__(self, url: str, *, timeout: float) -> None:
         self._address, self._timeout, self._has_written = RedisAddress(url), timeout, False
-        self.name, self._redis = self._address.name, self._address.client(min(timeout, 5.0))
+        self._redis = self._address.client(min(timeout, 5.0))
+        self.name, self.server = self._address.name, self._address.server
         self._format, self._partitions, self._records = (
             f"{self._address.prefix}:{key}" for key in ("format", "partitions", "records:")
         )
-
-    @property
-    def server(self) -> str:
-        """Identifies the database, whatever password opens it. It names this machine's `LocalCopy`."""
-        return self._address.server
 
     def add(self, rows: Sequence[Row]) -> int:
         added = self._write([], rows)
@@ -215,16 +211,14 @@ class RedisAddress:
         try:
             client: Any = redis.Redis.from_url(self._url, socket_connect_timeout=wait, socket_timeout=wait)
             client.set_retry(Retry(ExponentialBackoff(), 1, (redis.ConnectionError,)))
-            pool = client.connection_pool
-            pool.connection_kwargs["decode_responses"] = False  # Records are bytes.
-            pool.connection_class(**pool.connection_kwargs)  # Refuses unknown options, without connecting.
+            options = client.connection_pool.connection_kwargs
+            options["decode_responses"] = False  # Records are bytes.
+            client.connection_pool.connection_class(**options)  # Refuses unknown ones, without connecting.
         except (ValueError, TypeError, redis.RedisError) as error:
             raise self._bad_option(str(error)) or self._malformed() from None
-        where = [pool.connection_kwargs.get(part) for part in ("host", "path", "port", "db")]
+        where = [options.get(part) for part in ("host", "path", "port", "db")]
         self.server = repr([*where[:2], int(where[2] or 6379), int(where[3] or 0), self.prefix])
-        self._secrets = [
-            value for name, value in pool.connection_kwargs.items() if "password" in name and value
-        ]
+        self._secrets = [value for name, value in options.items() if "password" in name and value]
         return client
 
     def failure(self, error: Exception, verb: str) -> DatabaseError:
@@ -253,10 +247,8 @@ class RedisAddress:
 
     def _bad_option(self, refusal: str) -> InputError | None:
         """Our error for an option of the URL that redis-py has refused, and quoted in its message."""
-        name = next(
-            (name for name in self._options if re.search(f"['`]{re.escape(name)}['`]", refusal)), None
-        )
-        if name is None:
+        quoted = (name for name in self._options if re.search(f"['`]{re.escape(name)}['`]", refusal))
+        if (name := next(quoted, None)) is None:
             return None
         if "Invalid value" in refusal:
             return InputError(f'The option "{name}" of {self.name} has a value that it cannot take.')

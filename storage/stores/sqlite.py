@@ -19,16 +19,12 @@ MAGIC = b"SQLite format 3\0"
 class SqliteStore:
     """A SQLite file. It connects for each operation, which is cheap, and safe across threads and forks.
 
-    It keeps SQLite's rollback journal, because a WAL database opens neither in a read-only folder nor over
-    NFS.
+    It keeps the rollback journal, because a WAL database opens neither in a read-only folder nor over NFS.
     """
 
     def __init__(self, path: Path, *, timeout: float, make_folder: bool = False) -> None:
         self._path, self._timeout, self._make_folder = path.absolute(), timeout, make_folder
-
-    @property
-    def name(self) -> str:
-        return str(self._path)
+        self.name = str(self._path)
 
     def add(self, rows: Sequence[Row]) -> int:
         return self._write([], rows)
@@ -66,9 +62,8 @@ class SqliteStore:
         return map(Row._make, self._pages(_ROW, prefix))
 
     def first(self, start: str) -> str | None:
-        found = self._select(
-            "SELECT partition FROM records WHERE partition >= ? ORDER BY 1 LIMIT 1", [(start,)]
-        )
+        query = "SELECT partition FROM records WHERE partition >= ? ORDER BY 1 LIMIT 1"
+        found = self._select(query, [(start,)])
         return str(found[0][0]) if found else None
 
     def keys(self, prefix: str) -> Iterator[Key]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Location: TypeAlias = "str | os.PathLike[str] | Traversable"
 JSON_SUFFIXES = (".json", ".json.gz")
+_MISTYPED_URL = r"(?i)(rediss?|https?):|rediss?/.*@|[^/]*:.*@|[\w.-]+:\d+(/\d*)?$"
 
 
 def open_store(location: "Location | None", *, timeout: float = 60.0) -> Store:
@@ -26,23 +27,20 @@ def open_store(location: "Location | None", *, timeout: float = 60.0) -> Store:
     if text is None:
         return SqliteStore(settings.default_database(), timeout=timeout, make_folder=True)
     scheme, is_url, rest = text.partition("://")
-    if is_url and scheme.lower() in ("redis", "rediss", "unix"):
+    scheme = scheme.lower() if is_url else ""
+    if scheme in ("redis", "rediss", "unix"):
         from veritune.storage.stores.redis import RedisStore
 
-        return RedisStore(f"{scheme.lower()}://{rest}", timeout=timeout)
-    if is_url and scheme.lower() in ("http", "https"):
+        return RedisStore(f"{scheme}://{rest}", timeout=timeout)
+    if scheme in ("http", "https"):
         from veritune.storage.stores.http import HttpStore
 
-        return HttpStore(f"{scheme.lower()}://{rest}", timeout=timeout)
-    if is_url and scheme.lower() in ("sqlite", "file"):
+        return HttpStore(f"{scheme}://{rest}", timeout=timeout)
+    if scheme in ("sqlite", "file"):
         # As in SQLAlchemy, three slashes start a relative path, unless it is plainly an absolute one.
-        is_absolute = scheme.lower() == "file" or (len(Path(rest).parts) > 2 and Path(rest).parent.is_dir())
+        is_absolute = scheme == "file" or (len(Path(rest).parts) > 2 and Path(rest).parent.is_dir())
         text = re.sub("^/+", "/", rest if is_absolute else rest.removeprefix("/"))
-    elif (
-        is_url
-        or not text
-        or re.match(r"(?i)(rediss?|https?):|rediss?/.*@|[^/]*:.*@|[\w.-]+:\d+(/\d*)?$", text)
-    ):
+    elif is_url or not text or re.match(_MISTYPED_URL, text):
         raise InputError(
             f'"{redact(text)}" is not a database. Give a file\'s path, redis://host:6379 or http://host:8470.'
         )

@@ -9,8 +9,7 @@ from typing import TypeVar
 
 from veritune.storage import partitions
 from veritune.storage.bounded import Bounded
-from veritune.storage.cached import CachedDatabase
-from veritune.storage.database import Database
+from veritune.storage.database import CachedDatabase, Database
 from veritune.storage.errors import DatabaseError
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.local_copy import LocalCopy

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import optuna
 
 from veritune.storage.errors import InputError
-from veritune.storage.formats.detection import read_recording
+from veritune.storage.formats.recording import read_recording
 from veritune.storage.values import Config, Value, key_of
 from veritune.tuner.declare.space import Space
 from veritune.tuner.search.evaluator import Prior, Trial

@@ -4,8 +4,8 @@ import json
 import pytest
 
 from veritune.storage.errors import InputError
-from veritune.storage.formats.detection import read_recording
-from veritune.storage.formats.recording import Measurement
+from veritune.storage.formats.imported import Measurement
+from veritune.storage.formats.recording import read_recording
 
 CACHE = {
     "tune_params_keys": ["x"],

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from veritune.storage.errors import InputError
-from veritune.storage.formats.detection import read_recording
-from veritune.storage.formats.recording import Measurement, write_recording
+from veritune.storage.formats.imported import Measurement
+from veritune.storage.formats.recording import read_recording, write_recording
 from veritune.storage.values import key_of
 
 HEADER = "BLOCK,mode,status,time_us,compile_s\n"

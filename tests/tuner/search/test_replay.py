@@ -7,7 +7,8 @@ import typer
 from typer.testing import CliRunner
 
 from veritune.storage.errors import InputError
-from veritune.storage.formats.recording import Measurement, write_recording
+from veritune.storage.formats.imported import Measurement
+from veritune.storage.formats.recording import write_recording
 from veritune.storage.values import key_of
 from veritune.tuner.cli import tuning as command
 from veritune.tuner.search.replay import Recording, replay

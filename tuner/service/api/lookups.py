@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from veritune.storage import partitions, resolve
 from veritune.storage.bounded import Bounded
-from veritune.storage.cached import CachedDatabase
-from veritune.storage.database import Database
+from veritune.storage.database import CachedDatabase, Database
 from veritune.storage.errors import DatabaseError
 from veritune.storage.queries import Ending, partitions_ending
 from veritune.storage.records import Entry, EntryIndex
