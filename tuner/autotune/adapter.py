@@ -9,7 +9,6 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from importlib.resources.abc import Traversable
 from typing import Any
 
@@ -20,7 +19,6 @@ from veritune.storage.bounded import Bounded
 from veritune.storage.bucket import Bucket
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import Config, key_of
-from veritune.storage.wording import listing, suggestion
 from veritune.tuner.autotune import autotuner, event_log
 from veritune.tuner.autotune.direct_launch import LaunchKeys, Repeat, repeater
 from veritune.tuner.autotune.kernel import AutotunedCall, KernelOptions, Launch
@@ -29,10 +27,11 @@ from veritune.tuner.declare.buckets import Buckets
 from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
+from veritune.tuner.declare.validation import check_types, names_among
 from veritune.tuner.lookup.dispatch import LaunchPlan
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.lookup.serving import Cache
-from veritune.tuner.scope.layout import Layout
+from veritune.tuner.scope.arguments import Layout
 from veritune.tuner.scope.symbols import never_trace
 
 log = logging.getLogger("veritune")
@@ -87,46 +86,22 @@ def autotune(
     def decorate(fn: Any) -> Any:
         if why := autotuner.why_unsupported(fn):
             raise DeclarationError(f"vt.autotune cannot be used here: {why}. Put it above @triton.jit.")
-        _validate(name or autotuner.unwrap(fn)[0].fn.__name__, fn.arg_names, configs, key, options)
-        return autotuner.Autotuned(
-            functools.partial(Adapter, options=options),
-            fn,
-            configs,
-            key,
-            reset_to_zero,
-            restore_value,
-            pre_hook=pre_hook,
-            post_hook=post_hook,
-            prune_configs_by=prune_configs_by,
-        )
+        kernel = name or autotuner.unwrap(fn)[0].fn.__name__
+        for config in configs or ():
+            if not hasattr(config, "all_kwargs"):
+                raise DeclarationError(f"{kernel}'s configs hold {config!r}. Each must be a triton.Config.")
+        check_types(kernel, vars(options))
+        names_among(workspace, fn.arg_names, f"{kernel}'s scratch")
+        Buckets.parse(buckets, kernel).check_names(key, kernel)
+        adapt = functools.partial(Adapter, options=options)
+        hooks = {"pre_hook": pre_hook, "post_hook": post_hook, "prune_configs_by": prune_configs_by}
+        return autotuner.Autotuned(adapt, fn, configs, key, reset_to_zero, restore_value, **hooks)
 
     return decorate
 
 
-def _validate(
-    kernel: str, parameters: list[str], configs: Any, key: Sequence[str], options: KernelOptions
-) -> None:
-    for config in configs or ():
-        if not hasattr(config, "all_kwargs"):
-            raise DeclarationError(f"{kernel}'s configs hold {config!r}. Each must be a triton.Config.")
-    for argument in ("reference", "inputs", "compare"):
-        if not ((value := getattr(options, argument)) is None or callable(value)):
-            raise DeclarationError(f"{kernel}'s {argument} must be a function, not {value!r}.")
-    if options.precision not in (None, "tf32"):
-        raise DeclarationError(
-            f'{kernel}\'s precision is {options.precision!r}. Use "tf32", or leave it out.'
-        )
-    for name in options.scratch:
-        if name not in parameters:
-            raise DeclarationError(
-                f'{kernel}\'s scratch names "{name}", which is not among {listing(parameters)}.'
-                f"{suggestion(name, parameters)}"
-            )
-    Buckets.parse(options.buckets, kernel).check_names(key, kernel)
-
-
-class Adapter:
-    """Takes the place of one autotuner's `run`.
+class Adapter(Cache):
+    """Takes the place of one autotuner's `run`. Every refresh, and so every tune, clears its cached launches.
 
     Under `veritune run`, `triton_run` is Triton's own `run`, which gets the calls that veritune cannot serve.
     """
@@ -138,14 +113,17 @@ class Adapter:
         self.options = options
         self._kernels = Bounded[tuple[str, ...], Kernel](64)
         self._keys = LaunchKeys(autotuner.unwrap(tuner.fn)[0], tuner.keys, _layout)
-        self._launches = _LaunchCache(tuner)
+        self._launches: dict[Hashable, tuple[Any, Repeat]] = {}  # Each key's config, and how to launch it.
+        # The configs that the adapter has copied into Triton's own `cache`, for programs that read that.
+        self._published: dict[Hashable, Any] = {}
         # The configs to avoid after a tune with no winner, by the identity of the call that was tuned.
         self._failed_configs: dict[str, frozenset[str]] = {}
+        super().__init__()
 
     @never_trace
     def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         key, raw = self._keys.of(args, kwargs)
-        known, tuner = self._launches.known.get(key), self._tuner
+        known, tuner = self._launches.get(key), self._tuner
         if known is None or tuner.configs is not self._configs:
             return self._first_launch(key, grid, args, kwargs)
         tuner.best_config, repeat = known
@@ -171,23 +149,32 @@ class Adapter:
         _record_choice(call, config_key := key_of(entry.config))
         return call.allowed[config_key], entry.bucket
 
+    def clear(self) -> None:
+        published, self._launches, self._published = self._published, {}, {}
+        for key, config in list(published.items()):
+            if self._tuner.cache.get(key) is config:
+                self._tuner.cache.pop(key, None)
+
+    def after_fork(self) -> None:
+        self.clear()  # The cached launches would count their misses in the parent's counters.
+
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AutotunedCall:
         return AutotunedCall(self._tuner, self.options, self._kernels, args, kwargs, settings.buckets())
 
     def _first_launch(self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Chooses a config for a new key, launches it, and caches how to launch it again."""
-        tuner, launches = self._tuner, self._launches
-        if tuner.configs is not self._configs or len(launches.known) >= _MOST_KEYS:
+        tuner = self._tuner
+        if tuner.configs is not self._configs or len(self._launches) >= _MOST_KEYS:
             self._configs = tuner.configs
-            launches.clear()
+            self.clear()
         triton_key = autotuner.cache_key(tuner, args, kwargs)
         call = self._prepare(triton_key, grid, args, kwargs)
-        if isinstance(call, _LeftToTriton):
-            event_log.record(tuner.base_fn.__name__, "left", call.reason)
+        if isinstance(call, str):
+            event_log.record(tuner.base_fn.__name__, "left", call)
             return self._launch_by_triton(key, grid, args, kwargs)
 
         # A refresh during the launch replaces these dicts, and so discards a choice that may be out of date.
-        known, published = launches.known, launches.published
+        known, published = self._launches, self._published
         failed = self._failed_configs.get(call.identity) if self._failed_configs else None
         config, compiled = _launch_best(call, grid, failed or frozenset())
         tuner.best_config = config
@@ -203,8 +190,8 @@ class Adapter:
 
     def _prepare(
         self, triton_key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> "AutotunedCall | _LeftToTriton":
-        """Describes a call, and tunes it if a tuning block is active."""
+    ) -> AutotunedCall | str:
+        """Describes a call, and tunes it in a tuning block. If Triton must take the call, returns why."""
         can_fall_back = self._triton_run is not None
         try:
             call = self._describe(args, kwargs)
@@ -212,14 +199,15 @@ class Adapter:
                 _ = call.identity  # This raises if the kernel or an argument cannot be described.
         except Exception as error:
             if can_fall_back:  # If the mistake is the caller's, Triton raises it again.
-                return _LeftToTriton(f"{type(error).__name__}: {error}")
+                return f"{type(error).__name__}: {error}"
             raise
-        if can_fall_back and call.has_a_choice and self._launches.is_set_by_library(triton_key):
-            return _LeftToTriton("its library has put a config for this key in Triton's cache")
+        cached = self._tuner.cache.get(triton_key) if can_fall_back and call.has_a_choice else None
+        if cached is not None and cached is not self._published.get(triton_key):
+            return "its library has put a config for this key in Triton's cache"
         block = current_block()
         if block is not None and (outcome := block.tune(call, grid, can_fall_back=can_fall_back)):
             if outcome.result is None and can_fall_back:
-                return _LeftToTriton(outcome.problem)
+                return outcome.problem
             if outcome.failed_configs:
                 self._failed_configs[call.identity] = outcome.failed_configs
         return call
@@ -246,40 +234,8 @@ class Adapter:
 
         compiled = repeat(grid, args, kwargs, None)
         if key is not None:
-            self._launches.known[key] = self._tuner.best_config, repeat
+            self._launches[key] = self._tuner.best_config, repeat
         return compiled
-
-
-@dataclass(frozen=True)
-class _LeftToTriton:
-    """Says that veritune cannot serve a call, which therefore goes to Triton's own tuner."""
-
-    reason: str
-
-
-class _LaunchCache(Cache):
-    """Each key's config and the function that launches it. Every refresh, and so every tune, empties it."""
-
-    def __init__(self, tuner: Any) -> None:
-        self.known: dict[Hashable, tuple[Any, Repeat]] = {}
-        # The configs that the adapter has copied into Triton's own `cache`, for programs that read that.
-        self.published: dict[Hashable, Any] = {}
-        self._tuner = tuner
-        super().__init__()
-
-    def is_set_by_library(self, triton_key: Hashable) -> bool:
-        """Whether other code than the adapter has put a config for this key in Triton's `cache`."""
-        config = self._tuner.cache.get(triton_key)
-        return config is not None and config is not self.published.get(triton_key)
-
-    def after_fork(self) -> None:
-        self.clear()  # The cached launches would count their misses in the parent's counters.
-
-    def clear(self) -> None:
-        published, self.known, self.published = self.published, {}, {}
-        for key, config in list(published.items()):
-            if self._tuner.cache.get(key) is config:
-                self._tuner.cache.pop(key, None)
 
 
 def _launch_best(call: AutotunedCall, grid: Any, failed_configs: frozenset[str]) -> tuple[Any, Any]:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from triton.compiler.errors import CompilationError
 from triton.runtime import _allocation
 from triton.runtime.autotuner import Autotuner, Heuristics
@@ -120,10 +119,6 @@ def grid_of(fn: Any, config: Any, grid: Any, named: Mapping[str, Any]) -> tuple[
         parameters = inspect.signature(inner.fn).parameters
         grid = grid({name: meta.get(name, parameter.default) for name, parameter in parameters.items()})
     return tuple(map(int, grid))
-
-
-def is_dtype(value: object) -> bool:
-    return isinstance(value, tl.dtype)
 
 
 def provide_allocator() -> None:

@@ -7,7 +7,6 @@ and `LaunchChecks` turns what was found into a declaration.
 its fields or their order, would change the judge of entries that users have stored.
 """
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +36,6 @@ from veritune.tuner.declare.call import (
     call_by_name,
     declared_parameters,
     map_leaves,
-    parameters_of,
     tensors_in,
 )
 from veritune.tuner.declare.declaration import Function
@@ -192,17 +190,13 @@ class Reference:
 
     def __call__(self, /, **arguments: Any) -> None:
         given, declared = triton_arguments(arguments), declared_parameters(self.function)
-        named = [p for p in declared or () if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        kinds = {p.kind for p in declared or ()}
-        required = [p for p in named if p.default is p.empty]
-        if declared is None or inspect.Parameter.VAR_POSITIONAL in kinds:
+        required = [p for p in declared or () if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+        if declared is None or any(p.kind is p.VAR_POSITIONAL for p in declared):
             result = self.function(*given.values())
         elif not all(p.name in given for p in required):
             result = self.function(*list(given.values())[: len(required)])
-        elif inspect.Parameter.VAR_KEYWORD in kinds:
-            result = self.function(**given)
         else:
-            result = call_by_name(self.function, named, given)
+            result = call_by_name(self.function, given)
         returned, targets = tensors_in(result), tensors_in([arguments[name] for name in self.written])
         if all(any(tensor is target for target in targets) for tensor in returned):
             return
@@ -223,10 +217,7 @@ class Inputs:
     table: ConfigTable
 
     def __call__(self, /, **sizes: Any) -> Call:
-        parameters = parameters_of(self.function)
-        made = (
-            self.function(**sizes) if parameters is None else call_by_name(self.function, parameters, sizes)
-        )
+        made = call_by_name(self.function, sizes)
         if not isinstance(made, Call) or "grid" not in made.kwargs:
             raise DeclarationError("An autotuned kernel's inputs must return vt.Call(..., grid=grid).")
         kwargs = dict(made.kwargs)

@@ -175,12 +175,8 @@ def _stale_winner(kernel: Kernel, call: Call, database: Database) -> Entry | Non
     """
     query, layers = kernel.query(call), LayeredDatabase(kernel.declaration, database)
     here, origin = query.scope, origin_of(kernel.declaration)
-    scopes = {
-        scope.id: scope
-        for scope in (index.scope for index in layers.indexes())
-        if (scope.hardware, scope.arguments) == (here.hardware, here.arguments) and scope.id != here.id
-    }
-    winners = (layers.holding(scope, query.shape, query.judge)[:1] for scope in scopes.values())
+    alike = (s for s in layers.scopes() if (s.hardware, s.arguments) == (here.hardware, here.arguments))
+    winners = (layers.holding(scope, query.shape, query.judge)[:1] for scope in alike if scope.id != here.id)
     return max(
         (entry for first in winners for entry in first if entry.origin.is_same_project(origin)),
         key=lambda entry: (entry.scope.code == here.code, not layers.is_bundled(entry), entry.origin.created),
@@ -204,11 +200,8 @@ def _widen(result: Result, entry: Entry, bucket: Bucket, database: Database) -> 
         return [note, *(each for each in notes if each not in outdated)]
 
     inside = [e.id for e in database.holding(entry.scope, entry.shape) if bucket.encloses(e.bucket)]
-    changes = {
-        "bucket": bucket,
-        "notes": corrected(entry.notes),
-        "replaces": sorted({*entry.replaces, *inside}),
-    }
+    replaces = sorted({*entry.replaces, *inside})
+    changes = {"bucket": bucket, "notes": corrected(entry.notes), "replaces": replaces}
     database.add([widened := Entry.model_validate(entry.model_dump() | changes)])
     serving.refresh()
     return replace(result, entry=widened, notes=corrected(result.notes))

@@ -15,6 +15,7 @@ from inspect import Parameter
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from veritune.storage.bounded import Bounded
 from veritune.storage.errors import InputError
@@ -27,7 +28,6 @@ from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Arguments, Call, tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.space import plain_value
 from veritune.tuner.declare.validation import declare
 from veritune.tuner.lookup.dispatch import LaunchPlan
 from veritune.tuner.lookup.kernel import Kernel, tunable
@@ -222,12 +222,8 @@ class _KeyAsShape:
 
     def __call__(self, /, **arguments: Any) -> dict[str, Any]:
         given = triton_arguments(arguments)
-        names = [*self._names, *(name for name, value in given.items() if autotuner.is_dtype(value))]
-        return {
-            name: _stored_value(given[name])
-            for name in names
-            if name in given and not tensors_in(given[name])
-        }
+        names = [*self._names, *(name for name, value in given.items() if isinstance(value, tl.dtype))]
+        return {n: _stored_value(given[n]) for n in names if n in given and not tensors_in(given[n])}
 
 
 class _IsAllowed:
@@ -282,10 +278,10 @@ def _stored_value(value: Any) -> Value:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if value is None or isinstance(value, int | float | str):
-        return plain_value(value, "A value")
+        return value
     if isinstance(value, tuple | list):
         return f"({','.join(str(_stored_value(part)) for part in value)})"
-    if autotuner.is_dtype(value) or isinstance(value, torch.dtype):
+    if isinstance(value, tl.dtype | torch.dtype):
         return str(value)
     if callable(value):
         return _stored_function(value)

@@ -15,7 +15,7 @@ from veritune.tuner.checking.copies import bits_of, copy_arguments, same_bits, w
 from veritune.tuner.checking.reference import Output
 from veritune.tuner.declare.call import Arguments, Path, leaves, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.scope.layout import Layout
+from veritune.tuner.scope.arguments import Layout
 
 # How to change the rank of each tensor: the number of leading axes of size 1 to add, then the number of axes
 # into which each of its own is split. A count of 0 drops an axis. (0, 2, 1) turns [6, 5] into [2, 3, 5].

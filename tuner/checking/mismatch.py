@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from veritune.tuner.scope.layout import dtype_of
+from veritune.tuner.scope.arguments import dtype_of
 
 
 class Mismatch(AssertionError):

@@ -19,7 +19,7 @@ from veritune.tuner.checking.copies import bits_of, storage_key, without_repeats
 from veritune.tuner.checking.guards import POISONS, poison_view
 from veritune.tuner.checking.mismatch import Mismatch
 from veritune.tuner.declare.call import Arguments, tensors_in
-from veritune.tuner.scope.layout import Layout
+from veritune.tuner.scope.arguments import Layout
 
 Role = Literal[
     "output",  # The kernel overwrites all of it.

@@ -25,10 +25,9 @@ class Buckets:
     @classmethod
     def parse(cls, declared: object, kernel: str) -> "Buckets":
         if isinstance(declared, Mapping):
-            return cls(
-                {n: parse_rule(r, f'{kernel}\'s rule for "{n}"') for n, r in declared.items()}, "exact"
-            )
-        return cls({}, "exact" if declared is None else parse_rule(declared, f"{kernel}'s buckets"))
+            named = {n: _parse_rule(rule, f'{kernel}\'s rule for "{n}"') for n, rule in declared.items()}
+            return cls(named, "exact")
+        return cls({}, "exact" if declared is None else _parse_rule(declared, f"{kernel}'s buckets"))
 
     def is_exact(self, size: str) -> bool:
         return self.named.get(size, self.rest) == "exact"
@@ -53,7 +52,7 @@ class Buckets:
         return Bucket.exact(shape) | widened
 
 
-def parse_rule(rule: object, what: str) -> Rule:
+def _parse_rule(rule: object, what: str) -> Rule:
     """Checks a rule as an author wrote it. Errors call it `what`."""
     if isinstance(rule, str) and rule in _NAMED:
         return rule
@@ -71,8 +70,8 @@ def parse_rule(rule: object, what: str) -> Rule:
 def rule_in(text: str, what: str) -> Rule:
     """Parses a rule from text, such as "pow2" or "16,256"."""
     if re.fullmatch(r"[\[(]?\s*\d+([,\s]+\d+)*[,\s]*[\])]?", text):
-        return parse_rule([int(edge) for edge in re.findall(r"\d+", text)], what)
-    return parse_rule(text.lower(), what)
+        return _parse_rule([int(edge) for edge in re.findall(r"\d+", text)], what)
+    return _parse_rule(text.lower(), what)
 
 
 def override_rule(text: str | None) -> Rule | None:

@@ -45,8 +45,8 @@ class Signature:
         # Annotations are dropped, because they may not be picklable for a job's child.
         plain = [p.replace(annotation=Parameter.empty) for p in parameters if p.name != "config"]
         self._signature, self._kernel = inspect.Signature(plain), kernel
-        self.parameters = plain
-        self.names = tuple(self._signature.parameters)
+        self.parameters, self.names = plain, tuple(self._signature.parameters)
+        self.is_variadic = any(parameter.kind in _VARIADIC for parameter in plain)
 
     def bind(self, call: Call) -> Arguments:
         """Every argument by name, defaults included, so that two spellings of a call are one."""
@@ -91,10 +91,6 @@ class Signature:
             call = self.unbind(given)
         return functools.partial(function, *call.args, **call.kwargs)
 
-    @property
-    def is_variadic(self) -> bool:
-        return any(parameter.kind in _VARIADIC for parameter in self._signature.parameters.values())
-
 
 def declared_parameters(function: Callable[..., Any]) -> list[Parameter] | None:
     """A function's parameters. None if it has no signature, like torch's built-in functions."""
@@ -110,9 +106,10 @@ def parameters_of(function: Callable[..., Any]) -> list[Parameter] | None:
     return None if any(parameter.kind in _VARIADIC for parameter in parameters or ()) else parameters
 
 
-def call_by_name(function: Callable[..., Any], parameters: list[Parameter], arguments: Arguments) -> Any:
-    """Calls a function with those of the arguments that are among its parameters."""
-    call = _by_name(parameters, arguments)
+def call_by_name(function: Callable[..., Any], arguments: Arguments) -> Any:
+    """Calls a function with those of the arguments that it names, or with all if it takes any keyword."""
+    parameters = parameters_of(function)
+    call = Call(**arguments) if parameters is None else _by_name(parameters, arguments)
     return function(*call.args, **call.kwargs)
 
 
@@ -175,10 +172,10 @@ def children(value: object) -> Mapping[Any, Any] | None:
 
 
 def _has_tensors(value: object) -> bool:
-    parts = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]
-    )
-    return any(isinstance(part, torch.Tensor) for part in parts)
+    if isinstance(value, dict | tuple | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return any(isinstance(part, torch.Tensor) for part in parts)
+    return isinstance(value, torch.Tensor)
 
 
 def _rebuilt_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:

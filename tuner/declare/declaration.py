@@ -22,7 +22,7 @@ from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.space import Space, frozen_config, plain_value
 
 Function = Callable[..., Any]
-# So many configs are tried in order to find one that applies. A larger space is then sampled.
+# The search for a config that applies tries this many in order, and then samples the rest of the space.
 WALK = 200_000
 
 
@@ -105,9 +105,7 @@ class Declaration:
     def make_arguments(self, sizes: Shape, dtype: torch.dtype, device: torch.device) -> Arguments:
         """Calls `inputs`."""
         assert self.inputs is not None
-        given = {**sizes, "dtype": dtype, "device": device}
-        parameters = parameters_of(self.inputs)
-        made = self.inputs(**given) if parameters is None else call_by_name(self.inputs, parameters, given)
+        made = call_by_name(self.inputs, {**sizes, "dtype": dtype, "device": device})
         if isinstance(made, torch.Tensor | tuple | list):
             made = Call(made) if isinstance(made, torch.Tensor) else Call(*made)
         if not isinstance(made, Call):

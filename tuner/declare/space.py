@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
@@ -29,9 +29,7 @@ class Space:
         """Checks a dict of value lists, or a list of such dicts. Errors call it `what`."""
         is_union = isinstance(declared, Sequence) and not isinstance(declared, str)
         grids = list(declared) if is_union else [declared]  # type: ignore[call-overload]
-        if not grids:
-            raise DeclarationError(f"{what} is empty. Give it at least one parameter with one value.")
-        return cls(tuple(_parse_grid(grid, what) for grid in grids))
+        return cls(tuple(_parse_grid(grid, what) for grid in grids or [{}]))  # An empty grid is refused.
 
     def where(self, legal: Callable[[Config], bool]) -> "Space":
         return replace(self, legal=legal)
@@ -44,11 +42,8 @@ class Space:
     @property
     def axes(self) -> dict[str, tuple[Value, ...]]:
         """Every value of every parameter, in the order declared. A config may lack some parameters."""
-        seen: dict[str, dict[tuple[type, Value], None]] = {}
-        for grid in self.grids:
-            for name, values in grid.items():
-                seen.setdefault(name, {}).update(dict.fromkeys(map(_typed, values)))
-        return {name: tuple(value for _, value in values) for name, values in seen.items()}
+        names = dict.fromkeys(name for grid in self.grids for name in grid)
+        return {name: _distinct(v for grid in self.grids for v in grid.get(name, ())) for name in names}
 
     def __contains__(self, config: Config) -> bool:
         return any(_holds(grid, config) for grid in self.grids) and self._admits(config)
@@ -151,11 +146,14 @@ def _parse_grid(grid: object, what: str) -> Grid:
             raise DeclarationError(f"{what} has the parameter {name!r}. Names must be strings.")
         if isinstance(values, str | bytes | Mapping | set | frozenset) or not hasattr(values, "__iter__"):
             raise DeclarationError(f'"{name}" in {what} must be a list of values, not {values!r}.')
-        plain = (plain_value(value, f'A value of "{name}" in {what}') for value in values)
-        axes[name] = tuple(value for _, value in dict.fromkeys(map(_typed, plain)))
+        axes[name] = _distinct(plain_value(value, f'A value of "{name}" in {what}') for value in values)
         if not axes[name]:
             raise DeclarationError(f'"{name}" in {what} has no values, so the space is empty.')
     return axes
+
+
+def _distinct(values: Iterable[Value]) -> tuple[Value, ...]:
+    return tuple(value for _, value in dict.fromkeys(map(_typed, values)))
 
 
 def _typed(value: Any) -> tuple[type, Any]:

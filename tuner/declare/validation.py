@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.resources.abc import Traversable
 from inspect import Parameter
 from pathlib import Path
@@ -34,16 +34,13 @@ def declare(
     if not isinstance(name, str) or not name.strip() or name == "<lambda>":
         raise DeclarationError(f"A kernel's name must be text, not {name!r}. Pass name= to tunable.")
     signature = Signature(function, name)
-    _check_functions(name, given)
-    if given["precision"] not in (None, "tf32"):
-        raise DeclarationError(f'{name}\'s precision is {given["precision"]!r}. Use "tf32", or leave it out.')
+    check_types(name, given)
+    _check_arities(name, given)
 
     space, default = given["space"], given["default"]
     if not (default is None or callable(default)):
         default = dict(frozen_config(default, f"{name}'s default"))
-    roles: dict[str, Any] = {
-        role: _names_among(given[role], signature.names, f"{name}'s {role}") for role in _ROLES
-    }
+    roles: dict[str, Any] = {r: names_among(given[r], signature.names, f"{name}'s {r}") for r in _ROLES}
     written = [argument for names in roles.values() for argument in names]
     if twice := [argument for argument in signature.names if written.count(argument) > 1]:
         raise DeclarationError(f'{name} has "{twice[0]}" in more than one of {listing(_ROLES)}.')
@@ -55,17 +52,16 @@ def declare(
         space=space if callable(space) else Space.parse(space, f"{name}'s space"),
         default=default,
         buckets=Buckets.parse(given["buckets"], name),
-        unscoped=_names_among(given["unscoped"], signature.names, f"{name}'s unscoped"),
+        unscoped=names_among(given["unscoped"], signature.names, f"{name}'s unscoped"),
         precision=given["precision"],
-        fallback=_names_among(given["fallback"], ("nearest", "borrowed"), f"{name}'s fallback"),
+        fallback=names_among(given["fallback"], ("nearest", "borrowed"), f"{name}'s fallback"),
         version=None if given["version"] is None else str(given["version"]),
         bundled=_bundle_file(given["bundled"], name),
         shape_names=shape_names,
         **{argument: given[argument] for argument in _FUNCTIONS},
         **roles,
     )
-    _check_shape_parameters(declaration)
-    _check_reference(declaration)
+    _check_parameters(declaration)
     return declaration
 
 
@@ -93,10 +89,16 @@ def check_size_names(declaration: Declaration) -> None:
             )
 
 
-def _check_functions(name: str, given: dict[str, Any]) -> None:
+def check_types(name: str, given: dict[str, Any]) -> None:
+    """Checks the functions and the precision among the arguments of `tunable` or `autotune`."""
     for argument in _FUNCTIONS:
-        if not (given[argument] is None or callable(given[argument])):
+        if not (given.get(argument) is None or callable(given[argument])):
             raise DeclarationError(f"{name}'s {argument} must be a function, not {given[argument]!r}.")
+    if given["precision"] not in (None, "tf32"):
+        raise DeclarationError(f'{name}\'s precision is {given["precision"]!r}. Use "tf32", or leave it out.')
+
+
+def _check_arities(name: str, given: dict[str, Any]) -> None:
     for argument, takes in _PARAMETERS.items():
         parameters = parameters_of(given[argument]) if callable(given[argument]) else None
         if parameters is not None:
@@ -106,24 +108,25 @@ def _check_functions(name: str, given: dict[str, Any]) -> None:
                 raise DeclarationError(f"{name}'s {argument} must be a function of ({', '.join(takes)}).")
 
 
-def _check_shape_parameters(declaration: Declaration) -> None:
-    names = declaration.signature.names
-    for parameter in (parameters_of(declaration.shape) if declaration.shape else None) or ():
-        if parameter.name not in names and parameter.default is Parameter.empty:
-            raise DeclarationError(
-                f'{declaration.name}\'s shape takes "{parameter.name}", but the kernel has no such argument. '
-                f"Its arguments are {listing(names)}."
-            )
-
-
-def _check_reference(declaration: Declaration) -> None:
-    parameters = (parameters_of(declaration.reference) if declaration.reference else None) or []
-    signature, required = declaration.signature, [p.name for p in parameters if p.default is Parameter.empty]
-    if len(required) > len(signature.names) and not signature.is_variadic:
+def _check_parameters(declaration: Declaration) -> None:
+    """Checks that the kernel has the arguments that `shape` and `reference` require."""
+    kernel, names = declaration.name, declaration.signature.names
+    if unknown := [name for name in _required(declaration.shape) if name not in names]:
         raise DeclarationError(
-            f"{declaration.name}'s reference takes {listing(required)}, "
-            f"but the kernel's arguments are {listing(signature.names)}."
+            f'{kernel}\'s shape takes "{unknown[0]}", but the kernel has no such argument. '
+            f"Its arguments are {listing(names)}."
         )
+    required = _required(declaration.reference)
+    if len(required) > len(names) and not declaration.signature.is_variadic:
+        raise DeclarationError(
+            f"{kernel}'s reference takes {listing(required)}, "
+            f"but the kernel's arguments are {listing(names)}."
+        )
+
+
+def _required(function: Function | None) -> list[str]:
+    parameters = parameters_of(function) if function else None
+    return [parameter.name for parameter in parameters or () if parameter.default is Parameter.empty]
 
 
 def _bundle_file(file: object, kernel: str) -> Traversable | None:
@@ -140,7 +143,7 @@ def _bundle_file(file: object, kernel: str) -> Traversable | None:
     )
 
 
-def _names_among(chosen: object, known: tuple[str, ...], what: str) -> tuple[str, ...]:
+def names_among(chosen: object, known: Sequence[str], what: str) -> tuple[str, ...]:
     """One name, several or None, as a tuple. Raises if one is not `known`."""
     if chosen is None:
         return ()

@@ -18,8 +18,8 @@ from veritune.tuner.checking.inputs import conform
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Arguments, Call, Path, children, label, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.scope.arguments import Layout
 from veritune.tuner.scope.devices import free_memory
-from veritune.tuner.scope.layout import Layout
 
 log = logging.getLogger("veritune")
 

@@ -39,6 +39,10 @@ class LayeredDatabase:
     def indexes(self) -> list[EntryIndex]:
         return [*self.own.indexes(self._declaration.name), *self.bundle.indexes]
 
+    def scopes(self) -> list[Scope]:
+        """Each scope in which the kernel has entries, once."""
+        return list({index.scope.id: index.scope for index in self.indexes()}.values())
+
     def holding(self, scope: Scope, shape: Shape, judge: resolve.Judge) -> list[Entry]:
         return [*self.own.holding(scope, shape, judge), *self.bundled(scope, judge, shape)]
 

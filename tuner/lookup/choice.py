@@ -171,9 +171,5 @@ def scopes_on_other_devices(query: Query, layers: LayeredDatabase) -> list[Scope
         sm_gap = abs(other.sm_count - scope.sm_count)
         return other.arch != scope.arch, other.compiler != scope.compiler, sm_gap, other.id
 
-    others = {
-        other.id: other
-        for other in (index.scope for index in layers.indexes())
-        if (other.code, other.arguments) == (scope.code, scope.arguments) and other.hardware != scope.hardware
-    }
-    return sorted(others.values(), key=difference)
+    alike = (each for each in layers.scopes() if (each.code, each.arguments) == (scope.code, scope.arguments))
+    return sorted((other for other in alike if other.hardware != scope.hardware), key=difference)

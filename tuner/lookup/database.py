@@ -1,5 +1,6 @@
 """The database as a serving process reads it: each partition once, with a time limit and a fallback."""
 
+import contextlib
 import functools
 import logging
 import threading
@@ -87,9 +88,8 @@ class ServingDatabase:
 
     def add(self, rows: Sequence[Row]) -> int:
         """Has no time limit, since only the background thread writes."""
-        if self._copy is not None:  # The store is a server, and no SQLite file.
-            return self.store.add(rows)
-        with sqlite_lock.hold():
+        # A store with no local copy is no server, so it may be a SQLite file.
+        with sqlite_lock.hold() if self._copy is None else contextlib.nullcontext():
             return self.store.add(rows)
 
     def _await_copy(self) -> None:
@@ -123,9 +123,8 @@ class ServingDatabase:
         self._failures.append(error)
         if self._failures[0] is error:  # If several threads fail together, only the first warns.
             copied = "use this machine's copy of it, or else " * bool(self._copy and self._copy.is_usable())
-            log.warning(
-                "%s Kernels %srun their bundled or default configs until vt.refresh().", error, copied
-            )
+            message = "%s Kernels %srun their bundled or default configs until vt.refresh()."
+            log.warning(message, error, copied)
 
     @functools.cached_property
     def _fallback(self) -> Database:

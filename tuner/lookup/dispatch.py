@@ -6,7 +6,7 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -117,23 +117,22 @@ class Dispatcher(serving.Cache):
         call, calls = Call(*args, **kwargs), self.calls
         arguments = self.declaration.signature.bind(call)
         first = failed[0] if failed else self._plan_for(arguments)
-        failures: list[tuple[LaunchPlan, Exception]] = []
+        failures = [failed] if failed else []
         if failed:
             self._reject(*failed, may_rerun=not self.declaration.mutates)
-            failures.append(failed)
         for plan in itertools.chain([first], self._candidates(first.query)):
             if any(plan.choice.config == other.choice.config for other, _ in failures):
                 continue
             self.report_miss(plan, arguments, is_counted=not failures or not first.is_miss)
-            try:
-                with _watching_mutations(self.declaration, arguments, plan) as rerun:
+            with _watching_mutations(plan, arguments) as undo:
+                try:
                     result = plan.launch(*args, **kwargs)
-            except Exception as error:
-                if not self.is_recoverable(plan, error):
-                    raise
-                self._reject(plan, error, may_rerun=rerun.is_safe)
-                failures.append((plan, error))
-                continue
+                except Exception as error:
+                    if not self.is_recoverable(plan, error):
+                        raise
+                    self._reject(plan, error, may_rerun=undo(error))
+                    failures.append((plan, error))
+                    continue
             if (key := self._key_of(call)) is not None and _names_its_device(arguments):
                 calls.put(key, plan)
             return result
@@ -235,7 +234,7 @@ class Dispatcher(serving.Cache):
         return plan if key in plans else plans.put(key, plan)
 
     def traced_plan(self, arguments: Arguments, declined: int = 0) -> LaunchPlan:
-        """The plan for a call that torch is tracing, after so many configs have declined it.
+        """The plan for a call that torch is tracing, after `declined` configs have declined it.
 
         The graph is guarded to the shapes for which an eager call would come to the same config.
         """
@@ -311,38 +310,34 @@ class Dispatcher(serving.Cache):
 
 
 @contextlib.contextmanager
-def _watching_mutations(
-    declaration: Declaration, arguments: Arguments, plan: LaunchPlan
-) -> Iterator["_Rerun"]:
-    """Finds out whether a launch that fails has changed the arguments that the kernel updates in place."""
-    rerun = _Rerun(is_safe=not declaration.mutates)
-    if rerun.is_safe or plan.choice.entry is None:  # Only a stored config's compile error leads to a rerun.
-        yield rerun
+def _watching_mutations(plan: LaunchPlan, arguments: Arguments) -> Iterator[Callable[[Exception], bool]]:
+    """Watches the arguments that a launch updates in place.
+
+    It gives a function to call if the launch fails. That undoes what it can, and returns whether another
+    config may run without updating anything twice.
+    """
+    mutates = plan.query.declaration.mutates
+    if not mutates or plan.choice.entry is None:  # Only a stored config's compile error leads to a rerun.
+        yield lambda _: not mutates
         return
-    tensors = tensors_in([arguments[name] for name in declaration.mutates])
+    tensors = tensors_in([arguments[name] for name in mutates])
     # An interpreter runs the lines above a compile error before it finds it, so those must be undone.
     saved = [tensor.detach().clone() for tensor in tensors] if compilers.active_interpreter() else None
     versions = _versions(tensors)
     launches: list[None] = []
+
+    def undo(error: Exception) -> bool:
+        if saved is None:
+            return not launches and versions is not None and versions == _versions(tensors)
+        if compilers.did_not_compile(error):
+            for tensor, values in zip(tensors, saved, strict=True):
+                tensor.data.copy_(values)
+        return True
+
     with contextlib.ExitStack() as hooks:
         for compiler in compilers.KNOWN.values():
             hooks.enter_context(compiler.on_launches(lambda: launches.append(None)))
-        try:
-            yield rerun
-        except Exception as error:
-            if saved is not None and compilers.did_not_compile(error):
-                for tensor, values in zip(tensors, saved, strict=True):
-                    tensor.data.copy_(values)
-            is_untouched = not launches and versions is not None and versions == _versions(tensors)
-            rerun.is_safe = saved is not None or is_untouched
-            raise
-
-
-class _Rerun:
-    """Whether a call that has failed may run again with another config, without updating anything twice."""
-
-    def __init__(self, is_safe: bool) -> None:
-        self.is_safe = is_safe
+        yield undo
 
 
 def _versions(tensors: list[torch.Tensor]) -> list[int] | None:

@@ -5,8 +5,10 @@ the choice made on the real sizes, and ignores most of the answers.
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
 
 from veritune.storage import resolve
 from veritune.storage.bucket import Bucket, is_range, is_size
@@ -20,9 +22,11 @@ from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.choice import Choice, Query, applies, nearest, scopes_on_other_devices
 from veritune.tuner.lookup.database import ServingDatabase
-from veritune.tuner.scope.symbols import hint, in_any, is_traced, pinned
+from veritune.tuner.scope.symbols import hint, is_traced, pinned
 
 _R = TypeVar("_R", Entry, Revocation)
+_Box = Sequence[tuple[Any, int, int | None]]  # Each dynamic size, with its lowest and highest value.
+_MOST_BOXES = 24
 
 
 def traced_shape(declaration: Declaration, arguments: Arguments) -> tuple[Shape, Shape]:
@@ -121,14 +125,36 @@ def _by_config(records: Iterable[_R]) -> Iterable[list[_R]]:
 
 
 def _any_holds(query: Query, sizes: Shape, buckets: list[Bucket]) -> bool:
-    """Whether any of the buckets holds the shape. It adds one guard for all of them."""
+    """Whether any of the buckets holds the shape. It adds one guard, whichever bucket that is.
+
+    It uses arithmetic, because SymPy takes seconds to simplify even two buckets joined by `and` and `or`.
+    """
     dynamic = [name for name, size in sizes.items() if is_traced(size)]
     static = {name: size for name, size in query.shape.items() if name not in dynamic}
-    return in_any(
-        [
-            [(sizes[name], *bucket[name]) for name in dynamic]
-            for bucket in buckets
-            if bucket.keys() == sizes.keys() and all(is_range(bucket[name]) for name in dynamic)
-            if bucket.admits(static)
-        ]
+    boxes: list[_Box] = [
+        [(sizes[name], *bucket[name]) for name in dynamic]
+        for bucket in buckets
+        if bucket.keys() == sizes.keys() and all(is_range(bucket[name]) for name in dynamic)
+        if bucket.admits(static)
+    ]
+    if len(boxes) > _MOST_BOXES:
+        return _in_any_by_edges(boxes)
+    least: Any = 1
+    for box in boxes:
+        gaps = [low - size for size, low, _ in box] + [size - top for size, _, top in box if top is not None]
+        least = torch.sym_min(least, functools.reduce(torch.sym_max, gaps, 0))
+    return bool(least <= 0)
+
+
+def _in_any_by_edges(boxes: Sequence[_Box]) -> bool:
+    """Guards each size between the nearest edges of any box. That needs more graphs, but is quick."""
+    for spans in zip(*boxes, strict=True):
+        size = spans[0][0]
+        starts = {low for _, low, _ in spans} | {top + 1 for _, _, top in spans if top is not None}
+        if below := [start for start in starts if start <= hint(size)]:
+            bool(size >= max(below))
+        if above := [start for start in starts if start > hint(size)]:
+            bool(size < min(above))
+    return any(
+        all(low <= hint(n) and (top is None or hint(n) <= top) for n, low, top in box) for box in boxes
     )

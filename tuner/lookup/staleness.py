@@ -42,10 +42,9 @@ class Staleness:
             if not (scope := entry.scope).is_imported:
                 if not self._edited(scope.kernel, scope.code):
                     self._newest[scope.kernel][entry.origin.declared_in] = entry
-                known = self._newest_compiler.get((scope.kernel, scope.device), "")
-                self._newest_compiler[scope.kernel, scope.device] = max(
-                    scope.compiler, known, key=compilers.release
-                )
+                key = scope.kernel, scope.device
+                known = self._newest_compiler.get(key, "")
+                self._newest_compiler[key] = max(scope.compiler, known, key=compilers.release)
 
     def reason(self, entry: Entry) -> str | None:
         """None if the entry seems current. An imported entry is never stale, as it was never served."""
@@ -112,9 +111,8 @@ def _free_names(node: sources.Definition) -> set[str]:
     body = node.body if isinstance(node.body, list) else [node.body]
     names = [part for statement in body for part in ast.walk(statement) if isinstance(part, ast.Name)]
     bound = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
-    return (
-        {name.id for name in names} - bound - {arg.arg for arg in ast.walk(node) if isinstance(arg, ast.arg)}
-    )
+    parameters = {arg.arg for arg in ast.walk(node) if isinstance(arg, ast.arg)}
+    return {name.id for name in names} - bound - parameters
 
 
 def _function_digest(node: sources.Definition) -> str:

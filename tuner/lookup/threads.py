@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 log = logging.getLogger("veritune")
@@ -70,15 +71,13 @@ class WaitLimit:
 
         It runs in a thread, because no socket timeout covers DNS, a trickling server or a dead mount.
         """
-        results: list[T] = []
-        errors: list[BaseException] = []
-        done = threading.Event()
+        result, done = Future[T](), threading.Event()
 
         def attempt() -> None:
             try:
-                results.append(work())
+                result.set_result(work())
             except BaseException as error:
-                errors.append(error)
+                result.set_exception(error)
             done.set()
 
         thread = threading.Thread(target=attempt, name="veritune-read", daemon=True)
@@ -86,27 +85,24 @@ class WaitLimit:
             thread.start()
         except RuntimeError:  # Python is shutting down, or may start no more threads.
             return work()
-        if not self.wait(done, thread):
-            raise TimeoutError
-        if errors:
-            raise errors[0]
-        return results[0]
+        self.wait(done, thread)
+        return result.result(timeout=0)
 
-    def wait(self, done: threading.Event, worker: threading.Thread) -> bool:
-        """Returns whether `done` was set in time.
+    def wait(self, done: threading.Event, worker: threading.Thread) -> None:
+        """Waits until `done` is set or the limit is used up.
 
         Only the time that the worker is blocked counts, not the time that it computes or waits for the GIL.
         """
         left_s, then = self._left_s, _Clocks.of(worker)
         if done.wait(_POLL_S):
             self._left_s = min(_WAIT_LIMIT_S, self._left_s + _REFUND_S)
-            return True
+            return
         while True:
             now = _Clocks.of(worker)
             left_s, then = left_s - now.blocked_since(then), now
             if done.is_set() or left_s <= 0:
                 self._left_s = min(self._left_s, left_s)
-                return done.is_set()
+                return
             done.wait(_POLL_S)
 
 

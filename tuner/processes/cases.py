@@ -28,9 +28,8 @@ from veritune.tuner.declare.call import Arguments, Path, label, leaves, tensors_
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.processes import pickling
-from veritune.tuner.scope.arguments import describe_arguments, device_of
+from veritune.tuner.scope.arguments import Layout, describe_arguments, device_of
 from veritune.tuner.scope.devices import free_memory
-from veritune.tuner.scope.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
-"""A call's arguments as data: the scope that they belong to, and the spec from which they can be remade."""
+"""A call's arguments as data: their scope, the spec from which they can be remade, and their layouts."""
 
 import enum
 import json
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +14,10 @@ from veritune.storage.values import canonical, from_numpy
 from veritune.tuner.declare.call import Arguments, children, label, leaves, tensors_in
 from veritune.tuner.scope.devices import Device
 from veritune.tuner.scope.fingerprint import Fingerprint
-from veritune.tuner.scope.layout import Layout, dtype_of, misalignment
-from veritune.tuner.scope.symbols import hint
+from veritune.tuner.scope.symbols import hint, is_traced
 
 _MOST_SPEC_BYTES = 16_384
+_INT32_MAX = 2**31 - 1
 
 
 def make_scope(kernel: str, code: Fingerprint, device: Device, arguments: Arguments) -> Scope:
@@ -70,9 +72,8 @@ def call_spec(arguments: Arguments) -> dict[str, Any] | None:
 def _spec(value: Any) -> Any:
     value = hint(value)
     if isinstance(value, torch.Tensor):
-        return (
-            _tensor_spec(value) if value.layout is torch.strided and not value.is_nested else {"is": "object"}
-        )
+        is_strided = value.layout is torch.strided and not value.is_nested
+        return _tensor_spec(value) if is_strided else {"is": "object"}
     if isinstance(value, enum.Enum):
         return {"is": "enum", "name": str(value.name)}
     value = from_numpy(value)
@@ -102,3 +103,89 @@ def _tensor_spec(tensor: torch.Tensor) -> dict[str, Any]:
         "offset": hint(tensor.storage_offset()),
         "misalignment": hint(misalignment(tensor)),
     }
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor's strides and alignment without its sizes: `x.T` has one layout, however large `x` is.
+
+    Attributes:
+        order: The axes from the outermost in memory. Empty for a row-major tensor of any rank.
+        density: "dense", "padded" (gaps between rows), "strided" (between elements) or "overlapping".
+        broadcast: The axes whose stride is 0.
+        aligned: Its address is a multiple of 16 bytes.
+        large: It needs 64-bit offsets.
+    """
+
+    order: tuple[int, ...] = ()
+    density: str = "dense"
+    broadcast: tuple[int, ...] = ()
+    aligned: bool = True
+    large: bool = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        if tensor.layout is not torch.strided or tensor.numel() == 0:
+            return cls()
+        sizes, strides = tensor.shape, tensor.stride()
+        # The stride of an axis of size 1 means nothing, so such an axis keeps its own place.
+        moving = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis]]
+        by_stride = sorted(moving, key=lambda axis: -strides[axis])
+        placed = dict(zip(moving, by_stride, strict=True))
+        density, extent = "dense", 1
+        for axis in reversed(by_stride):
+            if strides[axis] < extent:
+                density = "overlapping"
+            elif strides[axis] > extent and density == "dense":
+                density = "strided" if extent == 1 else "padded"
+            extent += strides[axis] * (sizes[axis] - 1)
+        return cls(
+            order=() if moving == by_stride else tuple(placed.get(axis, axis) for axis in range(len(sizes))),
+            density=density,
+            broadcast=tuple(axis for axis, size in enumerate(sizes) if size > 1 and not strides[axis]),
+            aligned=misalignment(tensor) == 0,
+            large=max(extent, tensor.numel()) > _INT32_MAX,
+        )
+
+    def words(self) -> list[str]:
+        """The layout as a scope stores it. A plain contiguous tensor has no words."""
+        words = {
+            f"order={','.join(map(str, self.order))}": self.order,
+            self.density: self.density != "dense",
+            f"broadcast={','.join(map(str, self.broadcast))}": self.broadcast,
+            "unaligned": not self.aligned,
+            "64-bit": self.large,
+        }
+        return [word for word, applies in words.items() if applies]
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> "Layout":
+        """The inverse of `words`."""
+        named = dict(word.partition("=")[::2] for word in words)
+        order, broadcast = (
+            tuple(map(int, filter(None, named.get(n, "").split(",")))) for n in ("order", "broadcast")
+        )
+        density = next((word for word in ("padded", "strided", "overlapping") if word in named), "dense")
+        return cls(order, density, broadcast, "unaligned" not in named, "64-bit" in named)
+
+    def example(self, rank: int, dtype: torch.dtype) -> torch.Tensor:
+        """A tiny tensor with this layout, except that it is never `large` or overlapping."""
+        strides, step = [0] * rank, 1 + (self.density == "strided")
+        for axis in (axis for axis in reversed(self.order or range(rank)) if axis not in self.broadcast):
+            strides[axis], step = step, 2 * step + (self.density == "padded")
+        return torch.empty(step + 1, dtype=dtype).as_strided([2] * rank, strides, int(not self.aligned))
+
+
+def dtype_of(tensor: torch.Tensor) -> str:
+    """A tensor's dtype by name, such as "float16"."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def misalignment(tensor: torch.Tensor) -> int:
+    """A tensor's address modulo 16."""
+    if is_traced(tensor):
+        return tensor.storage_offset() * tensor.itemsize % 16  # type: ignore[return-value]
+    try:
+        return tensor.data_ptr() & 15
+    except RuntimeError:  # Under vmap or grad, a tensor has no address.
+        return 0

@@ -69,9 +69,8 @@ def _cpu_model() -> str:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
-    fields = {
-        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in reversed(lines))
-    }
+    pairs = (line.partition(":") for line in reversed(lines))
+    fields = {key.strip(): value.strip() for key, _, value in pairs}
     if "model name" not in fields and "CPU part" in fields:
         return f"Arm {fields.get('CPU implementer')} {fields['CPU part']}"
     return fields.get("model name") or platform.processor() or platform.machine()

@@ -182,7 +182,8 @@ def registered_code(value: object, depth: int) -> Iterator[object]:
             yield from registered_code(part, depth - 1)
     elif isinstance(inner := _innermost(value), FunctionType | type):
         is_authors = not is_platform(inner.__module__)
-        yield from [value] if is_authors and "<locals>" not in inner.__qualname__ else ()
+        if is_authors and "<locals>" not in inner.__qualname__:
+            yield value
 
 
 def _innermost(value: object) -> object:

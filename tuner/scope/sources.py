@@ -162,17 +162,9 @@ def mutated_names(node: ast.AST, methods: set[str] = _MUTATING_METHODS) -> Itera
     for part in ast.walk(node):
         match part:
             case ast.Subscript(value=target, ctx=ast.Store() | ast.Del()):
-                pass
+                yield next(dotted_names(target), [""])
             case ast.Call(func=ast.Attribute(value=target, attr=method)) if method in methods:
-                pass
-            case _:
-                continue
-        yield next(dotted_names(target), [""])
-
-
-def _assigned_names(node: ast.AST) -> set[str]:
-    found = (part for part in ast.walk(node) if isinstance(part, ast.Name))
-    return {name.id for name in found if isinstance(name.ctx, ast.Store)}
+                yield next(dotted_names(target), [""])
 
 
 # How a module makes its variables.
@@ -203,9 +195,8 @@ def is_empty_container(node: ast.expr) -> bool:
         case ast.Dict(keys=[]) | ast.List(elts=[]):
             return True
         case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args, keywords=[]):
-            return name == "defaultdict" or (
-                not args and name in ("dict", "list", "set", "OrderedDict", "Counter")
-            )
+            is_container = name in ("dict", "list", "set", "OrderedDict", "Counter")
+            return name == "defaultdict" or (is_container and not args)
     return False
 
 
@@ -216,7 +207,7 @@ def per_process_names(text: str) -> frozenset[str]:
     for statement in _top_level(parse(text)):
         is_assignment = isinstance(statement, ast.Assign | ast.AnnAssign)
         if is_assignment and any(_is_per_process(part, found) for part in ast.walk(statement)):
-            found |= _assigned_names(statement)
+            found |= _defined_names(statement)
     return frozenset(found)
 
 
@@ -267,8 +258,8 @@ def _fills(statement: ast.stmt, name: str) -> bool:
     return is_added_to or [name] in mutated_names(statement, _FILLING_METHODS)
 
 
-def _defined_names(statement: ast.stmt) -> set[str]:
+def _defined_names(statement: ast.AST) -> set[str]:
     if isinstance(statement, ast.FunctionDef):
         return {statement.name}
-    is_assignment = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
-    return _assigned_names(statement) if is_assignment else set()
+    parts = ast.walk(statement) if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign) else ()
+    return {part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}

@@ -9,7 +9,7 @@ from toys import contest, matrix, row_sum, rows_and_cols, tune
 
 import veritune as vt
 from veritune.storage.records import Entry
-from veritune.tuner.scope.layout import Layout
+from veritune.tuner.scope.arguments import Layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
 X = torch.ones(16, 64)
