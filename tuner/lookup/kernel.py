@@ -81,6 +81,7 @@ class Kernel:
         """What a call with these arguments would launch, and why. It does not count as a miss."""
         return self._dispatcher.lookup(args, kwargs)
 
+    @never_trace
     def lookup_sizes(self, sizes: Shape, dtype: object = None, device: object = None) -> Lookup:
         """What a call would launch on the arguments that `inputs` makes for these sizes, without making them.
 
@@ -89,7 +90,14 @@ class Kernel:
             dtype: float32 unless told.
             device: "cpu", "cuda" or "cuda:N". Left out: the current GPU if there is one.
         """
-        return _lookup_sizes(self._dispatcher, sizes, dtype, device)
+        dispatcher, plans, on = self._dispatcher, self._dispatcher.plans, devices.serving_device(device)
+        mode = torch.are_deterministic_algorithms_enabled()
+        key = (dtype, on, mode, *((name, type(size), size) for name, size in sizes.items()))
+        if (plan := plans.get(key)) is None:
+            make_query = _query_from_entries if self.declaration.inputs is None else _query_from_inputs
+            query = make_query(dispatcher, sizes, dtype_name(dtype or "float32"), on)
+            plan = plans.put(key, dispatcher.plan(query))
+        return plan.lookup
 
     @property
     def code(self) -> Fingerprint:
@@ -236,18 +244,6 @@ def expect_kernel(value: object, called: str | None = None) -> Kernel:
             f"@vt.tunable. Or put @vt.autotune above it, and {how_to_tune}."
         )
     raise InputError(f"{called or repr(value)} is not a kernel. Declare it with @vt.tunable.")
-
-
-@never_trace
-def _lookup_sizes(dispatcher: Dispatcher, sizes: Shape, dtype: object, device: object) -> Lookup:
-    on, plans = devices.serving_device(device), dispatcher.plans
-    mode = torch.are_deterministic_algorithms_enabled()
-    key = (dtype, on, mode, *((name, type(size), size) for name, size in sizes.items()))
-    if (plan := plans.get(key)) is None:
-        make_query = _query_from_entries if dispatcher.declaration.inputs is None else _query_from_inputs
-        query = make_query(dispatcher, sizes, dtype_name(dtype or "float32"), on)
-        plan = plans.put(key, dispatcher.plan(query))
-    return plan.lookup
 
 
 def _query_from_inputs(dispatcher: Dispatcher, sizes: Shape, dtype: str, on: torch.device) -> Query:

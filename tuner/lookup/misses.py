@@ -24,7 +24,7 @@ log = logging.getLogger("veritune")
 # What is counted for each kernel. Further shapes of a bucket count towards its last shape. Shapes of further
 # buckets overflow: they are written only once they prove frequent.
 _BUCKETS, _SHAPES_IN_A_BUCKET = 512, 8
-_OVERFLOW_STEP = 64  # After each 64 overflowing shapes that are kept, the next need twice the calls.
+_OVERFLOW_STEP = 64  # The calls that an overflowing shape needs double each time this many are kept.
 _RETRY = RetryPolicy(first_s=2.0, longest_s=600.0)
 
 

@@ -17,8 +17,8 @@ log = logging.getLogger("veritune")
 T = TypeVar("T")
 _TICK_S = 2.0
 _WAIT_LIMIT_S = 0.7
-_POLL_S = 0.025  # An answer that comes within this time is quick.
-_REFUND_S = 0.01  # What a quick answer gives back to the limit.
+_POLL_S = 0.025  # An answer that comes within this time costs the limit nothing.
+_REFUND_S = 0.01  # What such an answer gives back to the limit.
 
 
 class ForkSafeLock:
