@@ -57,10 +57,10 @@ KERNELS = """
 """
 
 
-def played_worker(queue, **fields):
+def played_worker(queue, report=lambda me, job: None, **fields):
     """A registered worker with no loop and no executor, whose steps the test takes."""
     usual = {"name": "w", "host": "h", "device": "X", "codes": {"k": "aa"}, "state": "idle"}
-    worker = RqWorker(queue, Worker(**usual | fields), lease_s=600)
+    worker = RqWorker(queue, Worker(**usual | fields), 600, report)
     worker.announce()
     return worker
 

@@ -1,7 +1,7 @@
 """The commands `submit`, `jobs` and `workers`. Only `submit` imports torch, to load the kernel."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from veritune.tuner.jobs.job_file import JobSpec
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.jobs.plan import Task
-    from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worker
+    from veritune.tuner.service.queue.models import Job, Order, Queue, Status
 
 _MOST_LISTED = 100
 _MOST_IN_A_CELL = 200
@@ -100,11 +100,10 @@ def submit(
     if queue:
         queue.workers()  # A bad database fails here, before the seconds that importing torch takes.
     with stdout_to_stderr():
-        placed = (
-            _planned_orders(request, planned(request, job))
-            if request
-            else [(order, None) for order in _missed_orders(address, database, flags)]
-        )
+        if request:
+            placed = _planned_orders(request, job)
+        else:
+            placed = [(order, None) for order in _missed_orders(address, database, flags)]
     orders = [order for order, _ in placed]
     if queue is None:
         listed = [order.to_json() | {"from": place} for order, place in placed]
@@ -153,11 +152,10 @@ def jobs(
     statuses, queue = _parse_statuses(status), _open_queue(db)
     if cancel and not (ids or every):
         raise InputError("Name the jobs to cancel, as in `veritune jobs cancel ID`, or give --all.")
-    found = (
-        [_find_job(queue, id) for id in ids]
-        if ids
-        else queue.jobs(statuses or (ACTIVE if cancel or wait else None))
-    )
+    if ids:
+        found = [_find_job(queue, id) for id in ids]
+    else:
+        found = queue.jobs(statuses or (ACTIVE if cancel or wait else None))
     if cancel:
         found = [queue.cancel(job.id) for job in found]
     elif wait and found:
@@ -168,19 +166,13 @@ def jobs(
         say(f"There are no {status + ' ' if status else 'queued or running ' * (cancel or wait)}jobs.")
     elif cancel:
         for job in found:
-            print(
-                f"{job.id} is cancelled."
-                if job.status == "cancelled"
-                else f"{job.id} had ended: {job.status}."
-            )
+            print(job.id, "is cancelled." if job.status == "cancelled" else f"had ended: {job.status}.")
     elif ids:
         _print_details(found)
     else:
-        _print_jobs(found if every else found[:_MOST_LISTED])
-        say(
-            _tally(found)
-            + (f" --all lists more than {_MOST_LISTED}." if found[_MOST_LISTED:] and not every else "")
-        )
+        shown = found if every else found[:_MOST_LISTED]
+        _print_jobs(shown)
+        say(_tally(found) + (f" --all lists more than {_MOST_LISTED}." if len(shown) < len(found) else ""))
 
 
 def workers(db: Db = None, as_json: Json = False) -> None:
@@ -189,7 +181,11 @@ def workers(db: Db = None, as_json: Json = False) -> None:
     if as_json:
         print_json([worker.to_json() for worker in found])
     elif found:
-        _print_workers(found)
+        rows = []
+        for worker in found:
+            facts = [fact or "-" for fact in (worker.device, worker.compiler, worker.state, worker.job)]
+            rows.append([worker.name, *facts, _age(worker.started), " ".join(worker.kernels)])
+        print_table(["name", "device", "compiler", "state", "job", "age", "kernels"], rows)
     else:
         say("No worker is running. Start one with `veritune worker`.")
 
@@ -235,13 +231,13 @@ def orders_of(task: "Task", options: "Options") -> list[tuple["Order", str | Non
     return found
 
 
-def _planned_orders(request: "JobSpec", tasks: Sequence["Task"]) -> list[tuple["Order", str | None]]:
+def _planned_orders(request: "JobSpec", job: str | None) -> list[tuple["Order", str | None]]:
     """The orders to queue, each with where in a file it was given."""
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.service.orders import without_declined
 
     found = []
-    for task in tasks:
+    for task in planned(request, job):
         limits = [limit for limit in (request.seconds, task.options.get("seconds")) if limit]
         options = replace(Options(**task.options), device=request.device, seconds=min(limits, default=None))
         found += orders_of(task, options)
@@ -262,9 +258,8 @@ def _missed_orders(address: str | None, database: Database, flags: Mapping[str, 
     named = None if address is None else load_kernel(address)
     orders: dict[object, Order] = {}
     left = Counter[str]()  # The number of shapes that each note is about.
-    for missed in summed(
-        database, Selection(named.name if named else None, None if device == "any" else device)
-    ):
+    selection = Selection(named.name if named else None, None if device == "any" else device)
+    for missed in summed(database, selection):
         miss, scope = missed.last, missed.last.scope
         if missed.is_tuned or (wanted and scope.dtype not in wanted):
             continue
@@ -320,24 +315,13 @@ def _follow(queue: "Queue", jobs: Sequence["Job"], as_json: bool) -> int:
 
 
 def _print_jobs(jobs: Sequence["Job"], *, with_results_notes: bool = False) -> None:
-    rows = [
-        [
-            job.id,
-            job.status,
-            job.kernel,
-            words(job.shape),
-            job.dtype,
-            job.device,
-            _age(job.created),
-            job_detail(job),
-        ]
-        for job in jobs
-    ]
-    print_table(["id", "status", "kernel", "shape", "dtype", "device", "age", "outcome"], rows)
-    noted: dict[str, list[str]] = {}
+    rows, noted = [], defaultdict(list)
     for job in jobs:
+        work = [job.kernel, words(job.shape), job.dtype, job.device]
+        rows.append([job.id, job.status, *work, _age(job.created), job_detail(job)])
         for note in filter(None, job.result.notes if job.result and with_results_notes else [job.note]):
-            noted.setdefault(note, []).append(job.id)
+            noted[note].append(job.id)
+    print_table(["id", "status", "kernel", "shape", "dtype", "device", "age", "outcome"], rows)
     for note, (first, *others) in noted.items():
         print(plain(f"{first}{f' and {len(others)} more' * bool(others)}: {note}"))
 
@@ -360,17 +344,6 @@ def _print_details(jobs: Sequence["Job"]) -> None:
         }
         print("\n" * bool(number), end="")
         print(plain("\n".join(f"{name:<12} {value}" for name, value in lines.items() if value)))
-
-
-def _print_workers(workers: Sequence["Worker"]) -> None:
-    rows = [
-        [
-            *(worker.name, worker.device or "-", worker.compiler or "-", worker.state, worker.job or "-"),
-            *(_age(worker.started), " ".join(worker.kernels)),
-        ]
-        for worker in workers
-    ]
-    print_table(["name", "device", "compiler", "state", "job", "age", "kernels"], rows)
 
 
 def job_detail(job: "Job", *, whole: bool = False) -> str:
@@ -405,7 +378,7 @@ def _age(moment: str | None) -> str:
         seconds = max((datetime.now(UTC) - datetime.fromisoformat(moment or "")).total_seconds(), 0)
     except (ValueError, TypeError):
         return "-"
-    unit, length = next(
-        (each for each in (("d", 86_400), ("h", 3600), ("m", 60)) if seconds >= each[1]), ("s", 1)
-    )
-    return f"{seconds // length:.0f}{unit}"
+    for unit, length in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{int(seconds)}s"

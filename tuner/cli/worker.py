@@ -98,7 +98,7 @@ def tune_on_gpus(
     """`tune --gpus`: runs a request with an executor for each device."""
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.service.worker.executor import ExecutorSetup, TuneOrder
-    from veritune.tuner.service.worker.multi_gpu import LocalOrder, MultiGpuJob
+    from veritune.tuner.service.worker.multi_gpu import MultiGpuJob
     from veritune.tuner.service.worker.slots import slots_for
 
     load = functools.partial(_addressed_kernels, [part.address for part in request.parts], job)
@@ -107,7 +107,7 @@ def tune_on_gpus(
         orders, refusals = [], []
         for task in planned(request, job):
             for order, refusal, _ in orders_of(task, Options(**task.options)):
-                orders.append(LocalOrder(TuneOrder(task.address, order), len(task.workloads)))
+                orders.append((TuneOrder(task.address, order), len(task.workloads)))
                 refusals.append(refusal)
         if all(refusals):
             raise InputError(str(refusals[0]))

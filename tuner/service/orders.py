@@ -138,11 +138,11 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
     except TypeError as error:
         raise InputError(f"A workload does not fit {error}.") from None
     way_out = "A job carries no objects and no tensor's contents. Submit sizes, or use tune."
-    if (sketched := call_spec(arguments)) is None:
+    if (spec := call_spec(arguments)) is None:
         raise InputError(f"{kernel.name}'s arguments are too many to describe. {way_out}")
     defaults = {p.name: p.default for p in declaration.signature.parameters}
     for name, value in arguments.items() if declaration.inputs is None else ():
-        kinds = {part["is"] for part in _parts(sketched[name])}
+        kinds = {part["is"] for part in _parts(spec[name])}
         is_like_default = type(value) is type(defaults.get(name)) and (
             "enum" in kinds or value is defaults[name]
         )
@@ -153,22 +153,22 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
             raise InputError(
                 f'{kernel.name} declares no inputs from which a worker could make "{name}". {way_out}'
             )
-    tensors = [part for part in _parts(list(sketched.values())) if part["is"] == "tensor"]
+    tensors = [part for part in _parts(list(spec.values())) if part["is"] == "tensor"]
     places = {tensor["device"] for tensor in tensors}
     for tensor in tensors:  # A CPU tensor stays on the CPU only if others are on a GPU.
         if tensor["device"] != "cpu" or places == {"cpu"}:
             tensor["device"] = "cuda"
-    question = kernel.query(call)
-    fields = {"shape": dict(question.shape), "call": sketched, "arguments": question.scope.arguments}
+    query = kernel.query(call)
+    fields = {"shape": dict(query.shape), "call": spec, "arguments": query.scope.arguments}
     kind = "cuda" if "cuda" in places else "cpu" if places == {"cpu"} else ANY
-    return fields | {"dtype": question.scope.dtype or "float32"}, kind
+    return fields | {"dtype": query.scope.dtype or "float32"}, kind
 
 
-def _parts(sketched: Any) -> list[dict[str, Any]]:
-    """The call_spec of an argument, and those of everything inside it."""
-    if isinstance(sketched, list):
-        return [part for each in sketched for part in _parts(each)]
-    if not isinstance(sketched, dict):
+def _parts(spec: Any) -> list[dict[str, Any]]:
+    """The `call_spec` of an argument, and those of everything inside it."""
+    if isinstance(spec, list):
+        return [part for each in spec for part in _parts(each)]
+    if not isinstance(spec, dict):
         return []
-    inner = sketched.get("parts", [])
-    return [sketched, *_parts(list(inner.values()) if isinstance(inner, dict) else inner)]
+    inner = spec.get("parts", [])
+    return [spec, *_parts(list(inner.values()) if isinstance(inner, dict) else inner)]

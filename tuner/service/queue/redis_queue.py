@@ -7,10 +7,11 @@ to list, so this module reads RQ's keys itself.
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import psutil
 import redis
@@ -23,22 +24,24 @@ from rq.exceptions import InvalidJobOperation
 from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
-from veritune.storage.stores.redis import RedisStore
+from veritune.storage.stores.redis import RedisAddress, RedisStore
 from veritune.storage.wording import listing
 from veritune.tuner.service.queue.models import (
     ACTIVE,
     DECLARED_OTHERWISE,
     STATUSES,
     Job,
+    Lane,
     Order,
     Status,
     Worker,
+    obstacle,
 )
-from veritune.tuner.service.queue.routing import Lane, obstacle
-from veritune.tuner.service.queue.rq_connection import RqConnection
 from veritune.tuner.service.queue.rq_job import COMMON_QUEUE, RqJob, job_id, registry_key, rq_queue
 
 JOBS_PER_TRANSACTION = 200
+_TIMEOUT_S = 3.0
+_RQ_PREFIX = f"{RQ_KEY_PREFIX}:"
 T = TypeVar("T")
 
 
@@ -47,7 +50,8 @@ class RedisQueue:
 
     def __init__(self, database: Database) -> None:
         assert isinstance(database.store, RedisStore)
-        self.database, self.connection = database, RqConnection(database.store._address)
+        self.database, self._address = database, database.store._address
+        self.connection = _rq_connection(self._address)
 
     def submit(self, orders: Sequence[Order]) -> list[Job]:
         distinct, now = {order.work_id: order.order for order in orders}, datetime.now(UTC)
@@ -56,7 +60,7 @@ class RedisQueue:
             RqJob.of(order, id, self.connection, now + timedelta(microseconds=number))
             for number, (id, order) in enumerate(distinct.items())
         ]
-        with self.connection.errors("written"):
+        with self.errors("written"):
             workers, stored = self.live_workers(), list[RqJob]()
             for start in range(0, len(new), JOBS_PER_TRANSACTION):
                 batch = new[start : start + JOBS_PER_TRANSACTION]
@@ -68,7 +72,7 @@ class RedisQueue:
         wanted = [each for each in STATUSES if status is None or each in status]
         if limit is not None and limit < 1:
             return []
-        with self.connection.errors("read"):
+        with self.errors("read"):
             found = self._with_notes([job for job in self.read(self._ids(wanted, limit)) if job])
         jobs = [job for job in found if job.status in wanted]
         active = [job for job in jobs if not job.is_over]
@@ -77,7 +81,7 @@ class RedisQueue:
         return [*active, *ended][:limit]
 
     def job(self, id: str) -> Job | None:
-        with self.connection.errors("read"):
+        with self.errors("read"):
             job = self._find(id)
             return self._with_notes([job])[0] if job else None
 
@@ -85,27 +89,45 @@ class RedisQueue:
         """A worker learns of it at its next heartbeat. RQ's stop command needs a channel, which the
         documented ACL denies."""
 
-        def cancel_if_active(transaction: Pipeline, found: list[RqJob | None]) -> RqJob | None:
-            [job] = found
+        def cancel_if_active(transaction: Pipeline, job: RqJob | None) -> RqJob | None:
             if job and job.order and job.status in ACTIVE:
                 job.cancel_and_keep(transaction)
             return job
 
-        with self.connection.errors("written"):
+        with self.errors("written"):
             job = self._find(id)
             if (job := job and self.change([job.id], cancel_if_active)) is None:
                 raise InputError(f'There is no job "{id}". `veritune jobs` lists them.')
         return job.public()
 
     def workers(self) -> list[Worker]:
-        with self.connection.errors("read"):
+        with self.errors("read"):
             return self.live_workers()
 
-    # The methods below are also for workers, and raise redis-py's errors.
+    # The methods below are also for workers. They raise redis-py's errors, so call them within `errors`.
 
-    def change(self, ids: Sequence[str], decide: Callable[[Pipeline, list[RqJob | None]], T]) -> T:
-        """Changes jobs atomically. `decide` gets a transaction and the jobs as they are stored, and is called
-        again if someone else changes one of them first."""
+    @contextlib.contextmanager
+    def errors(self, verb: str) -> Iterator[None]:
+        """Turns redis-py's errors into DatabaseErrors. `verb` is "read" or "written"."""
+        try:
+            yield
+        except (redis.RedisError, OSError) as error:
+            raise self._address.failure(error, verb) from None
+
+    def each(self, command: str, keys: Iterable[str], *arguments: Any, **options: Any) -> list[Any]:
+        """Runs a command on each key, in one round trip. A key of the wrong type gives None."""
+        pipeline = self.connection.pipeline(transaction=False)
+        for key in keys:
+            getattr(pipeline, command)(key, *arguments, **options)
+        answers = pipeline.execute(raise_on_error=False)
+        for answer in answers:
+            if isinstance(answer, Exception) and "WRONGTYPE" not in str(answer):
+                raise answer
+        return [None if isinstance(answer, Exception) else answer for answer in answers]
+
+    def change(self, ids: Sequence[str], decide: Callable[..., T]) -> T:
+        """Changes jobs atomically. `decide` gets a transaction, and then each job as it is stored, or None.
+        It is called again if someone else changes one of the jobs first."""
         while True:
             # RQ's `cancel` reads the status once more, and raises InvalidJobOperation if it has just changed.
             with (
@@ -113,15 +135,14 @@ class RedisQueue:
                 self.connection.pipeline() as transaction,
             ):
                 transaction.watch(*map(RqJob.key_for, ids))
-                found = self.read(ids)
                 transaction.multi()
-                answer = decide(transaction, found)
+                answer = decide(transaction, *self.read(ids))
                 transaction.execute()
                 return answer
 
     def read(self, ids: Sequence[str]) -> list[RqJob | None]:
         jobs: list[RqJob | None] = []
-        for id, fields in zip(ids, self.connection.each("hgetall", map(RqJob.key_for, ids)), strict=True):
+        for id, fields in zip(ids, self.each("hgetall", map(RqJob.key_for, ids)), strict=True):
             jobs.append(job := None if fields == {} else RqJob(id, self.connection))
             if job:
                 job.restore(fields)
@@ -136,7 +157,7 @@ class RedisQueue:
 
     def live_workers(self) -> list[Worker]:
         workers = []
-        for fields in self.connection.each("hgetall", sorted(rq.Worker.all_keys(self.connection))):
+        for fields in self.each("hgetall", sorted(rq.Worker.all_keys(self.connection))):
             if fields and not is_known_dead(fields.get(b"process", b"").decode(errors="replace")):
                 with contextlib.suppress(ValidationError):
                     workers.append(Worker.model_validate_json(fields.get(b"worker", b"")))
@@ -150,7 +171,7 @@ class RedisQueue:
         """
         current, old = rq.Worker.redis_worker_namespace_prefix, f"{RQ_KEY_PREFIX}:fleet:"
         keys = [f"{current if job.execution else old}{job.worker_name}" for job in running]
-        return self.connection.each("hget", keys, "worker")
+        return self.each("hget", keys, "worker")
 
     def is_still_served(self, done: RqJob, workers: Sequence[Worker]) -> bool:
         """Whether the database still serves a done job's shape, for the workers' code and compiler."""
@@ -163,7 +184,7 @@ class RedisQueue:
         return any(map(resolve.served, self.database.holding(scope, done.details.tuned)))
 
     def _add(
-        self, batch: list[RqJob], workers: list[Worker], transaction: Pipeline, found: list[RqJob | None]
+        self, batch: list[RqJob], workers: list[Worker], transaction: Pipeline, *found: RqJob | None
     ) -> list[RqJob]:
         """Queues the jobs whose work is not queued, running or done already. RQ's `unique` would refuse work
         that has failed or must run again, and it needs scripts, which the documented ACL denies."""
@@ -186,23 +207,22 @@ class RedisQueue:
         raws: list[bytes] = []
         # The queues are read before the registries, so that a job that moves meanwhile is not missed.
         if "queued" in statuses:
-            for ids in self.connection.each("lrange", [queue.key for queue in queues], 0, last):
+            for ids in self.each("lrange", [queue.key for queue in queues], 0, last):
                 raws += ids or ()
         for status in (status for status in STATUSES if status in statuses and status != "queued"):
             keys = [registry_key(status, queue.name) for queue in queues]
-            lists = self.connection.each("zrevrange", keys, 0, last, withscores=True)
+            lists = self.each("zrevrange", keys, 0, last, withscores=True)
             latest = sorted(((score, raw) for pairs in lists for raw, score in pairs or ()), reverse=True)
-            raws += [raw.partition(b":")[0] for _, raw in latest[:limit]]  # A running job is ID:EXECUTION.
-        return list(dict.fromkeys(filter(None, map(job_id, raws))))
+            raws += [raw for _, raw in latest[:limit]]
+        return list(dict.fromkeys(map(job_id, raws)))
 
     def _find(self, start: str) -> RqJob | None:
-        if job_id(start.encode(errors="replace")) is None:
+        if job_id(start.encode(errors="replace")) != start:
             return None
         if exact := self.read([start])[0]:
             return exact
-        found = [
-            job for job in self.read(sorted(id for id in self._ids(STATUSES) if id.startswith(start))) if job
-        ]
+        ids = sorted(id for id in self._ids(STATUSES) if id.startswith(start))
+        found = [job for job in self.read(ids) if job]
         if len(found) > 1:
             some = listing(job.id for job in found[:3])
             raise InputError(f'{len(found)} jobs start with "{start}", such as {some}. Give more of the id.')
@@ -223,6 +243,36 @@ class RedisQueue:
                 obstacles[job.origin] = obstacle(order, workers)
             notes[job.id] = obstacles[job.origin]
         return [job.public(notes.get(job.id)) for job in jobs]
+
+
+def _rq_connection(address: RedisAddress) -> redis.Redis:
+    """A client that stores RQ's keys under a database's prefix: `rq:job:ID` as `veritune:rq:job:ID`.
+
+    RQ reads its own prefix from the environment when it is imported, but a process may open many databases.
+    """
+    client: redis.Redis = address.client(_TIMEOUT_S)
+    pool, prefix = client.connection_pool, f"{address.prefix}:rq:"
+    pack = pool.connection_class(**pool.connection_kwargs).pack_command
+
+    def pack_renamed(command: str, *arguments: Any) -> Any:
+        # Most commands start with their only key. RQ's sets of queues and of workers hold keys too.
+        has_only_keys = command in ("DEL", "EXISTS", "WATCH", "SADD", "SREM")
+        count = len(arguments) if has_only_keys else 0 if command == "AUTH" else 1
+        keys = [_with_prefix(key, _RQ_PREFIX, prefix) for key in arguments[:count]]
+        return pack(command, *keys, *arguments[count:])
+
+    def rename_members(members: Iterable[bytes], **_: Any) -> set[str]:
+        return {_with_prefix(member.decode(errors="replace"), prefix, _RQ_PREFIX) for member in members}
+
+    pool.connection_kwargs["command_packer"] = SimpleNamespace(pack=pack_renamed)
+    client.set_response_callback("SMEMBERS", rename_members)
+    # Otherwise RQ asks for the version with INFO, which a narrow ACL refuses.
+    setattr(client, "__rq_redis_server_version", (7, 0, 0))
+    return client
+
+
+def _with_prefix(key: Any, old: str, new: str) -> Any:
+    return new + key.removeprefix(old) if isinstance(key, str) and key.startswith(old) else key
 
 
 # RQ notices a dead worker only by its silence. On the worker's own machine, its process shows it at once.

@@ -23,8 +23,7 @@ from rq.registry import CanceledJobRegistry, FailedJobRegistry, FinishedJobRegis
 from rq.serializers import JSONSerializer
 
 from veritune.storage.records import Scope
-from veritune.tuner.service.queue.models import Job, JobProgress, Order, Outcome, Status, first_fault
-from veritune.tuner.service.queue.routing import Lane
+from veritune.tuner.service.queue.models import Job, JobProgress, Lane, Order, Outcome, Status, first_fault
 
 ATTEMPTS = 3
 KEPT_S = 7 * 24 * 3600  # How long a job is kept after it has ended.
@@ -122,6 +121,11 @@ class RqJob(rq.job.Job):
             return None
         return Execution(self.details.execution, self.id, self.connection, self.worker_name or "")
 
+    def is_listed_as(self, entry: bytes) -> bool:
+        """Whether an entry in a registry of running jobs is its own. The first release wrote only the id."""
+        own = self.execution.composite_key if self.execution else self.id
+        return self.order is not None and self.status == "running" and entry == own.encode(errors="replace")
+
     def public(self, note: str | None = None) -> Job:
         """The job as users see it."""
         if self.order is None:
@@ -140,14 +144,14 @@ class RqJob(rq.job.Job):
 
     # Moving from status to status.
 
-    def enqueue(self, transaction: Pipeline, *, at_front: bool) -> None:
-        """Puts it into its lane. If it was running, this does not use an attempt."""
-        self.withdraw(transaction)
+    def put_back(self, transaction: Pipeline) -> None:
+        """Puts it at the front of its lane. If it was running, this does not use an attempt."""
+        self._withdraw(transaction)
         self._forget_worker()
-        self.queue.enqueue_job(self, transaction, at_front)
+        self.queue.enqueue_job(self, transaction, at_front=True)
 
     def start(self, transaction: Pipeline, worker: str, process: str, ttl: int) -> None:
-        self.withdraw(transaction)
+        self._withdraw(transaction)
         started_at = self.started_at  # It has one if it is being written again after Redis lost it.
         self.prepare_for_execution(worker, transaction)
         self.started_at = started_at or self.started_at
@@ -155,14 +159,14 @@ class RqJob(rq.job.Job):
         self.save_in_lane(transaction)
 
     def finish(self, transaction: Pipeline, result: Outcome, scope: Scope, shape: dict[str, Any]) -> None:
-        self.withdraw(transaction)
+        self._withdraw(transaction)
         self.update(result=result, scope=scope, tuned=shape)
         self._result = result.to_json()
         self._handle_success(KEPT_S, transaction, self.worker_name or "")
         self._keep_for_a_week(transaction)
 
     def fail(self, transaction: Pipeline, error: str) -> None:
-        self.withdraw(transaction)
+        self._withdraw(transaction)
         self.update(error=error)
         record_job_failure(self, error, transaction)
         self._keep_for_a_week(transaction)
@@ -172,13 +176,13 @@ class RqJob(rq.job.Job):
         if not self.should_retry:
             self.fail(transaction, self._out_of_attempts(cause))
             return
-        self.withdraw(transaction)
+        self._withdraw(transaction)
         self._forget_worker()
         self.retry(self.queue, transaction)
         self.save_in_lane(transaction)
 
     def cancel_and_keep(self, transaction: Pipeline) -> None:
-        self.withdraw(transaction)
+        self._withdraw(transaction)
         self.cancel(transaction)
         self._keep_for_a_week(transaction)
 
@@ -192,10 +196,10 @@ class RqJob(rq.job.Job):
 
     def erase(self, transaction: Pipeline) -> None:
         """Removes it. RQ's `delete` would take several round trips, and raises for a foreign job."""
-        self.withdraw(transaction)
+        self._withdraw(transaction)
         transaction.delete(self.key)
 
-    def withdraw(self, transaction: Pipeline) -> None:
+    def _withdraw(self, transaction: Pipeline) -> None:
         """Takes it out of the queue or the registry that it is in."""
         if self.status == "queued":
             self.queue.remove(self.id, transaction)
@@ -310,10 +314,13 @@ def registry_key(status: Status, queue_name: str) -> str:
     return _REGISTRIES[status].key_template.format(queue_name)
 
 
-def job_id(raw: bytes) -> str | None:
-    """An id from a queue or a registry, or None if RQ would not accept it as one."""
-    text = raw.decode(errors="replace")
-    return text if re.fullmatch(r"[\w-]{1,200}", text, re.ASCII) else None
+def job_id(entry: bytes) -> str:
+    """The id in an entry of a queue or a registry, where a running job is ID:EXECUTION.
+
+    If RQ would not accept it as an id, this gives one that no job has.
+    """
+    text = entry.partition(b":")[0].decode(errors="replace")
+    return text if re.fullmatch(r"[\w-]{1,200}", text, re.ASCII) else "-"
 
 
 def _time(text: str) -> datetime | None:

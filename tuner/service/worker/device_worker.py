@@ -5,6 +5,7 @@ from job to job, and the worker watches it as RQ watches its fork.
 """
 
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -13,6 +14,7 @@ import socket
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
@@ -26,7 +28,7 @@ from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import now
 from veritune.storage.wording import redact_text
 from veritune.tuner.jobs import results
-from veritune.tuner.service.queue.models import SET_ASIDE, Job, JobProgress, Order, Outcome, Worker
+from veritune.tuner.service.queue.models import SET_ASIDE, JobProgress, Order, Outcome, Worker
 from veritune.tuner.service.queue.redis_queue import RedisQueue
 from veritune.tuner.service.queue.rq_job import RqJob
 from veritune.tuner.service.worker.executor import (
@@ -39,8 +41,7 @@ from veritune.tuner.service.worker.executor import (
     OrderEnded,
     TuneOrder,
 )
-from veritune.tuner.service.worker.maintenance import Maintenance
-from veritune.tuner.service.worker.rq_worker import RqWorker
+from veritune.tuner.service.worker.rq_worker import Reporter, RqWorker
 from veritune.tuner.service.worker.slots import Slot
 
 log = logging.getLogger("veritune")
@@ -61,9 +62,7 @@ class WorkerOptions:
     burst: bool
     misses: Mapping[str, Any] | None  # The options to tune misses with, or None to leave them.
     lease_s: float
-    report: Callable[
-        [Worker, Job | None], None
-    ]  # Called with None when a worker is ready, then with its jobs.
+    report: Reporter
 
 
 def run_workers(queue: RedisQueue, slots: Sequence[Slot], options: WorkerOptions) -> None:
@@ -76,7 +75,7 @@ def run_workers(queue: RedisQueue, slots: Sequence[Slot], options: WorkerOptions
 
     def run(worker: DeviceWorker) -> None:
         try:
-            worker.run()
+            worker.work(options.burst)
         except Exception as error:
             if worker.info.state == "starting":
                 stop.set()
@@ -105,20 +104,14 @@ class DeviceWorker(RqWorker):
         host = socket.gethostname()
         name = f"{host}-{os.getpid()}-{uuid.uuid4().hex[:4]}"  # Containers share names and pids.
         info = Worker(name=name, host=host, slot=slot.label, misses=options.misses is not None, started=now())
-        super().__init__(queue, info, options.lease_s)
-        self._error: Exception | None = None
+        super().__init__(queue, info, options.lease_s, options.report)
+        self._error: Exception | None = None  # What ended its loop, for `teardown` to raise.
         self._slot, self._options, self._stop = slot, options, stop
-        self._maintenance, self._misses = Maintenance(queue, options.lease_s), _MissSchedule(options)
+        self._misses = _MissSchedule(options)
         self._ending: OrderEnded | ExecutorExited | None = None  # How its job ended, until Redis knows.
         self._first_heartbeats: dict[str, bytes | None] = {}  # Of other workers' jobs, for a burst.
         self._beat_at = self._stay_until = 0.0
         self._restart_at = self._outage_since = math.inf
-
-    def run(self) -> None:
-        """Works until it is stopped, or until a burst has nothing left to do."""
-        self.work(self._options.burst)
-        if self._error:
-            raise self._error
 
     # The steps of RQ's loop.
 
@@ -151,12 +144,13 @@ class DeviceWorker(RqWorker):
     def teardown(self) -> None:
         """Puts its job back without using an attempt. If Redis is away, another worker recovers the job."""
         self._executor.close()
-        with contextlib.suppress(DatabaseError), self.redis_queue.connection.errors("written"):
-            if self._ending:
-                self._record_ending(self._ending)
-            elif self.job and (job := self.end_job(_put_back)):
+        with contextlib.suppress(DatabaseError), self._queue.errors("written"):
+            self._record_ending()
+            if job := self.end_job(_put_back):
                 self._report(job)
             self.register_death()
+        if self._error:
+            raise self._error
 
     # What it does while it waits.
 
@@ -176,7 +170,7 @@ class DeviceWorker(RqWorker):
     def _ride_out_outage(self, is_done: Callable[[], bool]) -> bool:
         """A RetryPolicy would block, and the worker must go on listening to its executor and to signals."""
         try:
-            with self.redis_queue.connection.errors("written"):
+            with self._queue.errors("written"):
                 answer = is_done()
         except DatabaseError as error:
             if self._outage_since == math.inf:
@@ -184,9 +178,9 @@ class DeviceWorker(RqWorker):
                 self._outage_since = time.monotonic()
             if self._options.burst and time.monotonic() - self._outage_since > _BURST_OUTAGE_S:
                 raise
-            self._maintenance.reset()
+            self._silent_since, self._unserved_since = {}, {}  # Their pauses start again.
             # A burst stays until the other workers have had time to write what Redis lost.
-            self._beat_at, self._stay_until = 0.0, time.monotonic() + self._options.lease_s / 5
+            self._beat_at, self._stay_until = 0.0, time.monotonic() + self.lease_s / 5
             return False
         if self._outage_since != math.inf:
             log.warning("The database answers again.")
@@ -197,8 +191,11 @@ class DeviceWorker(RqWorker):
         self._beat()
         if not self._executor.is_free:
             return False
-        if self.take() or any(map(self.take_miss, iter(self._misses.next_bucket, None))):
+        if self.take():
             return True
+        while self._misses.buckets:
+            if self.take_miss(self._misses.buckets.popleft()):
+                return True
         if request := self._misses.request_if_due():
             self._executor.ask(request)
         elif self._options.burst:
@@ -209,8 +206,7 @@ class DeviceWorker(RqWorker):
         return False
 
     def _has_ended_its_job(self) -> bool:
-        if self._ending:
-            self._record_ending(self._ending)
+        self._record_ending()
         self._beat()
         return self.job is None
 
@@ -226,25 +222,20 @@ class DeviceWorker(RqWorker):
                 self._drop(job, SET_ASIDE)
         self.announce()
         if self.info.state != "starting":
-            self._maintenance.recover_abandoned(self.info)
-            self._fail_unrunnable(at_once=False)
-            self._maintenance.clean_registries_if_due()
-        self._beat_at = time.monotonic() + min(1.0, self._options.lease_s / 5)
+            self.recover_abandoned()
+            self.fail_unrunnable()
+            if self.should_run_maintenance_tasks:
+                self.clean_registries()
+        self._beat_at = time.monotonic() + min(1.0, self.lease_s / 5)
 
     def _may_get_more_jobs(self) -> bool:
         """A burst stays until it has seen a new heartbeat of each running job that it could take over."""
-        heartbeats = self._maintenance.recover_abandoned(self.info)
+        heartbeats = self.recover_abandoned()
         self._first_heartbeats = heartbeats | self._first_heartbeats
         may_be_abandoned = any(beat in (None, self._first_heartbeats[id]) for id, beat in heartbeats.items())
         if may_be_abandoned or time.monotonic() < self._stay_until:
             return True
-        return self._fail_unrunnable(at_once=True) or bool(self.heads())
-
-    def _fail_unrunnable(self, *, at_once: bool) -> bool:
-        were_any = self._maintenance.fail_unrunnable(self.info, at_once=at_once)
-        while self._maintenance.failed:
-            self._report(self._maintenance.failed.pop(0))
-        return were_any
+        return self.fail_unrunnable(at_once=True) or bool(self.heads())
 
     # Its executor.
 
@@ -254,9 +245,10 @@ class DeviceWorker(RqWorker):
             self.info = self.info.model_copy(update=asdict(message) | {"kernels": kernels, "state": "idle"})
             self._beat_at = 0.0
             if was_starting:
-                self._options.report(self.info, None)
+                self._report(None)
         elif isinstance(message, results.Progress) and self.job:
-            self.job.update(progress=_progress(message))
+            best_us = message.best.time_us if message.best else None
+            self.job.update(progress=JobProgress(**vars(message), best_us=best_us))  # It ignores the rest.
         elif isinstance(message, MissesFound):
             self._misses.add(message)
         elif isinstance(message, OrderEnded):
@@ -277,22 +269,22 @@ class DeviceWorker(RqWorker):
 
     def _restart_executor(self) -> None:
         self._executor.close()
-        self._executor, self._restart_at = Executor(self._slot, self._options.setup), math.inf
+        self._executor.start()
+        self._restart_at = math.inf
 
-    def _record_ending(self, ending: OrderEnded | ExecutorExited) -> None:
-        if self.job and (job := self.end_job(lambda job, transaction: _end(job, transaction, ending))):
+    def _record_ending(self) -> None:
+        if (ending := self._ending) is None:
+            return
+        if job := self.end_job(functools.partial(_end, ending)):
             self._report(job)
         if isinstance(ending, OrderEnded) and ending.result and ending.result.entry:
-            self.redis_queue.database.add([ending.result.entry])  # Redis may have just restarted without it.
+            self._queue.database.add([ending.result.entry])  # Redis may have just restarted without it.
         self._ending, self._beat_at = None, 0.0
 
     def _drop(self, job: RqJob, why: str) -> None:
         self._executor.abort()
         self._report(job, why)
         self.job = None
-
-    def _report(self, job: RqJob, note: str | None = None) -> None:
-        self._options.report(self.info, job.public(note))
 
 
 class _MissSchedule:
@@ -303,7 +295,7 @@ class _MissSchedule:
         self.reset()
 
     def reset(self) -> None:
-        self._buckets: list[dict[str, Order]] = []
+        self.buckets = deque[dict[str, Order]]()  # The misses that are left, the most frequent first.
         self._due_at, self._set_aside_at = 0.0, math.inf
 
     def request_if_due(self) -> FindMisses | None:
@@ -315,11 +307,8 @@ class _MissSchedule:
     def add(self, found: MissesFound) -> None:
         # Looking must not keep a large database busy for more than a twentieth of the time.
         pause = max(_FIND_MISSES_EVERY_S, 20 * (time.monotonic() - self._asked_at))
-        self._buckets = found.buckets[::-1]
+        self.buckets = deque(found.buckets)
         self._due_at = math.inf if self._options.burst else time.monotonic() + pause
-
-    def next_bucket(self) -> dict[str, Order] | None:
-        return self._buckets.pop() if self._buckets else None
 
     def must_set_aside(self, is_job_waiting: bool) -> bool:
         soon = time.monotonic() + _SET_MISS_ASIDE_AFTER_S
@@ -327,7 +316,7 @@ class _MissSchedule:
         return time.monotonic() > self._set_aside_at
 
 
-def _end(job: RqJob, transaction: Pipeline, ending: OrderEnded | ExecutorExited) -> None:
+def _end(ending: OrderEnded | ExecutorExited, job: RqJob, transaction: Pipeline) -> None:
     if isinstance(ending, ExecutorExited):
         job.retry_or_fail(transaction, f"the process that tuned it {ending.cause}")
     elif (result := ending.result) is None:
@@ -348,16 +337,9 @@ def _end(job: RqJob, transaction: Pipeline, ending: OrderEnded | ExecutorExited)
 
 
 def _put_back(job: RqJob, transaction: Pipeline) -> None:
-    job.enqueue(transaction, at_front=True)
+    job.put_back(transaction)
     if job.details.origin == "miss":  # A miss does not stay queued: an idle worker finds it again.
         job.erase(transaction)
-
-
-def _progress(step: results.Progress) -> JobProgress:
-    best_us = step.best.time_us if step.best else None
-    return JobProgress(
-        stage=step.stage, done=step.done, expected=step.expected, rejected=step.rejected, best_us=best_us
-    )
 
 
 def _storable(text: str) -> str:

@@ -117,23 +117,28 @@ class Executor:
     """Starts an executor. It stays from job to job, with its fork server, and ends when its parent does."""
 
     def __init__(self, slot: Slot, setup: ExecutorSetup) -> None:
+        self.slot, self._setup = slot, setup
+        self.start()
+
+    def start(self) -> None:
+        """Starts the process, or another after `close`."""
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, json.dumps(search_path()), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a kernel's module prints must not end up in the JSON.
-                env=settings.environment_with(slot.environment),
+                env=settings.environment_with(self.slot.environment),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )
         self.channel = Connection(ours.detach())
-        self.has_started = self.is_free = self._is_busy = False
+        self.has_started = self.is_free = False
         self._kill_at = math.inf
-        self._send((slot.device, setup))
+        self._send((self.slot.device, self._setup))
 
     def ask(self, request: TuneOrder | FindMisses) -> None:
-        self.is_free, self._is_busy = False, True
+        self.is_free = False
         self._send(request)
 
     def wind_down(self) -> None:
@@ -142,7 +147,7 @@ class Executor:
 
     def abort(self) -> None:
         """Ends the job at once. The process is killed if it does not obey."""
-        if self._is_busy:
+        if self.has_started and not self.is_free:
             self._kill_at = time.monotonic() + _KILL_AFTER_S
             self._send(CtrlC(2))
 
@@ -164,7 +169,7 @@ class Executor:
             return None
         if isinstance(message, ExecutorReady | OrderEnded | MissesFound):
             self.has_started = self.is_free = True
-            self._is_busy, self._kill_at = False, math.inf
+            self._kill_at = math.inf
         return message
 
     def close(self) -> None:
@@ -196,7 +201,9 @@ def serve(descriptor: int) -> None:
     from veritune.tuner.service.worker.tuning import OrderTuner, rotate_log
 
     try:
-        tuner = OrderTuner(device, setup.load, setup.db, rides_out_outages=setup.rides_out_outages)
+        with settings.as_child():  # A module that tunes or submits as it is imported must not do so here.
+            kernels = setup.load()
+        tuner = OrderTuner(device, kernels, setup.db, rides_out_outages=setup.rides_out_outages)
     except VerituneError as error:
         parent.send(ExecutorExited(error=_portable(error)))
         sys.exit(2)

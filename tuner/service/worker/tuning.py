@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from veritune.storage import settings
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.misses import summed
@@ -44,22 +43,15 @@ _MOST_SHAPES_OF_A_BUCKET = 32
 
 
 class OrderTuner:
-    """Tunes orders on one device, with the kernels that `load` returns and no others.
+    """Tunes orders on one device, with these kernels and no others.
 
     `codes` has each kernel's fingerprint, and `needs_gpu` the kernels that this device cannot run.
     """
 
     def __init__(
-        self,
-        device: str | None,
-        load: Callable[[], Mapping[str, Kernel]],
-        db: str | None,
-        *,
-        rides_out_outages: bool,
+        self, device: str | None, kernels: Mapping[str, Kernel], db: str | None, *, rides_out_outages: bool
     ) -> None:
-        with settings.as_child():  # A module that tunes or submits as it is imported must not do so here.
-            self._kernels = load()
-        self._store, self._rides_out_outages = Database(db).store, rides_out_outages
+        self._kernels, self._store, self._rides_out_outages = kernels, Database(db).store, rides_out_outages
         self.codes = {key: kernel.code.digest for key, kernel in self._kernels.items()}
         # A child opens the device, so that this process need not start CUDA.
         probe = DeviceProcesses(device, Budget())
@@ -152,14 +144,14 @@ class OrderTuner:
         lead, device = f"The call of {order.title} cannot be made again", torch.device(self._torch_device)
         try:
             call = rebuild(kernel.declaration, order.call, order.shape, order.dtype, device)
-            question = kernel.query(call)
+            query = kernel.query(call)
         except Exception as error:
             cause = str(error) if isinstance(error, InputError) else one_line(error)
             raise InputError(f"{lead}: {cause.rstrip('.')}.") from None
-        has_same_layout = order.arguments in (None, question.scope.arguments)
-        if key_of(question.shape) != key_of(order.shape) or not has_same_layout:
+        has_same_layout = order.arguments in (None, query.scope.arguments)
+        if key_of(query.shape) != key_of(order.shape) or not has_same_layout:
             raise InputError(
-                f"{lead}: its arguments now make another layout, or the shape {words(question.shape)}."
+                f"{lead}: its arguments now make another layout, or the shape {words(query.shape)}."
             )
         return call
 
@@ -175,9 +167,8 @@ class OrderTuner:
             return
         try:
             orders = buckets.get(bucket := misses.bucket_key(kernel, miss, options.get("buckets")), {})
-            if len(orders) < _MOST_SHAPES_OF_A_BUCKET and not misses.has_winner(
-                database, kernel, miss, device
-            ):
+            has_room = len(orders) < _MOST_SHAPES_OF_A_BUCKET
+            if has_room and not misses.has_winner(database, kernel, miss, device):
                 scope = misses.scope_here(kernel, miss, device)
                 id = digest(canonical(["miss", scope.id, miss.shape]))[:16]
                 buckets[bucket] = orders | {id: order_of_miss(kernel, miss, options)}

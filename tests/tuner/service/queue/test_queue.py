@@ -13,10 +13,8 @@ from servers import RedisServer, tls_server
 
 import veritune as vt
 from veritune.tuner.service.queue.client import queue_of
-from veritune.tuner.service.queue.models import Order, Worker
-from veritune.tuner.service.queue.routing import Lane
+from veritune.tuner.service.queue.models import Lane, Order, Worker
 from veritune.tuner.service.queue.rq_job import rq_queue
-from veritune.tuner.service.worker.maintenance import Maintenance
 
 
 @pytest.fixture
@@ -151,6 +149,11 @@ def test_the_queue_speaks_tls(tmp_path):
         assert queue.submit([order()]) == queue.jobs()
 
 
+def test_a_password_that_looks_like_a_key_of_rq_s_is_sent_as_it_is(tmp_path):
+    with RedisServer(tmp_path, password="rq:secret") as server:
+        assert queue_of(vt.Database(server.url)).jobs() == []
+
+
 def test_a_wrong_password_is_said_and_not_shown(tmp_path):
     with RedisServer(tmp_path, password="right") as server, pytest.raises(vt.DatabaseError) as raised:
         queue_of(vt.Database(server.url.replace("right", "hunter2"))).jobs()
@@ -210,7 +213,7 @@ def test_a_callback_of_an_abandoned_job_is_not_called(server, queue, tmp_path, m
     dead.take()
     server.client().hset(f"veritune:rq:job:{job.id}", "failure_callback_name", "callback.function")
     server.client().zadd("veritune:rq:wip:any/k/aa", {dead.job.execution.composite_key: 1, b"\xff:a:b": 1})
-    Maintenance(queue, 0).recover_abandoned(played(queue, name="next").info)
+    played(queue, name="next").recover_abandoned()
     assert [each.status for each in queue.jobs()] == ["failed"] and "callback" in queue.job(job.id).error
     assert not (tmp_path / "sprung").exists() and not server.client().exists("veritune:rq:wip:any/k/aa")
 

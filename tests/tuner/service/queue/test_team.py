@@ -9,7 +9,6 @@ from servers import RedisServer
 import veritune as vt
 from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Order
-from veritune.tuner.service.worker.maintenance import Maintenance
 
 
 class Configured(RedisServer):
@@ -32,7 +31,7 @@ def test_the_manual_s_redis_keeps_jobs_and_gives_each_user_what_it_needs(tmp_pat
     orders = [Order(kernel=kernel, shape={"n": n}) for n, kernel in enumerate("kkko")]
     with Configured(tmp_path) as server:
         tuner, viewer = server.queue("tuner"), server.queue("viewer")
-        me, maintenance = played_worker(tuner), Maintenance(tuner, 60)
+        me = played_worker(tuner)
         tuner.database.add([])
         tuner.cancel(tuner.submit(orders)[0].id[:8])
         me.take()
@@ -41,9 +40,9 @@ def test_the_manual_s_redis_keeps_jobs_and_gives_each_user_what_it_needs(tmp_pat
         me.take()
         me.end_job(lambda job, transaction: job.retry_or_fail(transaction, "it died"))
         me.take()
-        maintenance.recover_abandoned(me.info)
-        maintenance.fail_unrunnable(me.info, at_once=True)
-        maintenance.clean_registries_if_due()
+        me.recover_abandoned()
+        me.fail_unrunnable(at_once=True)
+        me.clean_registries()
         played_worker(tuner, name="gone").register_death()
         assert server.client().acl_log() == []
         server.stop()

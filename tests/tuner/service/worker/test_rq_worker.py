@@ -15,7 +15,6 @@ from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import JobProgress, Order
 from veritune.tuner.service.queue.redis_queue import is_known_dead, this_process
 from veritune.tuner.service.queue.rq_job import ATTEMPTS, RqJob
-from veritune.tuner.service.worker.maintenance import Maintenance
 
 ORDER = Order(kernel="k", code="aa", shape={"n": 1})
 
@@ -46,17 +45,9 @@ def fall_silent(worker):
     wait_for(lambda: not worker.connection.exists(worker.key))
 
 
-def recover(by, id):
-    """Returns the jobs that failed."""
-    maintenance = Maintenance(by.redis_queue, 0.05)
-    wait_for(
-        lambda: maintenance.recover_abandoned(by.info) is None or by.redis_queue.job(id).status != "running"
-    )
-    return maintenance.failed
-
-
-def put_back(job, transaction):
-    job.enqueue(transaction, at_front=True)
+def recover(queue, by, id):
+    by.lease_s = 0.05
+    wait_for(lambda: by.recover_abandoned() is None or queue.job(id).status != "running")
 
 
 def rq_info(server):
@@ -70,10 +61,10 @@ def test_a_paused_worker_cannot_write_over_its_successor(queue, a, b):
     [job] = queue.submit([ORDER])
     held = a.take()
     fall_silent(a)
-    recover(b, job.id)
+    recover(queue, b, job.id)
     b.take()
     assert not a.keep_job()
-    for end in (finish, fail, put_back, RqJob.erase):
+    for end in (finish, fail, RqJob.put_back, RqJob.erase):
         a.job = held
         assert not a.end_job(end)
     [job] = queue.jobs()
@@ -91,12 +82,13 @@ def test_a_worker_cannot_write_over_a_cancellation(queue, a, is_submitted_again)
     assert [job.status for job in queue.jobs()] == ["queued" if is_submitted_again else "cancelled"]
 
 
-def test_a_job_that_outlives_its_workers_fails_in_the_end(queue, a, b, caplog):
-    [job] = queue.submit([ORDER])
+def test_a_job_that_outlives_its_workers_fails_in_the_end(queue, a, caplog):
+    [job], reported = queue.submit([ORDER]), []
+    b = played_worker(queue, lambda me, job: reported.append(job), name="b")
     for _ in range(ATTEMPTS):
         assert a.take()
         fall_silent(a)
-        reported = recover(b, job.id)
+        recover(queue, b, job.id)
     assert [each.id for each in reported] == [job.id] and caplog.text.count("The worker a is gone") == 2
     assert queue.job(job.id).status == "failed" and "started 3 times" in queue.job(job.id).error
     assert queue.submit([ORDER])[0].attempts == 0
@@ -106,7 +98,7 @@ def test_a_retried_job_goes_to_the_front(queue, a, b):
     first, _ = queue.submit([ORDER, ORDER.model_copy(update={"seed": 1})])
     a.take()
     fall_silent(a)
-    recover(b, first.id)
+    recover(queue, b, first.id)
     job = queue.job(first.id)
     assert (job.status, job.attempts, job.worker, job.started) == ("queued", 1, None, None)
     assert b.take().id == first.id
@@ -117,7 +109,7 @@ def test_a_lease_that_ran_out_while_redis_was_away_can_still_be_renewed(queue, a
     a.take()
     fall_silent(a)
     assert "worker is gone" in queue.job(job.id).note
-    Maintenance(queue, 600).recover_abandoned(b.info)
+    b.recover_abandoned()
     assert queue.job(job.id).status == "running"
     a.announce()
     assert a.keep_job() and queue.job(job.id).note is None
@@ -126,8 +118,8 @@ def test_a_lease_that_ran_out_while_redis_was_away_can_still_be_renewed(queue, a
 def test_a_worker_whose_clock_is_behind_keeps_its_job(server, queue, a, b):
     [job] = queue.submit([ORDER])
     server.client().zadd("veritune:rq:wip:any/k/aa", {a.take().execution.composite_key: 1})
-    maintenance = Maintenance(queue, 0)
-    assert [list(maintenance.recover_abandoned(b.info)) for _ in range(2)] == [[job.id]] * 2
+    b.lease_s = 0
+    assert [list(b.recover_abandoned()) for _ in range(2)] == [[job.id]] * 2
 
 
 @pytest.mark.parametrize("lost", ["the start", "the job"])
@@ -149,21 +141,21 @@ def test_a_worker_restores_what_redis_lost(server, queue, a, b, lost):
 def test_a_job_whose_end_redis_lost_goes_back_without_using_an_attempt(queue, a):
     queue.submit([ORDER])
     a.take()
-    Maintenance(queue, 60).recover_abandoned(a.info)
+    a.recover_abandoned()
     assert [(job.status, job.attempts) for job in queue.jobs()] == [("queued", 0)]
 
 
 def test_a_job_waits_for_the_worker_that_has_its_kernel_or_may_have(queue):
     [job] = queue.submit([ORDER])
-    maintenance, stranger = Maintenance(queue, 60), played_worker(queue, name="s", codes={"k": "bb"})
+    stranger = played_worker(queue, name="s", codes={"k": "bb"})
     assert stranger.take() is None
     for fields in ({"state": "starting", "codes": {}}, {}):
         other = played_worker(queue, name="b", **fields)
-        maintenance.fail_unrunnable(stranger.info, at_once=True)
+        stranger.fail_unrunnable(at_once=True)
     other.register_death()
-    maintenance.fail_unrunnable(stranger.info)  # The other may only be restarting.
+    stranger.fail_unrunnable()  # The other may only be restarting.
     assert queue.job(job.id).status == "queued"
-    maintenance.fail_unrunnable(stranger.info, at_once=True)
+    stranger.fail_unrunnable(at_once=True)
     assert queue.job(job.id).status == "failed"
 
 
@@ -172,7 +164,7 @@ def test_a_worker_that_never_starts_is_not_waited_for(queue, minutes, status):
     [job] = queue.submit([ORDER])
     started = time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(time.time() - 60 * minutes))
     played_worker(queue, name="b", state="starting", codes={}, started=started)
-    Maintenance(queue, 60).fail_unrunnable(played_worker(queue, codes={"k": "bb"}).info, at_once=True)
+    played_worker(queue, codes={"k": "bb"}).fail_unrunnable(at_once=True)
     assert queue.job(job.id).status == status
 
 
@@ -194,11 +186,11 @@ def test_dead_workers_expired_jobs_and_unused_lanes_are_forgotten(server, queue,
     queue.cancel(job.id)
     a.announce()
     fall_silent(a)
-    Maintenance(queue, 60).clean_registries_if_due()
+    a.clean_registries()
     assert [each.id for each in queue.jobs()] == [job.id] and not client.exists("veritune:rq:workers")
     client.delete(f"veritune:rq:job:{job.id}")  # As after a week.
     client.zadd("veritune:rq:canceled:any/k/aa", {job.id: 1})
-    Maintenance(queue, 60).clean_registries_if_due()
+    a.clean_registries()
     assert client.keys() == [b"veritune:rq:queues"] and client.scard("veritune:rq:queues") == 1
 
 
@@ -256,9 +248,9 @@ def test_a_job_of_the_first_release_is_taken_over_only_when_its_worker_is_gone(s
     client.delete("veritune:rq:queue:any/k/aa")
     client.zadd("veritune:rq:wip:veritune", {job.id: time.time() + 600})
     client.hset("veritune:rq:fleet:old", "worker", "{}")
-    maintenance = Maintenance(queue, 0)
-    assert [list(maintenance.recover_abandoned(b.info)) for _ in range(2)] == [[job.id]] * 2
+    b.lease_s = 0
+    assert [list(b.recover_abandoned()) for _ in range(2)] == [[job.id]] * 2
     client.delete("veritune:rq:fleet:old")
-    recover(b, job.id)
+    recover(queue, b, job.id)
     assert b.take().attempts == 3 and not client.exists("veritune:rq:wip:veritune")
     assert queue.job(job.id).created == job.created
