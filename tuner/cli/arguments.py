@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
@@ -16,48 +16,39 @@ if TYPE_CHECKING:
     from veritune.tuner.jobs.job_file import JobSpec
 
 ADDRESS_HELP = "A built-in name, package.module:name or file.py:name."
-Sizes = Annotated[
-    list[str] | None, typer.Argument(help="name=value words; commas sweep, as in k=8,16.", show_default=False)
-]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
+Sizes = Annotated[list[str] | None, Argument(help="name=value words; commas sweep, as in k=8,16.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
 Db = Annotated[
     str | None,
-    typer.Option(
+    Option(
         help="A SQLite or JSON file, or a Redis or http URL. "
         "[default: VERITUNE_DB, else a file in your data folder]"
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
 # The options of a job, for `tune`, `check` and `submit`.
 Address = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="KERNEL", help=f"{ADDRESS_HELP} With --job, the one kernel to run.", show_default=False
-    ),
+    str | None, Argument(metavar="KERNEL", help=f"{ADDRESS_HELP} With --job, the one kernel to run.")
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option(
-        metavar="FILE", help="Shapes in CSV, JSON or JSON Lines. SIZES fill in what rows leave out."
-    ),
+    Option(metavar="FILE", help="Shapes in CSV, JSON or JSON Lines. SIZES fill in what rows leave out."),
 ]
 Job = Annotated[
     str | None,
-    typer.Option(metavar="FILE", help="Kernels, shapes and settings in TOML. Options replace its settings."),
+    Option(metavar="FILE", help="Kernels, shapes and settings in TOML. Options replace its settings."),
 ]
-Dtype = Annotated[str | None, typer.Option(help="Such as bfloat16 or bf16; commas sweep. [default: float32]")]
-Gpus = Annotated[str | None, typer.Option(help="Use several GPUs at once: all, or their numbers, as in 0,2.")]
-Trials = Annotated[int | None, typer.Option(help="Configs per shape. [default: while more pay]")]
-Timeout = Annotated[float | None, typer.Option(help="Seconds for one compile or one run. [default: 60]")]
-Seed = Annotated[int | None, typer.Option(help="For the search and the inputs. [default: 0]")]
-Cache = Annotated[
-    str | None, typer.Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")
-]
-Retune = Annotated[bool | None, typer.Option(help="Measure afresh, in place of going on from stored trials.")]
-Exhaustive = Annotated[bool | None, typer.Option(help="Try every config.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workloads, and run nothing.")]
+Dtype = Annotated[str | None, Option(help="Such as bfloat16 or bf16; commas sweep. [default: float32]")]
+Gpus = Annotated[str | None, Option(help="Use several GPUs at once: all, or their numbers, as in 0,2.")]
+Trials = Annotated[int | None, Option(help="Configs per shape. [default: while more pay]")]
+Timeout = Annotated[float | None, Option(help="Seconds for one compile or one run. [default: 60]")]
+Seed = Annotated[int | None, Option(help="For the search and the inputs. [default: 0]")]
+Cache = Annotated[str | None, Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")]
+Retune = Annotated[bool | None, Option(help="Measure afresh, in place of going on from stored trials.")]
+Exhaustive = Annotated[bool | None, Option(help="Try every config.")]
+DryRun = Annotated[bool, Option("--dry-run", help="List the workloads, and run nothing.")]
 
 
 def read_request(

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
@@ -25,53 +25,30 @@ from veritune.storage.selection import (
 from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.values import Shape, dtype_name, words
 from veritune.storage.wording import counted, listing, suggestion
-from veritune.tuner.cli.arguments import (
-    ADDRESS_HELP,
-    Db,
-    Device,
-    Json,
-    Sizes,
-    parse_shape,
-    parse_shapes,
-    readable_database,
-    refuse_url,
-    stored_name,
-)
+from veritune.tuner.cli import arguments, output
 from veritune.tuner.cli.loading import load_kernel
-from veritune.tuner.cli.output import (
-    device_and_compiler,
-    dtypes_and_flags,
-    gain,
-    microseconds,
-    print_json,
-    print_table,
-    print_text,
-    say,
-    stdout_to_stderr,
-)
+from veritune.tuner.cli.output import print_json, print_table, print_text, say, stdout_to_stderr
 from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.staleness import Staleness
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
-_DeviceFilter = Annotated[str | None, typer.Option(help="Only this device's.")]
+_DeviceFilter = Annotated[str | None, Option(help="Only this device's.")]
 
 
 def get(
-    name: Annotated[str, typer.Argument(help="The kernel's name in the database.")],
-    sizes: Sizes = None,
-    dtype: Annotated[str | None, typer.Option(help="Such as bfloat16 or bf16.")] = None,
-    device: Annotated[
-        str | None, typer.Option(help='A model, such as "NVIDIA H200"; or cuda, or cpu.')
-    ] = None,
-    db: Db = None,
-    as_json: Json = False,
+    name: Annotated[str, Argument(help="The kernel's name in the database.")],
+    sizes: arguments.Sizes = None,
+    dtype: Annotated[str | None, Option(help="Such as bfloat16 or bf16.")] = None,
+    device: Annotated[str | None, Option(help='A model, such as "NVIDIA H200"; or cuda, or cpu.')] = None,
+    db: arguments.Db = None,
+    as_json: arguments.Json = False,
 ) -> None:
     """Print the best stored config for a shape."""
     database = Database(db)
-    name = stored_name(name, database.indexes)
-    shape: Shape = parse_shape(sizes, "get")
+    name = arguments.stored_name(name, database.indexes)
+    shape: Shape = arguments.parse_shape(sizes, "get")
     if (named := StoredSizes(name, database.indexes(name))).are_lacking(shape):
         shape = named.completed(shape, shared_words(database.entries(name)))
     entry = database.best(name, shape, dtype, device)
@@ -80,11 +57,12 @@ def get(
         print_json(entry and _entry_json(entry, stale))
     if entry is None:
         say(_no_entry(database, name, shape, dtype, device))
-        raise typer.Exit(1)
+        raise Exit(1)
     if not as_json:
         print_text(words(entry.config))
-        timing, where = microseconds(entry.time_us), f"{entry.bucket.label}, {entry.dtype}, {entry.device}"
-        say(f"{timing} at {words(entry.shape)}; checked by {entry.evidence} for {where}.")
+        where = f"{entry.bucket.label}, {entry.dtype}, {entry.device}"
+        timing = f"{output.microseconds(entry.time_us)} at {words(entry.shape)}"
+        say(f"{timing}; checked by {entry.evidence} for {where}.")
         if stale:
             say(f"It is stale here: {stale}.")
 
@@ -92,17 +70,17 @@ def get(
 def list_entries(
     name: Annotated[
         str | None,
-        typer.Argument(help="Only this kernel's. As file.py:name it is loaded, to be sure of what is stale."),
+        Argument(help="Only this kernel's. As file.py:name it is loaded, to be sure of what is stale."),
     ] = None,
     device: _DeviceFilter = None,
     bundled: Annotated[
-        bool, typer.Option("--bundled", help="List the entries that ship with the kernel, not your own.")
+        bool, Option("--bundled", help="List the entries that ship with the kernel, not your own.")
     ] = False,
-    db: Db = None,
-    as_json: Json = False,
+    db: arguments.Db = None,
+    as_json: arguments.Json = False,
 ) -> None:
     """List the winning entries, and say which are stale."""
-    refuse_url(name, "a kernel")
+    arguments.refuse_url(name, "a kernel")
     database, fingerprint = Database(db), None
     if bundled:
         with stdout_to_stderr():
@@ -124,15 +102,15 @@ def list_entries(
 
 
 def misses(
-    name: Annotated[str | None, typer.Argument(help="Only this kernel's.")] = None,
+    name: Annotated[str | None, Argument(help="Only this kernel's.")] = None,
     device: _DeviceFilter = None,
-    everything: Annotated[bool, typer.Option("--all", help="Also those that have been tuned since.")] = False,
-    db: Db = None,
-    as_json: Json = False,
+    everything: Annotated[bool, Option("--all", help="Also those that have been tuned since.")] = False,
+    db: arguments.Db = None,
+    as_json: arguments.Json = False,
 ) -> None:
     """List the calls that found no entry, the most frequent first."""
     database = Database(db)
-    selection = Selection(name and stored_name(name, database.miss_records), device)
+    selection = Selection(name and arguments.stored_name(name, database.miss_records), device)
     shown = [each for each in summed(database, selection) if everything or not each.is_tuned]
     if as_json:
         print_json([each.to_json() for each in shown])
@@ -147,16 +125,16 @@ def misses(
 
 
 def explain(
-    address: Annotated[str, typer.Argument(metavar="KERNEL", help=ADDRESS_HELP)],
-    sizes: Sizes = None,
-    dtype: Annotated[str, typer.Option(help="Such as bfloat16 or bf16.")] = "float32",
-    device: Device = None,
-    db: Db = None,
-    as_json: Json = False,
+    address: Annotated[str, Argument(metavar="KERNEL", help=arguments.ADDRESS_HELP)],
+    sizes: arguments.Sizes = None,
+    dtype: Annotated[str, Option(help="Such as bfloat16 or bf16.")] = "float32",
+    device: arguments.Device = None,
+    db: arguments.Db = None,
+    as_json: arguments.Json = False,
 ) -> None:
     """Say which config a call of these sizes would run on this machine, and why."""
     # A lookup ignores a database that it cannot read, so that has to be found out first.
-    shapes, database = parse_shapes(sizes), readable_database(db)
+    shapes, database = arguments.parse_shapes(sizes), arguments.readable_database(db)
     with stdout_to_stderr():
         from veritune.tuner.lookup.serving import use
 
@@ -176,14 +154,14 @@ def explain(
     else:
         for shape, lookup in lookups:
             print_text(f"{words(shape)}: runs {words(lookup.config)} ({lookup.source})\n  {lookup.reason}.")
-    raise typer.Exit(int(any(lookup.source != "exact" for _, lookup in lookups)))
+    raise Exit(int(any(lookup.source != "exact" for _, lookup in lookups)))
 
 
 def print_misses(shown: Sequence[MissedShape]) -> None:
     rows = [
         [
             *(str(each.count), (scope := each.last.scope).kernel, words(each.last.shape), scope.dtype or "-"),
-            *(", ".join(unusual_arguments(scope)) or "-", device_and_compiler(scope)),
+            *(", ".join(unusual_arguments(scope)) or "-", output.device_and_compiler(scope)),
             each.last.created[:16].replace("T", " ") + (", tuned since" if each.is_tuned else ""),
         ]
         for each in shown
@@ -193,12 +171,12 @@ def print_misses(shown: Sequence[MissedShape]) -> None:
 
 def _print_entries(shown: Sequence[tuple[Entry, str | None]], db: str | None, bundled: bool) -> None:
     """`shown` pairs each entry with the reason why it is stale, or with None."""
-    dtypes = dtypes_and_flags([entry.scope for entry, _ in shown])
+    dtypes = output.dtypes_and_flags([entry.scope for entry, _ in shown])
     rows = [
         [
-            *(entry.kernel, device_and_compiler(entry.scope), dtype),
-            *(entry.bucket.label, words(entry.config), microseconds(entry.time_us)),
-            *(gain(entry.default_us, entry.time_us), entry.evidence + (", stale" if stale else "")),
+            *(entry.kernel, output.device_and_compiler(entry.scope), dtype),
+            *(entry.bucket.label, words(entry.config), output.microseconds(entry.time_us)),
+            *(output.gain(entry.default_us, entry.time_us), entry.evidence + (", stale" if stale else "")),
         ]
         for (entry, stale), dtype in zip(shown, dtypes, strict=True)
     ]

@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
-import typer
+from typer import Argument, Option
 
 from veritune.storage import settings
 from veritune.storage.database import Database
@@ -40,20 +40,17 @@ _HEADINGS = {
     "missed": "no entry for",
     "left": "left to Triton",
 }
+_VARIANTS = "sets of dtypes, layouts or flags"
 _SHOWN_MISSES = 3  # for each kernel
 
 
 def run(
-    command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")
-    ],
-    tune: Annotated[
-        bool, typer.Option("--tune", help="Tune keys with no entry, and renew stale ones.")
-    ] = False,
-    retune: Annotated[bool, typer.Option("--retune", help="Tune those that have one too.")] = False,
-    trials: Annotated[int | None, typer.Option(help="Configs for each key.")] = None,
-    seconds: Annotated[float | None, typer.Option(help="A limit for each key.")] = None,
-    timeout: Annotated[float | None, typer.Option(help="Seconds for one compile or one run.")] = None,
+    command: Annotated[list[str], Argument(metavar="-- COMMAND", help="The program and its arguments.")],
+    tune: Annotated[bool, Option("--tune", help="Tune keys with no entry, and renew stale ones.")] = False,
+    retune: Annotated[bool, Option("--retune", help="Tune those that have one too.")] = False,
+    trials: Annotated[int | None, Option(help="Configs for each key.")] = None,
+    seconds: Annotated[float | None, Option(help="A limit for each key.")] = None,
+    timeout: Annotated[float | None, Option(help="Seconds for one compile or one run.")] = None,
     db: Db = None,
 ) -> None:
     """Run a program with its triton.autotune kernels served, or tuned, by veritune."""
@@ -78,20 +75,17 @@ def run(
         with contextlib.suppress(OSError):  # After a hangup there is nowhere to print.
             for line in summary(list(event_log.read(Path(file.name)))):
                 say(line)
-            for line in _declared_misses(db, began) if is_tuning else ():
-                say(line)
+            if is_tuning:
+                _advise_on_declared_misses(db, began)
     _end_as(status)
 
 
-def _declared_misses(db: str | None, began: str) -> list[str]:
-    """Returns advice if `vt.tunable` kernels missed during the run, because --tune does not tune those."""
-    try:
+def _advise_on_declared_misses(db: str | None, began: str) -> None:
+    """Names the `vt.tunable` kernels that missed during the run, because --tune does not tune those."""
+    with contextlib.suppress(DatabaseError):
         missed = [each.last for each in summed(Database(db), Selection()) if not each.is_tuned]
-    except DatabaseError:
-        return []
-    names = sorted({miss.scope.kernel for miss in missed if miss.created >= began and miss.address})
-    advice = f"  not tuned, as declared with vt.tunable: {listing(names)}. Run `veritune tune --misses`."
-    return [advice] if names else []
+        if names := sorted({miss.scope.kernel for miss in missed if miss.created >= began and miss.address}):
+            say(f"  not tuned, as declared with vt.tunable: {listing(names)}. Run `veritune tune --misses`.")
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
@@ -138,13 +132,14 @@ def summary(events: list[event_log.Event]) -> list[str]:
 
     unverified = keys("unverified")
     events = [e for e in events if e.kind != "missed" or e.identity not in unverified]
-    counts = [
-        f"{len(keys('tuned'))} tuned",
-        *[f"{len(keys('renewed'))} renewed"] * bool(keys("renewed")),
-        f"{len(keys('served') - keys('tuned') - keys('renewed'))} served",
-        f"{len(keys('missed') | unverified)} without an entry",
-        f"{len({e.kernel for e in events if e.kind == 'left'})} left to Triton",
-    ]
+    totals = {
+        "tuned": keys("tuned"),
+        "renewed": keys("renewed"),
+        "served": keys("served") - keys("tuned") - keys("renewed"),
+        "without an entry": keys("missed") | unverified,
+        "left to Triton": {event.kernel for event in events if event.kind == "left"},
+    }
+    counts = [f"{len(found)} {label}" for label, found in totals.items() if found or label != "renewed"]
     kernels = counted(len({event.kernel for event in events}), "autotuned kernel")
     lines = [f"veritune: {kernels}; keys: {', '.join(counts)}."]
     for kind, heading in _HEADINGS.items():
@@ -152,15 +147,15 @@ def summary(events: list[event_log.Event]) -> list[str]:
         for event in (event for event in events if event.kind == kind):
             texts[event.kernel].append(event.text)
         for kernel, each in texts.items():
-            said = [
-                text + f" (with {n} sets of dtypes, layouts or flags)" * (n > 1)
-                for text, n in Counter(each).items()
-            ]
+            said = [text if n == 1 else f"{text} (with {n} {_VARIANTS})" for text, n in Counter(each).items()]
             shown = said[:_SHOWN_MISSES] if kind == "missed" else said
             lines += [f"  {heading} {kernel}: {text or 'its one key'}" for text in shown]
-            lines += [f"  {heading} {kernel}: {len(said) - len(shown)} more keys"] * (len(said) > len(shown))
+            if len(said) > len(shown):
+                lines.append(f"  {heading} {kernel}: {len(said) - len(shown)} more keys")
     notes = defaultdict(list)
     for event in (event for event in events if event.kind == "note"):
         notes[event.text].append(event.kernel)
     lines += [f"  note on {', '.join(names)}: {text}" for text, names in notes.items()]
-    return lines + ["  Run the same command with --tune to tune what has no entry."] * bool(keys("missed"))
+    if keys("missed"):
+        lines.append("  Run the same command with --tune to tune what has no entry.")
+    return lines

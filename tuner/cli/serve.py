@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from veritune.storage import settings
 from veritune.storage.database import Database
@@ -21,18 +21,18 @@ _FILE_WAIT_S, _REDIS_WAIT_S = 10.0, 2.0
 
 
 def serve(
-    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8470,
+    host: Annotated[str, Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8470,
     db: Db = None,
     token: Annotated[
-        str | None, typer.Option(help="What writes need. `ps` shows this option. [default: VERITUNE_TOKEN]")
+        str | None, Option(help="What writes need. `ps` shows this option. [default: VERITUNE_TOKEN]")
     ] = None,
-    token_file: Annotated[Path | None, typer.Option(help="A file that holds the token.")] = None,
+    token_file: Annotated[Path | None, Option(help="A file that holds the token.")] = None,
     read_token: Annotated[
         str | None,
-        typer.Option(help="A second token, to read and to record misses. [default: VERITUNE_READ_TOKEN]"),
+        Option(help="A second token, to read and to record misses. [default: VERITUNE_READ_TOKEN]"),
     ] = None,
-    read_token_file: Annotated[Path | None, typer.Option(help="A file that holds the read token.")] = None,
+    read_token_file: Annotated[Path | None, Option(help="A file that holds the read token.")] = None,
 ) -> None:
     """Serve a database over HTTP: an API, a web page, and a URL that works as VERITUNE_DB."""
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
@@ -57,9 +57,9 @@ def serve(
 
 
 def report(
-    file: Annotated[str, typer.Argument(metavar="FILE.html", help="The file to write.")],
-    kernel: Annotated[str | None, typer.Option(help="Only this kernel.")] = None,
-    device: Annotated[str | None, typer.Option(help="Only this device.")] = None,
+    file: Annotated[str, Argument(metavar="FILE.html", help="The file to write.")],
+    kernel: Annotated[str | None, Option(help="Only this kernel.")] = None,
+    device: Annotated[str | None, Option(help="Only this device.")] = None,
     db: Db = None,
 ) -> None:
     """Write a page of what is tuned, stale and missed, and of how each search went."""
@@ -90,9 +90,8 @@ def _token(
         raise
     except (OSError, RuntimeError, ValueError) as error:
         # Leave the file's name out: it may be the token itself, given to the wrong option.
-        raise InputError(
-            f"Cannot read {option}-file: {getattr(error, 'strerror', 'no such file')}."
-        ) from None
+        cause = getattr(error, "strerror", "no such file")
+        raise InputError(f"Cannot read {option}-file: {cause}.") from None
 
 
 def _open(location: str | None) -> Database:

@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
@@ -12,41 +12,30 @@ from veritune.storage.selection import Selection, is_on, other_devices
 from veritune.storage.stores.urls import existing_store
 from veritune.storage.values import words
 from veritune.storage.wording import counted, listing, redact, suggestion
+from veritune.tuner.cli import output
 from veritune.tuner.cli.arguments import Db, Json, parse_shapes, stored_name
-from veritune.tuner.cli.output import (
-    device_and_compiler,
-    dtypes_and_flags,
-    microseconds,
-    print_json,
-    print_table,
-    print_text,
-    say,
-)
+from veritune.tuner.cli.output import print_json, print_table, print_text, say
 
 if TYPE_CHECKING:
     from veritune.storage.sharing.merging import Counts
 
 # The filters are lists, so that one that is given twice can be refused. Typer would keep the last.
-_Kernel = Annotated[list[str] | None, typer.Option(help="Only this kernel's records.")]
-_Device = Annotated[
-    list[str] | None, typer.Option(help='Only a model\'s, such as "NVIDIA H200"; or cuda, or cpu.')
-]
-_Side = Annotated[str, typer.Argument(help="A SQLite file, a Redis or http URL or an exported JSON file.")]
-_DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
+_Kernel = Annotated[list[str] | None, Option(help="Only this kernel's records.")]
+_Device = Annotated[list[str] | None, Option(help='Only a model\'s, such as "NVIDIA H200"; or cuda, or cpu.')]
+_Side = Annotated[str, Argument(help="A SQLite file, a Redis or http URL or an exported JSON file.")]
+_DryRun = Annotated[bool, Option("--dry-run", help="Say what would change, and change nothing.")]
 _ADDRESS_PREFIX = r"^(?:[^:]*\.py|\w+(?:\.\w+)+):(?!:)"  # `file.py:` or `package.module:`
 
 
 def export(
-    file: Annotated[str, typer.Argument(help="A file; a folder for tables; or a database to add to.")],
+    file: Annotated[str, Argument(help="A file; a folder for tables; or a database to add to.")],
     kernel: Annotated[
-        list[str] | None, typer.Option(help="Only these kernels' records: repeat it, or use commas.")
+        list[str] | None, Option(help="Only these kernels' records: repeat it, or use commas.")
     ] = None,
     device: _Device = None,
-    trials: Annotated[
-        bool, typer.Option("--trials", help="Also every trial, so that searches can go on.")
-    ] = False,
+    trials: Annotated[bool, Option("--trials", help="Also every trial, so that searches can go on.")] = False,
     format: Annotated[
-        str | None, typer.Option(help="json, csv, vllm or sglang. [default: csv for *.csv, else json]")
+        str | None, Option(help="json, csv, vllm or sglang. [default: csv for *.csv, else json]")
     ] = None,
     db: Db = None,
     as_json: Json = False,
@@ -70,28 +59,27 @@ def export(
         known = {index.scope.kernel for index in database.indexes()}
         ending = f" on {model}." if name in known else f".{suggestion(name, known)}"
         say(f"{name} has no entries{ending}")
-    raise typer.Exit(int(bool(absent)))
+    raise Exit(int(bool(absent)))
 
 
 def import_files(
     files: Annotated[
-        list[str], typer.Argument(help="Exports, databases, other tools' files, or folders of those.")
+        list[str], Argument(help="Exports, databases, other tools' files, or folders of those.")
     ],
     kernel: Annotated[
         list[str] | None,
-        typer.Option(help="Only this kernel's records. For other tools' files: the name to store under."),
+        Option(help="Only this kernel's records. For other tools' files: the name to store under."),
     ] = None,
     device: Annotated[
-        list[str] | None, typer.Option(help="Only this device's records; also for files that name none.")
+        list[str] | None, Option(help="Only this device's records; also for files that name none.")
     ] = None,
     format: Annotated[
-        str | None,
-        typer.Option(help="json, vllm, sglang, triton, kernel-tuner or t4. [default: by the contents]"),
+        str | None, Option(help="json, vllm, sglang, triton, kernel-tuner or t4. [default: by the contents]")
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help="For other tools' files that name none.")] = None,
+    dtype: Annotated[str | None, Option(help="For other tools' files that name none.")] = None,
     sizes: Annotated[
         str | None,
-        typer.Option(help="For other tools' files: names for their sizes (M,N,K), or the shape (M=64,N=8)."),
+        Option(help="For other tools' files: names for their sizes (M,N,K), or the shape (M=64,N=8)."),
     ] = None,
     dry_run: _DryRun = False,
     db: Db = None,
@@ -113,10 +101,7 @@ def sync(
     kernel: _Kernel = None,
     device: _Device = None,
     trials: Annotated[
-        bool | None,
-        typer.Option(
-            help="Whether trials move too. [default: yes, but not into a JSON file]", show_default=False
-        ),
+        bool | None, Option(help="Whether trials move too. [default: yes, but not into a JSON file]")
     ] = None,
     dry_run: _DryRun = False,
     as_json: Json = False,
@@ -142,26 +127,24 @@ def diff(a: _Side, b: _Side, kernel: _Kernel = None, device: _Device = None, as_
         print_json([difference.to_json() for difference in differences])
     elif differences:
         rows = []
-        dtypes = dtypes_and_flags([difference.record.scope for difference in differences])
+        dtypes = output.dtypes_and_flags([difference.record.scope for difference in differences])
         for difference, dtype in zip(differences, dtypes, strict=True):
             record, scope = difference.record, difference.record.scope
             where = record.bucket.label if record.kind == "entry" else words(record.shape)
-            described = [scope.kernel, device_and_compiler(scope), dtype, where]
+            described = [scope.kernel, output.device_and_compiler(scope), dtype, where]
             rows.append([difference.change, *described, _diff_cell(difference.a), _diff_cell(difference.b)])
         print_table(["change", "kernel", "device", "dtype", "bucket", "A", "B"], rows)
     else:
         say("The two have the same winners and the same revocations.")
-    raise typer.Exit(int(bool(differences)))
+    raise Exit(int(bool(differences)))
 
 
 def prune(
-    days: Annotated[float, typer.Option(help="How old a trial, a miss or a scope's successor must be.")] = 30,
+    days: Annotated[float, Option(help="How old a trial, a miss or a scope's successor must be.")] = 30,
     kernel: _Kernel = None,
     device: _Device = None,
-    stale: Annotated[
-        bool, typer.Option("--stale", help="Also stale entries that have no successor.")
-    ] = False,
-    imported: Annotated[bool, typer.Option("--imported", help="Also what came from other tools.")] = False,
+    stale: Annotated[bool, Option("--stale", help="Also stale entries that have no successor.")] = False,
+    imported: Annotated[bool, Option("--imported", help="Also what came from other tools.")] = False,
     dry_run: _DryRun = False,
     db: Db = None,
     as_json: Json = False,
@@ -218,4 +201,5 @@ def _added(counts: "Counts") -> str:
 def _diff_cell(record: Entry | Revocation | None) -> str:
     if record is None:
         return "-"
-    return f"{words(record.config)} ({microseconds(record.time_us) if record.kind == 'entry' else 'revoked'})"
+    outcome = output.microseconds(record.time_us) if record.kind == "entry" else "revoked"
+    return f"{words(record.config)} ({outcome})"

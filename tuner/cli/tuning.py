@@ -9,37 +9,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
-import typer
+from typer import Argument, Exit, Option, echo
 
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.misses import MissedShape
 from veritune.storage.values import dtype_name
 from veritune.storage.wording import counted
-from veritune.tuner.cli.arguments import (
-    ADDRESS_HELP,
-    Address,
-    Cache,
-    Db,
-    Device,
-    DryRun,
-    Dtype,
-    Exhaustive,
-    Gpus,
-    Job,
-    Json,
-    Retune,
-    Seed,
-    Shapes,
-    Sizes,
-    Timeout,
-    Trials,
-    given_flags,
-    parse_config,
-    parse_shape,
-    read_request,
-    readable_database,
-)
+from veritune.tuner.cli import arguments
 from veritune.tuner.cli.entries import print_misses
 from veritune.tuner.cli.loading import kernel_of_miss, load_kernel, planned
 from veritune.tuner.cli.output import print_json, progress_line, say, stdout_to_stderr
@@ -50,37 +27,35 @@ from veritune.tuner.lookup.staleness import Staleness
 if TYPE_CHECKING:
     from veritune.tuner.jobs.job_file import JobSpec
     from veritune.tuner.jobs.misses import MissTuner
-    from veritune.tuner.jobs.plan import OnProgress
-    from veritune.tuner.jobs.results import Result
     from veritune.tuner.lookup.kernel import Kernel
 
 _INTERRUPTED = 130  # The exit status after Ctrl-C.
 
 
 def tune(
-    address: Address = None,
-    sizes: Sizes = None,
-    shapes: Shapes = None,
-    job: Job = None,
+    address: arguments.Address = None,
+    sizes: arguments.Sizes = None,
+    shapes: arguments.Shapes = None,
+    job: arguments.Job = None,
     misses: Annotated[
-        bool, typer.Option("--misses", help="Tune the calls that missed: KERNEL's, or the built-in kernels'.")
+        bool, Option("--misses", help="Tune the calls that missed: KERNEL's, or the built-in kernels'.")
     ] = False,
-    dtype: Dtype = None,
-    device: Device = None,
-    gpus: Gpus = None,
-    trials: Trials = None,
-    seconds: Annotated[float | None, typer.Option(help="A limit for the whole job.")] = None,
-    timeout: Timeout = None,
-    seed: Seed = None,
-    cache: Cache = None,
-    retune: Retune = None,
-    exhaustive: Exhaustive = None,
+    dtype: arguments.Dtype = None,
+    device: arguments.Device = None,
+    gpus: arguments.Gpus = None,
+    trials: arguments.Trials = None,
+    seconds: Annotated[float | None, Option(help="A limit for the whole job.")] = None,
+    timeout: arguments.Timeout = None,
+    seed: arguments.Seed = None,
+    cache: arguments.Cache = None,
+    retune: arguments.Retune = None,
+    exhaustive: arguments.Exhaustive = None,
     record: Annotated[
-        Path | None, typer.Option(help="Write the trials to a CSV file for replay; one for each shape.")
+        Path | None, Option(help="Write the trials to a CSV file for replay; one for each shape.")
     ] = None,
-    db: Db = None,
-    dry_run: DryRun = False,
-    as_json: Json = False,
+    db: arguments.Db = None,
+    dry_run: arguments.DryRun = False,
+    as_json: arguments.Json = False,
 ) -> None:
     """Find the fastest right config for each shape, and store it."""
     flags: dict[str, Any] = {
@@ -95,7 +70,7 @@ def tune(
         if gpus is not None:
             raise InputError("tune --misses uses one GPU. For several: worker --misses --burst --gpus all.")
         _tune_misses(address, flags, db, dry_run, as_json)
-    request = read_request(address, sizes, shapes, job, db=db, **flags)
+    request = arguments.read_request(address, sizes, shapes, job, db=db, **flags)
     if record is not None and (record.is_dir() or not record.parent.is_dir()):
         raise InputError(f"--record cannot write {record}: name a file in a folder that exists.")
     if dry_run:
@@ -106,44 +81,50 @@ def tune(
     from veritune.tuner.cli import summary
     from veritune.tuner.jobs.results import Interrupted
 
-    database, status = readable_database(request.db), 0
+    database, status = arguments.readable_database(request.db), 0
     if record is not None:
         refuse_to_overwrite(record, database.store.name, "trials.csv")
     with stdout_to_stderr(), progress_line() as progress:
         try:
-            results = _run_tuning(request, job, gpus, database, progress)
+            if gpus is not None:
+                results = tune_on_gpus(gpus, request, job, progress)
+            else:
+                tasks = planned(request, job)
+                from veritune.tuner.jobs.plan import tune_job
+
+                results = tune_job(request, tasks, database, progress)
         except Interrupted as interrupted:
             results, status = interrupted.results, _INTERRUPTED
     summary.print_results(results, database.store.name, as_json=as_json)
     if record is not None:
         summary.record(results, record)
-    raise typer.Exit(status or int(any(result.winner is None for result in results)))
+    raise Exit(status or int(any(result.winner is None for result in results)))
 
 
 def check(
-    address: Address = None,
-    sizes: Sizes = None,
-    shapes: Shapes = None,
-    job: Job = None,
+    address: arguments.Address = None,
+    sizes: arguments.Sizes = None,
+    shapes: arguments.Shapes = None,
+    job: arguments.Job = None,
     config: Annotated[
-        str | None, typer.Option(help="One config, as JSON or name=value words. [default: the whole space]")
+        str | None, Option(help="One config, as JSON or name=value words. [default: the whole space]")
     ] = None,
-    dtype: Dtype = None,
-    device: Device = None,
-    trials: Annotated[int | None, typer.Option(help="Check a sample of this many configs.")] = None,
-    timeout: Timeout = None,
-    seed: Seed = None,
+    dtype: arguments.Dtype = None,
+    device: arguments.Device = None,
+    trials: Annotated[int | None, Option(help="Check a sample of this many configs.")] = None,
+    timeout: arguments.Timeout = None,
+    seed: arguments.Seed = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Two runs on the shape itself, not the whole bucket.")
+        bool, Option("--quick", help="Two runs on the shape itself, not the whole bucket.")
     ] = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
+    dry_run: arguments.DryRun = False,
+    as_json: arguments.Json = False,
 ) -> None:
     """Check configs against the reference. Times nothing, and stores nothing."""
-    request = read_request(
+    request = arguments.read_request(
         address, sizes, shapes, job, dtype=dtype, device=device, trials=trials, timeout=timeout, seed=seed
     )
-    chosen = None if config is None else parse_config(config)
+    chosen = None if config is None else arguments.parse_config(config)
     if chosen is not None and len({part.address for part in request.parts}) > 1:
         raise InputError(f"--config is for one kernel, and {job} has several. Name one before --job.")
     if dry_run:
@@ -157,35 +138,31 @@ def check(
 
         reports = check_job(request, tasks, chosen, progress, quick=quick)
     summary.print_reports(reports, as_json=as_json)
-    raise typer.Exit(int(not all(report.passed for report in reports)))
+    raise Exit(int(not all(report.passed for report in reports)))
 
 
 def verify(
-    address: Annotated[
-        str | None, typer.Argument(metavar="KERNEL", help=ADDRESS_HELP, show_default=False)
-    ] = None,
+    address: Annotated[str | None, Argument(metavar="KERNEL", help=arguments.ADDRESS_HELP)] = None,
     sizes: Annotated[
-        list[str] | None,
-        typer.Argument(help="name=value words, for sizes that an entry lacks.", show_default=False),
+        list[str] | None, Argument(help="name=value words, for sizes that an entry lacks.")
     ] = None,
     check: Annotated[
-        bool,
-        typer.Option("--check", help="Write nothing. Exit status 1 unless every entry is current and right."),
+        bool, Option("--check", help="Write nothing. Exit status 1 unless every entry is current and right.")
     ] = False,
     bundled: Annotated[
-        bool, typer.Option("--bundled", help="Check the entries that ship with the kernel, not your own.")
+        bool, Option("--bundled", help="Check the entries that ship with the kernel, not your own.")
     ] = False,
     rewrite: Annotated[
-        bool, typer.Option("--rewrite", help="Where --db is an exported file, add the outcome to that file.")
+        bool, Option("--rewrite", help="Where --db is an exported file, add the outcome to that file.")
     ] = False,
     dtype: Annotated[
-        str | None, typer.Option(help="For imported entries that name none. [default: float32]")
+        str | None, Option(help="For imported entries that name none. [default: float32]")
     ] = None,
-    device: Device = None,
-    timeout: Timeout = None,
-    seed: Annotated[int, typer.Option(help="For the inputs.")] = 0,
-    db: Db = None,
-    as_json: Json = False,
+    device: arguments.Device = None,
+    timeout: arguments.Timeout = None,
+    seed: Annotated[int, Option(help="For the inputs.")] = 0,
+    db: arguments.Db = None,
+    as_json: arguments.Json = False,
 ) -> None:
     """Check a kernel's entries here: adopt the stale and the imported, and revoke the wrong."""
     if address is None:
@@ -196,7 +173,8 @@ def verify(
     from veritune.tuner.cli import summary
     from veritune.tuner.jobs import api
 
-    given, dtype, database = parse_shape(sizes, "verify"), dtype and dtype_name(dtype), readable_database(db)
+    given, dtype = arguments.parse_shape(sizes, "verify"), dtype and dtype_name(dtype)
+    database = arguments.readable_database(db)
     export = database.store if isinstance(database.store, JsonStore) and not check else None
     if export is not None:  # The outcome is collected in memory, and the file is rewritten once.
         if not rewrite:
@@ -213,26 +191,26 @@ def verify(
     if export is not None:
         Database(export).import_(database)
     summary.print_verifications(found, as_json=as_json)
-    raise typer.Exit(int(not found or not all(verification.passed for verification in found)))
+    raise Exit(int(not found or not all(verification.passed for verification in found)))
 
 
 def replay(
     files: Annotated[
         list[str],
-        typer.Argument(
+        Argument(
             metavar="FILE...",
             help="Recordings: CSV from `tune --record`, Kernel Tuner caches or T4 files, gzipped or not.",
         ),
     ],
     trials: Annotated[
-        int | None, typer.Option(min=1, help="Configs to try in each file. Left out: the search decides.")
+        int | None, Option(min=1, help="Configs to try in each file. Left out: the search decides.")
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Searches of each file, with the seeds 0, 1, ...")] = 1,
-    batch: Annotated[int, typer.Option(min=1, help="Configs to pick before any of their times is seen.")] = 4,
+    seeds: Annotated[int, Option(min=1, help="Searches of each file, with the seeds 0, 1, ...")] = 1,
+    batch: Annotated[int, Option(min=1, help="Configs to pick before any of their times is seen.")] = 4,
     transfer: Annotated[
-        bool, typer.Option("--transfer", help="Start each file from the trials on the files before it.")
+        bool, Option("--transfer", help="Start each file from the trials on the files before it.")
     ] = False,
-    as_json: Json = False,
+    as_json: arguments.Json = False,
 ) -> None:
     """Run the search on recorded timings, with no GPU, and show how near it came to the best config."""
     from statistics import fmean
@@ -256,14 +234,14 @@ def replay(
             }
             for run in every_run
         ]
-        typer.echo(json.dumps(records))
+        echo(json.dumps(records))
         return
 
     def print_row(fractions: list[float], tried: str, configs: object, name: str) -> None:
-        typer.echo(f"{fmean(fractions):6.3f} {min(fractions):6.3f} {tried:>7} {configs:>8}  {name}")
+        echo(f"{fmean(fractions):6.3f} {min(fractions):6.3f} {tried:>7} {configs:>8}  {name}")
 
-    typer.echo("Share of the best config's speed that the search found:")
-    typer.echo(f"{'mean':>6} {'worst':>6} {'trials':>7} {'configs':>8}  file")
+    echo("Share of the best config's speed that the search found:")
+    echo(f"{'mean':>6} {'worst':>6} {'trials':>7} {'configs':>8}  file")
     for recording, runs in zip(recordings, by_file, strict=True):
         tried = f"{fmean(len(run.tried) for run in runs):.0f}"
         print_row([run.fraction for run in runs], tried, len(recording.trials), recording.file)
@@ -277,17 +255,6 @@ def _start_fork_server() -> None:
     prestart()
 
 
-def _run_tuning(
-    request: "JobSpec", job: str | None, gpus: str | None, database: Database, progress: "OnProgress"
-) -> list["Result"]:
-    if gpus is not None:
-        return tune_on_gpus(gpus, request, job, progress)
-    tasks = planned(request, job)
-    from veritune.tuner.jobs.plan import tune_job
-
-    return tune_job(request, tasks, database, progress)
-
-
 def _list_workloads(request: "JobSpec", job: str | None, as_json: bool) -> NoReturn:
     """Does the work of --dry-run."""
     from veritune.tuner.cli import summary
@@ -297,20 +264,15 @@ def _list_workloads(request: "JobSpec", job: str | None, as_json: bool) -> NoRet
         tasks = planned(request, job)
     check_device(request)
     workloads = [
-        {
-            "kernel": task.kernel.name,
-            "shape": each.sizes,
-            "dtype": each.dtype or "float32",
-            "from": each.place,
-        }
+        {"kernel": task.kernel.name, "shape": w.sizes, "dtype": w.dtype or "float32", "from": w.place}
         for task in tasks
-        for each in task.workloads
+        for w in task.workloads
     ]
     if as_json:
         print_json(workloads)
     else:
         summary.print_workloads(workloads)
-    raise typer.Exit
+    raise Exit
 
 
 def _tune_misses(
@@ -323,7 +285,7 @@ def _tune_misses(
 
     if "," in (flags["dtype"] or ""):
         raise InputError("With --misses, --dtype chooses one dtype's. Leave it out for all.")
-    flags, database, status = given_flags(flags), readable_database(db), 0
+    flags, database, status = arguments.given_flags(flags), arguments.readable_database(db), 0
     if not dry_run:
         _start_fork_server()
     with stdout_to_stderr(), progress_line() as progress:
@@ -349,7 +311,7 @@ def _tune_misses(
         say(line)
     if not (tuner.left or notes or tuner.results or status or listed):
         say(f"There are no misses to tune in {database.store.name}.")
-    raise typer.Exit(status or int(bool(tuner.left) or any(each.winner is None for each in tuner.results)))
+    raise Exit(status or int(bool(tuner.left) or any(each.winner is None for each in tuner.results)))
 
 
 def _choose_misses(
@@ -368,9 +330,8 @@ def _choose_misses(
             others[name, ". Run its program under `veritune run --tune`, or within vt.tuning()."] += 1
         else:
             others[name, f", and is not built in. If you trust its code, run: {hints.for_miss(miss)}"] += 1
-    return chosen, [
-        f"{name} has {counted(n, 'missed shape')}{advice}" for (name, advice), n in others.items()
-    ]
+    notes = [f"{name} has {counted(n, 'missed shape')}{advice}" for (name, advice), n in others.items()]
+    return chosen, notes
 
 
 def _what_needs_verifying(db: str | None) -> str:

@@ -2,19 +2,13 @@
 
 import collections
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from veritune.storage.errors import DatabaseError
 from veritune.storage.partitions import kind_of
@@ -38,35 +32,25 @@ class Metrics:
     """Prometheus metrics. No label takes its value from a request or a record, so there are few series."""
 
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self._requests = Counter(
-            "veritune_http_requests", "Requests answered.", ["method", "route", "status"], registry=registry
-        )
-        self._seconds = Histogram(
-            "veritune_http_request_duration_seconds",
-            "The time to answer a request.",
-            ["route"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        lookups = Counter("veritune_lookups", "Best-config lookups.", ["result"], registry=registry)
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        counter = functools.partial(Counter, registry=self._registry)
+        gauge = functools.partial(Gauge, registry=self._registry)
+        histogram = functools.partial(Histogram, registry=self._registry, buckets=_SECONDS)
+        requests = counter("veritune_http_requests", "Requests answered.", ["method", "route", "status"])
+        took = histogram("veritune_http_request_duration_seconds", "The time to answer a request.", ["route"])
+        # Cached, as `labels` takes longer than the counting.
+        self._requests, self._took = functools.cache(requests.labels), functools.cache(took.labels)
+        lookups = counter("veritune_lookups", "Best-config lookups.", ["result"])
         self.hits, self.misses = lookups.labels("hit"), lookups.labels("miss")
-        self._records = Counter(
-            "veritune_records_received", "Records that writes carried.", ["kind"], registry=registry
-        )
-        self._up = Gauge("veritune_database_up", "Whether the database answers.", registry=registry)
-        self._jobs = Gauge("veritune_jobs", "Jobs in the queue.", ["status"], registry=registry)
-        self._workers = Gauge("veritune_workers", "Workers that are there.", ["state"], registry=registry)
-        self._series: dict[tuple[str, str, int], tuple[Counter, Histogram]] = {}
+        self._records = counter("veritune_records_received", "Records that writes carried.", ["kind"])
+        self._up = gauge("veritune_database_up", "Whether the database answers.")
+        self._jobs = gauge("veritune_jobs", "Jobs in the queue.", ["status"])
+        self._workers = gauge("veritune_workers", "Workers that are there.", ["state"])
 
     def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
-        key = (method if method in _METHODS else "other", route, status)
-        if key not in self._series:  # Cached, as `labels` takes longer than the counting.
-            self._series[key] = self._requests.labels(*key), self._seconds.labels(route)
-        requests, durations = self._series[key]
-        requests.inc()
-        durations.observe(seconds)
+        self._requests(method if method in _METHODS else "other", route, status).inc()
+        self._took(route).observe(seconds)
 
     def count_records(self, rows: Iterable[Row]) -> None:
         kinds = [kind_of(row.partition) for row in rows]

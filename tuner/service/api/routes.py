@@ -3,10 +3,9 @@
 A route's name and docstring are published in the OpenAPI document, as its id and its description.
 """
 
-import io
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from typing import Annotated, Any
 from urllib.parse import unquote_plus
 
@@ -22,14 +21,14 @@ from veritune.storage.misses import summed
 from veritune.storage.selection import Selection
 from veritune.storage.sharing.merging import Counts, Merge
 from veritune.storage.stores.memory import MemoryStore
-from veritune.storage.values import Value, digest, dtype_name, power, words
+from veritune.storage.values import Value, dtype_name, power, words
 from veritune.tuner.service.api import schemas
 from veritune.tuner.service.api.lookups import Lookups
 from veritune.tuner.service.api.monitoring import Metrics
 from veritune.tuner.service.api.schemas import RefusedRequest, error_response, json_line, json_response
-from veritune.tuner.service.api.writer import Writer, as_bad_input
+from veritune.tuner.service.api.writer import Writer
 from veritune.tuner.service.page import rendering, templating
-from veritune.tuner.service.page.live import LivePage, PageFilter
+from veritune.tuner.service.page.live import LivePage, PageFilter, Rendering
 from veritune.tuner.service.page.rendering import Views
 from veritune.tuner.service.queue.client import MOST_ORDERS
 from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worker
@@ -54,16 +53,12 @@ def query_of(request: Request) -> Iterator[tuple[str, str]]:
 
 _TEXT = {"type": "string"}
 _VALUE = {"type": ["integer", "number", "boolean", "string"]}
+_DEVICE_HELP = "A model, such as H200; or cuda, or cpu."
 # Written out, because FastAPI cannot declare parameters that are named after a kernel's sizes.
 _LOOKUP_PARAMETERS = [
     {"name": "kernel", "in": "path", "required": True, "schema": _TEXT},
     {"name": "dtype", "in": "query", "schema": _TEXT, "description": "Such as bfloat16 or bf16."},
-    {
-        "name": "device",
-        "in": "query",
-        "schema": _TEXT,
-        "description": "A model, such as H200; or cuda, or cpu.",
-    },
+    {"name": "device", "in": "query", "schema": _TEXT, "description": _DEVICE_HELP},
     {
         "name": "shape",
         "in": "query",
@@ -126,7 +121,8 @@ def _parse_size(name: str, text: str) -> Value:
     return value
 
 
-_EXPORT_BODY = {"application/json": {"schema": {"$ref": "#/components/schemas/DatabaseFile"}}}
+_EXPORT = {"application/json": {"schema": {"$ref": "#/components/schemas/DatabaseFile"}}}
+_IMPORT_BODY = {"required": True, "content": _EXPORT}
 
 
 async def _selection(
@@ -187,24 +183,14 @@ def record_router(database: Database, writer: Writer) -> APIRouter:
         headers = {"Content-Disposition": 'attachment; filename="veritune.json"'}
         return StreamingResponse(_in_chunks(lines), headers=headers, media_type="application/json")
 
-    @routes.post(
-        "/import",
-        tags=["sharing"],
-        openapi_extra={"requestBody": {"required": True, "content": _EXPORT_BODY}},
-    )
+    @routes.post("/import", tags=["sharing"], openapi_extra={"requestBody": _IMPORT_BODY})
     async def import_file(
         request: Request,
         selection: _Selected,
         dry_run: Annotated[bool, Query(description="Count what would change, and change nothing.")] = False,
     ) -> Counts:
         """Adds the records of an exported file, plain or gzipped: all of them, or after an error none."""
-
-        def store(body: bytes) -> Counts:
-            with as_bad_input():
-                rows = database_file.read(io.BytesIO(body), "The body")
-            return writer.import_(rows, selection, dry_run)
-
-        return await run_in_threadpool(store, await request.body())
+        return await run_in_threadpool(writer.import_, await request.body(), selection, dry_run)
 
     return routes
 
@@ -216,6 +202,7 @@ def _in_chunks(lines: Iterator[bytes]) -> Iterator[bytes]:
 
 
 _JobId = Annotated[str, Path(description="A job's id, or the start of it.")]
+_Statuses = Annotated[list[Status], Query(default_factory=list, description="Only those in these states.")]
 _NO_JOB: dict[int | str, Any] = {404: {"model": schemas.Problem, "description": "There is no such job."}}
 _NO_QUEUE: dict[int | str, Any] = {409: {"model": schemas.Problem, "description": "The database is a file."}}
 
@@ -231,9 +218,7 @@ def job_router(queue: Queue | None) -> APIRouter:
 
     @routes.get("/jobs", response_model=list[Job])
     def list_jobs(
-        status: Annotated[
-            list[Status], Query(default_factory=list, description="Only those in these states.")
-        ],
+        status: _Statuses,
         limit: Annotated[int | None, Query(ge=0, lt=2**31, description="At most this many.")] = None,
     ) -> Response:
         """The running jobs, then the queued, oldest first, then the rest, the last to end first."""
@@ -282,22 +267,22 @@ def page_router(database: Database, queue: Queue | None) -> APIRouter:
         "Cache-Control": "no-store",
     }
 
-    def unless_unchanged(request: Request, version: str, *parts: str) -> Response:
+    async def unless_unchanged(request: Request, pending: Awaitable[Rendering]) -> Response:
+        try:
+            parts, version, _ = await pending
+        except DatabaseError as error:
+            trouble = {"Veritune-Trouble": "database"}  # So the page's script knows it from a proxy's error.
+            return PlainTextResponse(templating.plain(str(error)), 503, headers | trouble)
         tagged = headers | {"ETag": f'"{version}"'}
         if version in request.headers.get("If-None-Match", ""):
             return Response(status_code=304, headers=tagged)
         return HTMLResponse("".join(parts), headers=tagged)
 
-    def database_down(error: DatabaseError) -> Response:
-        # The header lets the page's script tell this from a proxy's error page.
-        return PlainTextResponse(
-            templating.plain(str(error)), 503, headers | {"Veritune-Trouble": "database"}
-        )
-
     @routes.get("/")
     async def page(chosen: _Filtered) -> Response:
         try:
-            views, fleet, trouble = (await live.views(chosen)).views, await live.fleet(chosen), None
+            views, trouble = Views(*(await live.views(chosen)).parts), None
+            [fleet] = (await live.fleet(chosen)).parts
         except DatabaseError as error:
             views, fleet, trouble = Views(), rendering.render_fleet(None, live=True), str(error)
         html = rendering.render_document(database.store.name, views, fleet, live=True, trouble=trouble)
@@ -305,18 +290,10 @@ def page_router(database: Database, queue: Queue | None) -> APIRouter:
 
     @routes.get("/page/views")
     async def views_again(request: Request, chosen: _Filtered) -> Response:
-        try:
-            rendered = await live.views(chosen)
-        except DatabaseError as error:
-            return database_down(error)
-        return unless_unchanged(request, rendered.version, *rendered.views)
+        return await unless_unchanged(request, live.views(chosen))
 
     @routes.get("/page/fleet")
     async def fleet_again(request: Request, chosen: _Filtered) -> Response:
-        try:
-            fleet = await live.fleet(chosen)
-        except DatabaseError as error:
-            return database_down(error)
-        return unless_unchanged(request, digest(fleet.encode()), fleet)
+        return await unless_unchanged(request, live.fleet(chosen))
 
     return routes

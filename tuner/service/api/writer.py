@@ -1,5 +1,6 @@
 """The server's writes. Rows are validated as an import's are, and are stored all or not at all."""
 
+import io
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 
 from veritune.storage import partitions
 from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.formats import database_file
 from veritune.storage.queries import DECIDING
 from veritune.storage.selection import Selection
 from veritune.storage.sharing.merging import Counts, Merge
@@ -67,8 +69,10 @@ class Writer:
             kept.size += size * (part not in kept.parts)
             kept.parts[part], kept.touched = rows, time.monotonic()
 
-    def import_(self, rows: Sequence[Row], selection: Selection, dry_run: bool) -> Counts:
+    def import_(self, body: bytes, selection: Selection, dry_run: bool) -> Counts:
         """Stores the selected rows of an export that the database lacks."""
+        with _as_bad_input():
+            rows = database_file.read(io.BytesIO(body), "The body")
         self._refuse_if_read_only()
         transfer = Merge(self._store).take(MemoryStore("in the body", checked(rows)), selection)
         counts = transfer.counts()
@@ -106,7 +110,7 @@ class Writer:
 
 
 @contextmanager
-def as_bad_input() -> Iterator[None]:
+def _as_bad_input() -> Iterator[None]:
     """Reports a damaged record in a request as the client's mistake (400), and not as an outage (503)."""
     try:
         yield
@@ -117,7 +121,7 @@ def as_bad_input() -> Iterator[None]:
 def checked(rows: Iterable[Row]) -> list[Row]:
     """Validates rows, and rebuilds their indexes, because a client's false index would break lookups."""
     filer, facts = partitions.Filer(), []
-    with as_bad_input():
+    with _as_bad_input():
         for row in rows:
             filer.check(row)
             if partitions.kind_of(row.partition) not in partitions.INDEXES:

@@ -8,7 +8,7 @@ import bisect
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from veritune.storage.bucket import Bucket, pow2_range
@@ -19,6 +19,7 @@ from veritune.tuner.service.page import limits, templating
 from veritune.tuner.service.page.coverage import STATES, KernelCoverage, ShownEntry, State, mean_gain
 
 K = TypeVar("K", bound=Hashable)
+Mark = ShownEntry | MissedShape
 # A cell gets a stronger colour at each of these gains, or counts of missed calls.
 GAIN_STEPS = (1.05, 1.25, 2.0)
 _MISS_STEPS = (100, 10_000)
@@ -79,23 +80,6 @@ class Axes:
     merged: list[str]
 
 
-@dataclass
-class Marks:
-    """The entries and misses of one map, or of one cell."""
-
-    winners: list[ShownEntry] = field(default_factory=list)
-    misses: list[MissedShape] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.winners) + len(self.misses)
-
-    def add(self, mark: ShownEntry | MissedShape) -> None:
-        if isinstance(mark, ShownEntry):
-            self.winners.append(mark)
-        else:
-            self.misses.append(mark)
-
-
 @dataclass(frozen=True)
 class MapCell:
     """A cell, which shows the most urgent state of its marks. `entry` is the id of one of its entries."""
@@ -130,13 +114,13 @@ class HeatMap:
         return any(cell and cell.count > 1 for _, row in self.rows for cell in row)
 
 
-def marks_by_map(coverage: KernelCoverage) -> list[Marks]:
+def marks_by_map(coverage: KernelCoverage) -> list[list[Mark]]:
     """Splits the entries and misses by dtype, layout and size names. The largest map comes first."""
-    found = defaultdict[object, Marks](Marks)
+    found = defaultdict[object, list[Mark]](list)
     for winner in coverage.current:
-        found[_map_key(winner.entry.scope, winner.entry.bucket)].add(winner)
+        found[_map_key(winner.entry.scope, winner.entry.bucket)].append(winner)
     for missed in coverage.misses:
-        found[_map_key(missed.last.scope, missed.last.shape)].add(missed)
+        found[_map_key(missed.last.scope, missed.last.shape)].append(missed)
     return sorted(found.values(), key=len, reverse=True)
 
 
@@ -144,21 +128,21 @@ def _map_key(scope: Scope, shape: Shape) -> tuple[object, ...]:
     return scope.dtype, tuple(sorted(scope.arguments.items())), tuple(sorted(shape))
 
 
-def heat_map(group: Marks, cells: int) -> HeatMap:
+def heat_map(marks: Sequence[Mark], cells: int) -> HeatMap:
     """Lays out one map in about as many `cells`. If it must, it keeps the fullest rows and columns."""
-    buckets = [winner.entry.bucket for winner in group.winners]
-    shapes = [Bucket.exact(missed.last.shape) for missed in group.misses]
-    scope = group.winners[0].entry.scope if buckets else group.misses[0].last.scope
+    winners, misses = _by_kind(marks)
+    buckets = [winner.entry.bucket for winner in winners]
+    shapes = [Bucket.exact(missed.last.shape) for missed in misses]
+    scope = winners[0].entry.scope if buckets else misses[0].last.scope
     sizes = {name: _ticks(name, buckets, shapes) for name in (buckets or shapes)[0]}
     grouped = {name: fewer for name, ticks in sizes.items() if (fewer := _coarser(ticks))}
     sizes = _join_equal_sizes(sizes | grouped)
     chosen = _choose_axes(sizes, cells)
-    xs = [Tick("")] * len(group) if chosen.across is None else sizes[chosen.across]
-    ys = [tuple(sizes[name][index] for name in chosen.down) for index in range(len(group))]
-    grid = defaultdict[tuple[Tick, tuple[Tick, ...]], Marks](Marks)
-    marks: list[ShownEntry | MissedShape] = [*group.winners, *group.misses]
-    for x, y, mark in zip(xs, ys, marks, strict=True):
-        grid[x, y].add(mark)
+    xs = [Tick("")] * len(marks) if chosen.across is None else sizes[chosen.across]
+    ys = [tuple(sizes[name][index] for name in chosen.down) for index in range(len(marks))]
+    grid = defaultdict[tuple[Tick, tuple[Tick, ...]], list[Mark]](list)
+    for x, y, mark in zip(xs, ys, winners + misses, strict=True):
+        grid[x, y].append(mark)
 
     columns = _with_gaps(_fullest(xs, limits.COLUMNS))
     room = max(1, min(limits.ROWS, cells // len(columns)))
@@ -174,7 +158,7 @@ def heat_map(group: Marks, cells: int) -> HeatMap:
         grouped=list(grouped),
         columns=columns,
         rows=drawn,
-        left_out=len(group) - sum(cell.count for _, row in drawn for cell in row if cell),
+        left_out=len(marks) - sum(cell.count for _, row in drawn for cell in row if cell),
     )
 
 
@@ -182,24 +166,26 @@ def _fullest(places: Sequence[K], limit: int) -> set[K]:
     return {place for place, _ in Counter(places).most_common(limit)}
 
 
-def _cell(group: Marks) -> MapCell:
-    winners = sorted(group.winners, key=lambda winner: STATES.index(winner.state))
-    lines = [_describe_miss(each) for each in group.misses[:_LINES]] + [
-        _describe_entry(each) for each in winners[:_LINES]
-    ]
-    if len(group) > len(lines):
-        lines.append(f"and {len(group) - len(lines):,} more")
-    state: State = "missed" if group.misses else winners[0].state
+def _by_kind(marks: Sequence[Mark]) -> tuple[list[ShownEntry], list[MissedShape]]:
+    return [m for m in marks if isinstance(m, ShownEntry)], [m for m in marks if isinstance(m, MissedShape)]
+
+
+def _cell(marks: Sequence[Mark]) -> MapCell:
+    winners, misses = _by_kind(marks)
+    winners.sort(key=lambda winner: STATES.index(winner.state))
+    lines = [*map(_describe_miss, misses[:_LINES]), *map(_describe_entry, winners[:_LINES])]
+    if len(marks) > len(lines):
+        lines.append(f"and {len(marks) - len(lines):,} more")
+    state: State = "missed" if misses else winners[0].state
     level, label = 0, "stale" if state == "stale" else "import"
     if state == "missed":
-        calls = sum(missed.count for missed in group.misses)
+        calls = sum(missed.count for missed in misses)
         level, label = bisect.bisect(_MISS_STEPS, calls), f"! {templating.brief(calls)}"
     elif state == "tuned":
         gain = mean_gain(winner.gain for winner in winners)
         level, label = bisect.bisect(GAIN_STEPS, gain or 1), templating.times(gain) or "tuned"
-    return MapCell(
-        state, level, label, "\n".join(lines), len(group), winners[0].entry.id if winners else None
-    )
+    entry = winners[0].entry.id if winners else None
+    return MapCell(state, level, label, "\n".join(lines), len(marks), entry)
 
 
 def _describe_miss(missed: MissedShape) -> str:

@@ -109,10 +109,7 @@ def effects(timed: Sequence[tuple[Config, float]]) -> list[ParameterEffect]:
     configs, times = zip(*ranked[:: math.ceil(len(ranked) / _MOST_TRIALS)], strict=True)
     varied = [(name, found) for name in sorted(best) if (found := _columns(name, configs)).any()]
     shares = _shares(np.log(times), dict(varied[:_MOST_PARAMETERS]))
-    return [
-        ParameterEffect(name, shares[name], best[name])
-        for name in sorted(shares, key=lambda name: -shares[name])
-    ]
+    return [ParameterEffect(name, share, best[name]) for name, share in Counter(shares).most_common()]
 
 
 def _columns(name: str, configs: Sequence[Config]) -> _Array:

@@ -124,9 +124,6 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.globals["anchor"] = anchor
-_templates.filters.update(
-    {each.__name__: each for each in (brief, duration, joined, layout, many)},
-    **{each.__name__: each for each in (minute, number, times, listing, words)},
-    model=model_name,
-    key=functools.partial(quote, safe="", errors="replace"),
-)
+for _filter in (brief, duration, joined, layout, listing, many, minute, number, times, words):
+    _templates.filters[_filter.__name__] = _filter
+_templates.filters.update(model=model_name, key=functools.partial(quote, safe="", errors="replace"))

@@ -18,7 +18,7 @@ def test_a_rendering_holds_up_nothing_else_and_readers_share_it(db, monkeypatch)
     def slow(self, chosen):
         started.set()
         drawn.append(go.wait(60))
-        return live.RenderedViews(Views(), "1", seconds=60)
+        return live.Rendering(Views(), "1", seconds=60)
 
     monkeypatch.setattr(live.RenderProcess, "render", slow)
     db.add([won({"n": 1})])
