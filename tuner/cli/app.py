@@ -7,6 +7,7 @@ import atexit
 import copy
 import gc
 import logging
+import os
 import sys
 
 import typer
@@ -79,11 +80,18 @@ def _narrowed(first: list[str]) -> typer.Typer:
     return narrow
 
 
+def _skip_needless_work() -> None:
+    """For a command that ends within a moment, and runs none of the user's code."""
+    gc.disable()
+    atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # Looking for them opens every installed package.
+
+
 def main() -> None:
     logging.getLogger("veritune").addHandler(_WarningPrinter(logging.WARNING))
     logging.getLogger("veritune").propagate = False
     if sys.argv[1:2] in (["get"], ["--help"]):
-        atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
+        _skip_needless_work()
     try:
         sys.exit(_narrowed(sys.argv[1:2])(prog_name="veritune", standalone_mode=not sys.argv[1:]))
     except (VerituneError, _UsageError) as error:
