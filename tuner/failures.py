@@ -18,7 +18,6 @@ class Cause(enum.Enum):
     DOES_NOT_FIT = enum.auto()  # It needs more shared memory, threads or registers than the GPU has.
     OUT_OF_MEMORY = enum.auto()
     CRASHED = enum.auto()  # It ended its process, or left CUDA unusable.
-    KILLED = enum.auto()  # Its process got SIGKILL, which comes from outside.
     TIMEOUT = enum.auto()
     NO_MAJORITY = enum.auto()  # There is no reference, and the configs disagree.
     UNCHECKED = enum.auto()  # The inputs, the reference or the check itself failed.
@@ -29,7 +28,6 @@ _STATUSES: dict[Cause, Status] = {
     Cause.NO_MAJORITY: "wrong",
     Cause.DECLINED: "skipped",
     Cause.CRASHED: "crashed",
-    Cause.KILLED: "crashed",
     Cause.TIMEOUT: "timeout",
 }
 
@@ -45,6 +43,7 @@ class Failure:
         error: The user's own mistake, for the caller to raise again.
         is_certain: Nothing that ran earlier in the same process can have caused it.
         ends_child: The process is gone, or can no longer be used.
+        was_killed: The process got SIGKILL, which comes from outside and says nothing about the config.
         voter: The key of the config that hung or crashed, if that config ran only to vote.
     """
 
@@ -56,6 +55,7 @@ class Failure:
     error: InputError | None = None
     is_certain: bool = False
     ends_child: bool = False
+    was_killed: bool = False
     voter: str | None = None
 
     @property
@@ -68,7 +68,7 @@ class Failure:
     @property
     def revokes(self) -> bool:
         """Whether the config must no longer be served where this happened."""
-        return self.status in ("wrong", "crashed") and self.cause is not Cause.KILLED
+        return self.status in ("wrong", "crashed") and not self.was_killed
 
     @property
     def clause(self) -> str:

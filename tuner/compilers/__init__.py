@@ -13,6 +13,7 @@ from veritune.tuner.failures import Cause
 
 EAGER: Compiler = Eager()
 KNOWN: dict[str, Compiler] = {compiler.name: compiler for compiler in (Triton(), EAGER)}
+REFUSALS = (Cause.COMPILE_ERROR, Cause.DOES_NOT_FIT)
 
 
 def recognise(value: object) -> Recognised | None:
@@ -63,7 +64,7 @@ def diagnose(error: BaseException) -> Cause:
 
 def did_not_compile(error: BaseException) -> bool:
     """Whether a kernel could not be compiled or loaded, and so was not launched."""
-    return diagnose(error) in (Cause.COMPILE_ERROR, Cause.DOES_NOT_FIT)
+    return diagnose(error) in REFUSALS
 
 
 def one_line(error: BaseException) -> str:

@@ -15,7 +15,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from types import MappingProxyType
@@ -143,10 +143,7 @@ class Child(Generic[Target]):
     def _send(self, message: object) -> None:
         pickler = ForkingPickler(buffer := io.BytesIO())
         # Configs and shapes are often read-only views, which pickle refuses.
-        pickler.dispatch_table = {
-            **pickler.dispatch_table,
-            MappingProxyType: lambda view: (dict, (view.copy(),)),
-        }
+        pickler.dispatch_table = {**pickler.dispatch_table, MappingProxyType: lambda m: (dict, (m.copy(),))}
         pickler.dump(message)
         with contextlib.suppress(OSError):  # The child's death shows when its answer is read.
             self._channel.send_bytes(buffer.getbuffer())
@@ -159,7 +156,9 @@ class Child(Generic[Target]):
                 has_message = self._channel.poll(0.02)
                 message = self._channel.recv() if has_message else None
             except (EOFError, OSError):
-                return self._lost(heartbeat, *_death(self._server.exit_code(self._token)))
+                code = self._server.exit_code(self._token)
+                failure = self._lost(heartbeat, Cause.CRASHED, _how_it_ended(code))
+                return replace(failure, was_killed=code == -signal.SIGKILL)
             if isinstance(message, _Heartbeat):
                 heartbeat, waited = message, -message.extra_s
             elif has_message:
@@ -167,9 +166,7 @@ class Child(Generic[Target]):
                 if not self._unread:
                     return message
             elif not self.is_paused:
-                waited += min(
-                    time.monotonic() - began, 1.0
-                )  # Leaves out time for which the job was suspended.
+                waited += min(time.monotonic() - began, 1.0)  # A longer gap means that the job was suspended.
             limit = timeout if heartbeat.in_config else max(timeout, _SETUP_TIMEOUT_S)
             if waited > limit:
                 return self._lost(heartbeat, Cause.TIMEOUT, f"did not end within {limit:g} s")
@@ -184,13 +181,11 @@ class Child(Generic[Target]):
         return Failure(Cause.UNCHECKED, reason, ends_child=True)
 
 
-def _death(code: int | None) -> tuple[Cause, str]:
+def _how_it_ended(code: int | None) -> str:
     if code is None or code >= 0:
-        return Cause.CRASHED, "exited" if code is None else f"exited with status {code}"
-    if -code == signal.SIGKILL:
-        return Cause.KILLED, "was killed by SIGKILL, as happens when memory runs out"
+        return "exited" if code is None else f"exited with status {code}"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-    return Cause.CRASHED, f"was killed by {name}"
+    return f"was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")
 
 
 # The rest of this module runs in the child.
@@ -264,7 +259,9 @@ def _failure_from(error: BaseException, watcher: Watcher) -> Failure:
         reason = f"the inputs or the reference raised {line}"
         return Failure(Cause.UNCHECKED, reason, shape, trace, raised=line, ends_child=is_dead)
     cause = Cause.CRASHED if is_dead else compilers.diagnose(error)
-    return Failure(cause, line, shape, trace, is_certain=cause is Cause.DOES_NOT_FIT, ends_child=is_dead)
+    # A compiler's refusal cannot be due to an earlier config. An interpreter's can, as it runs the code.
+    is_certain = cause in compilers.REFUSALS and compilers.active_interpreter() is None
+    return Failure(cause, line, shape, trace, is_certain=is_certain, ends_child=is_dead)
 
 
 def _cuda_is_dead() -> bool:

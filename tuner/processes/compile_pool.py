@@ -69,10 +69,8 @@ class CompilePool:
         with self._lock:
             if binary.key not in self._compiles:
                 budgets: list[Budget] = []
-                self._compiles[binary.key] = (
-                    self._threads.submit(self._build, binary, timeout, budgets),
-                    budgets,
-                )
+                future = self._threads.submit(self._build, binary, timeout, budgets)
+                self._compiles[binary.key] = future, budgets
             future, budgets = self._compiles[binary.key]
             budgets.append(budget)
             return future
@@ -116,7 +114,7 @@ class CompilePool:
         except queue.Empty:
             child = self._new_child()
         built = self._ask(child, binary, timeout, is_cancelled)
-        if isinstance(built, Failure) and built.cause in (Cause.CRASHED, Cause.KILLED):
+        if isinstance(built, Failure) and built.cause is Cause.CRASHED:
             # It may have been an earlier compile that damaged the process.
             built = self._ask(self._new_child(), binary, timeout, is_cancelled)
         if not isinstance(built, Failure):

@@ -83,6 +83,26 @@ def test_a_config_is_not_blamed_for_what_an_earlier_one_did(harm):
     assert (trial_of(result, "victim").status, result.winner) == ("ok", {"way": "victim"})
 
 
+@pytest.mark.parametrize("during", ["run", "comparison"])
+def test_a_process_that_is_killed_from_outside_revokes_nothing(db, during):
+    def die_if(condition):
+        if condition:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def compare(got, expected, args):
+        die_if(during == "comparison" and STATE.get("way") == "unlucky")
+
+    @vt.tunable(space={"way": ["fine", "unlucky"]}, reference=row_sum, compare=compare)
+    def killed(x, *, config):
+        STATE["way"] = config["way"]
+        die_if(during == "run" and config["way"] == "unlucky")
+        return x.sum(-1)
+
+    result = tune(killed, (torch.ones(2, 2),))
+    assert (trial_of(result, "unlucky").status, result.winner) == ("crashed", {"way": "fine"})
+    assert not db.revocations(result.entry.scope, [{"way": "unlucky"}])
+
+
 def test_a_finalist_that_crashes_on_another_shape_gives_way():
     result = tune(contest(lambda x: os.abort() if len(x) == 9 else x.sum(-1)))
     assert (trial_of(result, "fast").status, result.winner) == ("crashed", {"way": "slow"})
