@@ -235,14 +235,12 @@ class PreciseReference:
         if any(_is_steep(slopes[name], value) for name, value in self.values.items()):
             # A real slope is the same at a finer jitter. A step vanishes, or grows as the jitter shrinks.
             for name, fine in self._slopes(jitter / 16, seed).items():
-                slopes[name] = torch.where(
-                    fine < 4 * slopes[name], torch.minimum(slopes[name], 2 * fine), 0.0
-                )
+                coarse = slopes[name]
+                slopes[name] = torch.where(fine < 4 * coarse, torch.minimum(coarse, 2 * fine), 0.0)
         for name, slope in slopes.items():
             slope /= _JITTERED_RUNS**0.5
-            self.sensitivity[name] = (
-                slope.hypot_(self.sensitivity[name]) if name in self.sensitivity else slope
-            )
+            so_far = self.sensitivity.get(name)
+            self.sensitivity[name] = slope if so_far is None else slope.hypot_(so_far)
 
     def _slopes(self, jitter: float, seed: int) -> dict[str, torch.Tensor]:
         """How far each element moves in one jittered run, divided by the jitter."""

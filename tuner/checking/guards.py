@@ -128,10 +128,8 @@ class _GuardedStorage:
             what = f"it changes {view.name}, which is not in outputs, mutates or scratch,"
             expect_none(what, changed, changed.float(), view.copy, view.source)
         count = int((self.buffer.body != self.source).sum())
-        raise Mismatch(
-            f"it writes outside {self.views[0].name}",
-            f"{count} bytes changed in the tensor that it is a view of",
-        )
+        detail = f"{count} bytes changed in the tensor that it is a view of"
+        raise Mismatch(f"it writes outside {self.views[0].name}", detail)
 
 
 class Arena:
@@ -147,9 +145,7 @@ class Arena:
         spares = list(recycle._storages.values()) if recycle else []
         if recycle:
             recycle._is_intact = False
-        roles = {
-            name: role for role in ("outputs", "mutates", "scratch") for name in getattr(declaration, role)
-        }
+        roles = {n: role for role in ("outputs", "mutates", "scratch") for n in getattr(declaration, role)}
         for path, tensor in leaves(source):
             if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and _has_memory(tensor):
                 name = f'argument "{label(path)}"'

@@ -60,10 +60,8 @@ class Triton(Compiler):
 
     def recognise(self, value: Any) -> Recognised | None:
         if is_jit(value):
-            options = _jit_options(value)
-            return Recognised(
-                self, value.fn, tuple(tuple(options.get(n) or ()) for n in _SPECIALISATION_OPTIONS)
-            )
+            unspecialised = map(_jit_options(value).get, _SPECIALISATION_OPTIONS)
+            return Recognised(self, value.fn, tuple(tuple(names or ()) for names in unspecialised))
         if _is(value, "runtime.autotuner", "Heuristics"):
             return Recognised(self, value.fn, tuple(value.values.items()), autotuner_in(value) is not None)
         if _is(value, "runtime.autotuner", "Autotuner"):
@@ -210,9 +208,8 @@ class Triton(Compiler):
         key = hashlib.sha256(key.encode()).hexdigest()
         if get_cache_manager(key).get_group(f"{source.name[:150]}.json"):
             return None
-        return Binary(
-            self, key, jit, (type(source), signature, constexprs, attrs, target, dict(vars(options)))
-        )
+        recipe = type(source), signature, constexprs, attrs, target, dict(vars(options))
+        return Binary(self, key, jit, recipe)
 
     def _begin_launcher(self, binary: Binary) -> None:
         """Triton 3.6 has the C compiler build a launcher for each signature, which is slow."""
@@ -230,9 +227,8 @@ class Triton(Compiler):
 
 def is_jit(value: object) -> bool:
     """Whether this came from `triton.jit` or `triton.constexpr_function`, compiled or interpreted."""
-    return _is(value, "runtime.jit", "JITCallable") or _is(
-        value, "runtime.interpreter", "InterpretedFunction"
-    )
+    is_interpreted = _is(value, "runtime.interpreter", "InterpretedFunction")
+    return is_interpreted or _is(value, "runtime.jit", "JITCallable")
 
 
 def autotuner_in(value: Any) -> Any:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import CheckFailed, Progress, Report, Result, Verification
 from veritune.tuner.processes.forkserver import prestart
 
@@ -53,7 +54,6 @@ def tune(
         progress: Called with a `Progress` after each trial.
     """
     prestart()
-    from veritune.tuner.jobs.options import Options
     from veritune.tuner.jobs.tune import run_tuning
 
     options = Options(
@@ -89,7 +89,6 @@ def check(
     __tracebackhide__ = True
     prestart()
     from veritune.tuner.jobs.check import run_checks
-    from veritune.tuner.jobs.options import Options
 
     options = Options(dtype, device, trials, timeout=timeout, seed=seed, progress=progress)
     reports = run_checks(kernel, workloads, options, config, quick=quick)
@@ -127,7 +126,6 @@ def verify(
     The other arguments are those of `tune`.
     """
     prestart()
-    from veritune.tuner.jobs.options import Options
     from veritune.tuner.jobs.verify import run_verify
 
     options = Options(dtype, device, timeout=timeout, seed=seed, retune=True, progress=progress)

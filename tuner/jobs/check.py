@@ -35,17 +35,17 @@ def run_checks(
         built = build_workloads(kernel, specs, processes, options, budget)
         workloads = [workload for workload in built if isinstance(workload, Workload)]
         report.warn_of_misspelt_keys(kernel, [workload.space for workload in workloads])
-        chosen = [_configs_to_check(workload, config, options) for workload in workloads]
+        chosen = [_configs_to_check(workload, config) for workload in workloads]
         reporter, reports = report.ProgressReporter(options, len(workloads)), []
         for number, (workload, configs) in enumerate(zip(workloads, chosen, strict=True), 1):
             reporter.begin(workload, number, 0, len(configs))
-            reports.append(_check_workload(workload, configs, options, reporter, quick=quick))
+            reports.append(_check_workload(workload, configs, reporter, quick=quick))
             workload.release()
         return reports
 
 
-def _configs_to_check(workload: Workload, config: Config | None, options: Options) -> list[Config]:
-    space, name = workload.space, workload.kernel.name
+def _configs_to_check(workload: Workload, config: Config | None) -> list[Config]:
+    space, name, options = workload.space, workload.kernel.name, workload.options
     if config is not None:
         config = frozen_config(config, "the config to check")
         if unknown := [each for each in config if each not in space.axes and each not in workload.default]:
@@ -66,12 +66,7 @@ def _configs_to_check(workload: Workload, config: Config | None, options: Option
 
 
 def _check_workload(
-    workload: Workload,
-    configs: list[Config],
-    options: Options,
-    reporter: report.ProgressReporter,
-    *,
-    quick: bool,
+    workload: Workload, configs: list[Config], reporter: report.ProgressReporter, *, quick: bool
 ) -> Report:
     def check(config: Config) -> _Outcome:
         workload.start_compiles([config], budget)
@@ -111,8 +106,6 @@ def _check_workload(
         threads.shutdown(cancel_futures=True)
     if trials and all(trial.status == "skipped" for trial in trials.values()):
         notes.append("Every config declined, so nothing was checked.")
-    fields = report.common_fields(
-        workload, [trials[key] for key in map(key_of, configs) if key in trials], options
-    )
+    fields = report.common_fields(workload, [trials[key] for key in map(key_of, configs) if key in trials])
     error = next(filter(None, traces), None)
     return Report(notes=list(dict.fromkeys(notes)), is_complete=not notes, error=error, **fields)

@@ -39,9 +39,9 @@ class NothingToCheckAgainst(Exception):
 def compute_expected(workload: Workload, budget: Budget) -> None:
     """Makes the workload ready to check configs, and notes those that have failed already."""
     policy, runs = (_by_vote if workload.declaration.reference is None else _by_reference)(workload, budget)
-    workload.set_policy(policy)
+    workload.processes.runner.set_policy(workload.spec, policy)
     if workload.declaration.inputs is None and _should_randomise(workload, budget):
-        workload.set_policy(replace(policy, randomises_constants=True))
+        workload.processes.runner.set_policy(workload.spec, replace(policy, randomises_constants=True))
     workload.early_failures = {key_of(config): each for config, each in runs if isinstance(each, Failure)}
 
 

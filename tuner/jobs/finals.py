@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from veritune.storage import resolve
 from veritune.storage.records import Revocation
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.budget import Budget, Cancelled
@@ -115,9 +114,7 @@ class Finals:
         race = self._race
         while admitted := {key: time_us for key, time_us in self._left.items() if admits(key)}:
             if next(iter(admitted)) not in race:  # At first, and when the last race's leaders are out.
-                self._run_race(
-                    [*race.finalists(admitted), *(key for key in self._left if key in self._rivals)]
-                )
+                self._run_race(race.finalists(admitted))
                 continue
             fastest = min((key for key in admitted if key in race), key=race.time_us)
             if self._needs_another_race(admitted, fastest):
@@ -130,8 +127,9 @@ class Finals:
             self._reject(fastest, outcome)
         return None
 
-    def _run_race(self, keys: list[str]) -> None:
-        keys, workload = list(dict.fromkeys(keys)), self._workload
+    def _run_race(self, finalists: list[str]) -> None:
+        rivals = [key for key in self._left if key in self._rivals and key not in finalists]
+        keys, workload = [*finalists, *rivals], self._workload
         for config in (self.configs[key] for key in keys):
             shapes = [shape for shape in self._hard_shapes if workload.declaration.applies(config, shape)]
             with contextlib.suppress(Cancelled):
@@ -168,11 +166,7 @@ class Finals:
         for revocation in revocations:
             key, shape = key_of(revocation.config), revocation.shape
             is_news = key in self._left and (key not in self._failed_elsewhere or shape == workload.shape)
-            if (
-                is_news
-                and workload.bucket.holds(shape)
-                and resolve.binding(revocation, workload.kernel.judge_id)
-            ):
+            if is_news and workload.is_bound_by(revocation):
                 reason = _REVOKED + revocation.reason.removeprefix(_REVOKED)
                 self._reject(key, Failure(Cause.WRONG, reason, dict(shape)))
 
@@ -226,10 +220,8 @@ class Race:
         self._rounds = {} if isinstance(rounds, Failure) else dict(zip(keys, rounds, strict=True))
         for key in keys if isinstance(rounds, Failure) else ():  # One broke the race. Alone, it will show.
             config, own_s = self._configs[key], seconds / len(keys)
-            alone = self._workload.run(
-                config, Request(Harness.race, [config], own_s, 3 * own_s), self._budget.whole
-            )
-            if isinstance(alone, Failure):
+            request = Request(Harness.race, [config], own_s, 3 * own_s)
+            if isinstance(alone := self._workload.run(config, request, self._budget.whole), Failure):
                 failures[key] = alone
             else:
                 self._rounds[key] = alone[0]
@@ -246,9 +238,8 @@ class Race:
             if beats(times, others, rules.least_gain) or not (looks_real and has_time):
                 break
             pair = [self._configs[key], self._configs[other]]
-            if isinstance(
-                duel := self._workload.race(pair, rules.seconds, rules.seconds, self._budget.whole), Failure
-            ):
+            duel = self._workload.race(pair, rules.seconds, rules.seconds, self._budget.whole)
+            if isinstance(duel, Failure):
                 break
             times, others = times + duel[0], others + duel[1]
         self.seconds += time.monotonic() - began

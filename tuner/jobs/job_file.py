@@ -38,7 +38,6 @@ _JOB_KEYS = ("db", "device", "seconds")
 # Each key's value, and the place that it came from.
 _Settings = dict[str, tuple[Any, str | None]]
 
-
 _ERRORS_SHOWN = 5
 _SYNONYMS = {"name": "kernel", "database": "db", "workloads": "shapes", "budget": "trials"}
 _WANTED = {

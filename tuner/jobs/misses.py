@@ -83,9 +83,7 @@ class MissTuner:
                 return
 
     def _run(self, kernel: Kernel, batch: list[tuple[MissedShape, Call]], misses_left: int) -> None:
-        from veritune.tuner.jobs.tune import (
-            run_tuning,  # With it comes Optuna, which `submit` has no use for.
-        )
+        from veritune.tuner.jobs.tune import run_tuning  # It imports Optuna, which `submit` does not need.
 
         options = self._options
         if options.seconds is not None:
@@ -98,7 +96,8 @@ class MissTuner:
         except InputError as error:  # One call that the reference refuses must not hold up the rest.
             if len(batch) == 1:
                 self._leave(batch[0][0], error)
-            for each in batch if len(batch) > 1 else ():
+                return
+            for each in batch:
                 self._run(kernel, [each], misses_left)
 
     def _leave(self, missed: MissedShape, error: InputError) -> None:

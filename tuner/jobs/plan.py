@@ -18,7 +18,7 @@ from veritune.tuner.jobs import api
 from veritune.tuner.jobs.job_file import JobSpec, KernelSpec, Sweep
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import CheckFailed, Interrupted, Progress, Report, Result
-from veritune.tuner.jobs.workload import Declined, build_workloads, make_specs
+from veritune.tuner.jobs.workload import build_workloads, make_specs
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes.device import processes_for
 from veritune.tuner.scope.devices import parse_device
@@ -203,6 +203,6 @@ def _build_those_from_files(job: JobSpec, tasks: Sequence[Task]) -> bool:
         with processes_for(task.kernel, device, budget) as processes:
             workloads = build_workloads(task.kernel, specs, processes, options, budget, places)
         for place, workload in zip(places, workloads, strict=True):
-            if isinstance(workload, Declined):
-                log.warning("%s: %s", place, workload.reason)
+            if isinstance(workload, Result):
+                log.warning("%s: %s", place, workload.notes[0])
     return bool(from_files)

@@ -30,17 +30,6 @@ def find_priors(workload: Workload, database: Database) -> list[Prior]:
     return priors
 
 
-def once_compiled(priors: list[Prior], workload: Workload) -> list[Config]:
-    """The configs that ran on the priors' shapes. Their binaries may serve this shape too."""
-    ran = {
-        key_of(trial.config): trial.config
-        for prior in priors
-        for trial in prior.trials
-        if trial.status == "ok"
-    }
-    return [config for config in ran.values() if config in workload.space]
-
-
 def _size_names(workload: Workload, shape: Shape) -> dict[str, str]:
     """What the kernel calls the sizes of a stored shape, which another tool may have left unnamed."""
     taken = [parameter.name for parameter in workload.declaration.size_parameters() or ()]

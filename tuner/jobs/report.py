@@ -1,6 +1,5 @@
 """What a job says to its caller: its progress, the way to reproduce a rejection, and notes on the outcome."""
 
-import itertools
 import json
 import logging
 import math
@@ -17,10 +16,9 @@ from veritune.storage.wording import duration, suggestion
 from veritune.tuner import compilers
 from veritune.tuner.declare.space import Space
 from veritune.tuner.jobs.options import TIMEOUT_S, Options
-from veritune.tuner.jobs.results import REPRODUCE, Progress, Result, quoted
-from veritune.tuner.jobs.workload import Declined, Workload
+from veritune.tuner.jobs.results import REPRODUCE, Progress, quoted
+from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.processes.device import DeviceProcesses
 from veritune.tuner.scope import references
 from veritune.tuner.search.evaluator import Trial
 
@@ -41,11 +39,7 @@ class ProgressReporter:
         if self._options.progress is None:
             return
         space = workload.space
-        size = (
-            space.bound
-            if space.bound > _MOST_COUNTED
-            else sum(1 for _ in itertools.islice(space, _MOST_COUNTED))
-        )
+        size = space.bound if space.bound > _MOST_COUNTED else sum(1 for _ in space)
         self._size = total or size + (workload.default not in space)
         self._is_exact = bool(total or self._options.trials or self._options.exhaustive)
         self._workload, self._number = workload, number
@@ -55,58 +49,46 @@ class ProgressReporter:
         if self._options.progress is None:
             return
         done, workload = len(trials), self._workload
-        planned = self._options.trials or (
-            self._size if self._is_exact else max(_TYPICAL_TRIALS, done * 5 // 4)
-        )
+        typical = max(_TYPICAL_TRIALS, done * 5 // 4)
+        planned = self._options.trials or (self._size if self._is_exact else typical)
         expected = done if stage == "finalists" else max(done, min(planned, self._size))
         where = workload.kernel.name, workload.shape, self._number, self._workloads, stage
-        rejected = sum(trial.is_rejected for trial in trials)
-        self._options.progress(
-            Progress(*where, done, expected, rejected, best, self._seconds_left(done, expected))
-        )
+        rejected, left_s = sum(trial.is_rejected for trial in trials), self._seconds_left(done, expected)
+        self._options.progress(Progress(*where, done, expected, rejected, best, left_s))
 
     def _seconds_left(self, done: int, expected: int) -> float | None:
         if done <= self._done_before:
             return None
         now = time.monotonic()
-        spent, for_this = (
-            now - self._began,
-            (now - self._workload_began) / (done - self._done_before) * (expected - done),
-        )
+        spent = now - self._began
+        for_this = (now - self._workload_began) / (done - self._done_before) * (expected - done)
         for_the_rest = (spent + for_this) / self._number * (self._workloads - self._number)
         return max(0.0, min(for_this + for_the_rest, (self._options.seconds or math.inf) - spent))
 
 
-def common_fields(workload: Workload, trials: Iterable[Trial], options: Options) -> dict[str, Any]:
+def common_fields(workload: Workload, trials: Iterable[Trial]) -> dict[str, Any]:
     """The fields that a `Result` and a `Report` both have."""
     return {
         "kernel": workload.kernel.name,
         "shape": workload.shape,
         "dtype": workload.scope.dtype,
         "device": workload.processes.device.name,
-        "trials": [with_command(trial, workload, options) for trial in trials],
+        "trials": [with_command(trial, workload) for trial in trials],
         "log": str(workload.processes.server.log),
     }
 
 
-def declined(kernel: Kernel, workload: Declined, processes: DeviceProcesses) -> Result:
-    device, notes = processes.device.name, [workload.reason]
-    return Result(kernel=kernel.name, shape=workload.sizes, dtype=None, device=device, trials=[], notes=notes)
-
-
-def with_command(trial: Trial, workload: Workload, options: Options) -> Trial:
+def with_command(trial: Trial, workload: Workload) -> Trial:
     """Ends a rejection with the command that reproduces it, which is not stored: its paths are local."""
     trial = replace(trial, config=workload.in_order(trial.config))
     if not trial.is_rejected:
         return trial
     # An autotuned function's kernel exists only inside its program, so no command could name it.
-    command = (
-        "" if workload.declaration.is_autotuned else REPRODUCE + _command(workload, trial.config, options)
-    )
+    command = "" if workload.declaration.is_autotuned else REPRODUCE + _command(workload, trial.config)
     return replace(trial, reason=f"{str(trial.reason).rstrip('.')}.{command}")
 
 
-def _command(workload: Workload, config: Config, options: Options) -> str:
+def _command(workload: Workload, config: Config) -> str:
     """It gives the tuned sizes, not those that failed, so that the check makes the same calls in turn."""
     spec, name, device = workload.spec, workload.kernel.name, workload.processes.device_name
     if spec.sizes is None:
@@ -114,16 +96,11 @@ def _command(workload: Workload, config: Config, options: Options) -> str:
     if (address := _address(workload.kernel)) is None:
         keywords = f"dtype={spec.dtype!r}, device={device!r}, seed={spec.seed}"
         return f"vt.check({name}, [{spec.sizes!r}], {dict(config)!r}, {keywords})"
-    command = [
-        "veritune",
-        "check",
-        address,
-        *(f"{size}={_typed(value)}" for size, value in spec.sizes.items()),
-    ]
-    command += ["--dtype", spec.dtype, "--device", device]
+    sizes = [f"{size}={_typed(value)}" for size, value in spec.sizes.items()]
+    command = ["veritune", "check", address, *sizes, "--dtype", spec.dtype, "--device", device]
     command += ["--seed", str(spec.seed)] if spec.seed else []
     command += ["--timeout", f"{spec.timeout:g}"] if spec.timeout != TIMEOUT_S else []
-    rule = f"VERITUNE_BUCKETS={shlex.quote(options.buckets)} " if options.buckets else ""
+    rule = f"VERITUNE_BUCKETS={shlex.quote(workload.options.buckets)} " if workload.options.buckets else ""
     return rule + shlex.join([*command, "--config", json.dumps(dict(config))])
 
 
@@ -186,9 +163,7 @@ def warn_of_misspelt_keys(kernel: Kernel, spaces: Iterable[Space]) -> None:
     codes = [code for function in kernel.code.functions for code in references.codes(function.__code__)]
     parameters = {name for code in codes for name in code.co_varnames[: code.co_argcount]}
     parameters = parameters.union(*(compiler.launch_options for compiler in kernel.code.compilers))
-    names = {
-        name for code in codes for name in (*code.co_names, *code.co_varnames, *_strings(code.co_consts))
-    }
+    names = {name for c in codes for name in (*c.co_names, *c.co_varnames, *_strings(c.co_consts))}
     for key in dict.fromkeys(key for space in spaces for grid in space.grids for key in grid):
         if key not in parameters | names and (hint := suggestion(key, parameters)):
             log.warning('%s\'s space has "%s", which its code never names.%s', kernel.name, key, hint)

@@ -4,7 +4,6 @@ import math
 import queue
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 
 import optuna
 
@@ -12,10 +11,8 @@ from veritune.storage.values import Config, key_of
 from veritune.tuner.budget import Budget, Cancelled
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs.expected import NothingToCheckAgainst, compute_expected
-from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.priors import once_compiled
 from veritune.tuner.jobs.report import ProgressReporter
-from veritune.tuner.jobs.trials import TrialLog, as_trial
+from veritune.tuner.jobs.trials import TrialLog
 from veritune.tuner.jobs.workload import RUNS, Workload
 from veritune.tuner.processes.harness import Timing
 from veritune.tuner.search.evaluator import Prior, Trial
@@ -25,49 +22,35 @@ from veritune.tuner.search.study import search
 _WAITING_FOR_THE_GPU = 4
 
 
-@dataclass(frozen=True)
-class SearchOutcome:
-    """How a search ended. Its trials are in the `TrialLog`."""
-
-    study: optuna.Study | None = None
-    failure: NothingToCheckAgainst | None = None
-    was_cut_short: bool = False
-
-
 class HardwareSearch:
     """Runs the search, as its `Evaluator`. Each config has a thread, so a slow compile holds up no other.
 
     `budget` is the search's own. `share` is the time for the whole workload, of which the search leaves the
-    finalists what they will need.
+    finalists what they will need. It ends with a `study` or a `failure`, and its trials are in `trials`.
     """
 
     def __init__(
-        self,
-        workload: Workload,
-        trials: TrialLog,
-        options: Options,
-        reporter: ProgressReporter,
-        budget: Budget,
-        share: Budget,
+        self, workload: Workload, trials: TrialLog, reporter: ProgressReporter, budget: Budget, share: Budget
     ) -> None:
-        self._workload, self._trials, self._options, self._reporter = workload, trials, options, reporter
-        self._budget, self._share, self._share_s = budget, share, share.seconds_left
-        processes = workload.processes
+        self._workload, self._trials, self._reporter = workload, trials, reporter
+        self._options, self._budget, self._share = workload.options, budget, share
+        self._share_s, processes = share.seconds_left, workload.processes
         self.width = processes.pool.size + _WAITING_FOR_THE_GPU if processes.compiles else 1
         self._threads = ThreadPoolExecutor(self.width, "veritune-trial")
         self._ended: queue.SimpleQueue[tuple[Config, Future[Timing | Failure]]] = queue.SimpleQueue()
         self._first_batch: list[Config] | None = []  # It waits until the expected outputs are there.
-        self._was_cut_short = False
+        self.study: optuna.Study | None = None
+        self.failure: NothingToCheckAgainst | None = None
+        self.was_cut_short = False
 
-    def run(self, first: Sequence[Config], priors: list[Prior]) -> SearchOutcome:
+    def run(self, first: Sequence[Config], priors: list[Prior]) -> None:
         """Searches until the search stops by itself, or its budget is spent. `first` are tried first."""
         workload, options = self._workload, self._options
         # The first trial may overrun by one timeout, because with no trial at all the job would have nothing.
-        self._budget.end_in(self._share_s + options.timeout_s)
+        self._budget.end_in(self._share.seconds_left + options.timeout_s)
         self._report("search")
-        study = failure = None
         try:
-            study = search(
+            self.study = search(
                 workload.space,
                 self,
                 shape=workload.shape,
@@ -82,22 +65,19 @@ class HardwareSearch:
             )
             self._start()  # The finalists need the expected outputs, even if every trial was stored already.
         except NothingToCheckAgainst as error:
-            failure = error
+            self.failure = error
         except Cancelled:
-            self._was_cut_short = True
+            self.was_cut_short = True
         finally:
             self._budget.cancel()  # This drops the trials in flight. Those that ended meanwhile are kept.
             self._threads.shutdown(cancel_futures=True)
             self._record_ended(0.0)
         self._report("finalists")
-        return SearchOutcome(study, failure, self._was_cut_short)
 
-    def recall(self) -> SearchOutcome:
+    def recall(self) -> None:
         """Restores the study of a search that ended in an earlier run."""
-        workload = self._workload
-        return SearchOutcome(
-            search(workload.space, self, shape=workload.shape, history=self._trials.history, trials=0)
-        )
+        workload, history = self._workload, self._trials.history
+        self.study = search(workload.space, self, shape=workload.shape, history=history, trials=0)
 
     def submit(self, config: Config) -> None:
         if self._first_batch is not None:
@@ -111,7 +91,7 @@ class HardwareSearch:
         while not self._budget.is_spent:
             if trials := self._record_ended(0.02):
                 return trials
-        self._was_cut_short = True
+        self.was_cut_short = True
         return []
 
     def _start(self) -> None:
@@ -124,11 +104,13 @@ class HardwareSearch:
                 self.submit(config)
 
     def _already_compiled(self, priors: list[Prior]) -> list[Config]:
-        """Such configs cost almost nothing to try. That matters only where the search sets its own budget."""
+        """Binaries for the priors' shapes may serve this one. That matters if the search stops by itself."""
         workload = self._workload
         if not workload.processes.compiles or self._options.trials or self._options.exhaustive:
             return []
-        return [c for c in once_compiled(priors, workload) if not workload.missing_binaries(c, self._budget)]
+        ran = {key_of(t.config): t.config for prior in priors for t in prior.trials if t.status == "ok"}
+        legal = [config for config in ran.values() if config in workload.space]
+        return [config for config in legal if not workload.missing_binaries(config, self._budget)]
 
     def _time_to_beat(self) -> float | None:
         best = self._trials.best
@@ -162,6 +144,4 @@ class HardwareSearch:
 
     def _report(self, stage: str) -> None:
         if self._options.progress:
-            self._reporter.tell(
-                stage, [as_trial(stored) for stored in self._trials.eligible], self._trials.best
-            )
+            self._reporter.tell(stage, self._trials.trials, self._trials.best)

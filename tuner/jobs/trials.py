@@ -7,7 +7,6 @@ from veritune.storage.database import Database
 from veritune.storage.records import Revocation, StoredTrial
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.failures import Failure
-from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.processes.harness import Timing
 from veritune.tuner.search.evaluator import Trial
@@ -33,16 +32,14 @@ class TrialLog:
     confirmed, and then holds for good, once another config has passed on the same shape.
     """
 
-    def __init__(self, workload: Workload, database: Database, options: Options) -> None:
-        self._workload, self._database, self._options = workload, database, options
+    def __init__(self, workload: Workload, database: Database) -> None:
+        self._workload, self._database, self._options = workload, database, workload.options
         self._judge = workload.kernel.judge.digest
         self._is_eligible: dict[str, bool] = {key_of(workload.default): True}
         self._revocation_ids: set[str] = set()
         self.check_s: dict[str, float] = {}  # What each config's check took in this run.
-        earlier = [] if options.retune else database.trials(workload.scope, workload.shape)
-        self._latest = {
-            key_of(each.config): self._for_this_bucket(each) for each in earlier if self._counts(each)
-        }
+        earlier = [] if self._options.retune else database.trials(workload.scope, workload.shape)
+        self._latest = {key_of(t.config): self._for_this_bucket(t) for t in filter(self._counts, earlier)}
         if all(stored.time_us is None for stored in self._latest.values()):
             # Where nothing ran, the cause may have been outside the code, such as a file that was missing.
             self._latest = {key: stored for key, stored in self._latest.items() if stored.status != "failed"}
@@ -60,6 +57,11 @@ class TrialLog:
     def eligible(self) -> list[StoredTrial]:
         """The trials of the configs that may win."""
         return [stored for key, stored in self._latest.items() if self._may_win(key, stored.config)]
+
+    @property
+    def trials(self) -> list[Trial]:
+        """The eligible trials, as a user is given them."""
+        return [as_trial(stored) for stored in self.eligible]
 
     @property
     def first_trace(self) -> str | None:

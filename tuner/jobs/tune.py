@@ -8,7 +8,7 @@ import signal
 import statistics
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
@@ -24,13 +24,13 @@ from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.priors import find_priors, imported_configs
 from veritune.tuner.jobs.qualify import make_entry
 from veritune.tuner.jobs.results import Interrupted, Result
-from veritune.tuner.jobs.search import HardwareSearch, SearchOutcome
-from veritune.tuner.jobs.trials import TrialLog, as_trial, rejection
-from veritune.tuner.jobs.workload import Declined, Workload, build_workloads, make_specs
+from veritune.tuner.jobs.search import HardwareSearch
+from veritune.tuner.jobs.trials import TrialLog, rejection
+from veritune.tuner.jobs.workload import Workload, build_workloads, make_specs
 from veritune.tuner.lookup import serving, staleness
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.processes.device import DeviceProcesses, processes_for
+from veritune.tuner.processes.device import processes_for
 from veritune.tuner.scope.fingerprint import Fingerprint
 
 log = logging.getLogger("veritune")
@@ -45,231 +45,67 @@ def run_tuning(
     kernel: Kernel, given: Iterable[Any], options: Options, db: Database | str | os.PathLike[str] | None
 ) -> list[Result]:
     """The body of `vt.tune`."""
-    budgets = _JobBudgets(options.seconds)
+    job = _Job(options)
     specs, device = make_specs(kernel, given, options)
     database = serving.job_database(db)
     database.add([])  # A database that cannot be written fails now, and not after the first trial.
     results: list[Result] = []
     try:
-        with budgets.catching_ctrl_c(), processes_for(kernel, device, budgets.searches) as processes:
-            budgets.to_share.extend(processes.waited_s)  # Waiting for the GPU is not charged to the job.
-            workloads = build_workloads(kernel, specs, processes, options, budgets.searches)
-            budgets.to_share.allow_for_startup()
-            report.warn_of_misspelt_keys(
-                kernel, [each.space for each in workloads if isinstance(each, Workload)]
-            )
+        with job.catching_ctrl_c(), processes_for(kernel, device, job.searches) as processes:
+            job.to_share.extend(processes.waited_s)  # Waiting for the GPU is not charged to the job.
+            workloads = build_workloads(kernel, specs, processes, options, job.searches)
+            job.to_share.allow_for_startup()
+            report.warn_of_misspelt_keys(kernel, [w.space for w in workloads if isinstance(w, Workload)])
             staleness.save_sources(kernel)
-            results = _tune_each(kernel, workloads, processes, database, options, budgets)
+            results = job.tune_each(workloads, database)
             kernel.note_tuned([each.entry for each in results if each.entry], database.store.name)
     except Cancelled:
-        if not budgets.is_interrupted:
+        if not job.is_interrupted:
             raise
     finally:
         serving.refresh()
-    if budgets.is_interrupted:
+    if job.is_interrupted:
         raise Interrupted(results)
     return results
 
 
-def _tune_each(
-    kernel: Kernel,
-    workloads: Sequence[Workload | Declined],
-    processes: DeviceProcesses,
-    database: Database,
-    options: Options,
-    budgets: "_JobBudgets",
-) -> list[Result]:
-    """Searches one workload after another. Their finals run in threads, to keep the compile pool busy."""
-    start_s = time.monotonic() - budgets.to_share.began
-    reporter = report.ProgressReporter(options, len(workloads))
-    may_overlap = processes.compiles and options.seconds is None
-    results: list[Result | Future[Result]] = []
-    finishing: dict[Future[Result], Workload] = {}
-    with ThreadPoolExecutor(_FINALS_AT_ONCE, "veritune-finals") as threads:
-        try:
-            for done, workload in enumerate(workloads):
-                if budgets.is_interrupted:
-                    break
-                if isinstance(workload, Declined):
-                    results.append(report.declined(kernel, workload, processes))
-                    continue
-                _wait(
-                    f for f, other in finishing.items() if not (may_overlap and _can_share(workload, other))
-                )
-                _wait(list(finishing)[:-_FINALS_AT_ONCE])
-                tuning = _WorkloadTuning(workload, database, options, budgets, len(workloads) - done)
-                tuning.search(reporter, done + 1)
-                results.append(result := threads.submit(tuning.finish))
-                finishing[result] = workload
-            _wait(finishing)
-        finally:
-            budgets.whole.cancel()
-    ended = [each if isinstance(each, Result) else each.result() for each in results]
-    return [replace(first, seconds={"start": start_s, **first.seconds}) for first in ended[:1]] + ended[1:]
-
-
-class _WorkloadTuning:
-    """The tuning of one workload, in two steps: `search`, and then `finish`, which stores the entry."""
-
-    def __init__(
-        self,
-        workload: Workload,
-        database: Database,
-        options: Options,
-        budgets: "_JobBudgets",
-        workloads_left: int,
-    ) -> None:
-        self._workload, self._database, self._options, self._budgets = workload, database, options, budgets
-        self._share = budgets.finals.part(budgets.to_share.share(1, of=workloads_left))
-        self._is_last = workloads_left == 1
-        self._trials = TrialLog(workload, database, options)
-        self._earlier_trials = len(self._trials.eligible)
-        scope, shape, judge = workload.scope, workload.shape, workload.kernel.judge_id
-        self._incumbents = database.holding(scope, shape, judge)
-        # Stored and bundled winners for this shape run again, so that a new one must beat them to be served.
-        winners = [
-            *self._incumbents,
-            *LayeredDatabase(workload.declaration, database).bundled(scope, judge, shape),
-        ]
-        self._rivals = [entry.config for entry in winners if self._trials.is_eligible(entry.config)]
-        self._seeds = imported_configs(workload, database)
-        self._earlier_entry: Entry | None = None
-        self._search = SearchOutcome()
-        self._seconds: dict[str, float] = {}
-
-    def search(self, reporter: report.ProgressReporter, number: int) -> None:
-        """Times configs, going on from the stored trials. A search that has ended before is not repeated."""
-        workload, trials = self._workload, self._trials
-        reporter.begin(workload, number, self._earlier_trials)
-        search = HardwareSearch(
-            workload, trials, self._options, reporter, self._budgets.searches.part(), self._share
-        )
-        self._earlier_entry = self._entry_of_this_search()
-        if self._earlier_entry is not None:
-            self._search = search.recall()
-            return
-        began = time.monotonic()
-        self._search = search.run([*self._rivals, *self._seeds], find_priors(workload, self._database))
-        self._seconds = {"search": time.monotonic() - began, "trial_checks": sum(trials.check_s.values())}
-
-    def finish(self) -> Result:
-        entry = self._earlier_entry
-        try:
-            if entry is None and self._search.failure is None:
-                entry = self._store_winner()
-        finally:
-            self._share.cancel()  # Ends the compiles for finalists that were not needed.
-        self._workload.release()
-        return self._result(entry)
-
-    def _store_winner(self) -> Entry | None:
-        workload, trials = self._workload, self._trials
-        finals = Finals(workload, trials, self._rivals, self._share, is_last=self._is_last)
-        winner = finals.decide(self._database.revocations(workload.scope, finals.configs.values()))
-        self._seconds |= finals.seconds
-        if winner is None:
-            return None
-        trials.confirm_revocations([workload.shape, *winner.qualified.checked])
-        beaten = [
-            each for each in self._incumbents if each.config in trials or not trials.is_eligible(each.config)
-        ]
-        is_complete = not (self._search.was_cut_short or finals.was_hurried or self._share.is_spent)
-        search_id = self._search_id if is_complete else None
-        entry = make_entry(workload, winner, beaten, reference_us=self._time_reference(), search=search_id)
-        self._database.add([entry])
-        return entry
-
-    def _entry_of_this_search(self) -> Entry | None:
-        workload = self._workload
-        if self._options.retune or self._options.sampler is not None:
-            return None
-        entry = next((each for each in self._incumbents if each.search == self._search_id), None)
-        if entry is None or workload.spec.sizes is not None:
-            return entry
-        # Real arguments are not the ones that the entry was tuned on, so its config must pass on them too.
-        if workload.declaration.reference is None:
-            return None
-        return None if isinstance(workload.check(entry.config, self._budgets.whole), Failure) else entry
-
-    @functools.cached_property
-    def _search_id(self) -> str:
-        """A hash of all that the search depends on. An entry has it if its search ran to the end."""
-        workload, options = self._workload, self._options
-        package = getattr(workload.declaration.where, "__module__", None) or ""
-        where = Fingerprint(workload.declaration.where, package=package, snapshot=workload.kernel.snapshot)
-        budget = [options.trials and int(options.trials), options.exhaustive, options.cache, options.timeout]
-        search = [
-            workload.space.grids,
-            where.digest,
-            workload.default,
-            budget,
-            int(options.seed),
-            *self._seeds,
-        ]
-        return digest(canonical([workload.shape, workload.bucket, workload.kernel.judge.digest, search]))
-
-    def _time_reference(self) -> float | None:
-        if self._workload.declaration.reference is not None:
-            with contextlib.suppress(Cancelled):
-                rounds = self._workload.race([None], 0.05, 0.3, self._share)
-                return None if isinstance(rounds, Failure) else statistics.median(rounds[0])
-        return None
-
-    def _result(self, entry: Entry | None) -> Result:
-        workload, failure = self._workload, self._search.failure
-        trials = [as_trial(stored) for stored in self._trials.eligible]
-        if failure:
-            trials = [rejection(config, each, workload.shape) for config, each in failure.failures]
-        fields = report.common_fields(workload, trials, self._options)
-        fields |= {"seconds": self._seconds, "study": self._search.study}
-        if entry is not None:
-            notes = [*entry.notes, *report.unsteady_times(trials, entry), *self._remarks(entry)]
-            return Result(
-                winner=workload.in_order(entry.config),
-                time_us=entry.time_us,
-                default_us=entry.default_us,
-                reference_us=entry.reference_us,
-                entry=entry,
-                notes=notes,
-                **fields,
-            )
-        if failure:
-            why = str(failure)
-        elif self._search.was_cut_short:
-            ending = "It was interrupted" if self._budgets.is_interrupted else "Time ran out"
-            why = f"{ending} before any config had passed."
-        else:
-            why = report.none_passed(workload, trials)
-        brief = f"{workload.kernel.name} has no winner at {words(workload.shape)}."
-        log.warning("%s %s", brief, why, extra={"brief": brief})
-        notes = [why, *report.hints(workload, trials, 0 if failure else self._earlier_trials)]
-        return Result(notes=notes, error=failure.trace if failure else self._trials.first_trace, **fields)
-
-    def _remarks(self, entry: Entry) -> Iterator[str]:
-        workload, dtype = self._workload, self._workload.spec.dtype
-        # A stored winner stays in force unless it was timed here, which a small `trials` can prevent.
-        for served in self._database.holding(workload.scope, workload.shape, workload.kernel.judge_id)[:1]:
-            if served.config != entry.config:
-                config, shape = words(served.config), words(served.shape)
-                yield f"Calls still run {config}, which won at {shape} and ranks higher."
-        has_dtype = any(dtype in argument.split() for argument in workload.scope.arguments.values())
-        if (self._options.dtype or dtype != "float32") and not has_dtype:
-            yield f"The call has no tensor of {dtype}: the entry is for {workload.scope.dtype}."
-        elif self._earlier_entry is not None:
-            yield "This search had ended before. Pass retune to measure afresh."
-
-
-class _JobBudgets:
-    """A job's time, and what Ctrl-C does to it.
+class _Job:
+    """Shares a job's time among its workloads, and winds it down on Ctrl-C.
 
     The user's limit is `to_share`. It cancels nothing by itself: each workload takes a share of it, as a
     part of `finals`, and may overrun that to get a winner. Cancelling `whole` ends all work at once.
     """
 
-    def __init__(self, seconds: float | None) -> None:
-        self.to_share, self.whole = Budget(seconds), Budget()
+    def __init__(self, options: Options) -> None:
+        self._options, self.to_share, self.whole = options, Budget(options.seconds), Budget()
         self.searches, self.finals = self.whole.part(), self.whole.part()
         self.is_interrupted = False
+
+    def tune_each(self, workloads: Sequence[Workload | Result], database: Database) -> list[Result]:
+        """Searches one workload after another. Their finals run in threads, to keep the compile pool busy."""
+        start_s = time.monotonic() - self.to_share.began
+        reporter = report.ProgressReporter(self._options, len(workloads))
+        results: list[Result | Future[Result]] = []
+        finishing: dict[Future[Result], Workload] = {}
+        with ThreadPoolExecutor(_FINALS_AT_ONCE, "veritune-finals") as threads:
+            try:
+                for done, workload in enumerate(workloads):
+                    if self.is_interrupted:
+                        break
+                    if isinstance(workload, Result):
+                        results.append(workload)
+                        continue
+                    _wait([each for each, other in finishing.items() if not _can_overlap(workload, other)])
+                    _wait(list(finishing)[:-_FINALS_AT_ONCE])
+                    tuning = _WorkloadTuning(workload, database, self, reporter, len(workloads) - done)
+                    tuning.search(done + 1)
+                    results.append(result := threads.submit(tuning.finish))
+                    finishing[result] = workload
+                _wait(finishing)
+            finally:
+                self.whole.cancel()
+        ended = [each if isinstance(each, Result) else each.result() for each in results]
+        return [replace(r, seconds={"start": start_s, **r.seconds}) for r in ended[:1]] + ended[1:]
 
     @contextlib.contextmanager
     def catching_ctrl_c(self) -> Iterator[None]:
@@ -294,15 +130,147 @@ class _JobBudgets:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _can_share(one: Workload, other: Workload) -> bool:
-    """Whether two workloads may be on the device at once."""
+class _WorkloadTuning:
+    """The tuning of one workload, in two steps: `search`, and then `finish`, which stores the entry."""
+
+    def __init__(
+        self, workload: Workload, database: Database, job: _Job, reporter: report.ProgressReporter, left: int
+    ) -> None:
+        self._workload, self._database, self._job, self._reporter = workload, database, job, reporter
+        self._options, self._is_last = workload.options, left == 1
+        self._share = job.finals.part(job.to_share.share(1, of=left))
+        self._trials = TrialLog(workload, database)
+        self._earlier_trials = len(self._trials.eligible)
+        scope, shape, judge = workload.scope, workload.shape, workload.kernel.judge_id
+        self._incumbents = database.holding(scope, shape, judge)
+        # Stored and bundled winners for this shape run again, so that a new one must beat them to be served.
+        bundled = LayeredDatabase(workload.declaration, database).bundled(scope, judge, shape)
+        self._rivals = [e.config for e in (*self._incumbents, *bundled) if self._trials.is_eligible(e.config)]
+        self._seeds = imported_configs(workload, database)
+        self._search = HardwareSearch(workload, self._trials, reporter, job.searches.part(), self._share)
+        self._seconds: dict[str, float] = {}
+
+    def search(self, number: int) -> None:
+        """Times configs, going on from the stored trials. A search that has ended before is not repeated."""
+        self._reporter.begin(self._workload, number, self._earlier_trials)
+        self._earlier_entry = self._entry_of_this_search()
+        if self._earlier_entry is not None:
+            self._search.recall()
+            return
+        began = time.monotonic()
+        self._search.run([*self._rivals, *self._seeds], find_priors(self._workload, self._database))
+        self._seconds["search"] = time.monotonic() - began
+        self._seconds["trial_checks"] = sum(self._trials.check_s.values())
+
+    def finish(self) -> Result:
+        entry = self._earlier_entry
+        try:
+            if entry is None and self._search.failure is None:
+                entry = self._store_winner()
+        finally:
+            self._share.cancel()  # Ends the compiles for finalists that were not needed.
+        self._workload.release()
+        return self._result(entry)
+
+    def _store_winner(self) -> Entry | None:
+        workload, trials = self._workload, self._trials
+        finals = Finals(workload, trials, self._rivals, self._share, is_last=self._is_last)
+        winner = finals.decide(self._database.revocations(workload.scope, finals.configs.values()))
+        self._seconds |= finals.seconds
+        if winner is None:
+            return None
+        trials.confirm_revocations([workload.shape, *winner.qualified.checked])
+        beaten = [e for e in self._incumbents if e.config in trials or not trials.is_eligible(e.config)]
+        is_complete = not (self._search.was_cut_short or finals.was_hurried or self._share.is_spent)
+        search_id = self._search_id if is_complete else None
+        entry = make_entry(workload, winner, beaten, reference_us=self._time_reference(), search=search_id)
+        self._database.add([entry])
+        return entry
+
+    def _entry_of_this_search(self) -> Entry | None:
+        workload = self._workload
+        if self._options.retune or self._options.sampler is not None:
+            return None
+        entry = next((each for each in self._incumbents if each.search == self._search_id), None)
+        if entry is None or workload.spec.sizes is not None:
+            return entry
+        # Real arguments are not the ones that the entry was tuned on, so its config must pass on them too.
+        if workload.declaration.reference is None:
+            return None
+        return None if isinstance(workload.check(entry.config, self._job.whole), Failure) else entry
+
+    @functools.cached_property
+    def _search_id(self) -> str:
+        """A hash of all that the search depends on. An entry has it if its search ran to the end."""
+        workload, options = self._workload, self._options
+        package = getattr(workload.declaration.where, "__module__", None) or ""
+        where = Fingerprint(workload.declaration.where, package=package, snapshot=workload.kernel.snapshot)
+        budget = [options.trials and int(options.trials), options.exhaustive, options.cache, options.timeout]
+        search = [workload.space.grids, where.digest, workload.default, budget, int(options.seed)]
+        search += self._seeds
+        return digest(canonical([workload.shape, workload.bucket, workload.kernel.judge.digest, search]))
+
+    def _time_reference(self) -> float | None:
+        if self._workload.declaration.reference is not None:
+            with contextlib.suppress(Cancelled):
+                rounds = self._workload.race([None], 0.05, 0.3, self._share)
+                return None if isinstance(rounds, Failure) else statistics.median(rounds[0])
+        return None
+
+    def _result(self, entry: Entry | None) -> Result:
+        workload, failure = self._workload, self._search.failure
+        trials = self._trials.trials
+        if failure:
+            trials = [rejection(config, each, workload.shape) for config, each in failure.failures]
+        fields = report.common_fields(workload, trials)
+        fields |= {"seconds": self._seconds, "study": self._search.study}
+        if entry is not None:
+            notes = [*entry.notes, *report.unsteady_times(trials, entry), *self._remarks(entry)]
+            return Result(
+                winner=workload.in_order(entry.config),
+                time_us=entry.time_us,
+                default_us=entry.default_us,
+                reference_us=entry.reference_us,
+                entry=entry,
+                notes=notes,
+                **fields,
+            )
+        if failure:
+            why = str(failure)
+        elif self._search.was_cut_short:
+            ending = "It was interrupted" if self._job.is_interrupted else "Time ran out"
+            why = f"{ending} before any config had passed."
+        else:
+            why = report.none_passed(workload, trials)
+        brief = f"{workload.kernel.name} has no winner at {words(workload.shape)}."
+        log.warning("%s %s", brief, why, extra={"brief": brief})
+        notes = [why, *report.hints(workload, trials, 0 if failure else self._earlier_trials)]
+        return Result(notes=notes, error=failure.trace if failure else self._trials.first_trace, **fields)
+
+    def _remarks(self, entry: Entry) -> Iterator[str]:
+        workload, dtype = self._workload, self._workload.spec.dtype
+        # A stored winner stays in force unless it was timed here, which a small `trials` can prevent.
+        for served in self._database.holding(workload.scope, workload.shape, workload.kernel.judge_id)[:1]:
+            if served.config != entry.config:
+                config, shape = words(served.config), words(served.shape)
+                yield f"Calls still run {config}, which won at {shape} and ranks higher."
+        has_dtype = any(dtype in argument.split() for argument in workload.scope.arguments.values())
+        if (self._options.dtype or dtype != "float32") and not has_dtype:
+            yield f"The call has no tensor of {dtype}: the entry is for {workload.scope.dtype}."
+        elif self._earlier_entry is not None:
+            yield "This search had ended before. Pass retune to measure afresh."
+
+
+def _can_overlap(one: Workload, other: Workload) -> bool:
+    """Whether one workload may be searched during another's finals, which pays only if they compile."""
+    if not one.processes.compiles or one.options.seconds is not None:
+        return False
     # Within one bucket, the later workload must be timed against the earlier one's winner.
     is_one_bucket = (one.scope.id, one.bucket) == (other.scope.id, other.bucket)
     return not is_one_bucket and max(one.nbytes, other.nbytes) < _SMALL_BYTES
 
 
-def _wait(futures: Iterable[Future[Result]]) -> None:
-    futures = list(futures)
+def _wait(futures: Collection[Future[Result]]) -> None:
     while wait(futures, timeout=0.1).not_done:
         pass  # In short waits, so that Ctrl-C is heard.
     for future in futures:

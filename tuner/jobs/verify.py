@@ -46,6 +46,7 @@ from veritune.tuner.search.evaluator import Trial
 log = logging.getLogger("veritune")
 
 _WITNESSES = 3  # So many other configs are tried where one is wrong, to see whether the check is at fault.
+_GIVE_CALLS = "Give vt.verify real arguments as calls."
 _IF_NOT_WRITTEN: dict[str, VerificationStatus] = {"adopted": "stale", "slower": "stale", "revoked": "wrong"}
 
 
@@ -69,16 +70,13 @@ def run_verify(
     database = Database(DryRunStore(database.store)) if is_dry_run else database
     source = bundles.database_of(kernel.declaration) if is_bundled else database
     if not (stored := _without_namesakes(kernel, source.live(kernel.name, kernel.judge_id))):
-        log.warning(
-            "%s has no entries in %s.%s", kernel.name, source.store.name, _hint(kernel, source, is_bundled)
-        )
+        hint = _hint(kernel, source, is_bundled)
+        log.warning("%s has no entries in %s.%s", kernel.name, source.store.name, hint)
         return []
     found = verify_entries(kernel, stored, options, database, sizes, calls, is_dry_run=is_dry_run)
     found.sort(key=lambda verification: resolve.reading_order(verification.entry))
     if is_dry_run:
-        return [
-            replace(each, status=_IF_NOT_WRITTEN.get(each.status, each.status), stored=None) for each in found
-        ]
+        return [replace(v, status=_IF_NOT_WRITTEN.get(v.status, v.status), stored=None) for v in found]
     return found
 
 
@@ -200,13 +198,9 @@ class _Verifier:
         self, kernel: Kernel, database: Database, options: Options, stored: Sequence[Entry], budget: Budget
     ) -> None:
         self._kernel, self._database, self._options, self._budget = kernel, database, options, budget
-        others = (
-            each for each in stored if each.scope.code != kernel.code.digest and not each.scope.is_imported
-        )
+        others = (e for e in stored if e.scope.code != kernel.code.digest and not e.scope.is_imported)
         self._other_code_tuned = max((entry.origin.created for entry in others), default="")
-        self._adopted: dict[
-            str, Bucket
-        ] = {}  # This job's new entries, with the bucket that each was to cover.
+        self._adopted: dict[str, Bucket] = {}  # This job's new entries, with the buckets they were to cover.
 
     def verify(self, entries: Sequence[Entry], rebuilder: "_Rebuilder") -> Iterator[Verification]:
         def has_successor(entry: Entry, shape: Shape) -> bool:
@@ -244,9 +238,8 @@ class _Verifier:
             if item.config and bucket not in buckets and self._is_due(item):
                 buckets.add(bucket)
                 if workload.processes.compiles:
-                    workload.start_compiles(
-                        [item.config, *([] if item.is_served else [workload.default])], self._budget
-                    )
+                    rivals = [] if item.is_served else [workload.default]
+                    workload.start_compiles([item.config, *rivals], self._budget)
                     workload.bucket_shapes(item.config, self._budget)
                     workload.release()
         return len(buckets)
@@ -270,10 +263,9 @@ class _Verifier:
     def _verify(self, item: _EntryToVerify) -> Verification:
         entry, workload, config = item.entry, item.workload, item.config
         if config is None:
-            return item.ended(
-                "failed", f"It does not fit the kernel, whose default is {words(workload.default)}."
-            )
-        trials = TrialLog(workload, self._database, self._options)
+            default = words(workload.default)
+            return item.ended("failed", f"It does not fit the kernel, whose default is {default}.")
+        trials = TrialLog(workload, self._database)
         try:
             compute_expected(workload, self._budget)
         except NothingToCheckAgainst as error:
@@ -284,11 +276,10 @@ class _Verifier:
         if is_confirmed and item.is_as_imported:
             # Unless it is revoked in the other tool's scope too, `export` writes it to that tool's files.
             why = str(trial.reason)
-            self._database.add(
-                [Revocation(scope=entry.scope, config=entry.config, shape=entry.shape, reason=why)]
-            )
+            there = Revocation(scope=entry.scope, config=entry.config, shape=entry.shape, reason=why)
+            self._database.add([there])
         status: VerificationStatus = "revoked" if self._is_revoked(config, workload) else "failed"
-        return item.ended(status, with_command(trial, workload, self._options).reason)
+        return item.ended(status, with_command(trial, workload).reason)
 
     def _confirm(self, item: _EntryToVerify, winner: Winner, trials: TrialLog) -> Verification:
         """Ends the check of an entry that is served here already."""
@@ -309,14 +300,11 @@ class _Verifier:
         winner, faster = self._race(winner, workload, trials, [entry.config for entry in incumbents])
         best, notes = winner, []
         for config, time_us in faster:
-            if not self._is_revoked(config, workload) and isinstance(
-                rival := self._qualify(config, workload, trials), Winner
-            ):
+            rival = None if self._is_revoked(config, workload) else self._qualify(config, workload, trials)
+            if isinstance(rival, Winner):
                 name = "The default" if config == workload.default else "The config that was served"
-                best, notes = (
-                    Winner(rival.qualified, time_us, winner.default_us),
-                    [f"{name} is faster, and takes its place."],
-                )
+                best = Winner(rival.qualified, time_us, winner.default_us)
+                notes.append(f"{name} is faster, and takes its place.")
                 break
         self._database.add([stored := make_entry(workload, best, incumbents)])
         self._adopted[stored.id] = workload.bucket
@@ -336,12 +324,8 @@ class _Verifier:
             return trial, False
         # If another config passes on that shape, the check is not what is wrong.
         shape = outcome.shape or workload.shape
-        others = (
-            each for each in workload.declaration.untuned(shape, workload.processes.device) if each != config
-        )
-        if is_sound := any(
-            self._passes(other, shape, workload) for other in itertools.islice(others, _WITNESSES)
-        ):
+        others = (c for c in workload.declaration.untuned(shape, workload.processes.device) if c != config)
+        if is_sound := any(self._passes(c, shape, workload) for c in itertools.islice(others, _WITNESSES)):
             trials.confirm_revocations([shape])
         return trial, is_sound
 
@@ -376,10 +360,7 @@ class _Verifier:
         return list(filter(resolve.served, holding))
 
     def _is_revoked(self, config: Config, workload: Workload) -> bool:
-        return any(
-            resolve.binding(revocation, self._kernel.judge_id) and workload.bucket.holds(revocation.shape)
-            for revocation in self._database.revocations(workload.scope, [config])
-        )
+        return any(map(workload.is_bound_by, self._database.revocations(workload.scope, [config])))
 
 
 class _Rebuilder:
@@ -413,11 +394,7 @@ class _Rebuilder:
         if entry.scope.is_imported:  # Of other tools' sizes, only the M of an MoE table is a range.
             bucket = Bucket({"M": bucket.get("M")} if is_row(entry) else {})
         rules = self._kernel.declaration.buckets
-        kept = [
-            name
-            for name, size in workload.shape.items()
-            if bucket.admits({name: size}) and not rules.is_exact(name)
-        ]
+        kept = [n for n, size in workload.shape.items() if bucket.admits({n: size}) and not rules.is_exact(n)]
         return replace(workload, bucket=workload.bucket | {name: bucket[name] for name in kept})
 
     def _size_names(self, entry: Entry) -> dict[str, str]:
@@ -428,9 +405,7 @@ class _Rebuilder:
     def _from_inputs(self, entry: Entry, sizes: dict[str, Any]) -> Workload:
         declaration = self._kernel.declaration
         if declaration.inputs is None:
-            raise InputError(
-                f"{declaration.name} declares no inputs. Give vt.verify real arguments as calls."
-            )
+            raise InputError(f"{declaration.name} declares no inputs. {_GIVE_CALLS}")
         if (taken := declaration.size_parameters()) is not None:
             sizes = {parameter.name: sizes[parameter.name] for parameter in taken if parameter.name in sizes}
         options = replace(self._options, dtype=entry.dtype or self._options.dtype, cache=entry.cache)
@@ -445,11 +420,9 @@ class _Rebuilder:
             raise InputError(f"Its arguments could not be made: {one_line(error)}.") from error
         [spec], _ = make_specs(self._kernel, [declaration.signature.unbind(arguments)], options)
         workload = self._build(spec)
-        for name in _differing_arguments(workload.scope, entry.scope)[:1]:
-            raise InputError(
-                f'inputs cannot make "{name}" as {entry.scope.arguments.get(name, "it was")}. '
-                "Give vt.verify real arguments as calls."
-            )
+        if differing := _differing_arguments(workload.scope, entry.scope):
+            wanted = entry.scope.arguments.get(differing[0], "it was")
+            raise InputError(f'inputs cannot make "{differing[0]}" as {wanted}. {_GIVE_CALLS}')
         return workload
 
     def _build(self, spec: WorkloadSpec) -> Workload:
@@ -469,8 +442,5 @@ def _differing_arguments(scope: Scope, stored: Scope) -> list[str]:
 def _fits(call: Workload, stored: Scope, bucket: Bucket) -> bool:
     shared = {name: size for name, size in call.shape.items() if name in bucket}
     is_inside = bucket.admits(shared) and bool(shared or not bucket)
-    return (
-        is_inside
-        and stored.dtype in (None, call.scope.dtype)
-        and not _differing_arguments(call.scope, stored)
-    )
+    is_alike = stored.dtype in (None, call.scope.dtype) and not _differing_arguments(call.scope, stored)
+    return is_inside and is_alike

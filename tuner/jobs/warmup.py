@@ -17,7 +17,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.records import Entry
 from veritune.storage.values import Shape, dtype_name, key_of
 from veritune.tuner import compilers
-from veritune.tuner.checking.shapes import shapes_towards
+from veritune.tuner.checking.inputs import shapes_towards
 from veritune.tuner.compilers.protocol import Binary
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable
@@ -57,10 +57,8 @@ def warmup(*kernels: Kernel | Sequence[Kernel], dtype: object = None, device: ob
             entries = [entry for entry in _winners(kernel, on) if wanted in (None, entry.dtype)]
             warmed = _warm(kernel, entries, on)
             if warmed < len(entries):
-                log.warning(
-                    "%d of %s's entries stay cold: it has no inputs that make their calls.",
-                    *(len(entries) - warmed, kernel.name),
-                )
+                message = "%d of %s's entries stay cold: it has no inputs that make their calls."
+                log.warning(message, len(entries) - warmed, kernel.name)
             count += warmed
     return count
 
@@ -143,9 +141,8 @@ def _served_calls(kernel: Kernel, entry: Entry, on: torch.device) -> Iterator[tu
     """For each shape to warm up, the nearest call that `inputs` can make, unless that call would miss."""
     seen: set[str] = set()
     for wanted in _shapes(entry) if kernel.declaration.inputs else ():
-        for shape in itertools.islice(
-            itertools.chain(shapes_towards(wanted, entry.shape), [entry.shape]), _TRIES
-        ):
+        nearby = itertools.chain(shapes_towards(wanted, entry.shape), [entry.shape])
+        for shape in itertools.islice(nearby, _TRIES):
             if key_of(shape) in seen:
                 break
             if (call := _call(kernel, entry, shape, on)) is not None:

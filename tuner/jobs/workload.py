@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from veritune.storage import resolve
 from veritune.storage.bucket import Bucket
 from veritune.storage.errors import InputError, located
-from veritune.storage.records import Scope
+from veritune.storage.records import Revocation, Scope
 from veritune.storage.values import Config, Shape, dtype_name, key_of, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.budget import Budget, Cancelled
-from veritune.tuner.checking.case import CheckPolicy
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Arguments, Call, tensors_in
@@ -26,6 +26,7 @@ from veritune.tuner.declare.sizes import refuse_arguments, sizes_of
 from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.results import Result
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.kernel import Kernel, expect_kernel
 from veritune.tuner.processes import pickling
@@ -60,6 +61,7 @@ class Workload:
 
     kernel: Kernel
     processes: DeviceProcesses
+    options: Options  # The job's.
     spec: WorkloadSpec
     shape: dict[str, Any]
     scope: Scope
@@ -83,6 +85,10 @@ class Workload:
         """Whether its bucket has more than its own shape, and `inputs` to make the others with."""
         return self.declaration.inputs is not None and self.bucket != Bucket.exact(self.shape)
 
+    def is_bound_by(self, revocation: Revocation) -> bool:
+        """Whether a revocation keeps its config from being served in this bucket."""
+        return resolve.binding(revocation, self.kernel.judge_id) and self.bucket.holds(revocation.shape)
+
     def in_order(self, config: Config) -> dict[str, Any]:
         """A config with its parameters in the order declared. Records have them sorted."""
         return {name: config[name] for name in (*self._parameters, *config) if name in config}
@@ -90,9 +96,6 @@ class Workload:
     @functools.cached_property
     def _parameters(self) -> list[str]:
         return list(dict.fromkeys(name for grid in self.space.grids for name in grid))
-
-    def set_policy(self, policy: CheckPolicy) -> None:
-        self.processes.runner.set_policy(self.spec, policy)
 
     def release(self) -> None:
         """Frees its memory on the device. It can still be used, at the cost of being built again."""
@@ -154,14 +157,11 @@ class Workload:
     def repeat(self, config: Config, seconds: float, budget: Budget) -> int | Failure:
         """Checks a config many times on fresh inputs. Returns the number of runs that there was time for."""
         if (key := key_of(config)) not in self._passed_runs:
-            self.compile(
-                config, budget
-            )  # First, so that the runner is not held while the compile is awaited.
+            self.compile(config, budget)  # First, so that the runner is not held during the wait.
             with self.processes.runner.lock:
                 self.processes.runner.isolate(self.spec, config, budget)
-                runs = self.run(
-                    config, Request(Harness.repeat, config, RUNS, min(seconds, _REPEAT_S)), budget
-                )
+                request = Request(Harness.repeat, config, RUNS, min(seconds, _REPEAT_S))
+                runs = self.run(config, request, budget)
             if isinstance(runs, Failure):
                 return runs
             self._passed_runs[key] = runs
@@ -172,9 +172,8 @@ class Workload:
         if not self.has_other_shapes:
             return []
         if (key := key_of(config)) not in self._bucket_shapes:
-            if isinstance(
-                shapes := self.ask(Request(Harness.sample_shapes, config, self.bucket), budget), Failure
-            ):
+            shapes = self.ask(Request(Harness.sample_shapes, config, self.bucket), budget)
+            if isinstance(shapes, Failure):
                 return []
             self._bucket_shapes[key] = shapes
         self.start_compiles([config], budget, self._bucket_shapes[key])
@@ -191,9 +190,8 @@ class Workload:
         def steps(first_failure: Failure | None) -> Coverage | Failure:
             coverage = Coverage()
             # A second look has the same history: the fault may be something that it keeps between calls.
-            if first_failure and isinstance(
-                own := self.ask(Request(Harness.check, config), budget, [config]), Failure
-            ):
+            check = Request(Harness.check, config)
+            if first_failure and isinstance(own := self.ask(check, budget, [config]), Failure):
                 return own
             for shape in shapes:
                 runs, seconds = (RUNS, _REPEAT_S) if shape in suspects else (_SWEEP_RUNS, _SWEEP_S)
@@ -259,14 +257,6 @@ class Workload:
         return self.processes.pool.paused() if self._synchronises else contextlib.nullcontext()
 
 
-@dataclass(frozen=True)
-class Declined:
-    """A workload of a sweep whose sizes make no sense, such as a k above the number of keys."""
-
-    sizes: dict[str, Any]
-    reason: str
-
-
 def make_specs(
     kernel: Kernel, given: Iterable[Any], options: Options
 ) -> tuple[list[WorkloadSpec], str | None]:
@@ -325,10 +315,11 @@ def build_workloads(
     options: Options,
     budget: Budget,
     places: Sequence[str] = (),
-) -> list[Workload | Declined]:
+) -> list[Workload | Result]:
     """Has the runner build every workload once, so that a mistake in the last is not found an hour later.
 
-    `places` say where in a file each was given, for the errors. It is an error if all are declined.
+    One whose sizes make no sense, such as a k above the number of keys, is declined: it gets a `Result` that
+    says so. It is an error if all are declined. `places` say where in a file each was given, for the errors.
     """
     if options.device is None and specs[0].sizes is not None and processes.device.is_cpu:
         _refuse_gpu_kernel(kernel)
@@ -338,9 +329,9 @@ def build_workloads(
             workloads.append(_build(kernel, spec, processes, options, budget))
         if len(specs) > 1:
             processes.runner.release(spec)
-    if isinstance(first := workloads[0], Declined) and all(isinstance(each, Declined) for each in workloads):
+    if isinstance(first := workloads[0], Result) and all(isinstance(each, Result) for each in workloads):
         with located(next(iter(places), None)):
-            raise InputError(first.reason)
+            raise InputError(first.notes[0])
     return workloads
 
 
@@ -354,11 +345,12 @@ def build_workload(
 
 def _build(
     kernel: Kernel, spec: WorkloadSpec, processes: DeviceProcesses, options: Options, budget: Budget
-) -> Workload | Declined:
+) -> Workload | Result:
     declaration, sizes, device = kernel.declaration, spec.sizes or {}, processes.device
     if isinstance(described := processes.runner.ask(spec, Request(Harness.describe), budget), Failure):
         if described.cause is Cause.DECLINED:
-            return Declined(sizes, f"{kernel.name} declines {words(sizes)}: {described.clause}.")
+            name, notes = kernel.name, [f"{kernel.name} declines {words(sizes)}: {described.clause}."]
+            return Result(kernel=name, shape=sizes, dtype=None, device=device.name, trials=[], notes=notes)
         why = (described.raised or described.reason).rstrip(".")
         raise described.error or InputError(
             f"{kernel.name} has no call for {words(sizes) or 'these arguments'}: {why}."
@@ -377,7 +369,7 @@ def _build(
             f"`where` admits no config{sampled if space.bound > WALK else ''}."
         )
     bucket = declaration.buckets.of(shape, override_rule(options.buckets))
-    return Workload(kernel, processes, spec, shape, scope, bucket, space, dict(default), nbytes)
+    return Workload(kernel, processes, options, spec, shape, scope, bucket, space, dict(default), nbytes)
 
 
 def _refuse_gpu_kernel(kernel: Kernel) -> None:

@@ -189,16 +189,14 @@ class _InputMaker:
             except Exception:  # It may name an axis that the made tensor lacks.
                 return False
 
-        return {
-            path: v for path, v in differing_scalars(made, self.tuned).items() if keeps_the_shape(path, v)
-        }
+        scalars = differing_scalars(made, self.tuned)
+        return {path: value for path, value in scalars.items() if keeps_the_shape(path, value)}
 
     def _expect_scope(self, arguments: Arguments) -> Arguments:
         made, wanted = describe_arguments(arguments), describe_arguments(self.tuned)
         differing = sorted(name for name in {*made, *wanted} if made.get(name) != wanted.get(name))
-        values, tuned = (
-            {label(path): leaf for path, leaf in leaves(each)} for each in (arguments, self.tuned)
-        )
+        values = {label(path): leaf for path, leaf in leaves(arguments)}
+        tuned = {label(path): leaf for path, leaf in leaves(self.tuned)}
         for name in differing:
             if not _differs_by_size_alone(values.get(name), tuned.get(name)):
                 raise Unchecked(f'inputs cannot make "{name}" as {wanted.get(name)}, as in the tuned call')

@@ -56,15 +56,11 @@ class ForkServer:
         self._environment, self.log = _startup_environment(), _new_log()
         self._lock, self._tokens = threading.Lock(), itertools.count()
         self._control, theirs = socket.socketpair()
+        arguments = map(json.dumps, (search_path(), theirs.fileno(), os.getpid()))
         with theirs, self.log.open("ab") as log:
             # Not multiprocessing: a fork breaks the caller's CUDA, and a spawn needs a __main__ guard.
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _BOOT,
-                    *map(json.dumps, (search_path(), theirs.fileno(), os.getpid())),
-                ],
+                [sys.executable, "-c", _BOOT, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -20,9 +20,8 @@ from veritune.storage.records import Scope
 from veritune.storage.values import Config, Shape
 from veritune.tuner.checking.case import Case, CheckPolicy
 from veritune.tuner.checking.guards import POISONS
-from veritune.tuner.checking.inputs import is_constant_batch
+from veritune.tuner.checking.inputs import is_constant_batch, sample_shapes, shapes_towards
 from veritune.tuner.checking.roles import Role, find_roles
-from veritune.tuner.checking.shapes import sample_shapes, shapes_towards
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes import pickling

@@ -68,10 +68,8 @@ def _is_importable(name: str) -> bool:
     # A module that is still being imported is a script in all but name: importing it would tune again.
     if name == "__main__" or module is None or getattr(module.__spec__, "_initializing", False):
         return False
-    found = _find(top, tuple(sys.path))
-    return found is not None and found.origin == getattr(
-        getattr(sys.modules.get(top), "__spec__", None), "origin", ""
-    )
+    found, loaded = _find(top, tuple(sys.path)), getattr(sys.modules.get(top), "__spec__", None)
+    return found is not None and found.origin == getattr(loaded, "origin", "")
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,7 +80,7 @@ def _find(package: str, _path: tuple[str, ...]) -> ModuleSpec | None:
 
 
 def _by_name(value: object, function: Any, by_value: set[str]) -> tuple[Any, ...] | None:
-    """How to find again what a decorator made of `function`, if it stands in its module under that name."""
+    """How to find again what a decorator made of `function`, if its module has it under that name."""
     module, name = getattr(function, "__module__", None) or "__main__", getattr(function, "__name__", "")
     if module in by_value or not _is_importable(module):
         return None
@@ -111,22 +109,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the name of its file.
         if isinstance(value, Kernel):
             self._snapshot |= value.snapshot
-            return _by_name(value, value.declaration.function, self._by_value) or (
-                Kernel,
-                (value.declaration, value.snapshot),
-            )
+            named = _by_name(value, value.declaration.function, self._by_value)
+            return named or (Kernel, (value.declaration, value.snapshot))
         if (found := compilers.recognise(value)) is not None and isinstance(found.source, FunctionType):
             may_name = not self._jit_by_value or is_platform(found.source.__module__)
-            named = may_name and _by_name(value, found.source, self._by_value)
+            named = _by_name(value, found.source, self._by_value) if may_name else None
             if recipe := named or found.compiler.reduce(
                 value, self._signature_globals(found.source), same_binaries=self._jit_by_value
             ):
                 return recipe
         if isinstance(value, functools._lru_cache_wrapper):  # Pickle knows one only by its name.
             module, path = value.__module__, getattr(value, "__qualname__", "").split(".")
-            held = functools.reduce(
-                lambda home, name: getattr(home, name, None), path, sys.modules.get(module)
-            )
+            held = sys.modules.get(module)
+            for name in path:
+                held = getattr(held, name, None)
             if held is not value or module in self._by_value or not _is_importable(module):
                 return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value) in _THREAD_OBJECTS:
@@ -135,9 +131,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Such as torch.ops, which cloudpickle does not know.
             return importlib.import_module, (value.__name__,)
         if isinstance(value, type | FunctionType | ModuleType):
-            self._send_by_value_if_needed(
-                value.__name__ if isinstance(value, ModuleType) else value.__module__
-            )
+            module = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            self._send_by_value_if_needed(module)
         reduced = super().reducer_override(value)
         if isinstance(value, FunctionType) and reduced is not NotImplemented:
             # JIT compilers and fingerprints both read the source.

@@ -111,10 +111,8 @@ class Runner:
     def isolate(self, spec: WorkloadSpec, config: Config, budget: Budget) -> None:
         """Replaces the child if another config may have left something there, such as a table in a cache."""
         with self.lock:
-            if (
-                self._has_run_others(config)
-                and self.ask(spec, Request(Harness.holds_state), budget) is not False
-            ):
+            # A failure to answer counts as a yes.
+            if self._has_run_others(config) and self.ask(spec, Request(Harness.holds_state), budget):
                 self._child.kill()
 
     def policy(self, spec: WorkloadSpec) -> CheckPolicy:

@@ -29,9 +29,7 @@ class Trial:
     time_us: float | None = None
     reason: str | None = None
     compile_s: float | None = None
-    cause: Cause | None = field(
-        default=None, repr=False, compare=False
-    )  # It is not stored, so it may be absent.
+    cause: Cause | None = field(default=None, repr=False, compare=False)  # A stored trial has none.
 
     @property
     def is_rejected(self) -> bool:
@@ -39,9 +37,8 @@ class Trial:
         return self.status not in ("ok", "skipped")
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "cause"} | {
-            "config": dict(self.config)
-        }
+        fields = {name: value for name, value in vars(self).items() if name != "cause"}
+        return fields | {"config": dict(self.config)}
 
 
 @dataclass(frozen=True)

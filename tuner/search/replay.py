@@ -20,16 +20,11 @@ class Recording:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.file = str(path)
-        self.trials = {
-            key_of(row.config): Trial(
-                row.config,
-                row.status,
-                row.time_us,
-                None if row.status == "ok" else f"recorded as {row.status}",
-                row.compile_s,
-            )
-            for row in read_recording(path)
-        }
+        self.trials: dict[str, Trial] = {}
+        for row in read_recording(path):
+            reason = None if row.status == "ok" else f"recorded as {row.status}"
+            trial = Trial(row.config, row.status, row.time_us, reason, row.compile_s)
+            self.trials[key_of(row.config)] = trial
         times = [trial.time_us for trial in self.trials.values() if trial.time_us]
         if not times:
             raise InputError(f"{path} has no config that ran, so it has no best config to look for.")
@@ -127,10 +122,5 @@ def _listed_space(configs: Sequence[Config]) -> Space:
         grid = grids.setdefault(frozenset(config), {name: {} for name in sorted(config)})
         for name, value in config.items():
             grid[name][type(value), value] = None
-    return _ListedSpace(
-        tuple(
-            {name: tuple(v for _, v in values) for name, values in grid.items()} for grid in grids.values()
-        ),
-        lambda config: key_of(config) in listed,
-        listed,
-    )
+    plain = [{name: tuple(v for _, v in values) for name, values in grid.items()} for grid in grids.values()]
+    return _ListedSpace(tuple(plain), lambda config: key_of(config) in listed, listed)

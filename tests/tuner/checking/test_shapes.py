@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from veritune.storage.bucket import Bucket
-from veritune.tuner.checking.shapes import sample_shapes
+from veritune.tuner.checking.inputs import sample_shapes
 from veritune.tuner.declare.buckets import Buckets
 
 
