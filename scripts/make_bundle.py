@@ -79,7 +79,8 @@ def write(kernel: vt.Kernel, database: vt.Database, folder: Path) -> int:
     entries = (entry for entry in database.live(kernel.name, kernel.judge_id) if is_fit_to_ship(entry))
     # An earlier winner that has been found wrong since must go too.
     revocations = [each for entry in earlier for each in database.revocations(entry.scope, [entry.config])]
-    winners = resolve.winners([*entries, *resolve.live(earlier, revocations, kernel.judge_id)]).values()
+    newest_first = [*entries, *resolve.live(earlier, revocations, kernel.judge_id)]
+    winners = resolve.winners(sorted(newest_first, key=lambda e: resolve.EVIDENCE_RANK[e.evidence])).values()
     shipped = [anonymous(entry) for entry in winners if entry.scope.code == kernel.code.digest]
     (folder / f"{kernel.name}.json").write_bytes(b"".join(database_file.lines(rows(*shipped))))
     return len(shipped)

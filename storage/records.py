@@ -223,6 +223,11 @@ class Revocation(Record):
     reason: str
     judge: str | None = None
 
+    @property
+    def is_voted(self) -> bool:
+        """Whether the config only differed from most others, with no reference to say which was right."""
+        return (self.model_extra or {}).get("voted") is True
+
 
 class Replacement(Record):
     """Ends the entry with this id. It is written when a successor is pruned, or an imported file changes."""

@@ -30,9 +30,11 @@ def live(
             revocations[ending.scope.id, key_of(ending.config)].append(ending)
 
     def revoked(entry: Entry) -> bool:
+        kernels_judge = entry.judge and entry.judge.partition("+")[0]  # Less its workload's extra checks.
         return any(
             entry.bucket.holds(revocation.shape)
-            and (revocation.judge == entry.judge or binding(revocation, judge))
+            and (revocation.judge == kernels_judge or binding(revocation, judge))
+            and not (revocation.is_voted and entry.evidence == "reference")
             for revocation in revocations.get((entry.scope.id, key_of(entry.config)), ())
         )
 
@@ -75,14 +77,16 @@ def supersedes(successor: Entry, entry: Entry, shape: Shape | None = None) -> bo
     """Whether the call that `entry` was tuned on has been tuned since, in another scope, as `successor`.
 
     The other scope has, for example, edited code or another compiler. Both entries must be of one kernel and
-    one kind of device. `verify` skips a superseded entry, and passes as `shape` the one that it rebuilt from
-    the entry, if any. `prune` also demands the same project, and a compiler that is no older.
+    one kind of device, and a vote does not supersede a reference. `verify` skips a superseded entry, and
+    passes as `shape` the one that it rebuilt from the entry, if any. `prune` also demands the same project,
+    and a compiler that is no older.
     """
     if successor.scope.id == entry.scope.id or successor.origin.created <= entry.origin.created:
         return False
     shape = entry.shape if shape is None else shape
     if not entry.scope.is_imported:
-        return served(successor) and _call(successor) == _call(entry) and successor.bucket.holds(shape)
+        is_as_good = EVIDENCE_RANK[successor.evidence] <= EVIDENCE_RANK[entry.evidence]
+        return is_as_good and _call(successor) == _call(entry) and successor.bucket.holds(shape)
     # Another tool's file may leave out the dtype and some sizes, which `verify` was then given.
     shared = {name: size for name, size in shape.items() if name in successor.bucket}
     is_held = successor.bucket.admits(shared) and bool(shared or not shape)

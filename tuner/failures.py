@@ -12,6 +12,7 @@ class Cause(enum.Enum):
     """What went wrong. The last two say nothing about the config, for it or against it."""
 
     WRONG = enum.auto()  # It gave a wrong result, or wrote where it must not.
+    OUTVOTED = enum.auto()  # There is no reference, and its result differs from that of most configs.
     DECLINED = enum.auto()  # It raised NotApplicable.
     RAISED = enum.auto()
     COMPILE_ERROR = enum.auto()
@@ -25,6 +26,7 @@ class Cause(enum.Enum):
 
 _STATUSES: dict[Cause, Status] = {
     Cause.WRONG: "wrong",
+    Cause.OUTVOTED: "wrong",
     Cause.NO_MAJORITY: "wrong",
     Cause.DECLINED: "skipped",
     Cause.CRASHED: "crashed",
@@ -69,6 +71,11 @@ class Failure:
     def revokes(self) -> bool:
         """Whether the config must no longer be served where this happened."""
         return self.status in ("wrong", "crashed") and not self.was_killed
+
+    @property
+    def is_by_vote(self) -> bool:
+        """Whether all that is known against the config is that others give another result."""
+        return self.cause in (Cause.OUTVOTED, Cause.NO_MAJORITY)
 
     @property
     def clause(self) -> str:

@@ -63,7 +63,8 @@ def prune(
 def _superseded(store: Store, scopes: Iterable[Scope], cutoff: str, stale: bool) -> Iterator[ScopeRecords]:
     """The scopes whose live entries all had successors by `cutoff`, for later code or a later compiler.
 
-    With `stale`, it is enough that the kernel had been tuned at all for later code or a later compiler.
+    With `stale`, it is enough that the kernel had been tuned at all for later code or a later compiler,
+    with evidence as good.
     """
     by_kernel_and_device = defaultdict(list)
     for scope in scopes:
@@ -76,7 +77,9 @@ def _superseded(store: Store, scopes: Iterable[Scope], cutoff: str, stale: bool)
         by_cell = _EntriesByCell(successors)
         for records in (each for each in stored if each.entries):
             last = max(records.entries, key=lambda entry: entry.origin.created)
-            if (stale and any(_is_later(new, last) for new in successors)) or all(
+            best = min(resolve.EVIDENCE_RANK[entry.evidence] for entry in records.entries)
+            as_good = (new for new in successors if resolve.EVIDENCE_RANK[new.evidence] <= best)
+            if (stale and any(_is_later(new, last) for new in as_good)) or all(
                 any(resolve.supersedes(new, old) and _is_later(new, old) for new in by_cell.near(old.shape))
                 for old in records.live
             ):

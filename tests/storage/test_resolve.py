@@ -2,6 +2,7 @@ from facts import entry, scope
 
 from veritune.storage import resolve
 from veritune.storage.bucket import Bucket
+from veritune.storage.records import Revocation
 
 OLD, EDITED = entry(1), scope(code="edited")
 
@@ -19,6 +20,7 @@ def test_an_entry_is_superseded_by_a_later_one_for_the_same_call_in_another_scop
         newer(scope=scope(code="edited", arguments={"x": "transposed"})),
         newer(low=300),
         newer(evidence="imported"),
+        newer(evidence="consensus"),
     ]:
         assert not resolve.supersedes(other, OLD)
 
@@ -41,3 +43,18 @@ def test_a_new_entry_replaces_rivals_that_it_covers_with_evidence_as_good():
     bucket, rivals = Bucket({"n": (257, 512)}), [OLD, voted, wider]
     assert resolve.replaced_by(bucket, "reference", rivals) == sorted([OLD.id, voted.id])
     assert resolve.replaced_by(bucket, "consensus", rivals) == [voted.id]
+
+
+def revocation_of(entry, **fields):
+    return Revocation(scope=entry.scope, config=entry.config, shape=entry.shape, reason="", **fields)
+
+
+def test_a_vote_revokes_no_entry_that_passed_a_reference():
+    voted = entry(1, evidence="consensus")
+    assert resolve.live([OLD, voted], [revocation_of(OLD, judge="j", voted=True)], lambda: "j") == [OLD]
+    assert resolve.live([OLD, voted], [revocation_of(OLD, judge="j")], lambda: "j") == []
+
+
+def test_a_revocation_holds_for_entries_of_its_judge_whatever_their_extra_checks():
+    ours, other = entry(1, judge="j+values"), entry(1, judge="k+values")
+    assert resolve.live([ours, other], [revocation_of(ours, judge="j")]) == [other]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from veritune.storage import resolve
 from veritune.storage.bucket import Bucket
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, VerituneError
@@ -199,7 +200,7 @@ def _widen(result: Result, entry: Entry, bucket: Bucket, database: Database) -> 
     def corrected(notes: list[str]) -> list[str]:
         return [note, *(each for each in notes if each not in outdated)]
 
-    inside = [e.id for e in database.holding(entry.scope, entry.shape) if bucket.encloses(e.bucket)]
+    inside = resolve.replaced_by(bucket, entry.evidence, database.holding(entry.scope, entry.shape))
     replaces = sorted({*entry.replaces, *inside})
     changes = {"bucket": bucket, "notes": corrected(entry.notes), "replaces": replaces}
     database.add([widened := Entry.model_validate(entry.model_dump() | changes)])

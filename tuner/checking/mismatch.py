@@ -19,6 +19,10 @@ class Mismatch(AssertionError):
         return self.what + (f" at {shape}" if shape else "") + (f"; {self.detail}." if self.detail else ".")
 
 
+class Outvoted(Mismatch):
+    """A run's output differs from that of most configs. It may be they that are wrong."""
+
+
 class Unchecked(Exception):
     """A shape's arguments or its expected output cannot be made, so no config can be checked on it."""
 

@@ -11,7 +11,7 @@ import torch
 
 from veritune.tuner.checking.comparison import Comparator, Parts, PreciseReference
 from veritune.tuner.checking.copies import copy_arguments, placement, same_bits
-from veritune.tuner.checking.mismatch import Mismatch
+from veritune.tuner.checking.mismatch import Mismatch, Outvoted
 from veritune.tuner.declare.call import Arguments, children, label, leaves, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 
@@ -148,6 +148,16 @@ class ExpectedOutput:
             raise Mismatch(f"compare returns {verdict}")
 
 
+class VotedOutput(ExpectedOutput):
+    """The output that some configs gave. To differ from it is weaker evidence than to fail the reference."""
+
+    def check(self, got: Output) -> None:
+        try:
+            super().check(got)
+        except Mismatch as mismatch:
+            raise Outvoted(mismatch.what, mismatch.detail) from mismatch.__cause__
+
+
 def majority_vote(
     declaration: Declaration, arguments: Arguments, voters: Sequence[Callable[[], Output]]
 ) -> tuple[ExpectedOutput, list[int]]:
@@ -164,7 +174,7 @@ def majority_vote(
                 members.append(number)
                 break
         else:
-            groups.append((ExpectedOutput(declaration, arguments, output), [number]))
+            groups.append((VotedOutput(declaration, arguments, output), [number]))
     sizes = sorted((len(members) for _, members in groups), reverse=True)
     if sum(sizes) < 2:
         raise NoMajority(

@@ -168,7 +168,8 @@ class Finals:
             is_news = key in self._left and (key not in self._failed_elsewhere or shape == workload.shape)
             if is_news and workload.is_bound_by(revocation):
                 reason = _REVOKED + revocation.reason.removeprefix(_REVOKED)
-                self._reject(key, Failure(Cause.WRONG, reason, dict(shape)))
+                cause = Cause.OUTVOTED if revocation.is_voted else Cause.WRONG
+                self._reject(key, Failure(cause, reason, dict(shape)))
 
 
 def _fastest_first(times: dict[str, float]) -> dict[str, float]:

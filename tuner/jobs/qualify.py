@@ -119,7 +119,7 @@ def make_entry(
         reference_us=reference_us,
         cache=workload.spec.cache,
         evidence=evidence,
-        judge=workload.kernel.judge.digest,
+        judge=workload.judge,
         checked=[dict(shape) for shape in (workload.shape, *qualified.checked)],
         runs=qualified.runs,
         search=search,

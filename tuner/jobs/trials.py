@@ -34,6 +34,7 @@ class TrialLog:
 
     def __init__(self, workload: Workload, database: Database) -> None:
         self._workload, self._database, self._options = workload, database, workload.options
+        # A revocation leaves out the extra checks: what is wrong under some checks is wrong under more.
         self._judge = workload.kernel.judge.digest
         self._is_eligible: dict[str, bool] = {key_of(workload.default): True}
         self._revocation_ids: set[str] = set()
@@ -75,7 +76,7 @@ class TrialLog:
         """Stores outcomes in one write. A config's later outcome takes the place of its earlier one."""
         trials = [self._to_store(config, outcome) for config, outcome in outcomes]
         revocations = [
-            _revocation(stored, self._judge)
+            _revocation(stored, self._judge, is_voted=outcome.is_by_vote)
             for stored, (_, outcome) in zip(trials, outcomes, strict=True)
             if isinstance(outcome, Failure) and outcome.revokes
         ]
@@ -143,7 +144,7 @@ class TrialLog:
             traceback=trace,
             failed_at=failed_at,
             compile_s=trial.compile_s,
-            judge=self._judge,
+            judge=workload.judge,
             cache=self._options.cache,
             timeout_s=self._options.timeout_s if trial.status == "timeout" else None,
         )
@@ -151,7 +152,7 @@ class TrialLog:
     def _counts(self, stored: StoredTrial) -> bool:
         """Whether an earlier run's trial was made under today's check, cache and timeout."""
         return (
-            stored.judge == self._judge
+            stored.judge == self._workload.judge
             and (stored.time_us is None or stored.cache == self._options.cache)
             and (stored.timeout_s is None or stored.timeout_s >= (self._options.timeout or 0))
         )
@@ -162,9 +163,16 @@ class TrialLog:
         return _as_passed(stored) if is_elsewhere and stored.time_us is not None else stored
 
 
-def _revocation(stored: StoredTrial, judge: str | None) -> Revocation:
+def _revocation(stored: StoredTrial, judge: str | None, *, is_voted: bool = False) -> Revocation:
     shape, reason = stored.failed_at or stored.shape, str(stored.reason)
-    return Revocation(scope=stored.scope, config=stored.config, shape=shape, reason=reason, judge=judge)
+    fields = {
+        "scope": stored.scope,
+        "config": stored.config,
+        "shape": shape,
+        "reason": reason,
+        "judge": judge,
+    }
+    return Revocation.model_validate(fields | ({"voted": True} if is_voted else {}))
 
 
 def _as_passed(stored: StoredTrial) -> StoredTrial:

@@ -208,7 +208,7 @@ class _WorkloadTuning:
         budget = [options.trials and int(options.trials), options.exhaustive, options.cache, options.timeout]
         search = [workload.space.grids, where.digest, workload.default, budget, int(options.seed)]
         search += self._seeds
-        return digest(canonical([workload.shape, workload.bucket, workload.kernel.judge.digest, search]))
+        return digest(canonical([workload.shape, workload.bucket, workload.judge, search]))
 
     def _time_reference(self) -> float | None:
         if self._workload.declaration.reference is not None:

@@ -69,6 +69,7 @@ class Workload:
     space: Space
     default: dict[str, Any]
     nbytes: int  # The size of its tensors.
+    extra_checks: Sequence[str]  # The names of the checks that its arguments call for, beyond the usual.
     # The configs that failed while the expected outputs were worked out, by key. They get no second trial.
     early_failures: dict[str, Failure] = field(default_factory=dict, init=False)
     _synchronises: bool = field(default=False, init=False)
@@ -79,6 +80,11 @@ class Workload:
     @property
     def declaration(self) -> Declaration:
         return self.kernel.declaration
+
+    @property
+    def judge(self) -> str:
+        """The kernel's judge and the extra checks. No trial or finished search counts under another."""
+        return "+".join([self.kernel.judge.digest, *sorted(self.extra_checks)])
 
     @property
     def has_other_shapes(self) -> bool:
@@ -355,7 +361,7 @@ def _build(
         raise described.error or InputError(
             f"{kernel.name} has no call for {words(sizes) or 'these arguments'}: {why}."
         )
-    shape, scope, nbytes = described
+    shape, scope, nbytes, extra = described
     # Lookups go by this process's fingerprint. The runner's can differ, if the kernel was sent by value.
     code = {"code": kernel.code.digest, "compiler": kernel.code.compiler_version(device)}
     scope = Scope.model_validate(scope.model_dump() | code)
@@ -369,7 +375,9 @@ def _build(
             f"`where` admits no config{sampled if space.bound > WALK else ''}."
         )
     bucket = declaration.buckets.of(shape, override_rule(options.buckets))
-    return Workload(kernel, processes, options, spec, shape, scope, bucket, space, dict(default), nbytes)
+    return Workload(
+        kernel, processes, options, spec, shape, scope, bucket, space, dict(default), nbytes, extra
+    )
 
 
 def _refuse_gpu_kernel(kernel: Kernel) -> None:

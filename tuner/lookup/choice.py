@@ -92,10 +92,11 @@ def choices(query: Query, compile_errors: Mapping[str, str], database: Database)
 def _entries(query: Query, layers: LayeredDatabase) -> Iterator[tuple[ConfigSource, Entry, bool]]:
     """The entries that may serve a call, best first, each with whether it is bundled."""
     scope, shape, judge = query.scope, query.shape, query.judge
-    for entry in filter(resolve.served, layers.own.holding(scope, shape, judge)):
-        yield "exact", entry, False
-    for entry in filter(resolve.served, layers.bundled(scope, judge, shape)):
-        yield "exact", entry, True
+    own = layers.own.holding(scope, shape, judge)
+    for evidence in ("reference", "consensus"):  # The user's own entries come first among equals.
+        yield from (("exact", entry, False) for entry in own if entry.evidence == evidence)
+        bundled = layers.bundled(scope, judge, shape)
+        yield from (("exact", entry, True) for entry in bundled if entry.evidence == evidence)
     for entry in nearest(query, shape, layers):
         yield "nearest", entry, layers.is_bundled(entry)
     for other in scopes_on_other_devices(query, layers):

@@ -28,7 +28,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.values import words
 from veritune.tuner import compilers
 from veritune.tuner.budget import Cancelled
-from veritune.tuner.checking.mismatch import Mismatch, Unchecked
+from veritune.tuner.checking.mismatch import Mismatch, Outvoted, Unchecked
 from veritune.tuner.checking.reference import NoMajority
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.failures import Cause, Failure
@@ -246,7 +246,8 @@ def _failure_from(error: BaseException, watcher: Watcher) -> Failure:
     shape, is_dead = watcher.shape, _cuda_is_dead()
     if isinstance(error, Mismatch):
         trace = _traceback(error.__cause__) if error.__cause__ else None
-        return Failure(Cause.WRONG, error.at(words(shape or {})), shape, trace, ends_child=is_dead)
+        cause = Cause.OUTVOTED if isinstance(error, Outvoted) else Cause.WRONG
+        return Failure(cause, error.at(words(shape or {})), shape, trace, ends_child=is_dead)
     if isinstance(error, NotApplicable):
         return Failure(Cause.DECLINED, str(error) or "it declined", shape, is_certain=True)
     if isinstance(error, Unchecked | NoMajority):

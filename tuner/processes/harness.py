@@ -147,12 +147,13 @@ class Harness:
         self._kernel, self._spec, self._watcher, self._clock = kernel, spec, watcher, clock
         self.cases = Cases(kernel.declaration, spec, device, watcher)
 
-    def describe(self) -> tuple[dict[str, Any], Scope, int]:
-        """Returns the workload's shape, its scope, and the bytes of its tensors."""
+    def describe(self) -> tuple[dict[str, Any], Scope, int, list[str]]:
+        """Returns the workload's shape, its scope, the bytes of its tensors, and its `extra_checks`."""
         case, kernel = self.cases.tuned, self._kernel
         scoped = kernel.declaration.scoped(case.arguments)
         scope = make_scope(kernel.name, kernel.code, devices.describe(case.device), scoped)
-        return self.cases.shape, scope, bytes_in(case.arguments)
+        extra_checks: list[str] = []
+        return self.cases.shape, scope, bytes_in(case.arguments), extra_checks
 
     def holds_state(self) -> bool:
         """Whether an earlier run in this process may have left something for the next, such as a table."""
