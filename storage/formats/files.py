@@ -9,7 +9,7 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +21,8 @@ MAX_BYTES = 256 << 20
 GZIP = b"\x1f\x8b"
 _ANY = "such a file"
 _JSON = re.compile(r'\s*(\{|\[\s*[]["{])')  # A CSV file's title may start with a bracket.
+_START = 1 << 14  # The bytes by which a file's kind is told.
+_CONFLICT = re.compile(r"(?m)^<{7} .*\n")  # Git's marker.
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")  # Files joined end to end have a BOM in the middle.
 
@@ -58,7 +60,11 @@ def contents(file: IO[bytes], source: str, limit: int = MAX_BYTES, what: str = _
         data = file.read(limit + 1)
         if data.startswith(GZIP) and len(data) <= limit:
             with gzip.GzipFile(fileobj=io.BytesIO(data)) as packed:
-                data = packed.read(limit + 1)
+                # Seeking unpacks a little at a time and keeps nothing, so a bomb takes no memory.
+                if (size := packed.seek(limit + 1)) > limit:
+                    raise too_large(source, limit, what)
+                packed.rewind()
+                data = packed.read(size)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{source} is a gzip file that is damaged or cut short: {error}.") from error
     if len(data) > limit:
@@ -137,6 +143,20 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def refuse_other_kind(path: Path, kind: str, starts_one: Callable[[str], bool]) -> None:
+    """Raises if a file holds something other than the `kind` that is about to replace it.
+
+    It goes by how the text starts, so that a file which is cut short or has a conflict can be written again.
+    """
+    data = start_of(path, _START)
+    if data.startswith(GZIP):
+        with suppress(zlib.error):
+            data = zlib.decompressobj(wbits=31).decompress(data, _START) or data
+    text = _CONFLICT.sub("", _INVISIBLE.sub("", decode(data)))
+    if (text.strip() or len(data) == _START) and not starts_one(text):
+        raise InputError(f"{path} is not {kind}, and would be lost. Name another file, or give --force.")
 
 
 def is_replaceable(path: Path) -> bool:

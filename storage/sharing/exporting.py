@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from veritune.storage.errors import DatabaseError, InputError, NewerFormat
-from veritune.storage.formats import database_file, files, moe_tables, spreadsheet
+from veritune.storage.formats import database_file, files, spreadsheet, table_rows
 from veritune.storage.queries import Queries
 from veritune.storage.selection import Selection, other_devices
 from veritune.storage.sharing.merging import Counts, Merge
@@ -79,7 +79,11 @@ def _write_file(database: Queries, path: Path, selections: Sequence[Selection], 
         return Counts(added=len(entries))
     if not entries:
         raise InputError(_nothing_to_export(database, selections))
-    return Counts(added=moe_tables.write(path, entries, format))
+    tables = table_rows.tables_of(entries, format, path)
+    for file, table in tables.items():
+        table_rows.warn_of_lost_rows(file, table)
+        table.save(file)
+    return Counts(added=sum(len(table.rows) for table in tables.values()))
 
 
 def _write_json(database: Queries, file: JsonStore, selections: Sequence[Selection]) -> Counts:

@@ -1,4 +1,7 @@
-"""Reads files, folders and other databases into a database: everything, or after an error nothing."""
+"""Reads files, folders and other databases into a database: everything, or after an error nothing.
+
+The one exception is a broken file in a folder. A cache has many writers, so it is named and skipped.
+"""
 
 import io
 import json
@@ -12,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from veritune.storage import partitions
-from veritune.storage.errors import InputError
-from veritune.storage.formats import database_file, files, kernel_tuner, moe_tables, triton_cache
+from veritune.storage.errors import InputError, VerituneError
+from veritune.storage.formats import database_file, files, kernel_tuner, table_rows, triton_cache
 from veritune.storage.formats.imported import ImportedFile, Labels
-from veritune.storage.formats.moe_tables import is_row, subject
+from veritune.storage.formats.table_rows import is_row, subject
+from veritune.storage.formats.tables import ENGINES, Table, TableName
 from veritune.storage.queries import Queries, ScopeRecords
 from veritune.storage.records import Entry, Fact, Replacement
 from veritune.storage.selection import Selection
@@ -30,6 +34,7 @@ from veritune.storage.values import canonical
 log = logging.getLogger("veritune")
 
 FORMATS = ("json", "vllm", "sglang", "triton", "kernel-tuner", "t4")
+_TUNABLE_OP = re.compile(r'\s*"?(?:Validator"?[,;]"?\w+_VERSION|\w+TunableOp_\w+"?[,;])')
 _ESCAPED_SURROGATE, _SURROGATE = re.compile(r"(?i)\\ud[89a-f]"), re.compile("[\ud800-\udfff]")
 
 
@@ -72,21 +77,27 @@ def _read(source: "Location | Queries", labels: Labels, format: str | None) -> I
     elif not isinstance(source, str | os.PathLike) or "://" in os.fspath(source):
         yield existing_store(source)
     elif (path := Path(os.path.expanduser(source))).is_dir():
-        if not (inside := _files_in(path)):
-            raise InputError(f"The folder {path} has no mixture-of-experts table and no *.autotune.json.")
-        yield from (_read_file(file, labels, format) for file in inside)
+        yield from _read_folder(path, labels, format)
     else:
         yield _read_file(path, labels, format)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """The files to import from a folder, chosen by name: a cache or a checkout has many other JSON files."""
-    found = []
+def _read_folder(folder: Path, labels: Labels, format: str | None) -> list[Store | ImportedFile]:
+    """Its files are chosen by name: a cache or a checkout has many other JSON files."""
+    found, errors = [], []
     for path in sorted(path for path in folder.rglob("*.json*") if path.is_file()):
-        if path.name.removesuffix(".gz").endswith(triton_cache.SUFFIX) or moe_tables.name_of(path):
-            found.append(path)
-        elif path.name.startswith("E="):
-            log.warning("%s was left out: neither vLLM nor SGLang gives a table such a name.", path)
+        if path.name.removesuffix(".gz").endswith(triton_cache.SUFFIX) or TableName.parse(path):
+            try:
+                with files.reported("read"):
+                    found.append(_read_file(path, labels, format))
+            except VerituneError as error:
+                errors.append(error)
+        elif path.name.startswith("E=") or "device_name=" in path.name:
+            log.warning("%s was left out: it is not named as a table with a config for each M is.", path)
+    for skipped in errors[0 if found else 1 :]:
+        log.warning("%s The file was skipped.", skipped)
+    if not found:
+        raise errors[0] if errors else InputError(f"The folder {folder} has no table and no *.autotune.json.")
     return found
 
 
@@ -101,6 +112,11 @@ def _read_file(path: Path, labels: Labels, format: str | None) -> Store | Import
     text = files.decode(files.read_bytes(path))
     if not text.strip():
         raise InputError(f"{path} is empty.")
+    if _TUNABLE_OP.match(text):
+        raise InputError(
+            f"{path} holds the results of PyTorch's TunableOp, which are not supported: they name solutions "
+            "of cuBLAS or hipBLAS, and no kernel's configs. PyTorch reads it from PYTORCH_TUNABLEOP_FILENAME."
+        )
     if not files.is_json(text):
         raise InputError(f"{path} is neither JSON nor a SQLite database. A CSV file cannot be imported.")
     document = kernel_tuner.load_document(text, str(path))
@@ -108,21 +124,21 @@ def _read_file(path: Path, labels: Labels, format: str | None) -> Store | Import
         return MemoryStore(str(path), database_file.read(io.BytesIO(text.encode()), str(path)))
     if _ESCAPED_SURROGATE.search(text) and _SURROGATE.search(json.dumps(document, ensure_ascii=False)):
         raise InputError(f"{path} holds half of a surrogate pair, which is not text.")
-    return _read_document(document, path, labels, format)
+    return _read_document(document, text, path, labels, format)
 
 
-def _read_document(document: Any, path: Path, labels: Labels, format: str | None) -> ImportedFile:
+def _read_document(document: Any, text: str, path: Path, labels: Labels, format: str | None) -> ImportedFile:
     """The records of another tool's parsed JSON file. `format`, if it is given, must fit the contents."""
     found = _format_of(document, path)
     if found is None:
         raise InputError(
-            f"{path} is not a file that veritune reads: an export of its own, a mixture-of-experts table, "
+            f"{path} is not a file that veritune reads: an export of its own, a table of vLLM's or SGLang's, "
             "Triton's autotune cache, a Kernel Tuner cache or T4 results."
         )
-    if format not in (None, found) and {format, found} != {"vllm", "sglang"}:
+    if format not in (None, found) and not {format, found} <= {*ENGINES}:
         raise InputError(f"{path} is in the format {found}, not {format}.")
-    if found in ("vllm", "sglang"):
-        return moe_tables.read(document, path, labels, format or found)
+    if found in ENGINES:
+        return table_rows.read(Table.parse(text, path), path, labels, format)
     if found == "triton":
         return triton_cache.read(document, path, labels)
     return kernel_tuner.read(document, path, labels, found)
@@ -137,8 +153,8 @@ def _format_of(document: Any, path: Path) -> str | None:
         return "kernel-tuner"
     if isinstance(document.get("results"), list):
         return "t4"
-    if moe_tables.name_of(path) or any(key.isdigit() for key in document):
-        return moe_tables.tool_of(document, path)
+    if TableName.parse(path) or any(key.isdigit() for key in document):
+        return "vllm"  # Or SGLang's, which is the same but for its name.
     return None
 
 
@@ -169,12 +185,12 @@ def _records_of(files: Sequence[ImportedFile], store: Store) -> MemoryStore:
 
 
 def _content(entry: Entry) -> bytes:
-    """An entry's bytes, without the time at which it was imported."""
-    return canonical(entry.model_dump(mode="json", exclude={"origin": {"created"}}))
+    """An entry's bytes, without the time at which it was imported, or how its file was indented."""
+    return canonical(entry.model_dump(mode="json", exclude={"origin": {"created", "style"}}))
 
 
 def _refuse_rival_tables(files: Sequence[ImportedFile]) -> None:
-    """Raises for two different versions of one mixture-of-experts table."""
+    """Raises for two different versions of one table."""
     seen: dict[str, ImportedFile] = {}
     for file in (file for file in files if is_row(file.entries[0])):
         first = seen.setdefault(subject(file.entries[0]), file)

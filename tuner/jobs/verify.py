@@ -14,7 +14,7 @@ from veritune.storage.bucket import Bucket
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import size_names
-from veritune.storage.formats.moe_tables import is_row
+from veritune.storage.formats.table_rows import is_row
 from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.selection import model_name
 from veritune.storage.stores.memory import DryRunStore

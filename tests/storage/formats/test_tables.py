@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import veritune as vt
 from veritune.storage.bucket import Bucket
-from veritune.storage.formats.moe_tables import nearest_ranges
+from veritune.storage.formats.tables import nearest_ranges
 
 VLLM = "E=8,N=1792,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,64].json"
 SGLANG = (
