@@ -12,7 +12,7 @@ from veritune.storage.formats import files
 from veritune.storage.partitions import PARTITION
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.stores.base import Row
-from veritune.storage.values import canonical, digest
+from veritune.storage.values import canonical
 
 KIND = "veritune-database"
 # A file in our own layout is read line by line. Any other is parsed whole, and limited to files.MAX_BYTES.
@@ -33,8 +33,11 @@ def lines(rows: Iterable[Row]) -> Iterator[bytes]:
     yield b'],"checksum":"%s"}\n' % _checksum(ordered).encode()
 
 
-def read(file: IO[bytes], source: str) -> list[Row]:
-    """The sorted rows of a file. It raises if one is damaged or missing, but does not check their fields."""
+def read(file: IO[bytes], source: str, *, for_repair: bool = False) -> list[Row]:
+    """The sorted rows of a file. It raises if one is damaged or missing, but does not check their fields.
+
+    With `for_repair`, damaged rows are returned as they are.
+    """
     size = file.seek(0, io.SEEK_END)
     if size > MAX_BYTES:
         raise files.too_large(source, MAX_BYTES)
@@ -50,12 +53,17 @@ def read(file: IO[bytes], source: str) -> list[Row]:
         file.seek(0)
         found = _reformatted(files.load_json(files.decode(file.read()), source), source)
     rows, checksum = sorted(found[0]), found[1]
-    for row in rows:
-        if digest(row.body) != row.id:
-            raise _damaged(source, f"record {row.id} does not match its id")
+    if not for_repair:
+        expect_whole(rows, source)
     if _checksum(rows) != checksum:
         raise _damaged(source, "its checksum does not match, so records were added, moved or removed")
     return rows
+
+
+def expect_whole(rows: Iterable[Row], source: str) -> None:
+    for row in rows:
+        if not row.is_whole:
+            raise _damaged(source, f"record {row.id} does not match its id")
 
 
 def starts_one(start: bytes) -> bool:

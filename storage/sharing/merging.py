@@ -1,26 +1,30 @@
 """Adds the records of one store to another. Import, export and sync all do their writing through this.
 
-Records never change, so merging is taking a union, and gives the same result in any order.
+Records never change, so merging is taking a union, and gives the same result in any order. A record
+that is damaged counts as missing, so a good copy repairs it.
 """
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 
 from veritune.storage import partitions, resolve
 from veritune.storage.errors import DatabaseError, unreadable
+from veritune.storage.formats import database_file
 from veritune.storage.partitions import INDEXES, KIND, SCOPE
 from veritune.storage.queries import DECIDING, ScopeRecords, parse
-from veritune.storage.records import FACTS, Record
+from veritune.storage.records import FACTS, Fact, Record
 from veritune.storage.selection import Selection
 from veritune.storage.stores.base import Row, Store, keys, kinds, tallies
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
+from veritune.storage.wording import counted
 
 log = logging.getLogger("veritune")
 
 _PAGE = 500  # Partitions that are read at once.
+_DEEPEST = 16  # The most segments of a partition's name by which a server tallies.
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Merge:
     def __init__(self, target: Store) -> None:
         self._target, self._before = target, contents(target)
         self._filer, self._rows, self._source_entries = partitions.Filer(), dict[str, Row](), 0
+        self._repaired: set[str] = set()
 
     def take(self, source: Store, *selections: Selection) -> "Merge":
         """Collects the selected rows of `source` that the target lacks. Nothing is written yet."""
@@ -62,6 +67,7 @@ class Merge:
                     raise unreadable(source.name, error) from None
                 self._rows[row.id] = row
             self._source_entries += missing.entries
+            self._repaired |= missing.repaired
         return self
 
     @property
@@ -91,23 +97,38 @@ class Merge:
         indexes = keys(self._before, "entry-index/") if by_place else ()
         known = {partitions.place_of(name) for name, _ in indexes}
         for place in filter(known.__contains__, by_place):
-            before = ScopeRecords.of(self._before, place)
-            added = [FACTS[partitions.kind_of(r.partition)].parse(r.id, r.body) for r in by_place[place]]
-            yield before, ScopeRecords([*before.facts, *added])
+            stored = (row for kind in DECIDING for row in self._before.scan(f"{kind}/{place}/"))
+            before = self._facts(row for row in stored if row.is_whole)
+            yield ScopeRecords(before), ScopeRecords([*before, *self._facts(by_place[place])])
 
     def prove_writable(self) -> None:
         """Raises if `write` would be refused."""
-        if self._rows and isinstance(self._target, JsonStore):
-            self._target.prove_writable()
+        if isinstance(self._target, JsonStore):
+            self._whole_file(self._before)
+            if self._rows:
+                self._target.prove_writable()
         elif self._rows:
             self._target.add([])
 
     def write(self) -> None:
-        if self._rows and isinstance(self._target, JsonStore):
+        if not self._rows:
+            self.prove_writable()  # A file that stays damaged is an error, even with nothing to add.
+        elif isinstance(self._target, JsonStore):
             with self._target.locked():
-                self._target.write([*contents(self._target).scan(), *self.rows])
-        elif self._rows:
+                self._target.write(self._whole_file(contents(self._target)))
+        else:
             self._target.add(self.rows)
+        if self._repaired:
+            log.warning("Repaired %s in %s.", counted(len(self._repaired), "record"), self._target.name)
+
+    def _whole_file(self, file: Store) -> list[Row]:
+        """A file's rows after the merge. It raises if a damaged one has no good copy."""
+        kept = [row for row in file.scan() if row.id not in self._repaired]
+        database_file.expect_whole(kept, file.name)
+        return [*kept, *self.rows]
+
+    def _facts(self, rows: Iterable[Row]) -> list[Fact]:
+        return [parse(FACTS[partitions.kind_of(row.partition)], row, self._before) for row in rows]
 
 
 def sync(
@@ -134,33 +155,34 @@ def sync(
 def contents(store: Store) -> Store:
     """The store to read from. A JSON file that has not been written yet reads as empty."""
     if isinstance(store, JsonStore):
-        return store.load() if store.exists() else MemoryStore(store.name)
+        return store.read_file(for_repair=True) if store.exists() else MemoryStore(store.name)
     return store
 
 
 class _MissingRows:
-    """Iterates over the selected rows of `source` that `target` lacks, except the indexes.
+    """Iterates over the selected rows of `source` that `target` lacks, or has only in damaged form.
 
     It compares tallies first, so rows that both stores have are not read. Afterwards `entries` is the number
-    of selected entries in the source, whether the target has them or not.
+    of selected entries in the source, whether the target has them or not, and `repaired` has the ids of the
+    damaged rows. Indexes follow from the other rows, so they come only as repairs.
     """
 
     def __init__(self, source: Store, target: Store, selection: Selection) -> None:
         self._source, self._target, self._selection = source, target, selection
         self._is_admitted: dict[str, bool] = {}
-        self.entries = 0
+        self.entries, self.repaired = 0, set[str]()
 
     def __iter__(self) -> Iterator[Row]:
         source, target, selection = self._source, self._target, self._selection
         # Every kind that the source has, including a later veritune's. Replacements and revocations are read
         # after entries, even if there were none at first, because a job or a prune may write one meanwhile.
-        left_out = {*INDEXES, *(() if selection.trials else ["trial", "miss"])}
+        left_out = set() if selection.trials else {"trial", "trial-index", "miss"}
         for kind in sorted({*kinds(source), "replacement", "revocation"} - left_out):
             prefix = partitions.of_kernel(kind, selection.kernel)
             if selection.device is not None:
                 yield from self._by_scope(kind, prefix)
             elif not (theirs := tallies(target, prefix, KIND)):
-                for row in source.scan(prefix):
+                for row in () if kind in INDEXES else source.scan(prefix):
                     self.entries += kind == "entry"
                     yield row
             elif tallies(source, prefix, KIND) != theirs:
@@ -175,12 +197,23 @@ class _MissingRows:
                 continue
             self.entries += ours.rows if kind == "entry" else 0
             if group not in theirs:
-                yield from self._source.scan(group)
+                yield from () if kind in INDEXES else self._source.scan(group)
             elif theirs[group] != ours:
-                absent = set(keys(self._source, group)) - set(keys(self._target, group))
-                names = sorted({partition for partition, _ in absent})
-                for start in range(0, len(names), _PAGE):
-                    yield from (r for r in self._source.read(names[start : start + _PAGE]) if r[:2] in absent)
+                yield from self._by_partition(kind, group)
+
+    def _by_partition(self, kind: str, group: str) -> Iterator[Row]:
+        ours, theirs = (tallies(store, group, _DEEPEST) for store in (self._source, self._target))
+        names = sorted(name for name in ours if ours[name] != theirs.get(name))
+        for start in range(0, len(names), _PAGE):
+            page = names[start : start + _PAGE]
+            held = {row[:2]: row for row in _read(self._target, [name for name in page if name in theirs])}
+            for row in _read(self._source, page):
+                if row[:2] not in held:
+                    if kind not in INDEXES:
+                        yield row
+                elif not held[row[:2]].is_whole and row.is_whole:
+                    self.repaired.add(row.id)
+                    yield row
 
     def _admits(self, group: str) -> bool:
         """Whether a group of partitions, which share a scope, is on the selected device."""
@@ -191,3 +224,9 @@ class _MissingRows:
             record = row and parse(Record, row, self._source)
             self._is_admitted[place] = record is not None and self._selection.admits(record.scope)
         return self._is_admitted[place]
+
+
+def _read(store: Store, groups: list[str]) -> list[Row]:
+    """The rows of groups that were tallied at the greatest depth. Only the longest are no whole names."""
+    cut = [name for name in groups if name.count("/") + 1 == _DEEPEST]
+    return [*(store.read(groups) if groups else ()), *(r for name in cut for r in store.scan(f"{name}/"))]

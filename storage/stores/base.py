@@ -1,7 +1,10 @@
 """The contract of a store: a set of rows that only grows, unless it is pruned. Three methods are enough."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
+
+from veritune.storage.values import digest
 
 Key = tuple[str, str]  # A row's partition and id.
 
@@ -13,6 +16,10 @@ class Row(NamedTuple):
     id: str
     body: bytes
 
+    @property
+    def is_whole(self) -> bool:
+        return digest(self.body) == self.id
+
 
 class Store(Protocol):
     """Holds rows by partition, safely across threads and processes. Every failure is a `DatabaseError`.
@@ -23,7 +30,10 @@ class Store(Protocol):
     name: str  # What to call the store in messages. It never holds a password.
 
     def add(self, rows: Sequence[Row]) -> int:
-        """Adds the rows that it lacks, all or none, and counts them. No rows test that it can write."""
+        """Adds the rows that it lacks, all or none, and counts them. No rows test that it can write.
+
+        A row that it has is never changed, except that a whole copy takes the place of a damaged one.
+        """
 
     def read(self, partitions: Sequence[str]) -> list[Row]:
         """The rows of these partitions. Reading creates nothing."""
@@ -33,10 +43,14 @@ class Store(Protocol):
 
 
 class RowTally(NamedTuple):
-    """The number of some rows and the sum of their ids. Ids are hashes, so equal tallies mean equal rows."""
+    """The number of some rows and the sum of their ids. Ids are hashes, so equal tallies mean equal rows.
+
+    `checksum` shows damage. It sums 32 bits of each body's SHA-1, the one hash that Redis's scripts have.
+    """
 
     rows: int = 0
     total: int = 0
+    checksum: int = 0
 
 
 @runtime_checkable
@@ -80,19 +94,20 @@ def keys(store: Store, prefix: str) -> Iterator[Key]:
 
 def tallies(store: Store, prefix: str, depth: int) -> dict[str, RowTally]:
     """`Listing.tallies`, for any store."""
-    return store.tallies(prefix, depth) if isinstance(store, Listing) else tally(keys(store, prefix), depth)
+    return store.tallies(prefix, depth) if isinstance(store, Listing) else tally(store.scan(prefix), depth)
 
 
-def tally(found: Iterable[Key], depth: int) -> dict[str, RowTally]:
-    """Tallies sorted keys by group. A name is split only when it is outside the group of the one before."""
+def tally(found: Iterable[Row], depth: int) -> dict[str, RowTally]:
+    """Tallies sorted rows by group. A name is split only when it is outside the group of the one before."""
     groups: dict[str, list[int]] = {}
-    inside, sums = "\0", [0, 0]
-    for partition, id in found:
+    inside, sums = "\0", [0, 0, 0]
+    for partition, id, body in found:
         if not partition.startswith(inside):
             group = "/".join(partition.split("/", depth)[:depth])
             inside = f"{group}/" if group.count("/") == depth - 1 else "\0"
-            sums = groups.setdefault(group, [0, 0])
+            sums = groups.setdefault(group, [0, 0, 0])
         sums[0] += 1
+        sums[2] += int.from_bytes(hashlib.sha1(body, usedforsecurity=False).digest()[:4])
         try:
             sums[1] += int(id, 16)
         except ValueError:

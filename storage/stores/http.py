@@ -80,7 +80,10 @@ class HttpStore:
         query = {"prefix": prefix, "depth": depth}
         with self.client.expecting():
             found = self.client.ask("GET", "/v1/store/tallies", query, wait=self.client.timeout)
-            return {name: RowTally(int(each["rows"]), int(each["total"], 16)) for name, each in found.items()}
+            return {  # An earlier veritune's server sends no checksum, so its rows are compared instead.
+                name: RowTally(int(each["rows"]), int(each["total"], 16), int(each.get("checksum", 0)))
+                for name, each in found.items()
+            }
 
     def _stream(self, route: str, field: str, prefix: str) -> Iterator[Any]:
         page = {}

@@ -45,18 +45,21 @@ class JsonStore:
         """The file's present rows."""
         stamp, loaded = self._stamp(), self._loaded
         if loaded is None or loaded[0] != stamp:
-            try:
-                with self._open() as file:
-                    loaded = stamp, MemoryStore(self.name, database_file.read(file, self.name))
-            except InputError as error:
-                raise DatabaseError(str(error)) from None
-            except (OSError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-                cause = getattr(error, "strerror", None) or error
-                if isinstance(error, FileNotFoundError | KeyError):
-                    cause = "there is no such file. Only `veritune export` makes one; a job writes to *.db"
-                raise DatabaseError(f"The database {self.name} cannot be read: {cause}.") from None
-            self._loaded = loaded
+            self._loaded = loaded = stamp, self.read_file()
         return loaded[1]
+
+    def read_file(self, *, for_repair: bool = False) -> MemoryStore:
+        """Like `load`, with no cache. With `for_repair`, it also gives the rows that are damaged."""
+        try:
+            with self._open() as file:
+                return MemoryStore(self.name, database_file.read(file, self.name, for_repair=for_repair))
+        except InputError as error:
+            raise DatabaseError(str(error)) from None
+        except (OSError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or error
+            if isinstance(error, FileNotFoundError | KeyError):
+                cause = "there is no such file. Only `veritune export` makes one; a job writes to *.db"
+            raise DatabaseError(f"The database {self.name} cannot be read: {cause}.") from None
 
     def exists(self) -> bool:
         """Whether there is a file to read. An empty one, such as `mktemp` makes, does not count."""

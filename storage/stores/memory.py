@@ -13,8 +13,8 @@ class MemoryStore:
         self.name, self._rows = name, sorted(rows)
 
     def add(self, rows: Sequence[Row]) -> int:
-        before = self._rows
-        self._rows = sorted({row[:2]: row for row in (*rows, *before)}.values())
+        before, whole = self._rows, (row for row in rows if row.is_whole)
+        self._rows = sorted({row[:2]: row for row in (*rows, *before, *whole)}.values())
         return len(self._rows) - len(before)
 
     def read(self, partitions: Sequence[str]) -> list[Row]:

@@ -26,21 +26,24 @@ _ROWS_A_SECOND = 2000
 _PREFIX = re.compile(r"[\w.:{}/-]{1,200}")
 _OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, OSError)
 _USUAL_OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-# Partitions for each run of the script, during which the server answers nobody else.
+# Partitions or rows for each run of the script, during which the server answers nobody else.
 _TALLY_PAGE = 5000
 # Lua's numbers are doubles, so an id is summed as four parts of 32 bits.
 _TALLY_SCRIPT = """
 local names = redis.call('ZRANGEBYLEX', KEYS[1], ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])
-local groups, last = {}, {}
+local groups, last, seen = {}, {}, 0
 for _, name in ipairs(names) do
-  local group = name:match(ARGV[5]) or name
-  if group ~= last[1] then last = {group, 0, 0, 0, 0, 0}; groups[#groups + 1] = last end
-  for _, id in ipairs(redis.call('HKEYS', ARGV[4] .. name)) do
+  local group, rows = name:match(ARGV[5]) or name, redis.call('HGETALL', ARGV[4] .. name)
+  if group ~= last[1] then last = {group, 0, 0, 0, 0, 0, 0}; groups[#groups + 1] = last end
+  for n = 1, #rows, 2 do
     last[2] = last[2] + 1
-    for i = 1, 4 do last[2 + i] = last[2 + i] + (tonumber(id:sub(8 * i - 7, 8 * i), 16) or 0) end
+    last[3] = last[3] + tonumber(redis.sha1hex(rows[n + 1]):sub(1, 8), 16)
+    for i = 1, 4 do last[3 + i] = last[3 + i] + (tonumber(rows[n]:sub(8 * i - 7, 8 * i), 16) or 0) end
   end
+  seen = seen + math.max(#rows / 2, 1)
+  if seen >= tonumber(ARGV[3]) then return {name, groups} end
 end
-return {#names, names[#names] or '', groups}
+return {'', groups}
 """
 
 
@@ -96,21 +99,21 @@ class RedisStore:
         # Redis 6 cannot run the script, and no server runs it for a user who may not run scripts.
         with self._errors("read"), suppress(redis.ResponseError):
             return self._tally_on_server(prefix, depth)
-        return tally(self.keys(prefix), depth)
+        return tally(self.scan(prefix), depth)
 
     def _tally_on_server(self, prefix: str, depth: int) -> dict[str, RowTally]:
-        """Lets two databases find that they agree without sending their ids."""
+        """Lets two databases find that they agree without sending their rows."""
         (start, end), pattern = _span(prefix), "^" + "/".join(["[^/]*"] * depth)
         found: dict[str, RowTally] = {}
         while True:
-            count, last, groups = self._redis.eval_ro(
+            last, groups = self._redis.eval_ro(
                 _TALLY_SCRIPT, 1, self._partitions, start, end, _TALLY_PAGE, self._records, pattern
             )
-            for name, rows, *parts in (group for group in groups if group[1]):
+            for name, rows, checksum, *parts in (group for group in groups if group[1]):
                 before = found.get(name := name.decode(errors="replace"), RowTally())
                 total = sum(part << shift for part, shift in zip(parts, (96, 64, 32, 0), strict=True))
-                found[name] = RowTally(before.rows + rows, before.total + total)
-            if count < _TALLY_PAGE:
+                found[name] = RowTally(before.rows + rows, before.total + total, before.checksum + checksum)
+            if not last:
                 return found
             start = b"(" + last
 
@@ -120,7 +123,8 @@ class RedisStore:
             extra_s = (len(rows) + len(removed)) // _ROWS_A_SECOND
             transaction = (self._address.client(5.0 + extra_s) if extra_s else self._redis).pipeline()
             for row in rows:
-                transaction.hsetnx(self._records + row.partition, row.id, row.body)
+                put = transaction.hset if row.is_whole else transaction.hsetnx
+                put(self._records + row.partition, row.id, row.body)
             for partition, id in removed:
                 transaction.hdel(self._records + partition, id)
             for names in _pages(list(dict.fromkeys(row.partition for row in rows))):

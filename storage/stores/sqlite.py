@@ -9,10 +9,15 @@ from typing import Any
 from veritune.storage.errors import DatabaseError
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.stores.base import Key, Row, RowTally, tally
+from veritune.storage.values import digest
 
 _APPLICATION_ID = int.from_bytes(b"VRTN")
 _PAGE = 2000
 _ROW = "partition, id, CAST(body AS BLOB)"  # A body that was edited by hand is text, not a blob.
+_ADD = (
+    "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT (partition, id) DO UPDATE SET body = excluded.body "
+    "WHERE CAST(body AS BLOB) IS NOT excluded.body AND digest(excluded.body) = id"
+)
 MAGIC = b"SQLite format 3\0"
 
 
@@ -50,7 +55,8 @@ class SqliteStore:
                 # Set every time, because only a write reveals that the file is read-only.
                 db.execute(f"PRAGMA user_version = {FORMAT}")
                 db.executemany("DELETE FROM records WHERE partition = ? AND id = ?", removed)
-                added = db.executemany("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", rows).rowcount
+                db.create_function("digest", 1, digest)
+                added = db.executemany(_ADD, rows).rowcount
                 db.execute("COMMIT")
                 return max(added, 0)
 
@@ -70,7 +76,7 @@ class SqliteStore:
         return self._pages("partition, id", prefix)
 
     def tallies(self, prefix: str, depth: int) -> dict[str, RowTally]:
-        return tally(self.keys(prefix), depth)
+        return tally(self.scan(prefix), depth)
 
     def _pages(self, columns: str, prefix: str) -> Iterator[Any]:
         # In pages, so that a slow reader never holds the lock that writers need.

@@ -10,6 +10,7 @@ from servers import RedisServer, free_port
 import veritune as vt
 from veritune.storage.stores.base import Row, kinds
 from veritune.storage.stores.urls import open_store
+from veritune.storage.values import digest
 from veritune.storage.wording import redact
 
 
@@ -33,6 +34,13 @@ def test_rows_are_added_once_and_never_changed(store):
     assert store.add([]) == 0
     assert sorted(store.read(["p", "p", "absent"])) == [Row("p", "1", b"first"), Row("p", "2", b"new")]
     assert store.read(["q"]) == [Row("q", "1", b"\xff\x00")]
+
+
+def test_a_whole_row_takes_the_place_of_a_damaged_one_and_never_the_reverse(store):
+    whole = Row("p", digest(b"whole"), b"whole")
+    for row in (whole._replace(body=b"hole"), whole, whole._replace(body=b"hole")):
+        store.add([row])
+    assert store.read(["p"]) == [whole]
 
 
 def test_a_new_store_is_empty(store):

@@ -8,7 +8,7 @@ from programs import ROOT
 from servers import RedisServer, tls_server
 
 import veritune as vt
-from veritune.storage.stores.base import keys, tally
+from veritune.storage.stores.base import tally
 
 # The users that the manual tells people to make, with the password s3cret and the prefix kernels.
 MANUAL = (ROOT / "docs/team.md").read_text().replace("~veritune:", "~kernels:")
@@ -82,7 +82,7 @@ def test_the_servers_tallies_are_the_clients_with_or_without_scripts(team, monke
     db.add([*(entry(n, n % 20, n % 20) for n in range(60)), revocation(1), trial(1)])
     for store in (db.store, vt.Database(url(team, "plain", database=2)).store):
         for depth in (1, 3):
-            assert store.tallies("", depth) == tally(sorted(keys(db.store, "")), depth)
+            assert store.tallies("", depth) == tally(rows(db), depth)
 
 
 @pytest.mark.parametrize("limit", ["maxmemory", "client-query-buffer-limit"])

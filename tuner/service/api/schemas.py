@@ -80,7 +80,10 @@ Missed: Any = create_model(
     call=(dict[str, Any] | None, ...),
 )
 Tally: Any = create_model(
-    "Tally", rows=(int, ...), total=(str, Field(description="The sum of their ids, in hex."))
+    "Tally",
+    rows=(int, ...),
+    total=(str, Field(description="The sum of their ids, in hex.")),
+    checksum=(int, Field(description="The sum of the first 32 bits of each one's SHA-1.")),
 )
 
 

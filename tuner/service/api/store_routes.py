@@ -99,7 +99,7 @@ def router(store: base.Store, writer: Writer) -> APIRouter:
     def tally_rows(prefix: _Prefix = "", depth: Annotated[int, Query(ge=1, le=16)] = 1) -> Response:
         """The rows under a prefix, summed by the first `depth` segments of their partitions' names."""
         found = base.tallies(store, prefix, depth).items()
-        return json_response({group: {"rows": rows, "total": f"{total:x}"} for group, (rows, total) in found})
+        return json_response({group: each._asdict() | {"total": f"{each.total:x}"} for group, each in found})
 
     return routes
 

@@ -50,12 +50,12 @@ class Writer:
             raise RefusedRequest(
                 410, f"The server has {len(kept)} of this upload's {parts} parts. Send it again."
             )
-        return self._write([row for part in (*kept.values(), checked(rows)) for row in part])
+        return self._write([row for part in (*kept.values(), self._checked(rows)) for row in part])
 
     def keep(self, upload: str, part: int, rows: Sequence[Row]) -> None:
         """Validates one part of an upload, and keeps it in memory until `add` names the upload."""
         self._refuse_if_read_only()
-        rows = checked(rows)
+        rows = self._checked(rows)
         size = sum(len(row.body) for row in rows)
         with self._lock:
             if size + sum(each.size for each in self._uploads.values()) > UPLOADS_BYTES:
@@ -74,11 +74,19 @@ class Writer:
         with _as_bad_input():
             rows = database_file.read(io.BytesIO(body), "The body")
         self._refuse_if_read_only()
-        transfer = Merge(self._store).take(MemoryStore("in the body", checked(rows)), selection)
+        transfer = Merge(self._store).take(MemoryStore("in the body", self._checked(rows)), selection)
         counts = transfer.counts()
         if not dry_run and (lacking := transfer.rows):
             self._write(lacking)
         return counts
+
+    def _checked(self, rows: Sequence[Row]) -> list[Row]:
+        """Like `checked`, but keeps a client's index if the store has it too, as its own may be damaged."""
+        valid = checked(rows)
+        if not (indexes := set(rows).difference(valid)):
+            return valid
+        stored = {row[:2] for row in self._store.read([row.partition for row in indexes])}
+        return valid + [row for row in indexes if row[:2] in stored]
 
     def _write(self, rows: list[Row]) -> int:
         try:
