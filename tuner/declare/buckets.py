@@ -2,15 +2,18 @@
 
 import bisect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from veritune.storage import settings
 from veritune.storage.bucket import Bucket, Range, is_size, pow2_range
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.declare.errors import DeclarationError
 
 Rule = str | tuple[int, ...]  # A rule's name, or the upper edges of its buckets.
+Override = Rule | dict[str, Rule]  # What a job uses in place of the declared rules.
+DeclaredRules = str | Sequence[int] | Mapping[str, str | Sequence[int]]
 _NAMED = ("exact", "pow2", "min2", "zero_nonzero")
 _EDGES = {"min2": (1,), "zero_nonzero": ()}
 
@@ -42,10 +45,11 @@ class Buckets:
                     f"Its sizes are {listing(sizes)}."
                 )
 
-    def of(self, shape: Shape, override: Rule | None = None) -> Bucket:
-        """The bucket that holds a shape. `override` replaces every rule but "exact"."""
+    def of(self, shape: Shape, override: Override | None = None) -> Bucket:
+        """The bucket that holds a shape. `override` replaces any rule but "exact"."""
+        given = override if isinstance(override, dict) else dict.fromkeys(shape, override)
         widened = {
-            name: _range_of(value, override or self.named.get(name, self.rest))
+            name: _range_of(value, given.get(name) or self.named.get(name, self.rest))
             for name, value in shape.items()
             if is_size(value) and not self.is_exact(name)
         }
@@ -67,16 +71,33 @@ def _parse_rule(rule: object, what: str) -> Rule:
     )
 
 
-def rule_in(text: str, what: str) -> Rule:
-    """Parses a rule from text, such as "pow2" or "16,256"."""
+def rule_in(text: str, what: str) -> Override:
+    """Parses a rule from text, such as "pow2" or "16,256", or rules by name, such as "M=16,256;N=pow2"."""
+    if "=" not in text:
+        return _one_rule_in(text, what)
+    parts = (part.partition("=") for part in text.split(";"))
+    return {name.strip(): _one_rule_in(rule.strip(), what) for name, _, rule in parts}
+
+
+def _one_rule_in(text: str, what: str) -> Rule:
     if re.fullmatch(r"[\[(]?\s*\d+([,\s]+\d+)*[,\s]*[\])]?", text):
         return _parse_rule([int(edge) for edge in re.findall(r"\d+", text)], what)
     return _parse_rule(text.lower(), what)
 
 
-def override_rule(text: str | None) -> Rule | None:
+def override_rule(text: str | None) -> Override | None:
     """Parses the text of VERITUNE_BUCKETS, if there is any, for `Buckets.of`."""
     return None if text is None else rule_in(text, "VERITUNE_BUCKETS")
+
+
+def override_text(given: DeclaredRules | None) -> str | None:
+    """A job's `buckets` as VERITUNE_BUCKETS would spell them. If there are none, it is that variable."""
+    if given is None:
+        return settings.buckets()
+    if isinstance(given, Mapping):
+        return ";".join(f"{name}={override_text(rule)}" for name, rule in given.items()) or None
+    rule = _parse_rule(given, "buckets")
+    return rule if isinstance(rule, str) else ",".join(map(str, rule))
 
 
 def _range_of(size: int, rule: Rule) -> Range:

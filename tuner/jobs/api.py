@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from veritune.tuner.declare.buckets import DeclaredRules, override_text
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import CheckFailed, Progress, Report, Result, Verification
 from veritune.tuner.processes.forkserver import prestart
@@ -30,6 +31,7 @@ def tune(
     cache: str = "cold",
     retune: bool = False,
     exhaustive: bool = False,
+    buckets: DeclaredRules | None = None,
     sampler: "optuna.samplers.BaseSampler | None" = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> list[Result]:
@@ -50,14 +52,16 @@ def tune(
         cache: "cold" flushes the GPU's L2 cache before each timed run; "warm" does not.
         retune: Measure afresh, in place of going on from stored trials.
         exhaustive: Try every config.
+        buckets: One bucket rule, or rules by name, in place of the declared ones. Exact sizes stay exact.
         sampler: An Optuna sampler in place of veritune's own.
         progress: Called with a `Progress` after each trial.
     """
     prestart()
     from veritune.tuner.jobs.tune import run_tuning
 
+    rules = override_text(buckets)
     options = Options(
-        dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive, sampler, progress
+        dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive, sampler, progress, rules
     )
     return run_tuning(kernel, workloads, options, db)
 
@@ -73,6 +77,7 @@ def check(
     timeout: float | None = None,
     seed: int = 0,
     quick: bool = False,
+    buckets: DeclaredRules | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> list[Report]:
     """Checks one config, or the default and the whole space, as a finalist is checked. For a test suite.
@@ -90,7 +95,8 @@ def check(
     prestart()
     from veritune.tuner.jobs.check import run_checks
 
-    options = Options(dtype, device, trials, timeout=timeout, seed=seed, progress=progress)
+    rules = override_text(buckets)
+    options = Options(dtype, device, trials, timeout=timeout, seed=seed, progress=progress, buckets=rules)
     reports = run_checks(kernel, workloads, options, config, quick=quick)
     if not all(report.passed for report in reports):
         raise CheckFailed(reports)

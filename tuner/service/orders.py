@@ -13,7 +13,7 @@ from veritune.storage.records import Miss
 from veritune.storage.values import dtype_name, words
 from veritune.tuner import compilers
 from veritune.tuner.compilers import one_line
-from veritune.tuner.declare.buckets import override_rule
+from veritune.tuner.declare.buckets import override_rule, override_text
 from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.sizes import sizes_of
@@ -48,7 +48,7 @@ def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
         cache=options.cache,
         retune=bool(options.retune),
         exhaustive=bool(options.exhaustive),
-        buckets=",".join(map(str, rule)) if isinstance(rule, tuple) else rule,
+        buckets=rule and override_text(rule),
         **fields,
     )
 

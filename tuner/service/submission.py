@@ -13,6 +13,7 @@ from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.retry import UNTIL_BACK
 from veritune.storage.wording import counted
+from veritune.tuner.declare.buckets import DeclaredRules, override_text
 from veritune.tuner.service.queue.client import required_queue
 from veritune.tuner.service.queue.models import ACTIVE, SET_ASIDE, Job, Queue
 
@@ -116,6 +117,7 @@ def submit(
     cache: str = "cold",
     retune: bool = False,
     exhaustive: bool = False,
+    buckets: DeclaredRules | None = None,
 ) -> Submission:
     """Queues a job for each workload, for workers to tune, and returns at once. It needs no GPU.
 
@@ -141,7 +143,18 @@ def submit(
     # A script with no main guard runs again wherever a worker loads its kernel, and must queue nothing there.
     queue = None if settings.is_child() else required_queue(job_database(db))
     refresh()  # The jobs are for the code as it is now.
-    options = Options(dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive)
+    options = Options(
+        dtype,
+        device,
+        trials,
+        seconds,
+        timeout,
+        seed,
+        cache,
+        retune,
+        exhaustive,
+        buckets=override_text(buckets),
+    )
     given = [workloads] if isinstance(workloads, Mapping | Call) else workloads
     orders = [make_order(kernel, workload, options) for workload in given]
     orders = without_declined([(order, declined(kernel, order)) for order in orders])

@@ -6,7 +6,7 @@ import torch
 from toys import matrix, rows_and_cols
 
 import veritune as vt
-from veritune.tuner.declare.buckets import Buckets, override_rule
+from veritune.tuner.declare.buckets import Buckets, override_rule, override_text
 from veritune.tuner.declare.space import Space
 
 
@@ -86,6 +86,13 @@ def test_bucket_rules(rule, expected):
 def test_an_override_replaces_rules_and_leaves_exact_sizes(text, expected):
     bucket = Buckets.parse({"n": "pow2"}, "k").of({"n": 100, "k": 8, "op": "sum"}, override_rule(text))
     assert bucket == {"n": expected, "k": (8, 8), "op": "sum"}
+
+
+def test_an_override_by_name_leaves_the_other_rules():
+    text = override_text({"m": [16, 256], "k": "pow2"})
+    buckets = Buckets.parse({"m": "pow2", "n": "pow2"}, "k")
+    bucket = buckets.of({"m": 100, "n": 100, "k": 7}, override_rule(text))
+    assert (text, bucket) == ("m=16,256;k=pow2", {"m": (17, 256), "n": (65, 128), "k": (7, 7)})
 
 
 def test_a_space_is_the_union_of_its_grids_with_each_config_once():
