@@ -208,6 +208,15 @@ class Entry(Record):
         """The dtype of the first floating-point tensor, or else of the first tensor."""
         return self.scope.dtype
 
+    @property
+    def backward(self) -> list[str]:
+        """The arguments whose gradients were checked. With any, its times include the backward pass."""
+        labels = (self.model_extra or {}).get("backward")
+        return [*map(str, labels)] if isinstance(labels, list) else []
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"backward": self.backward}
+
 
 class Revocation(Record):
     """A config was wrong, or crashed, on `shape`. It ends that config's entries whose buckets hold the shape.

@@ -5,7 +5,7 @@ The order in which the records were written never changes an answer, and no cloc
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from veritune.storage.bucket import Bucket, is_size
 from veritune.storage.records import Entry, Evidence, Replacement, Revocation
@@ -33,7 +33,7 @@ def live(
         kernels_judge = entry.judge and entry.judge.partition("+")[0]  # Less its workload's extra checks.
         return any(
             entry.bucket.holds(revocation.shape)
-            and (revocation.judge == kernels_judge or binding(revocation, judge))
+            and (revocation.judge in (kernels_judge, entry.judge) or binding(revocation, judge))
             and not (revocation.is_voted and entry.evidence == "reference")
             for revocation in revocations.get((entry.scope.id, key_of(entry.config)), ())
         )
@@ -46,18 +46,27 @@ def binding(revocation: Revocation, judge: Judge) -> bool:
     return revocation.judge is None or (judge is not None and revocation.judge == judge())
 
 
-def rank(entry: Entry) -> tuple[int, tuple[int, int], float, str]:
-    """A sort key, best first: by evidence, then the narrower bucket, then the gain over the default."""
+def rank(entry: Entry) -> tuple[int, tuple[int, int], bool, float, str]:
+    """A sort key, best first: by evidence, then the narrower bucket, then the gain over the default.
+
+    An entry that was timed with its backward pass comes after one that was not, and `for_gradients` turns
+    that round for the calls that need it.
+    """
     # A ratio, because times taken on two machines, or on two shapes of a bucket, cannot be compared.
     ratio = entry.time_us / entry.default_us if entry.time_us is not None and entry.default_us else math.inf
-    return EVIDENCE_RANK[entry.evidence], entry.bucket.width, ratio, entry.id
+    return EVIDENCE_RANK[entry.evidence], entry.bucket.width, bool(entry.backward), ratio, entry.id
+
+
+def for_gradients(ranked: Iterable[Entry], needed: Collection[str]) -> list[Entry]:
+    """The entries for a call that needs these arguments' gradients: first those that have them checked."""
+    return sorted(ranked, key=lambda entry: len({*needed} - {*entry.backward}))
 
 
 def winners(ranked: Iterable[Entry]) -> dict[tuple[str, str], Entry]:
-    """The best entry of each scope and bucket, from live entries that are sorted best first."""
+    """The best entry of each scope, bucket and set of gradients, from live entries sorted best first."""
     first: dict[tuple[str, str], Entry] = {}
     for entry in ranked:
-        first.setdefault((entry.scope.id, key_of(entry.bucket)), entry)
+        first.setdefault((entry.scope.id, " ".join([key_of(entry.bucket), *entry.backward])), entry)
     return first
 
 
@@ -86,6 +95,7 @@ def supersedes(successor: Entry, entry: Entry, shape: Shape | None = None) -> bo
     shape = entry.shape if shape is None else shape
     if not entry.scope.is_imported:
         is_as_good = EVIDENCE_RANK[successor.evidence] <= EVIDENCE_RANK[entry.evidence]
+        is_as_good &= {*successor.backward} >= {*entry.backward}
         return is_as_good and _call(successor) == _call(entry) and successor.bucket.holds(shape)
     # Another tool's file may leave out the dtype and some sizes, which `verify` was then given.
     shared = {name: size for name, size in shape.items() if name in successor.bucket}
@@ -100,7 +110,7 @@ def retuned_in(current: Iterable[Entry]) -> Callable[[Entry], bool]:
     """
 
     def subject(entry: Entry) -> tuple[object, ...]:
-        return entry.kernel, entry.device, _call(entry), key_of(entry.bucket)
+        return entry.kernel, entry.device, _call(entry), key_of(entry.bucket), *entry.backward
 
     origins = defaultdict(list)
     for entry in current:

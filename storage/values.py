@@ -22,7 +22,7 @@ _POWER = re.compile(r"([0-9]{1,4}) ?(?:\^|\*\*) ?([0-9]{1,2})")
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 _DTYPES = """
     float16 bfloat16 float32 float64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
-    int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool complex64 complex128
+    float4_e2m1fn_x2 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool complex64 complex128
 """
 _DTYPE_ALIASES = {
     "fp16": "float16",

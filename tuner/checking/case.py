@@ -6,13 +6,15 @@ the reference or of most configs (`reference`).
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 
 from veritune.storage.values import Config, key_of
+from veritune.tuner.checking.copies import copy_arguments
+from veritune.tuner.checking.gradients import Backward, GradientCheck, Tape
 from veritune.tuner.checking.guards import POISONS, Arena, GuardedAllocations, InputSnapshot
 from veritune.tuner.checking.mismatch import Mismatch, Unchecked
 from veritune.tuner.checking.reference import ExpectedOutput, Output, majority_vote
@@ -20,6 +22,8 @@ from veritune.tuner.declare.call import Arguments, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.scope.arguments import device_of
+
+_Result = TypeVar("_Result")
 
 
 class Watch(Protocol):
@@ -41,12 +45,15 @@ class CheckPolicy:
     needs_result: bool = False
     # Whether the tuned call is a batch of constants, which some checks replace with random values.
     randomises_constants: bool = False
+    # Which gradients are checked, if any.
+    backward: Backward | None = None
 
 
 class Case:
     """One set of arguments, with its expected output and the guarded memory in which configs run on it.
 
     With `recycle`, it reuses that case's memory, so that a kernel sees new values at the old addresses.
+    Each `variant` has other seeds for the backward pass.
     """
 
     def __init__(
@@ -56,9 +63,10 @@ class Case:
         watch: Watch = lambda voter=None: nullcontext(),
         policy: CheckPolicy | None = None,
         recycle: "Case | None" = None,
+        variant: int = 0,
     ) -> None:
         self.declaration, self.arguments, self._watch = declaration, arguments, watch
-        self._policy = policy or CheckPolicy()
+        self._policy, self._variant = policy or CheckPolicy(), variant
         self.device = device_of(arguments)
         self.arena: Arena = Arena(declaration, arguments, recycle.arena if recycle else None)
 
@@ -66,9 +74,24 @@ class Case:
     def expected(self) -> ExpectedOutput:
         """The reference's output, or the one that most voters give."""
         if self.declaration.reference is None:
-            shape = self.declaration.shape_of(self.arguments)
-            return self.vote([c for c in self._policy.voters if self.declaration.applies(c, shape)])[0]
+            return self.vote(self._applying(self._policy.voters))[0]
         return ExpectedOutput.from_reference(self.declaration, self.arguments)
+
+    @property
+    def backward(self) -> Backward | None:
+        return self._policy.backward
+
+    @functools.cached_property
+    def gradient_check(self) -> GradientCheck:
+        assert self.backward is not None
+        return GradientCheck(self.declaration, self.arguments, self.expected, self.backward, self._variant)
+
+    @functools.cached_property
+    def expected_gradients(self) -> ExpectedOutput:
+        """The reference's gradients, or those that most voters give."""
+        if self.backward and self.backward.voters:
+            return self.vote_on_gradients(self._applying(self.backward.voters))[0]
+        return self.gradient_check.from_reference()
 
     def check(self, config: Config, poison: int | None) -> bool:
         """Runs a config once, raises a `Mismatch` if it was wrong, and returns whether it gave a result.
@@ -76,17 +99,26 @@ class Case:
         With no `poison`, its outputs and allocations are left alone, as they are when it is timed.
         """
         try:
-            expected = self.expected
+            expected, inspect_gradients = self.expected, None
+            if self.backward:
+                inspect_gradients = functools.partial(self.gradient_check.compare, self.expected_gradients)
         except NotApplicable as refusal:
             try:
                 self.run_unchecked(self.arena.load(poison), config)
             except Exception:
                 raise refusal from None  # The config cannot run here either, so it gives no wrong output.
             raise Unchecked(f"the reference declines it: {refusal}") from None
-        has_result = self._run(config, self.arena.load(poison), poison, expected.check)
+        has_result = self._run(config, self.arena.load(poison), poison, expected.check, inspect_gradients)
         if self._policy.needs_result and not has_result:
             raise Mismatch("it returns None", "other configs return their result")
         return has_result
+
+    def check_without_gradients(self, config: Config) -> None:
+        """Checks a config as inference runs it, since a kernel may take another path there."""
+        expected = self.expected
+        # A kernel that uses autograd itself raises under no_grad, which gives no caller a wrong output.
+        with torch.no_grad(), suppress(RuntimeError, NotApplicable):
+            self._run(config, self.arena.load(POISONS[0]), POISONS[0], expected.check)
 
     def check_on_used_scratch(self, config: Config) -> None:
         """Checks a config on the scratch memory that its last run left, as callers reuse a workspace."""
@@ -116,6 +148,32 @@ class Case:
         voters = [functools.partial(self._output_of, config, key_of(config)) for config in configs]
         return majority_vote(self.declaration, self.arguments, voters)
 
+    def vote_on_gradients(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
+        """The gradients that most of `configs` give, and the indices of those that give them."""
+        return self.gradient_check.vote([functools.partial(self._gradients_of, each) for each in configs])
+
+    def differentiable(self, config: Config | None, labels: Sequence[str]) -> dict[str, bool]:
+        """Whether each float output has a gradient for the arguments with `labels`. None is the reference."""
+        if config is None:
+            assert self.expected.rerun is not None
+            tape = Tape(self.declaration, copy_arguments(self.arguments), labels)
+            return tape.differentiable(self.expected.rerun(tape.arguments))
+        tape = Tape(self.declaration, self.arena.load(None), labels)
+        with self._watch(), GuardedAllocations(POISONS[0]):  # The bands take an overrun, which may be there.
+            result = self.declaration.run(tape.arguments, config)
+            found = tape.differentiable(Output.of(self.declaration, result, tape.arguments))
+            self.synchronise()
+        return found
+
+    def rehearse(self, config: Config, labels: Sequence[str]) -> None:
+        """Runs all of a config's code for a trace: with `labels`, also the backward pass for them."""
+        if labels:
+            with suppress(Exception):  # The kernel may refuse arguments that require grad.
+                tape = Tape(self.declaration, self.arena.load(None), labels)
+                result = self.declaration.run(tape.arguments, config)
+                tape.differentiable(Output.of(self.declaration, result, tape.arguments))
+        self.declaration.run(self.arena.load(None), config)
+
     def run_unchecked(self, arguments: Arguments, config: Config) -> None:
         """Runs a config under the watch, and compares nothing."""
         with self._watch():
@@ -126,11 +184,23 @@ class Case:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
+    def _applying(self, configs: Sequence[Config]) -> list[Config]:
+        shape = self.declaration.shape_of(self.arguments)
+        return [config for config in configs if self.declaration.applies(config, shape)]
+
     def _output_of(self, config: Config, voter: str | None = None) -> Output:
         """A copy of a config's output, taken before the arena restores the written arguments."""
         kept: list[Output] = []
         arguments = self.arena.load(POISONS[0])
-        self._run(config, arguments, POISONS[0], lambda output: kept.append(output.clone()), voter)
+        self._run(config, arguments, POISONS[0], lambda output: kept.append(output.clone()), voter=voter)
+        return kept[0]
+
+    def _gradients_of(self, voter: Config) -> Output:
+        kept: list[Output] = []
+        arguments = self.arena.load(POISONS[0])
+        self._run(
+            voter, arguments, POISONS[0], lambda _: None, lambda got: kept.append(got.clone()), key_of(voter)
+        )
         return kept[0]
 
     def _run(
@@ -139,20 +209,33 @@ class Case:
         arguments: Arguments,
         poison: int | None,
         inspect: Callable[[Output], None],
+        inspect_gradients: Callable[[Output], None] | None = None,
         voter: str | None = None,
     ) -> bool:
         """Runs a config, passes its output to `inspect` and checks the guards.
 
-        Returns whether the config gave a result.
+        With `inspect_gradients`, its backward pass runs too. Returns whether the config gave a result.
         """
+
+        def guarded(step: Callable[..., _Result], *args: object) -> _Result:
+            with self._watch(voter=voter):
+                with allocations or nullcontext():
+                    made = step(*args)
+                self.synchronise()  # An illegal access must surface here, not in the next config's run.
+            return made
+
+        tape = None
+        if inspect_gradients and self.backward:
+            tape = Tape(self.declaration, arguments, self.backward.arguments)
+            arguments = tape.arguments
         allocations = None if poison is None else GuardedAllocations(poison)
         snapshot = InputSnapshot(self.declaration, arguments)
-        with self._watch(voter=voter):
-            with allocations or nullcontext():
-                result = self.declaration.run(arguments, config)
-            self.synchronise()  # An illegal access must surface here, not in the next config's run.
+        result = guarded(self.declaration.run, arguments, config)
+        output = Output.of(self.declaration, result, arguments)
         try:
-            inspect(Output.of(self.declaration, result, arguments))
+            inspect(output.detached() if tape else output)
+            if tape and inspect_gradients:
+                inspect_gradients(guarded(tape.gradients, output, self.gradient_check.seeds))
         finally:
             # If there is both a stray write and a wrong value, report the write: it is the likely cause.
             self.arena.check()

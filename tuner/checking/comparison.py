@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
-from veritune.tuner.checking.copies import copy_arguments, same_bits
+from veritune.tuner.checking.copies import copy_arguments, dense_tensors, is_inexact, same_bits
 from veritune.tuner.checking.guards import DispatchMode
 from veritune.tuner.checking.mismatch import ErrorCounter, Mismatch, expect_like
-from veritune.tuner.declare.call import Arguments, tensors_in
+from veritune.tuner.declare.call import Arguments
 from veritune.tuner.scope.arguments import device_of
 from veritune.tuner.scope.devices import free_memory
 
@@ -34,6 +34,7 @@ _COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
 # A slope of this many times an element's size may be a step, such as floor() has, and is measured again.
 _STEEP = 32
 _CHUNK = 1 << 24  # Elements are compared this many at a time, so that temporaries stay small.
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The magnitudes of e2m1. A fourth bit is the sign.
 
 
 class Comparator:
@@ -79,14 +80,11 @@ class Comparator:
 
     def _errors(self, name: str, got: torch.Tensor, reference: torch.Tensor) -> ErrorCounter:
         """The wrong elements of `got`. The sensitivity is refined only while some still look wrong."""
-        errors = ErrorCounter(got.shape)
-        if not got.is_floating_point():
-            for have, want in _chunks(got, reference):
-                errors.add(have != want, (have.double() - want.double()).abs(), have, want)
-            return errors
+        if not is_inexact(got.dtype):
+            return _unequal(_decoded(got), _decoded(reference))
         if self._precise is None and self._make_precise is not None:
             if self._is_within_rounding(got, reference):
-                return errors
+                return ErrorCounter(got.shape)
             self._precise = self._make_precise()
         errors = self._outside_tolerance(name, got, reference)
         while errors.count and self._precise and self._precise.refine():
@@ -145,6 +143,23 @@ class Comparator:
         return errors
 
 
+def _unequal(got: torch.Tensor, reference: torch.Tensor) -> ErrorCounter:
+    errors = ErrorCounter(got.shape)
+    for have, want in _chunks(got, reference):
+        differs = (have != want) & ~(have.isnan() & want.isnan())
+        errors.add(differs, (have.double() - want.double()).abs(), have, want)
+    return errors
+
+
+def _decoded(tensor: torch.Tensor) -> torch.Tensor:
+    """Coded floats as float32, and other tensors as they are. The two fp4 values of a byte get a new axis."""
+    if tensor.dtype is torch.float4_e2m1fn_x2:
+        codes = tensor.view(torch.uint8).int()
+        values = torch.tensor([*_FP4, *(-value for value in _FP4)], dtype=torch.float32, device=tensor.device)
+        return values[torch.stack([codes & 15, codes >> 4], -1)]
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
 class PreciseReference:
     """The reference's float outputs in higher precision, and the sensitivity of each element.
 
@@ -156,7 +171,7 @@ class PreciseReference:
         self, evaluate: Callable[[Arguments], Parts], arguments: Arguments, reference: Parts
     ) -> None:
         self._evaluate, self._arguments = evaluate, arguments
-        self._floats = {n: v for n, v in reference.items() if torch.is_tensor(v) and v.is_floating_point()}
+        self._floats = {n: v for n, v in reference.items() if torch.is_tensor(v) and is_inexact(v.dtype)}
         self._runs = 0
         self.is_all_float64 = False  # Whether the reference as written already uses nothing but float64.
         self.values: dict[str, torch.Tensor] = {}
@@ -184,8 +199,7 @@ class PreciseReference:
         """Whether the device has the memory for runs in this precision."""
 
         def elements(value: object) -> int:
-            dense = (tensor for tensor in tensors_in(value) if tensor.layout is torch.strided)
-            return sum(tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in dense)
+            return sum(t.untyped_storage().nbytes() // t.itemsize for _, t in dense_tensors(value))
 
         need = (3 * elements(self._arguments) + 6 * elements(self._floats)) * precision.itemsize
         return need < free_memory(device_of(self._arguments)) * 0.7
@@ -205,21 +219,25 @@ class PreciseReference:
 
     def _run(self, jitter: float, seed: int) -> dict[str, torch.Tensor]:
         """Runs the reference on widened inputs, with random relative errors whose RMS is `jitter`."""
-        mode = _WidenFloats(precision := self._precisions[0])
+        precision = self._precisions[0]
         generators: dict[torch.device, torch.Generator] = {}
+
+        def jittered(wide: torch.Tensor) -> torch.Tensor:
+            if wide.device not in generators:
+                generators[wide.device] = torch.Generator(wide.device).manual_seed(0x5EED + seed)
+            noise = torch.empty_like(wide, dtype=torch.float32)
+            noise.uniform_(-1, 1, generator=generators[wide.device])
+            moved = torch.addcmul(wide, wide, noise, value=jitter * 3**0.5)
+            return torch.where(wide.isinf(), wide, moved, out=moved)
 
         def widen_and_jitter(flat: torch.Tensor) -> torch.Tensor:
             mode.has_widened |= _wider(flat.dtype, precision) != flat.dtype
             wide = flat.to(_wider(flat.dtype, precision), copy=True)
-            if jitter:
-                if flat.device not in generators:
-                    generators[flat.device] = torch.Generator(flat.device).manual_seed(0x5EED + seed)
-                noise = torch.empty_like(flat, dtype=torch.float32)
-                noise.uniform_(-1, 1, generator=generators[flat.device])
-                jittered = torch.addcmul(wide, wide, noise, value=jitter * 3**0.5)
-                wide = torch.where(wide.isinf(), wide, jittered, out=jittered)
-            return wide
+            return jittered(wide) if jitter else wide
 
+        # A gradient's terms often cancel whatever the inputs are, so only jitter in those terms shows
+        # what rounding does. Half of the runs go without it, since the backward of `max` tests for equality.
+        mode = _WidenFloats(precision, jittered if jitter and seed % 2 else None)
         arguments = copy_arguments(self._arguments, widen_and_jitter)
         with mode:
             parts = self._evaluate(arguments)
@@ -254,21 +272,27 @@ def _is_steep(slope: torch.Tensor, value: torch.Tensor) -> bool:
 
 
 class _WidenFloats(DispatchMode):
-    """Widens the floats of every op. Widening only the arguments would miss the reference's own casts."""
+    """Widens the floats of every op. Widening only the arguments would miss the reference's own casts.
 
-    def __init__(self, precision: torch.dtype) -> None:
+    `jitter` is applied to the operands of the ops of a backward pass.
+    """
+
+    def __init__(self, precision: torch.dtype, jitter: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
         super().__init__()
-        self._precision = precision
+        self._precision, self._jitter = precision, jitter
         self.has_widened = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.view.dtype and args[0].dtype != args[1]:
+        is_cast = func is torch.ops.aten.view.dtype and args[0].dtype != args[1]
+        if is_cast and (is_inexact(args[0].dtype) or is_inexact(args[1])):
             raise TypeError("the reference reinterprets bits")
         if func.is_view:
             return func(*args, **(kwargs or {}))
         # An in-place op must write to the original tensor, not to a widened copy.
         kept = args[:1] if func._schema.is_mutable else ()
         rest, kwargs = tree_map(self._widen, (args[len(kept) :], kwargs or {}))
+        if self._jitter and torch._C._current_graph_task_id() != -1:
+            rest = tree_map_only(_is_plain_float, self._jitter, rest)
         return tree_map(lambda made: made if kept else self._widen(made), func(*kept, *rest, **kwargs))
 
     def _widen(self, value: Any) -> Any:
@@ -279,8 +303,12 @@ class _WidenFloats(DispatchMode):
         return value.to(wide) if isinstance(value, torch.Tensor) else wide
 
 
+def _is_plain_float(value: object) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and is_inexact(value.dtype)
+
+
 def _wider(dtype: torch.dtype, precision: torch.dtype) -> torch.dtype:
-    wide = _COMPLEX[precision] if dtype.is_complex else precision if dtype.is_floating_point else dtype
+    wide = _COMPLEX[precision] if dtype.is_complex else precision if is_inexact(dtype) else dtype
     return wide if wide.itemsize > dtype.itemsize else dtype
 
 

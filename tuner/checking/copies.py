@@ -3,16 +3,27 @@
 The helpers for viewing a tensor's raw memory, on which the copies are built, are here too.
 """
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from veritune.tuner.declare.call import Arguments, Path, map_leaves
+from veritune.tuner.declare.call import Arguments, Path, label, leaves, map_leaves
+from veritune.tuner.scope.tensors import children_and_modules, inner_tensors
 
 Storage = torch.UntypedStorage
 _INTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Floats that are only a format for storage. Torch has no arithmetic for them, and one step is a large change.
+CODED_FLOATS = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
+
+_Tree = TypeVar("_Tree")
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether arithmetic is done in a dtype, and rounds."""
+    return (dtype.is_floating_point or dtype.is_complex) and dtype not in CODED_FLOATS
 
 
 def copy_arguments(
@@ -26,7 +37,7 @@ def copy_arguments(
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         source = tensor.untyped_storage()
-        convert = convert_floats if tensor.is_floating_point() or tensor.is_complex() else None
+        convert = convert_floats if is_inexact(tensor.dtype) else None
         key = storage_key(tensor), tensor.dtype if convert else None
         if key not in storages and convert:
             flat = convert(tensor.as_strided((source.nbytes() // tensor.itemsize,), (1,), 0))
@@ -39,14 +50,19 @@ def copy_arguments(
     return map_tensors(arguments, copy)
 
 
-def map_tensors(arguments: Arguments, replace: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
-    """The arguments with `replace` applied to each dense tensor.
+def map_tensors(
+    tree: _Tree,
+    replace: Callable[[torch.Tensor], torch.Tensor],
+    requiring_grad: Collection[str] | None = None,
+) -> _Tree:
+    """`tree` with `replace` applied to each dense tensor, also inside subclasses and submodules.
 
     Other tensors, NumPy arrays and generators are copied. An object that appears twice is still one object.
+    The new tensors require grad if their labels are in `requiring_grad`, or with None, if the old ones did.
     """
     copies: dict[int, Any] = {}
 
-    def leaf(_: Path, value: Any) -> Any:
+    def leaf(path: Path, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return copies.setdefault(id(value), value.copy("K"))
         if isinstance(value, torch.Generator):
@@ -54,12 +70,82 @@ def map_tensors(arguments: Arguments, replace: Callable[[torch.Tensor], torch.Te
         if not isinstance(value, torch.Tensor):
             return value
         if id(value) not in copies:
-            is_plain = value.layout is torch.strided and not (value.is_conj() or value.is_neg())
-            copy = replace(value.detach()) if is_plain else value.detach().clone()
-            copies[id(value)] = copy.requires_grad_(value.requires_grad)
+            contents, wrap = unwrap(value)
+            if isinstance(contents, dict):
+                copy = wrap(map_leaves(leaf, contents, path))
+            elif contents.layout is torch.strided and not (contents.is_conj() or contents.is_neg()):
+                copy = wrap(replace(contents))
+            else:
+                copy = wrap(contents.clone())
+            add_attributes(copy, vars(value))
+            is_wanted = label(path) in requiring_grad if requiring_grad else False
+            copies[id(value)] = copy.requires_grad_(
+                value.requires_grad if requiring_grad is None else is_wanted
+            )
         return copies[id(value)]
 
-    return map_leaves(leaf, arguments)  # type: ignore[no-any-return]
+    return map_leaves(leaf, tree, (), children_and_modules)  # type: ignore[no-any-return]
+
+
+def dense_tensors(tree: object, path: Path = ()) -> Iterator[tuple[Path, torch.Tensor]]:
+    """Plain views of the dense tensors in `tree`, also of those inside wrappers. Coded floats are bytes."""
+    for at, leaf in leaves(tree, path):
+        if not isinstance(leaf, torch.Tensor):
+            continue
+        if isinstance(contents := unwrap(leaf)[0], dict):
+            yield from dense_tensors(contents, at)
+        elif contents.layout is torch.strided:
+            yield at, bits_of(contents) if contents.dtype in CODED_FLOATS else contents
+
+
+def unwrap(tensor: torch.Tensor) -> tuple[torch.Tensor | dict[str, Any], Callable[[Any], torch.Tensor]]:
+    """A tensor's contents, and a picklable function that makes a tensor of its class from such contents.
+
+    The contents are a wrapper's inner tensors by name, or else a plain, detached view.
+    """
+    kind = type(tensor)
+    if kind is torch.Tensor:
+        return tensor.detach(), _unchanged
+    if not (inner := inner_tensors(tensor)):
+        return _as_class(torch.Tensor, tensor), functools.partial(_as_class, kind)
+    if hasattr(tensor, "__tensor_flatten__"):
+        strides = tensor.stride() if tensor.layout is torch.strided else None
+        return inner, functools.partial(
+            _unflatten, kind, tensor.__tensor_flatten__()[1], tensor.shape, strides
+        )
+    options = {"strides": tensor.stride(), "dtype": tensor.dtype, "device": tensor.device}
+    return inner, functools.partial(_wrap, kind, tensor.shape, options)
+
+
+def add_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    """Gives a new tensor those Python attributes of the old one that it does not have yet."""
+    vars(tensor).update(attributes | vars(tensor))
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _as_class(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    return torch.Tensor._make_subclass(kind, tensor)
+
+
+def _unflatten(kind: Any, context: object, sizes: torch.Size, strides: object, inner: Any) -> torch.Tensor:
+    tensor: torch.Tensor = kind.__tensor_unflatten__(inner, context, sizes, strides)
+    return tensor.requires_grad_(False)
+
+
+def _wrap(kind: type[torch.Tensor], sizes: torch.Size, options: dict[str, Any], inner: Any) -> torch.Tensor:
+    tensor = torch.Tensor._make_wrapper_subclass(kind, sizes, **options)
+    add_attributes(tensor, inner)
+    return tensor
+
+
+def as_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`tensor.to(dtype)`. Torch converts nothing to fp4, so that takes one byte of each element's bits."""
+    if dtype is torch.float4_e2m1fn_x2:
+        return bits_of(tensor).to(torch.uint8).view(dtype)
+    return tensor.to(dtype)
 
 
 def storage_from(data: torch.Tensor, device: torch.device, misalignment: int) -> Storage:
@@ -77,6 +163,8 @@ def storage_key(tensor: torch.Tensor) -> int:
 
 def placement(value: object) -> tuple[object, ...] | None:
     """A tensor's address, sizes, strides and dtype. None unless it is a dense tensor with elements."""
+    if isinstance(value, torch.Tensor) and (inner := inner_tensors(value)):
+        return value.shape, *map(placement, inner.values())
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.numel():
         return value.data_ptr(), value.shape, value.stride(), value.dtype
     return None
@@ -109,6 +197,9 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether two tensors have the same shape, dtype and bits."""
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
+    if type(one) is not torch.Tensor or type(other) is not torch.Tensor:
+        ones, others = ([tensor for _, tensor in dense_tensors(each)] for each in (one, other))
+        return len(ones) == len(others) and all(map(same_bits, ones, others))
     one, other = bits_of(one), bits_of(other)
     # Comparing eight bytes at a time is faster, where the layout allows it.
     if one.numel() and one.is_contiguous() and other.is_contiguous() and one.nbytes % 8 == 0:

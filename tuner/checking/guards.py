@@ -20,6 +20,7 @@ from veritune.tuner.checking.copies import (
     Storage,
     bits_of,
     bytes_of,
+    dense_tensors,
     map_tensors,
     placement,
     same_bits,
@@ -146,12 +147,12 @@ class Arena:
         if recycle:
             recycle._is_intact = False
         roles = {n: role for role in ("outputs", "mutates", "scratch") for n in getattr(declaration, role)}
-        for path, tensor in leaves(source):
-            if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and _has_memory(tensor):
+        for path, tensor in dense_tensors(source):
+            if _has_memory(tensor):
                 name = f'argument "{label(path)}"'
                 guarded = self._storages.get(storage_key(tensor)) or self._add_storage(name, tensor, spares)
                 role, copy = roles.get(path[0], "inputs"), view_of(guarded.storage, tensor)
-                guarded.views.append(_ArgumentView(name, role, tensor.detach(), copy))
+                guarded.views.append(_ArgumentView(name, role, tensor, copy))
 
     def load(self, poison: int | None) -> Arguments:
         """The arguments for one run. They have the source's values, except for poison in the outputs."""
@@ -203,7 +204,8 @@ class Arena:
     def _view(self, tensor: torch.Tensor) -> torch.Tensor:
         if not _has_memory(tensor):
             return torch.empty_like(tensor)  # It has no bands, since a kernel may resize it, as `out=` does.
-        return view_of(self._storages[storage_key(tensor)].storage, tensor)
+        guarded = self._storages.get(storage_key(tensor))  # The tensors of submodules have no copies.
+        return view_of(guarded.storage, tensor) if guarded else tensor
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

@@ -14,11 +14,20 @@ import torch
 
 from veritune.storage.bucket import Bucket, is_size
 from veritune.storage.values import Shape, key_of
-from veritune.tuner.checking.copies import bits_of, copy_arguments, same_bits, without_repeats
+from veritune.tuner.checking.copies import (
+    as_dtype,
+    bits_of,
+    copy_arguments,
+    dense_tensors,
+    map_tensors,
+    same_bits,
+    without_repeats,
+)
 from veritune.tuner.checking.reference import Output
-from veritune.tuner.declare.call import Arguments, Path, leaves, map_leaves, tensors_in
+from veritune.tuner.declare.call import Arguments, Path, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.scope.arguments import Layout
+from veritune.tuner.scope.tensors import inner_tensors
 
 # How to change the rank of each tensor: the number of leading axes of size 1 to add, then the number of axes
 # into which each of its own is split. A count of 0 drops an axis. (0, 2, 1) turns [6, 5] into [2, 3, 5].
@@ -97,8 +106,7 @@ def _constants(arguments: Arguments, declaration: Declaration) -> list[torch.Ten
 
 def _read_by_kernel(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:
     unread = (*declaration.outputs, *declaration.scratch)
-    tensors = tensors_in([value for name, value in arguments.items() if name not in unread])
-    return [tensor for tensor in tensors if tensor.layout is torch.strided]
+    return [tensor for path, tensor in dense_tensors(arguments) if path[0] not in unread]
 
 
 def _can_rotate(values: torch.Tensor, *, is_float: bool) -> bool:
@@ -205,7 +213,9 @@ def conform(made: Arguments, real: Arguments, replacements: dict[Path, Any]) -> 
 
     def leaf(path: Path, value: Any) -> Any:
         if isinstance(like := wanted.get(path), torch.Tensor) and isinstance(value, torch.Tensor):
-            return _laid_out_like(value, like)
+            # A wrapper subclass has no memory to lay out, so `inputs` must make it as it is wanted.
+            is_wrapper = inner_tensors(like) or inner_tensors(value)
+            return value if is_wrapper else _of_class(_laid_out_like(value, like), like)
         return replacements.get(path, value)
 
     return map_leaves(leaf, made)  # type: ignore[no-any-return]
@@ -265,6 +275,12 @@ def split_axes(made: Arguments, split: AxisSplit) -> Arguments:
     return map_leaves(leaf, made)  # type: ignore[no-any-return]
 
 
+def _of_class(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`tensor` with the class and the attributes of `like`, unless it has some of its own."""
+    is_plain = (type(each) is torch.Tensor and not vars(each) for each in (tensor, like))
+    return map_tensors(like, lambda _: tensor.detach(), ()) if tuple(is_plain) == (True, False) else tensor
+
+
 def _laid_out_like(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """`values` in the dtype of `like`, with the same order of axes, broadcasts, gaps and alignment."""
     layout, rank = Layout.of(like), values.dim()
@@ -285,7 +301,7 @@ def _laid_out_like(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     flat = torch.full(((offset + step) * like.itemsize,), 0xFF, dtype=torch.uint8, device=values.device)
     view = flat.view(like.dtype).as_strided(values.shape, strides, offset)
     target = without_repeats(view)
-    target.copy_(values.detach()[tuple(slice(size) for size in target.shape)])
+    target.copy_(as_dtype(values.detach()[tuple(slice(size) for size in target.shape)], like.dtype))
     return view
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,16 @@ import numpy as np
 import torch
 
 from veritune.tuner.checking.comparison import Comparator, Parts, PreciseReference
-from veritune.tuner.checking.copies import copy_arguments, placement, same_bits
+from veritune.tuner.checking.copies import (
+    copy_arguments,
+    dense_tensors,
+    map_tensors,
+    placement,
+    same_bits,
+    unwrap,
+)
 from veritune.tuner.checking.mismatch import Mismatch, Outvoted
-from veritune.tuner.declare.call import Arguments, children, label, leaves, map_leaves, tensors_in
+from veritune.tuner.declare.call import Arguments, Path, children, label, leaves, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 
 
@@ -33,11 +40,10 @@ class Output:
 
     def clone(self) -> "Output":
         """A copy of every tensor. One that is both returned and written is still one tensor in the copy."""
-        clones: dict[int, torch.Tensor] = {}
-        copy: Output = map_leaves(
-            lambda _, v: clones.setdefault(id(v), v.detach().clone()) if torch.is_tensor(v) else v, self
-        )
-        return copy
+        return map_tensors(self, torch.clone, ())
+
+    def detached(self) -> "Output":
+        return map_tensors(self, lambda tensor: tensor, ())
 
     def parts(self, *, result: bool = True, without: object = None) -> Parts:
         """The values to compare, by the names that a rejection gives them.
@@ -47,10 +53,11 @@ class Output:
         parts, left_out = {}, {id(tensor) for tensor in tensors_in(without)}
         if result and self.result is not None:
             for path, value in leaves(self.result):
-                parts[f"output {label((repr(path[0]), *path[1:])) if path else 0}"] = _comparable(value)
+                for at, part in _comparable(path or (0,), value):
+                    parts[f"output {label((repr(at[0]), *at[1:]))}"] = part
         for path, value in leaves(self.written):
             if id(value) not in left_out:
-                parts[f'argument "{label(path)}"'] = _comparable(value)
+                parts |= {f'argument "{label(at)}"': part for at, part in _comparable(path, value)}
         return parts
 
     def returns_its_arguments(self) -> bool:
@@ -81,11 +88,11 @@ class ExpectedOutput:
         output: Output,
         rerun: Callable[[Arguments], Output] | None = None,
     ) -> None:
-        self._declaration, self._arguments, self.output = declaration, arguments, output
+        self._declaration, self._arguments, self.output, self.rerun = declaration, arguments, output, rerun
         parts, precise = output.parts(), None
         if rerun is not None:
             precise = functools.partial(PreciseReference, lambda each: rerun(each).parts(), arguments, parts)
-        floats = [tensor.dtype for tensor in tensors_in(arguments) if tensor.is_floating_point()]
+        floats = [tensor.dtype for _, tensor in dense_tensors(arguments) if tensor.is_floating_point()]
         input_eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
         tf32 = declaration.precision == "tf32"
         self._comparator = Comparator(parts, precise, tf32=tf32, input_eps=input_eps)
@@ -214,12 +221,22 @@ def _identity(value: object) -> object:
     return placement(value) or id(value)
 
 
-def _comparable(value: Any) -> Any:
-    """Turns floats, NumPy arrays, and sparse or complex tensors into dense real tensors."""
+def _comparable(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
+    """Turns floats, NumPy arrays, and sparse or complex tensors into dense real tensors.
+
+    A wrapper subclass becomes the tensors and the floats that it holds, such as its scales, and its outline.
+    """
     if isinstance(value, float | np.ndarray | np.floating):
         value = torch.as_tensor(np.array(value))
     if not isinstance(value, torch.Tensor):
-        return value
-    value = value.detach().resolve_conj().resolve_neg()
-    value = value if value.layout is torch.strided else value.to_dense()
-    return torch.view_as_real(value) if value.is_complex() else value
+        yield path, value
+    elif isinstance(contents := unwrap(value)[0], dict):
+        sizes = tuple(value.shape) if value.layout is torch.strided else "ragged"
+        yield path, f"a {type(value).__name__} of {value.dtype}, {sizes}"
+        for name, part in (vars(value) | contents).items():
+            if isinstance(part, float) or (name in contents and torch.is_tensor(part)):
+                yield from _comparable((*path, name), part)
+    else:
+        dense = contents.resolve_conj().resolve_neg()
+        dense = dense if dense.layout is torch.strided else dense.to_dense()
+        yield path, torch.view_as_real(dense) if dense.is_complex() else dense

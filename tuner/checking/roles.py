@@ -15,7 +15,7 @@ import torch
 from veritune.storage.values import Config
 from veritune.tuner.checking.case import Case
 from veritune.tuner.checking.comparison import Comparator
-from veritune.tuner.checking.copies import bits_of, storage_key, without_repeats
+from veritune.tuner.checking.copies import bits_of, dense_tensors, storage_key, without_repeats
 from veritune.tuner.checking.guards import POISONS, poison_view
 from veritune.tuner.checking.mismatch import Mismatch
 from veritune.tuner.declare.call import Arguments, tensors_in
@@ -68,9 +68,7 @@ def sums_agree(one: torch.Tensor, other: torch.Tensor, given: torch.Tensor, *, t
 def tensors_by_name(arguments: Arguments) -> Tensors:
     """Writable views of each argument's dense tensors. An argument that has no elements is left out."""
     found = {
-        name: [
-            without_repeats(t.detach()) for t in tensors_in(value) if t.layout is torch.strided and t.numel()
-        ]
+        name: [without_repeats(tensor) for _, tensor in dense_tensors(value) if tensor.numel()]
         for name, value in arguments.items()
     }
     return {name: tensors for name, tensors in found.items() if tensors}

@@ -37,6 +37,13 @@ def compare_topk(
     return _TopK(scores, dim, ordered, largest)
 
 
+def selection_axis(compare: object, args: tuple[Any, ...]) -> int | None:
+    """The axis along which a kernel with this `compare` selects. None unless it is a top-k."""
+    if not isinstance(compare, _TopK):
+        return None
+    return compare.dim(*args) if callable(compare.dim) else compare.dim
+
+
 @dataclass(frozen=True)
 class _TopK:
     """The `compare` that `compare_topk` makes.

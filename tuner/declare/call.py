@@ -16,6 +16,7 @@ from veritune.tuner.declare.errors import DeclarationError
 
 Path = tuple[Any, ...]  # The keys that lead to a value inside containers, such as ("xs", 0).
 Arguments = dict[str, Any]  # Every argument of a call, by the name of its parameter.
+_PartsOf = Callable[[object], Mapping[Any, Any] | None]
 _NEVER_CONTAINERS = (torch.Tensor, type, ModuleType)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -121,14 +122,14 @@ def _by_name(parameters: list[Parameter], arguments: Arguments) -> Call:
     )
 
 
-def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each value inside nested containers, with its path."""
-    parts = children(value)
+def leaves(value: object, path: Path = (), parts_of: _PartsOf | None = None) -> Iterator[tuple[Path, Any]]:
+    """Each value inside nested containers, with its path. `parts_of` takes the place of `children`."""
+    parts = (parts_of or children)(value)
     if parts is None:
         yield path, value
     else:
         for key, part in parts.items():
-            yield from leaves(part, (*path, key))
+            yield from leaves(part, (*path, key), parts_of)
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
@@ -136,12 +137,14 @@ def tensors_in(value: object) -> list[torch.Tensor]:
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def map_leaves(change: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
+def map_leaves(
+    change: Callable[[Path, Any], Any], value: Any, path: Path = (), parts_of: _PartsOf | None = None
+) -> Any:
     """`value` in new containers of the same types, with each leaf changed."""
-    parts = children(value)
+    parts = (parts_of or children)(value)
     if parts is None:
         return change(path, value)
-    changed = {key: map_leaves(change, part, (*path, key)) for key, part in parts.items()}
+    changed = {key: map_leaves(change, part, (*path, key), parts_of) for key, part in parts.items()}
     if isinstance(value, tuple | list):
         return getattr(type(value), "_make", type(value))(list(changed.values()))
     if isinstance(value, Mapping):

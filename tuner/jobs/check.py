@@ -108,4 +108,6 @@ def _check_workload(
         notes.append("Every config declined, so nothing was checked.")
     fields = report.common_fields(workload, [trials[key] for key in map(key_of, configs) if key in trials])
     error = next(filter(None, traces), None)
-    return Report(notes=list(dict.fromkeys(notes)), is_complete=not notes, error=error, **fields)
+    return Report(
+        notes=list(dict.fromkeys(notes + workload.notes)), is_complete=not notes, error=error, **fields
+    )

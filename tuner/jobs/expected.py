@@ -9,6 +9,7 @@ from veritune.storage.values import Config, key_of
 from veritune.tuner.budget import Budget
 from veritune.tuner.checking.case import CheckPolicy
 from veritune.tuner.failures import Cause, Failure
+from veritune.tuner.jobs.backward import plan_backward
 from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.processes.child import Request
 from veritune.tuner.processes.harness import Harness
@@ -42,6 +43,8 @@ def compute_expected(workload: Workload, budget: Budget) -> None:
     workload.processes.runner.set_policy(workload.spec, policy)
     if workload.declaration.inputs is None and _should_randomise(workload, budget):
         workload.processes.runner.set_policy(workload.spec, replace(policy, randomises_constants=True))
+    if workload.gradients and (failure := plan_backward(workload, panel_of(workload), _VOTERS, budget)):
+        raise NothingToCheckAgainst(failure)
     workload.early_failures = {key_of(config): each for config, each in runs if isinstance(each, Failure)}
 
 

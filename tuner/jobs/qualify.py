@@ -109,7 +109,14 @@ def make_entry(
     """The record that gets a winner served. `beaten` are the stored entries that it may replace."""
     qualified = winner.qualified
     evidence: Evidence = "consensus" if workload.declaration.reference is None else "reference"
-    return Entry(
+    backward = workload.backward
+
+    def is_rival(other: Entry) -> bool:
+        """Times with and without the backward pass say nothing of each other."""
+        is_comparable = bool(other.backward) == bool(backward) or other.config == qualified.config
+        return is_comparable and {*other.backward} <= {*backward}
+
+    entry = Entry(
         scope=workload.scope,
         bucket=qualified.bucket,
         config=dict(qualified.config),
@@ -123,10 +130,11 @@ def make_entry(
         checked=[dict(shape) for shape in (workload.shape, *qualified.checked)],
         runs=qualified.runs,
         search=search,
-        notes=[*qualified.notes, *_doubts_about_times(workload)],
+        notes=[*qualified.notes, *dict.fromkeys(workload.notes), *_doubts_about_times(workload)],
         origin=origin_of(workload.declaration),
-        replaces=resolve.replaced_by(qualified.bucket, evidence, beaten),
+        replaces=resolve.replaced_by(qualified.bucket, evidence, filter(is_rival, beaten)),
     )
+    return Entry.model_validate(entry.model_dump() | {"backward": backward}) if backward else entry
 
 
 def origin_of(declaration: Declaration) -> Origin:

@@ -8,18 +8,20 @@ import enum
 import json
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import Shape
+from veritune.tuner.checking.copies import as_dtype, map_tensors
 from veritune.tuner.checking.inputs import conform
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Arguments, Call, Path, children, label, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.scope.arguments import Layout
 from veritune.tuner.scope.devices import free_memory
+from veritune.tuner.scope.tensors import inner_tensors
 
 log = logging.getLogger("veritune")
 
@@ -61,7 +63,8 @@ def _value(sketch: Any, model: Any, name: str, device: torch.device) -> Any:
         return sketch
     kind, models = sketch["is"], children(model) or {}
     if kind == "tensor":
-        return _tensor(sketch, model, name, torch.device("cpu") if sketch["device"] == "cpu" else device)
+        tensor = _tensor(sketch, model, name, torch.device("cpu") if sketch["device"] == "cpu" else device)
+        return map_tensors(tensor, lambda each: each, ()).requires_grad_(sketch.get("requires_grad") is True)
     if kind in ("list", "tuple"):
         parts = [
             _value(part, models.get(i, _NO_MODEL), name, device) for i, part in enumerate(sketch["parts"])
@@ -94,18 +97,22 @@ def _value(sketch: Any, model: Any, name: str, device: torch.device) -> Any:
 
 def _tensor(sketch: Mapping[str, Any], model: Any, name: str, device: torch.device) -> torch.Tensor:
     dtype, sizes, strides = _dtype(sketch["dtype"]), sketch["sizes"], sketch["strides"]
+    if "class" in sketch and sketch["class"] == type(model).__name__ and inner_tensors(model):
+        return cast(torch.Tensor, model)
+    if "class" in sketch:
+        raise InputError(f'"{name}" is a {sketch["class"]}, which inputs does not make')
     # It gets an offset and a misalignment as it had them, but not the whole buffer that it was cut from.
     misalignment = sketch["misalignment"] % 16 // dtype.itemsize
     offset = misalignment + (16 if sketch["offset"] > misalignment else 0)
     length = offset + _bytes(sketch) // dtype.itemsize
     is_float = dtype.is_floating_point or dtype.is_complex
     memory = torch.randn(length, device=device) if is_float else torch.randint(2, (length,), device=device)
-    memory = memory.to(dtype)
+    memory = as_dtype(memory, dtype)  # As e8m0, these are scales near 1, and none is NaN.
     view = memory.as_strided(sizes, strides, offset)
     if isinstance(model, torch.Tensor) and model.numel() == view.numel():
         # A broadcast axis has one element in memory, which torch refuses to write twice.
         once = tuple(slice(None if stride else 1) for stride in strides)
-        view[once].copy_(model.detach().reshape(sizes)[once])
+        view[once].copy_(as_dtype(model.detach().reshape(sizes)[once], dtype))
     elif not is_float and dtype is not torch.bool:
         log.warning('"%s" is tuned on zeros and ones, as no inputs make integers like its own.', name)
     return view

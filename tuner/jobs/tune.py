@@ -13,12 +13,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
 
+from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.records import Entry
 from veritune.storage.values import canonical, digest, words
 from veritune.tuner.budget import Budget, Cancelled
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs import report
+from veritune.tuner.jobs.expected import NothingToCheckAgainst, compute_expected
 from veritune.tuner.jobs.finals import Finals
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.priors import find_priors, imported_configs
@@ -197,6 +199,11 @@ class _WorkloadTuning:
         # Real arguments are not the ones that the entry was tuned on, so its config must pass on them too.
         if workload.declaration.reference is None:
             return None
+        try:
+            if workload.gradients:
+                compute_expected(workload, self._job.whole)
+        except NothingToCheckAgainst:
+            return None
         return None if isinstance(workload.check(entry.config, self._job.whole), Failure) else entry
 
     @functools.cached_property
@@ -250,7 +257,8 @@ class _WorkloadTuning:
     def _remarks(self, entry: Entry) -> Iterator[str]:
         workload, dtype = self._workload, self._workload.spec.dtype
         # A stored winner stays in force unless it was timed here, which a small `trials` can prevent.
-        for served in self._database.holding(workload.scope, workload.shape, workload.kernel.judge_id)[:1]:
+        holding = self._database.holding(workload.scope, workload.shape, workload.kernel.judge_id)
+        for served in resolve.for_gradients(holding, entry.backward)[:1]:
             if served.config != entry.config:
                 config, shape = words(served.config), words(served.shape)
                 yield f"Calls still run {config}, which won at {shape} and ranks higher."

@@ -37,6 +37,7 @@ from veritune.tuner.processes.device import DeviceProcesses
 from veritune.tuner.processes.harness import Harness, Timing
 from veritune.tuner.scope.arguments import device_of
 from veritune.tuner.scope.devices import parse_device
+from veritune.tuner.scope.tensors import needing_gradients
 
 # A fault that shows in one run of five escapes this many runs with a chance below one in a million.
 RUNS = 64
@@ -69,9 +70,11 @@ class Workload:
     space: Space
     default: dict[str, Any]
     nbytes: int  # The size of its tensors.
+    gradients: Sequence[str]  # The labels of the arguments that need gradients.
     extra_checks: Sequence[str]  # The names of the checks that its arguments call for, beyond the usual.
     # The configs that failed while the expected outputs were worked out, by key. They get no second trial.
     early_failures: dict[str, Failure] = field(default_factory=dict, init=False)
+    notes: list[str] = field(default_factory=list, init=False)  # Where its checks fall short, for the user.
     _synchronises: bool = field(default=False, init=False)
     _binaries: dict[tuple[str, str], list[PackedBinary]] = field(default_factory=dict, init=False)
     _bucket_shapes: dict[str, Sequence[Shape]] = field(default_factory=dict, init=False)
@@ -87,13 +90,20 @@ class Workload:
         return "+".join([self.kernel.judge.digest, *sorted(self.extra_checks)])
 
     @property
+    def backward(self) -> list[str]:
+        """The labels of the arguments whose gradients are checked. None are if the result has no gradient."""
+        backward = self.processes.runner.policy(self.spec).backward
+        return list(backward.arguments) if backward else []
+
+    @property
     def has_other_shapes(self) -> bool:
         """Whether its bucket has more than its own shape, and `inputs` to make the others with."""
         return self.declaration.inputs is not None and self.bucket != Bucket.exact(self.shape)
 
     def is_bound_by(self, revocation: Revocation) -> bool:
         """Whether a revocation keeps its config from being served in this bucket."""
-        return resolve.binding(revocation, self.kernel.judge_id) and self.bucket.holds(revocation.shape)
+        is_ours = revocation.judge == self.judge or resolve.binding(revocation, self.kernel.judge_id)
+        return is_ours and self.bucket.holds(revocation.shape)
 
     def in_order(self, config: Config) -> dict[str, Any]:
         """A config with its parameters in the order declared. Records have them sorted."""
@@ -284,7 +294,9 @@ def make_specs(
             raise InputError(
                 f"{kernel.name}'s arguments cannot be sent to a child process: {one_line(error)}."
             ) from error
-        specs.append(_spec(None, packed, dtype, options))
+        # An autotuned function is a bare launch, which autograd knows nothing of.
+        gradients = () if kernel.declaration.is_autotuned else needing_gradients(arguments)
+        specs.append(_spec(None, packed, dtype, options, gradients))
     if not specs:
         raise InputError(
             f"There are no workloads for {kernel.name}. Give a dict of sizes, or real arguments."
@@ -297,7 +309,8 @@ def spec_for_sizes(declaration: Declaration, workload: Mapping[str, Any], option
     refuse_arguments(declaration, given)
     sizes_of(declaration).check(given)
     sizes = {name: plain_value(value, f'The size "{name}"') for name, value in given.items()}
-    return _spec(sizes, None, dtype_name(workload.get("dtype") or options.dtype or "float32"), options)
+    dtype = dtype_name(workload.get("dtype") or options.dtype or "float32")
+    return _spec(sizes, None, dtype, options, None if torch.is_grad_enabled() else ())
 
 
 def job_device(options: Options, of_tensors: Iterable[torch.device] = ()) -> str | None:
@@ -361,7 +374,7 @@ def _build(
         raise described.error or InputError(
             f"{kernel.name} has no call for {words(sizes) or 'these arguments'}: {why}."
         )
-    shape, scope, nbytes, extra = described
+    shape, scope, nbytes, gradients, extra = described
     # Lookups go by this process's fingerprint. The runner's can differ, if the kernel was sent by value.
     code = {"code": kernel.code.digest, "compiler": kernel.code.compiler_version(device)}
     scope = Scope.model_validate(scope.model_dump() | code)
@@ -376,7 +389,7 @@ def _build(
         )
     bucket = declaration.buckets.of(shape, override_rule(options.buckets))
     return Workload(
-        kernel, processes, options, spec, shape, scope, bucket, space, dict(default), nbytes, extra
+        kernel, processes, options, spec, shape, scope, bucket, space, dict(default), nbytes, gradients, extra
     )
 
 
@@ -400,5 +413,11 @@ def _bind(declaration: Declaration, workload: object) -> Arguments:
         raise InputError(f"A workload does not fit {error}.") from None
 
 
-def _spec(sizes: dict[str, Any] | None, packed: bytes | None, dtype: str, options: Options) -> WorkloadSpec:
-    return WorkloadSpec(sizes, packed, dtype, int(options.seed), options.cache, options.timeout_s)
+def _spec(
+    sizes: dict[str, Any] | None,
+    packed: bytes | None,
+    dtype: str,
+    options: Options,
+    gradients: tuple[str, ...] | None,
+) -> WorkloadSpec:
+    return WorkloadSpec(sizes, packed, dtype, int(options.seed), options.cache, options.timeout_s, gradients)

@@ -12,6 +12,7 @@ import torch
 from veritune.storage.bucket import Bucket
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.checking.case import Case, CheckPolicy, Watch
+from veritune.tuner.checking.copies import map_tensors
 from veritune.tuner.checking.inputs import (
     AxisSplit,
     axis_splits,
@@ -30,11 +31,15 @@ from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.processes import pickling
 from veritune.tuner.scope.arguments import Layout, describe_arguments, device_of
 from veritune.tuner.scope.devices import free_memory
+from veritune.tuner.scope.tensors import needing_gradients
 
 
 @dataclass(frozen=True)
 class WorkloadSpec:
-    """A workload as it is sent to a child. It has either `sizes` for `inputs`, or `packed` real arguments."""
+    """A workload as it is sent to a child. It has either `sizes` for `inputs`, or `packed` real arguments.
+
+    `gradients` has the labels of the arguments that need gradients. With None, `inputs` decides that.
+    """
 
     sizes: dict[str, Any] | None
     packed: bytes | None = field(repr=False)
@@ -42,6 +47,7 @@ class WorkloadSpec:
     seed: int
     cache: Literal["cold", "warm"]
     timeout: float
+    gradients: tuple[str, ...] | None = None
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -58,11 +64,17 @@ class Cases:
         self._declaration, self._device, self._watch = declaration, device, watch
         self._inputs, self._policy = _InputMaker(declaration, spec, device), CheckPolicy()
         self._kept: dict[str, Case] = {}
+        self._gradients = spec.gradients
 
     @functools.cached_property
     def tuned(self) -> Case:
         """The workload's own arguments."""
-        return self._case(self._inputs.tuned)
+        return self._case("tuned", self._inputs.tuned)
+
+    @functools.cached_property
+    def gradients(self) -> tuple[str, ...]:
+        """The labels of the arguments that need gradients."""
+        return needing_gradients(self._inputs.tuned) if self._gradients is None else self._gradients
 
     @functools.cached_property
     def shape(self) -> dict[str, Any]:
@@ -83,7 +95,7 @@ class Cases:
                 arguments = self._inputs.at(self.shape, turn)
         if arguments is None or same_values(arguments, tuned.arguments, self._declaration):
             arguments = vary_values(tuned.arguments, self._declaration, turn)
-        return self._case(arguments, recycle=tuned) if turn % 2 else self._keep(key, arguments)
+        return self._case(key, arguments, recycle=tuned) if turn % 2 else self._keep(key, arguments)
 
     def randomised(self, turn: int) -> Case:
         """The tuned call, with random values in the tensors that hold one value throughout."""
@@ -108,12 +120,18 @@ class Cases:
         real = declaration.shape_of(case.arguments)
         return (case, real) if bucket.holds(real) and declaration.applies(config, real) else None
 
-    def _case(self, arguments: Arguments, recycle: Case | None = None) -> Case:
-        return Case(self._declaration, arguments, self._watch, self._policy, recycle)
+    def _case(self, key: str, arguments: Arguments, recycle: Case | None = None) -> Case:
+        declaration = self._declaration
+        # Autograd refuses a write to a leaf that requires grad. A `Tape` tracks such arguments its own way.
+        if written := needing_gradients(
+            {n: arguments[n] for n in (*declaration.outputs, *declaration.mutates)}
+        ):
+            arguments = map_tensors(arguments, lambda t: t, {*needing_gradients(arguments)} - {*written})
+        return Case(declaration, arguments, self._watch, self._policy, recycle, zlib.crc32(key.encode()))
 
     def _keep(self, key: str, arguments: Arguments) -> Case:
         """Makes a case, and keeps it for the next finalist if all that are kept take little of the memory."""
-        case = self._case(arguments)
+        case = self._case(key, arguments)
         # With its copies and the reference in float64, a case takes about ten times its arguments.
         needed = 10 * sum(bytes_in(each.arguments) for each in (case, *self._kept.values()))
         if needed < free_memory(self._device) // 8:

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -19,9 +19,14 @@ from veritune.storage.errors import InputError
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, Shape
 from veritune.tuner.checking.case import Case, CheckPolicy
+from veritune.tuner.checking.copies import map_tensors
+from veritune.tuner.checking.gradients import Tape
 from veritune.tuner.checking.guards import POISONS
 from veritune.tuner.checking.inputs import is_constant_batch, sample_shapes, shapes_towards
+from veritune.tuner.checking.mismatch import Unchecked
+from veritune.tuner.checking.reference import Output
 from veritune.tuner.checking.roles import Role, find_roles
+from veritune.tuner.declare.call import Arguments
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes import pickling
@@ -42,6 +47,16 @@ class OpenedDevice(NamedTuple):
     name: str
     kind: devices.Device
     uuid: str | None
+
+
+class Description(NamedTuple):
+    """What a job learns of a workload from the runner. `Workload` explains the fields."""
+
+    shape: dict[str, Any]
+    scope: Scope
+    nbytes: int
+    gradients: tuple[str, ...]
+    extra_checks: list[str]
 
 
 @dataclass(frozen=True)
@@ -147,13 +162,12 @@ class Harness:
         self._kernel, self._spec, self._watcher, self._clock = kernel, spec, watcher, clock
         self.cases = Cases(kernel.declaration, spec, device, watcher)
 
-    def describe(self) -> tuple[dict[str, Any], Scope, int, list[str]]:
-        """Returns the workload's shape, its scope, the bytes of its tensors, and its `extra_checks`."""
-        case, kernel = self.cases.tuned, self._kernel
+    def describe(self) -> Description:
+        case, kernel, gradients = self.cases.tuned, self._kernel, self.cases.gradients
         scoped = kernel.declaration.scoped(case.arguments)
         scope = make_scope(kernel.name, kernel.code, devices.describe(case.device), scoped)
-        extra_checks: list[str] = []
-        return self.cases.shape, scope, bytes_in(case.arguments), extra_checks
+        extra_checks = [f"gradients({','.join(gradients)})"] if gradients else []
+        return Description(self.cases.shape, scope, bytes_in(case.arguments), gradients, extra_checks)
 
     def holds_state(self) -> bool:
         """Whether an earlier run in this process may have left something for the next, such as a table."""
@@ -185,6 +199,14 @@ class Harness:
     def vote(self, configs: Sequence[Config]) -> list[int]:
         """Returns the indices of the configs that are in the majority."""
         return self._tuned().vote(configs)[1]
+
+    def differentiable(self, config: Config | None) -> dict[str, bool]:
+        """Returns whether each float output of a config has a gradient. None stands for the reference."""
+        return self._tuned().differentiable(config, self.cases.gradients)
+
+    def vote_on_gradients(self, configs: Sequence[Config]) -> list[int]:
+        """Returns the indices of the configs that are in the majority."""
+        return self._tuned().vote_on_gradients(configs)[1]
 
     def is_constant_batch(self) -> bool:
         case = self._tuned()
@@ -272,12 +294,17 @@ class Harness:
         """Runs each config once, all on one copy of the arguments, and makes a function that times it."""
         case, declaration = self._tuned(), self._kernel.declaration
         arguments = case.arena.load(None)
-        call, reset = declaration.signature.unbind(arguments), case.arena.make_reset()
+        call, restore = declaration.signature.unbind(arguments), case.arena.make_reset()
         if isinstance(self._clock, GpuClock):
             self._clock.cold = self._spec.cache == "cold"
 
         def prepare(config: Config | None) -> tuple[TimedCall, Read]:
-            if config is None and declaration.reference:
+            run: Callable[[], object]
+            reset = restore
+            if case.backward:
+                run = step = _TrainingStep(case, arguments, config, restore)
+                reset = step.reset
+            elif config is None and declaration.reference:
                 run = declaration.signature.prepare(declaration.reference, arguments)
             else:
                 frozen = MappingProxyType(config or {})
@@ -300,10 +327,41 @@ class Harness:
         return [prepare(config) for config in configs]
 
 
+class _TrainingStep:
+    """The forward and the backward pass of a config, to be timed as one. None stands for the reference."""
+
+    def __init__(
+        self, case: Case, arguments: Arguments, config: Config | None, restore: Callable[[], None] | None
+    ) -> None:
+        assert case.backward is not None
+        if config is None and case.backward.voters:
+            raise Unchecked("the reference has no backward pass to time")
+        self._new_tape = functools.partial(Tape, case.declaration, arguments, case.backward.arguments)
+        self._case, self._config, self._restore = case, config, restore
+        self._seeds = map_tensors(case.gradient_check.seeds, torch.clone)  # A kernel may overwrite them.
+
+    def reset(self) -> None:
+        """Starts a new tape, since an argument that was written in place carries the last run's history."""
+        if self._restore:
+            self._restore()
+        self._tape = self._new_tape()
+
+    def __call__(self) -> None:
+        declaration, arguments = self._case.declaration, self._tape.arguments
+        if self._config is not None:
+            output = Output.of(declaration, declaration.run(arguments, self._config), arguments)
+        else:
+            assert self._case.expected.rerun is not None
+            output = self._case.expected.rerun(arguments)
+        self._tape.backward(output, self._seeds)
+
+
 def _check_often(case: Case, config: Config, runs: int, deadline: float) -> int:
     """Checks under each poison at least once, and then as often as there is time for."""
     done = 0
     while done < len(POISONS) or (done < runs and time.monotonic() < deadline):
         case.check(config, POISONS[done % len(POISONS)])
         done += 1
+    if case.backward:
+        case.check_without_gradients(config)
     return done

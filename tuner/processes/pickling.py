@@ -10,6 +10,7 @@ import importlib
 import io
 import linecache
 import marshal
+import operator
 import pickle
 import sys
 import threading
@@ -23,7 +24,14 @@ import cloudpickle
 import torch
 
 from veritune.tuner import compilers
-from veritune.tuner.checking.copies import Storage, bytes_of, storage_from, storage_key
+from veritune.tuner.checking.copies import (
+    Storage,
+    add_attributes,
+    bytes_of,
+    storage_from,
+    storage_key,
+    unwrap,
+)
 from veritune.tuner.declare.space import Space
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import sources
@@ -52,6 +60,16 @@ def _storage(data: Any, device: torch.device, misalignment: int) -> Storage:
 
 def _tensor(storage: Storage, dtype: torch.dtype, *view: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
+
+
+def _sendable_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Engines hang loaders and process groups on their weights. Those stay here, as no kernel needs them."""
+    attributes = {}
+    for name, value in vars(tensor).items():
+        with contextlib.suppress(Exception):
+            if torch.is_tensor(value) or (not callable(value) and cloudpickle.dumps(value)):
+                attributes[name] = value
+    return attributes
 
 
 def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
@@ -100,6 +118,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.registrations = contextlib.ExitStack()
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and (type(value) is not torch.Tensor or vars(value)):
+            contents, wrap = unwrap(value)
+            return operator.call, (wrap, contents), _sendable_attributes(value), None, None, add_attributes
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized:
             # Pickle alone loses aliasing, and torch.save refuses two dtypes on one storage.
             value = value.detach().resolve_conj().resolve_neg()

@@ -1,0 +1,77 @@
+"""Jobs on arguments that need gradients."""
+
+import time
+
+import pytest
+import torch
+from toys import tune
+
+import veritune as vt
+
+pytestmark = pytest.mark.slow
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, way):
+        ctx.x, ctx.way = x.detach(), way
+        time.sleep({"right": 0.002, "slow backward": 0.001, "right too": 0.006}.get(way, 0))
+        return x * x
+
+    @staticmethod
+    def backward(ctx, seed):
+        if ctx.way == "raises":
+            raise NotImplementedError("there is no backward")
+        time.sleep(0.01 * (ctx.way == "slow backward"))
+        is_wrong = ctx.way == "wrong" or (ctx.way == "wrong if odd" and len(seed) % 2)
+        return seed * ctx.x * (1 if is_wrong else 2), None
+
+
+def square(*ways, **declared):
+    def kernel(x, *, config):
+        return x.detach() ** 2 if config["way"] == "detached" else Square.apply(x, config["way"])
+
+    usual = {"space": {"way": ways}, "shape": lambda x: {"n": len(x)}, "reference": lambda x: x * x}
+    return vt.tunable(**usual | declared)(kernel)
+
+
+def vector(n=64, requires_grad=True):
+    return (torch.randn(n, requires_grad=requires_grad),)
+
+
+def statuses(result):
+    return {trial.config["way"]: trial.status for trial in result.trials}
+
+
+def test_a_winner_has_the_right_gradient_across_its_bucket_and_is_fastest_with_it():
+    ways = "detached", "wrong", "wrong if odd", "raises", "slow backward", "right"
+    kernel = square(*ways, inputs=lambda n: vector(n, requires_grad=False), buckets="pow2")
+    (leaf,) = vector()
+    result = tune(kernel, (leaf * 2,))
+    assert statuses(result) == dict(zip(ways, ["wrong"] * 3 + ["failed", "ok", "ok"], strict=True))
+    assert result.winner == {"way": "right"} and result.reference_us
+    assert result.entry.to_json()["backward"] == ["x"] and len(result.entry.checked) > 1
+    assert leaf.grad is None
+
+
+def test_check_finds_a_wrong_gradient_on_what_inputs_makes():
+    with pytest.raises(AssertionError, match='the gradient of argument "x" differs'):
+        vt.check(square("right", "wrong", inputs=lambda n: vector(n)), [{"n": 8}], device="cpu", quick=True)
+
+
+@pytest.mark.parametrize("reference", [None, lambda x: x.detach() ** 2], ids=["none", "with no gradient"])
+def test_configs_vote_on_gradients_that_no_reference_gives(reference):
+    result = tune(square("wrong", "right", "right too", reference=reference), vector())
+    assert result.winner == {"way": "right"} and statuses(result)["wrong"] == "wrong"
+    assert result.entry.backward == ["x"] and result.reference_us is None
+
+    tied = tune(square("wrong", "right", reference=reference, name="tied"), vector())
+    assert "gradients" in " ".join(tied.notes)
+    assert tied.entry.backward == [] if reference else tied.entry is None
+
+
+@pytest.mark.parametrize("way", ["detached", "raises"])
+def test_a_kernel_with_no_backward_is_tuned_forward(way):
+    result = tune(square(way), (torch.nn.Parameter(torch.randn(8)),))
+    assert result.winner and b'backward":' not in result.entry.body
+    assert ("there is no backward" in " ".join(result.notes)) == (way == "raises")

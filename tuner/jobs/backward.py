@@ -1,0 +1,74 @@
+"""Works out which gradients are checked on a workload whose arguments need them, and against what."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from veritune.storage.values import Config
+from veritune.tuner.budget import Budget
+from veritune.tuner.checking.gradients import Backward
+from veritune.tuner.failures import Failure
+from veritune.tuner.jobs.workload import Workload
+from veritune.tuner.processes.child import Request
+from veritune.tuner.processes.harness import Harness
+
+
+def plan_backward(workload: Workload, panel: Sequence[Config], voters: int, budget: Budget) -> Failure | None:
+    """Adds the backward pass to the workload's policy, if the kernel's result has a gradient.
+
+    The reference gives the expected gradients. If it has none, up to `voters` of the panel's majority do.
+    Returns why nothing can be checked, if the configs disagree and there is no reference at all.
+    """
+
+    def adopt(backward: Backward | None) -> None:
+        runner.set_policy(workload.spec, replace(runner.policy(workload.spec), backward=backward))
+
+    runner, has_reference = workload.processes.runner, workload.declaration.reference is not None
+    if not (outputs := _outputs_with_gradients(workload, panel, budget)):
+        return None
+    theirs = workload.ask(Request(Harness.differentiable, None), budget) if has_reference else {}
+    if shared := [name for name in outputs if not isinstance(theirs, Failure) and theirs.get(name)]:
+        adopt(Backward(workload.gradients, shared))
+        return None
+    adopt(backward := Backward(workload.gradients, outputs))
+    workload.start_compiles(panel, budget)
+    # Each runs alone first, as one that crashes would end the vote.
+    runnable = [config for config in panel if not isinstance(_probe(workload, config, budget), Failure)]
+    majority = workload.ask(Request(Harness.vote_on_gradients, runnable), budget, runnable)
+    if not isinstance(majority, Failure):
+        adopt(replace(backward, voters=[runnable[index] for index in majority[:voters]]))
+        if has_reference:
+            workload.notes.append("The reference has no gradient, so the configs voted on the gradients.")
+        return None
+    adopt(None)
+    if not has_reference:
+        return replace(majority, reason=f"for the gradients, {majority.reason}")
+    workload.notes.append(
+        "The gradients were not checked: the reference has none, and no majority of the configs agrees on "
+        "them. Write the reference in ops that autograd can differentiate."
+    )
+    return None
+
+
+def _outputs_with_gradients(workload: Workload, panel: Sequence[Config], budget: Budget) -> list[str]:
+    """The outputs to which any config gives a gradient. The default may be the one that drops it."""
+    found: dict[str, bool] = {}
+    failures: list[Failure] = []
+    for number, config in enumerate(panel):
+        if number == 1:
+            workload.start_compiles(panel, budget)
+        if isinstance(outputs := _probe(workload, config, budget), Failure):
+            failures.append(outputs)
+            continue
+        found |= {name: has_one or found.get(name, False) for name, has_one in outputs.items()}
+        if all(found.values()):
+            break
+    if len(failures) == len(panel):
+        workload.notes.append(f"The gradients were not checked: no config gives any ({failures[0].clause}).")
+    return [name for name, has_one in found.items() if has_one]
+
+
+def _probe(workload: Workload, config: Config, budget: Budget) -> dict[str, bool] | Failure:
+    """A failure is not confirmed here, since the config's own trial will report it."""
+    if isinstance(compiled := workload.compile(config, budget), Failure):
+        return compiled
+    return workload.ask(Request(Harness.differentiable, config), budget, [config])
