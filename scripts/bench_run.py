@@ -1,118 +1,147 @@
-"""Tunes, then serves, kernels of fla-core and liger-kernel with `veritune run`, forward and backward.
+"""The first call of whole programs under `veritune run --tune`, beside plain Triton. Needs a GPU.
 
-Needs a GPU, and `pip install --no-deps fla-core liger-kernel einops`. It runs one program four times, each
-in a fresh process. Only the first, which tunes, starts with an empty compile cache. It prints each closing
-summary, with the configs that were rejected, and each op's first-call latency and its error against the run
-without veritune. Exit status 1 if results differ, or a kernel was not served.
+    python scripts/bench_run.py [--side-by-side] [PROGRAM ...]
+
+The programs are those of library_programs.py. Each run is a new process with an empty compile cache and
+database. gdn also runs with threads that compile ahead, and with its binaries compiled already. Exit status 1
+if a program's results differ from those under Triton.
 """
 
 import argparse
-import importlib
+import json
+import math
 import os
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from subprocess import PIPE
 
-# Each has a module, a function in it, and the shapes of its arguments.
-OPS = {
-    "l2norm": ("fla.modules.norm.l2norm", "l2norm", [(4, 1024, 8, 128)]),
-    "hgrn": ("fla.ops.hgrn", "chunk_hgrn", [(4, 1024, 512)] * 2),
-    "dyt": ("liger_kernel.ops.dyt", "LigerDyTFunction", [(2048, 4096), (1,), (4096,), (4096,)]),
-    "simple_gla": ("fla.ops.simple_gla", "chunk_simple_gla", [(2, 1024, 4, 64)] * 3),
-    "mlp": ("liger_kernel.ops.mlp", "LigerMLPFunction", [(2, 512, 256), (512, 256), (512, 256), (256, 512)]),
-}
-READY = "imported\n"
-TOLERANCE = 0.01  # of a result's norm; bfloat16 rounds to 0.004
+import pynvml
+
+LARGE = ("gla", "delta", "simple_gla", "rwkv6", "model")
+# These start only when it is their turn, so that veritune's own start-up has no more time than it would have.
+SMALL = ("l2norm", "dyt")
+TOLERANCE = 0.01  # Of a result's norm. bfloat16 rounds to 0.004.
 
 
-def program(ops, out):
-    """An ordinary user of the two packages. It knows nothing of veritune."""
-    import torch
+class Run:
+    """One program under one tuner. The process makes its inputs, and then waits before each measurement."""
 
-    found = {op: getattr(importlib.import_module(OPS[op][0]), OPS[op][1]) for op in ops}
-    print(READY, end="", flush=True)
-    input()
-    results = {}
-    for op, function in found.items():
-        torch.manual_seed(0)
-        inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) / 4 for shape in OPS[op][2]]
-        if op == "hgrn":  # It takes the logarithm of a decay.
-            inputs[-1] = torch.nn.functional.logsigmoid(inputs[-1] + 3)
-        inputs = [tensor.requires_grad_() for tensor in inputs]
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        output = getattr(function, "apply", function)(*inputs)
-        output = output[0] if isinstance(output, tuple) else output
-        gradients = torch.autograd.grad(output, inputs, torch.randn_like(output))
-        torch.cuda.synchronize()
-        results[op] = time.perf_counter() - began, [each.detach().cpu() for each in (output, *gradients)]
-    torch.save(results, out)
+    def __init__(self, program, tuner, folder):
+        self.program, self.tuner, self.folder = program, tuner, folder / f"{program}-{tuner}"
+        self._process, self.figures = None, {}
 
+    def start(self):
+        if self._process is None:
+            script = [sys.executable, Path(__file__).with_name("library_programs.py"), self.program, "--wait"]
+            tune = [sys.executable, "-m", "veritune", "run", "--tune", "--db", self.folder / "run.db", "--"]
+            is_ours = self.tuner.startswith("veritune")
+            command = [*tune * is_ours, *script, *["--ahead"] * (self.tuner == "ahead")]
+            self.folder.mkdir(exist_ok=True)
+            environment = os.environ | {"TRITON_CACHE_DIR": str(self.folder / "cache")}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+            self._process = subprocess.Popen(command, env=environment, **pipes)
+            self._until_it_waits()
 
-def error(got, expected):
-    pairs = zip(got, expected, strict=True)
-    errors = [(one.double() - other.double()).norm() / other.double().norm() for one, other in pairs]
-    return max(float(each.nan_to_num(float("inf"))) for each in errors)
+    def first_call(self):
+        self.start()
+        with PeakMemory() as memory:
+            self._process.stdin.write("\n")
+            self._until_it_waits()
+        self.figures["peak_gb"] = memory.rise / 1e9
 
+    def later_steps(self):
+        self.figures |= json.loads(self._process.communicate("\n")[0].splitlines()[-1])
+        print(
+            self.tuner, {name: value for name, value in self.figures.items() if name != "norms"}, flush=True
+        )
 
-def run_in_turn(runs, ops, folder, is_cold=False):
-    """The processes import side by side, and then each has the machine for its first calls."""
-    import torch
+    def copy_binaries_of(self, other):
+        """fla has Triton keep its timings beside the binaries. Those are left out, or it would not tune."""
+        timings = shutil.ignore_patterns("*.autotune.json")
+        shutil.copytree(other.folder / "cache", self.folder / "cache", ignore=timings, dirs_exist_ok=True)
 
-    started = {}
-    for name, (prefix, variables) in runs.items():
-        command = [*prefix, sys.executable, __file__, *ops, "--program", str(folder / name)]
-        cache = f"cache-{len(started)}" if is_cold else "cache"
-        environment = os.environ | variables | {"TRITON_CACHE_DIR": str(folder / cache)}
-        started[name] = subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True)
-    for process in started.values():
-        next((line for line in process.stdout if line == READY), None)
-    for name, process in started.items():
-        process.communicate("\n")
-        if process.returncode:
-            sys.exit(f"{name} ended with status {process.returncode}.")
-        results = torch.load(folder / name)
-        print(f"{name}: {', '.join(f'{op} {results[op][0]:.2f} s' for op in ops)}\n", flush=True)
-        yield name, results
+    def _until_it_waits(self):
+        if not any(line == "waiting\n" for line in self._process.stdout):
+            sys.exit(f"{self.program} under {self.tuner} ended with status {self._process.wait()}.")
 
 
-def compare(ops, folder, is_cold):
-    import torch
+class PeakMemory:
+    """Samples the GPU's used memory, over all processes, for its greatest `rise` within the block."""
 
-    veritune = [sys.executable, "-m", "veritune", "run", "--db", str(folder / "run.db")]
-    results = dict(run_in_turn({"run --tune": ([*veritune, "--tune", "--"], {})}, ops, folder))
-    fresh = {
-        "run": ([*veritune, "--"], {"VERITUNE_ON_MISS": "error"}),
-        "Triton": ([], {}),
-        "Triton again": ([], {}),  # fla has Triton keep its timings on disk.
-    }
-    if is_cold:
-        del fresh["Triton again"]
-    results |= run_in_turn(fresh, ops, folder, is_cold)
-    print(f"{torch.cuda.get_device_name()}; seconds of the first call, forward and backward")
-    print(f"{'':12}{''.join(f'{name:>14}' for name in results)}  error when tuning, when serving")
-    worst = 0.0
-    for op in ops:
-        errors = [error(results[name][op][1], results["Triton"][op][1]) for name in ("run --tune", "run")]
-        seconds = "".join(f"{results[name][op][0]:14.2f}" for name in results)
-        print(f"{op:12}{seconds}  {errors[0]:.1e}, {errors[1]:.1e}")
-        worst = max(worst, *errors)
-    return worst <= TOLERANCE
+    def __enter__(self):
+        pynvml.nvmlInit()
+        self._gpu, self._is_running, self.rise = pynvml.nvmlDeviceGetHandleByIndex(0), True, 0
+        threading.Thread(target=self._sample, args=[self._used()], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._is_running = False
+
+    def _used(self):
+        return pynvml.nvmlDeviceGetMemoryInfo(self._gpu).used
+
+    def _sample(self, before):
+        while self._is_running:
+            self.rise = max(self.rise, self._used() - before)
+            time.sleep(0.02)
+
+
+def measure(programs, folder, side_by_side):
+    runs = {(p, tuner): Run(p, tuner, folder) for p in programs for tuner in ("veritune", "triton")}
+    if "gdn" in programs:
+        runs |= {("gdn", t): Run("gdn", t, folder) for t in ("ahead", "veritune-compiled", "triton-compiled")}
+    large = [run for run in runs.values() if run.program not in SMALL]
+    together = [run for run in large if side_by_side and run.tuner == "triton"]
+    with ThreadPoolExecutor(len(runs)) as threads:
+        list(threads.map(Run.start, large))
+        for run in runs.values():
+            if run.tuner.endswith("-compiled"):
+                run.copy_binaries_of(runs["gdn", "veritune"])
+            if run not in together:
+                run.first_call()
+                run.later_steps()
+        list(threads.map(Run.first_call, together))
+    for run in together:
+        run.later_steps()
+        run.figures["peak_gb"] = math.nan
+    return {key: run.figures for key, run in runs.items()}
+
+
+def report(figures):
+    """Prints each run beside its baseline. Returns whether all their results agree."""
+    pairs = [(program, "veritune", "triton") for program, tuner in figures if tuner == "veritune"]
+    if ("gdn", "ahead") in figures:
+        pairs += [("gdn", "veritune", "ahead"), ("gdn", "veritune-compiled", "triton-compiled")]
+    print(f"\n{'':28}  first call: baseline  veritune  speed-up   later step  peak GB  difference")
+    gains, agree = {}, True
+    for program, tuner, baseline in pairs:
+        ours, theirs = figures[program, tuner], figures[program, baseline]
+        gains[program] = theirs["first_call_s"] / ours["first_call_s"]
+        errors = [abs(a - b) / (b or 1) for a, b in zip(ours["norms"], theirs["norms"], strict=True)]
+        agree &= all(error <= TOLERANCE for error in errors)
+        print(
+            f"{program:11} {baseline:16} {theirs['first_call_s']:19.1f} s {ours['first_call_s']:7.1f} s "
+            f"{gains[program]:8.2f}x {ours['step_us'] / theirs['step_us']:12.3f} {ours['peak_gb']:8.1f} "
+            f"{max(errors):11.1e}"
+        )
+    if gains.keys() >= {*LARGE}:
+        print(f"{', '.join(LARGE)}: {statistics.geometric_mean(map(gains.get, LARGE)):.2f}x; target: 3x")
+    print("Targets: gdn 3.5x, 1x beside ahead, 0.67x when compiled; small ones 2 s slower; later steps 1.01.")
+    return agree
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ops", nargs="*", default=["l2norm", "dyt"], help=f"any of {', '.join(OPS)}")
-    parser.add_argument("--cold", action="store_true", help="give every process an empty compile cache")
-    parser.add_argument("--program", help=argparse.SUPPRESS)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("programs", nargs="*", default=["gdn", *LARGE, *SMALL])
+    parser.add_argument(
+        "--side-by-side", action="store_true", help="run Triton's first calls at once, as each uses one core"
+    )
     options = parser.parse_args()
-    if unknown := set(options.ops) - OPS.keys():
-        parser.error(f"no op {unknown.pop()}: choose among {', '.join(OPS)}")
-    if options.program:
-        program(options.ops, options.program)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            sys.exit(not compare(options.ops, Path(folder), options.cold))
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(not report(measure(options.programs, Path(scratch), options.side_by_side)))
