@@ -1,12 +1,16 @@
 """A bucket: the set of shapes that one entry covers."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from veritune.storage.values import Shape
 
 # Both ends are included. A range whose top is None has no upper limit.
 Range = tuple[int, int | None]
+# The sizes of a range that a number divides: (lowest, highest, that number).
+Steps = tuple[int, int | None, int]
+# An entry's `applies`: the ranges that `where` narrows for its config, unless no such rule describes it.
+Applies = dict[str, Steps] | Literal["irregular"]
 
 
 class Bucket(dict[str, Any]):

@@ -79,18 +79,24 @@ class Database(Queries):
         device: str | None = None,
         trials: bool = False,
         format: str | None = None,
+        only: Mapping[str, object] | None = None,
+        force: bool = False,
+        check: bool = False,
     ) -> "Counts":
         """Writes a JSON file that serves as a database, or adds to the database that `file` names.
 
-        `kernel`, a name or several, and `device` choose records. `format` is "json", "csv", "vllm" or
-        "sglang"; for the last two `file` is a folder.
+        `kernel`, a name or several, and `device` choose records. `format` is "json", "csv", "python",
+        "vllm" or "sglang"; for the last two `file` is a folder. For all but the first, `only` chooses among
+        winners, as in {"K": 4096}, and `check` writes nothing: `added` is then 0 if the files are up to date.
+        A file of another kind is replaced only with `force`.
         """
-        from veritune.storage.sharing.exporting import export
+        from veritune.storage.sharing.exporting import Export, export
 
         names = [kernel] if kernel is None or isinstance(kernel, str) else list(dict.fromkeys(kernel))
         if not names:
             raise InputError("kernel is an empty list. Name some, or leave it out for all.")
-        return export(self, file, [Selection(name, device, trials) for name in names], format)
+        selections = [Selection(name, device, trials) for name in names]
+        return export(self, file, Export(selections, format, only or {}, force, check))
 
     def import_(
         self,
@@ -103,6 +109,8 @@ class Database(Queries):
         dry_run: bool = False,
     ) -> "Counts":
         """Adds the records of files, folders or other databases: all of them, or after an error none.
+
+        Only a broken file in a folder is no error: it is named in a warning, and skipped.
 
         `kernel` and `device` choose the records. Other tools' files say less, so for those `kernel` is the
         name to store under, `device` and `dtype` fill in what is missing, and `sizes` gives the shape, or the

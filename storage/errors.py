@@ -20,6 +20,10 @@ class Outage(DatabaseError):
     """A server that is down or busy. Unlike a wrong password or a damaged record, this may pass by itself."""
 
 
+class Full(DatabaseError):
+    """A server that has no memory left for new records."""
+
+
 class NewerFormat(DatabaseError):
     """A database, file or record of a format version that this veritune does not know."""
 

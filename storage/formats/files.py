@@ -57,7 +57,7 @@ def read_bytes(path: str | os.PathLike[str], limit: int = MAX_BYTES, what: str =
 def contents(file: IO[bytes], source: str, limit: int = MAX_BYTES, what: str = _ANY) -> bytes:
     """All of a file, unpacked if it is gzip. No more than `limit` bytes are ever read or unpacked."""
     try:
-        data = file.read(limit + 1)
+        data = _read_up_to(file, limit + 1)
         if data.startswith(GZIP) and len(data) <= limit:
             with gzip.GzipFile(fileobj=io.BytesIO(data)) as packed:
                 # Seeking unpacks a little at a time and keeps nothing, so a bomb takes no memory.
@@ -70,6 +70,14 @@ def contents(file: IO[bytes], source: str, limit: int = MAX_BYTES, what: str = _
     if len(data) > limit:
         raise too_large(source, limit, what)
     return data
+
+
+def _read_up_to(file: IO[bytes], size: int) -> bytes:
+    """Reads in pieces, because `file.read(size)` would first reserve all of `size`."""
+    data = io.BytesIO()
+    while piece := file.read(min(size - data.tell(), 1 << 20)):
+        data.write(piece)
+    return data.getvalue()
 
 
 def start_of(path: Path, size: int = 4096) -> bytes:
@@ -128,9 +136,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     target = Path(path).resolve()
     partial = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        if not is_replaceable(target):
-            what = "a folder" if target.is_dir() else "read-only" if target.is_file() else "not a plain file"
-            raise InputError(f"Cannot write {path}: it is {what}.")
+        expect_replaceable(Path(path))
         try:
             with partial.open("xb") as file:
                 yield file
@@ -157,6 +163,12 @@ def refuse_other_kind(path: Path, kind: str, starts_one: Callable[[str], bool]) 
     text = _CONFLICT.sub("", _INVISIBLE.sub("", decode(data)))
     if (text.strip() or len(data) == _START) and not starts_one(text):
         raise InputError(f"{path} is not {kind}, and would be lost. Name another file, or give --force.")
+
+
+def expect_replaceable(path: Path) -> None:
+    if not is_replaceable(path):
+        what = "a folder" if path.is_dir() else "read-only" if path.is_file() else "not a plain file"
+        raise InputError(f"Cannot write {path}: it is {what}.")
 
 
 def is_replaceable(path: Path) -> bool:

@@ -50,6 +50,11 @@ def write_recording(path: str | os.PathLike[str], trials: Iterable[Any]) -> None
         file.write(text.getvalue().encode())
 
 
+def starts_one(text: str) -> bool:
+    """Whether a file that starts with this text is a recording in our own format."""
+    return tuple(text.partition("\n")[0].rstrip().split(",")[-3:]) == _OUTCOME
+
+
 def _parse_csv(text: str, source: str) -> list[Measurement]:
     """Each config of a recording once, also after a spreadsheet has saved the file."""
     (header_line, header), *rows = _rows(text, source)

@@ -2,19 +2,19 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from veritune.storage.formats.files import replacing
 from veritune.storage.records import Entry
 from veritune.storage.values import Value
 
 # Also the full-width forms, which some locales convert.
 _FORMULA = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+_FIRST_COLUMNS = ["kernel", "device", "compiler", "dtype", "arguments"]
 
 
-def write(path: Path, entries: Sequence[Entry]) -> None:
-    """Writes a row for each entry, with a column for each size and each parameter."""
+def text_of(entries: Sequence[Entry]) -> str:
+    """A row for each entry, with a column for each size and each parameter."""
     rows = [_row(entry) for entry in entries]
     names = dict.fromkeys(name for row in rows for name in row)
     columns = sorted(names, key=lambda name: (name.startswith("config."), name.startswith("shape.")))
@@ -22,8 +22,12 @@ def write(path: Path, entries: Sequence[Entry]) -> None:
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, columns))
     writer.writerows([_cell(row.get(column, "")) for column in columns] for row in rows)
-    with replacing(path) as file:
-        file.write(text.getvalue().encode("utf-8-sig"))  # Excel needs the BOM to take it for UTF-8.
+    return "\ufeff" + text.getvalue()  # Excel needs the BOM to take it for UTF-8.
+
+
+def starts_one(text: str) -> bool:
+    """Whether a file that starts with this text has our first columns, also as a spreadsheet saves them."""
+    return re.split(r'["\s,;]+', text.lstrip('"'), maxsplit=5)[:5] == _FIRST_COLUMNS
 
 
 def _row(entry: Entry) -> dict[str, Value]:

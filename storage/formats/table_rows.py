@@ -79,10 +79,10 @@ def tables_of(live: Sequence[Entry], engine: str, target: Path) -> dict[Path, Ta
     return {target if is_one_file else target / p: _table(rows, p, engine) for p, rows in by_path.items()}
 
 
-def warn_of_lost_rows(path: Path, table: Table) -> None:
-    """Says so if the file that a table is about to replace has rows that the new one lacks."""
+def warn_of_lost_rows(path: Path, text: str) -> None:
+    """Says so if the file that a table's text is about to replace has rows that the new one lacks."""
     with suppress(InputError):
-        if path.is_file() and (lost := Table.load(path).rows.keys() - table.rows.keys()):
+        if path.is_file() and (lost := Table.load(path).rows.keys() - Table.parse(text, path).rows.keys()):
             hint = "To keep such rows, import the file first."
             log.warning("%s loses its rows for M = %s. %s", path, listing(sorted(lost)), hint)
 

@@ -201,9 +201,11 @@ class Table:
 
 
 def starts_one(text: str) -> bool:
-    """Whether a file that starts with this text is a table: its first row has a block size or the like."""
-    version, part = rf'(?:"{_VERSION_KEY}"\s*:\s*"[^"]*"\s*,\s*)?', r'(?:"\w+"\s*:\s*\{\s*)?'
-    row = rf'"\d+"\s*:\s*(?:null|\{{\s*{part}"[^"]+"\s*:\s*(?:"?\d|true|false))'
+    """Whether a file that starts with this text is a table: its first row is a config."""
+    version, product = rf'(?:"{_VERSION_KEY}"\s*:\s*"[^"]*"\s*,\s*)?', r'(?:"\w+"\s*:\s*\{\s*)?'
+    # A map of labels has such keys too, so a config that starts with a word counts only in our own style.
+    value = r"[^\s\[{]" if text.startswith('{\n    "') else r'(?:"?\d|true|false)'
+    row = rf'"\d+"\s*:\s*(?:null|\{{\s*{product}"[^"]+"\s*:\s*{value})'
     return re.match(rf"\s*\{{\s*{version}{row}", text) is not None
 
 

@@ -20,10 +20,14 @@ def of_scope(entry: Entry) -> Traits:
     scope = entry.scope
     named = {**scope.arguments, **getattr(scope, "conditions", {})}
     fields = {"code": scope.code, "compiler": scope.compiler, "device": scope.device, "dtype": scope.dtype}
-    fields |= {"arch": scope.arch, "sm_count": str(scope.sm_count)}
+    fields |= {
+        "arch": scope.arch,
+        "sm_count": str(scope.sm_count),
+        "variant": getattr(entry.origin, "variant", None),
+    }
     # An argument may be called `dtype` or `device`.
     named = {f"argument.{name}" if name in fields else name: text for name, text in named.items()}
-    return named | {name: text for name, text in fields.items() if text}
+    return named | {name: str(text) for name, text in fields.items() if text}
 
 
 def of_entry(entry: Entry) -> Traits:

@@ -11,7 +11,7 @@ from veritune.storage.compilers import release
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.misses import highest, summed
 from veritune.storage.queries import Queries, ScopeRecords
-from veritune.storage.records import Entry, Grain, Replacement, Scope, StoredTrial, TrialIndex
+from veritune.storage.records import Entry, Grain, Origin, Replacement, Scope, StoredTrial, TrialIndex
 from veritune.storage.selection import Selection
 from veritune.storage.stores.base import Key, Prunable, Row, Store
 from veritune.storage.values import Shape, key_of
@@ -49,14 +49,18 @@ def prune(
         dead += [each for each in of_other_tools if each.entries and each.newest <= cutoff]
     trials, emptied = _old_trials(store, selection, cutoff)
     entries = [entry for records in dead for entry in records.entries]
-    emptied += store.read([partitions.of_scope("entry-index", each.entries[0].scope) for each in dead])
+    indexed = store.read([partitions.of_scope("entry-index", each.entries[0].scope) for each in dead])
     counts, misses = _old_misses(store, selection, cutoff)
-    if (entries or trials or counts) and not dry_run:
+    # Trials and misses go first: that adds nothing, and on a full server it makes room for the next step.
+    if (trials or counts) and not dry_run:
+        store.exchange([*trials, *counts, *(row[:2] for row in emptied)], [])
+        _restore_indexes(store, emptied)
+    if entries and not dry_run:
         # A dropped entry no longer ends those that it replaced, so an old export could bring them back.
         ended = (Replacement(scope=entry.scope, entry=id) for entry in entries for id in entry.replaces)
-        rows = [*map(partitions.Filer().row, entries), *emptied]
-        store.exchange([*(row[:2] for row in rows), *trials, *counts], list(partitions.rows(*ended)))
-        _restore_indexes(store, emptied)
+        rows = [*map(partitions.Filer().row, entries), *indexed]
+        store.exchange([row[:2] for row in rows], list(partitions.rows(*ended)))
+        _restore_indexes(store, indexed)
     return Pruned(len(dead), len(entries), len(trials), misses)
 
 
@@ -79,21 +83,39 @@ def _superseded(store: Store, scopes: Iterable[Scope], cutoff: str, stale: bool)
             last = max(records.entries, key=lambda entry: entry.origin.created)
             best = min(resolve.EVIDENCE_RANK[entry.evidence] for entry in records.entries)
             as_good = (new for new in successors if resolve.EVIDENCE_RANK[new.evidence] <= best)
-            if (stale and any(_is_later(new, last) for new in as_good)) or all(
-                any(resolve.supersedes(new, old) and _is_later(new, old) for new in by_cell.near(old.shape))
+            if (stale and any(_is_later(new, last, stale) for new in as_good)) or all(
+                any(
+                    resolve.supersedes(new, old) and _is_later(new, old, stale)
+                    for new in by_cell.near(old.shape)
+                )
                 for old in records.live
             ):
                 yield records
 
 
-def _is_later(successor: Entry, entry: Entry) -> bool:
+def _is_later(successor: Entry, entry: Entry, stale: bool) -> bool:
     """Whether an entry was made after another, for a later version of its code or its compiler."""
     return (
         (successor.scope.code, successor.scope.compiler) != (entry.scope.code, entry.scope.compiler)
         and successor.origin.is_same_project(entry.origin)
+        and (successor.scope.code == entry.scope.code or _is_edit(successor.origin, entry.origin, stale))
         and successor.origin.created > entry.origin.created
         and release(successor.scope.compiler) >= release(entry.scope.compiler)
     )
+
+
+def _is_edit(new: Origin, old: Origin, in_doubt: bool) -> bool:
+    """Whether other code is an edit of one kernel, and not a namesake, such as another from its factory."""
+    if new.package == old.package == "veritune":  # A built-in kernel's name is unique.
+        return True
+    definitions, variants = (
+        [getattr(origin, field, None) for origin in (new, old)] for field in ("definition", "variant")
+    )
+    if all(definitions):
+        return definitions[0] == definitions[1] and variants[0] == variants[1]
+    # Early entries have only a module. That is enough if the other is known to be a plain function of it.
+    modules = {origin.declared_in.removesuffix(".py") for origin in (new, old) if origin.declared_in}
+    return len(modules) <= 1 and not any(variants) and (in_doubt or any(definitions))
 
 
 class _EntriesByCell:
@@ -145,5 +167,8 @@ def _restore_indexes(store: Store, removed: Sequence[Row]) -> None:
     for name in {index.partition for index in removed}:
         for row in store.scan(name.replace("-index", "", 1) + "/"):
             filer.check(row)
-    if indexes := filer.indexes():
-        store.add(indexes)
+    indexes = filer.indexes()
+    if lost := {*indexes} - {
+        *store.read([index.partition for index in indexes])
+    }:  # A full server takes no others.
+        store.add(list(lost))

@@ -11,7 +11,7 @@ import redis
 from redis.backoff import ExponentialBackoff
 from redis.retry import Retry
 
-from veritune.storage.errors import DatabaseError, InputError, Outage
+from veritune.storage.errors import DatabaseError, Full, InputError, Outage
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.retry import RESTART
 from veritune.storage.stores.base import Key, Row, RowTally, tally
@@ -45,6 +45,15 @@ for _, name in ipairs(names) do
 end
 return {'', groups}
 """
+# A full server refuses a transaction, even one that only removes. But a script that has written may go on.
+_EXCHANGE_SCRIPT = """
+local added = 3 + 2 * ARGV[2]
+for i = 3, added - 1, 2 do redis.call('HDEL', ARGV[1] .. ARGV[i], ARGV[i + 1]) end
+for i = added, #ARGV, 3 do
+  redis.call('HSET', ARGV[1] .. ARGV[i], ARGV[i + 1], ARGV[i + 2])
+  redis.call('ZADD', KEYS[1], 0, ARGV[i])
+end
+"""
 
 
 class RedisStore:
@@ -65,10 +74,15 @@ class RedisStore:
         return added
 
     def exchange(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
-        self._write(removed, added)
+        try:
+            self._write(removed, added)
+        except Full:
+            self._exchange_when_full(removed, added)
         for names in _pages(list(dict.fromkeys(partition for partition, _ in removed))):
-            # The name of an empty partition does no harm, so it stays if a writer comes in between.
-            with self._errors("written"), suppress(redis.WatchError), self._redis.pipeline() as transaction:
+            # The name of an empty partition does no harm, so it stays if a writer comes in between or
+            # the server is still full.
+            refused = suppress(redis.WatchError, redis.OutOfMemoryError)
+            with self._errors("written"), refused, self._redis.pipeline() as transaction:
                 transaction.watch(*(self._records + name for name in names))
                 if empty := [name for name, size in self._each("hlen", names) if not size]:
                     transaction.multi()
@@ -138,6 +152,19 @@ class RedisStore:
                 tries = int(min(self._timeout, RESTART.total_s) / RESTART.longest_s)
                 self._redis.set_retry(Retry(ExponentialBackoff(RESTART.longest_s, RESTART.first_s), tries))
             return int(added)
+
+    def _exchange_when_full(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
+        """Only adding needs the script, which a team's users may not be allowed to run."""
+        with self._errors("written"):
+            client = self._address.client(5.0 + len(removed) // _ROWS_A_SECOND)
+            if added:
+                parts = (part for row in (*removed, *added) for part in row)
+                client.eval(_EXCHANGE_SCRIPT, 1, self._partitions, self._records, len(removed), *parts)
+                return
+            pipeline = client.pipeline(transaction=False)
+            for partition, id in removed:
+                pipeline.hdel(self._records + partition, id)
+            pipeline.execute()
 
     def _each(self, command: str, names: Sequence[str]) -> list[tuple[str, Any]]:
         """One command's answer for each partition, in one round trip."""
@@ -236,6 +263,8 @@ class RedisAddress:
             verb, hint = "opened", " Give the user and the password as in redis://user:password@host:6379."
         elif isinstance(error, redis.exceptions.NoPermissionError):
             hint = f" These credentials are read-only, or not for the keys {self.prefix}:*."
+        elif isinstance(error, redis.OutOfMemoryError):
+            hint = " Run `veritune prune`, or raise its maxmemory."
         elif isinstance(error, redis.ConnectionError | redis.TimeoutError):
             was_writing, verb = verb == "written", "reached"
             if "CERTIFICATE_VERIFY_FAILED" in cause:
@@ -246,7 +275,7 @@ class RedisAddress:
                 elif self.name.startswith("redis:"):
                     hint = " If the server speaks TLS, write rediss://."
         may_pass = isinstance(error, _OUTAGES) and not isinstance(error, redis.AuthenticationError)
-        kind = Outage if may_pass else DatabaseError
+        kind = Outage if may_pass else Full if isinstance(error, redis.OutOfMemoryError) else DatabaseError
         return kind(f"The database {self.name} cannot be {verb}: {cause}.{hint}")
 
     def _bad_option(self, refusal: str) -> InputError | None:

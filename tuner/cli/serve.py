@@ -60,6 +60,7 @@ def report(
     file: Annotated[str, Argument(metavar="FILE.html", help="The file to write.")],
     kernel: Annotated[str | None, Option(help="Only this kernel.")] = None,
     device: Annotated[str | None, Option(help="Only this device.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace a file that is not a report.")] = False,
     db: Db = None,
 ) -> None:
     """Write a page of what is tuned, stale and missed, and of how each search went."""
@@ -68,7 +69,8 @@ def report(
     gc.disable()  # The collector would walk all the records again and again while they are read.
     database = Database(db)
     selection = Selection(stored_name(kernel, database.indexes) if kernel else None, device or None)
-    say(f"Wrote {write_report(database, file, selection)}, the page of {database.store.name}{selection}.")
+    path = write_report(database, file, selection, force=force)
+    say(f"Wrote {path}, the page of {database.store.name}{selection}.")
 
 
 def _token(

@@ -35,8 +35,15 @@ def export(
     device: _Device = None,
     trials: Annotated[bool, Option("--trials", help="Also every trial, so that searches can go on.")] = False,
     format: Annotated[
-        str | None, Option(help="json, csv, vllm or sglang. [default: csv for *.csv, else json]")
+        str | None, Option(help="json, csv, python, vllm or sglang. [default: by the suffix, else json]")
     ] = None,
+    only: Annotated[
+        list[str] | None, Option(help="Of winners that a file cannot tell apart, these: K=4096, dtype=bf16.")
+    ] = None,
+    check: Annotated[
+        bool, Option("--check", help="Write nothing. Exit status 1 if the file is out of date.")
+    ] = False,
+    force: Annotated[bool, Option("--force", help="Replace a file of another kind.")] = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -47,9 +54,16 @@ def export(
     ]
     names = [stored_name(name.strip(), database.indexes) for name in given]
     model = _only("--device", device)
-    counts = database.export(file, kernel=names or None, device=model, trials=trials, format=format)
+    if not all("=" in word for word in only or ()):
+        raise InputError("--only takes NAME=VALUE, such as K=4096 or dtype=bf16.")
+    counts = database.export(
+        file, kernel=names or None, device=model, trials=trials, format=format, force=force, check=check,
+        only=dict(word.split("=", 1) for word in only or ()),
+    )  # fmt: skip
     if as_json:
         print_json(counts.to_json())
+    elif check:
+        print_text(f"{file}: {'out of date' if counts.added else 'up to date'}.")
     else:
         is_all_new = not (counts.already_had or counts.replaced or counts.revoked)
         written = _added(counts) if is_all_new else _changes(counts)
@@ -59,7 +73,7 @@ def export(
         known = {index.scope.kernel for index in database.indexes()}
         ending = f" on {model}." if name in known else f".{suggestion(name, known)}"
         say(f"{name} has no entries{ending}")
-    raise Exit(int(bool(absent)))
+    raise Exit(int(bool(absent or (check and counts.added))))
 
 
 def import_files(

@@ -1,4 +1,4 @@
-"""Prints the outcome of `tune`, `check` and `verify`, and writes the recordings of `tune --record`."""
+"""Prints the outcome of `tune`, `check` and `verify`."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -75,20 +75,6 @@ def print_workloads(workloads: Sequence[Mapping[str, Any]]) -> None:
     rows = [[each["kernel"], words(each["shape"]), each["dtype"], each["from"] or "-"] for each in workloads]
     print_table(["kernel", "shape", "dtype", "from"], rows)
     say(f"{counted(len(rows), 'workload')}. Nothing was run.")
-
-
-def record(results: Sequence[Result], path: Path) -> None:
-    """Writes each result's trials for `replay`. With several results, each file is named for its workload."""
-    from veritune.storage.formats.recording import write_recording
-
-    has_kernels, has_dtypes = len(_by_kernel(results)) > 1, len(_dtypes(results)) > 1
-    for result in (result for result in results if result.trials):
-        sizes = "x".join(map(str, result.shape.values()))
-        parts = [path.stem, has_kernels and result.kernel, sizes, has_dtypes and result.dtype]
-        name = "_".join(part for part in parts if part).replace("/", "-")
-        file = path if len(results) == 1 else path.with_name(f"{name}{path.suffix}")
-        write_recording(file, result.trials)
-        say(f"Recorded {len(result.trials)} trials in {file}.")
 
 
 def _by_kernel(outcomes: Sequence[_Outcome]) -> list[list[_Outcome]]:

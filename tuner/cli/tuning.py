@@ -20,6 +20,7 @@ from veritune.tuner.cli import arguments
 from veritune.tuner.cli.entries import print_misses
 from veritune.tuner.cli.loading import kernel_of_miss, load_kernel, planned
 from veritune.tuner.cli.output import print_json, progress_line, say, stdout_to_stderr
+from veritune.tuner.cli.recordings import Recordings
 from veritune.tuner.cli.worker import tune_on_gpus
 from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.staleness import Staleness
@@ -53,6 +54,7 @@ def tune(
     record: Annotated[
         Path | None, Option(help="Write the trials to a CSV file for replay; one for each shape.")
     ] = None,
+    force: Annotated[bool, Option("--force", help="Let --record replace a file of another kind.")] = False,
     db: arguments.Db = None,
     dry_run: arguments.DryRun = False,
     as_json: arguments.Json = False,
@@ -71,19 +73,18 @@ def tune(
             raise InputError("tune --misses uses one GPU. For several: worker --misses --burst --gpus all.")
         _tune_misses(address, flags, db, dry_run, as_json)
     request = arguments.read_request(address, sizes, shapes, job, db=db, **flags)
-    if record is not None and (record.is_dir() or not record.parent.is_dir()):
-        raise InputError(f"--record cannot write {record}: name a file in a folder that exists.")
+    if record is not None:
+        recordings = Recordings(record, Database(request.db).store.name, force)
+        with stdout_to_stderr():
+            recordings.refuse_to_overwrite(lambda: planned(request, job))
     if dry_run:
         _list_workloads(request, job, as_json)
     if gpus is None:
         _start_fork_server()
-    from veritune.storage.sharing.exporting import refuse_to_overwrite
     from veritune.tuner.cli import summary
     from veritune.tuner.jobs.results import Interrupted
 
     database, status = arguments.readable_database(request.db), 0
-    if record is not None:
-        refuse_to_overwrite(record, database.store.name, "trials.csv")
     with stdout_to_stderr(), progress_line() as progress:
         try:
             if gpus is not None:
@@ -97,7 +98,7 @@ def tune(
             results, status = interrupted.results, _INTERRUPTED
     summary.print_results(results, database.store.name, as_json=as_json)
     if record is not None:
-        summary.record(results, record)
+        recordings.write(results)
     raise Exit(status or int(any(result.winner is None for result in results)))
 
 
@@ -258,11 +259,11 @@ def _start_fork_server() -> None:
 def _list_workloads(request: "JobSpec", job: str | None, as_json: bool) -> NoReturn:
     """Does the work of --dry-run."""
     from veritune.tuner.cli import summary
-    from veritune.tuner.jobs.plan import check_device
+    from veritune.tuner.jobs.plan import rehearse_job
 
     with stdout_to_stderr():
         tasks = planned(request, job)
-    check_device(request)
+        rehearse_job(request, tasks)
     workloads = [
         {"kernel": task.kernel.name, "shape": w.sizes, "dtype": w.dtype or "float32", "from": w.place}
         for task in tasks

@@ -17,6 +17,7 @@ from veritune.tuner.declare.sizes import refuse_arguments, sizes_of
 from veritune.tuner.jobs import api
 from veritune.tuner.jobs.job_file import JobSpec, KernelSpec, Sweep
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.rehearsal import rehearse
 from veritune.tuner.jobs.results import CheckFailed, Interrupted, Progress, Report, Result
 from veritune.tuner.jobs.workload import build_workloads, make_specs
 from veritune.tuner.lookup.kernel import Kernel
@@ -165,6 +166,22 @@ def check_job(
         except CheckFailed as failure:
             reports += failure.reports
     return reports
+
+
+def rehearse_job(job: JobSpec, tasks: Sequence[Task]) -> None:
+    """Refuses what a run would refuse before it tunes, as far as that shows with no device. For --dry-run."""
+    check_device(job)
+    for task in tasks:
+        options, declined = Options(device=job.device, **task.options), []
+        specs, _ = make_specs(task.kernel, task.as_given(), options)
+        for workload, spec in zip(task.workloads, specs, strict=True):
+            with located(workload.place):
+                if reason := rehearse(task.kernel, spec.sizes or {}, spec.dtype):
+                    declined.append(f"{workload.place}: {reason}" if workload.place else reason)
+        if len(declined) == len(specs):
+            raise InputError(declined[0])
+        for reason in declined:
+            log.warning("%s", reason)
 
 
 def check_device(job: JobSpec) -> None:

@@ -3,6 +3,7 @@
 `tune`, `check` and `verify` all go through `qualify`, so that they cannot disagree about a config.
 """
 
+import json
 import logging
 import os
 import socket
@@ -14,12 +15,14 @@ import veritune
 from veritune.storage import resolve
 from veritune.storage.bucket import Bucket
 from veritune.storage.records import Entry, Evidence, Origin
-from veritune.storage.values import Config, Shape, words
+from veritune.storage.values import Config, Shape, canonical, words
 from veritune.tuner import compilers
 from veritune.tuner.budget import Budget
+from veritune.tuner.declare.applicability import applicability
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs.workload import RUNS, Coverage, Workload
+from veritune.tuner.scope.lineage import lineage
 
 log = logging.getLogger("veritune")
 
@@ -109,7 +112,7 @@ def make_entry(
     """The record that gets a winner served. `beaten` are the stored entries that it may replace."""
     qualified = winner.qualified
     evidence: Evidence = "consensus" if workload.declaration.reference is None else "reference"
-    backward = workload.backward
+    backward, kernel, declaration = workload.backward, workload.kernel, workload.declaration
 
     def is_rival(other: Entry) -> bool:
         """Times with and without the backward pass say nothing of each other."""
@@ -131,18 +134,20 @@ def make_entry(
         runs=qualified.runs,
         search=search,
         notes=[*qualified.notes, *dict.fromkeys(workload.notes), *_doubts_about_times(workload)],
-        origin=origin_of(workload.declaration),
+        origin=origin_of(declaration, **lineage(declaration.function, declaration.version, kernel.snapshot)),
         replaces=resolve.replaced_by(qualified.bucket, evidence, filter(is_rival, beaten)),
     )
-    return Entry.model_validate(entry.model_dump() | {"backward": backward}) if backward else entry
+    applies = applicability(declaration, qualified.config, qualified.bucket, workload.shape)
+    later_fields = {"applies": json.loads(canonical(applies))} | ({"backward": backward} if backward else {})
+    return Entry.model_validate(entry.model_dump() | later_fields)
 
 
-def origin_of(declaration: Declaration) -> Origin:
+def origin_of(declaration: Declaration, **more: str) -> Origin:
     module = getattr(declaration.function, "__module__", None)
     if module == "__main__":
         module = os.path.basename(getattr(sys.modules[module], "__file__", None) or module)
     fields = {"tool": f"veritune {veritune.__version__}", "host": socket.gethostname(), "module": module}
-    return Origin.model_validate(fields | ({"autotuned": True} if declaration.is_autotuned else {}))
+    return Origin.model_validate(fields | more | ({"autotuned": True} if declaration.is_autotuned else {}))
 
 
 def _doubts_about_times(workload: Workload) -> list[str]:

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,15 +9,14 @@ import torch
 
 from veritune.storage.errors import InputError
 from veritune.storage.records import Miss
-from veritune.storage.values import dtype_name, words
+from veritune.storage.values import dtype_name
 from veritune.tuner import compilers
-from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.buckets import override_rule, override_text
 from veritune.tuner.declare.call import Call, tensors_in
-from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.sizes import sizes_of
 from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.rehearsal import rehearse
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope.arguments import call_spec
 from veritune.tuner.scope.fingerprint import Fingerprint
@@ -83,25 +81,8 @@ def _declaration_digest(kernel: Kernel, judge: Fingerprint) -> str:
 
 
 def declined(kernel: Kernel, order: Order) -> str | None:
-    """Why the kernel declines an order's sizes, if it does. It is asked with meta tensors."""
-    if order.call is not None:
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
-            kernel.declaration.make_arguments(order.shape, getattr(torch, order.dtype), torch.device("meta"))
-    except NotApplicable as error:
-        return f"{kernel.name} declines {words(order.shape)}: {str(error).rstrip('.')}."
-    except Exception as error:
-        cause = one_line(error)
-        is_bad_size = isinstance(error, TypeError | KeyError | InputError) or "negative dimension" in cause
-        if "Expected cond" in cause and any(type(size) is int and size < 0 for size in order.shape.values()):
-            is_bad_size, cause = True, "a size is negative"  # torch.randn's words for a meta tensor.
-        # Any other error may come from having no real values or no GPU, so the worker decides.
-        if is_bad_size and not any(word in str(error).lower() for word in ("meta", "cuda")):
-            raise InputError(
-                f"{kernel.name} has no call for {words(order.shape)}: {cause.rstrip('.')}."
-            ) from None
-    return None
+    """Why the kernel declines an order's sizes, if it does. Sizes that make no call are an error."""
+    return rehearse(kernel, order.shape, order.dtype) if order.call is None else None
 
 
 def without_declined(orders: list[tuple[Order, str | None]]) -> list[Order]:

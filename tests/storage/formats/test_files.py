@@ -1,7 +1,12 @@
+import gzip
+import tracemalloc
+
 import pytest
 
 import veritune as vt
 from veritune.storage.formats.files import read_text
+from veritune.storage.formats.recording import read_recording
+from veritune.storage.formats.shapes import ShapesFile
 
 # Short, or full of punctuation: the texts that an encoding is most easily mistaken for another on.
 TEXTS = [
@@ -63,3 +68,16 @@ def test_a_title_in_another_code_page_leaves_the_rows_readable(read, encoding):
 def test_what_is_not_a_text_is_refused(read, data, cause):
     with pytest.raises(vt.InputError, match=cause):
         read(data)
+
+
+@pytest.mark.slow
+def test_a_gzip_that_unpacks_past_the_limit_is_refused_with_little_memory(db, tmp_path):
+    (bomb := tmp_path / "bomb.json.gz").write_bytes(gzip.compress(bytes(16 << 20)) * 64)
+    for reader in (db.import_, read_recording, ShapesFile, lambda path: vt.Database(path).entries()):
+        tracemalloc.start()
+        try:
+            with pytest.raises(vt.VerituneError, match="which is the limit"):
+                reader(bomb)
+            assert tracemalloc.get_traced_memory()[1] < 32 << 20
+        finally:
+            tracemalloc.stop()

@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 import veritune as vt
 from veritune.storage.bucket import Bucket
 from veritune.storage.formats.tables import nearest_ranges
+from veritune.storage.records import Revocation
 
 VLLM = "E=8,N=1792,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,64].json"
 SGLANG = (
     "configs/triton_3_5_1/E=8,N=1792,device_name=NVIDIA_H20-3e,dtype=int8_w8a8,block_shape=[128, 64],"
     "per_channel_quant=True_down.json"
 )
+DENSE = "N=576,K=7168,device_name=NVIDIA_H200_NVL,dtype=fp8_w8a8"
 
 
 def table(*keys, warps=4):
@@ -50,6 +52,16 @@ def test_ranges_pick_what_the_nearest_key_does_for_every_m(keys):
         ("vllm", "E=8,N=64,device_name=NVIDIA_H200_NVL.json", table(1)),
         ("sglang", SGLANG, table(4, 2)),
         ("sglang", "configs/triton_3_1_0/E=8,N=64,device_name=NVIDIA_H200_NVL_down.json", table(1)),
+        ("vllm", VLLM.replace(".json", "_down.json"), {"512": {"USE_TMA": False}} | table(1024)),
+        ("vllm", "E=8,N=64,device_name=AMD_X,dtype=int4_w4a16,backend=flydsl.json", {"1": {"tile_m": 16}}),
+        ("vllm", "E=8,N=64,device_name=Intel(R)_X.json", {"1": {"grf_mode": "256"}}),
+        ("vllm", "E=8,N=64,device_name=X,dtype=nvfp4.json", {"1": {"fc2": {"a": 1}, "fc1": {"a": 2}}}),
+        ("vllm", f"{DENSE},block_shape=[128,128].json", table(1, 2)),
+        ("vllm", "headdim=64,dstate=128,device_name=X,cache_dtype=float32.json", table(1)),
+        ("sglang", f"{DENSE},block_shape=[128, 128].json", table(1, 2)),
+        ("sglang", f"{DENSE}_channelwise.json", {"1": None} | table(2)),
+        ("sglang", "configs/triton_3_4_0/E=8,N=64,device_name=,dtype=int4_w4a16.json", table(1)),
+        ("sglang", "csgmv_configs/triton_3_5_1/lora_shrink,K=64,R=8,S=1,device=X.json", table(1)),
     ],
 )
 def test_a_table_goes_in_and_out_unchanged_and_is_not_served(db, tmp_path, tool, name, document):
@@ -122,3 +134,87 @@ def test_a_device_chooses_among_a_folders_tables(db, tmp_path):
     save(tmp_path / "in/package.json", {"name": "unrelated"})
     assert db.import_(tmp_path / "in", device="H200", kernel="moe", sizes={"K": 4096}).added == 2
     assert {(each.kernel, each.shape["K"]) for each in db.entries()} == {("moe", 4096)}
+
+
+def winner(block, m=16, sizes=None, created="2026-01-01", **fields):
+    shape = {"M": m, "E": 8, "N": 64, **(sizes or {})}
+    return entry(block, scope=scope(**fields), shape=shape, bucket=Bucket.exact(shape), created=created)
+
+
+@pytest.mark.parametrize(("indent", "end"), [(4, ""), (2, "\n")])
+def test_a_table_keeps_its_indent_and_its_last_byte(db, tmp_path, indent, end):
+    (tmp_path / VLLM).write_text(text := json.dumps(table(1, 2), indent=indent) + end)
+    db.import_(tmp_path / VLLM)
+    assert db.import_(save(tmp_path / "usual" / VLLM, table(1, 2))).added == 0
+    db.export(tmp_path / "out", format="vllm")
+    assert written(tmp_path / "out") == {VLLM: text}
+
+
+def test_numbers_that_a_spreadsheet_wrote_are_ints_or_refused(db, tmp_path):
+    db.import_(save(tmp_path / VLLM, {"1": {"BLOCK_SIZE_M": 16.0, "num_warps": " 4", "USE_TMA": "false"}}))
+    assert json.dumps(db.entries()[0].config) == '{"BLOCK_SIZE_M": 16, "USE_TMA": false, "num_warps": 4}'
+    for value in (16.5, "1G", True):
+        with pytest.raises(vt.InputError, match="must be a whole number"):
+            db.import_(save(tmp_path / VLLM, {"1": {"BLOCK_SIZE_M": value}}))
+
+
+@pytest.mark.parametrize(
+    ("other", "name", "value"),
+    [
+        ({"sizes": {"K": 2048}}, "K", 4096),
+        ({"dtype": "float16"}, "dtype", "bf16"),
+        ({"arguments": {"w": "bfloat16 order=1,0"}}, "w", "bfloat16"),
+        ({"arguments": {"w": "uint8"}}, "w", "bfloat16"),
+        ({"arguments": {"w": "bfloat16", "bias": "bfloat16"}}, "bias", ""),
+        ({"device": "NVIDIA H200 NVL"}, "device", "NVIDIA H200"),
+    ],
+)
+def test_winners_that_one_name_cannot_tell_apart_are_refused_until_one_is_chosen(
+    db, tmp_path, other, name, value
+):
+    usual = {"sizes": {"K": 4096}, "arguments": {"w": "bfloat16"}}
+    db.add([winner(1, **usual), winner(2, m=32, **usual | other)])
+    with pytest.raises(vt.InputError, match=rf"differ in {name} \(.*--only"):
+        db.export(tmp_path / "out", format="vllm")
+    assert not (tmp_path / "out").exists()
+    assert db.export(tmp_path / "out", format="vllm", only={name: value}).added == 1
+    assert ['"BLOCK": 1' in text for text in written(tmp_path / "out").values()] == [True]
+
+
+def test_imports_of_one_name_for_other_sizes_do_not_merge(db, tmp_path):
+    for k, document in [(1024, table(1)), (2048, table(2))]:
+        db.import_(save(tmp_path / VLLM, document), sizes={"K": k})
+    with pytest.raises(vt.InputError, match=r"K \(1024 or 2048\)"):
+        db.export(tmp_path / "out", format="vllm")
+    with pytest.raises(vt.InputError, match=r"No entry has K=512\. They have 1024 or 2048"):
+        db.export(tmp_path / "out", format="vllm", only={"K": 512})
+
+
+def test_quantised_weights_and_dense_products_get_tables_of_their_own(db, tmp_path):
+    db.add([winner(1, arguments={"w": dtype}) for dtype in ("bfloat16", "float8_e4m3fn", "int8")])
+    plain, fp8 = {"M": 1, "N": 2, "K": 3}, scope(kernel="gemm", dtype="float8_e4m3fn")
+    for shape in (plain, plain | {"block_n": 128, "block_k": 128}):
+        db.add([entry(1, scope=fp8, shape=shape, bucket=Bucket.exact(shape))])
+    db.export(tmp_path / "out", format="vllm")
+    tables = written(tmp_path / "out")
+    dense = tables.pop("N=2,K=3,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128].json")
+    assert json.loads(dense) == {"1": {"BLOCK": 1}}  # Its loader fails on a version.
+    assert {name.partition("H200")[2] for name in tables} == {
+        ".json",
+        ",dtype=fp8_w8a8.json",
+        ",dtype=int8_w8a16.json",
+    }
+
+
+def test_no_row_is_dropped_in_silence(db, tmp_path, caplog):
+    name = "E=8,N=64,device_name=NVIDIA_H200.json"
+    db.import_(save(tmp_path / "configs/triton_3_1_0" / name, table(4)), kernel="k")
+    db.import_(save(tmp_path / "out" / name, table(1, 2, 8)), kernel="k")
+    [wrong] = [row for row in db.entries() if row.shape["M"] == 8]
+    db.add([Revocation(scope=wrong.scope, config=wrong.config, shape=wrong.shape, reason="wrong")])
+    db.add([winner(1), winner(2, code="edited", created="2026-02-02"), entry(3)])
+    db.export(tmp_path / "out", format="vllm")
+    rows = json.loads(written(tmp_path / "out")[name])
+    assert rows == {"triton_version": "3.6.0", **table(1, 2), "16": {"BLOCK": 2}}
+    for words in ("fits 1 entry of k", "sglang triton 3.1.0", "found wrong", "M = 16", "its rows for M = 8"):
+        assert words in caplog.text

@@ -23,6 +23,8 @@ CACHE = """{"kernel_name": "blur", "problem_size": [640, 480], "tune_params_keys
         ("cache.json", CACHE, {"sizes": ["n"]}, "has 2 sizes"),
         ("cache.json", CACHE.replace("blur", "\\ud800"), {}, "is not text"),
         ("winners.csv", "kernel,time\nk,1\n", {}, "CSV file cannot be imported"),
+        ("results0.csv", "Validator,PT_VERSION,2.5.0\n", {}, "TunableOp, which are not supported"),
+        ("untuned.csv", "GemmTunableOp_Half_TN,tn_8_8_8\n", {}, "TunableOp, which are not supported"),
     ],
 )
 def test_a_bad_file_is_named_and_nothing_of_the_others_is_imported(
@@ -34,3 +36,16 @@ def test_a_bad_file_is_named_and_nothing_of_the_others_is_imported(
     with pytest.raises(vt.InputError, match=message):
         db.import_(*good, tmp_path / name, **options)
     assert rows(db) == []
+
+
+def test_a_broken_file_in_a_folder_is_named_and_skipped_unless_all_are(db, tmp_path, caplog):
+    (folder := tmp_path / "cache").mkdir()
+    (folder / "cut.autotune.json").write_text('{"key": [8], "configs_ti')
+    (folder / f"{VLLM}.gz").write_bytes(b"\x1f\x8b no gzip")
+    with pytest.raises(vt.InputError, match="damaged"):
+        db.import_(folder)
+    caplog.clear()
+    (folder / VLLM).write_text('{"1": {"BLOCK_SIZE_M": 16}}')
+    assert db.import_(folder).added == 1
+    assert [message.endswith("The file was skipped.") for message in caplog.messages] == [True, True]
+    assert "cut.autotune.json" in caplog.text and f"{VLLM}.gz" in caplog.text

@@ -1,10 +1,14 @@
 import pytest
+import redis
 from facts import SCOPE, best, entry, revocation, rows, scope, trial
+from programs import load
+from servers import RedisServer
 
 import veritune as vt
 from veritune.storage.records import now
 from veritune.storage.sharing.pruning import Pruned
 from veritune.tuner.lookup.staleness import Staleness
+from veritune.tuner.scope.lineage import lineage
 
 LATER = scope(compiler="triton 3.10.0")
 
@@ -86,3 +90,99 @@ def test_a_namesake_in_another_module_does_not_hide_that_an_entry_is_stale():
         for n, (code, module) in enumerate(made, 1)
     ]
     assert list(map(Staleness(entries).reason, entries)) == ["newer code was tuned", None, None]
+
+
+NAMESAKES = """
+import torch, veritune as vt
+tunable = vt.tunable(space={"a": [1]}, name="k")
+
+def by_closure(factor):
+    def helper(x):
+        return x * factor + 0
+    return tunable(wrapping(helper))
+
+def wrapping(op):
+    def k(x, *, config):
+        return op(x) + 0
+    return k
+
+def by_default(factor):
+    def k(x, factor=factor, *, config):
+        return x * factor + 0
+    return tunable(k)
+
+def by_branch(is_negative):
+    if is_negative:
+        def k(x, *, config):
+            return -x + 0
+    else:
+        def k(x, *, config):
+            return x + 0
+    return tunable(k)
+
+kernels = [make(n) for make in (by_closure, by_default, by_branch) for n in (0, 1)]
+kernels += [tunable(wrapping(op)) for op in (torch.sin, torch.cos)]
+for n in (2, 3):
+    @tunable
+    def looped(x, n=n, *, config):
+        return x * n + 0
+    kernels.append(looped)
+
+@tunable
+def k(x, *, config):
+    return x * 7 + 0
+kernels.append(k)
+"""
+
+
+def entries_of(path, source, month):
+    """An entry for each kernel of a file, with the code and the origin that tuning gives it."""
+    path.parent.mkdir(exist_ok=True)
+    made = []
+    for day, kernel in enumerate(load(path, source).kernels, 10):
+        origin = {"module": path.stem, **lineage(kernel.declaration.function, None, kernel.snapshot)}
+        made.append(entry(1, scope=scope(code=kernel.code.digest), created=f"{month}-{day}", origin=origin))
+    return made
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_namesakes_stay_and_only_what_an_edit_superseded_goes(db, tmp_path, stale):
+    first = entries_of(tmp_path / "a/ops.py", NAMESAKES, "2020-01")
+    elsewhere = entries_of(tmp_path / "b/ops.py", NAMESAKES.replace("+ 0", "+ 1"), "2020-02")
+    db.add([*first, *elsewhere])
+    assert len({each.scope.id for each in first}) == 11 and db.prune(stale=stale) == Pruned()
+    edited = entries_of(tmp_path / "a/ops.py", "\n\n" + NAMESAKES.replace("+ 0", "- 0.0"), "2020-03")[::2]
+    db.add(edited)
+    db.prune(stale=stale)
+    assert {each.id for each in db.entries()} == {each.id for each in (*first[1::2], *elsewhere, *edited)}
+
+
+@pytest.mark.parametrize(
+    ("origin", "goes", "goes_as_stale"),
+    [
+        ({"module": "ops"}, False, True),
+        ({"module": "other"}, False, False),
+        ({"module": "ops.py", "definition": "d"}, True, True),
+        ({"module": "ops", "definition": "d", "variant": "v"}, False, False),
+    ],
+)
+def test_an_early_entry_goes_only_if_the_other_code_is_known_to_be_an_edit(db, origin, goes, goes_as_stale):
+    db.add([entry(1, created="2020-01-01", origin={"module": "ops"})])
+    db.add([entry(2, scope=scope(code="new"), created="2020-02-02", origin=origin)])
+    assert [db.prune(stale=stale, dry_run=True).entries for stale in (False, True)] == [goes, goes_as_stale]
+
+
+def test_a_full_redis_can_be_pruned(new, tmp_path):
+    old = entry(1, created="2020-01-01")
+    stay = [entry(3, scope=LATER, created="2020-02-02"), trial(9, created=now())]
+    records = [old, entry(2, created="2020-01-02", replaces=[old.id]), *stay]
+    records += [trial(1, n, created="2020-01-01") for n in (8, 300)]
+    (expected := new("sqlite", *records)).prune()
+    (tmp_path / "full").mkdir()
+    with RedisServer(tmp_path / "full") as server:
+        (db := vt.Database(server.url)).add(records)
+        redis.Redis.from_url(server.url).config_set("maxmemory", 1)
+        with pytest.raises(vt.DatabaseError, match="veritune prune"):
+            db.add([entry(4)])
+        assert db.prune() == Pruned(scopes=1, entries=2, trials=2)
+        assert rows(db) == rows(expected)

@@ -124,6 +124,53 @@ def test_a_dry_run_lists_a_sweep_of_dtypes_and_writes_nothing(run):
     assert not list(Path().rglob("*.db"))
 
 
+FUSSY = """
+import torch, veritune as vt
+
+def inputs(n, device, op="sum"):
+    assert n != 13
+    if n == 7:
+        raise vt.NotApplicable("seven")
+    if n == 64:
+        assert device.type == "cuda"
+    return (torch.ones(n, device=device).view(-1, 2) * {"sum": 1}[op],)
+
+@vt.tunable(space={"a": [1]}, shape=lambda x: {"n": x.numel()}, where=lambda c, s: s["n"] != 6, inputs=inputs)
+def fussy(x, *, config):
+    return x
+"""
+
+
+@pytest.mark.parametrize("command", ["tune", "check", "submit"])
+def test_a_dry_run_refuses_the_rows_that_a_run_would(run, command):
+    write(Path("fussy.py"), FUSSY)
+    for row in ("4O96,", "Total,", "16.5,", "-2,", "13,", "9,", "6,", "8,max"):
+        write(Path("rows.csv"), f"n,op\n8,sum\n{row}\n")
+        with pytest.raises(vt.InputError, match=r"rows\.csv, line 3: fussy has no call"):
+            run(command, "fussy.py:fussy", "--shapes", "rows.csv", "--dry-run")
+    write(Path("job.toml"), '[[kernels]]\nkernel = "fussy.py:fussy"\nshapes = [{n = 8}, {n = "4O96"}]\n')
+    with pytest.raises(vt.InputError, match=r"job\.toml.*4O96"):
+        run(command, "--job", "job.toml", "--dry-run")
+    with pytest.raises(vt.InputError, match="declines n=7"):
+        run(command, "fussy.py:fussy", "n=7", "--dry-run")
+    assert len(json.loads(run(command, "fussy.py:fussy", "n=8,64", "--dry-run", "--json")[1])) == 2
+
+
+def test_a_recording_is_refused_before_tuning_if_it_would_replace_another_file(run):
+    def record(*words):
+        return run("tune", NEGATE, *words, "--record", "r.csv", "--dry-run")[0]
+
+    for name in ("r_8.csv", "r_notes.csv"):
+        write(Path(name), "a,b\n")
+    write(Path("r.csv"), "way,status,time_us,compile_s\n")
+    assert record("n=8") == record("n=4,16") == record("n=4,8", "--force") == 0
+    with pytest.raises(vt.InputError, match=r"r_8\.csv is not a recording"):
+        record("n=4,8")
+    with pytest.raises(vt.InputError, match=r"r_notes\.csv is not a recording"):
+        run("tune", NEGATE, "n=4", "--record", "r_notes.csv")
+    assert not list(Path().rglob("*.db"))
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

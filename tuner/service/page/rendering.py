@@ -38,7 +38,7 @@ class Views(NamedTuple):
     kernels: Markup = Markup('<div id="kernels"></div>')
 
 
-def write_report(database: Database, file: str, selection: Selection) -> Path:
+def write_report(database: Database, file: str, selection: Selection, *, force: bool = False) -> Path:
     """Writes the page to a file. After an error the file is as it was before."""
     if "://" in file:
         raise InputError(f'"{redact(file)}" is a URL. Name a file to write, and give the database with --db.')
@@ -47,10 +47,18 @@ def write_report(database: Database, file: str, selection: Selection) -> Path:
         # A missing file reads as empty, which would hide a misspelt name. Only the default may be missing.
         if is_missing_file(database) and (database.location or settings.database()):
             raise InputError(f"There is no file {database.store.name}.")
-    refuse_to_overwrite(path, database.store.name, "report.html")
+    refuse_to_overwrite(path, database.store.name, "a report", _starts_a_report, force=force)
     with files.replacing(path) as written:
         written.write(render(database, queue_of(database), live=False, selection=selection).encode())
     return path
+
+
+def _starts_a_report(text: str) -> bool:
+    return (
+        text.startswith("<!doctype html>")
+        and "<title>veritune: " in text
+        and "Content-Security-Policy" in text
+    )
 
 
 def render(database: Database, queue: Queue | None, *, live: bool, selection: Selection | None = None) -> str:

@@ -97,6 +97,16 @@ def test_a_database_is_never_overwritten_whatever_it_is_called(filled, tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_file_that_is_no_report_is_replaced_only_by_force_and_the_database_never(filled, tmp_path):
+    (page := tmp_path / "index.html").write_text("<!doctype html><title>mine</title>")
+    with pytest.raises(InputError, match=r"is not a report.*--force"):
+        report(filled, page)
+    assert "mine" in page.read_text()
+    assert "H200" in write_report(filled, str(page), Selection(), force=True).read_text()
+    with pytest.raises(InputError, match="the database itself"):
+        write_report(filled, filled.store.name, Selection(), force=True)
+
+
 def test_an_earlier_report_is_replaced_whole_or_not_at_all(filled, tmp_path):
     report(filled, tmp_path / "r.html", kernel="other")
     earlier = report(filled, tmp_path / "r.html")
