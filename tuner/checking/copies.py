@@ -109,10 +109,12 @@ def unwrap(tensor: torch.Tensor) -> tuple[torch.Tensor | dict[str, Any], Callabl
     if not (inner := inner_tensors(tensor)):
         return _as_class(torch.Tensor, tensor), functools.partial(_as_class, kind)
     if hasattr(tensor, "__tensor_flatten__"):
+        names, context = tensor.__tensor_flatten__()
+        others = {
+            name: getattr(tensor, name) for name in names if name not in inner
+        }  # Such as a device mesh.
         strides = tensor.stride() if tensor.layout is torch.strided else None
-        return inner, functools.partial(
-            _unflatten, kind, tensor.__tensor_flatten__()[1], tensor.shape, strides
-        )
+        return inner, functools.partial(_unflatten, kind, others, (context, tensor.shape, strides))
     options = {"strides": tensor.stride(), "dtype": tensor.dtype, "device": tensor.device}
     return inner, functools.partial(_wrap, kind, tensor.shape, options)
 
@@ -130,8 +132,8 @@ def _as_class(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     return torch.Tensor._make_subclass(kind, tensor)
 
 
-def _unflatten(kind: Any, context: object, sizes: torch.Size, strides: object, inner: Any) -> torch.Tensor:
-    tensor: torch.Tensor = kind.__tensor_unflatten__(inner, context, sizes, strides)
+def _unflatten(kind: Any, others: dict[str, Any], outline: tuple[Any, ...], inner: Any) -> torch.Tensor:
+    tensor: torch.Tensor = kind.__tensor_unflatten__(inner | others, *outline)
     return tensor.requires_grad_(False)
 
 

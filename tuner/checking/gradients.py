@@ -18,7 +18,7 @@ from veritune.tuner.checking.reference import ExpectedOutput, Output, majority_v
 from veritune.tuner.checking.topk import selection_axis
 from veritune.tuner.declare.call import Arguments, label, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.scope.tensors import every_tensor
+from veritune.tuner.scope.tensors import every_tensor, inner_tensors
 
 _ByLabel = dict[str, torch.Tensor]
 
@@ -85,7 +85,10 @@ class Tape:
         """The gradients to compare, with zeros for None. Copied seeds get guards, and may be overwritten."""
         found = self.backward(output, map_tensors(seeds, torch.clone))
         missing = {name: leaf for name, leaf in self._leaves.items() if name not in found}
-        return Output(None, found | map_tensors(missing, torch.zeros_like, ()))
+        found |= map_tensors(missing, torch.zeros_like, ())
+        # The parts of a wrapper's gradient must not take the names of its inner tensors' own gradients.
+        wrappers = {name for name, leaf in self._leaves.items() if inner_tensors(leaf)}
+        return Output(None, {name + ".grad" * (name in wrappers): found[name] for name in self._leaves})
 
 
 class _Activation(torch.autograd.Function):

@@ -234,7 +234,7 @@ def _comparable(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
         sizes = tuple(value.shape) if value.layout is torch.strided else "ragged"
         yield path, f"a {type(value).__name__} of {value.dtype}, {sizes}"
         for name, part in (vars(value) | contents).items():
-            if isinstance(part, float) or (name in contents and torch.is_tensor(part)):
+            if isinstance(part, float) or name in contents:
                 yield from _comparable((*path, name), part)
     else:
         dense = contents.resolve_conj().resolve_neg()

@@ -176,7 +176,8 @@ def _print_entries(shown: Sequence[tuple[Entry, str | None]], db: str | None, bu
         [
             *(entry.kernel, output.device_and_compiler(entry.scope), dtype),
             *(entry.bucket.label, words(entry.config), output.microseconds(entry.time_us)),
-            *(output.gain(entry.default_us, entry.time_us), entry.evidence + (", stale" if stale else "")),
+            output.gain(entry.default_us, entry.time_us),
+            entry.evidence + ", with backward" * bool(entry.backward) + ", stale" * bool(stale),
         ]
         for (entry, stale), dtype in zip(shown, dtypes, strict=True)
     ]

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from inspect import Parameter
@@ -249,6 +250,8 @@ class _Verifier:
         entry, workload = item.entry, item.workload
 
         def takes_its_place(served: Entry) -> bool:
+            if not {*served.backward} >= {*entry.backward}:
+                return False
             if served.id in self._adopted:
                 return self._adopted[served.id].encloses(workload.bucket)
             # A file that was imported since, such as a table's next version, may have something new.
@@ -286,9 +289,10 @@ class _Verifier:
         entry = item.entry
         for shape, why in winner.qualified.unchecked[:1]:
             return item.ended("unchecked", f"{words(shape)} could not be checked ({why}).")
-        if entry.origin.created >= self._other_code_tuned:
+        if entry.origin.created >= self._other_code_tuned and {*item.workload.backward} <= {*entry.backward}:
             return item.ended("ok", winner=winner)
-        # The code has gone back to what it was. `list` and `prune` go by dates, so the entry is stored anew.
+        # The entry is stored anew, because more gradients have been checked, or because the code has gone
+        # back to what it was and `list` and `prune` go by dates.
         winner, _ = self._race(winner, item.workload, trials)
         self._database.add([stored := make_entry(item.workload, winner, [entry], search=entry.search)])
         return item.ended("ok", winner=winner, stored=stored)
@@ -389,6 +393,8 @@ class _Rebuilder:
         bucket = Bucket({new: entry.bucket[old] for old, new in names.items() if old in entry.bucket})
         workload = next((call for call in self._calls if _fits(call, entry.scope, bucket)), None)
         workload = workload or self._from_inputs(entry, {**self._sizes, **shape})
+        if not {*workload.gradients} >= {*entry.backward}:  # It was tuned on real ones that required grad.
+            workload = self._build(replace(workload.spec, gradients=(*entry.backward,), key=uuid.uuid4().hex))
         if workload.scope.id == entry.scope.id and bucket.holds(workload.shape):
             return replace(workload, bucket=bucket)
         if entry.scope.is_imported:  # Of other tools' sizes, only the M of an MoE table is a range.

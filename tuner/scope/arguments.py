@@ -15,6 +15,7 @@ from veritune.tuner.declare.call import Arguments, children, label, leaves, tens
 from veritune.tuner.scope.devices import Device
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.symbols import hint, is_traced
+from veritune.tuner.scope.tensors import inner_tensors
 
 _MOST_SPEC_BYTES = 16_384
 _INT32_MAX = 2**31 - 1
@@ -42,6 +43,9 @@ def describe_arguments(arguments: Arguments) -> dict[str, str]:
     for path, value in leaves(arguments):
         if isinstance(value, torch.Tensor):
             described[label(path)] = " ".join([dtype_of(value), *Layout.of(value).words()])
+            if inner := inner_tensors(value):
+                described[label(path)] += f" {type(value).__name__}"
+                described |= describe_arguments({label(path): inner})
         elif isinstance(value, enum.Enum | torch.dtype):
             described[label(path)] = str(getattr(value, "name", value))
         elif value is None or isinstance(value, bool | str):
@@ -94,7 +98,7 @@ def _spec(value: Any) -> Any:
 
 
 def _tensor_spec(tensor: torch.Tensor) -> dict[str, Any]:
-    return {
+    spec = {
         "is": "tensor",
         "dtype": dtype_of(tensor),
         "device": tensor.device.type,
@@ -103,6 +107,11 @@ def _tensor_spec(tensor: torch.Tensor) -> dict[str, Any]:
         "offset": hint(tensor.storage_offset()),
         "misalignment": hint(misalignment(tensor)),
     }
+    if inner_tensors(tensor):
+        spec["class"] = type(tensor).__name__
+    if tensor.requires_grad and torch.is_grad_enabled():
+        spec["requires_grad"] = True
+    return spec
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,15 @@ from veritune.tuner.declare.call import Path, children, label, leaves
 from veritune.tuner.scope.symbols import is_traced
 
 
-def inner_tensors(tensor: torch.Tensor) -> dict[str, Any]:
-    """What a wrapper subclass holds, by the names of its attributes. Empty for any other tensor."""
+def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The tensors that a wrapper subclass holds, by their attributes' names. Empty for any other tensor."""
     if hasattr(tensor, "__tensor_flatten__"):
-        return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
-    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ or is_traced(tensor):
+        held = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    elif type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ or is_traced(tensor):
         return {}
-    return {} if tensor.data_ptr() else {n: v for n, v in vars(tensor).items() if torch.is_tensor(v)}
+    else:
+        held = {} if tensor.data_ptr() else vars(tensor)
+    return {name: value for name, value in held.items() if isinstance(value, torch.Tensor)}
 
 
 def children_and_modules(value: object) -> Mapping[Any, Any] | None:

@@ -173,7 +173,7 @@ def test_gradients_reach_a_wrapper_and_the_tensors_inside_one():
     def inner(x, w):
         return Quantised.dense(x) * w
 
-    scales = Quantised(quantised(8).codes, randn(8))
+    scales = Quantised(quantised(8).codes, randn(8)).requires_grad_()
     for x, reference in [(quantised(8).requires_grad_(), product), (scales, inner)]:
         check(reference, reference, x, randn(8))
         with pytest.raises(Mismatch, match='gradient of argument "x'):

@@ -4,9 +4,13 @@ import time
 
 import pytest
 import torch
+from subclasses import quantised
 from toys import tune
 
 import veritune as vt
+from veritune.tuner.jobs.misses import MissTuner
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.lookup.serving import flush_misses
 
 pytestmark = pytest.mark.slow
 
@@ -75,3 +79,44 @@ def test_a_kernel_with_no_backward_is_tuned_forward(way):
     result = tune(square(way), (torch.nn.Parameter(torch.randn(8)),))
     assert result.winner and b'backward":' not in result.entry.body
     assert ("there is no backward" in " ".join(result.notes)) == (way == "raises")
+
+
+def test_verify_checks_the_gradients_that_an_entry_names_or_that_inputs_asks_for(db):
+    plain = {"inputs": lambda n: vector(n, requires_grad=False)}
+    tune(square("right", **plain), vector())
+    [renewed] = vt.verify(square("right", version=2, **plain), device="cpu")
+    assert (renewed.status, renewed.stored.backward) == ("adopted", ["x"])
+
+    for way, status in [("right", "ok"), ("wrong", "revoked")]:
+        kernel = square(way, inputs=lambda n: vector(n), name=way)
+        with torch.no_grad():
+            assert tune(kernel, {"n": 8}).entry.backward == []
+        assert [each.status for each in vt.verify(kernel, device="cpu")] == [status]
+    assert [entry.backward for entry in db.entries("right")] == [["x"]]
+
+
+@pytest.mark.filterwarnings("ignore::veritune.MissWarning")
+def test_a_miss_is_tuned_with_its_wrapper_its_coded_floats_and_its_gradients(db):
+    def compute(x, weight, scales, packed):
+        return x * weight.dense() * scales.float() + packed.view(torch.uint8)
+
+    def inputs(n):
+        codes = torch.randint(120, 130, (2, n), dtype=torch.uint8)
+        scales, packed = codes[0].view(torch.float8_e8m0fnu), codes[1].view(torch.float4_e2m1fn_x2)
+        return torch.randn(n), quantised(n), scales, packed
+
+    @vt.tunable(
+        space={"a": [0]}, shape=lambda x: {"n": len(x)}, inputs=inputs, reference=compute, buckets="pow2"
+    )
+    def dequantise(x, weight, scales, packed, *, config):
+        return compute(x, weight, scales, packed)
+
+    x, weight, *rest = inputs(16)
+    dequantise(x.requires_grad_(), weight, *rest)
+    flush_misses()
+    tuner = MissTuner(db, Options(device="cpu"))
+    tuner.tune(dequantise, tuner.waiting(None))
+    [result] = tuner.results
+    assert result.entry.backward == ["x"] and len(result.entry.checked) > 1
+    assert dequantise.lookup(x, weight, *rest).source == "exact"
+    assert result.entry.scope.arguments["weight['codes']"] == "int8"
