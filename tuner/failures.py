@@ -1,18 +1,30 @@
 """Why a config did not pass. Decisions read the `cause`; the `reason` is only ever shown to people."""
 
 import enum
+import signal
 from dataclasses import dataclass, field
 from typing import Any
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import Status
 
+# The signals that a process brings on itself.
+_FAULTS = (
+    signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS
+)  # fmt: skip
+
+
+def is_outside_signal(exit_code: int) -> bool:
+    """Whether a process was ended by a person, a scheduler or the OOM killer, and not by its own code."""
+    return exit_code < 0 and -exit_code not in _FAULTS
+
 
 class Cause(enum.Enum):
-    """What went wrong. The last two say nothing about the config, for it or against it."""
+    """What went wrong. NO_MAJORITY and UNCHECKED say nothing about the config, for it or against it."""
 
     WRONG = enum.auto()  # It gave a wrong result, or wrote where it must not.
     OUTVOTED = enum.auto()  # There is no reference, and its result differs from that of most configs.
+    REVOKED = enum.auto()  # It passed today, but an earlier job found it wrong.
     DECLINED = enum.auto()  # It raised NotApplicable.
     RAISED = enum.auto()
     COMPILE_ERROR = enum.auto()
@@ -28,6 +40,7 @@ _STATUSES: dict[Cause, Status] = {
     Cause.WRONG: "wrong",
     Cause.OUTVOTED: "wrong",
     Cause.NO_MAJORITY: "wrong",
+    Cause.REVOKED: "wrong",
     Cause.DECLINED: "skipped",
     Cause.CRASHED: "crashed",
     Cause.TIMEOUT: "timeout",
@@ -45,7 +58,7 @@ class Failure:
         error: The user's own mistake, for the caller to raise again.
         is_certain: Nothing that ran earlier in the same process can have caused it.
         ends_child: The process is gone, or can no longer be used.
-        was_killed: The process got SIGKILL, which comes from outside and says nothing about the config.
+        was_killed: A signal from outside ended or stopped the process. That says nothing about the config.
         voter: The key of the config that hung or crashed, if that config ran only to vote.
     """
 
@@ -69,8 +82,8 @@ class Failure:
 
     @property
     def revokes(self) -> bool:
-        """Whether the config must no longer be served where this happened."""
-        return self.status in ("wrong", "crashed") and not self.was_killed
+        """Whether this is new evidence that the config must not be served where it happened."""
+        return self.cause in (Cause.WRONG, Cause.OUTVOTED, Cause.CRASHED) and not self.was_killed
 
     @property
     def is_by_vote(self) -> bool:

@@ -4,12 +4,13 @@ To add a language, write a module with a `Compiler`, and list it in `KNOWN`. Imp
 neither torch nor any language.
 """
 
+import subprocess
 from collections.abc import Iterable
 
 from veritune.tuner.compilers.eager import Eager
 from veritune.tuner.compilers.protocol import Compiler, Interpreter, Recognised
 from veritune.tuner.compilers.triton import Triton
-from veritune.tuner.failures import Cause
+from veritune.tuner.failures import Cause, is_outside_signal
 
 EAGER: Compiler = Eager()
 KNOWN: dict[str, Compiler] = {compiler.name: compiler for compiler in (Triton(), EAGER)}
@@ -65,6 +66,13 @@ def diagnose(error: BaseException) -> Cause:
 def did_not_compile(error: BaseException) -> bool:
     """Whether a kernel could not be compiled or loaded, and so was not launched."""
     return diagnose(error) in REFUSALS
+
+
+def was_killed(error: BaseException | None) -> bool:
+    """Whether an error came about because a tool, such as ptxas, got a signal from outside."""
+    if isinstance(error, subprocess.CalledProcessError):
+        return is_outside_signal(error.returncode)
+    return error is not None and was_killed(error.__context__)
 
 
 def one_line(error: BaseException) -> str:

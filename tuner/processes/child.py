@@ -15,12 +15,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from types import MappingProxyType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+import psutil
 import torch
 
 from veritune.storage import settings
@@ -31,7 +32,7 @@ from veritune.tuner.budget import Cancelled
 from veritune.tuner.checking.mismatch import Mismatch, Outvoted, Unchecked
 from veritune.tuner.checking.reference import NoMajority
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.failures import Cause, Failure
+from veritune.tuner.failures import Cause, Failure, is_outside_signal
 from veritune.tuner.processes.forkserver import ForkServer, search_path
 
 log = logging.getLogger("veritune")
@@ -88,6 +89,13 @@ class _Heartbeat:
     voter: str | None = None
 
 
+@dataclass(frozen=True)
+class _Started:
+    """A child's first message."""
+
+    pid: int
+
+
 class Child(Generic[Target]):
     """The parent's end. The child makes its target by calling `make_target` with its `Watcher`."""
 
@@ -101,6 +109,7 @@ class Child(Generic[Target]):
         self._server = server
         self._token, self._channel = server.fork()
         self._unread = 0
+        self._pid: int | None = None
         self.is_alive, self.is_paused = True, False
         self._send((surroundings, make_target, niceness))
 
@@ -149,7 +158,7 @@ class Child(Generic[Target]):
             self._channel.send_bytes(buffer.getbuffer())
 
     def _wait(self, timeout: float, is_cancelled: Callable[[], bool]) -> Any:
-        heartbeat, waited = _Heartbeat(in_config=False), 0.0
+        heartbeat, waited, stopped = _Heartbeat(in_config=False), 0.0, 0.0
         while True:
             began = time.monotonic()
             try:
@@ -157,28 +166,44 @@ class Child(Generic[Target]):
                 message = self._channel.recv() if has_message else None
             except (EOFError, OSError):
                 code = self._server.exit_code(self._token)
-                failure = self._lost(heartbeat, Cause.CRASHED, _how_it_ended(code))
-                return replace(failure, was_killed=code == -signal.SIGKILL)
-            if isinstance(message, _Heartbeat):
+                # With no exit code, the fork server was killed, and took its children with it.
+                was_killed = not self._server.is_usable if code is None else is_outside_signal(code)
+                return self._lost(heartbeat, Cause.CRASHED, _how_it_ended(code), was_killed=was_killed)
+            elapsed = min(time.monotonic() - began, 1.0)  # A longer gap means that the job was suspended.
+            if isinstance(message, _Started):
+                self._pid = message.pid
+            elif isinstance(message, _Heartbeat):
                 heartbeat, waited = message, -message.extra_s
             elif has_message:
                 self._unread -= 1
                 if not self._unread:
                     return message
-            elif not self.is_paused:
-                waited += min(time.monotonic() - began, 1.0)  # A longer gap means that the job was suspended.
+            elif self.is_paused:
+                pass
+            elif self._is_stopped():
+                stopped += elapsed
+            else:
+                waited += elapsed
+            if stopped > (timeout or _SETUP_TIMEOUT_S):
+                return self._lost(heartbeat, Cause.CRASHED, "was stopped by a signal", was_killed=True)
             limit = timeout if heartbeat.in_config else max(timeout, _SETUP_TIMEOUT_S)
             if waited > limit:
                 return self._lost(heartbeat, Cause.TIMEOUT, f"did not end within {limit:g} s")
             if is_cancelled():
                 raise Cancelled
 
-    def _lost(self, heartbeat: _Heartbeat, cause: Cause, what: str) -> Failure:
+    def _is_stopped(self) -> bool:
+        try:
+            return self._pid is not None and psutil.Process(self._pid).status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            return False
+
+    def _lost(self, heartbeat: _Heartbeat, cause: Cause, what: str, *, was_killed: bool = False) -> Failure:
         if heartbeat.in_config:
-            return Failure(cause, f"it {what}", ends_child=True, voter=heartbeat.voter)
+            return Failure(cause, f"it {what}", ends_child=True, was_killed=was_killed, voter=heartbeat.voter)
         where = "" if cause is Cause.TIMEOUT else f"; see {self._server.log}"
         reason = f"outside the config's own code, its process {what}{where}"
-        return Failure(Cause.UNCHECKED, reason, ends_child=True)
+        return Failure(Cause.UNCHECKED, reason, ends_child=True, was_killed=was_killed)
 
 
 def _how_it_ended(code: int | None) -> str:
@@ -216,6 +241,9 @@ def serve(channel: Connection) -> None:
     """A child's main loop."""
     faulthandler.enable()  # A segfault leaves its Python stack in the log,
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # and no core file of gigabytes.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A KeyboardInterrupt would look like the config's error.
+    with contextlib.suppress(OSError):
+        channel.send(_Started(os.getpid()))
     surroundings, make_target, niceness = _receive(channel)
     surroundings.adopt()
     os.nice(niceness)
@@ -254,6 +282,8 @@ def _failure_from(error: BaseException, watcher: Watcher) -> Failure:
         return Failure(Cause.UNCHECKED, str(error), shape, is_certain=True, ends_child=is_dead)
     line, trace = compilers.one_line(error), _traceback(error)
     print(trace, file=sys.stderr, flush=True)
+    if compilers.was_killed(error):
+        return Failure(Cause.CRASHED, line, shape, trace, ends_child=is_dead, was_killed=True)
     if not watcher.in_config and isinstance(error, InputError):
         return Failure(Cause.UNCHECKED, str(error), shape, error=error, is_certain=True)
     if not watcher.in_config:

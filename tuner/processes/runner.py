@@ -65,18 +65,24 @@ class Runner:
         budget: Budget,
         runs: Collection[Config] = (),
     ) -> Answer | Failure:
-        """Makes a request about a workload. `runs` are the configs that the request is about to run."""
-        keys = set(map(key_of, runs))
+        """Makes a request about a workload. `runs` are the configs that the request is about to run.
+
+        If a signal from outside cuts it short, it is made once more.
+        """
+        keys, is_retry = set(map(key_of, runs)), False
+        forwarded: Request[Host, Answer] = Request(Host.forward, spec.key, request)
+        forwarded.name = request.name
         with self.lock:
             while True:
                 if budget.is_spent:
                     raise Cancelled
-                if failure := self._prepare(spec, budget):
-                    return failure
-                self._has_run |= keys
-                forwarded: Request[Host, Answer] = Request(Host.forward, spec.key, request)
-                forwarded.name = request.name
-                answer = self._send(forwarded, budget, spec.timeout)
+                answer: Answer | Failure | None = self._prepare(spec, budget)
+                if answer is None:
+                    self._has_run |= keys
+                    answer = self._send(forwarded, budget, spec.timeout)
+                if isinstance(answer, Failure) and answer.was_killed and not is_retry:
+                    is_retry = True
+                    continue
                 if not isinstance(answer, Failure) or answer.voter is None or answer.voter in keys:
                     return answer
                 # Another config hung or crashed as it voted. It loses its vote, and this one is not blamed.
@@ -96,14 +102,17 @@ class Runner:
     def confirm(
         self, config: Config, steps: Callable[[Failure | None], Answer | Failure]
     ) -> Answer | Failure:
-        """Takes the steps of a check. A failure counts only from a child that has run no other config.
+        """Takes the steps of a check. A failure counts only from a child that has run no other config,
+        and a crash only if it happens twice.
 
-        Otherwise the steps are taken again in a new child, and are given the first failure.
+        So the steps may be taken again in a new child, and are then given the first failure.
         """
         with self.lock:
             is_shared = self._has_run_others(config)
             first = steps(None)
-            if not isinstance(first, Failure) or first.is_certain or not is_shared:
+            if not isinstance(first, Failure) or first.is_certain or first.was_killed:
+                return first
+            if not is_shared and first.status != "crashed":
                 return first
             self._child.kill()
             return steps(first)
