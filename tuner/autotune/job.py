@@ -53,14 +53,14 @@ class TuneOutcome:
         result: None if no job could be run on the launch at all.
         problem: Why there is no winner, as a clause.
         failed_configs: If there is no winner, the keys of the configs that crashed, hung or were wrong.
-        wrote_nothing: The launch wrote to no argument. Another launch with its key still may.
+        is_blank: The launch could show no fault, as when it writes nothing. Another with its key still may.
         is_renewed: A stale winner was checked again, and there was no search.
     """
 
     result: Result | None = None
     problem: str = ""
     failed_configs: frozenset[str] = frozenset()
-    wrote_nothing: bool = False
+    is_blank: bool = False
     is_renewed: bool = False
 
 
@@ -84,7 +84,7 @@ def _tune(call: AutotunedCall, portable: Call, options: Options, database: Datab
         return TuneOutcome(problem=f"no config runs in a child process ({roles.clause})")
     if not roles:
         problem = "it writes to none of its arguments, so nothing can be checked"
-        return TuneOutcome(problem=problem, wrote_nothing=True)
+        return TuneOutcome(problem=problem, is_blank=True)
 
     launch = checks.declare(roles)
     renewed = _renew(launch, options, database) if call.entry() is None else None
@@ -216,4 +216,6 @@ def _without_a_winner(result: Result, configs: Set[str], failed_in_panel: Collec
     # The warning that quotes this note has an opening of its own.
     problem = result.notes[0].removeprefix("Nothing could be checked: ").rstrip(".")
     # If every config has failed, there is no better one to prefer.
-    return TuneOutcome(result, problem, failed if configs - failed else frozenset())
+    return TuneOutcome(
+        result, problem, failed if configs - failed else frozenset(), result.needs_other_inputs
+    )

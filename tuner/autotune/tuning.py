@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("veritune")
 
-_IDLE_LAUNCHES = 4  # After this many launches that write nothing, a key is assumed never to write.
+_IDLE_LAUNCHES = 4  # After this many launches that could show no fault, a key is given up.
 
 
 @contextlib.contextmanager
@@ -110,10 +110,10 @@ class TuningBlock:
         outcome = tune_launch(call, grid, options, serving.job_database(None))
         if outcome is None:
             return
-        if outcome.wrote_nothing:
+        if outcome.is_blank:
             self._idle_launches[call.identity] += 1
             if self._idle_launches[call.identity] < _IDLE_LAUNCHES:
-                note = "A launch wrote to none of its arguments, so it was not tuned."
+                note = f"A launch was not tuned: {outcome.problem}."
                 event_log.record(call.name, "note", note)
                 return
         _report(call, outcome, is_left_to_triton=can_fall_back and outcome.result is None)

@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from veritune.storage.values import Config, key_of
+from veritune.tuner.checking.blanks import Fills
 from veritune.tuner.checking.copies import copy_arguments
 from veritune.tuner.checking.gradients import Backward, GradientCheck, Tape
 from veritune.tuner.checking.guards import POISONS, Arena, GuardedAllocations, InputSnapshot
@@ -43,8 +44,8 @@ class CheckPolicy:
     voters: Sequence[Config] = ()
     # Whether the kernel returns a result, so that a config which returns None is wrong.
     needs_result: bool = False
-    # Whether the tuned call is a batch of constants, which some checks replace with random values.
-    randomises_constants: bool = False
+    # The random values that replace blanks in fresh inputs. Unless it is None, trials run on those too.
+    fills: Fills | None = None
     # Which gradients are checked, if any.
     backward: Backward | None = None
 
@@ -68,6 +69,7 @@ class Case:
         self.declaration, self.arguments, self._watch = declaration, arguments, watch
         self._policy, self._variant = policy or CheckPolicy(), variant
         self.device = device_of(arguments)
+        self.outvoted: set[str] = set()  # The keys of the configs that lost a vote here.
         self.arena: Arena = Arena(declaration, arguments, recycle.arena if recycle else None)
 
     @functools.cached_property
@@ -145,8 +147,36 @@ class Case:
 
     def vote(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
         """The output that most of `configs` give, and the indices of those that give it."""
-        voters = [functools.partial(self._output_of, config, key_of(config)) for config in configs]
-        return majority_vote(self.declaration, self.arguments, voters)
+        ran: set[str] = set()
+
+        def output_of(config: Config) -> Output:
+            output = self._output_of(config, key_of(config))
+            ran.add(key_of(config))
+            return output
+
+        voters = [functools.partial(output_of, config) for config in configs]
+        expected, majority = majority_vote(self.declaration, self.arguments, voters)
+        self.outvoted |= ran - {key_of(configs[index]) for index in majority}
+        return expected, majority
+
+    def likely_output(self, arguments: Arguments) -> Output:
+        """The output on other arguments, from one run of the reference or else of the first voter."""
+        if self.declaration.reference is not None:
+            return ExpectedOutput.from_reference(self.declaration, arguments).output
+        voter = self._policy.voters[0]
+        return Case(self.declaration, arguments, self._watch)._output_of(voter, key_of(voter))
+
+    def is_random(self, config: Config | None) -> bool:
+        """Whether two runs of a config give different outputs. None stands for the reference."""
+        first, second = (
+            self.likely_output(self.arguments) if config is None else self._output_of(config)
+            for _ in range(2)
+        )
+        try:
+            ExpectedOutput(self.declaration, self.arguments, first).check(second)
+        except Mismatch:
+            return bool(first.parts())
+        return False
 
     def vote_on_gradients(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
         """The gradients that most of `configs` give, and the indices of those that give them."""

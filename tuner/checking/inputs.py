@@ -23,7 +23,6 @@ from veritune.tuner.checking.copies import (
     same_bits,
     without_repeats,
 )
-from veritune.tuner.checking.reference import Output
 from veritune.tuner.declare.call import Arguments, Path, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.scope.arguments import Layout
@@ -73,35 +72,6 @@ def same_values(one: Arguments, other: Arguments, declaration: Declaration) -> b
     """Whether the tensors that a kernel reads are the same in both calls, bit for bit."""
     ones, others = (_read_by_kernel(arguments, declaration) for arguments in (one, other))
     return len(ones) == len(others) and all(map(same_bits, ones, others))
-
-
-def is_constant_batch(arguments: Arguments, declaration: Declaration, output: Output) -> bool:
-    """Whether constant inputs make every row of the output the same, as in a warm-up batch of zeros.
-
-    Nearly any config is right on such a call. A constant mask next to real data does not count.
-    """
-    parts = (part.squeeze() for part in output.parts().values() if isinstance(part, torch.Tensor))
-    rows = (bits_of(part) for part in parts if part.numel() > 1)
-    return bool(_constants(arguments, declaration)) and all(bool((each == each[0]).all()) for each in rows)
-
-
-def randomise_constants(arguments: Arguments, declaration: Declaration, turn: int) -> Arguments:
-    """A copy with each constant input scaled by random factors. Zeros and NaN become random 0s and 1s."""
-    copies = copy_arguments(arguments)
-    for number, tensor in enumerate(_constants(copies, declaration)):
-        generator = torch.Generator(tensor.device).manual_seed(1000 * turn + number)
-        noise = torch.empty_like(tensor, dtype=torch.bfloat16).uniform_(0.5, 1, generator=generator)
-        value = float(tensor[(0,) * tensor.dim()])
-        tensor.copy_(noise.mul_(value) if abs(value) > 0 else noise.lt_(0.75))
-    return copies
-
-
-def _constants(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:
-    """The constant float inputs, except those in `mutates`: an accumulator may have to start at zero."""
-    inputs = {name: value for name, value in arguments.items() if name not in declaration.mutates}
-    views = (without_repeats(tensor.detach()) for tensor in _read_by_kernel(inputs, declaration))
-    floats = (view for view in views if view.is_floating_point() and view.numel() > 1)
-    return [view for view in floats if Layout.of(view).density != "overlapping" and _is_constant(view)]
 
 
 def _read_by_kernel(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:

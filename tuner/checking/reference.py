@@ -27,6 +27,10 @@ class NoMajority(Exception):
     """The kernel has no reference, and too few configs agree on an output."""
 
 
+class SplitVote(NoMajority):
+    """Enough configs ran, and they disagree."""
+
+
 @dataclass(frozen=True)
 class Output:
     """All that a run produced: its return value, and the arguments declared in `outputs` or `mutates`."""
@@ -189,7 +193,7 @@ def majority_vote(
         )
     if 2 * sizes[0] <= sum(sizes):
         split = " to ".join(map(str, sizes))
-        raise NoMajority(f"there is no reference, and the configs disagree, {split}, with no majority")
+        raise SplitVote(f"there is no reference, and the configs disagree, {split}, with no majority")
     return max(groups, key=lambda group: len(group[1]))
 
 

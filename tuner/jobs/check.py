@@ -11,7 +11,7 @@ from veritune.tuner.budget import Budget
 from veritune.tuner.declare.space import frozen_config
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs import report
-from veritune.tuner.jobs.expected import NothingToCheckAgainst, compute_expected
+from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected, randomness
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.qualify import Qualified, qualify
 from veritune.tuner.jobs.results import Report
@@ -39,7 +39,9 @@ def run_checks(
         reporter, reports = report.ProgressReporter(options, len(workloads)), []
         for number, (workload, configs) in enumerate(zip(workloads, chosen, strict=True), 1):
             reporter.begin(workload, number, 0, len(configs))
-            reports.append(_check_workload(workload, configs, reporter, quick=quick))
+            # Beside sizes that do work, a size of zero is an edge case that the caller means to check.
+            is_edge = 0 in workload.shape.values() and any(0 not in each.shape.values() for each in workloads)
+            reports.append(_check_workload(workload, configs, reporter, quick=quick, is_edge=is_edge))
             workload.release()
         return reports
 
@@ -66,7 +68,12 @@ def _configs_to_check(workload: Workload, config: Config | None) -> list[Config]
 
 
 def _check_workload(
-    workload: Workload, configs: list[Config], reporter: report.ProgressReporter, *, quick: bool
+    workload: Workload,
+    configs: list[Config],
+    reporter: report.ProgressReporter,
+    *,
+    quick: bool,
+    is_edge: bool,
 ) -> Report:
     def check(config: Config) -> _Outcome:
         workload.start_compiles([config], budget)
@@ -80,11 +87,12 @@ def _check_workload(
         try:
             compute_expected(workload, budget)
         except NothingToCheckAgainst as error:
-            notes.append(str(error))
-            traces.append(error.trace)
-            yield from error.failures
-        else:
-            yield from (ended.result() for ended in as_completed([threads.submit(check, c) for c in configs]))
+            if not (is_edge and isinstance(error, NothingCouldFail)):
+                notes.append(str(error))
+                traces.append(error.trace)
+                yield from error.failures
+                return
+        yield from (ended.result() for ended in as_completed([threads.submit(check, c) for c in configs]))
 
     trials: dict[str, Trial] = {}
     notes: list[str] = []
@@ -101,6 +109,8 @@ def _check_workload(
                 for shape, why in outcome.unchecked if outcome else ():
                     notes.append(f"{words(shape)} could not be checked ({why}).")
             reporter.tell("check", list(trials.values()), None)
+        if not notes and report.are_all_wrong(trials.values()) and (hint := randomness(workload, budget)):
+            notes.append(hint.lstrip())
     finally:
         budget.cancel()
         threads.shutdown(cancel_futures=True)

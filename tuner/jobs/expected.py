@@ -1,8 +1,7 @@
 """Computes a workload's expected outputs, from the reference or by majority vote, before any trial."""
 
-import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from veritune.storage.values import Config, key_of
@@ -10,11 +9,10 @@ from veritune.tuner.budget import Budget
 from veritune.tuner.checking.case import CheckPolicy
 from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.backward import plan_backward
+from veritune.tuner.jobs.refills import BlindInputs, choose_fills
 from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.processes.child import Request
 from veritune.tuner.processes.harness import Harness
-
-log = logging.getLogger("veritune")
 
 # A space of up to `_WHOLE_SPACE` configs votes whole, and a larger one through a sample of `_SAMPLE`.
 _WHOLE_SPACE, _SAMPLE = 32, 15
@@ -37,15 +35,43 @@ class NothingToCheckAgainst(Exception):
         self.failures = failures
 
 
+class NothingCouldFail(NothingToCheckAgainst):
+    """The arguments would let a wrong config pass, and no better ones could be made."""
+
+
 def compute_expected(workload: Workload, budget: Budget) -> None:
     """Makes the workload ready to check configs, and notes those that have failed already."""
     policy, runs = (_by_vote if workload.declaration.reference is None else _by_reference)(workload, budget)
-    workload.processes.runner.set_policy(workload.spec, policy)
-    if workload.declaration.inputs is None and _should_randomise(workload, budget):
-        workload.processes.runner.set_policy(workload.spec, replace(policy, randomises_constants=True))
+    runner = workload.processes.runner
+    runner.set_policy(workload.spec, policy)
+    try:
+        fills = choose_fills(workload, policy.voters, lambda: _witnesses(workload, runs, budget), budget)
+    except BlindInputs as error:
+        why = f"{error}. Give real arguments on which the kernel does its work, or `inputs` that make such"
+        raise NothingCouldFail(Failure(Cause.UNCHECKED, why)) from None
+    outvoted = workload.outvoted(budget)
+    # Several voters are kept, because one of them may be wrong on another shape of the bucket.
+    voters = [config for config in policy.voters if key_of(config) not in outvoted] or policy.voters
+    voters = [*voters[:1], *random.Random(0).sample(voters[1:], min(len(voters[1:]), _VOTERS - 1))]
+    runner.set_policy(workload.spec, replace(policy, voters=voters, fills=fills))
     if workload.gradients and (failure := plan_backward(workload, panel_of(workload), _VOTERS, budget)):
         raise NothingToCheckAgainst(failure)
     workload.early_failures = {key_of(config): each for config, each in runs if isinstance(each, Failure)}
+
+
+def randomness(workload: Workload, budget: Budget) -> str:
+    """For when no config passes: a sentence to add if that is because the results are random, or else ""."""
+    if workload.declaration.compare is not None:
+        return ""
+    runs = [workload.default] if workload.declaration.reference is None else [None, workload.default]
+    for config in runs:
+        if workload.ask(Request(Harness.is_random, config), budget, [workload.default]) is True:
+            whose = "reference" if config is None else "kernel"
+            return (
+                f" The {whose}'s results are random: two runs on the same inputs differ. If they are meant "
+                "to, give a `compare` that checks what every run must satisfy."
+            )
+    return ""
 
 
 def panel_of(workload: Workload) -> list[Config]:
@@ -79,26 +105,22 @@ def _by_vote(workload: Workload, budget: Budget) -> tuple[CheckPolicy, _Runs]:
     if isinstance(majority := workload.ask(Request(Harness.vote, voters), budget, voters), Failure):
         untrusted = Failure(Cause.NO_MAJORITY, f"it cannot be trusted: {majority.reason}")
         failures = [(config, each if isinstance(each, Failure) else untrusted) for config, each in runs]
-        raise NothingToCheckAgainst(majority, failures)
-    # Several are kept, because one of them may be wrong on another shape of the bucket.
-    leader, *others = (voters[index] for index in majority)
-    kept = [leader, *random.Random(0).sample(others, min(len(others), _VOTERS - 1))]
+        is_wrong_alone = any(isinstance(each, Failure) and each.cause is Cause.WRONG for _, each in runs)
+        hint = randomness(workload, budget) if is_wrong_alone else ""
+        raise NothingToCheckAgainst(replace(majority, reason=f"{majority.clause}.{hint}"), failures)
     with_a_result = sum(outcome is True for _, outcome in runs)
-    return CheckPolicy(kept, needs_result=2 * with_a_result > len(voters)), runs
+    return CheckPolicy(
+        [voters[index] for index in majority], needs_result=2 * with_a_result > len(voters)
+    ), runs
 
 
-def _should_randomise(workload: Workload, budget: Budget) -> bool:
-    """A batch of constants hides most faults. But if no config is right on other values, it must stay."""
-    if workload.ask(Request(Harness.is_constant_batch), budget) is not True:
-        return False
+def _witnesses(workload: Workload, runs: _Runs, budget: Budget) -> Iterator[Config]:
+    """The configs of the panel that pass on the workload's own arguments. Each is run only when needed."""
     for config in panel_of(workload):
-        if not isinstance(workload.run(config, Request(Harness.check_randomised, config), budget), Failure):
-            return True
-    log.warning(
-        "%s is tuned on inputs of one value throughout, which show few faults. Tune it on real data.",
-        workload.kernel.name,
-    )
-    return False
+        if all(config != other for other, _ in runs):
+            runs.append((config, workload.check(config, budget)))
+        if any(config == other and not isinstance(outcome, Failure) for other, outcome in runs):
+            yield config
 
 
 def _run_each(

@@ -71,11 +71,12 @@ def qualify(
         return runs
     notes = [f"There was time for {runs} checked runs of the winner, not {RUNS}."] if runs < RUNS else []
     qualified = Qualified(config, Bucket.exact(workload.shape), runs, notes=notes)
-    if not (across_bucket and workload.has_other_shapes):
-        return qualified
-    if isinstance(coverage := workload.sweep(config, shapes, budget), Failure):
-        return coverage
-    return _widened(qualified, coverage, workload)
+    if across_bucket and workload.has_other_shapes:
+        if isinstance(coverage := workload.sweep(config, shapes, budget), Failure):
+            return coverage
+        qualified = _widened(qualified, coverage, workload)
+    workload.outvoted(budget.whole)  # These checks held votes of their own.
+    return qualified
 
 
 def covers_alone(shape: Shape, why: str) -> str:

@@ -6,7 +6,6 @@ Anyone may have written those records, so nothing in them is taken for code.
 import contextlib
 import enum
 import json
-import logging
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -14,7 +13,7 @@ import torch
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import Shape
-from veritune.tuner.checking.copies import as_dtype, map_tensors
+from veritune.tuner.checking.copies import as_dtype, dense_tensors, map_tensors
 from veritune.tuner.checking.inputs import conform
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Arguments, Call, Path, children, label, leaves, map_leaves
@@ -22,8 +21,6 @@ from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.scope.arguments import Layout
 from veritune.tuner.scope.devices import free_memory
 from veritune.tuner.scope.tensors import inner_tensors
-
-log = logging.getLogger("veritune")
 
 _NO_MODEL = object()  # `inputs` and the defaults have no value for an argument.
 _COPIES = 4  # A job holds several copies of the arguments.
@@ -36,7 +33,10 @@ def rebuild(
     dtype: str | None,
     device: torch.device,
 ) -> Call:
-    """The call that `call_spec` described. Tensors' contents, and objects, come from `inputs` or defaults."""
+    """The call that `call_spec` described. Tensors' contents, and objects, come from `inputs` or defaults.
+
+    Data may be random. Other integers may be indices, offsets or lengths, and only `inputs` can make those.
+    """
     if spec is None:
         raise InputError("its arguments were too many to record")
     try:
@@ -47,15 +47,35 @@ def rebuild(
         if declaration.inputs is not None:
             with contextlib.suppress(Exception):  # It need not make every call that the kernel takes.
                 models |= declaration.make_arguments(shape, _dtype(dtype or "float32"), device)
-        arguments = {
-            name: _value(spec[name], models.get(name, _NO_MODEL), name, device)
-            for name in declaration.signature.names
-        }
+        names = declaration.signature.names
+        arguments = {name: _value(spec[name], models.get(name, _NO_MODEL), name, device) for name in names}
+        if made_up := _made_up_integers(declaration, arguments, models):
+            if not (models.keys() >= set(names) and set(made_up) <= {p for p, _ in dense_tensors(models)}):
+                raise InputError(
+                    f'"{label(made_up[0])}" may hold indices, offsets or lengths, and made-up ones would '
+                    "check nothing. Give the kernel `inputs` that make it, or tune it on real arguments"
+                )
+            # `inputs` makes them for tensors of other sizes, so its whole call takes the record's place.
+            flags = {path: v for path, v in leaves(arguments) if v is None or isinstance(v, bool | str)}
+            arguments = conform({name: models[name] for name in names}, arguments, flags)
         return declaration.signature.unbind(arguments)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
         raise InputError(f"its arguments do not fit the kernel as it is now: {one_line(error)}") from None
+
+
+def _made_up_integers(declaration: Declaration, arguments: Arguments, models: Arguments) -> list[Path]:
+    """The integer tensors that the kernel reads, and that `inputs` gave no values. Bytes are data."""
+    unread, modelled = (*declaration.outputs, *declaration.scratch), dict(dense_tensors(models))
+    return [
+        path
+        for path, tensor in dense_tensors(arguments)
+        if not (
+            tensor.is_floating_point() or tensor.is_complex() or tensor.itemsize == 1 or path[0] in unread
+        )
+        and tensor.numel() not in (0, modelled[path].numel() if path in modelled else 0)
+    ]
 
 
 def _value(sketch: Any, model: Any, name: str, device: torch.device) -> Any:
@@ -106,15 +126,14 @@ def _tensor(sketch: Mapping[str, Any], model: Any, name: str, device: torch.devi
     offset = misalignment + (16 if sketch["offset"] > misalignment else 0)
     length = offset + _bytes(sketch) // dtype.itemsize
     is_float = dtype.is_floating_point or dtype.is_complex
-    memory = torch.randn(length, device=device) if is_float else torch.randint(2, (length,), device=device)
+    high = 2 if dtype is torch.bool else 256
+    memory = torch.randn(length, device=device) if is_float else torch.randint(high, (length,), device=device)
     memory = as_dtype(memory, dtype)  # As e8m0, these are scales near 1, and none is NaN.
     view = memory.as_strided(sizes, strides, offset)
     if isinstance(model, torch.Tensor) and model.numel() == view.numel():
         # A broadcast axis has one element in memory, which torch refuses to write twice.
         once = tuple(slice(None if stride else 1) for stride in strides)
         view[once].copy_(as_dtype(model.detach().reshape(sizes)[once], dtype))
-    elif not is_float and dtype is not torch.bool:
-        log.warning('"%s" is tuned on zeros and ones, as no inputs make integers like its own.', name)
     return view
 
 

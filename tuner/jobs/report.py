@@ -128,10 +128,15 @@ def none_passed(workload: Workload, trials: Sequence[Trial]) -> str:
     if not (rejected := [trial for trial in trials if trial.is_rejected]):
         return "No config passed."
     note = f"No config passed. {quoted(replace(rejected[0], config=workload.in_order(rejected[0].config)))}"
-    are_all_wrong = len(rejected) > 1 and all(trial.status == "wrong" for trial in rejected)
-    if are_all_wrong and workload.declaration.reference is not None:
+    if len(rejected) > 1 and are_all_wrong(trials) and workload.declaration.reference is not None:
         note += " Every one is wrong, so the fault may be in the reference, or it may need a `compare`."
     return note
+
+
+def are_all_wrong(trials: Iterable[Trial]) -> bool:
+    """Whether some configs gave a result, and none a right one."""
+    statuses = {trial.status for trial in trials}
+    return "wrong" in statuses and "ok" not in statuses
 
 
 def hints(workload: Workload, trials: Sequence[Trial], earlier: int) -> Iterator[str]:

@@ -71,6 +71,7 @@ class Result(_WorkloadOutcome):
         rejected: Those of the trials that neither passed nor declined.
         notes: Why there is no winner, why the entry covers less than its bucket, or why to doubt a time.
         error: Where there is no winner, the first traceback.
+        needs_other_inputs: There is no winner because a wrong config could have passed on these arguments.
         entry: What was stored, or None.
         study: Optuna's study of the trials.
         seconds: The wall time of each stage that ran: "start" (in a job's first result), "search" and its
@@ -82,6 +83,7 @@ class Result(_WorkloadOutcome):
     time_us: float | None = None
     default_us: float | None = None
     reference_us: float | None = None
+    needs_other_inputs: bool = field(default=False, repr=False)
     seconds: dict[str, float] = field(default_factory=dict, repr=False)
     entry: "Entry | None" = field(default=None, repr=False)
     study: "optuna.Study | None" = field(default=None, repr=False, compare=False)

@@ -20,7 +20,7 @@ from veritune.storage.values import canonical, digest, words
 from veritune.tuner.budget import Budget, Cancelled
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs import report
-from veritune.tuner.jobs.expected import NothingToCheckAgainst, compute_expected
+from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected, randomness
 from veritune.tuner.jobs.finals import Finals
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.priors import find_priors, imported_configs
@@ -171,8 +171,9 @@ class _WorkloadTuning:
                 entry = self._store_winner()
         finally:
             self._share.cancel()  # Ends the compiles for finalists that were not needed.
+        result = self._result(entry)
         self._workload.release()
-        return self._result(entry)
+        return result
 
     def _store_winner(self) -> Entry | None:
         workload, trials = self._workload, self._trials
@@ -200,8 +201,7 @@ class _WorkloadTuning:
         if workload.declaration.reference is None:
             return None
         try:
-            if workload.gradients:
-                compute_expected(workload, self._job.whole)
+            compute_expected(workload, self._job.whole)
         except NothingToCheckAgainst:
             return None
         return None if isinstance(workload.check(entry.config, self._job.whole), Failure) else entry
@@ -249,9 +249,12 @@ class _WorkloadTuning:
             why = f"{ending} before any config had passed."
         else:
             why = report.none_passed(workload, trials)
+            with contextlib.suppress(Cancelled):
+                why += randomness(workload, self._job.whole) if report.are_all_wrong(trials) else ""
         brief = f"{workload.kernel.name} has no winner at {words(workload.shape)}."
         log.warning("%s %s", brief, why, extra={"brief": brief})
         notes = [why, *report.hints(workload, trials, 0 if failure else self._earlier_trials)]
+        fields["needs_other_inputs"] = isinstance(failure, NothingCouldFail)
         return Result(notes=notes, error=failure.trace if failure else self._trials.first_trace, **fields)
 
     def _remarks(self, entry: Entry) -> Iterator[str]:

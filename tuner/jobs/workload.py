@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,8 @@ from veritune.tuner.processes.harness import Harness, Timing
 from veritune.tuner.scope.arguments import device_of
 from veritune.tuner.scope.devices import parse_device
 from veritune.tuner.scope.tensors import needing_gradients
+
+log = logging.getLogger("veritune")
 
 # A fault that shows in one run of five escapes this many runs with a chance below one in a million.
 RUNS = 64
@@ -104,6 +107,25 @@ class Workload:
         """Whether a revocation keeps its config from being served in this bucket."""
         is_ours = revocation.judge == self.judge or resolve.binding(revocation, self.kernel.judge_id)
         return is_ours and self.bucket.holds(revocation.shape)
+
+    def remark(self, note: str) -> None:
+        """Adds a doubt about the checks to the notes, and logs it for a caller who reads no result."""
+        if note not in self.notes:
+            self.notes.append(note)
+            log.warning("%s at %s: %s", self.kernel.name, words(self.shape), note)
+
+    def outvoted(self, budget: Budget) -> set[str]:
+        """The keys of the configs that have lost a vote so far. If the default has, it says so."""
+        if self.declaration.reference is not None:
+            return set()
+        if isinstance(shapes := self.ask(Request(Harness.outvoted), budget), Failure):
+            return set()
+        if (shape := shapes.get(key_of(self.default))) is not None:
+            self.remark(
+                f"The vote went against the default, {words(self.default)}, at {words(shape)}. If it is "
+                "right, most configs share a fault. Give the kernel a `reference` to settle it."
+            )
+        return set(shapes)
 
     def in_order(self, config: Config) -> dict[str, Any]:
         """A config with its parameters in the order declared. Records have them sorted."""

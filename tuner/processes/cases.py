@@ -11,6 +11,7 @@ import torch
 
 from veritune.storage.bucket import Bucket
 from veritune.storage.values import Config, Shape, key_of, words
+from veritune.tuner.checking.blanks import Fills, for_other_shapes, refill
 from veritune.tuner.checking.case import Case, CheckPolicy, Watch
 from veritune.tuner.checking.copies import map_tensors
 from veritune.tuner.checking.inputs import (
@@ -18,7 +19,6 @@ from veritune.tuner.checking.inputs import (
     axis_splits,
     conform,
     differing_scalars,
-    randomise_constants,
     same_values,
     seed_everything,
     split_axes,
@@ -62,7 +62,7 @@ class Cases:
         self, declaration: Declaration, spec: WorkloadSpec, device: torch.device, watch: Watch
     ) -> None:
         self._declaration, self._device, self._watch = declaration, device, watch
-        self._inputs, self._policy = _InputMaker(declaration, spec, device), CheckPolicy()
+        self._inputs, self.policy = _InputMaker(declaration, spec, device), CheckPolicy()
         self._kept: dict[str, Case] = {}
         self._gradients = spec.gradients
 
@@ -81,31 +81,37 @@ class Cases:
         return self._declaration.shape_of(self.tuned.arguments)
 
     def set_policy(self, policy: CheckPolicy) -> None:
-        vars(self._policy).update(vars(policy))  # In place, because the cases that exist share it.
+        vars(self.policy).update(vars(policy))  # In place, because the cases that exist share it.
 
-    def fresh(self, turn: int) -> Case:
-        """The tuned shape with other values. Odd turns reuse its addresses, as a caching allocator would."""
-        if self._policy.randomises_constants and turn % 2 == 0:
-            return self.randomised(turn)
-        if (key := f"fresh {turn}") in self._kept:
+    def fresh(self, turn: int, fills: Fills | None = None) -> Case:
+        """The tuned shape with other values. Odd turns reuse its addresses, as a caching allocator would.
+
+        `fills` take the place of the policy's.
+        """
+        fills = (self.policy.fills or {}) if fills is None else fills
+        if (key := f"fresh {turn} {fills}") in self._kept:
             return self._kept[key]
-        tuned, arguments = self.tuned, None
-        if self._declaration.inputs is not None:
+        declaration, tuned, made = self._declaration, self.tuned, None
+        if declaration.inputs is not None:
             with contextlib.suppress(Exception):  # `inputs` may not know a real call's sizes.
-                arguments = self._inputs.at(self.shape, turn)
-        if arguments is None or same_values(arguments, tuned.arguments, self._declaration):
-            arguments = vary_values(tuned.arguments, self._declaration, turn)
+                made = self._inputs.at(self.shape, turn)
+        if made is None or same_values(made, tuned.arguments, declaration):
+            arguments = vary_values(refill(declaration, tuned.arguments, fills, turn), declaration, turn)
+        else:
+            arguments = refill(declaration, made, fills, turn)
         return self._case(key, arguments, recycle=tuned) if turn % 2 else self._keep(key, arguments)
-
-    def randomised(self, turn: int) -> Case:
-        """The tuned call, with random values in the tensors that hold one value throughout."""
-        if (key := f"randomised {turn}") in self._kept:
-            return self._kept[key]
-        return self._keep(key, randomise_constants(self.tuned.arguments, self._declaration, turn))
 
     def at(self, shape: Shape) -> Case:
         """The case for another shape. Raises NotApplicable if that makes no sense, or is in another scope."""
-        return self._kept.get(key := key_of(shape)) or self._keep(key, self._inputs.at(shape, 0))
+        fills = for_other_shapes(self.policy.fills or {})
+        if (key := f"{key_of(shape)} {fills}") in self._kept:
+            return self._kept[key]
+        return self._keep(key, refill(self._declaration, self._inputs.at(shape, 0), fills, 0))
+
+    def outvoted(self) -> dict[str, dict[str, Any]]:
+        """The keys of the configs that have lost a vote on a case that is kept, each with such a shape."""
+        cases = (*self._kept.values(), self.tuned)
+        return {key: self._declaration.shape_of(case.arguments) for case in cases for key in case.outvoted}
 
     def served_at(self, config: Config, shape: Shape, bucket: Bucket) -> tuple[Case, dict[str, Any]] | None:
         """The case that `inputs` makes for these sizes, with its shape, if an entry would be served there."""
@@ -127,7 +133,7 @@ class Cases:
             {n: arguments[n] for n in (*declaration.outputs, *declaration.mutates)}
         ):
             arguments = map_tensors(arguments, lambda t: t, {*needing_gradients(arguments)} - {*written})
-        return Case(declaration, arguments, self._watch, self._policy, recycle, zlib.crc32(key.encode()))
+        return Case(declaration, arguments, self._watch, self.policy, recycle, zlib.crc32(key.encode()))
 
     def _keep(self, key: str, arguments: Arguments) -> Case:
         """Makes a case, and keeps it for the next finalist if all that are kept take little of the memory."""

@@ -4,10 +4,11 @@ Every public method here is a request. A method that runs a config raises if the
 """
 
 import contextlib
+import enum
 import functools
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -18,13 +19,14 @@ from veritune.storage.bucket import Bucket
 from veritune.storage.errors import InputError
 from veritune.storage.records import Scope
 from veritune.storage.values import Config, Shape
+from veritune.tuner.checking.blanks import Blanks, Choices, Fills, names_of, share_not_finite
 from veritune.tuner.checking.case import Case, CheckPolicy
 from veritune.tuner.checking.copies import map_tensors
 from veritune.tuner.checking.gradients import Tape
 from veritune.tuner.checking.guards import POISONS
-from veritune.tuner.checking.inputs import is_constant_batch, sample_shapes, shapes_towards
-from veritune.tuner.checking.mismatch import Unchecked
-from veritune.tuner.checking.reference import Output
+from veritune.tuner.checking.inputs import sample_shapes, shapes_towards
+from veritune.tuner.checking.mismatch import Mismatch, Unchecked
+from veritune.tuner.checking.reference import Output, SplitVote
 from veritune.tuner.checking.roles import Role, find_roles
 from veritune.tuner.declare.call import Arguments
 from veritune.tuner.declare.errors import NotApplicable
@@ -38,6 +40,7 @@ from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.timing import Clock, GpuClock, Read, TimedCall, WallClock, interleave, measure
 
 _FRESH_SETS = 4  # Sets of new input values, among which a finalist's runs are shared.
+_FIRST_KEPT = 2  # The first of those sets that is kept, so that its expected output is computed only once.
 _SMALL_BYTES = 1 << 28
 
 
@@ -57,6 +60,23 @@ class Description(NamedTuple):
     nbytes: int
     gradients: tuple[str, ...]
     extra_checks: list[str]
+
+
+class Survey(NamedTuple):
+    """A workload whose own arguments may hide faults. `stages` say what could be refilled in fresh ones."""
+
+    is_tuned_flat: bool
+    is_flat: bool
+    stages: list[Choices]
+
+
+class Outlook(enum.Enum):
+    """What the expected output is like on refilled arguments."""
+
+    VARIED = enum.auto()
+    FLAT = enum.auto()
+    NOT_FINITE = enum.auto()  # More of it is NaN or infinite than before, so the values make no sense.
+    SPLIT = enum.auto()  # There is no reference, and the configs disagree.
 
 
 @dataclass(frozen=True)
@@ -167,6 +187,7 @@ class Harness:
         scoped = kernel.declaration.scoped(case.arguments)
         scope = make_scope(kernel.name, kernel.code, devices.describe(case.device), scoped)
         extra_checks = [f"gradients({','.join(gradients)})"] if gradients else []
+        extra_checks += ["blanks"] if Blanks(kernel.declaration, case.arguments) else []
         return Description(self.cases.shape, scope, bytes_in(case.arguments), gradients, extra_checks)
 
     def holds_state(self) -> bool:
@@ -208,14 +229,41 @@ class Harness:
         """Returns the indices of the configs that are in the majority."""
         return self._tuned().vote_on_gradients(configs)[1]
 
-    def is_constant_batch(self) -> bool:
-        case = self._tuned()
-        return is_constant_batch(case.arguments, case.declaration, case.expected.output)
+    def outvoted(self) -> dict[str, dict[str, Any]]:
+        return self.cases.outvoted()
 
-    def check_randomised(self, config: Config) -> None:
-        """Checks a config with random values in place of a constant batch."""
-        for turn in range(2, _FRESH_SETS + 1, 2):
-            self.cases.randomised(turn).check(config, POISONS[0])
+    def is_random(self, config: Config | None) -> bool:
+        return self._tuned().is_random(config)
+
+    def survey(self) -> Survey | None:
+        """Returns None for arguments with no blanks and an output that is not flat, as most have."""
+        tuned = self._tuned()
+        blanks = Blanks(tuned.declaration, tuned.arguments)
+        if not (is_flat := blanks.is_flat(tuned.expected.output)) and not blanks:
+            return None
+        case = self._refilled({})  # `inputs` may make better arguments than a real call had.
+        blanks, output = Blanks(case.declaration, case.arguments), case.expected.output
+        return Survey(is_flat, blanks.is_flat(output), blanks.stages(output, case.likely_output))
+
+    def outlook(self, fills: Fills) -> Outlook:
+        case = self._refilled(fills)
+        try:
+            output = case.expected.output
+        except SplitVote:
+            if case.is_random(self.cases.policy.voters[0]):  # As when a dropout's probability was zero.
+                raise
+            return Outlook.SPLIT
+        if share_not_finite(output) > share_not_finite(self._tuned().expected.output):
+            return Outlook.NOT_FINITE
+        return Outlook.FLAT if Blanks(case.declaration, case.arguments).is_flat(output) else Outlook.VARIED
+
+    def why_blind(self, fills: Fills) -> str | None:
+        case = self._refilled(fills)
+        return Blanks(case.declaration, case.arguments).why_blind(case.expected.output, case.likely_output)
+
+    def check_refilled(self, config: Config, fills: Fills) -> None:
+        with _naming(fills):
+            self._refilled(fills).check(config, POISONS[0])
 
     def run_unchecked(self, config: Config) -> None:
         """Runs a config whose written arguments are not known yet."""
@@ -232,6 +280,9 @@ class Harness:
         case = self._tuned()
         for poison in POISONS:
             has_result = case.check(config, poison)
+        if (fills := self.cases.policy.fills) is not None:
+            with contextlib.suppress(NotApplicable):  # It may be a config for such blanks alone.
+                self.check_refilled(config, fills)
         return has_result
 
     def repeat(self, config: Config, runs: int, seconds: float) -> int:
@@ -240,7 +291,13 @@ class Harness:
         tuned.check(config, POISONS[0])
         for turn in range(1, _FRESH_SETS + 1):
             deadline = began + seconds * turn / _FRESH_SETS
-            done += _check_often(self.cases.fresh(turn), config, runs // _FRESH_SETS, deadline)
+            try:
+                with _naming(self.cases.policy.fills):
+                    done += _check_often(self.cases.fresh(turn), config, runs // _FRESH_SETS, deadline)
+            except NotApplicable:
+                if not self.cases.policy.fills:
+                    raise
+                done += _check_often(self.cases.fresh(turn, {}), config, runs // _FRESH_SETS, deadline)
         tuned.check(config, None)  # Once without guards, just as it is timed.
         if tuned.declaration.scratch:
             tuned.check_on_used_scratch(config)
@@ -267,7 +324,7 @@ class Harness:
             self._watcher.leave_config()
             if served := self.cases.served_at(config, candidate, bucket):
                 case, self._watcher.shape = served
-                with contextlib.suppress(NotApplicable):
+                with contextlib.suppress(NotApplicable), _naming(self.cases.policy.fills):
                     _check_often(case, config, runs, time.monotonic() + seconds)
                     return self._watcher.shape
         return None
@@ -289,6 +346,10 @@ class Harness:
     def _tuned(self) -> Case:
         self._watcher.shape = dict(self.cases.shape)
         return self.cases.tuned
+
+    def _refilled(self, fills: Fills) -> Case:
+        self._watcher.shape = dict(self.cases.shape)
+        return self.cases.fresh(_FIRST_KEPT, fills)
 
     def _prepare_timing(self, configs: Sequence[Config | None]) -> list[tuple[TimedCall, Read]]:
         """Runs each config once, all on one copy of the arguments, and makes a function that times it."""
@@ -354,6 +415,17 @@ class _TrainingStep:
             assert self._case.expected.rerun is not None
             output = self._case.expected.rerun(arguments)
         self._tape.backward(output, self._seeds)
+
+
+@contextlib.contextmanager
+def _naming(fills: Fills | None) -> Iterator[None]:
+    """Has a rejection say which arguments did not have the values that the user gave."""
+    try:
+        yield
+    except Mismatch as mismatch:
+        if fills:
+            mismatch.what = f"with random values in {names_of(fills)}, {mismatch.what}"
+        raise
 
 
 def _check_often(case: Case, config: Config, runs: int, deadline: float) -> int:

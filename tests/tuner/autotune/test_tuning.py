@@ -172,3 +172,23 @@ def test_a_block_with_a_database_of_its_own_stores_and_looks_there(device, db, t
     assert (len(vt.Database(tmp_path / "own.db").live()), db.live()) == (1, [])
     kernel[grid_for(x)](x, out, None, N)
     assert kernel.best_config is kernel.configs[0]
+
+
+@triton.jit
+def scale_some(x, count, out, BLOCK: tl.constexpr, FACTOR: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, FACTOR * tl.load(x + at, at < tl.load(count), 0.0), at < 8)
+
+
+def test_a_warm_up_launch_is_checked_on_random_data_or_put_off(device, db):
+    space = [
+        triton.Config({"BLOCK": block, "FACTOR": factor}) for block, factor in ((8, 3), (16, 2), (32, 2))
+    ]
+    kernel, x = vt.autotune(space, [])(scale_some), torch.zeros(8, device=device)
+    with vt.tuning() as results:
+        kernel[(1,)](x, torch.tensor([0], device=device), torch.empty_like(x))
+        assert (results, db.live()) == ([], [])
+        kernel[(1,)](x, torch.tensor([8], device=device), torch.empty_like(x))
+    [result] = results
+    assert [trial.config["FACTOR"] for trial in result.rejected] == [3]
+    assert "went against the default" in result.notes[0]

@@ -90,3 +90,21 @@ def test_a_frequent_miss_is_recorded_however_many_rare_ones_came_first(db, monke
     flush_misses()
     counts = {miss.shape["rows"]: miss.count for miss in highest(db.miss_records())}
     assert counts == {1: 1, 2: 1, 3: 1, 50: 7}
+
+
+def test_offsets_come_from_inputs_or_the_miss_is_left(db):
+    def segments(x, ends, codes, *, config):
+        pass
+
+    def made(rows):
+        return torch.randn(rows), torch.tensor([1, rows]), torch.zeros(3, dtype=torch.uint8)
+
+    declared = {"space": {"a": [1]}, "shape": lambda x: {"rows": len(x)}}
+    bare = vt.tunable(**declared)(segments)
+    miss = recorded(db, bare, torch.ones(100), torch.tensor([5, 60, 100]), torch.ones(99, dtype=torch.uint8))
+    with pytest.raises(vt.InputError, match=r'"ends" may hold indices.*`inputs`'):
+        rebuild(bare.declaration, miss.call, miss.shape, miss.scope.dtype, CPU)
+    kernel = vt.tunable(**declared, inputs=made)(segments)
+    assert rebuild(kernel.declaration, miss.call, miss.shape, "float32", CPU).args[1].tolist() == [1, 100]
+    bytes_alone = miss.call | {"ends": None}
+    assert rebuild(bare.declaration, bytes_alone, miss.shape, "float32", CPU).args[2].max() > 127
