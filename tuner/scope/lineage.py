@@ -47,9 +47,11 @@ def lineage(function: Callable[..., Any], version: str | None, snapshot: sources
 
 
 def _definition(function: FunctionType, snapshot: sources.Snapshot) -> tuple[str, str, int] | None:
-    """A function's file, its name, and how many of that name come before it there. None without source."""
+    """A function's file, its name, and how many of that name come before it there. None without a file."""
     code = function.__code__
-    if (node := sources.definition(code, snapshot)) is None or isinstance(node, ast.Lambda):
+    # Generated source may be registered under one made-up file name for every kernel.
+    node = sources.definition(code, snapshot) if Path(code.co_filename).is_file() else None
+    if node is None or isinstance(node, ast.Lambda):
         return None
     tree = sources.parse(sources.read(code.co_filename, snapshot))
     namesakes = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == code.co_name)
