@@ -54,7 +54,7 @@ def highest(records: Iterable[Miss]) -> Iterator[Miss]:
 
 
 def _call_on_device(scope: Scope) -> tuple[object, ...]:
-    return scope.kernel, scope.hardware, key_of(scope.arguments)
+    return scope.kernel, scope.hardware, key_of(scope.arguments), key_of(scope.conditions)
 
 
 def _is_tuned(database: Queries, miss: Miss, scopes: Iterable[Scope]) -> bool:

@@ -87,6 +87,17 @@ class Scope(Model):
         return _scope_id(fields, tuple(self.arguments.items()))
 
     @property
+    def conditions(self) -> dict[str, str]:
+        """The environment variables and other settings that the code reads, by name. Most have none."""
+        found = (self.model_extra or {}).get("conditions")
+        return {name: str(text) for name, text in found.items()} if isinstance(found, dict) else {}
+
+    def replaced(self, **fields: Any) -> "Scope":
+        """A scope with other values for some fields. It leaves out empty `conditions`, so that ids stay."""
+        merged = self.model_dump() | fields
+        return Scope.model_validate({n: v for n, v in merged.items() if v or n != "conditions"})
+
+    @property
     def is_imported(self) -> bool:
         """Whether it came from another tool's file."""
         return self.arch == IMPORTED

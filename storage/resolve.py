@@ -130,6 +130,6 @@ def replaced_by(bucket: Bucket, evidence: Evidence, rivals: Iterable[Entry]) -> 
     )
 
 
-def _call(entry: Entry) -> tuple[str | None, str]:
+def _call(entry: Entry) -> tuple[str | None, str, str]:
     """What tells apart the calls of one kernel on one device, besides their shapes."""
-    return entry.dtype, key_of(entry.scope.arguments)
+    return entry.dtype, key_of(entry.scope.arguments), key_of(entry.scope.conditions)

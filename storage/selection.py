@@ -130,7 +130,13 @@ def differences(scopes: Sequence[Scope]) -> list[str]:
     """The names of the fields and arguments in which some scopes of one kernel differ."""
     fields = {"device": "hardware", "compiler": "compiler", "code": "code", "dtype": "dtype"}
     found = [word for word, field in fields.items() if len({getattr(scope, field) for scope in scopes}) > 1]
-    return found + ([] if "dtype" in found else varying_arguments(scopes))
+    return found + ([] if "dtype" in found else varying_arguments(scopes)) + varying_conditions(scopes)
+
+
+def varying_conditions(scopes: Sequence[Scope]) -> list[str]:
+    """The names of the conditions in which the scopes differ."""
+    names = dict.fromkeys(name for scope in scopes for name in scope.conditions)
+    return [name for name in names if len({scope.conditions.get(name) for scope in scopes}) > 1]
 
 
 def varying_arguments(scopes: Sequence[Scope]) -> list[str]:
@@ -141,6 +147,8 @@ def varying_arguments(scopes: Sequence[Scope]) -> list[str]:
 
 def unusual_arguments(scope: Scope, names: Sequence[str] | None = None) -> list[str]:
     """`name: words` for each argument, or each of `names`, that is not a plain tensor of its dtype."""
-    texts = ((name, scope.arguments[name]) for name in (scope.arguments if names is None else names))
+    texts = (
+        (name, scope.arguments.get(name, "none")) for name in (scope.arguments if names is None else names)
+    )
     described = ((name, text.removeprefix(f"{scope.dtype} ")) for name, text in texts)
     return [f"{name}: {text}" for name, text in described if text != scope.dtype]

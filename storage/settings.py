@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -46,9 +47,15 @@ def records_misses() -> bool:
     return (_read("VERITUNE_RECORD_MISSES") or "1").lower() not in ("0", "false", "off", "no")
 
 
-# The raw VERITUNE_ON_MISS, so that a cached launch can notice a change. It goes to the dict inside
-# os.environ, because `os.environ.get` alone would take half the time that a lookup is allowed.
-on_miss_as_set = functools.partial(getattr(os.environ, "_data", os.environb).get, b"VERITUNE_ON_MISS")
+# Any variable, with its name and its value as bytes, so that a cached launch can notice a change. It goes to
+# the dict inside os.environ, because `os.environ.get` alone would take half of a lookup's time.
+raw_variable = getattr(os.environ, "_data", os.environb).get
+on_miss_as_set = functools.partial(raw_variable, b"VERITUNE_ON_MISS")
+
+
+def variables_like(pattern: re.Pattern[str]) -> list[str]:
+    """The values of the variables whose names match."""
+    return [os.environ[name] for name in os.environ if pattern.fullmatch(name)]
 
 
 def database() -> str | None:

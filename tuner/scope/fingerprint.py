@@ -12,6 +12,7 @@ import dataclasses
 import enum
 import functools
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Hashable
@@ -37,10 +38,15 @@ class Fingerprint:
 
     `package` is the author's own. Of other installed packages, only the functions that the author calls
     directly count.
+
+    Attributes:
+        variables: The identities of the variables whose values it has looked at.
+        tables: The ids of the containers that count by the code that fills them on import.
+        classes: The classes whose source counts, each with the assignments in its body.
     """
 
     def __init__(self, *roots: object, package: str = "", snapshot: sources.Snapshot | None = None) -> None:
-        self._package, self._snapshot = package.partition(".")[0], sources.GrowingSnapshot(snapshot or {})
+        self._package, self.snapshot = package.partition(".")[0], sources.GrowingSnapshot(snapshot or {})
         # State: the identities of variables that are assigned, and the ids of containers that are filled.
         self._state: set[Hashable] = set()
         self._mutated: set[int] = set()  # The containers that the walked code itself fills.
@@ -61,12 +67,22 @@ class Fingerprint:
         """Whether an earlier call in this process may have left state for the next."""
         return bool(self._state) or any(references.holds_tensors(value) for _, value in self._seen.values())
 
+    def has_contents_of(self, value: object) -> bool:
+        """Whether the digest covers what a container or a frozen dataclass holds."""
+        is_data = isinstance(value, (*_CONTAINERS, frozenset, MappingProxyType)) or _is_frozen(value)
+        return is_data and id(value) in self._seen and id(value) not in self._state
+
+    def is_foreign(self, module: str) -> bool:
+        """Whether a module is another package's. All of SciPy, say, would take minutes to walk."""
+        return module.partition(".")[0] != self._package and references.is_installed(module)
+
     def _walk(self, roots: tuple[object, ...]) -> str:
         self._seen: dict[int, tuple[int, object]] = {}
         self._queue: deque[tuple[object, int]] = deque()
         self._registered: deque[object] = deque()
         self.functions: list[FunctionType] = []
         self.compilers: list[Compiler] = []
+        self.variables, self.tables, self.classes = set[Hashable](), set[int](), dict[type, list[Any]]()
         parts = [self._value(roots)]
         while self._queue or self._registered:
             if self._queue:
@@ -74,10 +90,6 @@ class Fingerprint:
             else:  # The functions in a registry count. Those in a cache were seen already, and add nothing.
                 self._value(self._registered.popleft())
         return ";".join(parts)
-
-    def _is_foreign(self, module: str) -> bool:
-        """Whether a module is another package's. All of SciPy, say, would take minutes to walk."""
-        return module.partition(".")[0] != self._package and references.is_installed(module)
 
     def _value(self, value: Any, decorators: int = 0) -> str:
         """Plain data as text. Any other object gets a number and joins the queue, so that cycles end."""
@@ -103,7 +115,8 @@ class Fingerprint:
             return f"#{self._seen[id(value)][0]}"
         self._seen[id(value)] = len(self._seen), value
         if isinstance(value, set | frozenset):
-            return f"{{{','.join(sorted(map(self._value, value)))}}}"
+            # Objects are numbered as they are met, and the order of a set differs between processes.
+            return f"{{{','.join(sorted(map(self._value, sorted(value, key=_sort_key))))}}}"
         if isinstance(value, list | dict | MappingProxyType):
             return self._value(tuple(value if isinstance(value, list) else value.items()))
         self._queue.append((value, decorators))
@@ -131,7 +144,7 @@ class Fingerprint:
         for attribute in ("__wrapped__", "fget", "_init_fn"):  # decorators, properties, torch's custom ops
             if (wrapped := attribute_of(value, attribute)) is not None:
                 return self._value(wrapped, decorators + isinstance(value, FunctionType))
-        if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+        if _is_frozen(value):
             return self._value((type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))))
         if not is_platform(type(value).__module__) or isinstance(value, torch.nn.Module):
             return self._value(type(value))
@@ -148,8 +161,8 @@ class Fingerprint:
             return function.__name__
         self.functions.append(function)
         code = function.__code__
-        node = sources.definition(code, self._snapshot)
-        is_foreign = not jit and self._is_foreign(function.__globals__.get("__name__", ""))
+        node = sources.definition(code, self.snapshot)
+        is_foreign = not jit and self.is_foreign(function.__globals__.get("__name__", ""))
         variables = references.variables(function, None if is_foreign else node)
         defaults = {} if is_foreign else references.defaults(function)
         if is_foreign:
@@ -182,18 +195,23 @@ class Fingerprint:
         if variable.identity not in self._state and not is_container:
             is_plain = isinstance(value, int | float | str)
             # All the ranks of a job must share one fingerprint.
-            if file and is_plain and name in sources.per_process_names(sources.read(file, self._snapshot)):
-                return sources.normal_form(sources.assignments(name, file, self._snapshot), annotations=False)
+            if file and is_plain and name in sources.per_process_names(sources.read(file, self.snapshot)):
+                return sources.normal_form(sources.assignments(name, file, self.snapshot), annotations=False)
+            self.variables.add(variable.identity)
             return self._value(value)
-        initial = sources.assignments(name, file, self._snapshot) if file else []
+        initial = sources.assignments(name, file, self.snapshot) if file else []
         if is_container and initial and all(map(sources.is_empty_container, initial)):
             self._state.add(id(value))  # It starts empty, so it is a cache or a registry.
+        self.variables |= {variable.identity} - self._state
         if variable.identity not in self._state and id(value) not in self._state:
             return self._value(value)
         contents = self._value(value) if variable.identity not in self._state else ""
+        filling = ""
         if file and is_container and id(value) not in self._mutated:  # A table that is filled on import.
-            contents += sources.code_that_fills(name, sources.read(file, self._snapshot))
-        return self._top_level_code(initial, namespace or {}, skip=name) + contents
+            filling = sources.code_that_fills(name, sources.read(file, self.snapshot))
+        if filling or not all(map(sources.is_empty_container, initial)):
+            self.tables.add(id(value))
+        return self._top_level_code(initial, namespace or {}, skip=name) + contents + filling
 
     def _top_level_code(self, nodes: list[Any], namespace: dict[str, Any], skip: str = "") -> str:
         """Code at the top level of a module or a class, with the values that it names, except `skip`."""
@@ -206,16 +224,31 @@ class Fingerprint:
         """A class's attributes and methods. Generated methods are left out: they differ between Pythons."""
         parts = [kind.__name__, str(getattr(kind, "_fields", ""))]
         for base in kind.__mro__:
-            if is_platform(base.__module__) or self._is_foreign(base.__module__):
+            if is_platform(base.__module__) or self.is_foreign(base.__module__):
                 continue
             members = [references.function_of(member) for member in vars(base).values()]
-            methods = [member for member in members if references.has_source(member, self._snapshot)]
+            methods = [member for member in members if references.has_source(member, self.snapshot)]
             namespace = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
             files = (method.__code__.co_filename for method in methods if isinstance(method, FunctionType))
             file = namespace.get("__file__") or next(files, "")
-            attributes = sources.class_body(base.__name__, file, self._snapshot, ast.Assign, ast.AnnAssign)
+            attributes = sources.class_body(base.__name__, file, self.snapshot, ast.Assign, ast.AnnAssign)
+            self.classes[base] = attributes
             parts.append(self._top_level_code(attributes, namespace))
             parts += map(self._value, methods)
-            nested = sources.class_body(base.__name__, file, self._snapshot, ast.ClassDef)
+            nested = sources.class_body(base.__name__, file, self.snapshot, ast.ClassDef)
             parts += (sources.normal_form(node, annotations=False) for node in nested)
+            for name in (node.name for node in nested if isinstance(node, ast.ClassDef)):
+                body = sources.class_body(name, file, self.snapshot, ast.Assign, ast.AnnAssign)
+                self.classes |= {inner: body for inner in [vars(base).get(name)] if isinstance(inner, type)}
         return ",".join(parts)
+
+
+def _is_frozen(value: Any) -> bool:
+    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return is_instance and bool(value.__dataclass_params__.frozen)
+
+
+def _sort_key(value: object) -> tuple[str, int]:
+    """The same in every process, for the members of a set."""
+    line = getattr(attribute_of(value, "__code__"), "co_firstlineno", 0)
+    return re.sub(r" at 0x\w+", "", repr(value)), line

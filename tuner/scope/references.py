@@ -7,6 +7,7 @@ import functools
 import gc
 import importlib
 import importlib.util
+import keyword
 import sys
 import sysconfig
 from collections.abc import Hashable, Iterator
@@ -158,6 +159,11 @@ def attribute_of(value: object, name: str) -> Any:
         return object.__getattribute__(value, name)  # Never a proxy's or a mock's __getattr__.
     except AttributeError:
         return None
+
+
+def is_name(name: object) -> bool:
+    """Whether a key of an object's dict can be written after a dot."""
+    return isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
 
 
 def function_of(member: object) -> object:

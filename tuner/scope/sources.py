@@ -8,7 +8,7 @@ import functools
 import linecache
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -17,9 +17,14 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Snapshot = Mapping[str, str]
 
 _FILLING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
-_MUTATING_METHODS = _FILLING_METHODS | {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
+MUTATING_METHODS = _FILLING_METHODS | {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
 # Environment variables and functions whose values differ between the processes of one job.
-_RANK_VARIABLES = re.compile(r"(\w+_)?RANK|SLURM_(PROC|LOCAL|NODE)ID")
+RANK_VARIABLES = re.compile(
+    r"(\w*(LOCAL|GLOBAL|GROUP|NODE|ROLE|WORLD|CROSS|WORKER|PROCESS|PARALLEL|HOROVOD|MPI|PMIX?)_|(\w+_)?[DTPEC]P_)?RANK"
+    r"|SLURM_(PROC|LOCAL|NODE)ID"
+)
+# What a fingerprint takes for a rank. Conditions make up for the difference, such as LORA_RANK.
+_RANK_LIKE = re.compile(r"(\w+_)?RANK|SLURM_(PROC|LOCAL|NODE)ID")
 _PER_PROCESS_CALLS = {
     *("get_rank", "current_device", "getpid", "gethostname", "uuid4"),
     *("time", "time_ns", "monotonic", "perf_counter", "now"),
@@ -157,7 +162,7 @@ def dotted_names(node: ast.AST) -> Iterator[list[str]]:
                     yield from dotted_names(child)
 
 
-def mutated_names(node: ast.AST, methods: set[str] = _MUTATING_METHODS) -> Iterator[list[str]]:
+def mutated_names(node: ast.AST, methods: set[str] = MUTATING_METHODS) -> Iterator[list[str]]:
     """Each `a.b` whose contents are changed in place, as by `a.b[key] = 1` or `a.b.append(1)`."""
     for part in ast.walk(node):
         match part:
@@ -201,17 +206,30 @@ def is_empty_container(node: ast.expr) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def per_process_names(text: str) -> frozenset[str]:
+def per_process_names(text: str, ranks: re.Pattern[str] = _RANK_LIKE) -> frozenset[str]:
     """The variables that a module computes, directly or not, from its rank, its process id or the clock."""
     found: set[str] = set()
     for statement in _top_level(parse(text)):
         is_assignment = isinstance(statement, ast.Assign | ast.AnnAssign)
-        if is_assignment and any(_is_per_process(part, found) for part in ast.walk(statement)):
+        if is_assignment and any(_is_per_process(part, found, ranks) for part in ast.walk(statement)):
             found |= _defined_names(statement)
     return frozenset(found)
 
 
-def _is_per_process(node: ast.AST, names: set[str]) -> bool:
+@functools.lru_cache(maxsize=256)
+def per_process_attributes(text: str) -> frozenset[str]:
+    """The attributes that the classes of a module compute from the same, in their methods or their bodies."""
+    names, found = per_process_names(text, RANK_VARIABLES), set[str]()
+    for node in (node for kind in _classes(text) for node in ast.walk(kind)):
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            parts = list(ast.walk(node))
+            if any(_is_per_process(part, names, RANK_VARIABLES) for part in parts):
+                stored = (part for part in parts if isinstance(getattr(part, "ctx", None), ast.Store))
+                found |= {getattr(part, "attr", None) or getattr(part, "id", "") for part in stored}
+    return frozenset(found)
+
+
+def _is_per_process(node: ast.AST, names: Collection[str], ranks: re.Pattern[str]) -> bool:
     match node:
         case ast.Name(id=name, ctx=ast.Load()):
             return name in names
@@ -221,7 +239,7 @@ def _is_per_process(node: ast.AST, names: set[str]) -> bool:
             ast.Call(args=[ast.Constant(value=str(key)), *_])
             | ast.Subscript(slice=ast.Constant(value=str(key)))
         ):
-            return bool(_RANK_VARIABLES.fullmatch(key)) and "env" in ast.unparse(node)
+            return bool(ranks.fullmatch(key)) and "env" in ast.unparse(node)
     return False
 
 
