@@ -264,14 +264,17 @@ def _is_blank(tensor: torch.Tensor) -> bool:
 
 
 def _is_void(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is all zero or all infinite, or looks uninitialised: zeros, NaN and subnormals."""
+    """Whether a tensor holds next to no data: it is zeros, infinities, uninitialised, or mostly padding."""
     if not _is_float(tensor):
         return _is_zero(tensor)
     sizes = _values(_sample(tensor)).abs()
-    is_usual = (sizes > 1e-30) & (sizes < 1e30)
-    if 2 * int(is_usual.sum()) > sizes.numel():
+    is_tiny = sizes <= 1e-30
+    usual_share = float((~is_tiny & (sizes < 1e30)).float().mean())
+    if usual_share > 1 / 2:
         return False
-    return bool((sizes.isnan() | ((sizes > 0) & (sizes <= 1e-30))).any()) or _is_constant(tensor)
+    is_uninitialised = (sizes.isnan() | (is_tiny & (sizes > 0))).any()
+    is_padding = usual_share <= 1 / 8 and (sizes != sizes.round()).any()  # Whole numbers may be a mask.
+    return bool(is_uninitialised or is_padding) or _is_constant(tensor)
 
 
 def _is_zero(tensor: torch.Tensor) -> bool:

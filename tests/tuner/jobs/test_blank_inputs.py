@@ -45,6 +45,7 @@ HIDDEN = {
     "zeros among real data": (lambda x, w: x.relu() * w + w, lambda x, w: x * w + w, (ZEROS, W)),
     "a weight of ones": (lambda x, w: x * w, lambda x, w: x + 0, (X, torch.ones(16))),
     "uninitialised memory": (lambda x, w: x + w, lambda x, w: w + 0, (garbage(), W)),
+    "a padded batch": (lambda x: x + 1, lambda x: x[:1].sum(0) * (x != 0) + 1, (X * torch.eye(8)[:, :1],)),
     "a scalar of zero": (lambda x, beta: x + beta * x, lambda x, beta: x + 0, (X, 0.0)),
     "an all-false mask": (lambda x, mask: x * mask, lambda x, mask: 2 * x * mask, (X, ZEROS.bool())),
     "bytes": (lambda x: x.int() * 3, lambda x: (x * 3).int(), (ZEROS.to(torch.int8),)),
