@@ -40,7 +40,7 @@ class Watch(Protocol):
 class CheckPolicy:
     """How a workload's configs are checked. A job works this out by running a few configs first."""
 
-    # The configs that vote on the expected output if the kernel has no reference.
+    # The configs that vote on the expected output or gradients, if no reference gives them.
     voters: Sequence[Config] = ()
     # Whether the kernel returns a result, so that a config which returns None is wrong.
     needs_result: bool = False
@@ -76,7 +76,7 @@ class Case:
     def expected(self) -> ExpectedOutput:
         """The reference's output, or the one that most voters give."""
         if self.declaration.reference is None:
-            return self.vote(self._applying(self._policy.voters))[0]
+            return self.vote(self._voters())[0]
         return ExpectedOutput.from_reference(self.declaration, self.arguments)
 
     @property
@@ -91,8 +91,8 @@ class Case:
     @functools.cached_property
     def expected_gradients(self) -> ExpectedOutput:
         """The reference's gradients, or those that most voters give."""
-        if self.backward and self.backward.voters:
-            return self.vote_on_gradients(self._applying(self.backward.voters))[0]
+        if self.backward and self.backward.is_voted:
+            return self.vote_on_gradients(self._voters())[0]
         return self.gradient_check.from_reference()
 
     def check(self, config: Config, poison: int | None) -> bool:
@@ -118,9 +118,12 @@ class Case:
     def check_without_gradients(self, config: Config) -> None:
         """Checks a config as inference runs it, since a kernel may take another path there."""
         expected = self.expected
-        # A kernel that uses autograd itself raises under no_grad, which gives no caller a wrong output.
-        with torch.no_grad(), suppress(RuntimeError, NotApplicable):
-            self._run(config, self.arena.load(POISONS[0]), POISONS[0], expected.check)
+        with suppress(NotApplicable):
+            try:
+                with torch.no_grad():
+                    self._run(config, self.arena.load(POISONS[0]), POISONS[0], expected.check)
+            except RuntimeError:  # It may use autograd itself. Any other error will come again.
+                self._run(config, self.arena.load(POISONS[0]), POISONS[0], expected.check)
 
     def check_on_used_scratch(self, config: Config) -> None:
         """Checks a config on the scratch memory that its last run left, as callers reuse a workspace."""
@@ -214,9 +217,9 @@ class Case:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def _applying(self, configs: Sequence[Config]) -> list[Config]:
+    def _voters(self) -> list[Config]:
         shape = self.declaration.shape_of(self.arguments)
-        return [config for config in configs if self.declaration.applies(config, shape)]
+        return [config for config in self._policy.voters if self.declaration.applies(config, shape)]
 
     def _output_of(self, config: Config, voter: str | None = None) -> Output:
         """A copy of a config's output, taken before the arena restores the written arguments."""

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.autograd.graph import _engine_run_backward
 
-from veritune.storage.values import Config
 from veritune.tuner.checking.copies import copy_arguments, dense_tensors, is_inexact, map_tensors
 from veritune.tuner.checking.mismatch import Mismatch
 from veritune.tuner.checking.reference import ExpectedOutput, Output, majority_vote
@@ -30,12 +29,12 @@ class Backward:
     Attributes:
         arguments: The labels of the arguments that need gradients.
         outputs: The labels of the outputs that get seeds.
-        voters: The configs that vote on the expected gradients. With none, the reference gives them.
+        is_voted: The policy's voters give the expected gradients, since no reference does.
     """
 
     arguments: Sequence[str]
     outputs: Sequence[str]
-    voters: Sequence[Config] = ()
+    is_voted: bool = False
 
 
 class Tape:

@@ -19,23 +19,28 @@ def plan_backward(workload: Workload, panel: Sequence[Config], voters: int, budg
     Returns why nothing can be checked, if the configs disagree and there is no reference at all.
     """
 
-    def adopt(backward: Backward | None) -> None:
-        runner.set_policy(workload.spec, replace(runner.policy(workload.spec), backward=backward))
+    def adopt(backward: Backward | None, majority: Sequence[Config] = ()) -> None:
+        runner.set_policy(workload.spec, replace(policy, backward=backward, voters=majority or policy.voters))
+
+    def may_vote(config: Config) -> bool:
+        """Each runs alone first, as one that crashes would end the vote."""
+        is_right = not isinstance(workload.check(config, budget), Failure)
+        return is_right and not isinstance(_probe(workload, config, budget), Failure)
 
     runner, has_reference = workload.processes.runner, workload.declaration.reference is not None
+    policy = runner.policy(workload.spec)
     if not (outputs := _outputs_with_gradients(workload, panel, budget)):
         return None
     theirs = workload.ask(Request(Harness.differentiable, None), budget) if has_reference else {}
     if shared := [name for name in outputs if not isinstance(theirs, Failure) and theirs.get(name)]:
         adopt(Backward(workload.gradients, shared))
         return None
-    adopt(backward := Backward(workload.gradients, outputs))
     workload.start_compiles(panel, budget)
-    # Each runs alone first, as one that crashes would end the vote.
-    runnable = [config for config in panel if not isinstance(_probe(workload, config, budget), Failure)]
+    runnable = list(filter(may_vote, panel))
+    adopt(backward := Backward(workload.gradients, outputs, is_voted=True))
     majority = workload.ask(Request(Harness.vote_on_gradients, runnable), budget, runnable)
     if not isinstance(majority, Failure):
-        adopt(replace(backward, voters=[runnable[index] for index in majority[:voters]]))
+        adopt(backward, [runnable[index] for index in majority[:voters]])
         if has_reference:
             workload.notes.append("The reference has no gradient, so the configs voted on the gradients.")
         return None

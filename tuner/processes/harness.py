@@ -395,7 +395,7 @@ class _TrainingStep:
         self, case: Case, arguments: Arguments, config: Config | None, restore: Callable[[], None] | None
     ) -> None:
         assert case.backward is not None
-        if config is None and case.backward.voters:
+        if config is None and case.backward.is_voted:
             raise Unchecked("the reference has no backward pass to time")
         self._new_tape = functools.partial(Tape, case.declaration, arguments, case.backward.arguments)
         self._case, self._config, self._restore = case, config, restore
