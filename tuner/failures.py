@@ -59,6 +59,7 @@ class Failure:
         is_certain: Nothing that ran earlier in the same process can have caused it.
         ends_child: The process is gone, or can no longer be used.
         was_killed: A signal from outside ended or stopped the process. That says nothing about the config.
+        is_backward: The config was wrong in its backward pass alone.
         voter: The key of the config that hung or crashed, if that config ran only to vote.
     """
 
@@ -71,6 +72,7 @@ class Failure:
     is_certain: bool = False
     ends_child: bool = False
     was_killed: bool = False
+    is_backward: bool = False
     voter: str | None = None
 
     @property

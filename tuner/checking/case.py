@@ -7,7 +7,7 @@ the reference or of most configs (`reference`).
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 import torch
@@ -110,7 +110,13 @@ class Case:
             except Exception:
                 raise refusal from None  # The config cannot run here either, so it gives no wrong output.
             raise Unchecked(f"the reference declines it: {refusal}") from None
-        has_result = self._run(config, self.arena.load(poison), poison, expected.check, inspect_gradients)
+        try:
+            has_result = self._run(config, self.arena.load(poison), poison, expected.check, inspect_gradients)
+        except Mismatch as mismatch:
+            if self.backward:
+                self._run(config, self.arena.load(poison), poison, expected.check)  # Is it right forward?
+                mismatch.is_backward = True
+            raise
         if self._policy.needs_result and not has_result:
             raise Mismatch("it returns None", "other configs return their result")
         return has_result
@@ -150,17 +156,8 @@ class Case:
 
     def vote(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
         """The output that most of `configs` give, and the indices of those that give it."""
-        ran: set[str] = set()
-
-        def output_of(config: Config) -> Output:
-            output = self._output_of(config, key_of(config))
-            ran.add(key_of(config))
-            return output
-
-        voters = [functools.partial(output_of, config) for config in configs]
-        expected, majority = majority_vote(self.declaration, self.arguments, voters)
-        self.outvoted |= ran - {key_of(configs[index]) for index in majority}
-        return expected, majority
+        decide = functools.partial(majority_vote, self.declaration, self.arguments)
+        return self._vote(configs, lambda config: self._output_of(config, key_of(config)), decide)
 
     def likely_output(self, arguments: Arguments) -> Output:
         """The output on other arguments, from one run of the reference or else of the first voter."""
@@ -176,14 +173,14 @@ class Case:
             for _ in range(2)
         )
         try:
-            ExpectedOutput(self.declaration, self.arguments, first).check(second)
+            ExpectedOutput(replace(self.declaration, compare=None), self.arguments, first).check(second)
         except Mismatch:
             return bool(first.parts())
         return False
 
     def vote_on_gradients(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
         """The gradients that most of `configs` give, and the indices of those that give them."""
-        return self.gradient_check.vote([functools.partial(self._gradients_of, each) for each in configs])
+        return self._vote(configs, self._gradients_of, self.gradient_check.vote)
 
     def differentiable(self, config: Config | None, labels: Sequence[str]) -> dict[str, bool]:
         """Whether each float output has a gradient for the arguments with `labels`. None is the reference."""
@@ -216,6 +213,23 @@ class Case:
     def synchronise(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
+
+    def _vote(
+        self,
+        configs: Sequence[Config],
+        output_of: Callable[[Config], Output],
+        decide: Callable[[Sequence[Callable[[], Output]]], tuple[ExpectedOutput, list[int]]],
+    ) -> tuple[ExpectedOutput, list[int]]:
+        ran: set[str] = set()
+
+        def ballot(config: Config) -> Output:
+            output = output_of(config)
+            ran.add(key_of(config))
+            return output
+
+        expected, majority = decide([functools.partial(ballot, config) for config in configs])
+        self.outvoted |= ran - {key_of(configs[index]) for index in majority}
+        return expected, majority
 
     def _voters(self) -> list[Config]:
         shape = self.declaration.shape_of(self.arguments)

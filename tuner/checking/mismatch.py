@@ -13,6 +13,7 @@ class Mismatch(AssertionError):
     def __init__(self, what: str, detail: str = "") -> None:
         super().__init__(f"{what}; {detail}" if detail else what)
         self.what, self.detail = what, detail
+        self.is_backward = False  # Whether the run is right without its backward pass.
 
     def at(self, shape: str) -> str:
         """The sentence for a rejection, with the shape on which the run was wrong."""

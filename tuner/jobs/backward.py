@@ -31,6 +31,13 @@ def plan_backward(workload: Workload, panel: Sequence[Config], voters: int, budg
     policy = runner.policy(workload.spec)
     if not (outputs := _outputs_with_gradients(workload, panel, budget)):
         return None
+    source = None if has_reference else panel[0]
+    if (
+        workload.declaration.compare
+        and workload.ask(Request(Harness.is_random, source), budget, panel[:1]) is True
+    ):
+        workload.remark("The gradients were not checked: the results are random.")
+        return None
     theirs = workload.ask(Request(Harness.differentiable, None), budget) if has_reference else {}
     if shared := [name for name in outputs if not isinstance(theirs, Failure) and theirs.get(name)]:
         adopt(Backward(workload.gradients, shared))
@@ -40,14 +47,17 @@ def plan_backward(workload: Workload, panel: Sequence[Config], voters: int, budg
     adopt(backward := Backward(workload.gradients, outputs, is_voted=True))
     majority = workload.ask(Request(Harness.vote_on_gradients, runnable), budget, runnable)
     if not isinstance(majority, Failure):
-        adopt(backward, [runnable[index] for index in majority[:voters]])
+        agreeing = [runnable[index] for index in majority]
+        adopt(backward, agreeing[:voters])
         if has_reference:
-            workload.notes.append("The reference has no gradient, so the configs voted on the gradients.")
+            workload.remark("The reference has no gradient, so the configs voted on the gradients.")
+        if workload.default in runnable and workload.default not in agreeing:
+            workload.remark("The vote on the gradients went against the default. Most configs may be wrong.")
         return None
     adopt(None)
     if not has_reference:
         return replace(majority, reason=f"for the gradients, {majority.reason}")
-    workload.notes.append(
+    workload.remark(
         "The gradients were not checked: the reference has none, and no majority of the configs agrees on "
         "them. Write the reference in ops that autograd can differentiate."
     )
@@ -68,7 +78,7 @@ def _outputs_with_gradients(workload: Workload, panel: Sequence[Config], budget:
         if all(found.values()):
             break
     if len(failures) == len(panel):
-        workload.notes.append(f"The gradients were not checked: no config gives any ({failures[0].clause}).")
+        workload.remark(f"The gradients were not checked: no config gives any ({failures[0].clause}).")
     return [name for name, has_one in found.items() if has_one]
 
 

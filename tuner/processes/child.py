@@ -275,7 +275,8 @@ def _failure_from(error: BaseException, watcher: Watcher) -> Failure:
     if isinstance(error, Mismatch):
         trace = _traceback(error.__cause__) if error.__cause__ else None
         cause = Cause.OUTVOTED if isinstance(error, Outvoted) else Cause.WRONG
-        return Failure(cause, error.at(words(shape or {})), shape, trace, ends_child=is_dead)
+        reason = error.at(words(shape or {}))
+        return Failure(cause, reason, shape, trace, ends_child=is_dead, is_backward=error.is_backward)
     if isinstance(error, NotApplicable):
         return Failure(Cause.DECLINED, str(error) or "it declined", shape, is_certain=True)
     if isinstance(error, Unchecked | NoMajority):

@@ -68,6 +68,7 @@ def test_configs_vote_on_gradients_that_no_reference_gives(reference):
     result = tune(square("wrong", "right", "right too", reference=reference), vector())
     assert result.winner == {"way": "right"} and statuses(result)["wrong"] == "wrong"
     assert result.entry.backward == ["x"] and result.reference_us is None
+    assert "gradients went against the default" in " ".join(result.notes)
 
     tied = tune(square("wrong", "right", reference=reference, name="tied"), vector())
     assert "gradients" in " ".join(tied.notes)
@@ -79,6 +80,17 @@ def test_a_kernel_with_no_backward_is_tuned_forward(way):
     result = tune(square(way), (torch.nn.Parameter(torch.randn(8)),))
     assert result.winner and b'backward":' not in result.entry.body
     assert ("there is no backward" in " ".join(result.notes)) == (way == "raises")
+
+
+def test_random_results_are_tuned_forward():
+    def dropout(x, config=None):
+        return torch.dropout(x, 0.5, True)
+
+    kernel = vt.tunable(space={"a": [0]}, reference=lambda x: dropout(x), compare=lambda got, *_: got.any())(
+        dropout
+    )
+    result = tune(kernel, vector())
+    assert result.entry.backward == [] and "random" in " ".join(result.notes)
 
 
 def test_verify_checks_the_gradients_that_an_entry_names_or_that_inputs_asks_for(db):
