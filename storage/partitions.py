@@ -72,6 +72,8 @@ class Filer:
             return f"{of_scope('miss', scope)}/{_hash(record.shape)}"
         if record.kind == "revocation":
             return of_revocations(scope, record.config)
+        if record.kind == "lift":
+            return of_lifts(scope, record.config)
         return of_replacements(scope, record.entry)
 
     def indexes(self) -> list[Row]:
@@ -99,6 +101,10 @@ def of_entries(index: EntryIndex, shape: Shape) -> str | None:
 
 def of_revocations(scope: Scope, config: Config) -> str:
     return f"{of_scope('revocation', scope)}/{_hash(dict(config))}"
+
+
+def of_lifts(scope: Scope, config: Config) -> str:
+    return f"{of_scope('lift', scope)}/{_hash(dict(config))}"
 
 
 def of_trials(scope: Scope, shape: Shape) -> str:

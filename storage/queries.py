@@ -1,7 +1,7 @@
 """Reads and writes records in a store, for lookups, jobs and sharing. `Database` adds what users call."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from veritune.storage import partitions, resolve
 from veritune.storage.errors import DatabaseError, unreadable
@@ -18,14 +18,15 @@ from veritune.storage.records import (
     StoredTrial,
     TrialIndex,
 )
+from veritune.storage.resolve import Ending
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Config, Shape
 
 R = TypeVar("R", bound=Record)
-# A record that can end an entry.
-Ending = Revocation | Replacement
-# The kinds of record that decide the winners.
-DECIDING = ("entry", "revocation", "replacement")
+# The kinds of record that say whether an entry is live, and those that decide the winners. They are in the
+# order in which to read them: what is read later may be newer, and must err on the side of a miss.
+ENDINGS = ("lift", "revocation", "replacement")
+DECIDING = ("entry", *ENDINGS)
 
 
 class Queries:
@@ -41,8 +42,8 @@ class Queries:
     def live(self, kernel: str | None = None, judge: resolve.Judge = None) -> list[Entry]:
         """Every entry that is neither replaced nor revoked, best first."""
         entries = self._scan(Entry, "entry", kernel)
-        revocations = self._scan(Revocation, "revocation", kernel)
-        return resolve.live(entries, [*revocations, *self._scan(Replacement, "replacement", kernel)], judge)
+        rows = [row for kind in ENDINGS for row in self._rows_under(partitions.of_kernel(kind, kernel))]
+        return resolve.live(entries, self._endings(rows), judge)
 
     def winning_entries(self, kernel: str | None = None) -> list[Entry]:
         """The best live entry of each scope and bucket, in the order in which lists show them."""
@@ -66,10 +67,19 @@ class Queries:
         return self._live(self._parse(Entry, rows), judge)
 
     def revocations(self, scope: Scope, configs: Iterable[Config] | None = None) -> list[Revocation]:
-        """A scope's revocations of these configs, or of all configs."""
+        """The revocations that are in force in a scope: of these configs, or of all configs."""
         if configs is None:
-            return self._parse(Revocation, self._rows_under(partitions.of_scope("revocation", scope)))
-        return self._read(Revocation, [partitions.of_revocations(scope, config) for config in configs])
+            return self._in_force(
+                partitions.of_scope("revocation", scope), partitions.of_scope("lift", scope)
+            )
+        names = [name for config in configs for name in _partitions_revoking(scope, config)]
+        return resolve.in_force(self._endings(self._rows(names)))
+
+    def all_revocations(self, kernel: str | None = None) -> list[Revocation]:
+        """The revocations that are in force in any scope."""
+        return self._in_force(
+            partitions.of_kernel("revocation", kernel), partitions.of_kernel("lift", kernel)
+        )
 
     def trials(self, scope: Scope, shape: Shape) -> list[StoredTrial]:
         """Every trial on one shape, oldest first."""
@@ -97,12 +107,11 @@ class Queries:
         return resolve.live(entries, self._endings(self._rows(partitions_ending(entries))), judge)
 
     def _endings(self, rows: Iterable[Row]) -> list[Ending]:
-        return [
-            self._record(Revocation, row)
-            if row.partition.startswith("revocation/")
-            else self._record(Replacement, row)
-            for row in rows
-        ]
+        return [cast(Ending, self._record(FACTS[partitions.kind_of(row.partition)], row)) for row in rows]
+
+    def _in_force(self, revocations: str, lifts: str) -> list[Revocation]:
+        """Takes the prefixes of the two kinds of partition."""
+        return resolve.in_force(self._endings([*self._rows_under(lifts), *self._rows_under(revocations)]))
 
     def _read(self, kind: type[R], names: Sequence[str]) -> list[R]:
         return self._parse(kind, self._rows(names))
@@ -132,19 +141,23 @@ def parse(kind: type[R], row: Row, store: Store) -> R:
 
 
 def partitions_ending(entries: Sequence[Entry]) -> list[str]:
-    """The partitions of every revocation and replacement that could end one of these entries."""
-    names = [partitions.of_revocations(entry.scope, entry.config) for entry in entries]
+    """The partitions of every record that bears on whether one of these entries is live."""
+    names = [name for entry in entries for name in _partitions_revoking(entry.scope, entry.config)]
     names += [partitions.of_replacements(entry.scope, entry.id) for entry in entries]
     return list(dict.fromkeys(names))
 
 
+def _partitions_revoking(scope: Scope, config: Config) -> list[str]:
+    return [partitions.of_lifts(scope, config), partitions.of_revocations(scope, config)]
+
+
 class ScopeRecords:
-    """The entries, revocations and replacements of one scope: all that decides its winners."""
+    """All that decides the winners of one scope. Its `revocations` are those that are in force."""
 
     def __init__(self, facts: Sequence[Record]) -> None:
         self.facts = facts
         self.entries = [fact for fact in facts if isinstance(fact, Entry)]
-        self.revocations = [fact for fact in facts if isinstance(fact, Revocation)]
+        self.revocations = resolve.in_force(facts)
         self.replacements = [fact for fact in facts if isinstance(fact, Replacement)]
 
     @classmethod

@@ -160,6 +160,27 @@ class Record(Model):
     format: Literal[1] = FORMAT
     scope: Scope
 
+    @property
+    def kernel(self) -> str:
+        """The kernel's name in the database."""
+        return self.scope.kernel
+
+    @property
+    def device(self) -> str:
+        """The device's model, such as "NVIDIA H200"."""
+        return self.scope.device
+
+    @property
+    def dtype(self) -> str | None:
+        """The dtype of the first floating-point tensor, or else of the first tensor."""
+        return self.scope.dtype
+
+    @property
+    def backward(self) -> list[str]:
+        """The arguments whose gradients were checked. An entry's times then include the backward pass."""
+        labels = (self.model_extra or {}).get("backward")
+        return [*map(str, labels)] if isinstance(labels, list) else []
+
     @classmethod
     def parse(cls, id: str, body: bytes) -> Self:
         """Checks and reads stored bytes. It keeps them, so that the id does not depend on who read them."""
@@ -204,27 +225,6 @@ class Entry(Record):
     origin: Origin
     replaces: list[Id] = Field(default_factory=list)
 
-    @property
-    def kernel(self) -> str:
-        """The kernel's name in the database."""
-        return self.scope.kernel
-
-    @property
-    def device(self) -> str:
-        """The device's model, such as "NVIDIA H200"."""
-        return self.scope.device
-
-    @property
-    def dtype(self) -> str | None:
-        """The dtype of the first floating-point tensor, or else of the first tensor."""
-        return self.scope.dtype
-
-    @property
-    def backward(self) -> list[str]:
-        """The arguments whose gradients were checked. With any, its times include the backward pass."""
-        labels = (self.model_extra or {}).get("backward")
-        return [*map(str, labels)] if isinstance(labels, list) else []
-
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"backward": self.backward}
 
@@ -247,6 +247,18 @@ class Revocation(Record):
     def is_voted(self) -> bool:
         """Whether the config only differed from most others, with no reference to say which was right."""
         return (self.model_extra or {}).get("voted") is True
+
+
+class Lift(Record):
+    """Ends the revocation with this id: its `config` was checked again where it had failed, and passed."""
+
+    kind: Literal["lift"] = "lift"
+    config: Values
+    revocation: Id
+
+    @classmethod
+    def of(cls, revocation: Revocation) -> Self:
+        return cls(scope=revocation.scope, config=revocation.config, revocation=revocation.id)
 
 
 class Replacement(Record):
@@ -310,12 +322,13 @@ class UnknownRecord(Record):
 
 
 # The records that say something of their own. The indexes follow from these.
-Fact = Entry | Revocation | Replacement | StoredTrial | Miss
+Fact = Entry | Revocation | Lift | Replacement | StoredTrial | Miss
 
 
 FACTS: dict[str, type[Fact]] = {
     "entry": Entry,
     "revocation": Revocation,
+    "lift": Lift,
     "replacement": Replacement,
     "trial": StoredTrial,
     "miss": Miss,

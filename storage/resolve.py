@@ -8,26 +8,24 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from veritune.storage.bucket import Bucket, is_size
-from veritune.storage.records import Entry, Evidence, Replacement, Revocation
+from veritune.storage.records import Entry, Evidence, Lift, Record, Replacement, Revocation
 from veritune.storage.values import Shape, key_of
 
 # Returns the fingerprint of a kernel's check. It is lazy because it may import what the reference imports.
 Judge = Callable[[], str] | None
+# A record that bears on whether an entry is live.
+Ending = Revocation | Lift | Replacement
 EVIDENCE_RANK = {"reference": 0, "consensus": 1, "imported": 2}
 
 
-def live(
-    entries: Sequence[Entry], endings: Iterable[Revocation | Replacement], judge: Judge = None
-) -> list[Entry]:
+def live(entries: Sequence[Entry], endings: Sequence[Ending], judge: Judge = None) -> list[Entry]:
     """The entries that are neither replaced nor revoked, best first. `judge` is the asking kernel's check."""
     revocations = defaultdict(list)
     # Keyed by scope too. If a record could act on another scope, exporting one scope could revive an entry.
     replaced = {(entry.scope.id, id) for entry in entries for id in entry.replaces}
-    for ending in endings:
-        if isinstance(ending, Replacement):
-            replaced.add((ending.scope.id, ending.entry))
-        else:
-            revocations[ending.scope.id, key_of(ending.config)].append(ending)
+    replaced.update((each.scope.id, each.entry) for each in endings if isinstance(each, Replacement))
+    for revocation in in_force(endings):
+        revocations[revocation.scope.id, key_of(revocation.config)].append(revocation)
 
     def revoked(entry: Entry) -> bool:
         kernels_judge = entry.judge and entry.judge.partition("+")[0]  # Less its workload's extra checks.
@@ -39,6 +37,13 @@ def live(
         )
 
     return sorted((e for e in entries if (e.scope.id, e.id) not in replaced and not revoked(e)), key=rank)
+
+
+def in_force(records: Sequence[Record]) -> list[Revocation]:
+    """The revocations among some records that none of them lifts."""
+    lifted = {(r.scope.id, key_of(r.config), r.revocation) for r in records if isinstance(r, Lift)}
+    revocations = (record for record in records if isinstance(record, Revocation))
+    return [r for r in revocations if not lifted or (r.scope.id, key_of(r.config), r.id) not in lifted]
 
 
 def binding(revocation: Revocation, judge: Judge) -> bool:

@@ -57,8 +57,11 @@ def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:
 
 
 def _compared(records: ScopeRecords) -> dict[object, Entry | Revocation]:
-    """A scope's revocations by id, and its winners by bucket."""
-    shown: dict[object, Entry | Revocation] = {each.id: each for each in records.revocations}
+    """A scope's revocations by what they say, whenever they were made, and its winners by bucket."""
+    shown: dict[object, Entry | Revocation] = {
+        (key_of(each.config), key_of(each.shape), each.reason, each.judge): each
+        for each in records.revocations
+    }
     shown.update(records.winners.items())
     return shown
 
@@ -67,4 +70,4 @@ def _agree(one: Entry | Revocation, other: Entry | Revocation) -> bool:
     """Two imports of one file make records that differ only in their dates. Those count as equal."""
     if isinstance(one, Entry) and isinstance(other, Entry) and one.scope.is_imported:
         return (key_of(one.config), one.time_us) == (key_of(other.config), other.time_us)
-    return one.id == other.id
+    return isinstance(one, Revocation) or one.id == other.id

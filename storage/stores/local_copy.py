@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 from veritune.storage import settings
 from veritune.storage.errors import DatabaseError
+from veritune.storage.queries import ENDINGS
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.stores.sqlite import SqliteStore
 from veritune.storage.values import digest
 
 log = logging.getLogger("veritune")
 
-_ENDINGS = ("revocation/", "replacement/")
+_ENDINGS = tuple(f"{kind}/" for kind in ENDINGS)
 _MOST_ENTRIES = 20_000  # For each scope.
 
 
@@ -31,7 +32,7 @@ class LocalCopy:
         return os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)
 
     def learn(self, rows: Sequence[Row]) -> None:
-        """Keeps the revocations and replacements among some rows. If it cannot, the copy is deleted."""
+        """Keeps the revocations, lifts and replacements among some rows, or else deletes the copy."""
         endings = [row for row in rows if row.partition.startswith(_ENDINGS)]
         try:
             if endings and not set(endings) <= set(self._writer.read([row.partition for row in endings])):

@@ -67,6 +67,8 @@ def print_verifications(found: Sequence[Verification], *, as_json: bool = False)
     counts = Counter(each.status for each in found)
     advice = " Run verify without --check to mend that." if counts["stale"] or counts["wrong"] else ""
     advice += " Tune the shapes that were rejected." if counts["revoked"] or counts["failed"] else ""
+    if found[0].entry.kind == "revocation":
+        advice = " Tune again, and the configs that are lifted can win." if counts["lifted"] else ""
     print(", ".join(f"{count} {status}" for status, count in counts.items()) + f".{advice}")
 
 

@@ -153,6 +153,10 @@ def verify(
     bundled: Annotated[
         bool, Option("--bundled", help="Check the entries that ship with the kernel, not your own.")
     ] = False,
+    revoked: Annotated[
+        bool,
+        Option("--revoked", help="Check the revoked configs, and lift the revocations of those that pass."),
+    ] = False,
     rewrite: Annotated[
         bool, Option("--rewrite", help="Where --db is an exported file, add the outcome to that file.")
     ] = False,
@@ -187,12 +191,15 @@ def verify(
     with stdout_to_stderr(), progress_line() as progress:
         found = api.verify(
             load_kernel(address), check=check, sizes=given, dtype=dtype, device=device, db=database,
-            bundled=bundled, timeout=timeout, seed=seed, progress=progress,
+            bundled=bundled, revoked=revoked, timeout=timeout, seed=seed, progress=progress,
         )  # fmt: skip
     if export is not None:
         Database(export).import_(database)
     summary.print_verifications(found, as_json=as_json)
-    raise Exit(int(not found or not all(verification.passed for verification in found)))
+    passed = [verification.passed for verification in found]
+    if revoked:  # Most kernels have configs that are rightly revoked, so one that is lifted is a success.
+        raise Exit(int(bool(found) and not any(passed)))
+    raise Exit(int(not found or not all(passed)))
 
 
 def replay(

@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from veritune.storage.errors import InputError
+from veritune.storage.values import dtype_name
 from veritune.tuner.declare.buckets import DeclaredRules, override_text
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import CheckFailed, Progress, Report, Result, Verification
@@ -108,6 +111,7 @@ def verify(
     *,
     check: bool = False,
     bundled: bool = False,
+    revoked: bool = False,
     sizes: "Shape | None" = None,
     calls: Iterable[Any] = (),
     dtype: object = None,
@@ -125,14 +129,27 @@ def verify(
     Args:
         check: Write nothing, and only say what was found.
         bundled: Check the kernel's bundled entries in place of the database's. What is found goes to `db`.
+        revoked: Check the revoked configs instead, and lift the revocations of those that pass.
         sizes: Values for sizes that the kernel needs and an entry lacks.
         calls: Real arguments, each a tuple or a `Call`, for entries that `inputs` cannot make a call for.
         dtype: For imported entries that name none; float32 unless told.
 
     The other arguments are those of `tune`.
     """
+    if bundled and revoked:
+        raise InputError(
+            "Give bundled or revoked, not both. Your revocations of bundled configs need only revoked."
+        )
     prestart()
-    from veritune.tuner.jobs.verify import run_verify
+    from veritune.tuner.jobs.lift import run_lifts
+    from veritune.tuner.jobs.verify import prepare, run_verify
 
-    options = Options(dtype, device, timeout=timeout, seed=seed, retune=True, progress=progress)
-    return run_verify(kernel, options, db, sizes or {}, list(calls), is_dry_run=check, is_bundled=bundled)
+    sizes, calls = sizes or {}, list(calls)
+    options = Options(
+        dtype and dtype_name(dtype), device, timeout=timeout, seed=seed, retune=True, progress=progress
+    )
+    database = prepare(kernel, db, sizes, is_dry_run=check)
+    if revoked:
+        found = run_lifts(kernel, options, database, sizes, calls)
+        return [replace(each, status="ok") if check and each.passed else each for each in found]
+    return run_verify(kernel, options, database, sizes, calls, is_dry_run=check, is_bundled=bundled)

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from veritune.storage.records import Revocation
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.budget import Budget, Cancelled
-from veritune.tuner.failures import Cause, Failure
+from veritune.tuner.failures import Failure
 from veritune.tuner.jobs.qualify import WITHOUT_INPUTS, Qualified, Winner, covers_alone, qualify
+from veritune.tuner.jobs.revocations import as_failure, bars, check_again
 from veritune.tuner.jobs.trials import TrialLog
 from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.processes.child import Request
@@ -24,7 +25,6 @@ _PATIENCE_S = 90.0
 _RERUNS, _CLEARLY_FASTER = 2, 1.25
 _DUELS = 4
 _BINARIES_IN_A_BUCKET = 8  # Typically three sizes, each of which is a multiple of 16 or is not.
-_REVOKED = "it is revoked until the kernel's code or version changes: "
 
 
 class Finals:
@@ -48,13 +48,15 @@ class Finals:
         self._hard_shapes: list[Shape] = []  # Other shapes of the bucket on which some finalist has failed.
         self._race, self._reruns = Race(workload, self.configs, budget), _RERUNS
         self._head_start = budget.part()
+        self._revocations: Sequence[Revocation] = ()
         self.was_hurried = False
         self.seconds: dict[str, float] = {}
 
     def decide(self, revocations: Sequence[Revocation]) -> Winner | None:
         """The fastest config that holds across the bucket, or failing that, on the tuned shape alone."""
         began, winner = time.monotonic(), None
-        self._drop_revoked(revocations)
+        self._revocations = revocations
+        self._drop_revoked()
         try:
             winner = self._across_the_bucket()
         except Cancelled:
@@ -121,7 +123,9 @@ class Finals:
                 continue
             if self._default in admitted and not race.beats(fastest, self._default):
                 fastest = self._default
-            if not isinstance(outcome := check(self.configs[fastest]), Failure):
+            if isinstance(outcome := check(self.configs[fastest]), Qualified):
+                outcome = self._clear_of_revocations(outcome)
+            if isinstance(outcome, Qualified):
                 default_us = race.time_us(self._default) if self._default in self._left else None
                 return Winner(outcome, race.time_us(fastest), default_us)
             self._reject(fastest, outcome)
@@ -160,16 +164,34 @@ class Finals:
             if failure.shape not in self._hard_shapes:
                 self._hard_shapes.append(failure.shape)
 
-    def _drop_revoked(self, revocations: Sequence[Revocation]) -> None:
+    def _drop_revoked(self) -> None:
         """An entry for a revoked config would never be served, whatever the config does today."""
         workload = self._workload
-        for revocation in revocations:
+        for revocation in self._revocations:
             key, shape = key_of(revocation.config), revocation.shape
             is_news = key in self._left and (key not in self._failed_elsewhere or shape == workload.shape)
-            if is_news and workload.is_bound_by(revocation):
-                reason = _REVOKED + revocation.reason.removeprefix(_REVOKED)
-                cause = Cause.OUTVOTED if revocation.is_voted else Cause.WRONG
-                self._reject(key, Failure(cause, reason, dict(shape)))
+            if is_news and bars(revocation, workload):
+                self._reject(key, as_failure(revocation))
+
+    def _clear_of_revocations(self, qualified: Qualified) -> Qualified | Failure:
+        """A config that another check revoked may win, once it has passed this one where it failed."""
+        workload, key, lifted = self._workload, key_of(qualified.config), []
+        own = [r for r in self._revocations if key_of(r.config) == key and qualified.bucket.holds(r.shape)]
+        for shape in {key_of(each.shape): each.shape for each in own}.values():
+            binding = [each for each in own if each.shape == shape and workload.is_bound_by(each)]
+            if isinstance(passed := check_again(qualified.config, shape, workload, self._budget), Failure):
+                return passed
+            if binding and not passed:
+                return as_failure(binding[0])
+            lifted += binding
+        if not lifted:
+            return qualified
+        self._trials.lift(lifted)
+        where = words(lifted[0].shape)
+        note = (
+            f"The winner was revoked at {where} under another check. It passes this one, so that is lifted."
+        )
+        return replace(qualified, notes=[*qualified.notes, note])
 
 
 def _fastest_first(times: dict[str, float]) -> dict[str, float]:

@@ -9,11 +9,13 @@ from veritune.tuner.search.evaluator import Trial
 if TYPE_CHECKING:
     import optuna
 
-    from veritune.storage.records import Entry
+    from veritune.storage.records import Entry, Revocation
 
 REPRODUCE = " Reproduce with: "
 
-VerificationStatus = Literal["ok", "adopted", "slower", "stale", "revoked", "wrong", "failed", "unchecked"]
+VerificationStatus = Literal[
+    "ok", "adopted", "slower", "stale", "revoked", "lifted", "wrong", "failed", "unchecked"
+]
 
 
 def quoted(trial: Trial) -> str:
@@ -116,9 +118,11 @@ class Verification:
     now), "slower" (the default beat it, and is served), "revoked", "failed" or "unchecked". With `check`,
     which writes nothing, "stale" stands for "adopted" and "slower", and "wrong" for "revoked". `stored` is
     the new entry, if there is one.
+
+    With `revoked`, `entry` is the revocation, and one whose config passed is "lifted", or with `check` "ok".
     """
 
-    entry: "Entry" = field(repr=False)
+    entry: "Entry | Revocation" = field(repr=False)
     status: VerificationStatus
     shape: Shape
     config: Config
@@ -129,8 +133,8 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        """Whether its shape is served a checked config on this machine."""
-        return self.status in ("ok", "adopted", "slower")
+        """Whether its shape is served a checked config on this machine, or its revoked config passed."""
+        return self.status in ("ok", "adopted", "slower", "lifted")
 
     def to_json(self) -> dict[str, Any]:
         entry, stored = self.entry.to_json(), self.stored and self.stored.to_json()

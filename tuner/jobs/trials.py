@@ -4,12 +4,15 @@ from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
 from veritune.storage.database import Database
-from veritune.storage.records import Revocation, StoredTrial
+from veritune.storage.records import Lift, Revocation, StoredTrial, now
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.failures import Failure
+from veritune.tuner.jobs.revocations import bars, is_echo
 from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.processes.harness import Timing
 from veritune.tuner.search.evaluator import Trial
+
+_REVOKING = ("wrong", "crashed")
 
 
 def as_trial(stored: StoredTrial) -> Trial:
@@ -29,7 +32,10 @@ class TrialLog:
     """Has the latest trial of each config, and revokes the configs that are wrong.
 
     A revocation first holds against this check alone, because the check itself may be at fault. It is
-    confirmed, and then holds for good, once another config has passed on the same shape.
+    confirmed, and then holds for every check, once another config has passed on the same shape.
+
+    `to_repeat` has the configs whose earlier rejections no longer stand: a signal from outside cut the trial
+    short, or its revocation has been lifted.
     """
 
     def __init__(self, workload: Workload, database: Database) -> None:
@@ -37,17 +43,20 @@ class TrialLog:
         # A revocation leaves out the extra checks: what is wrong under some checks is wrong under more.
         self._judge = workload.kernel.judge.digest
         self._is_eligible: dict[str, bool] = {key_of(workload.default): True}
-        self._revocation_ids: set[str] = set()
+        self._killed: set[str] = set()
         self.check_s: dict[str, float] = {}  # What each config's check took in this run.
         earlier = [] if self._options.retune else database.trials(workload.scope, workload.shape)
         self._latest = {key_of(t.config): self._for_this_bucket(t) for t in filter(self._counts, earlier)}
+        dropped = [self._latest.pop(key).config for key in self._rejected_without_revocation()]
+        self.to_repeat: list[Config] = list(filter(self.is_eligible, dropped))
         if all(stored.time_us is None for stored in self._latest.values()):
             # Where nothing ran, the cause may have been outside the code, such as a file that was missing.
             self._latest = {key: stored for key, stored in self._latest.items() if stored.status != "failed"}
         self.best = self._fastest()
 
     def __contains__(self, config: Config) -> bool:
-        return key_of(config) in self._latest
+        """Whether a config has had a trial that ran its course."""
+        return key_of(config) in self._latest and key_of(config) not in self._killed
 
     @property
     def history(self) -> list[Trial]:
@@ -76,11 +85,14 @@ class TrialLog:
         """Stores outcomes in one write. A config's later outcome takes the place of its earlier one."""
         trials = [self._to_store(config, outcome) for config, outcome in outcomes]
         revocations = [
-            _revocation(stored, self._judge, is_voted=outcome.is_by_vote)
+            self._revocation(stored, outcome)
             for stored, (_, outcome) in zip(trials, outcomes, strict=True)
             if isinstance(outcome, Failure) and outcome.revokes
         ]
         self._save(trials, revocations)
+        self._killed.update(
+            key_of(c) for c, each in outcomes if isinstance(each, Failure) and each.was_killed
+        )
         return [as_trial(stored) for stored in trials]
 
     def reinstate(self, config: Config) -> None:
@@ -93,23 +105,38 @@ class TrialLog:
         if self._workload.declaration.reference is None:
             return
         sound = {key_of(shape) for shape in passed}
-        rejected = [
-            stored
-            for stored in self._latest.values()
-            if stored.status in ("wrong", "crashed") and key_of(stored.failed_at or stored.shape) in sound
+        found = [each for each in self._revocations_of_rejected() if key_of(each.shape) in sound]
+        confirmed = {_subject(each) for each in found if each.judge is None}
+        own = {_subject(each): each for each in found if each.judge == self._judge and not is_echo(each)}
+        changes = {"judge": None, "created": now()}
+        if new := [each.model_dump() | changes for subject, each in own.items() if subject not in confirmed]:
+            self._database.add(map(Revocation.model_validate, new))
+
+    def lift(self, revocations: Iterable[Revocation]) -> None:
+        self._database.add(map(Lift.of, revocations))
+
+    def _revocations_of_rejected(self) -> list[Revocation]:
+        configs = [stored.config for stored in self._latest.values() if stored.status in _REVOKING]
+        return self._database.revocations(self._workload.scope, configs)
+
+    def _rejected_without_revocation(self) -> list[str]:
+        barred = {_subject(each) for each in self._revocations_of_rejected() if bars(each, self._workload)}
+        return [
+            key
+            for key, stored in self._latest.items()
+            if stored.status in _REVOKING and (key, key_of(stored.failed_at or stored.shape)) not in barred
         ]
-        if rejected:
-            # Not every crash revokes. Those that did, in this run or an earlier one, have left a revocation.
-            stored = self._database.revocations(self._workload.scope, [each.config for each in rejected])
-            made = self._revocation_ids | {revocation.id for revocation in stored}
-            self._database.add(
-                [_revocation(t, None) for t in rejected if _revocation(t, self._judge).id in made]
-            )
+
+    def _revocation(self, stored: StoredTrial, failure: Failure) -> Revocation:
+        """It is dated, so that it differs from an earlier one for the same reason that has been lifted."""
+        fields = stored.model_dump(include={"scope", "config", "reason", "created"})
+        fields |= {"shape": stored.failed_at or stored.shape, "judge": self._judge}
+        optional = {"voted": failure.is_by_vote, "backward": self._workload.backward}
+        return Revocation.model_validate(fields | {name: value for name, value in optional.items() if value})
 
     def _save(self, trials: Sequence[StoredTrial], revocations: Sequence[Revocation]) -> None:
         self._database.add([*trials, *revocations])
         self._latest.update((key_of(stored.config), stored) for stored in trials)
-        self._revocation_ids.update(revocation.id for revocation in revocations)
         self.best = self._fastest()
 
     def _fastest(self) -> Trial | None:
@@ -163,16 +190,8 @@ class TrialLog:
         return _as_passed(stored) if is_elsewhere and stored.time_us is not None else stored
 
 
-def _revocation(stored: StoredTrial, judge: str | None, *, is_voted: bool = False) -> Revocation:
-    shape, reason = stored.failed_at or stored.shape, str(stored.reason)
-    fields = {
-        "scope": stored.scope,
-        "config": stored.config,
-        "shape": shape,
-        "reason": reason,
-        "judge": judge,
-    }
-    return Revocation.model_validate(fields | ({"voted": True} if is_voted else {}))
+def _subject(revocation: Revocation) -> tuple[str, str]:
+    return key_of(revocation.config), key_of(revocation.shape)
 
 
 def _as_passed(stored: StoredTrial) -> StoredTrial:

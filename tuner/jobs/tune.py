@@ -160,7 +160,8 @@ class _WorkloadTuning:
             self._search.recall()
             return
         began = time.monotonic()
-        self._search.run([*self._rivals, *self._seeds], find_priors(self._workload, self._database))
+        first = [*self._rivals, *self._trials.to_repeat, *self._seeds]
+        self._search.run(first, find_priors(self._workload, self._database))
         self._seconds["search"] = time.monotonic() - began
         self._seconds["trial_checks"] = sum(self._trials.check_s.values())
 
@@ -192,7 +193,7 @@ class _WorkloadTuning:
 
     def _entry_of_this_search(self) -> Entry | None:
         workload = self._workload
-        if self._options.retune or self._options.sampler is not None:
+        if self._options.retune or self._options.sampler is not None or self._trials.to_repeat:
             return None
         entry = next((each for each in self._incumbents if each.search == self._search_id), None)
         if entry is None or workload.spec.sizes is not None:

@@ -16,15 +16,15 @@ from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import size_names
 from veritune.storage.formats.table_rows import is_row
-from veritune.storage.records import Entry, Revocation, Scope
+from veritune.storage.records import Entry, Revocation, Scope, now
 from veritune.storage.selection import model_name
 from veritune.storage.stores.memory import DryRunStore
 from veritune.storage.stores.urls import Location
-from veritune.storage.values import Config, Shape, dtype_name, key_of, words
+from veritune.storage.values import Config, Shape, key_of, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.budget import Budget
 from veritune.tuner.compilers import one_line
-from veritune.tuner.failures import Failure
+from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.expected import NothingToCheckAgainst, compute_expected
 from veritune.tuner.jobs.finals import Race
 from veritune.tuner.jobs.options import Options
@@ -47,14 +47,24 @@ from veritune.tuner.search.evaluator import Trial
 log = logging.getLogger("veritune")
 
 _WITNESSES = 3  # So many other configs are tried where one is wrong, to see whether the check is at fault.
-_GIVE_CALLS = "Give vt.verify real arguments as calls."
+GIVE_CALLS = "Give vt.verify real arguments as calls."
 _IF_NOT_WRITTEN: dict[str, VerificationStatus] = {"adopted": "stale", "slower": "stale", "revoked": "wrong"}
+
+
+def prepare(kernel: Kernel, db: "Database | Location | None", sizes: Shape, *, is_dry_run: bool) -> Database:
+    """Checks the arguments of `vt.verify`, and returns the database that its job writes to."""
+    expect_kernel(kernel)
+    if (taken := kernel.declaration.size_parameters()) is not None:
+        refuse_unknown_sizes(kernel.name, sizes, [parameter.name for parameter in taken])
+    serving.refresh()  # The job is for the code as it is now.
+    database = serving.job_database(db)
+    return Database(DryRunStore(database.store)) if is_dry_run else database
 
 
 def run_verify(
     kernel: Kernel,
     options: Options,
-    db: "Database | Location | None",
+    database: Database,
     sizes: Shape,
     calls: Sequence[Any],
     *,
@@ -62,13 +72,6 @@ def run_verify(
     is_bundled: bool = False,
 ) -> list[Verification]:
     """The body of `vt.verify`."""
-    expect_kernel(kernel)
-    if (taken := kernel.declaration.size_parameters()) is not None:
-        refuse_unknown_sizes(kernel.name, sizes, [parameter.name for parameter in taken])
-    options = replace(options, dtype=options.dtype and dtype_name(options.dtype))
-    serving.refresh()  # The job is for the code as it is now.
-    database = serving.job_database(db)
-    database = Database(DryRunStore(database.store)) if is_dry_run else database
     source = bundles.database_of(kernel.declaration) if is_bundled else database
     if not (stored := _without_namesakes(kernel, source.live(kernel.name, kernel.judge_id))):
         hint = _hint(kernel, source, is_bundled)
@@ -99,7 +102,7 @@ def verify_entries(
         with processes_for(kernel, device, budget) as processes:
             if not is_dry_run:
                 staleness.save_sources(kernel)
-            rebuilder = _Rebuilder(kernel, processes, options, sizes, specs, budget)
+            rebuilder = Rebuilder(kernel, processes, options, sizes, specs, budget)
             entries = _for_this_device(stored, kernel, processes.device)
             found = list(_Verifier(kernel, database, options, stored, budget).verify(entries, rebuilder))
             if entries and not found and not kernel.declaration.is_autotuned:  # That goes on to a search.
@@ -203,7 +206,7 @@ class _Verifier:
         self._other_code_tuned = max((entry.origin.created for entry in others), default="")
         self._adopted: dict[str, Bucket] = {}  # This job's new entries, with the buckets they were to cover.
 
-    def verify(self, entries: Sequence[Entry], rebuilder: "_Rebuilder") -> Iterator[Verification]:
+    def verify(self, entries: Sequence[Entry], rebuilder: "Rebuilder") -> Iterator[Verification]:
         def has_successor(entry: Entry, shape: Shape) -> bool:
             return any(resolve.supersedes(other, entry, shape) for other in entries)
 
@@ -278,10 +281,13 @@ class _Verifier:
         trial, is_confirmed = outcome
         if is_confirmed and item.is_as_imported:
             # Unless it is revoked in the other tool's scope too, `export` writes it to that tool's files.
-            why = str(trial.reason)
-            there = Revocation(scope=entry.scope, config=entry.config, shape=entry.shape, reason=why)
-            self._database.add([there])
+            there = entry.model_dump(include={"scope", "config", "shape"})
+            self._database.add(
+                [Revocation.model_validate(there | {"reason": trial.reason, "created": now()})]
+            )
         status: VerificationStatus = "revoked" if self._is_revoked(config, workload) else "failed"
+        if trial.cause is Cause.OUTVOTED and item.is_served and entry.evidence == "reference":
+            status = "unchecked"  # The kernel has lost its reference, and a vote does not end such an entry.
         return item.ended(status, with_command(trial, workload).reason)
 
     def _confirm(self, item: _EntryToVerify, winner: Winner, trials: TrialLog) -> Verification:
@@ -310,7 +316,8 @@ class _Verifier:
                 best = Winner(rival.qualified, time_us, winner.default_us)
                 notes.append(f"{name} is faster, and takes its place.")
                 break
-        self._database.add([stored := make_entry(workload, best, incumbents)])
+        beaten = [entry for entry in incumbents if entry.config in trials]
+        self._database.add([stored := make_entry(workload, best, beaten)])
         self._adopted[stored.id] = workload.bucket
         reason = " ".join([*notes, *stored.notes]) or None
         return item.ended("adopted" if best is winner else "slower", reason, winner, stored)
@@ -324,7 +331,8 @@ class _Verifier:
             if isinstance(outcome, Qualified):
                 return Winner(outcome, timing.time_us, None)
         [trial] = trials.record([(config, outcome)])
-        if trial.status not in ("wrong", "crashed") or workload.declaration.reference is None:
+        trial = replace(trial, cause=outcome.cause)
+        if not outcome.revokes or workload.declaration.reference is None:
             return trial, False
         # If another config passes on that shape, the check is not what is wrong.
         shape = outcome.shape or workload.shape
@@ -367,7 +375,7 @@ class _Verifier:
         return any(map(workload.is_bound_by, self._database.revocations(workload.scope, [config])))
 
 
-class _Rebuilder:
+class Rebuilder:
     """Makes a workload like the one that an entry was tuned on, for the kernel as it is now.
 
     `sizes` fill in for those that an entry lacks. Real arguments in `calls` are used where they fit.
@@ -411,7 +419,7 @@ class _Rebuilder:
     def _from_inputs(self, entry: Entry, sizes: dict[str, Any]) -> Workload:
         declaration = self._kernel.declaration
         if declaration.inputs is None:
-            raise InputError(f"{declaration.name} declares no inputs. {_GIVE_CALLS}")
+            raise InputError(f"{declaration.name} declares no inputs. {GIVE_CALLS}")
         if (taken := declaration.size_parameters()) is not None:
             sizes = {parameter.name: sizes[parameter.name] for parameter in taken if parameter.name in sizes}
         options = replace(self._options, dtype=entry.dtype or self._options.dtype, cache=entry.cache)
@@ -428,7 +436,7 @@ class _Rebuilder:
         workload = self._build(spec)
         if differing := _differing_arguments(workload.scope, entry.scope):
             wanted = entry.scope.arguments.get(differing[0], "it was")
-            raise InputError(f'inputs cannot make "{differing[0]}" as {wanted}. {_GIVE_CALLS}')
+            raise InputError(f'inputs cannot make "{differing[0]}" as {wanted}. {GIVE_CALLS}')
         return workload
 
     def _build(self, spec: WorkloadSpec) -> Workload:

@@ -217,13 +217,15 @@ class Workload:
         self.start_compiles([config], budget, self._bucket_shapes[key])
         return self._bucket_shapes[key]
 
-    def sweep(self, config: Config, shapes: Sequence[Shape], budget: Budget) -> Coverage | Failure:
-        """Checks a config on other shapes, up to the first on which it fails."""
+    def sweep(
+        self, config: Config, shapes: Sequence[Shape], budget: Budget, *, are_suspect: bool = False
+    ) -> Coverage | Failure:
+        """Checks a config on other shapes, up to the first on which it fails. Suspect ones get more runs."""
         self.start_compiles([config, *self.processes.runner.policy(self.spec).voters], budget, shapes)
         for shape in shapes:
             if isinstance(compiled := self.compile(config, budget, shape), Failure):
                 return replace(compiled, shape=dict(shape))
-        suspects: list[Shape] = []
+        suspects = list(shapes) if are_suspect else []
 
         def steps(first_failure: Failure | None) -> Coverage | Failure:
             coverage = Coverage()
@@ -265,7 +267,7 @@ class Workload:
             if isinstance(timing := self._time(config, budget, best_us()), Failure):
                 return timing
             if first_failure:
-                doubt = f"passed alone, after this beside other configs: {first_failure.reason}"
+                doubt = f"passed in a new process, after this in another: {first_failure.reason}"
                 timing = replace(timing, doubt=doubt)
             return replace(timing, compile_s=compile_s)
 

@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 
-from veritune.storage import partitions, resolve
+from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.records import Entry, EntryIndex, Revocation, Scope
@@ -93,8 +93,7 @@ class Bundle:
         return [entry for entry in entries if shape is None or entry.bucket.holds(shape)]
 
     def _read(self, database: Database, kernel: str) -> None:
-        rows = database.store.scan(partitions.of_kernel("revocation", kernel))
-        revocations = [Revocation.parse(row.id, row.body) for row in rows]
+        revocations = database.all_revocations(kernel)
         live, self.indexes, self.revocations = database.live(kernel), database.indexes(kernel), revocations
         for entry in live:
             self.entries[entry.scope.id].append(entry)

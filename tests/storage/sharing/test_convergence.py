@@ -13,6 +13,7 @@ from servers import RedisServer
 import veritune as vt
 from veritune.storage import resolve
 from veritune.storage.bucket import Bucket
+from veritune.storage.records import Lift
 
 SCOPES = [scope(), scope(code="later"), scope(device="NVIDIA H20"), scope(kernel="other")]
 BUCKETS, SIZES = [(257, 512), (300, 300), (1, None)], [300, 400]
@@ -75,6 +76,47 @@ def test_any_history_ends_with_the_same_winners_and_revives_nothing(new, new_url
     if not any(event == "prune" for event, *_ in events):
         entries, revocations = ([each for each in made if each.kind == k] for k in ("entry", "revocation"))
         assert [e.id for e in machines[0].live()] == [e.id for e in resolve.live(entries, revocations)]
+
+
+STEPS = st.one_of(
+    st.tuples(some(["revoke", "lift", "export", "prune"]), machine, st.integers(1, 2)),
+    st.tuples(some(["sync", "import"]), machine, st.integers(0, 8)),
+)
+
+
+@settings(
+    max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+@given(st.lists(STEPS, min_size=8, max_size=16), st.permutations(range(3)))
+def test_in_any_order_a_lift_ends_just_the_revocations_that_it_has_seen(new, new_url, steps, order):
+    entries = [entry(1, time_us=1), entry(2)]
+    machines = [new(kind, *entries) for kind in ("sqlite", "redis", "redis")]
+    files, made, lifted = [], {}, [set(), set(), set()]
+    for tick, (step, number, which) in enumerate(steps):
+        db = machines[number]
+        match step:
+            case "revoke":  # Always for the same reason.
+                db.add([revoked := revocation(which, created=f"2020-01-01T00:{tick:02}")])
+                made[revoked.id] = which
+            case "lift":
+                seen = db.revocations(scope(), [{"BLOCK": which}])
+                db.add(map(Lift.of, seen))
+                lifted[number] |= {each.id for each in seen}
+            case "export":
+                db.export(file := new_url("json"))
+                files.append(file)
+            case "prune":
+                db.prune(days=0, stale=True)
+            case "sync":
+                db.sync(machines[which % 3])
+            case "import" if files:
+                db.import_(files[which % len(files)])
+        assert not lifted[number] & {each.id for each in db.revocations(scope())}
+    for number in [*order, *order]:
+        machines[number].sync(machines[(number + 1) % 3])
+    left = {block for id, block in made.items() if id not in set().union(*lifted)}
+    for db in machines:
+        assert {each.config["BLOCK"] for each in db.holding(scope(), {"n": 300})} == {1, 2} - left
 
 
 WRITERS = """

@@ -14,8 +14,9 @@ from veritune.storage import partitions, resolve
 from veritune.storage.bounded import Bounded
 from veritune.storage.database import CachedDatabase, Database
 from veritune.storage.errors import DatabaseError
-from veritune.storage.queries import Ending, partitions_ending
+from veritune.storage.queries import partitions_ending
 from veritune.storage.records import Entry, EntryIndex
+from veritune.storage.resolve import Ending
 from veritune.storage.selection import StoredSizes, by_flags, candidates, newest_first, shared_words
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Shape
@@ -38,7 +39,7 @@ class _CachedKernel:
 
 
 class _CachedPartition(NamedTuple):
-    """A partition's entries, with their revocations and replacements and the partitions that hold those."""
+    """A partition's entries, with the records that may end them and the partitions that hold those."""
 
     read_at: float
     entries: Sequence[Entry] = ()

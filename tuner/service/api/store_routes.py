@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
 from veritune.storage.errors import DatabaseError, InputError
+from veritune.storage.queries import DECIDING
 from veritune.storage.stores import base
 from veritune.storage.stores.http import to_wire
 from veritune.tuner.service.api import schemas
@@ -21,7 +22,7 @@ from veritune.tuner.service.api.writer import Writer
 _PAGE = 500  # items on each line of a streamed response
 _MOST_PARTITIONS = 1000
 # A launch reads a few partitions of these kinds. Such reads are small, so they are batched together.
-_LAUNCH_PARTITIONS, _LAUNCH_KINDS = 16, ("entry-index/", "entry/", "revocation/", "replacement/")
+_LAUNCH_PARTITIONS, _LAUNCH_KINDS = 24, tuple(f"{kind}/" for kind in ("entry-index", *DECIDING))
 _PARTITION_PARAMETER = {
     "name": "partition",
     "in": "query",

@@ -11,6 +11,7 @@ from veritune.storage import misses, partitions, resolve
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.misses import MissedShape
+from veritune.storage.queries import DECIDING
 from veritune.storage.records import Entry, Record, Revocation, Scope, TrialIndex
 from veritune.storage.selection import Selection, model_name
 from veritune.storage.stores.base import Store
@@ -95,7 +96,7 @@ class KernelCoverage:
 def read_coverage(database: Database, selection: Selection) -> list[KernelCoverage]:
     """Returns the coverage of each selected kernel on each device, sorted by their names."""
     # Copy everything but the trials to memory. Otherwise each miss would cost several round trips.
-    kinds = ("entry", "revocation", "replacement", "entry-index", "miss", "trial-index")
+    kinds = (*DECIDING, "entry-index", "miss", "trial-index")
     prefixes = [partitions.of_kernel(kind, selection.kernel) for kind in kinds]
     store = MemoryStore(database.store.name, (row for each in prefixes for row in database.store.scan(each)))
     copy, found = Database(store), dict[tuple[str, str], KernelCoverage]()
@@ -116,7 +117,7 @@ def read_coverage(database: Database, selection: Selection) -> list[KernelCovera
     for missed in misses.summed(copy, selection):
         if not missed.is_tuned:
             coverage_of(missed.last.scope).misses.append(missed)
-    for revocation in _distinct(_records(Revocation, store, "revocation/")):
+    for revocation in _distinct(copy.all_revocations()):
         if selection.admits(revocation.scope):
             coverage_of(revocation.scope).revocations.append(revocation)
     for workload in _records(TrialIndex, store, "trial-index/"):
