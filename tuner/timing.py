@@ -27,6 +27,7 @@ _ERROR_PER_MAD = 1.4826 * 1.2533
 _GPU_BATCH = 16  # The most runs that are queued on the GPU at once.
 _GPU_IDLE_S = 0.5  # A GPU that has been idle this long is warmed up again.
 _GPU_ATTEMPTS = 4
+_GPU_LONG_LEAD_S = 0.05  # A single run that outlasts a second sleep of this length is waiting for the GPU.
 
 
 def measure(read: Read, best_us: float | None) -> float:
@@ -154,6 +155,8 @@ class GpuClock:
             if not self._started.query():
                 return self._elapsed(count)
             torch.cuda.synchronize()
+            if attempt and count == 1 and lead_s * 4**attempt > _GPU_LONG_LEAD_S:
+                break
             count = count if attempt < _GPU_ATTEMPTS - 2 else 1
         call.synchronises = True  # The call itself waits for the GPU, so the host's time is part of its cost.
         self._queue(call, count)

@@ -39,8 +39,9 @@ log = logging.getLogger("veritune")
 
 # After Ctrl-C, the best config so far has this long to be checked across its bucket.
 _WIND_DOWN_S = 15.0
-# So many workloads may be in their finals while the next is searched, if each is smaller than this.
-_FINALS_AT_ONCE, _SMALL_BYTES = 3, 1 << 29
+# So many workloads may be in their finals while the next is searched, if each has at most this share of the
+# GPU's memory. With its copies and its reference, a workload takes about ten times as much.
+_FINALS_AT_ONCE, _SMALL_SHARE = 3, 1 / 48
 
 
 def run_tuning(
@@ -279,7 +280,7 @@ def _can_overlap(one: Workload, other: Workload) -> bool:
         return False
     # Within one bucket, the later workload must be timed against the earlier one's winner.
     is_one_bucket = (one.scope.id, one.bucket) == (other.scope.id, other.bucket)
-    return not is_one_bucket and max(one.nbytes, other.nbytes) < _SMALL_BYTES
+    return not is_one_bucket and max(one.nbytes, other.nbytes) < _SMALL_SHARE * one.processes.memory
 
 
 def _wait(futures: Collection[Future[Result]]) -> None:

@@ -24,7 +24,7 @@ class DeviceProcesses:
     """A runner that has opened a device, and a compile pool. With no `device`, it is a GPU if there is one.
 
     Attributes:
-        device_name, device, uuid: The device that the runner opened.
+        device_name, device, uuid, memory: The device that the runner opened.
         compiles: Whether the loaded kernel has binaries for the pool to build.
         waited_s: How long the present job waited for another to leave the GPU.
     """
@@ -35,7 +35,7 @@ class DeviceProcesses:
         self._module_specs: dict[str, object] = {}
         self.runner = Runner(self.server, surroundings, device)
         self.pool = CompilePool(self.server, surroundings, devices.usable_cores())
-        self.device_name, self.device, self.uuid = self.runner.open(budget)
+        self.device_name, self.device, self.uuid, self.memory = self.runner.open(budget)
         self.compiles, self.waited_s = False, 0.0
 
     def can_serve(self, kernel: Kernel, device: str | None) -> bool:

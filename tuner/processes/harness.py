@@ -45,11 +45,12 @@ _SMALL_BYTES = 1 << 28
 
 
 class OpenedDevice(NamedTuple):
-    """The device that a runner took: its `name`, such as "cuda:0", its kind, and a GPU's UUID."""
+    """The device that a runner took: its `name`, such as "cuda:0", its kind, and a GPU's UUID and bytes."""
 
     name: str
     kind: devices.Device
     uuid: str | None
+    memory: int
 
 
 class Description(NamedTuple):
@@ -148,7 +149,8 @@ class Host:
         self._device, kind = device, devices.describe(device)
         if kind.is_gpu and not isinstance(self._clock, GpuClock):
             self._clock = GpuClock(cold=True)
-        return OpenedDevice(str(device), kind, uuid)
+        memory = torch.cuda.get_device_properties(device).total_memory if uuid else 0
+        return OpenedDevice(str(device), kind, uuid, memory)
 
     def load(self, packed_kernel: bytes, settings: TorchSettings) -> tuple[str, str]:
         """Returns the kernel's fingerprint and its judge, as they are in this process."""
