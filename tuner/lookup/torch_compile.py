@@ -144,8 +144,15 @@ class _TracedFrame:
             names = [name for name, part in attributes.items() if isinstance(part, torch.Tensor)]
         traced = copy.copy(value) if names else value
         for name in names:
-            object.__setattr__(traced, name, self._value(variable.var_getattr(self._tracer, name)))
+            object.__setattr__(traced, name, self._value(self._attribute(variable, name)))
         return traced
+
+    def _attribute(self, variable: Any, name: str) -> Any:
+        """Traces a call of `getattr`, because Dynamo's own method for this differs between releases."""
+        from torch._dynamo.variables import VariableTracker
+
+        build = functools.partial(VariableTracker.build, self._tracer)
+        return build(getattr).call_function(self._tracer, [variable, build(name)], {})
 
 
 @dataclasses.dataclass
