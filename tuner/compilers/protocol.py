@@ -8,6 +8,9 @@ from typing import Any, Protocol
 
 from veritune.tuner.failures import Cause
 
+# How the file name of a recognised function begins, if no file holds the source that is compiled.
+IN_MEMORY = "<source "
+
 
 @dataclass(frozen=True)
 class Recognised:
@@ -113,9 +116,14 @@ class Compiler(Protocol):
         """Tells pickle how to rebuild a recognised object in a child. None leaves that to pickle.
 
         `signature_globals` are the globals that its function's signature names, which pickle leaves out.
-        With `same_binaries`, the copy must find and fill the same places in the cache as the original.
+        With `same_binaries`, the copy must compile what the original would, whatever is on disk. It must
+        derive its own keys for the cache, and never be told them.
         """
         return None
+
+    def finish_copies(self, copies: Sequence[Any]) -> None:
+        """Is given what `reduce` sent, in the child, once all that it refers to has been rebuilt."""
+        return
 
     # For the compile pool.
 
@@ -125,6 +133,10 @@ class Compiler(Protocol):
 
     def before_compiles(self, hook: Callable[[Binary], None]) -> AbstractContextManager[None]:
         """Within this block, `hook` is called before this thread compiles anything. It may raise."""
+        return contextlib.nullcontext()
+
+    def without_gpu(self, recipe: Any) -> AbstractContextManager[None]:
+        """Within this block of the pool's, code that asks what GPU it is compiled for gets the recipe's."""
         return contextlib.nullcontext()
 
     def build(self, function: Any, recipe: Any) -> str:

@@ -13,18 +13,17 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 from veritune.storage import settings
 from veritune.storage.compilers import installed
+from veritune.tuner.compilers import triton_jit
 from veritune.tuner.compilers.protocol import Binary, Compiler, Interpreter, Recognised, Trace
+from veritune.tuner.compilers.triton_jit import is_instance, is_jit
 from veritune.tuner.failures import Cause
 
 log = logging.getLogger("veritune")
 
-_SPECIALISATION_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment")
-_JIT_OPTIONS = (*_SPECIALISATION_OPTIONS, "debug", "noinline", "launch_metadata")
 _NVIDIA_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 
 
@@ -35,6 +34,16 @@ def _interpreter_hints(dtype: str | None, reasons: Sequence[str]) -> list[str]:
     if any("only 0-dimensional arrays can be converted" in reason for reason in reasons):
         hints.append("This Triton's interpreter needs an older NumPy: pip install 'numpy<2.4'.")
     return hints
+
+
+class _TargetDriver:
+    """Answers `tl.target_info` in the compile pool, where the real driver would open and describe GPU 0."""
+
+    def __init__(self, target: Any) -> None:
+        self.get_current_target = lambda: target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.modules["triton.runtime"].driver.default, name)
 
 
 class Triton(Compiler):
@@ -60,17 +69,18 @@ class Triton(Compiler):
 
     def recognise(self, value: Any) -> Recognised | None:
         if is_jit(value):
-            unspecialised = map(_jit_options(value).get, _SPECIALISATION_OPTIONS)
-            return Recognised(self, value.fn, tuple(tuple(names or ()) for names in unspecialised))
-        if _is(value, "runtime.autotuner", "Heuristics"):
+            unspecialised = map(triton_jit.options_of(value).get, triton_jit.SPECIALISATION_OPTIONS)
+            options = tuple(tuple(names or ()) for names in unspecialised)
+            return Recognised(self, triton_jit.function_of(value), options)
+        if is_instance(value, "runtime.autotuner", "Heuristics"):
             return Recognised(self, value.fn, tuple(value.values.items()), autotuner_in(value) is not None)
-        if _is(value, "runtime.autotuner", "Autotuner"):
+        if is_instance(value, "runtime.autotuner", "Autotuner"):
             configs = tuple(tuple(sorted(config.all_kwargs().items())) for config in value.configs)
             return Recognised(self, value.fn, configs, is_autotuned=True)
         return None
 
     def constant(self, value: Any) -> object:
-        return value.value if _is(value, "language.core", "constexpr") else value
+        return value.value if is_instance(value, "language.core", "constexpr") else value
 
     def version(self, *, on_cpu: bool) -> str:
         # Triton compiles nothing for a CPU, so there the kernel can only be running torch's ops.
@@ -90,12 +100,14 @@ class Triton(Compiler):
     def reduce(
         self, value: Any, signature_globals: Mapping[str, Any], *, same_binaries: bool
     ) -> tuple[Any, ...] | None:
-        if not is_jit(value):
-            return None
-        # A function's cache key depends on which of its helpers Triton has hashed before. So another process
-        # arrives at the same key only by being told it.
-        key = getattr(value, "hash", None) if same_binaries else None
-        return _rebuild_jit, (type(value), value.fn, _jit_options(value), dict(signature_globals), key)
+        return (
+            triton_jit.reduce(value, signature_globals, same_binaries=same_binaries)
+            if is_jit(value)
+            else None
+        )
+
+    def finish_copies(self, copies: Sequence[Any]) -> None:
+        triton_jit.finish(copies)
 
     @contextlib.contextmanager
     def trace(self, trace: Trace) -> Iterator[None]:
@@ -147,6 +159,19 @@ class Triton(Compiler):
             finally:
                 kind._do_compile = original
 
+    @contextlib.contextmanager
+    def without_gpu(self, recipe: Any) -> Iterator[None]:
+        from triton.runtime import driver
+
+        *_, target, _ = recipe
+        # Reading `active` would load the real driver.
+        before = driver._active
+        driver.set_active(_TargetDriver(target))
+        try:
+            yield
+        finally:
+            driver.set_active(before)
+
     def build(self, function: Any, recipe: Any) -> str:
         import triton
 
@@ -155,9 +180,9 @@ class Triton(Compiler):
         return str(triton.compile(source, target=target, options=options).hash)
 
     def diagnose(self, error: BaseException) -> Cause | None:
-        if _is(error, "runtime.errors", "OutOfResources"):
+        if is_instance(error, "runtime.errors", "OutOfResources"):
             return Cause.DOES_NOT_FIT
-        if _is(error, "runtime.errors", "InterpreterError"):  # The interpreter compiles as it runs.
+        if is_instance(error, "runtime.errors", "InterpreterError"):  # The interpreter compiles as it runs.
             while error.__cause__ is not None:
                 error = error.__cause__
             module, function = _frames(error)[-1]
@@ -165,7 +190,7 @@ class Triton(Compiler):
             return Cause.COMPILE_ERROR if is_refusal or function.endswith("static_assert") else None
         # The compiler's passes raise a plain RuntimeError.
         is_in_a_pass = any(module == "triton.compiler.compiler" for module, _ in _frames(error))
-        return Cause.COMPILE_ERROR if is_in_a_pass or _is(error, "errors", "TritonError") else None
+        return Cause.COMPILE_ERROR if is_in_a_pass or is_instance(error, "errors", "TritonError") else None
 
     def summarise(self, error: BaseException) -> tuple[BaseException, str] | None:
         cause = error
@@ -225,43 +250,11 @@ class Triton(Compiler):
             threading.Thread(target=build_launcher, daemon=True).start()
 
 
-def is_jit(value: object) -> bool:
-    """Whether this came from `triton.jit` or `triton.constexpr_function`, compiled or interpreted."""
-    is_interpreted = _is(value, "runtime.interpreter", "InterpretedFunction")
-    return is_interpreted or _is(value, "runtime.jit", "JITCallable")
-
-
 def autotuner_in(value: Any) -> Any:
     """The `triton.autotune` object that this is, or that is under its heuristics. None if there is none."""
-    while _is(value, "runtime.autotuner", "Heuristics"):
+    while is_instance(value, "runtime.autotuner", "Heuristics"):
         value = value.fn
-    return value if _is(value, "runtime.autotuner", "Autotuner") else None
-
-
-def _is(value: object, module: str, name: str) -> bool:
-    """`isinstance` for one of Triton's classes. If nothing has imported Triton, there are no instances."""
-    kind = getattr(sys.modules.get(f"triton.{module}"), name, None)
-    return kind is not None and issubclass(type(value), kind)
-
-
-def _jit_options(value: Any) -> dict[str, Any]:
-    if _is(value, "runtime.interpreter", "InterpretedFunction"):
-        return dict(value.kwargs)
-    if _is(value, "runtime.jit", "JITFunction"):
-        return {name: getattr(value, name) for name in _JIT_OPTIONS} | {"repr": value._repr}
-    return {}
-
-
-def _rebuild_jit(
-    kind: type, function: FunctionType, options: dict[str, Any], names: dict[str, Any], key: str | None
-) -> Any:
-    """A JIT function holds a lock, so it cannot be pickled, and a child decorates its function again."""
-    # The interpreter wants the language among a function's globals, and only those that it names were sent.
-    function.__globals__.update(names, __language__=sys.modules["triton.language"])
-    jit = kind(function, **options)
-    if key is not None:
-        jit.hash = key
-    return jit
+    return value if is_instance(value, "runtime.autotuner", "Autotuner") else None
 
 
 def _frames(error: BaseException) -> list[tuple[str, str]]:

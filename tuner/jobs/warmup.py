@@ -74,7 +74,8 @@ class _CompileBatch:
     out, as in a job, the rest of the call would read garbage, which a serving process cannot risk.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on: torch.device) -> None:
+        self._gpu = on.index if on.type == "cuda" else -1
         self._wanted: dict[str, Binary] = {}
         self._tried: set[str] = set()
 
@@ -91,7 +92,10 @@ class _CompileBatch:
         """A binary that fails here is left to its call, which then raises the error."""
         wanted, self._wanted = self._wanted, {}
         self._tried |= wanted.keys()
-        pool = ThreadPoolExecutor(devices.usable_cores(), "veritune-compile")
+        # A new thread begins on GPU 0, and a kernel may ask which GPU it is compiled for. -1 sets none.
+        pool = ThreadPoolExecutor(
+            devices.usable_cores(), "veritune-compile", torch.cuda.set_device, (self._gpu,)
+        )
         try:
             for built in [pool.submit(b.compiler.build, b.function, b.recipe) for b in wanted.values()]:
                 built.exception()
@@ -123,7 +127,7 @@ def _warm(kernel: Kernel, entries: list[Entry], on: torch.device) -> int:
         if (call := _call(kernel, entry, shape, on)) is not None:
             kernel(*call.args, **call.kwargs)
 
-    batch, warmed, stopped = _CompileBatch(), set(), []
+    batch, warmed, stopped = _CompileBatch(on), set(), []
     for entry in entries:
         for shape, call in _served_calls(kernel, entry, on):
             warmed.add(entry.id)

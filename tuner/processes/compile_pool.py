@@ -10,7 +10,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -152,15 +152,17 @@ class _Builder:
     def build(self, binary: PackedBinary) -> float:
         """Returns the seconds that the compile took."""
         function, recipe = self._unpack_function(binary.function), pickling.unpack(binary.recipe)
-        began = time.perf_counter()
-        with self._watcher():
-            key = compilers.KNOWN[binary.compiler].build(function, recipe)
+        compiler, began = compilers.KNOWN[binary.compiler], time.perf_counter()
+        with compiler.without_gpu(recipe), self._watcher():
+            key = compiler.build(function, recipe)
         if key != binary.key:
             raise LookupError("It was cached under another key than the launch will look for.")
         return time.perf_counter() - began
 
 
-def missing_binaries(case: Case, config: Config, used: Iterable[Compiler]) -> list[PackedBinary]:
+def missing_binaries(
+    case: Case, config: Config, used: Iterable[Compiler], gradients: Sequence[str] = ()
+) -> list[PackedBinary]:
     """Traces a config in the runner. A binary that this does not find is compiled by the run itself."""
     trace = Trace()
     with contextlib.ExitStack() as tracing:
@@ -168,14 +170,14 @@ def missing_binaries(case: Case, config: Config, used: Iterable[Compiler]) -> li
             tracing.enter_context(compiler.trace(trace))
         try:
             with _WithoutResults(trace):
-                case.declaration.run(case.arena.load(None), config)
+                case.rehearse(config, gradients)
         except (Exception, _NeedsResults) as error:
             log.debug("The trace ended early: %r", error)  # If the error is real, the run will meet it too.
     case.synchronise()
     try:
         return [
             PackedBinary(each.compiler.name, each.key, _pack_function(each.function), _pack(each.recipe))
-            for each in trace.missing
+            for each in {each.key: each for each in trace.missing}.values()
         ]
     except Exception as error:
         log.debug("A JIT function cannot be sent to the compile pool: %r", error)

@@ -32,6 +32,7 @@ from veritune.tuner.checking.copies import (
     storage_key,
     unwrap,
 )
+from veritune.tuner.compilers.protocol import IN_MEMORY
 from veritune.tuner.declare.space import Space
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import sources
@@ -115,6 +116,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._by_value, self._snapshot, self._jit_by_value = by_value, dict(snapshot), jit_by_value
         self._storages: dict[int, _SharedStorage] = {}
         self.files: dict[str, str] = {}
+        self.copies: dict[str, list[Any]] = {}  # What each compiler has reduced.
         self.registrations = contextlib.ExitStack()
 
     def reducer_override(self, value: Any) -> Any:
@@ -134,10 +136,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return named or (Kernel, (value.declaration, value.snapshot))
         if (found := compilers.recognise(value)) is not None and isinstance(found.source, FunctionType):
             may_name = not self._jit_by_value or is_platform(found.source.__module__)
-            named = _by_name(value, found.source, self._by_value) if may_name else None
-            if recipe := named or found.compiler.reduce(
-                value, self._signature_globals(found.source), same_binaries=self._jit_by_value
-            ):
+            if may_name and (named := _by_name(value, found.source, self._by_value)):
+                return named
+            names = self._signature_globals(found.source)
+            if recipe := found.compiler.reduce(value, names, same_binaries=self._jit_by_value):
+                self.copies.setdefault(found.compiler.name, []).append(value)
                 return recipe
         if isinstance(value, functools._lru_cache_wrapper):  # Pickle knows one only by its name.
             module, path = value.__module__, getattr(value, "__qualname__", "").split(".")
@@ -172,7 +175,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _signature_globals(self, function: FunctionType) -> dict[str, Any]:
         node = sources.definition(function.__code__, self._snapshot)
-        names = {part.id for part in ast.walk(node.args) if isinstance(part, ast.Name)} if node else set()
+        if node is None:
+            return {}
+        heads = [node.args, *(part.annotation for part in ast.walk(node) if isinstance(part, ast.AnnAssign))]
+        names = {part.id for head in heads for part in ast.walk(head) if isinstance(part, ast.Name)}
         return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
@@ -190,7 +196,7 @@ def pack(
     file = io.BytesIO()
     pickler = _Pickler(file, set(by_value), snapshot or {}, jit_by_value)
     with pickler.registrations:
-        pickler.dump(value)
+        pickler.dump((value, pickler.copies))  # `copies` is full by the time that its turn comes.
     return pickle.dumps(pickler.files) + file.getbuffer()
 
 
@@ -199,16 +205,24 @@ def unpack(packed: bytes) -> Any:
     for name, text in pickle.load(file).items():
         if text:  # With no time of modification, linecache never looks at the disk again.
             linecache.cache[name] = len(text), None, io.StringIO(text).readlines(), name
-    return pickle.load(file)
+    value, copies = pickle.load(file)
+    for compiler, made in copies.items():
+        compilers.KNOWN[compiler].finish_copies(made)
+    return value
 
 
 def own_modules(kernel: Kernel) -> dict[str, ModuleType]:
-    """The modules that a kernel's code and checks come from, apart from installed packages."""
+    """The modules that a kernel's code and checks come from, apart from installed packages.
+
+    An installed package counts too if the source of one of its functions was changed after its import.
+    """
     declaration = kernel.declaration
     functions = [*kernel.code.functions, *kernel.judge.functions, declaration.shape, declaration.where]
     names = {getattr(function, "__module__", None) or "__main__" for function in functions} - {"__main__"}
     modules = {n: sys.modules[n] for n in sorted(names) if n in sys.modules and not is_platform(n)}
-    return {n: m for n, m in modules.items() if not is_installed(n)}
+    in_memory = (each for each in kernel.code.functions if each.__code__.co_filename.startswith(IN_MEMORY))
+    changed = {(each.__module__ or "").partition(".")[0] for each in in_memory}
+    return {n: m for n, m in modules.items() if not is_installed(n) or n.partition(".")[0] in changed}
 
 
 def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:
