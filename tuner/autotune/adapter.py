@@ -19,6 +19,7 @@ from veritune.storage.bounded import Bounded
 from veritune.storage.bucket import Bucket
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import Config, key_of
+from veritune.storage.wording import listing, suggestion
 from veritune.tuner.autotune import autotuner, event_log
 from veritune.tuner.autotune.direct_launch import LaunchKeys, Repeat, repeater
 from veritune.tuner.autotune.kernel import AutotunedCall, KernelOptions, Launch
@@ -118,6 +119,7 @@ class Adapter(Cache):
         self._published: dict[Hashable, Any] = {}
         # The configs to avoid after a tune with no winner, by the identity of the call that was tuned.
         self._failed_configs: dict[str, frozenset[str]] = {}
+        _warn_of_unknown_keys(options.name or tuner.base_fn.__name__, tuple(tuner.keys), *tuner.arg_names)
         super().__init__()
 
     @never_trace
@@ -230,12 +232,24 @@ class Adapter(Cache):
 
         def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> Any:
             assert self._triton_run is not None
-            return self._triton_run(self._tuner, *args, grid=grid, warmup=False, **kwargs)
+            try:
+                return self._triton_run(self._tuner, *args, grid=grid, warmup=False, **kwargs)
+            finally:
+                self._tuner.nargs = None  # Triton leaves the arguments there if it raises.
 
         compiled = repeat(grid, args, kwargs, None)
         if key is not None:
             self._launches[key] = self._tuner.best_config, repeat
         return compiled
+
+
+@functools.cache  # A copy of an autotuner has an adapter of its own, and must not warn again.
+def _warn_of_unknown_keys(kernel: str, keys: tuple[str, ...], *arguments: str) -> None:
+    for key in keys:
+        if key not in arguments:
+            hint = suggestion(str(key), arguments) or f" Its arguments are {listing(arguments)}."
+            message = '%s has "%s" in its key, but no such argument, so one winner serves all its values.%s'
+            log.warning(message, kernel, key, hint)
 
 
 def _launch_best(call: AutotunedCall, grid: Any, failed_configs: frozenset[str]) -> tuple[Any, Any]:
@@ -261,11 +275,14 @@ def _launch_best(call: AutotunedCall, grid: Any, failed_configs: frozenset[str])
     if not call.has_a_choice:
         event_log.record(call.name, "single")
         return launch(call.first)
-    with contextlib.suppress(NotApplicable):
-        call.run(Launch(attempt))
-        return launched[0]
-    if errors:
-        raise errors[0]
+    try:
+        with contextlib.suppress(NotApplicable):
+            call.run(Launch(attempt))
+            return launched[0]
+        if errors:
+            raise errors[0]
+    finally:
+        errors.clear()  # An error refers to the frames that hold it. That cycle would keep the tensors.
     log.warning("Every config of %s has failed a check on this call. Running the first.", call.name)
     return launch(call.first)
 

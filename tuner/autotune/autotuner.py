@@ -18,7 +18,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from veritune.tuner.autotune.torch_compile import TracerHook
-from veritune.tuner.compilers.triton import is_jit
+from veritune.tuner.compilers.triton_jit import is_jit
 
 # These mean that a config does not compile or does not fit, so another config may be tried.
 CANNOT_RUN: tuple[type[Exception], ...] = (OutOfResources, CompilationError, PTXASError, InterpreterError)
@@ -33,8 +33,12 @@ class Autotuned(Autotuner):  # type: ignore[misc]
 
     use_cuda_graph = TracerHook()
 
-    def __init__(self, adapt: Callable[[Any], Any], fn: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(fn, fn.arg_names, *args, **kwargs)
+    def __init__(
+        self, adapt: Callable[[Any], Any], fn: Any, configs: Any, key: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        # The adapter warns of a key that names no argument. Triton ignores it or raises, by its release.
+        super().__init__(fn, fn.arg_names, configs, [], *args, **kwargs)
+        self.keys = key
         self._adapt, self._adapter = adapt, adapt(self)
 
     def veritune_adapter(self) -> Any:

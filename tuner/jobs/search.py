@@ -65,7 +65,7 @@ class HardwareSearch:
             )
             self._start()  # The finalists need the expected outputs, even if every trial was stored already.
         except NothingToCheckAgainst as error:
-            self.failure = error
+            self.failure = error.with_traceback(None)  # Its frames would keep the caller's tensors.
         except Cancelled:
             self.was_cut_short = True
         finally:

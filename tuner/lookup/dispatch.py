@@ -80,6 +80,9 @@ class LaunchPlan:
         return self._reason
 
 
+_Failures = list[tuple[LaunchPlan, Exception]]
+
+
 class Dispatcher(serving.Cache):
     """One kernel's caches, and the way from a call's arguments to a `Query`, a `LaunchPlan` and a launch.
 
@@ -105,39 +108,43 @@ class Dispatcher(serving.Cache):
 
     @never_trace
     def first_call(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        failed: tuple[LaunchPlan, Exception] | None = None,
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], failures: _Failures | None = None
     ) -> Any:
         """Launches the first config that will run, and caches its plan for calls like this one.
 
-        `failed` is the cached plan that has just been tried on this call, with what it raised.
+        `failures` has the cached plan that has just been tried on this call, with what it raised.
         """
-        call, calls = Call(*args, **kwargs), self.calls
-        arguments = self.declaration.signature.bind(call)
-        first = failed[0] if failed else self._plan_for(arguments)
-        failures = [failed] if failed else []
-        if failed:
-            self._reject(*failed, may_rerun=not self.declaration.mutates)
+        failures = failures or []
+        try:
+            return self._launch_first(Call(*args, **kwargs), failures)
+        finally:
+            # An error refers to the frames that hold it. That cycle would keep the arguments' memory.
+            failures.clear()
+
+    def _launch_first(self, call: Call, failures: _Failures) -> Any:
+        calls, arguments = self.calls, self.declaration.signature.bind(call)
+        first = failures[0][0] if failures else self._plan_for(arguments)
+        if failures and not self._reject(*failures[0], may_rerun=not self.declaration.mutates):
+            raise failures[0][1]
         for plan in itertools.chain([first], self._candidates(first.query)):
             if any(plan.choice.config == other.choice.config for other, _ in failures):
                 continue
             self.report_miss(plan, arguments, is_counted=not failures or not first.is_miss)
             with _watching_mutations(plan, arguments) as undo:
                 try:
-                    result = plan.launch(*args, **kwargs)
+                    result = plan.launch(*call.args, **call.kwargs)
                 except Exception as error:
-                    if not self.is_recoverable(plan, error):
+                    if not (
+                        self.is_recoverable(plan, error) and self._reject(plan, error, may_rerun=undo(error))
+                    ):
                         raise
-                    self._reject(plan, error, may_rerun=undo(error))
                     failures.append((plan, error))
                     continue
             if (key := self._key_of(call)) is not None and _names_its_device(arguments):
                 calls.put(key, plan)
             return result
-        refusal = failures[0][1]
-        raise NotApplicable(f"Every config declined {first.query}. The first said: {refusal}") from refusal
+        message = f"Every config declined {first.query}. The first said: {failures[0][1]}"
+        raise NotApplicable(message) from failures[0][1]
 
     @never_trace
     def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lookup:
@@ -158,13 +165,13 @@ class Dispatcher(serving.Cache):
             plan.choice.entry is not None and compilers.did_not_compile(error)
         )
 
-    def _reject(self, plan: LaunchPlan, error: Exception, *, may_rerun: bool) -> None:
-        """Keeps later calls away from a plan that has failed. Raises if this call cannot try another."""
+    def _reject(self, plan: LaunchPlan, error: Exception, *, may_rerun: bool) -> bool:
+        """Keeps later calls away from a plan that has failed. Returns whether this call may try another."""
         if isinstance(error, NotApplicable):
             if not self._keys_hold_every_number:  # It may have declined for a number that keys leave out.
                 self._make_keys(every_number=True)
                 self.calls.clear()
-            return
+            return True
         assert plan.choice.entry is not None
         last_line = (str(error).strip() or "it gave no reason").splitlines()[-1]
         self._compile_errors[plan.choice.entry.id] = f"{type(error).__name__}: {last_line[:200]}"
@@ -172,7 +179,7 @@ class Dispatcher(serving.Cache):
         self.calls.clear()
         if not may_rerun:
             error.add_note(f"{plan.query} may have changed its arguments. Later calls run another config.")
-            raise error
+        return may_rerun
 
     def report_miss(self, plan: LaunchPlan, arguments: Arguments, *, is_counted: bool = True) -> None:
         """If the plan is a miss, counts the call, and warns or raises as VERITUNE_ON_MISS says."""

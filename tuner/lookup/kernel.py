@@ -74,8 +74,8 @@ class Kernel:
         except Exception as error:
             if not dispatcher.is_recoverable(plan, error):
                 raise
-            failure = error
-        return dispatcher.first_call(args, kwargs, (plan, failure))
+            failures = [(plan, error)]
+        return dispatcher.first_call(args, kwargs, failures)
 
     def lookup(self, /, *args: Any, **kwargs: Any) -> Lookup:
         """What a call with these arguments would launch, and why. It does not count as a miss."""

@@ -137,3 +137,10 @@ def test_first_calls_from_two_threads_keep_their_own_arguments(device):
 def test_a_mistake_is_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_a_key_that_names_no_argument_gets_one_warning(device, caplog):
+    kernel = vt.autotune(blocks(16, 32), ["n", "size", "x"])(add_to)
+    assert added(kernel, device) == added(copy.copy(kernel), device, 64) == [1]
+    [warning] = caplog.messages
+    assert warning.startswith('add_to has "size" in its key, but no such argument')
