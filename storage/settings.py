@@ -87,9 +87,9 @@ def interpreting() -> bool:
     return (_read("TRITON_INTERPRET") or "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def visible_gpus() -> tuple[str, str | None]:
+def visible_gpus(*, is_amd: bool = False) -> tuple[str, str | None]:
     """The variable that hides GPUs from a process, and its value. Empty hides all, and None hides none."""
-    name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    name = "HIP_VISIBLE_DEVICES" if is_amd and "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     return name, os.environ.get(name)
 
 

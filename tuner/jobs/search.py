@@ -65,7 +65,8 @@ class HardwareSearch:
             )
             self._start()  # The finalists need the expected outputs, even if every trial was stored already.
         except NothingToCheckAgainst as error:
-            self.failure = error.with_traceback(None)  # Its frames would keep the caller's tensors.
+            error.__traceback__ = error.__context__ = None  # Their frames would keep the caller's tensors.
+            self.failure = error
         except Cancelled:
             self.was_cut_short = True
         finally:

@@ -35,7 +35,9 @@ class DeviceProcesses:
         self._module_specs: dict[str, object] = {}
         self.runner = Runner(self.server, surroundings, device)
         self.pool = CompilePool(self.server, surroundings, devices.usable_cores())
-        self.device_name, self.device, self.uuid, self.memory = self.runner.open(budget)
+        self.device_name, self.device, uuid, self.memory = self.runner.open(budget)
+        # The slices of one GPU have their own cores and memory, so their jobs need not take turns.
+        self.uuid = uuid and (devices.mig_slice(torch.device(self.device_name)) or uuid)
         self.compiles, self.waited_s = False, 0.0
 
     def can_serve(self, kernel: Kernel, device: str | None) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from veritune.storage import settings
 from veritune.storage.errors import InputError
 from veritune.tuner import compilers
 from veritune.tuner.compilers.protocol import Interpreter
@@ -124,14 +125,20 @@ def _cgroup(file: str) -> list[int]:
     return [int(word) for word in text.split() if word.isdigit()]
 
 
+def mig_slice(device: torch.device) -> str | None:
+    """The UUID of the MIG slice that a GPU of torch's is, if this process was given it by that."""
+    visible = [word.strip() for word in (settings.visible_gpus()[1] or "").split(",")]
+    return next((word for word in visible[device.index or 0 :][:1] if word.startswith("MIG-")), None)
+
+
 def processes_on(uuid: str) -> int | None:
-    """How many processes have an NVIDIA GPU open; None where the driver will not say."""
+    """How many processes have an NVIDIA GPU or a MIG slice open; None where the driver will not say."""
     try:
         import pynvml
 
         pynvml.nvmlInit()
         try:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid if uuid.startswith("MIG-") else f"GPU-{uuid}")
             return len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
         finally:
             pynvml.nvmlShutdown()

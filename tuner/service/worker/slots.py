@@ -1,8 +1,10 @@
 """The devices of this machine that `--gpus` names, found without starting CUDA."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from veritune.storage import settings
 from veritune.storage.errors import InputError
@@ -32,8 +34,10 @@ def slots_for(gpus: str | None, device: str | None) -> list[Slot]:
     words = [word.strip().lower().removeprefix("cuda:") for word in gpus.split(",")]
     if words != ["all"] and not all(word == "cpu" or word.isdecimal() for word in words):
         raise InputError(f'--gpus is "all", or the GPUs\' numbers, as in 0,2. It cannot be "{gpus}".')
-    variable, value = settings.visible_gpus()
-    seen = [] if set(words) == {"cpu"} else _visible(value, installed_gpus())
+    if set(words) == {"cpu"}:
+        return [Slot("cpu", "cpu") for _ in words]
+    variable, value = _visibility()
+    seen = _visible(value, installed_gpus())
     within = "" if value is None else f" with {variable}={value}"
     if words == ["all"]:
         if not seen:
@@ -53,9 +57,21 @@ def slots_for(gpus: str | None, device: str | None) -> list[Slot]:
     ]
 
 
+def _visibility() -> tuple[str, str | None]:
+    """The variable that hides this machine's GPUs, and its value. NVIDIA's driver ignores AMD's variable."""
+    if _nvidia_gpus():
+        return settings.visible_gpus()
+    import torch
+
+    return settings.visible_gpus(is_amd=torch.version.hip is not None)
+
+
 def _visible(setting: str | None, installed: int) -> list[str]:
     """The GPUs in a value of CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at the first bad one."""
     if setting is None:
+        gpus = _nvidia_gpus()
+        if any(gpu.slices is not None for gpu in gpus):  # CUDA has no numbers for MIG slices.
+            return [name for gpu in gpus for name in ([gpu.uuid] if gpu.slices is None else gpu.slices)]
         return [str(index) for index in range(installed)]
 
     def exists(word: str) -> bool:
@@ -68,17 +84,44 @@ def _visible(setting: str | None, installed: int) -> list[str]:
 
 def installed_gpus() -> int:
     """The number of GPUs. Without NVML only the visible ones can be counted, and this is an estimate."""
+    if gpus := _nvidia_gpus():
+        return len(gpus)
+    import torch
+
+    count, setting = torch.cuda.device_count(), _visibility()[1] or ""
+    named = [int(word) + 1 for word in setting.split(",")[:count] if word.strip().isdecimal()]
+    return max([count, *named])
+
+
+class _Gpu(NamedTuple):
+    """An NVIDIA GPU. In MIG mode it runs nothing itself, and `slices` are the UUIDs of the devices in it."""
+
+    uuid: str
+    slices: list[str] | None
+
+
+def _nvidia_gpus() -> list[_Gpu]:
+    """There are none without NVIDIA's driver."""
+    import pynvml as nvml
+
+    def slices_of(gpu: object) -> list[str] | None:
+        found = None
+        with contextlib.suppress(nvml.NVMLError):  # Most GPUs have no MIG.
+            if nvml.nvmlDeviceGetMigMode(gpu)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
+                found = []
+                for place in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
+                    with contextlib.suppress(nvml.NVMLError):  # No slice has this place.
+                        found.append(
+                            nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, place))
+                        )
+        return found
+
     try:
-        import pynvml
-
-        pynvml.nvmlInit()
+        nvml.nvmlInit()
         try:
-            return int(pynvml.nvmlDeviceGetCount())
+            gpus = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+            return [_Gpu(nvml.nvmlDeviceGetUUID(gpu), slices_of(gpu)) for gpu in gpus]
         finally:
-            pynvml.nvmlShutdown()
-    except Exception:  # No NVIDIA driver.
-        import torch
-
-        count, setting = torch.cuda.device_count(), settings.visible_gpus()[1] or ""
-        named = [int(word) + 1 for word in setting.split(",")[:count] if word.strip().isdecimal()]
-        return max([count, *named])
+            nvml.nvmlShutdown()
+    except nvml.NVMLError:
+        return []

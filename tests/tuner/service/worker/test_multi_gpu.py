@@ -1,10 +1,13 @@
 import json
 import signal
 
+import pynvml
 import pytest
+import torch
 from fleets import Fleet
 
 import veritune as vt
+from veritune.tuner.scope.devices import mig_slice
 from veritune.tuner.service.worker import slots
 
 
@@ -29,6 +32,44 @@ def test_gpus_are_numbered_as_torch_sees_them(four_gpus, monkeypatch, visible, g
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots.slots_for(gpus, None)] == taken
+
+
+@pytest.mark.parametrize(
+    ("hip", "taken"), [(None, {"CUDA_VISIBLE_DEVICES": "3"}), ("7.0", {"HIP_VISIBLE_DEVICES": "2"})]
+)
+def test_amds_variable_counts_only_on_amd(four_gpus, monkeypatch, hip, taken):
+    monkeypatch.setattr(slots, "_nvidia_gpus", list)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2")
+    assert [slot.environment for slot in slots.slots_for("all", None)] == [taken]
+
+
+def test_a_mig_slice_is_a_device_of_its_own(monkeypatch):
+    def refuse(code):
+        raise pynvml.NVMLError(code)
+
+    slices = {0: "MIG-a", 2: "MIG-b"}
+    answers = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "DeviceGetCount": lambda: 2,
+        "DeviceGetHandleByIndex": ["GPU-split", "GPU-whole"].__getitem__,
+        "DeviceGetUUID": str,
+        "DeviceGetMigMode": lambda gpu: [1, 1] if "split" in gpu else refuse(pynvml.NVML_ERROR_NOT_SUPPORTED),
+        "DeviceGetMaxMigDeviceCount": lambda gpu: 7,
+        "DeviceGetMigDeviceHandleByIndex": lambda _, at: (
+            slices.get(at) or refuse(pynvml.NVML_ERROR_NOT_FOUND)
+        ),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    seen = []
+    for slot in slots.slots_for("all", None):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", name := slot.environment["CUDA_VISIBLE_DEVICES"])
+        seen.append((name, mig_slice(torch.device(slot.device))))
+    assert seen == [("MIG-a", "MIG-a"), ("MIG-b", "MIG-b"), ("GPU-whole", None)]
 
 
 @pytest.mark.parametrize(
