@@ -21,6 +21,7 @@ _HOMES = {
     "tuner.jobs.warmup": ["warmup"],
     "tuner.lookup.choice": ["Lookup"],
     "tuner.lookup.dispatch": ["MissError", "MissWarning"],
+    "tuner.lookup.gradients": ["GradientWarning"],
     "tuner.lookup.kernel": ["Kernel", "tunable"],
     "tuner.lookup.serving": ["refresh", "use"],
     "tuner.search.evaluator": ["Trial"],
@@ -28,10 +29,10 @@ _HOMES = {
     "tuner.processes.forkserver": ["prestart"],
 }
 __all__ = [
-    "Call", "Database", "DatabaseError", "DeclarationError", "Entry", "InputError", "Kernel", "Lookup",
-    "MissError", "MissWarning", "NotApplicable", "Result", "Submission", "Trial", "VerituneError",
-    "autotune", "check", "compare_topk", "pow2", "prestart", "refresh", "submit", "tunable", "tune",
-    "tuning", "use", "verify", "warmup",
+    "Call", "Database", "DatabaseError", "DeclarationError", "Entry", "GradientWarning", "InputError",
+    "Kernel", "Lookup", "MissError", "MissWarning", "NotApplicable", "Result", "Submission", "Trial",
+    "VerituneError", "autotune", "check", "compare_topk", "pow2", "prestart", "refresh", "submit", "tunable",
+    "tune", "tuning", "use", "verify", "warmup",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from veritune.tuner.jobs.warmup import warmup
     from veritune.tuner.lookup.choice import Lookup
     from veritune.tuner.lookup.dispatch import MissError, MissWarning
+    from veritune.tuner.lookup.gradients import GradientWarning
     from veritune.tuner.lookup.kernel import Kernel, tunable
     from veritune.tuner.lookup.serving import refresh, use
     from veritune.tuner.processes.forkserver import prestart

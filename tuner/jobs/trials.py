@@ -107,7 +107,8 @@ class TrialLog:
         sound = {key_of(shape) for shape in passed}
         found = [each for each in self._revocations_of_rejected() if key_of(each.shape) in sound]
         confirmed = {_subject(each) for each in found if each.judge is None}
-        own = {_subject(each): each for each in found if each.judge == self._judge and not is_echo(each)}
+        judges = self._judge, self._workload.judge
+        own = {_subject(each): each for each in found if each.judge in judges and not is_echo(each)}
         changes = {"judge": None, "created": now()}
         if new := [each.model_dump() | changes for subject, each in own.items() if subject not in confirmed]:
             self._database.add(map(Revocation.model_validate, new))
@@ -130,7 +131,9 @@ class TrialLog:
     def _revocation(self, stored: StoredTrial, failure: Failure) -> Revocation:
         """It is dated, so that it differs from an earlier one for the same reason that has been lifted."""
         fields = stored.model_dump(include={"scope", "config", "reason", "created"})
-        fields |= {"shape": stored.failed_at or stored.shape, "judge": self._judge}
+        # A check of gradients that may itself be at fault must not keep a config from inference.
+        judge = self._workload.judge if failure.is_backward else self._judge
+        fields |= {"shape": stored.failed_at or stored.shape, "judge": judge}
         optional = {"voted": failure.is_by_vote, "backward": self._workload.backward}
         return Revocation.model_validate(fields | {name: value for name, value in optional.items() if value})
 

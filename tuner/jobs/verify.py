@@ -262,7 +262,7 @@ class _Verifier:
                 return served.config == item.config and served.bucket.encloses(workload.bucket)
             return True
 
-        if item.config and self._is_revoked(item.config, workload):
+        if item.config and self._is_revoked(item.config, workload, entry):
             return False
         return item.is_served or not any(map(takes_its_place, self._served(workload)))
 
@@ -285,7 +285,7 @@ class _Verifier:
             self._database.add(
                 [Revocation.model_validate(there | {"reason": trial.reason, "created": now()})]
             )
-        status: VerificationStatus = "revoked" if self._is_revoked(config, workload) else "failed"
+        status: VerificationStatus = "revoked" if self._is_revoked(config, workload, entry) else "failed"
         if trial.cause is Cause.OUTVOTED and item.is_served and entry.evidence == "reference":
             status = "unchecked"  # The kernel has lost its reference, and a vote does not end such an entry.
         return item.ended(status, with_command(trial, workload).reason)
@@ -371,8 +371,10 @@ class _Verifier:
         holding = self._database.holding(workload.scope, workload.shape, self._kernel.judge_id)
         return list(filter(resolve.served, holding))
 
-    def _is_revoked(self, config: Config, workload: Workload) -> bool:
-        return any(map(workload.is_bound_by, self._database.revocations(workload.scope, [config])))
+    def _is_revoked(self, config: Config, workload: Workload, entry: Entry | None = None) -> bool:
+        """An `entry` for inference outlives a wrong gradient, until another config has got that right."""
+        found = filter(workload.is_bound_by, self._database.revocations(workload.scope, [config]))
+        return any(not entry or entry.backward or resolve.binding(r, self._kernel.judge_id) for r in found)
 
 
 class Rebuilder:

@@ -1,7 +1,7 @@
 """Deciding which config runs for one scope and shape: the winner, a fallback, or the default."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal
 
@@ -37,6 +37,7 @@ class Query:
     device: Device
     scope: Scope
     shape: Shape
+    gradients: tuple[str, ...] = field(default=(), kw_only=True)  # The arguments that need them.
 
     def __str__(self) -> str:
         return f"{self.declaration.name} at {words(self.shape)} ({self.scope.dtype}, {self.device.name})"
@@ -92,10 +93,10 @@ def choices(query: Query, compile_errors: Mapping[str, str], database: Database)
 def _entries(query: Query, layers: LayeredDatabase) -> Iterator[tuple[ConfigSource, Entry, bool]]:
     """The entries that may serve a call, best first, each with whether it is bundled."""
     scope, shape, judge = query.scope, query.shape, query.judge
-    own = layers.own.holding(scope, shape, judge)
+    own = resolve.for_gradients(layers.own.holding(scope, shape, judge), query.gradients)
     for evidence in ("reference", "consensus"):  # The user's own entries come first among equals.
         yield from (("exact", entry, False) for entry in own if entry.evidence == evidence)
-        bundled = layers.bundled(scope, judge, shape)
+        bundled = resolve.for_gradients(layers.bundled(scope, judge, shape), query.gradients)
         yield from (("exact", entry, True) for entry in bundled if entry.evidence == evidence)
     for entry in nearest(query, shape, layers):
         yield "nearest", entry, layers.is_bundled(entry)

@@ -24,6 +24,7 @@ from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup import graphs, hints, reasons, serving
 from veritune.tuner.lookup.choice import Choice, Lookup, Query, choices
 from veritune.tuner.lookup.database import ServingDatabase
+from veritune.tuner.lookup.gradients import UncheckedGradients
 from veritune.tuner.lookup.keys import key_function
 from veritune.tuner.lookup.threads import parsing_lock
 from veritune.tuner.scope import devices
@@ -31,6 +32,7 @@ from veritune.tuner.scope.arguments import describe_arguments, device_of, make_s
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.sources import Snapshot
 from veritune.tuner.scope.symbols import is_traced, never_trace
+from veritune.tuner.scope.tensors import needing_gradients
 
 # The counter of misses that are not recorded, so that the hot path can count without asking.
 _UNRECORDED = SimpleNamespace(count=0)
@@ -100,6 +102,7 @@ class Dispatcher(serving.Cache):
         self.graphs = graphs.GraphGuards()
         self.tuned: list[tuple[Entry, str]] = []
         self._warned: dict[str | None, object] = {}
+        self._has_warned_of_gradients = False
         self._make_keys(every_number=False)
         self._reset()
         super().__init__()
@@ -130,6 +133,7 @@ class Dispatcher(serving.Cache):
             if any(plan.choice.config == other.choice.config for other, _ in failures):
                 continue
             self.report_miss(plan, arguments, is_counted=not failures or not first.is_miss)
+            unchecked = UncheckedGradients(plan.choice.entry, arguments)
             with _watching_mutations(plan, arguments) as undo:
                 try:
                     result = plan.launch(*call.args, **call.kwargs)
@@ -140,6 +144,7 @@ class Dispatcher(serving.Cache):
                         raise
                     failures.append((plan, error))
                     continue
+            self.report_gradients(plan, unchecked, result)
             if (key := self._key_of(call)) is not None and _names_its_device(arguments):
                 calls.put(key, plan)
             return result
@@ -153,8 +158,9 @@ class Dispatcher(serving.Cache):
         if (plan := calls.get(key := self._key_of(call))) is None:
             arguments = self.declaration.signature.bind(call)
             plan = self._plan_for(arguments)
-            # A kernel that mutates must make its first launch in `first_call`, where that is watched.
-            if key is not None and not self.declaration.mutates and _names_its_device(arguments):
+            # `first_call` watches a first launch for mutations, and for gradients that were not checked.
+            is_watched = self.declaration.mutates or UncheckedGradients(plan.choice.entry, arguments)
+            if key is not None and not is_watched and _names_its_device(arguments):
                 calls.put(key, plan)
         return plan.lookup
 
@@ -210,6 +216,12 @@ class Dispatcher(serving.Cache):
                 message = f"{reason}. Running the {choice.source} config.{_advice(plan)}"
                 warnings.warn(message, MissWarning, stacklevel=_user_stacklevel())
 
+    def report_gradients(self, plan: LaunchPlan, unchecked: UncheckedGradients, result: object) -> None:
+        """A kernel warns once of a result whose gradient was not checked."""
+        if not self._has_warned_of_gradients and (warning := unchecked.warning(plan.query, result)):
+            self._has_warned_of_gradients = True
+            warnings.warn(warning, stacklevel=_user_stacklevel())
+
     # Planning.
 
     def _plan_for(self, arguments: Arguments) -> LaunchPlan:
@@ -228,12 +240,12 @@ class Dispatcher(serving.Cache):
         if (scope := scopes.get(key)) is None:
             with parsing_lock.hold():
                 scope = scopes.put(key, make_scope(declaration.name, self.code, device, scoped))
-        return Query(declaration, self.judge_id, device, scope, shape)
+        return Query(declaration, self.judge_id, device, scope, shape, gradients=needing_gradients(arguments))
 
     def plan(self, query: Query) -> LaunchPlan:
         """The first plan to try."""
         mode = torch.are_deterministic_algorithms_enabled()  # `where` may depend on it.
-        plans, key = self.plans, (query.scope.id, key_of(query.shape), mode)
+        plans, key = self.plans, (query.scope.id, key_of(query.shape), mode, query.gradients)
         plan = plans.get(key) or next(self._candidates(query), None)
         if plan is None:
             why = serving.database().evaluate(functools.partial(reasons.why_none_runs, query))

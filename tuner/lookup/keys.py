@@ -14,13 +14,15 @@ import torch
 from veritune.tuner.declare.call import parameters_of
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.scope.symbols import is_traced
+from veritune.tuner.scope.tensors import inner_tensors
 
 KeyFunction = Callable[..., Hashable]
 _BY_VALUE = (int, str, torch.dtype, enum.Enum, BuiltinFunctionType)
 # The code for one argument, {0}. The common cases are inline: a call for each would double the cost.
 # Names start with two underscores, so that they cannot clash with the kernel's parameters.
 _PART = (
-    "({0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.data_ptr() & 15)"
+    "({0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.data_ptr() & 15,"
+    " {0}.requires_grad and __is_grad_enabled())"
     " if (__kind := __type({0})) is __Tensor or __kind is __Parameter else {1}"
     " {0} if __kind in __OWN_KEYS else (__kind, {0}) if __kind is __bool else __part({0})"
 )
@@ -68,7 +70,9 @@ def _part(value: Any) -> object:
     if isinstance(value, float):
         return kind, value.hex()  # NaN equals nothing, and -0.0 equals 0.0.
     if isinstance(value, torch.Tensor) and not is_traced(value):
-        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
+        layout = value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
+        needs_gradient = value.requires_grad and torch.is_grad_enabled()
+        return kind, layout, needs_gradient, *map(_part, inner_tensors(value).values())
     if kind is dict:
         return kind, *map(_part, value), *map(_part, value.values())
     if kind is torch.device:
@@ -85,5 +89,6 @@ _NAMES = {
     "__OWN_KEYS": frozenset([int, str, type(None)]),
     "__NUMBERS": (int, float),
     "__FLOATS": (float,),
+    "__is_grad_enabled": torch.is_grad_enabled,
     "__is_deterministic": torch._C._get_deterministic_algorithms,
 }

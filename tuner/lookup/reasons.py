@@ -29,6 +29,9 @@ class Reason(NamedTuple):
 def explain(query: Query, choice: Choice, database: ServingDatabase, tuned_into: str | None) -> Reason:
     """The `reason` of a `Lookup`. `tuned_into` is where a job of this process stored the call's entry."""
     tuned_for = choice.entry and f"{choice.entry.bucket.label} on {choice.entry.device}"
+    if choice.entry and (choice.entry.backward or query.gradients):
+        checked = listing(choice.entry.backward) if choice.entry.backward else "no argument"
+        tuned_for = f"{tuned_for}, with its backward pass checked for {checked}"
     if choice.is_bundled:
         tuned_for = f"{tuned_for}, and bundled with the kernel"
     if choice.source == "exact":

@@ -21,7 +21,9 @@ from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup.dispatch import Dispatcher
+from veritune.tuner.lookup.gradients import UncheckedGradients
 from veritune.tuner.scope.symbols import SYMBOLS, never_trace, pinned
+from veritune.tuner.scope.tensors import needing_gradients
 
 log = logging.getLogger("veritune")
 
@@ -51,9 +53,11 @@ def traced_call(
             return _emit_op(*answer)
         if dispatcher.graphs.generation:  # Reading it guards the graph on it.
             try:
-                return dispatcher.function(*args, **kwargs, config=answer[0])
+                result = dispatcher.function(*args, **kwargs, config=answer[0])
             except NotApplicable:
                 continue
+            comptime(_report_gradients)
+            return result
     raise NotApplicable("Every config that was tried declined.")
 
 
@@ -80,6 +84,18 @@ def _decide(context: Any) -> None:
     plan = dispatcher.traced_plan(arguments, declined)
     dispatcher.report_miss(plan, arguments, is_counted=not declined)
     frame.append("answer", dict(plan.choice.config))
+
+
+def _report_gradients(context: Any) -> None:
+    """Runs as plain Python once Dynamo has traced the kernel's own code."""
+    frame = _TracedFrame(context)
+    try:
+        dispatcher, args, kwargs, result = map(frame.value, ("dispatcher", "args", "kwargs", "result"))
+    except Exception:  # The kernel made an object that only Dynamo can read. That must not stop the trace.
+        return
+    if needing_gradients(arguments := dispatcher.declaration.signature.bind(Call(*args, **kwargs))):
+        plan = dispatcher.traced_plan(arguments, frame.value("declined"))
+        dispatcher.report_gradients(plan, UncheckedGradients(plan.choice.entry, arguments), result)
 
 
 class _TracedFrame:

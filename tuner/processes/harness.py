@@ -200,7 +200,7 @@ class Harness:
         """Returns the binaries that a config still needs on a shape. None is the tuned shape."""
         case = self.cases.tuned if shape is None else self.cases.at(shape)
         with self._watcher():
-            return missing_binaries(case, config, self._kernel.code.compilers)
+            return missing_binaries(case, config, self._kernel.code.compilers, self.cases.gradients)
 
     # Finding the expected outputs.
 

@@ -99,8 +99,8 @@ def test_verify_checks_the_gradients_that_an_entry_names_or_that_inputs_asks_for
     [renewed] = vt.verify(square("right", version=2, **plain), device="cpu")
     assert (renewed.status, renewed.stored.backward) == ("adopted", ["x"])
 
-    for way, status in [("right", "ok"), ("wrong", "revoked")]:
-        kernel = square(way, inputs=lambda n: vector(n), name=way)
+    for ways, status in [(["right"], "ok"), (["wrong", "right"], "revoked")]:
+        kernel = square(*ways, inputs=lambda n: vector(n), name=ways[0])
         with torch.no_grad():
             assert tune(kernel, {"n": 8}).entry.backward == []
         assert [each.status for each in vt.verify(kernel, device="cpu")] == [status]
@@ -132,3 +132,26 @@ def test_a_miss_is_tuned_with_its_wrapper_its_coded_floats_and_its_gradients(db)
     assert result.entry.backward == ["x"] and len(result.entry.checked) > 1
     assert dequantise.lookup(x, weight, *rest).source == "exact"
     assert result.entry.scope.arguments["weight['codes']"] == "int8"
+
+
+def test_inference_and_training_each_get_their_own_winner():
+    kernel, (x,) = square("slow backward", "right"), vector()
+    with torch.inference_mode():
+        assert tune(kernel, (x,)).winner == {"way": "slow backward"}
+        kernel(x)
+    with pytest.warns(vt.GradientWarning, match='of "x"') as caught:
+        kernel(x), kernel(x)
+    assert len(caught) == 1
+
+    assert tune(kernel, (x,)).winner == {"way": "right"}  # The finished search does not stand in.
+    tune(kernel, (x.detach(),), retune=True)
+    assert kernel.lookup(x).config == {"way": "right"} and "backward" in kernel.lookup(x).reason
+    assert kernel.lookup(x.detach()).config == {"way": "slow backward"}
+    assert "ended before" in " ".join(tune(kernel, (x,)).notes)
+
+
+def test_a_check_that_no_gradient_passes_leaves_the_forward_winner_served():
+    kernel, (x,) = square("wrong"), vector()
+    assert tune(kernel, (x.detach(),)).winner and tune(kernel, (x,)).winner is None
+    assert kernel.lookup(x.detach()).source == "exact"
+    assert [each.status for each in vt.verify(kernel, calls=[(x,)])] == ["failed"]

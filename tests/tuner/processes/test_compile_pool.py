@@ -46,6 +46,18 @@ PROGRAM = """
         while y[0].item() != 7:  # A trace must not wait for a result that never comes.
             pass
 
+    class Trained(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+        @staticmethod
+        def backward(ctx, seed):
+            second[(1,)](seed, len(seed), BLOCK=256)
+            return seed
+
+    trained = vt.tunable(space={"a": [0]}, name="trained")(lambda x, config: Trained.apply(x))
+    training = Case(trained.declaration, {"x": torch.ones(100)})
+    backward = [len(missing_binaries(training, {}, trained.code.compilers, each)) for each in ([], ["x"])]
+
     scaled.cache_key  # As after an earlier launch. It changes the key that Triton gives `first`.
     case = Case(two_launches.declaration, {"x": torch.ones(100)})
     pool = CompilePool(forkserver.current(), Surroundings(), 2)
@@ -64,7 +76,7 @@ PROGRAM = """
     print(json.dumps({
         "orders": len(wanted), "compiles": len(set(futures)), "built": [seconds > 0 for seconds in built],
         "left": len(orders(BLOCK=64, GRID=1)), "broken": [broken.status, broken.reason], "slow": slow.status,
-        "after": build(orders(BLOCK=128, GRID=1)[0]).result() > 0,
+        "after": build(orders(BLOCK=128, GRID=1)[0]).result() > 0, "backward": backward,
     }))
 """
 
@@ -84,4 +96,5 @@ def test_a_scripts_binaries_are_found_without_launching_and_built_once_elsewhere
         "left": 0,
         "slow": "timeout",
         "after": True,
+        "backward": [0, 1],
     }
