@@ -178,7 +178,7 @@ class Record(Model):
     @property
     def backward(self) -> list[str]:
         """The arguments whose gradients were checked. An entry's times then include the backward pass."""
-        labels = (self.model_extra or {}).get("backward")
+        labels = (self.__pydantic_extra__ or {}).get("backward")  # `model_extra` is a call, and lookups ask.
         return [*map(str, labels)] if isinstance(labels, list) else []
 
     @classmethod
