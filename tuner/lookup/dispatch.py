@@ -145,7 +145,8 @@ class Dispatcher(serving.Cache):
                     failures.append((plan, error))
                     continue
             self.report_gradients(plan, unchecked, result)
-            if (key := self._key_of(call)) is not None and _names_its_device(arguments):
+            is_lasting = not any(compilers.was_killed(error) for _, error in failures)
+            if is_lasting and (key := self._key_of(call)) is not None and _names_its_device(arguments):
                 calls.put(key, plan)
             return result
         message = f"Every config declined {first.query}. The first said: {failures[0][1]}"
@@ -178,11 +179,12 @@ class Dispatcher(serving.Cache):
                 self._make_keys(every_number=True)
                 self.calls.clear()
             return True
-        assert plan.choice.entry is not None
-        last_line = (str(error).strip() or "it gave no reason").splitlines()[-1]
-        self._compile_errors[plan.choice.entry.id] = f"{type(error).__name__}: {last_line[:200]}"
-        self.plans.clear()
-        self.calls.clear()
+        if not compilers.was_killed(error):  # After a signal to the compiler, the next call tries again.
+            assert plan.choice.entry is not None
+            last_line = (str(error).strip() or "it gave no reason").splitlines()[-1]
+            self._compile_errors[plan.choice.entry.id] = f"{type(error).__name__}: {last_line[:200]}"
+            self.plans.clear()
+            self.calls.clear()
         if not may_rerun:
             error.add_note(f"{plan.query} may have changed its arguments. Later calls run another config.")
         return may_rerun
