@@ -35,6 +35,11 @@ def sources_folder() -> Path:
     return user_state_path("veritune") / "sources"
 
 
+def budgets_folder() -> Path:
+    """Where a program with a tuning budget notes the keys that it left over, for its next run."""
+    return sources_folder().with_name("budgets")
+
+
 def copies_folder() -> Path:
     """Where this machine keeps its copies of what it has read from servers."""
     from platformdirs import user_cache_path
@@ -96,6 +101,11 @@ def visible_gpus(*, is_amd: bool = False) -> tuple[str, str | None]:
 def environment_with(changes: Mapping[str, str]) -> dict[str, str]:
     """This process's environment with some changes, for a process that it starts."""
     return {**os.environ, **changes}
+
+
+def current_test() -> str | None:
+    """The test that pytest is running in this process, if any."""
+    return (_read("PYTEST_CURRENT_TEST") or "").rpartition(" ")[0] or None
 
 
 def run_instructions() -> str | None:

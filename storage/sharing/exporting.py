@@ -61,7 +61,7 @@ def export(database: Queries, file: str | os.PathLike[str] | Queries, wanted: Ex
     if is_added_to and format is not None:
         raise InputError(f"{target.name} is a database, so it cannot be written as {format}. Name a file.")
     if not is_added_to:
-        _refuse_own_file(path, database.store.name)
+        refuse_own_file(path, database.store.name)
         if (format := format or _BY_SUFFIX.get(path.suffix.lower(), "json")) != "json":
             return _write_winners(database, path, wanted, format)
     if wanted.only:
@@ -87,7 +87,7 @@ def refuse_to_overwrite(
 
     `in_use` is the name of the command's own database, which not even `force` replaces.
     """
-    _refuse_own_file(path, in_use)
+    refuse_own_file(path, in_use)
     if force:
         return
     if _is_a_database(path.resolve()):
@@ -98,7 +98,7 @@ def refuse_to_overwrite(
     files.refuse_other_kind(path, kind, starts_one)
 
 
-def _refuse_own_file(path: Path, in_use: str) -> None:
+def refuse_own_file(path: Path, in_use: str) -> None:
     """The database may not exist yet. SQLite keeps its latest records in a second file beside it."""
     own = Path(in_use).resolve()
     is_own = str(path.resolve()) in (f"{own}{end}" for end in ("", "-wal", "-shm", "-journal"))

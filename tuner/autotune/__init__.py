@@ -4,8 +4,10 @@ A launch enters at adapter.py. The first launch with a key is described as a cal
 (kernel.py), which is looked up like any other. Later launches go through direct_launch.py.
 
 Inside `vt.tuning()`, tuning.py decides which keys to tune, and job.py tunes one, with the checks that
-checks.py declares. A serving process imports neither of the last two.
+checks.py declares. A serving process imports neither of the last two. With a budget, program_budget.py
+shares it out by what usage.py has measured.
 
 `veritune run` puts boot/ on PYTHONPATH, from where takeover.py gives every `triton.autotune` kernel an
-adapter. event_log.py carries what happened back to the command.
+adapter. event_log.py carries what happened back to the command. Its --check is check.py, and its --profile is
+profiler.py.
 """

@@ -7,8 +7,10 @@ lookup gives. Later launches with that key repeat the first directly.
 import contextlib
 import functools
 import logging
+import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from importlib.resources.abc import Traversable
 from typing import Any
 
@@ -21,9 +23,11 @@ from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import Config, key_of
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.autotune import autotuner, event_log
+from veritune.tuner.autotune.block import Block
 from veritune.tuner.autotune.direct_launch import LaunchKeys, Repeat, repeater
-from veritune.tuner.autotune.kernel import AutotunedCall, KernelOptions, Launch
+from veritune.tuner.autotune.kernel import AutotunedCall, KernelOptions, Launch, stored_config
 from veritune.tuner.autotune.tuning import current_block
+from veritune.tuner.autotune.usage import Usage, identity_of, usage_of
 from veritune.tuner.declare.buckets import Buckets
 from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.declaration import Function
@@ -111,15 +115,16 @@ class Adapter(Cache):
         self, tuner: Any, options: KernelOptions, triton_run: Callable[..., Any] | None = None
     ) -> None:
         self._tuner, self._triton_run, self._configs = tuner, triton_run, tuner.configs
-        self.options = options
+        self.options, self._name = options, options.name or tuner.base_fn.__name__
         self._kernels = Bounded[tuple[str, ...], Kernel](64)
         self._keys = LaunchKeys(autotuner.unwrap(tuner.fn)[0], tuner.keys, _layout)
         self._launches: dict[Hashable, tuple[Any, Repeat]] = {}  # Each key's config, and how to launch it.
         # The configs that the adapter has copied into Triton's own `cache`, for programs that read that.
         self._published: dict[Hashable, Any] = {}
+        self._left_to_triton: set[Hashable] = set()  # What Triton caches for these keys is not a library's.
         # The configs to avoid after a tune with no winner, by the identity of the call that was tuned.
         self._failed_configs: dict[str, frozenset[str]] = {}
-        _warn_of_unknown_keys(options.name or tuner.base_fn.__name__, tuple(tuner.keys), *tuner.arg_names)
+        _warn_of_unknown_keys(self._name, tuple(tuner.keys), *tuner.arg_names)
         super().__init__()
 
     @never_trace
@@ -169,50 +174,83 @@ class Adapter(Cache):
         if tuner.configs is not self._configs or len(self._launches) >= _MOST_KEYS:
             self._configs = tuner.configs
             self.clear()
-        triton_key = autotuner.cache_key(tuner, args, kwargs)
-        call = self._prepare(triton_key, grid, args, kwargs)
-        if isinstance(call, str):
-            event_log.record(tuner.base_fn.__name__, "left", call)
-            return self._launch_by_triton(key, grid, args, kwargs)
+        triton_key, block = autotuner.cache_key(tuner, args, kwargs), current_block()
+        call, why_left = self._prepare(block, triton_key, grid, args, kwargs)
+        is_counted = event_log.is_enabled() or (block is not None and block.counts_launches)
+        usage = usage_of(self._name, call) if is_counted else None
+        timing = usage.timing if usage else contextlib.nullcontext
 
         # A refresh during the launch replaces these dicts, and so discards a choice that may be out of date.
         known, published = self._launches, self._published
-        failed = self._failed_configs.get(call.identity) if self._failed_configs else None
-        config, compiled = _launch_best(call, grid, failed or frozenset())
-        tuner.best_config = config
-        # A tune is put off in a graph capture, or if the launch wrote nothing. The next launch tries again.
-        if key is None or ((block := current_block()) is not None and block.needs_tuning(call)):
+        if call is None or why_left:
+            event_log.record(self._name, "left", why_left, identity_of(call))
+            with contextlib.suppress(TypeError):  # An argument in the key may be unhashable.
+                self._left_to_triton |= set() if triton_key in tuner.cache else {triton_key}
+            with timing():
+                compiled = self._launch_by_triton(grid, args, kwargs, ())
+            config = tuner.best_config
+        else:
+            failed = self._failed_configs.get(call.identity) if self._failed_configs else None
+            config, compiled = _launch_best(call, grid, failed or frozenset(), timing)
+            tuner.best_config = config
+        if usage is not None:
+            usage.note_launch(call, config, getattr(compiled, "name", tuner.base_fn.__name__))
+        next_look = math.inf if block is None or call is None else block.next_look(call)
+        if key is None or not next_look:
             return compiled
-        repeat = repeater(tuner.fn, config, args, kwargs, compiled)
-        plan = call.missed_plan() if call.has_a_choice else None
-        known[key] = config, repeat if plan is None else self._counting_misses(key, plan, repeat)
-        with contextlib.suppress(TypeError):  # An argument in the key may be unhashable.
-            tuner.cache[triton_key] = published[triton_key] = config
+
+        repeat: Repeat = self._launch_by_triton
+        if call is not None and not why_left:
+            repeat = repeater(tuner.fn, config, args, kwargs, compiled)
+            if call.has_a_choice and (plan := call.missed_plan()) is not None:
+                repeat = self._counting_misses(key, plan, repeat)
+            with contextlib.suppress(TypeError):
+                tuner.cache[triton_key] = published[triton_key] = config
+        known[key] = config, repeat if usage is None else self._counting(key, usage, next_look, repeat)
         return compiled
 
     def _prepare(
-        self, triton_key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> AutotunedCall | str:
-        """Describes a call, and tunes it in a tuning block. If Triton must take the call, returns why."""
+        self,
+        block: Block | None,
+        triton_key: Hashable,
+        grid: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[AutotunedCall | None, str]:
+        """Describes a call, and lets the block tune or check it. If Triton must take it, also returns why."""
         can_fall_back = self._triton_run is not None
         try:
             call = self._describe(args, kwargs)
-            if can_fall_back and call.has_a_choice:
+            if can_fall_back and (call.has_a_choice or event_log.mode() == "check"):
                 _ = call.identity  # This raises if the kernel or an argument cannot be described.
         except Exception as error:
             if can_fall_back:  # If the mistake is the caller's, Triton raises it again.
-                return f"{type(error).__name__}: {error}"
+                return None, f"{type(error).__name__}: {error}"
             raise
         cached = self._tuner.cache.get(triton_key) if can_fall_back and call.has_a_choice else None
-        if cached is not None and cached is not self._published.get(triton_key):
-            return "its library has put a config for this key in Triton's cache"
-        block = current_block()
-        if block is not None and (outcome := block.tune(call, grid, can_fall_back=can_fall_back)):
-            if outcome.result is None and can_fall_back:
-                return outcome.problem
-            if outcome.failed_configs:
-                self._failed_configs[call.identity] = outcome.failed_configs
-        return call
+        is_ours = (
+            cached is None or cached is self._published.get(triton_key) or triton_key in self._left_to_triton
+        )
+        if not is_ours and event_log.mode() != "check":
+            return call, "its library has put a config for this key in Triton's cache"
+        if block is None:
+            return call, ""
+        directions = block.prepare(call, grid, can_fall_back=can_fall_back)
+        if directions.avoid:
+            self._failed_configs[call.identity] = directions.avoid
+        return call, directions.left_to_triton or ""
+
+    def _counting(self, key: Hashable, usage: Usage, next_look: float, repeat: Repeat) -> Repeat:
+        """Wraps `repeat` to count each launch, and to ask the block again after `next_look` of them."""
+        counts = usage.tally.counts
+
+        def counted(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
+            if counts[0] >= next_look:
+                return self._first_launch(key, grid, args, kwargs)
+            counts[0] += 1
+            return repeat(grid, args, kwargs, raw)
+
+        return counted
 
     def _counting_misses(self, key: Hashable, plan: LaunchPlan, repeat: Repeat) -> Repeat:
         """Wraps `repeat` to count each launch as a miss, and to look again if VERITUNE_ON_MISS changes."""
@@ -225,22 +263,13 @@ class Adapter(Cache):
 
         return missed
 
-    def _launch_by_triton(
-        self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Hands this launch, and later ones with its key, to Triton's own tuner."""
-
-        def repeat(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> Any:
-            assert self._triton_run is not None
-            try:
-                return self._triton_run(self._tuner, *args, grid=grid, warmup=False, **kwargs)
-            finally:
-                self._tuner.nargs = None  # Triton leaves the arguments there if it raises.
-
-        compiled = repeat(grid, args, kwargs, None)
-        if key is not None:
-            self._launches[key] = self._tuner.best_config, repeat
-        return compiled
+    def _launch_by_triton(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> Any:
+        """Hands a launch to Triton's own tuner."""
+        assert self._triton_run is not None
+        try:
+            return self._triton_run(self._tuner, *args, grid=grid, warmup=False, **kwargs)
+        finally:
+            self._tuner.nargs = None  # Triton leaves the arguments there if it raises.
 
 
 @functools.cache  # A copy of an autotuner has an adapter of its own, and must not warn again.
@@ -252,13 +281,19 @@ def _warn_of_unknown_keys(kernel: str, keys: tuple[str, ...], *arguments: str) -
             log.warning(message, kernel, key, hint)
 
 
-def _launch_best(call: AutotunedCall, grid: Any, failed_configs: frozenset[str]) -> tuple[Any, Any]:
+def _launch_best(
+    call: AutotunedCall,
+    grid: Any,
+    failed_configs: frozenset[str],
+    timing: Callable[[], AbstractContextManager[None]],
+) -> tuple[Any, Any]:
     """Launches the winner, or else the first config that works. Returns it, and what its launch returned."""
     launched: list[tuple[Any, Any]] = []
     errors: list[Exception] = []
 
     def launch(config: Any) -> tuple[Any, Any]:
-        return config, autotuner.launch_config(call.tuner.fn, config, grid, call.args, call.kwargs)
+        with timing():
+            return config, autotuner.launch_config(call.tuner.fn, config, grid, call.args, call.kwargs)
 
     def attempt(_fn: Any, config: Config, _arguments: object) -> None:
         """Raises NotApplicable to make the kernel go on to its next config."""
@@ -273,7 +308,7 @@ def _launch_best(call: AutotunedCall, grid: Any, failed_configs: frozenset[str])
         _record_choice(call, config_key)
 
     if not call.has_a_choice:
-        event_log.record(call.name, "single")
+        event_log.record(call.name, "single", "", identity_of(call))
         return launch(call.first)
     try:
         with contextlib.suppress(NotApplicable):
@@ -291,7 +326,11 @@ def _record_choice(call: AutotunedCall, config_key: str) -> None:
     """Tells `veritune run` whether the config that ran came from an entry."""
     if event_log.is_enabled():
         is_served = (entry := call.entry()) is not None and key_of(entry.config) == config_key
-        event_log.record(call.name, "served" if is_served else "missed", call.shape_in_words, call.identity)
+        winner = stored_config(call.allowed[config_key]) if is_served else None
+        facts = {"shape": dict(call.shape)} | ({"winner": winner} if is_served else {})
+        event_log.record(
+            call.name, "served" if is_served else "missed", call.shape_in_words, call.identity, **facts
+        )
 
 
 @contextlib.contextmanager

@@ -63,6 +63,19 @@ class TuneOutcome:
     is_blank: bool = False
     is_renewed: bool = False
 
+    @classmethod
+    def of_error(cls, error: Exception) -> "TuneOutcome":
+        return cls(problem=str(error).partition(". ")[0].rstrip("."))
+
+
+@dataclass(frozen=True)
+class RoleSurvey:
+    """What the panel showed: how to check a launch, and the configs that failed, by their keys."""
+
+    launch: CheckedLaunch
+    dtype: torch.dtype
+    failures: dict[str, Failure]
+
 
 def tune_launch(call: AutotunedCall, grid: Any, options: Options, database: Database) -> TuneOutcome | None:
     """Returns None if the grid is empty, so there is nothing to tune. The call's tensors are only read."""
@@ -73,10 +86,11 @@ def tune_launch(call: AutotunedCall, grid: Any, options: Options, database: Data
     except (DeclarationError, DatabaseError):
         raise
     except (VerituneError, torch.OutOfMemoryError) as error:
-        return TuneOutcome(problem=str(error).partition(". ")[0].rstrip("."))
+        return TuneOutcome.of_error(error)
 
 
-def _tune(call: AutotunedCall, portable: Call, options: Options, database: Database) -> TuneOutcome:
+def survey(call: AutotunedCall, portable: Call, options: Options) -> RoleSurvey | TuneOutcome:
+    """Finds out what a launch writes, and declares its checks. An outcome says why it can have none."""
     checks = LaunchChecks(call, portable)
     updated = [kernel_parameter(name) for name in (*call.tuner.reset_to_zero, *call.tuner.restore_value)]
     roles, failures = _find_roles(call.kernel_with(precision=checks.precision), portable, updated, options)
@@ -85,15 +99,20 @@ def _tune(call: AutotunedCall, portable: Call, options: Options, database: Datab
     if not roles:
         problem = "it writes to none of its arguments, so nothing can be checked"
         return TuneOutcome(problem=problem, is_blank=True)
+    return RoleSurvey(checks.declare(roles), checks.dtype, failures)
 
-    launch = checks.declare(roles)
+
+def _tune(call: AutotunedCall, portable: Call, options: Options, database: Database) -> TuneOutcome:
+    if isinstance(found := survey(call, portable, options), TuneOutcome):
+        return found
+    launch = found.launch
     renewed = _renew(launch, options, database) if call.entry() is None else None
     is_small = len(call.timed) <= _SMALL_SPACE and options.trials is None
-    search = replace(options, dtype=checks.dtype, exhaustive=bool(options.exhaustive) or is_small)
+    search = replace(options, dtype=found.dtype, exhaustive=bool(options.exhaustive) or is_small)
     result = renewed or run_tuning(launch.kernel, [launch.call], search, database)[0]
     result = replace(result, notes=[*result.notes, *launch.notes])
     if result.entry is None:
-        return _without_a_winner(result, call.timed.keys(), failures)
+        return _without_a_winner(result, call.timed.keys(), found.failures)
     if call.options.inputs is None:
         bucket = launch.kernel.declaration.buckets.of(result.entry.shape, override_rule(options.buckets))
         result = _widen(result, result.entry, bucket, database)
@@ -109,7 +128,7 @@ def _find_roles(
     compile is wasted.
     """
     [spec], device = make_specs(kernel, [call], options)
-    budget, share = Budget(), Budget(options.seconds and options.seconds / 3)
+    budget, share = Budget(options.seconds_to_deadline), Budget(options.seconds_to_share / 3)
     with processes_for(kernel, device, budget) as processes:
         workload = build_workload(kernel, spec, processes, options, budget)
         ran, failures = _run_panel(workload, panel_of(workload)[: options.trials], budget, share)

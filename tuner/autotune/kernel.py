@@ -19,7 +19,7 @@ import triton.language as tl
 
 from veritune.storage.bounded import Bounded
 from veritune.storage.errors import InputError
-from veritune.storage.records import Entry
+from veritune.storage.records import Entry, Revocation
 from veritune.storage.values import Config, Shape, Value, canonical, digest, from_numpy, key_of, words
 from veritune.tuner import compilers
 from veritune.tuner.autotune import autotuner
@@ -29,6 +29,7 @@ from veritune.tuner.declare.call import Arguments, Call, tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.validation import declare
+from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.dispatch import LaunchPlan
 from veritune.tuner.lookup.kernel import Kernel, tunable
 from veritune.tuner.scope import devices
@@ -120,6 +121,12 @@ class AutotunedCall:
         """A new kernel for this call's configs. `checks` are arguments of `tunable`, such as `outputs`."""
         return _declare(self.tuner, self.options, self.allowed, self.timed, **checks)
 
+    def include_untimed(self) -> None:
+        """Makes the space all the allowed configs. A check wants those that `perf_model` drops, too."""
+        if len(self.timed) < len(self.allowed):
+            self.timed, self.has_a_choice = self.allowed, True
+            self.kernel = self.kernel_with()
+
     @functools.cached_property
     def arguments(self) -> Arguments:
         return self.kernel.declaration.signature.bind(kernel_call(_NO_LAUNCH, self.args, self.kwargs))
@@ -148,6 +155,11 @@ class AutotunedCall:
         with contextlib.suppress(NotApplicable):
             return self.kernel.lookup(*call.args, **call.kwargs).entry
         return None
+
+    def revocations(self) -> list[Revocation]:
+        """The configs that have been found wrong in this call's scope, at any key."""
+        scope = self.kernel.query(kernel_call(_NO_LAUNCH, self.args, self.kwargs)).scope
+        return serving.database().evaluate(lambda database: database.revocations(scope))
 
     def missed_plan(self) -> LaunchPlan | None:
         """The plan that counted this call as a miss, if it was one. The adapter counts its repeats there."""

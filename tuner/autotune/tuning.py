@@ -3,14 +3,17 @@
 `veritune run --tune` is one such block, which lasts for the whole of each process.
 """
 
+import atexit
 import contextlib
 import fcntl
+import functools
 import logging
+import math
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +21,11 @@ import torch
 from veritune.storage import settings
 from veritune.storage.records import now
 from veritune.storage.values import words
-from veritune.tuner.autotune import event_log
+from veritune.storage.wording import listing
+from veritune.tuner.autotune import block, event_log
+from veritune.tuner.autotune.block import Block, Directions, Globs, KernelFilter
+from veritune.tuner.budget import Cancelled
+from veritune.tuner.failures import Cause
 from veritune.tuner.lookup import serving
 
 if TYPE_CHECKING:
@@ -30,7 +37,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("veritune")
 
-_IDLE_LAUNCHES = 4  # After this many launches that could show no fault, a key is given up.
+_BY_TRITON = "Triton tunes it, unchecked"
+_BY_DEFAULT = "An unchecked config runs, which may be slower than Triton's choice"
 
 
 @contextlib.contextmanager
@@ -44,92 +52,224 @@ def tuning(
     cache: str = "cold",
     retune: bool = False,
     exhaustive: bool = False,
+    budget: float | None = None,
+    only: Globs = None,
+    skip: Globs = None,
 ) -> Iterator[list["Result"]]:
     """While active, a launch of a `vt.autotune` kernel with no entry, in any thread, first tunes it.
 
     A winner that is stale, after an upgrade or an edit, is checked and adopted in place of a search.
     It gives a list that gains a `Result` for each tune. The arguments are those of `tune`, for each key.
     Within the block, `db` is also where calls look.
+
+    Args:
+        budget: The seconds for all of the block's tunes. They go to the keys with the most GPU time.
+        only, skip: A glob, or several, for the names of the kernels to tune, and of those not to.
     """
     options = dict(locals())
     del options["db"]
+    _blocks.append(active := TuningBlock(**options))
     from veritune.tuner.jobs.options import Options
 
-    Options(**options)  # Report a bad option here, and not at some later launch.
-    _blocks.append(block := TuningBlock(options))
-    serving.refresh()  # Launches that have cached a miss must look again.
     try:
+        Options(**active.options)  # Report a bad option here, and not at some later launch.
+        serving.refresh()  # Launches that have cached a miss must look again.
         with contextlib.nullcontext() if db is None else serving.using(db):
-            yield block.results
+            yield active.results
+        for sentence in active.remarks():
+            log.warning("%s", sentence)
     finally:
-        _blocks.remove(block)
+        _blocks.remove(active)
+        active.close()
 
 
-@dataclass(eq=False)
-class TuningBlock:
-    """One `with vt.tuning():`, and what it has tuned so far. A key is known by its calls' `identity`."""
+class TuningBlock(Block):
+    """One `with vt.tuning():`, and what it has tuned so far. A key is known by its calls' `identity`.
 
-    options: dict[str, Any]
-    results: list["Result"] = field(default_factory=list)
-    _outcomes: dict[str, "TuneOutcome"] = field(default_factory=dict)
-    _idle_launches: Counter[str] = field(default_factory=Counter)
-    _began: str = field(default_factory=now)
+    `options` are those of each key's job. With `is_whole_run`, the run's processes share the budget.
+    """
 
-    def needs_tuning(self, call: "AutotunedCall") -> bool:
-        """Whether this call's key has yet to be tuned in this block."""
-        if not call.has_a_choice or call.identity in self._outcomes:
+    def __init__(
+        self,
+        *,
+        budget: float | None = None,
+        only: Globs = None,
+        skip: Globs = None,
+        is_whole_run: bool = False,
+        **options: Any,
+    ) -> None:
+        self.options, self._filter, self._began = options, KernelFilter(only, skip), now()
+        self.results: list[Result] = []
+        self._kernels: set[str] = set()
+        self._settled: dict[str, Directions] = {}
+        self._left_over: dict[str, str] = {}
+        self._blank_launches = Counter[str]()
+        block.check_budget(budget)
+        self._budget, self.counts_launches = None, budget is not None
+        if budget is not None:
+            from veritune.tuner.autotune.program_budget import ProgramBudget  # It imports Triton.
+
+            self._budget = ProgramBudget(budget, is_shared=is_whole_run)
+
+    def prepare(self, call: "AutotunedCall", grid: Any, *, can_fall_back: bool) -> Directions:
+        """Tunes a call's key if it needs that, and its turn has come."""
+        self._kernels.add(call.name)
+        if not call.has_a_choice:
+            return Directions()
+        if self._needs_tuning(call):
+            if not self._filter.admits(call.name):
+                self._skip(call, can_fall_back)
+            elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                log.warning("%s is not tuned while a CUDA graph is captured. Call it once before.", call.name)
+            elif self._is_its_turn(call, grid):
+                with _tuning_lock(call.identity):
+                    if self._needs_tuning(call):  # The last holder of the lock may have tuned it.
+                        self._tune(call, grid, can_fall_back)
+        if self._budget is not None and not self._needs_tuning(call):
+            self._budget.finish(call)
+            self._left_over.pop(call.identity, None)
+        return self._settled.get(call.identity, Directions())
+
+    def next_look(self, call: "AutotunedCall") -> float:
+        """A tune that a graph capture or a blank launch has put off is tried again at the next launch."""
+        if not (call.has_a_choice and self._needs_tuning(call)):
+            return math.inf
+        return 0 if self._budget is None else self._budget.next_look(call)
+
+    def remarks(self) -> Iterator[str]:
+        """What the user must know when the block ends."""
+        yield from self._filter.misspelt(self._kernels)
+        if self._left_over:
+            keys = listing(self._left_over.values())
+            yield f"The budget left these untuned: {keys}. Run the program again to go on with them."
+
+    def close(self) -> None:
+        if self._budget is not None:
+            self._budget.save()
+
+    def _needs_tuning(self, call: "AutotunedCall") -> bool:
+        if call.identity in self._settled:
             return False
         if (entry := call.entry()) is None:
             return True
         is_retuned = bool(self.options.get("retune")) and entry.origin.created < self._began
         return is_retuned or (call.options.reference is not None and entry.evidence != "reference")
 
-    def tune(self, call: "AutotunedCall", grid: Any, *, can_fall_back: bool) -> "TuneOutcome | None":
-        """Tunes a call's key if it needs that, and returns how its tune ended, now or earlier in the block.
+    def _skip(self, call: "AutotunedCall", can_fall_back: bool) -> None:
+        """An entry is still served. With none, Triton tunes the key, unless it might pick a wrong config."""
+        self._settled[call.identity] = Directions()
+        if call.entry() is None:
+            is_revoked = bool(call.revocations())
+            why = ". Triton might pick a config that is known to be wrong" if is_revoked else ""
+            if can_fall_back and _triton_can_time(call) and not is_revoked:
+                self._settled[call.identity] = Directions(left_to_triton=_BY_TRITON)
+            block.record(call, "skipped", self._settled[call.identity].left_to_triton or _BY_DEFAULT + why)
 
-        `can_fall_back` says that Triton's own tuner will take a key for which no job can be run.
-        """
-        if self.needs_tuning(call):
-            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-                log.warning("%s is not tuned while a CUDA graph is captured. Call it once before.", call.name)
-                return None
-            with _tuning_lock(call.identity):
-                if self.needs_tuning(call):  # The last holder of the lock may have tuned it.
-                    self._run_job(call, grid, can_fall_back)
-        return self._outcomes.get(call.identity) if call.has_a_choice else None
+    def _is_its_turn(self, call: "AutotunedCall", grid: Any) -> bool:
+        """Decides without the lock, because taking that makes every key of the process look again."""
+        if self._budget is None:
+            return True
+        if not self._budget.is_due(call):
+            return False
+        if self._budget.allowance(call, grid) or self._budget.is_begun(call):
+            return True
+        self._put_off(call)
+        return False
 
-    def _run_job(self, call: "AutotunedCall", grid: Any, can_fall_back: bool) -> None:
-        """A launch that does no work gets no outcome, so the next launch with its key tries again."""
+    def _put_off(self, call: "AutotunedCall", try_s: float = 0.0) -> None:
+        assert self._budget is not None
+        self._budget.put_off(call, try_s)
+        self._left_over[call.identity] = f"{call.name} at {call.shape_in_words}"
+
+    def _tune(self, call: "AutotunedCall", grid: Any, can_fall_back: bool) -> None:
+        if self._budget is None:
+            self._settle(call, self._run_job(call, grid, None), can_fall_back)
+            return
+        outcome, took_s = None, 0.0
+        if allowance := self._budget.allowance(call, grid):  # Others may have spent it during the wait.
+            began = time.monotonic()
+            with contextlib.suppress(Cancelled):
+                outcome = self._run_job(call, grid, began + allowance)
+            took_s = self._budget.charge(began)
+        entry = outcome and outcome.result and outcome.result.entry
+        if not entry and took_s >= allowance:
+            self._put_off(call, took_s)
+        elif self._settle(call, outcome, can_fall_back):
+            self._budget.finish(call, took_s)
+            if outcome and entry and entry.search is None and not outcome.is_renewed:
+                block.record(call, "note", "Time ran out during its search. Pass retune for a whole one.")
+
+    def _run_job(self, call: "AutotunedCall", grid: Any, deadline: float | None) -> "TuneOutcome | None":
         from veritune.tuner.processes.forkserver import prestart
 
-        prestart()  # The fork server's slow imports then overlap those of the job.
-        from veritune.tuner.autotune.job import tune_launch
-        from veritune.tuner.jobs.options import Options
+        with block.working_on(call):
+            prestart()  # The fork server's slow imports then overlap those of the job.
+            from veritune.tuner.autotune.job import tune_launch
+            from veritune.tuner.jobs.options import Options
 
-        options = Options(**self.options, buckets=call.bucket_rule)
-        outcome = tune_launch(call, grid, options, serving.job_database(None))
+            options = Options(**self.options, buckets=call.bucket_rule, deadline=deadline)
+            return tune_launch(call, grid, options, serving.job_database(None))
+
+    def _settle(self, call: "AutotunedCall", outcome: "TuneOutcome | None", can_fall_back: bool) -> bool:
+        """Reports how a tune ended. Returns False if the next launch with its key is to try again."""
         if outcome is None:
-            return
+            return False
         if outcome.is_blank:
-            self._idle_launches[call.identity] += 1
-            if self._idle_launches[call.identity] < _IDLE_LAUNCHES:
-                note = f"A launch was not tuned: {outcome.problem}."
-                event_log.record(call.name, "note", note)
-                return
-        _report(call, outcome, is_left_to_triton=can_fall_back and outcome.result is None)
-        self._outcomes[call.identity] = outcome
+            self._blank_launches[call.identity] += 1
+            if self._blank_launches[call.identity] < block.BLANK_LAUNCHES:
+                block.record(call, "note", f"A launch was not tuned: {outcome.problem}.")
+                return False
+        is_left = can_fall_back and _triton_can_time(call) and _is_safe_with_triton(outcome)
+        self._settled[call.identity] = Directions(
+            outcome.failed_configs, outcome.problem if is_left else None
+        )
+        _report(call, outcome, is_left_to_triton=is_left)
         if outcome.result is not None:
             self.results.append(outcome.result)
+        return True
+
+
+def _triton_can_time(call: "AutotunedCall") -> bool:
+    """Triton's own timer needs a GPU."""
+    return not settings.interpreting() or call.tuner._do_bench is not None
+
+
+def _is_safe_with_triton(outcome: "TuneOutcome") -> bool:
+    """Whether there is no winner, and nothing is known against any config that Triton might run."""
+    if (result := outcome.result) is None:
+        return True
+    harmless = (Cause.NO_MAJORITY, Cause.DOES_NOT_FIT)
+    return result.winner is None and all(trial.cause in harmless for trial in result.rejected)
 
 
 # A block holds for the whole process, because backward passes run on threads of autograd's own.
-_blocks = [TuningBlock(options) for options in [event_log.tuning_options()] if options is not None]
+_blocks: list[TuningBlock] = []
 _process_lock = threading.RLock()
 
 
-def current_block() -> TuningBlock | None:
-    """The innermost active block. A job's child has none, though it inherits the variable of the run."""
-    return None if settings.is_child() else next(reversed(_blocks), None)
+def current_block() -> Block | None:
+    """The innermost active block. A job's child has none, and a check or a profile tunes nothing."""
+    if settings.is_child() or (mode := event_log.mode()) == "profile":
+        return None
+    if _blocks and mode != "check":
+        return _blocks[-1]
+    return _block_of_the_run(mode)
+
+
+@functools.cache
+def _block_of_the_run(mode: event_log.Mode | None) -> Block | None:
+    if mode == "check":
+        from veritune.tuner.processes.forkserver import prestart
+
+        prestart()
+        from veritune.tuner.autotune.check import CheckBlock
+
+        return CheckBlock(**event_log.options())
+    if mode != "tune":
+        return None
+    whole = TuningBlock(**event_log.options(), is_whole_run=True)
+    atexit.register(whole.close)
+    return whole
 
 
 @contextlib.contextmanager
@@ -158,20 +298,20 @@ os.register_at_fork(after_in_child=_reset_lock)
 
 def _report(call: "AutotunedCall", outcome: "TuneOutcome", *, is_left_to_triton: bool) -> None:
     """Logs what the user must know of a tune, and records the rest for the summary of `veritune run`."""
-    name, shape, identity, result = call.name, call.shape_in_words, call.identity, outcome.result
+    name, shape, result = call.name, call.shape_in_words, outcome.result
+    # A vote without a majority shows nothing against any one config.
+    rejected = [trial for trial in result.rejected if trial.cause is not Cause.NO_MAJORITY] if result else []
+    block.record_rejections(call, rejected)
     if result is None or result.winner is None:
-        instead = "Triton tunes it" if is_left_to_triton else "An unchecked config runs"
+        instead = _BY_TRITON if is_left_to_triton else _BY_DEFAULT
         log.warning("No config of %s could be verified at %s: %s. %s.", name, shape, outcome.problem, instead)
-        if not is_left_to_triton:
-            event_log.record(name, "unverified", f"{shape}: {outcome.problem}", identity)
+        if result is not None or not is_left_to_triton:
+            block.record(call, "unverified", f"{shape}: {outcome.problem}. {instead}.")
         return
     kind: event_log.Kind = "renewed" if outcome.is_renewed else "tuned"
-    event_log.record(name, kind, f"{shape}: {words(result.winner)}", identity)
-    for trial in result.rejected:
-        rejection = f"{words(trial.config)} ({trial.status}): {trial.reason}"
-        event_log.record(name, "rejected", rejection, identity)
+    block.record(call, kind, f"{shape}: {words(result.winner)}", winner=dict(result.winner))
     for note in result.notes:
-        event_log.record(name, "note", note)
-    if wrong := [trial for trial in result.rejected if trial.status != "failed"]:
+        block.record(call, "note", note)
+    if wrong := [trial for trial in rejected if trial.status != "failed"]:
         first = f"{words(wrong[0].config)}: {wrong[0].reason}"
         log.warning("%d of %s's configs failed the check. %s", len(wrong), name, first)

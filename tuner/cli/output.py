@@ -45,19 +45,23 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Wraps the cells to fit a terminal. In a pipe each row stays on one line, so that grep finds it."""
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, is_aside: bool = False) -> None:
+    """Wraps the cells to fit a terminal. In a pipe each row stays on one line, so that grep finds it.
+
+    An aside goes to standard error.
+    """
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
     for name in header:
-        is_number = name == "time" or name.startswith("vs ")
+        is_number = name in ("time", "share", "launches", "tuning") or name.startswith("vs ")
         table.add_column(name, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    stream = sys.stderr if is_aside else sys.stdout
+    Console(file=stream, width=None if stream.isatty() else 10_000).print(table)
 
 
 @contextlib.contextmanager

@@ -1,17 +1,18 @@
-"""`veritune run`: runs a program with its `triton.autotune` kernels served or tuned by veritune.
+"""`veritune run`: runs a program with its `triton.autotune` kernels served, tuned or checked by veritune.
 
 A `sitecustomize` on PYTHONPATH installs veritune in each of the program's Python processes. They append
-what happens to an event log, which is summarised here when the program ends.
+what happens to an event log, which is summarised when the program ends, however it ends.
 """
 
 import contextlib
+import glob
 import os
 import resource
+import shlex
 import signal
 import subprocess
 import sys
 import tempfile
-from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -23,8 +24,10 @@ from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.misses import summed
 from veritune.storage.records import now
 from veritune.storage.selection import Selection
-from veritune.storage.wording import counted, listing
+from veritune.storage.wording import listing
 from veritune.tuner.autotune import event_log
+from veritune.tuner.autotune.block import KernelFilter, check_budget
+from veritune.tuner.cli import run_profile, run_results, run_summary
 from veritune.tuner.cli.arguments import Db, given_flags
 from veritune.tuner.cli.output import say
 
@@ -32,52 +35,103 @@ from veritune.tuner.cli.output import say
 CONTEXT = {"allow_interspersed_args": False}
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _SET_PARENT_DEATH_SIGNAL = 1
-_HEADINGS = {
-    "tuned": "tuned",
-    "renewed": "renewed",
-    "rejected": "rejected",
-    "unverified": "could not verify",
-    "missed": "no entry for",
-    "left": "left to Triton",
-}
-_VARIANTS = "sets of dtypes, layouts or flags"
-_SHOWN_MISSES = 3  # for each kernel
+# The modes in which each option has a meaning.
+_MODES = {name: ["tune"] for name in ("budget", "trials", "seconds")}
+_MODES |= {name: ["tune", "check"] for name in ("only", "skip", "timeout")}
 
 
 def run(
     command: Annotated[list[str], Argument(metavar="-- COMMAND", help="The program and its arguments.")],
     tune: Annotated[bool, Option("--tune", help="Tune keys with no entry, and renew stale ones.")] = False,
     retune: Annotated[bool, Option("--retune", help="Tune those that have one too.")] = False,
+    check: Annotated[bool, Option("--check", help="Check every config, and exit 1 if one is wrong.")] = False,
+    profile: Annotated[bool, Option("--profile", help="List all kernels by their GPU time.")] = False,
+    budget: Annotated[float | None, Option(metavar="SECONDS", help="A limit for all the tuning.")] = None,
+    only: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Tune or check only these kernels.")
+    ] = None,
+    skip: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these kernels out.")] = None,
     trials: Annotated[int | None, Option(help="Configs for each key.")] = None,
     seconds: Annotated[float | None, Option(help="A limit for each key.")] = None,
     timeout: Annotated[float | None, Option(help="Seconds for one compile or one run.")] = None,
+    results: Annotated[Path | None, Option(metavar="FILE", help="Write each key's outcome, as JSON.")] = None,
+    force: Annotated[bool, Option("--force", help="Let --results replace a file of another kind.")] = False,
     db: Db = None,
 ) -> None:
-    """Run a program with its triton.autotune kernels served, or tuned, by veritune."""
-    options: dict[str, Any] = {"trials": trials, "seconds": seconds, "timeout": timeout}
-    if is_tuning := tune or retune:
-        given_flags(options)
-        Database(db).add([])  # Fail now if the database cannot be written.
-    elif given := [name for name, value in options.items() if value is not None]:
-        raise InputError(f"--{given[0]} is for tuning. Add --tune, or leave it out.")
+    """Run a program with its triton.autotune kernels served, tuned, checked or profiled by veritune."""
+    limits = {"trials": trials, "seconds": seconds, "timeout": timeout}
+    given = limits | {"budget": budget, "only": only or None, "skip": skip or None}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    mode = _mode({"tune": tune or retune, "check": check, "profile": profile}, options)
+    kernels = KernelFilter(only, skip)
+    check_budget(budget)
+    given_flags(limits)
     settings.on_miss()  # Report a bad VERITUNE_ON_MISS once, here, and not in each process.
-    boot = Path(event_log.__file__).with_name("boot")
-    with tempfile.NamedTemporaryFile(prefix="veritune-run-") as file:
-        environment = os.environ | {
-            **event_log.environment(Path(file.name), options | {"retune": retune} if is_tuning else None),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(boot), os.environ.get("PYTHONPATH")])),
-        }
-        if named := db or settings.database():  # Pass an absolute path: the program may change its folder.
-            store = Database(named).store
-            environment["VERITUNE_DB"] = named if hasattr(store, "server") else store.name
-        began = now()
-        status = _wait_for(command, environment)
+    if results is not None:
+        run_results.refuse_foreign_file(results, Database(db).store.name, force=force)
+    if mode == "tune":
+        options["retune"] = retune
+        Database(db).add([])  # Fail now if the database cannot be written.
+
+    with tempfile.TemporaryDirectory(prefix="veritune-run-", ignore_cleanup_errors=True) as name:
+        folder, began = Path(name), now()
+        status = _wait_for(command, _environment(mode, db) | event_log.environment(folder, mode, options))
+        events = list(event_log.read(folder))
+        keys = run_results.key_results(events, mode)
+        wrong = [*dict.fromkeys(key.kernel for key in keys if key.status == "wrong")]
         with contextlib.suppress(OSError):  # After a hangup there is nowhere to print.
-            for line in summary(list(event_log.read(Path(file.name)))):
-                say(line)
-            if is_tuning:
+            if mode == "profile":
+                run_profile.print_profile(keys, events)
+            else:
+                run_summary.print_summary(keys, events, mode)
+            for sentence in kernels.misspelt({key.kernel for key in keys}):
+                say(f"warning: {sentence}")
+            if mode == "tune":
                 _advise_on_declared_misses(db, began)
+            if wrong:
+                say(f"Reproduce with: {_command_to_reproduce(wrong, timeout, command)}")
+    status = status or int(bool(wrong))
+    if results is not None:
+        try:  # The program may have made a file of that name.
+            run_results.refuse_foreign_file(results, Database(db).store.name, force=force)
+            run_results.write(results, keys)
+        except InputError as error:
+            say(f"error: {error}")
+            status = status or 2
     _end_as(status)
+
+
+def _mode(flags: dict[event_log.Mode, bool], options: dict[str, Any]) -> event_log.Mode:
+    """The one mode that the flags ask for. It must have a use for each of the options."""
+    modes = [mode for mode, is_given in flags.items() if is_given] or ["serve"]
+    if len(modes) > 1:
+        raise InputError(f"{listing(f'--{mode}' for mode in modes)} do not go together. Run one at a time.")
+    for name in (name for name in options if modes[0] not in _MODES[name]):
+        needed = " or ".join(f"--{mode}" for mode in _MODES[name])
+        way_out = f"Add {needed}, or leave it out" if modes == ["serve"] else f"Leave it out of --{modes[0]}"
+        raise InputError(f"--{name} is for {needed}. {way_out}.")
+    return modes[0]
+
+
+def _environment(mode: event_log.Mode, db: str | None) -> dict[str, str]:
+    boot = Path(event_log.__file__).with_name("boot")
+    path = os.pathsep.join(filter(None, [str(boot), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
+    if named := db or settings.database():  # Pass an absolute path: the program may change its folder.
+        store = Database(named).store
+        environment["VERITUNE_DB"] = named if hasattr(store, "server") else store.name
+    if mode in ("check", "profile"):  # These store nothing, and a miss is no news to them.
+        environment = {"VERITUNE_ON_MISS": "default"} | environment | {"VERITUNE_RECORD_MISSES": "0"}
+    if mode == "profile":  # Otherwise torch's profiler prints two lines for each of its windows.
+        environment.setdefault("KINETO_LOG_LEVEL", "6")
+    return environment
+
+
+def _command_to_reproduce(kernels: list[str], timeout: float | None, command: list[str]) -> str:
+    """One command for all the kernels: one that is not checked might crash the program before the next."""
+    options = [word for kernel in kernels for word in ("--only", glob.escape(kernel))]
+    options += [] if timeout is None else ["--timeout", f"{timeout:g}"]
+    return shlex.join(["veritune", "run", "--check", *options, "--", *command])
 
 
 def _advise_on_declared_misses(db: str | None, began: str) -> None:
@@ -85,7 +139,7 @@ def _advise_on_declared_misses(db: str | None, began: str) -> None:
     with contextlib.suppress(DatabaseError):
         missed = [each.last for each in summed(Database(db), Selection()) if not each.is_tuned]
         if names := sorted({miss.scope.kernel for miss in missed if miss.created >= began and miss.address}):
-            say(f"  not tuned, as declared with vt.tunable: {listing(names)}. Run `veritune tune --misses`.")
+            say(f"Not tuned, as declared with vt.tunable: {listing(names)}. Run `veritune tune --misses`.")
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
@@ -119,43 +173,3 @@ def _end_as(status: int) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
         os.kill(os.getpid(), -status)
     sys.exit(status if status >= 0 else 128 - status)
-
-
-def summary(events: list[event_log.Event]) -> list[str]:
-    """Returns a line of totals, then what happened to each kernel's keys, then the notes."""
-    events = list(dict.fromkeys(events))
-    if not events:
-        return ["veritune: no triton.autotune kernel was launched."]
-
-    def keys(kind: str) -> set[str]:
-        return {event.identity for event in events if event.kind == kind}
-
-    unverified = keys("unverified")
-    events = [e for e in events if e.kind != "missed" or e.identity not in unverified]
-    totals = {
-        "tuned": keys("tuned"),
-        "renewed": keys("renewed"),
-        "served": keys("served") - keys("tuned") - keys("renewed"),
-        "without an entry": keys("missed") | unverified,
-        "left to Triton": {event.kernel for event in events if event.kind == "left"},
-    }
-    counts = [f"{len(found)} {label}" for label, found in totals.items() if found or label != "renewed"]
-    kernels = counted(len({event.kernel for event in events}), "autotuned kernel")
-    lines = [f"veritune: {kernels}; keys: {', '.join(counts)}."]
-    for kind, heading in _HEADINGS.items():
-        texts = defaultdict(list)
-        for event in (event for event in events if event.kind == kind):
-            texts[event.kernel].append(event.text)
-        for kernel, each in texts.items():
-            said = [text if n == 1 else f"{text} (with {n} {_VARIANTS})" for text, n in Counter(each).items()]
-            shown = said[:_SHOWN_MISSES] if kind == "missed" else said
-            lines += [f"  {heading} {kernel}: {text or 'its one key'}" for text in shown]
-            if len(said) > len(shown):
-                lines.append(f"  {heading} {kernel}: {len(said) - len(shown)} more keys")
-    notes = defaultdict(list)
-    for event in (event for event in events if event.kind == "note"):
-        notes[event.text].append(event.kernel)
-    lines += [f"  note on {', '.join(names)}: {text}" for text, names in notes.items()]
-    if keys("missed"):
-        lines.append("  Run the same command with --tune to tune what has no entry.")
-    return lines

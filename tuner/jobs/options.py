@@ -1,6 +1,7 @@
 """A job's options, checked before anything runs."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -15,7 +16,11 @@ TIMEOUT_S = 60.0
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `vt.tune`, which describes them, and the text of VERITUNE_BUCKETS as `buckets`."""
+    """The arguments of `vt.tune`, which describes them, and the text of VERITUNE_BUCKETS as `buckets`.
+
+    A job may overrun `seconds` to get a winner. At its `deadline`, a time of the monotonic clock, it is
+    cancelled with or without one.
+    """
 
     dtype: object = None
     device: object = None
@@ -29,6 +34,7 @@ class Options:
     sampler: Any = None
     progress: Callable[[Progress], None] | None = None
     buckets: str | None = field(default_factory=settings.buckets)
+    deadline: float | None = None
 
     def __post_init__(self) -> None:
         for name, kind in (("trials", Integral), ("seconds", Real), ("timeout", Real)):
@@ -46,6 +52,15 @@ class Options:
             raise InputError(f"progress must be a function of one argument, not {self.progress!r}.")
         if self.exhaustive and self.trials is not None:
             raise InputError("exhaustive tries every config, so it cannot be given with trials.")
+
+    @property
+    def seconds_to_deadline(self) -> float:
+        return math.inf if self.deadline is None else self.deadline - time.monotonic()
+
+    @property
+    def seconds_to_share(self) -> float:
+        """The time to plan for, which leaves room to overrun it before the deadline."""
+        return min(self.seconds or math.inf, 0.75 * self.seconds_to_deadline)
 
     @property
     def timeout_s(self) -> float:

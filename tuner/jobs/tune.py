@@ -80,7 +80,8 @@ class _Job:
     """
 
     def __init__(self, options: Options) -> None:
-        self._options, self.to_share, self.whole = options, Budget(options.seconds), Budget()
+        self._options = options
+        self.to_share, self.whole = Budget(options.seconds_to_share), Budget(options.seconds_to_deadline)
         self.searches, self.finals = self.whole.part(), self.whole.part()
         self.is_interrupted = False
 

@@ -97,7 +97,7 @@ def verify_entries(
     """Checks those of `stored` that are for this device, and writes the outcomes to `database`."""
     database.add([])  # A database that cannot be written fails now.
     specs, device = make_specs(kernel, calls, options) if calls else ([], job_device(options))
-    budget = Budget()
+    budget = Budget(options.seconds_to_deadline)
     try:
         with processes_for(kernel, device, budget) as processes:
             if not is_dry_run:

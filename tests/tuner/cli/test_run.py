@@ -1,6 +1,9 @@
 """`veritune run`."""
 
+import json
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -59,7 +62,7 @@ def test_a_librarys_kernels_are_tuned_in_a_child_process_and_then_served(tmp_pat
     write(tmp_path / "sub" / "library.py", LIBRARY)
     write(tmp_path / "sub" / "program.py", PROGRAM)
     command = ["--db", "here.db", "--", "sh", "-c", f"cd sub && {sys.executable} program.py {device}"]
-    tuned = veritune("run", "--tune", *command, cwd=tmp_path)
+    tuned = veritune("run", "--tune", "--results", "r.json", *command, cwd=tmp_path)
     assert (tuned.returncode, tuned.stdout) == (0, 3 * "timed\n" + "40 True True\n"), tuned.stderr
     for line in [
         "3 autotuned kernels",
@@ -70,10 +73,150 @@ def test_a_librarys_kernels_are_tuned_in_a_child_process_and_then_served(tmp_pat
     ]:
         assert line in tuned.stderr
     assert (tmp_path / "here.db").exists()
+    assert re.search(r"(?m)^summed +[\d.]+% +1 +BLOCK=(16|32) .* 1 wrong +[\d.]+ s$", tuned.stderr)
+    summed, own, idle = json.loads((tmp_path / "r.json").read_text())
+    assert (summed["kernel"], summed["shape"], summed["status"]) == ("summed", {"n": 40}, "tuned")
+    assert summed["winner"] == summed["config"]
+    assert [(each["config"]["BLOCK"], each["status"]) for each in summed["rejected"]] == [(64, "wrong")]
+    assert (own["status"], idle["status"], idle["winner"], idle["launches"]) == ("left", "left", None, 4)
     served = veritune("run", *command, cwd=tmp_path)
     assert (served.returncode, served.stdout) == (0, "40 False False\n"), served.stderr
     assert "0 tuned, 1 served, 1 without an entry" in served.stderr
     assert "no entry for idle" in served.stderr
+
+
+KERNEL = """
+    @triton.autotune(configs({faults}), [], do_bench=bench)
+    @triton.jit
+    def {name}(x, out, n, FAULT: tl.constexpr, BLOCK: tl.constexpr):
+        tl.static_assert(FAULT != "does not compile")
+        at = tl.arange(0, BLOCK)
+        values = tl.load(x + at, at < n) + (1.0 if FAULT == "plus one" else 0.0)
+        tl.store(out + at, values, at < (n // 2 * 2 if FAULT == "odd" else n))
+"""
+HELPERS = """
+    import os, signal, sys, torch, triton, triton.language as tl
+    import veritune as vt
+
+    def copies(kernel, n=8):
+        x = torch.rand(n, device=DEVICE)
+        kernel[(1,)](x, out := torch.zeros_like(x), n)
+        return torch.equal(x, out)
+
+    def bench(run, quantiles):
+        return [print("timed") or 1.0]
+
+    def configs(faults):
+        return [triton.Config({"FAULT": fault, "BLOCK": 8 << n}) for n, fault in enumerate(faults)]
+"""
+
+
+def program_with(folder, device, body, **kernels):
+    """The command for a program with kernels that copy, each with a config for each of its faults."""
+    defined = "".join(KERNEL.format(name=name, faults=faults) for name, faults in kernels.items())
+    return [
+        "--",
+        sys.executable,
+        write(folder / "program.py", (HELPERS + defined + body).replace("DEVICE", repr(device))),
+    ]
+
+
+def results_in(folder):
+    return {each["kernel"]: each for each in json.loads((folder / "r.json").read_text())}
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_a_check_finds_a_fault_at_any_size_stores_nothing_and_can_be_reproduced(tmp_path, device):
+    program = """
+    print(copies(fine), copies(uneven), copies(uneven, 7), copies(uneven, 7), copies(alone))
+    sys.exit(int(os.environ.get("STATUS", 0)))
+    """
+    command = program_with(
+        tmp_path, device, program, uneven=["odd", "", ""], fine=["does not compile", "", ""], alone=[""]
+    )
+    done = veritune("run", "--check", "--results", "r.json", "--db", "none.db", *command, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "True True True True True\n"), done.stderr
+    assert not (tmp_path / "none.db").exists()
+    results = results_in(tmp_path)
+    statuses = {name: each["status"] for name, each in results.items()}
+    assert statuses == {"fine": "passed", "uneven": "wrong", "alone": "unchecked"}
+    assert [each["config"]["FAULT"] for each in results["uneven"]["rejected"]] == ["odd"]
+    assert "wrong uneven: its one key: 1 of 3 configs, on x [7], out [7], in tests/" in done.stderr
+    assert "could not check fine: its one key: FAULT=does not compile" in done.stderr
+
+    _, *words = shlex.split(done.stderr.partition("Reproduce with: ")[2])
+    again = veritune(*words, cwd=tmp_path, env={"STATUS": "7"})
+    assert again.returncode == 7
+    assert "rejected uneven: FAULT=odd" in again.stderr and "skipped fine" in again.stderr
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_triton_gets_skipped_and_disputed_keys_and_results_outlive_a_killed_program(tmp_path, device):
+    program = """
+    print(copies(skipped), copies(tied), flush=True)
+    vt.refresh()
+    for _ in range(9):
+        copies(skipped)
+    sys.stdout.flush()
+    os.kill(os.getpid(), signal.SIGKILL)
+    """
+    command = program_with(tmp_path, device, program, skipped=["", ""], tied=["", "plus one"])
+    (tmp_path / "r.json").write_text('[{"kernel": "k", "shape": {}, "status": "tuned"}]')
+    options = ["--tune", "--skip", "sk*", "--skip", "tide", "--results", "r.json"]
+    done = veritune("run", *options, *command, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (-signal.SIGKILL, 4 * "timed\n" + "True True\n"), done.stderr
+    results = results_in(tmp_path)
+    assert (results["skipped"]["status"], results["skipped"]["launches"]) == ("skipped", 10)
+    assert (results["tied"]["status"], results["tied"]["rejected"]) == ("unverified", [])
+    assert "1 to 1, with no majority. Triton tunes it, unchecked." in done.stderr
+    assert '"tide" matches no autotuned kernel' in done.stderr
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_a_budget_is_shared_by_a_programs_processes(tmp_path, device):
+    *_, program = program_with(tmp_path, device, "    print(copies(late))", late=["", ""])
+    # This stands for an earlier process, whose tune took the whole budget.
+    spend = "from veritune.tuner.autotune.event_log import record; record('k', 'spent', began=0, ended=999)"
+    script = f'{sys.executable} -c "{spend}" && {sys.executable} {program}'
+    done = veritune(
+        "run", "--tune", "--budget", "999", "--results", "r.json", "sh", "-c", script, cwd=tmp_path
+    )
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
+    assert results_in(tmp_path)["late"]["status"] == "deferred"
+    assert "left over by the budget late: its one key" in done.stderr
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_a_profile_ranks_the_kernels_of_all_processes_and_stores_nothing(tmp_path, device):
+    program = """
+    @vt.tunable(space={"BLOCK": [8, 16]}, shape=lambda x: {"n": len(x)})
+    def declared(x, *, config):
+        inner.fn[(1,)](x, torch.empty_like(x), len(x), "", config["BLOCK"])
+
+    if os.fork():
+        os.wait()
+    x = torch.rand(8, device=DEVICE)
+    for _ in range(50):
+        plain.fn[(1,)](x, torch.empty_like(x), 8, "", 8)
+    with vt.tuning() as results:
+        print(copies(tunable), copies(alone), declared(x), results)
+    """
+    command = program_with(tmp_path, device, program, plain=[""], inner=[""], alone=[""], tunable=["", ""])
+    done = veritune("run", "--profile", "--db", "none.db", *command, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, 2 * "True True None []\n"), done.stderr
+    assert not (tmp_path / "none.db").exists()
+    rows = re.findall(r"(?m)^(\w+) +[\d.]+% +[\d.]+ \w+ +(\d+) +(.*?) *$", done.stderr)
+    assert {
+        ("plain", "100", "out of reach: plain triton.jit"),
+        ("tunable", "2", "could be tuned"),
+        ("alone", "2", "out of reach: one config"),
+        ("inner", "2", "could be tuned: vt.tunable"),
+    } <= set(rows), done.stderr
+    assert "could be tuned. Run `veritune run --tune" in done.stderr
 
 
 def test_the_command_keeps_its_words_its_input_its_status_and_its_sitecustomize(tmp_path):
@@ -104,11 +247,16 @@ def test_a_signal_reaches_the_command_and_its_end_is_passed_on(tmp_path, script,
     [
         (["--", "no-such-program"], '"no-such-program" cannot be run'),
         (["--trials", "3", "true"], "Add --tune"),
+        (["--check", "--budget", "3", "true"], "--budget is for --tune. Leave it out of --check."),
+        (["--tune", "--budget", "nan", "true"], "budget must be a positive number"),
+        (["--check", "--retune", "true"], "--tune and --check do not go together"),
+        (["--results", __file__, "echo", "ran"], "is not a file of results"),
+        (["--results", "/no/such/folder.json", "echo", "ran"], "Cannot write /no/such/folder.json"),
     ],
 )
 def test_bad_input_is_named(words, message):
     done = veritune("run", *words)
-    assert done.returncode == 2
+    assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
 
 

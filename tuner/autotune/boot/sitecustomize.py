@@ -1,11 +1,12 @@
 """Python runs this as it starts under `veritune run`, which puts this folder first on PYTHONPATH.
 
 The program may start any Python, even one without veritune. So this uses the standard library alone, and
-loads veritune only when Triton is imported.
+loads veritune only when Triton is imported, or for --profile, torch.
 """
 
 import importlib.machinery
 import importlib.util
+import json
 import os
 import sys
 
@@ -14,13 +15,20 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+# For each module, the function of veritune that is given it as soon as it has been imported.
+_HOOKS = {"triton.runtime.autotuner": "takeover.install"}
+_PROFILING_HOOKS = {
+    "torch": "profiler.watch_gpu",
+    "triton.knobs": "profiler.watch_loads",
+    "triton.runtime.interpreter": "profiler.watch_interpreter",
+}
 
 
 class _Finder:
-    """Calls `_take_over` when Triton's autotuner has been imported, before any kernel is decorated."""
+    """Calls a module's hook when it has been imported. For Triton, that is before any kernel is decorated."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name != "triton.runtime.autotuner":
+        if name not in _HOOKS:
             return None
         others = (each for each in sys.meta_path if not isinstance(each, _Finder))
         specs = (each.find_spec(name, path, target) for each in others if hasattr(each, "find_spec"))
@@ -28,23 +36,24 @@ class _Finder:
         if spec is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_take_over(module: "Any") -> None:
+            def execute_and_hook(module: "Any") -> None:
                 execute(module)
                 if module.__name__ == name:
-                    _take_over(module)
+                    _call_hook(module)
 
-            spec.loader.exec_module = execute_and_take_over
+            spec.loader.exec_module = execute_and_hook
         return spec
 
 
-def _take_over(module: "Any") -> None:
+def _call_hook(module: "Any") -> None:
+    home, function = _HOOKS[module.__name__].split(".")
     try:
-        from veritune.tuner.autotune import takeover
+        hook = getattr(importlib.import_module(f"veritune.tuner.autotune.{home}"), function)
     except ImportError as error:
-        message = f"veritune: {sys.executable} keeps Triton's own tuner: {error}. Install veritune there."
-        print(message, file=sys.stderr)
+        loss = "keeps Triton's own tuner" if home == "takeover" else "is not profiled"
+        print(f"veritune: {sys.executable} {loss}: {error}. Install veritune there.", file=sys.stderr)
     else:
-        takeover.install(module)
+        hook(module)
 
 
 def _run_next_sitecustomize() -> None:
@@ -58,6 +67,8 @@ def _run_next_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    if os.environ.get("VERITUNE_RUN"):
+    if _instructions := os.environ.get("VERITUNE_RUN"):
+        if json.loads(_instructions).get("mode") == "profile":
+            _HOOKS.update(_PROFILING_HOOKS)
         sys.meta_path.insert(0, _Finder())
     _run_next_sitecustomize()

@@ -1,0 +1,101 @@
+"""The profiler of `veritune run --profile`, in processes of its own: it patches torch."""
+
+import re
+import sys
+
+import pytest
+from programs import python, veritune, write
+
+TAKING_TURNS = """
+    import time, torch
+    from veritune.tuner.autotune import profiler
+
+    windows, profiler._WINDOW_S = [], 0.01
+    count, profiler._count_kernels = profiler._count_kernels, lambda p: windows.append(count(p))
+    ours = profiler.GpuProfiler(use_cpu=True)
+    ours.start()
+    for schedule in None, torch.profiler.schedule(wait=1, warmup=1, active=1):
+        with torch.profiler.profile(schedule=schedule, acc_events=True) as own:
+            for _ in range(3):
+                torch.ones(4).neg()
+                time.sleep(0.03)
+                own.step()
+        print([event.count for event in own.key_averages() if event.key == "aten::neg"])
+    seen = len(windows)
+    while len(windows) < seen + 3:
+        assert ours._is_alive
+        time.sleep(0.01)
+"""
+
+ON_A_GPU = """
+    import time, torch, triton, triton.language as tl
+
+    @triton.autotune([triton.Config({"BLOCK": block}) for block in (256, 1024)], [])
+    @triton.jit
+    def doubled(x, out, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+
+    @triton.autotune([triton.Config({})], [])
+    @triton.jit
+    def alone(out):
+        tl.store(out, 1.0)
+
+    @triton.jit
+    def plain(out):
+        tl.store(out, 1.0)
+
+    def step():
+        doubled[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel())
+        alone[(1,)](one)
+        plain[(1,)](one)
+        return out @ out
+
+    x = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    out, one = torch.empty_like(x), torch.empty(1, device="cuda")
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+        time.sleep(2.5)  # Longer than a window of the profiler.
+    x.normal_()
+    graph.replay()
+    assert torch.equal(out, 2 * x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as own:
+        for _ in range(10):
+            step()
+    print([event.count for event in own.key_averages() if event.key == "doubled"])
+    torch.compile(lambda x: x.sin() + 1)(x)
+    torch.cuda.synchronize()
+    time.sleep(2.5)
+    step()
+"""
+
+
+@pytest.mark.slow
+def test_it_takes_turns_with_the_programs_own_profiler(tmp_path):
+    done = python(write(tmp_path / "program.py", TAKING_TURNS))
+    assert (done.returncode, done.stdout) == (0, "[3]\n[1]\n"), done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.triton
+def test_a_profile_sees_every_kind_of_kernel_beside_graphs_and_another_profiler(tmp_path):
+    done = veritune("run", "--profile", "--", sys.executable, write(tmp_path / "program.py", ON_A_GPU))
+    assert (done.returncode, done.stdout) == (0, "[10]\n"), done.stderr
+    rows = re.findall(r"(?m)^(\S.*?) +[\d.]+% +[\d.]+ \w+ +(\d+) +(.*?) *$", done.stderr)
+    states = {name: state for name, _, state in rows}
+    assert rows[0][2] == "out of reach: a library", done.stderr
+    assert (states["doubled"], states["plain"]) == ("could be tuned", "out of reach: plain triton.jit")
+    assert "out of reach: Inductor" in states.values()
+    # There are 13 launches, and the end of a window may cost one.
+    assert next(int(count) for name, count, _ in rows if name == "doubled") in (12, 13)
+    assert "ERROR" not in done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.triton
+def test_the_closing_table_has_shares_and_disturbs_neither(tmp_path):
+    done = veritune("run", "--tune", "--", sys.executable, write(tmp_path / "program.py", ON_A_GPU))
+    assert (done.returncode, done.stdout) == (0, "[10]\n"), done.stderr
+    shares = {name: float(share) for name, share in re.findall(r"(?m)^(\w+) +([\d.]+)% +13 ", done.stderr)}
+    assert shares["doubled"] > shares["alone"] > 0, done.stderr

@@ -1,0 +1,131 @@
+"""`veritune run --check`: checks every config of a program's autotuned launches, and stores nothing.
+
+An entry holds for all the launches with its key, but a fault may show at only one of their sizes. So a key
+is checked again whenever its tensors have other shapes.
+"""
+
+import logging
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from veritune.storage import settings
+from veritune.storage.errors import VerituneError
+from veritune.storage.values import key_of, words
+from veritune.tuner.autotune import block
+from veritune.tuner.autotune.block import Block, Directions, Globs, KernelFilter
+from veritune.tuner.autotune.checks import portable_call
+from veritune.tuner.autotune.job import TuneOutcome, survey
+from veritune.tuner.autotune.kernel import AutotunedCall
+from veritune.tuner.declare.call import Call, leaves, tensors_in
+from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.failures import Cause
+from veritune.tuner.jobs.check import run_checks
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.results import Report
+from veritune.tuner.search.evaluator import Trial
+
+log = logging.getLogger("veritune")
+
+# An int may be a seed or a step, which is new in every launch. So only this many sets of them are checked
+# for each set of shapes.
+_SETS_OF_INTS = 4
+_NOTHING_CHECKED = "Nothing could be checked: "  # The summary has a heading of its own for such a note.
+_FAULTS = (Cause.WRONG, Cause.OUTVOTED, Cause.CRASHED, Cause.TIMEOUT)
+
+
+class CheckBlock(Block):
+    """Checks each launch that is unlike those before it, and keeps the program to configs that passed."""
+
+    def __init__(self, *, only: Globs = None, skip: Globs = None, timeout: float | None = None) -> None:
+        self._filter, self._timeout, self._lock = KernelFilter(only, skip), timeout, threading.RLock()
+        # By a key and its tensors' shapes: the ints that were checked, and the configs that did not pass.
+        self._checked = defaultdict[Hashable, set[Hashable]](set)
+        self._avoid = defaultdict[Hashable, frozenset[str]](frozenset)
+        self._blank_launches = Counter[Hashable]()
+
+    def next_look(self, call: AutotunedCall) -> float:
+        return 0
+
+    def prepare(self, call: AutotunedCall, grid: Any, *, can_fall_back: bool) -> Directions:
+        call.include_untimed()
+        if not self._filter.admits(call.name):
+            block.record(call, "skipped", "it is not checked")
+            return Directions()
+        shapes = call.identity, *(tensor.shape for tensor in tensors_in(call.arguments))
+        ints = tuple(value for _, value in leaves(call.arguments) if isinstance(value, int))
+        with self._lock:
+            checked = self._checked[shapes]
+            if ints in checked:
+                return Directions(self._avoid[shapes])
+            if len(checked) >= _SETS_OF_INTS:
+                note = f"Of launches that differ only in their ints, the first {_SETS_OF_INTS} were checked."
+                block.record(call, "note", note)
+            elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                block.record(call, "unchecked", f"{call.shape_in_words}: a CUDA graph was being captured")
+            elif (portable := portable_call(call, grid)) is not None and self._check(call, portable, shapes):
+                checked.add(ints)
+        return Directions(self._avoid[shapes])
+
+    def _check(self, call: AutotunedCall, portable: Call, shapes: Hashable) -> bool:
+        """Checks a launch, and reports on it. Returns False if a like launch should be checked again."""
+        with block.working_on(call):
+            report = _check_launch(call, portable, Options(timeout=self._timeout, buckets=call.bucket_rule))
+        if isinstance(report, TuneOutcome):
+            block.record(call, "unchecked", f"{call.shape_in_words}: {report.problem}")
+            self._blank_launches[shapes] += 1
+            return not report.is_blank or self._blank_launches[shapes] >= block.BLANK_LAUNCHES
+        _report(call, report)
+        # With no majority, a config that is right by itself is the best that there is to go on with.
+        has_passed = any(trial.status == "ok" for trial in report.trials)
+        failed = (t for t in report.rejected if has_passed or t.cause is not Cause.NO_MAJORITY)
+        self._avoid[shapes] |= {key_of(trial.config) for trial in failed}
+        return True
+
+
+def _check_launch(call: AutotunedCall, portable: Call, options: Options) -> Report | TuneOutcome:
+    """Gives each config the checks that a winner gets. A `TuneOutcome` says why none could be checked."""
+    try:
+        if isinstance(found := survey(call, portable, options), TuneOutcome):
+            return found
+        launch, options = found.launch, replace(options, dtype=found.dtype)
+        [report] = run_checks(launch.kernel, [launch.call], options, None, quick=False)
+    except DeclarationError:
+        raise
+    except (VerituneError, torch.OutOfMemoryError) as error:
+        return TuneOutcome.of_error(error)
+    if not report.trials:  # The arguments would have let a wrong config pass.
+        return TuneOutcome(problem=report.notes[0].removeprefix(_NOTHING_CHECKED), is_blank=True)
+    for note in launch.notes:
+        block.record(call, "note", note)
+    return report
+
+
+def _wrong(trials: list[Trial]) -> list[Trial]:
+    """A config that does not compile or fit is not wrong. Of two or more that disagree, some are."""
+    disputed = [trial for trial in trials if trial.cause is Cause.NO_MAJORITY]
+    return [trial for trial in trials if trial.cause in _FAULTS] + (disputed if len(disputed) > 1 else [])
+
+
+def _report(call: AutotunedCall, report: Report) -> None:
+    where, wrong = call.shape_in_words, _wrong(report.trials)
+    passed = sum(trial.status == "ok" for trial in report.trials)
+    block.record_rejections(call, wrong)
+    if wrong:
+        sizes = ", ".join(f"{n} {list(v.shape)}" for n, v in call.arguments.items() if torch.is_tensor(v))
+        test = f", in {name}" if (name := settings.current_test()) else ""
+        count = f"{len(wrong)} of {len(report.trials)} configs"
+        block.record(call, "wrong", f"{where}: {count}, on {sizes or 'its arguments'}{test}")
+        first = f"{words(wrong[0].config)}: {wrong[0].reason}"
+        log.warning("%d of %s's configs failed the check. %s", len(wrong), call.name, first)
+    elif passed:
+        block.record(call, "passed", where)
+    for note in report.notes:
+        block.record(call, "unchecked", f"{where}: {note.removeprefix(_NOTHING_CHECKED)}")
+    for trial in report.rejected:
+        if trial not in wrong and trial.cause is not Cause.NO_MAJORITY:
+            block.record(call, "unchecked", f"{where}: {words(trial.config)}: {trial.reason}")
