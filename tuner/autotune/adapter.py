@@ -22,6 +22,7 @@ from veritune.storage.bucket import Bucket
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import Config, key_of
 from veritune.storage.wording import listing, suggestion
+from veritune.tuner import compilers
 from veritune.tuner.autotune import autotuner, event_log
 from veritune.tuner.autotune.block import Block
 from veritune.tuner.autotune.direct_launch import LaunchKeys, Repeat, repeater
@@ -191,7 +192,8 @@ class Adapter(Cache):
             config = tuner.best_config
         else:
             failed = self._failed_configs.get(call.identity) if self._failed_configs else None
-            config, compiled = _launch_best(call, grid, failed or frozenset(), timing)
+            config, compiled, is_lasting = _launch_best(call, grid, failed or frozenset(), timing)
+            key = key if is_lasting else None
             tuner.best_config = config
         if usage is not None:
             usage.note_launch(call, config, getattr(compiled, "name", tuner.base_fn.__name__))
@@ -286,8 +288,12 @@ def _launch_best(
     grid: Any,
     failed_configs: frozenset[str],
     timing: Callable[[], AbstractContextManager[None]],
-) -> tuple[Any, Any]:
-    """Launches the winner, or else the first config that works. Returns it, and what its launch returned."""
+) -> tuple[Any, Any, bool]:
+    """Launches the winner, or else the first config that works.
+
+    Returns that config, what its launch returned, and whether later launches should run it too. They should
+    not if a signal killed the compile of a better one.
+    """
     launched: list[tuple[Any, Any]] = []
     errors: list[Exception] = []
 
@@ -309,17 +315,17 @@ def _launch_best(
 
     if not call.has_a_choice:
         event_log.record(call.name, "single", "", identity_of(call))
-        return launch(call.first)
+        return *launch(call.first), True
     try:
         with contextlib.suppress(NotApplicable):
             call.run(Launch(attempt))
-            return launched[0]
+            return *launched[0], not any(map(compilers.was_killed, errors))
         if errors:
             raise errors[0]
     finally:
         errors.clear()  # An error refers to the frames that hold it. That cycle would keep the tensors.
     log.warning("Every config of %s has failed a check on this call. Running the first.", call.name)
-    return launch(call.first)
+    return *launch(call.first), True
 
 
 def _record_choice(call: AutotunedCall, config_key: str) -> None:

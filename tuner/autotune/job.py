@@ -4,7 +4,7 @@ A child first runs a panel of configs to find out which arguments the launch wri
 declared from that. Then a stale winner is renewed if there is one. Otherwise an ordinary job searches.
 """
 
-from collections.abc import Collection, Set
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -150,12 +150,9 @@ def _run_panel(
     ran: list[Config] = []
     failures: dict[str, Failure] = {}
     for config in panel:
-        outcome: float | Failure | None = workload.compile(config, budget)
-        if not isinstance(outcome, Failure):
-            request = Request(Harness.run_unchecked, {**config, WITH_HOOKS: True})
-            outcome = workload.ask(request, budget, [config])
-        if isinstance(outcome, Failure):
-            failures[key_of(config)] = outcome  # It is not confirmed here: the job runs every config again.
+        request = Request(Harness.run_unchecked, {**config, WITH_HOOKS: True})
+        if isinstance(outcome := workload.run(config, request, budget), Failure):
+            failures[key_of(config)] = outcome
         else:
             ran.append(config)
         is_hopeless = not ran and sum(failure.ends_child for failure in failures.values()) >= _MOST_CRASHES
@@ -227,11 +224,12 @@ def _widen(result: Result, entry: Entry, bucket: Bucket, database: Database) -> 
     return replace(result, entry=widened, notes=corrected(result.notes))
 
 
-def _without_a_winner(result: Result, configs: Set[str], failed_in_panel: Collection[str]) -> TuneOutcome:
+def _without_a_winner(result: Result, configs: Set[str], failed_in_panel: dict[str, Failure]) -> TuneOutcome:
     """Says why none of `configs` won, and which of them the program should avoid."""
     # A vote without a majority shows nothing against any one config.
     rejected = (key_of(trial.config) for trial in result.rejected if trial.cause is not Cause.NO_MAJORITY)
-    failed = frozenset({*failed_in_panel, *rejected})
+    killed = {key for key, failure in failed_in_panel.items() if failure.was_killed}
+    failed = frozenset({*failed_in_panel, *rejected} - killed)
     # The warning that quotes this note has an opening of its own.
     problem = result.notes[0].removeprefix("Nothing could be checked: ").rstrip(".")
     # If every config has failed, there is no better one to prefer.
