@@ -16,9 +16,9 @@ from veritune.storage.records import Entry, Origin
 CONFIG = {"BLOCK": 64}
 
 
-def declared(function):
+def declared(function, **more):
     shape = lambda x: {"rows": x.shape[0], "cols": x.shape[1]}  # noqa: E731
-    return vt.tunable(space={"BLOCK": [32, 64]}, shape=shape, buckets="pow2")(function)
+    return vt.tunable(space={"BLOCK": [32, 64]}, shape=shape, buckets="pow2", **more)(function)
 
 
 def two(x, y, *, config):
@@ -27,6 +27,30 @@ def two(x, y, *, config):
 
 def six(x, y, out, bias=None, scale=1.0, causal=False, *, config):
     pass
+
+
+class Options:
+    def __init__(self):
+        self.window, self.causal = 8, True
+
+
+SETTINGS = Options()
+
+
+def relu(x):
+    return x.clamp(min=0)
+
+
+def writing(x, y, out, *, config):
+    pass
+
+
+def with_settings(x, y, *, config):
+    return SETTINGS.window
+
+
+def with_objects(x, options, activation, *, config):
+    return options.window, options.causal
 
 
 def store_winner(database, kernel, *args):
@@ -49,6 +73,12 @@ def measure(device, database, rounds):
     two_kernel, six_kernel = declared(two), declared(six)
     store_winner(database, two_kernel, x, x)
     store_winner(database, six_kernel, x, x, x)
+    out, options = torch.empty_like(x), Options()
+    writing_kernel = declared(writing, outputs="out")
+    settings_kernel, objects_kernel = declared(with_settings), declared(with_objects)
+    store_winner(database, writing_kernel, x, x, out)
+    store_winner(database, settings_kernel, x, x)
+    store_winner(database, objects_kernel, x, options, relu)
     vt.refresh()
     began = time.perf_counter()
     two_kernel(x, x)
@@ -61,6 +91,12 @@ def measure(device, database, rounds):
         "three tensors, a changing float": (
             "six(x, x, x, scale=next(scales), config=CONFIG)",
             "six_kernel(x, x, x, scale=next(scales))",
+        ),
+        "three tensors, one an output": ("writing(x, x, out, config=CONFIG)", "writing_kernel(x, x, out)"),
+        "two tensors, a setting": ("with_settings(x, x, config=CONFIG)", "settings_kernel(x, x)"),
+        "a tensor, an object, a function": (
+            "with_objects(x, options, relu, config=CONFIG)",
+            "objects_kernel(x, options, relu)",
         ),
     }
     names = globals() | locals() | {"scales": itertools.count(0.5)}

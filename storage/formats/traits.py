@@ -18,7 +18,7 @@ Traits = dict[str, str]
 def of_scope(entry: Entry) -> Traits:
     """An entry's code, compiler, device, dtype, arguments and conditions."""
     scope = entry.scope
-    named = {**scope.arguments, **getattr(scope, "conditions", {})}
+    named = {**scope.arguments, **scope.conditions}
     fields = {"code": scope.code, "compiler": scope.compiler, "device": scope.device, "dtype": scope.dtype}
     fields |= {
         "arch": scope.arch,

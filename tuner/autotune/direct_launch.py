@@ -10,14 +10,17 @@ This code runs on every launch, so time any change to it with scripts/bench_laun
 import copy
 import dataclasses
 import dis
+import enum
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from triton import knobs
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.compiler import BaseBackend
@@ -27,15 +30,20 @@ from triton.runtime.jit import JITFunction
 
 from veritune.storage.bounded import Bounded
 from veritune.tuner.autotune import autotuner
+from veritune.tuner.scope.overlaps import describe_overlaps, extent
 
 # Launches a call. It takes the grid, the arguments, the keywords, and the raw values from `LaunchKeys.of`.
 Repeat = Callable[[Any, tuple[Any, ...], dict[str, Any], tuple[Any, ...]], Any]
 _runtime, _compilation = knobs.runtime, knobs.compilation
 _FLAG_TYPES = frozenset((bool, int, str, type(None)))
+_NO_TENSORS = (tl.dtype, tl.constexpr, torch.dtype, enum.Enum, triton.KernelInterface)
 
 _MOST_FORMS = 256
 # A tensor's sizes are in no scope and no binary, so they are left out of the key.
-_LAYOUT = "{0}.is_contiguous() and {0}.numel() < 2**31 or layout({0})"
+# This also finds its extent in bytes, n{0}.
+_LAYOUT = (
+    "a{0}.is_contiguous() and (n{0} := a{0}.nbytes) < 2**31 or (layout(a{0}), (n{0} := extent(a{0})) < 0)"
+)
 _Layout = Callable[[torch.Tensor], Hashable]
 _Keyer = Callable[..., tuple[Hashable, tuple[Any, ...]]]
 
@@ -198,10 +206,17 @@ class LaunchKeys:
     Args:
         exact: The arguments whose values count. Of other numbers, only what Triton specialises on counts.
         layout: Describes a tensor that is huge or not contiguous. Scopes depend on that; binaries do not.
+        written: The arguments whose overlaps with others count.
     """
 
-    def __init__(self, jit: Any, exact: Iterable[str] = (), layout: _Layout = lambda _: None) -> None:
-        self._jit, self._layout = jit, layout
+    def __init__(
+        self,
+        jit: Any,
+        exact: Iterable[str] = (),
+        layout: _Layout = lambda _: None,
+        written: Collection[str] = (),
+    ) -> None:
+        self._jit, self._layout, self._written = jit, layout, written
         parameters = jit.fn.__annotations__.items()
         constant = {name for name, annotation in parameters if "constexpr" in str(annotation)}
         self._specialised = set(jit.arg_names) - constant - set(exact)
@@ -235,7 +250,7 @@ class LaunchKeys:
             specialised = f"specialise(backend, {value}, False, True, True)"
             if issubclass(kind, torch.Tensor):
                 parts += [f"{value}.dtype", f"(p{number} := {value}.data_ptr()) & 15"]
-                parts += [f"{value}.get_device()", _LAYOUT.format(value)]
+                parts += [f"{value}.get_device()", _LAYOUT.format(number)]
                 parts += [] if is_by_alignment else [specialised]
             elif kind in (int, float) and name in self._specialised:
                 parts.append(specialised)
@@ -244,16 +259,40 @@ class LaunchKeys:
             elif kind is not type(None):
                 parts += [f"describe({value}, {name not in self._specialised}, layout)"]
                 parts += [specialised] if name in self._specialised else []
+        parts += self._overlap_part(names, form[named:])
         guard = "".join(f"type({value}) is type_{value} and " for value in given)
         source = f"lambda {', '.join(given)}: {guard}((form, device(), {_listed(parts)}), ({_listed(raw)}))"
         scope = {"form": object(), "device": device, "backend": backend, "describe": _describe}
         scope |= {f"type_{value}": kind for value, kind in zip(given, form[named:], strict=True)}
+        scope |= {"extent": extent, "overlaps": functools.partial(_overlaps, names, self._written)}
         if len(self._keyers) >= _MOST_FORMS:
             self._keyers.clear()
             self._latest.clear()
         # This is safe to evaluate: the source has only numbered names, and no text from the caller.
         keyer: _Keyer = eval(source, scope | {"specialise": native_specialize_impl, "layout": self._layout})
         return self._keyers.setdefault(form, keyer)
+
+    def _overlap_part(self, names: list[str], kinds: Sequence[type]) -> list[str]:
+        """Compares the addresses of plain tensors inline, and describes the overlaps if there are any."""
+        holders = [
+            n
+            for n, kind in enumerate(kinds)
+            if kind not in (*_FLAG_TYPES, float) and not issubclass(kind, _NO_TENSORS)
+        ]
+        pairs = [
+            (a, b)
+            for a, b in itertools.combinations(holders, 2)
+            if names[a] in self._written or names[b] in self._written
+        ]
+        described = f"overlaps({_listed([f'a{number}' for number in range(len(kinds))])})"
+        if not all(issubclass(kinds[number], torch.Tensor) for number in holders):  # A tuple or a descriptor.
+            return [described] if self._written else []
+        tests = " or ".join(f"-n{b} < p{b} - p{a} < n{a}" for a, b in pairs)
+        return [f"({tests}) and {described} or ()"] if pairs else []
+
+
+def _overlaps(names: list[str], written: Collection[str], *values: Any) -> Hashable:
+    return tuple(describe_overlaps(dict(zip(names, values, strict=True)), written).items())
 
 
 def _listed(parts: list[str]) -> str:

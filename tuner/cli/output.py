@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from veritune.storage import wording
 from veritune.storage.records import Scope
-from veritune.storage.selection import unusual_arguments, varying_arguments
+from veritune.storage.selection import unusual_arguments, varying_arguments, varying_conditions
 from veritune.storage.values import words
 from veritune.storage.wording import redact_text
 
@@ -91,14 +91,18 @@ def device_and_compiler(scope: Scope) -> str:
 
 
 def dtypes_and_flags(scopes: Sequence[Scope]) -> list[str]:
-    """Returns a table cell for each scope: its dtype, and the arguments in which it differs from the rest."""
+    """Returns a table cell for each scope: its dtype, and the arguments and settings that set it apart."""
     keys = [(scope.kernel, scope.dtype, *sorted(scope.arguments)) for scope in scopes]
     groups = defaultdict(list)
     for key, scope in zip(keys, scopes, strict=True):
         groups[key].append(scope)
     varying = {key: varying_arguments(members) for key, members in groups.items()}
+    settings = {key: varying_conditions(members) for key, members in groups.items()}
     return [
-        ", ".join([scope.dtype or "-", *unusual_arguments(scope, varying[key])])
+        ", ".join(
+            [scope.dtype or "-", *unusual_arguments(scope, varying[key])]
+            + [f"{name}: {scope.conditions.get(name, 'unset')}" for name in settings[key]]
+        )
         for key, scope in zip(keys, scopes, strict=True)
     ]
 

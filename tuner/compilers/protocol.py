@@ -1,7 +1,7 @@
 """The `Compiler` protocol: all that veritune knows about a kernel language."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -104,6 +104,10 @@ class Compiler(Protocol):
 
         An entry is stale when this changes. `on_cpu` is false for an interpreter.
         """
+
+    def variables_read(self, names: Collection[str]) -> set[str]:
+        """The environment variables that change the results of a function which uses these attributes."""
+        return set()
 
     # For a job's child processes.
 

@@ -11,7 +11,7 @@ import logging
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,9 @@ class Triton(Compiler):
     def version(self, *, on_cpu: bool) -> str:
         # Triton compiles nothing for a CPU, so there the kernel can only be running torch's ops.
         return str(installed("torch" if on_cpu else "triton"))
+
+    def variables_read(self, names: Collection[str]) -> set[str]:
+        return {"TRITON_F32_DEFAULT"} if "dot" in names else set()
 
     def preload(self, in_background: Callable[[Callable[[], None]], None]) -> None:
         with contextlib.suppress(ImportError):

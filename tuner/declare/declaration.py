@@ -70,6 +70,12 @@ class Declaration:
         """Whether it comes from `vt.autotune`, so that only its own program can make its arguments."""
         return hasattr(self.function, "is_autotuned")
 
+    @property
+    def written(self) -> frozenset[str]:
+        """The parameters whose tensors a launch may write. An autotuned function says that itself."""
+        declared = (*self.outputs, *self.mutates, *self.scratch)
+        return frozenset(getattr(self.function, "may_write", ()) if self.is_autotuned else declared)
+
     def sizes_in(self, arguments: Arguments) -> Mapping[str, Any]:
         """A call's sizes as `shape` returns them, unchecked. Under torch.compile, some are symbols."""
         if self.shape is None:

@@ -12,6 +12,7 @@ from veritune.storage.misses import MissedShape, summed
 from veritune.storage.records import Miss, Scope
 from veritune.storage.selection import Selection
 from veritune.storage.values import dtype_name, key_of, words
+from veritune.storage.wording import listing
 from veritune.tuner.budget import LEAST_SHARE_S, Budget
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.buckets import override_rule
@@ -22,6 +23,7 @@ from veritune.tuner.jobs.results import Interrupted, Result
 from veritune.tuner.lookup.choice import applies
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import devices
+from veritune.tuner.scope.conditions import is_attribute
 from veritune.tuner.scope.devices import Device, serving_device
 
 # A job holds all its calls in memory, so it is given no more than this.
@@ -71,7 +73,11 @@ class MissTuner:
                 continue
             try:
                 miss = missed.last
-                call = rebuild(kernel.declaration, miss.call, miss.shape, miss.scope.dtype, device)
+                expect_the_same_settings(kernel, miss)
+                scope = miss.scope
+                call = rebuild(
+                    kernel.declaration, miss.call, miss.shape, scope.dtype, device, scope.arguments
+                )
                 _expect_the_same_call(kernel, call, missed)
             except InputError as error:
                 self._leave(missed, error)
@@ -111,8 +117,18 @@ def _expect_the_same_call(kernel: Kernel, call: Call, missed: MissedShape) -> No
     except Exception as error:
         raise InputError(f"the kernel refuses its arguments: {one_line(error)}") from None
     ours, theirs = query.scope.arguments, missed.last.scope.arguments
+    for name in sorted(name for name, _ in theirs.items() - ours.items() if is_attribute(name)):
+        raise InputError(f'inputs cannot make "{name}" as {theirs[name]}. Give vt.tune real arguments')
     if ours != theirs or key_of(query.shape) != key_of(missed.last.shape):
         raise InputError("its arguments now make another shape or layout")
+
+
+def expect_the_same_settings(kernel: Kernel, miss: Miss) -> None:
+    """A winner under this process's settings would not serve the one that missed under others."""
+    ours, theirs = kernel.readings.of_process().settings, miss.scope.conditions
+    if miss.scope.code == kernel.code.digest and ours != theirs:
+        names = listing(sorted({name for name, _ in ours.items() ^ theirs.items()}))
+        raise InputError(f"it missed with other settings ({names}). Tune it in a process that has those")
 
 
 def is_from(miss: Miss, device: Device) -> bool:
@@ -121,8 +137,9 @@ def is_from(miss: Miss, device: Device) -> bool:
 
 def scope_here(kernel: Kernel, miss: Miss, device: Device) -> Scope:
     """A miss's scope with this machine's code and compiler, which need not be the ones that missed."""
-    here = {"code": kernel.code.digest, "compiler": kernel.code.compiler_version(device)}
-    return Scope.model_validate(miss.scope.model_dump() | here)
+    code, scope = kernel.code, miss.scope
+    settings = scope.conditions if scope.code == code.digest else kernel.readings.of_process().settings
+    return scope.replaced(code=code.digest, compiler=code.compiler_version(device), conditions=settings)
 
 
 def has_winner(database: Database, kernel: Kernel, miss: Miss, device: Device) -> bool:
@@ -133,4 +150,5 @@ def has_winner(database: Database, kernel: Kernel, miss: Miss, device: Device) -
 def bucket_key(kernel: Kernel, miss: Miss, rule: str | None) -> Hashable:
     """A key that is equal for misses which one winner will usually serve. `rule` is `Options.buckets`."""
     bucket = kernel.declaration.buckets.of(miss.shape, override_rule(rule))
-    return kernel.name, miss.scope.hardware, key_of(miss.scope.arguments), key_of(bucket)
+    scope = miss.scope
+    return kernel.name, scope.hardware, key_of(scope.arguments), key_of(scope.conditions), key_of(bucket)

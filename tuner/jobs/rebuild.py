@@ -18,8 +18,11 @@ from veritune.tuner.checking.inputs import conform
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Arguments, Call, Path, children, label, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.scope import modes
 from veritune.tuner.scope.arguments import Layout
+from veritune.tuner.scope.conditions import with_attributes
 from veritune.tuner.scope.devices import free_memory
+from veritune.tuner.scope.overlaps import with_overlaps
 from veritune.tuner.scope.tensors import inner_tensors
 
 _NO_MODEL = object()  # `inputs` and the defaults have no value for an argument.
@@ -32,8 +35,11 @@ def rebuild(
     shape: Shape,
     dtype: str | None,
     device: torch.device,
+    described: Mapping[str, str] | None = None,
 ) -> Call:
     """The call that `call_spec` described. Tensors' contents, and objects, come from `inputs` or defaults.
+
+    Its overlaps, its objects' attributes and its modes are those in `described`, its scope's `arguments`.
 
     Data may be random. Other integers may be indices, offsets or lengths, and only `inputs` can make those.
     """
@@ -58,7 +64,8 @@ def rebuild(
             # `inputs` makes them for tensors of other sizes, so its whole call takes the record's place.
             flags = {path: v for path, v in leaves(arguments) if v is None or isinstance(v, bool | str)}
             arguments = conform({name: models[name] for name in names}, arguments, flags)
-        return declaration.signature.unbind(arguments)
+        arguments = with_overlaps(with_attributes(arguments, described or {}), described or {})
+        return modes.CallInModes(declaration.signature.unbind(arguments), modes.among(described or {}))
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
@@ -159,7 +166,7 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def as_described(made: Arguments, described: Mapping[str, str]) -> Arguments:
-    """Gives arguments that `inputs` made the dtypes, layouts and flags that a scope lists."""
+    """Gives arguments that `inputs` made the dtypes, layouts, flags, attributes and overlaps of a scope."""
 
     def model(path: Path, value: Any) -> Any:
         first, *rest = (text := described.get(label(path), "")).split() or [""]
@@ -171,4 +178,5 @@ def as_described(made: Arguments, described: Mapping[str, str]) -> Arguments:
         return dtype if isinstance(dtype, torch.dtype) and first.startswith("torch.") else value
 
     models = map_leaves(model, made)
-    return conform(made, models, {path: v for path, v in leaves(models) if not isinstance(v, torch.Tensor)})
+    flags = {path: value for path, value in leaves(models) if not isinstance(value, torch.Tensor)}
+    return with_overlaps(with_attributes(conform(made, models, flags), described), described)

@@ -13,8 +13,8 @@ import torch
 
 from veritune.storage import resolve
 from veritune.storage.bucket import Bucket
-from veritune.storage.errors import InputError, located
-from veritune.storage.records import Revocation, Scope
+from veritune.storage.errors import InputError, VerituneError, located
+from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, dtype_name, key_of, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.budget import Budget, Cancelled
@@ -28,7 +28,8 @@ from veritune.tuner.declare.space import Space, plain_value
 from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Result
-from veritune.tuner.lookup import serving
+from veritune.tuner.lookup import assumptions, serving
+from veritune.tuner.lookup.assumptions import Observation
 from veritune.tuner.lookup.kernel import Kernel, expect_kernel
 from veritune.tuner.processes import pickling
 from veritune.tuner.processes.cases import WorkloadSpec
@@ -36,6 +37,7 @@ from veritune.tuner.processes.child import Answer, Request
 from veritune.tuner.processes.compile_pool import Compile, PackedBinary
 from veritune.tuner.processes.device import DeviceProcesses
 from veritune.tuner.processes.harness import Harness, Timing
+from veritune.tuner.scope import modes
 from veritune.tuner.scope.arguments import device_of
 from veritune.tuner.scope.devices import parse_device
 from veritune.tuner.scope.tensors import needing_gradients
@@ -75,6 +77,7 @@ class Workload:
     nbytes: int  # The size of its tensors.
     gradients: Sequence[str]  # The labels of the arguments that need gradients.
     extra_checks: Sequence[str]  # The names of the checks that its arguments call for, beyond the usual.
+    observed: Observation  # What the kernel reads beyond its scope. It grows as configs are checked.
     # The configs that failed while the expected outputs were worked out, by key. They get no second trial.
     early_failures: dict[str, Failure] = field(default_factory=dict, init=False)
     notes: list[str] = field(default_factory=list, init=False)  # Where its checks fall short, for the user.
@@ -107,6 +110,15 @@ class Workload:
         """Whether a revocation keeps its config from being served in this bucket."""
         is_ours = revocation.judge == self.judge or resolve.binding(revocation, self.kernel.judge_id)
         return is_ours and self.bucket.holds(revocation.shape)
+
+    def has_values_of(self, entry: Entry) -> bool:
+        """Whether an entry of its scope was checked under the values that the kernel reads now."""
+        return assumptions.changed_value(entry, self.kernel.readings, self.observed.values) is None
+
+    def is_served(self, entry: Entry) -> bool:
+        """Whether an entry of its scope still holds for all of its bucket."""
+        change = assumptions.changed_declaration(entry, self.declaration, self.kernel.readings)
+        return resolve.served(entry) and change is None and self.has_values_of(entry)
 
     def remark(self, note: str) -> None:
         """Adds a doubt about the checks to the notes, and logs it for a caller who reads no result."""
@@ -200,6 +212,8 @@ class Workload:
                 self.processes.runner.isolate(self.spec, config, budget)
                 request = Request(Harness.repeat, config, RUNS, min(seconds, _REPEAT_S))
                 runs = self.run(config, request, budget)
+                if not isinstance(runs, Failure):
+                    self._observe(budget)
             if isinstance(runs, Failure):
                 return runs
             self._passed_runs[key] = runs
@@ -244,9 +258,15 @@ class Workload:
                 else:
                     suspects.append(shape)
                     return replace(checked, shape=checked.shape or dict(shape))
+            self._observe(budget)
             return coverage
 
         return self.processes.runner.confirm(config, steps)
+
+    def _observe(self, budget: Budget) -> None:
+        """Adds what the runner has seen the kernel read. Call it before another child can take its place."""
+        if not isinstance(seen := self.ask(Request(Harness.observe), budget.whole), Failure):
+            self.observed.add(seen)
 
     # Timing.
 
@@ -320,7 +340,7 @@ def make_specs(
             ) from error
         # An autotuned function is a bare launch, which autograd knows nothing of.
         gradients = () if kernel.declaration.is_autotuned else needing_gradients(arguments)
-        specs.append(_spec(None, packed, dtype, options, gradients))
+        specs.append(replace(_spec(None, packed, dtype, options, gradients), modes=modes.of(workload)))
     if not specs:
         raise InputError(
             f"There are no workloads for {kernel.name}. Give a dict of sizes, or real arguments."
@@ -399,9 +419,14 @@ def _build(
             f"{kernel.name} has no call for {words(sizes) or 'these arguments'}: {why}."
         )
     shape, scope, nbytes, gradients, extra = described
+    if isinstance(observed := processes.runner.ask(spec, Request(Harness.observe), budget), Failure):
+        raise VerituneError(f"What {kernel.name} reads could not be worked out: {observed.clause}.")
     # Lookups go by this process's fingerprint. The runner's can differ, if the kernel was sent by value.
-    code = {"code": kernel.code.digest, "compiler": kernel.code.compiler_version(device)}
-    scope = Scope.model_validate(scope.model_dump() | code)
+    scope = scope.replaced(
+        code=kernel.code.digest,
+        compiler=kernel.code.compiler_version(device),
+        conditions=_checked_settings(kernel, scope.conditions | observed.values),
+    )
     if declaration.size_parameters() is None:
         refuse_unknown_sizes(kernel.name, sizes, list(shape))
     space, default = declaration.space_for(shape, device), next(declaration.untuned(shape, device), None)
@@ -413,8 +438,32 @@ def _build(
         )
     bucket = declaration.buckets.of(shape, override_rule(options.buckets))
     return Workload(
-        kernel, processes, options, spec, shape, scope, bucket, space, dict(default), nbytes, gradients, extra
+        kernel,
+        processes,
+        options,
+        spec,
+        shape,
+        scope,
+        bucket,
+        space,
+        dict(default),
+        nbytes,
+        gradients,
+        extra,
+        observed,
     )
+
+
+def _checked_settings(kernel: Kernel, in_child: Mapping[str, str]) -> dict[str, str]:
+    """This process's settings. One that a child has otherwise is as it is there, since that gets checked."""
+    settings = kernel.readings.of_process().settings
+    for name in sorted(name for name, text in settings.items() if in_child.get(name, text) != text):
+        log.warning(
+            "%s is tuned with %s as %s, and not %s: a job's children import installed packages anew. "
+            "Set it where they see it, such as in the kernel's module.",
+            *(kernel.name, name, in_child[name], settings[name]),
+        )
+    return {name: in_child.get(name, text) for name, text in settings.items()}
 
 
 def _refuse_gpu_kernel(kernel: Kernel) -> None:

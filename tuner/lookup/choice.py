@@ -12,7 +12,9 @@ from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.lookup import assumptions, hints
 from veritune.tuner.lookup.bundles import LayeredDatabase
+from veritune.tuner.lookup.readings import Readings
 from veritune.tuner.scope.devices import Device
 
 ConfigSource = Literal["exact", "nearest", "borrowed", "default"]
@@ -37,7 +39,15 @@ class Query:
     device: Device
     scope: Scope
     shape: Shape
+    readings: Readings
+    implied: Mapping[str, str]  # See `Conditions.implied`.
     gradients: tuple[str, ...] = field(default=(), kw_only=True)  # The arguments that need them.
+
+    def why_not(self, entry: Entry) -> str | None:
+        """Why an entry of this scope does not hold for the call after all, as part of a sentence."""
+        change = assumptions.changed_value(entry, self.readings, self.implied)
+        change = change or assumptions.changed_declaration(entry, self.declaration, self.readings, self.shape)
+        return change and f"{change} ({hints.to_renew(self.declaration)} checks its entry again)"
 
     def __str__(self) -> str:
         return f"{self.declaration.name} at {words(self.shape)} ({self.scope.dtype}, {self.device.name})"
@@ -73,7 +83,9 @@ def choices(query: Query, compile_errors: Mapping[str, str], database: Database)
     passed_over, is_compile_error, known_wrong = None, False, None
     for source, entry, is_bundled in _entries(query, layers):
         config: Config = MappingProxyType(entry.config)
-        if entry.id in compile_errors:
+        if (change := query.why_not(entry)) is not None:
+            passed_over = passed_over or (change if source == "exact" else None)
+        elif entry.id in compile_errors:
             passed_over = f"the stored config {words(config)} no longer compiles ({compile_errors[entry.id]})"
             is_compile_error = True
         elif applies(declaration, config, shape):
@@ -173,5 +185,9 @@ def scopes_on_other_devices(query: Query, layers: LayeredDatabase) -> list[Scope
         sm_gap = abs(other.sm_count - scope.sm_count)
         return other.arch != scope.arch, other.compiler != scope.compiler, sm_gap, other.id
 
-    alike = (each for each in layers.scopes() if (each.code, each.arguments) == (scope.code, scope.arguments))
+    alike = (each for each in layers.scopes() if _call(each) == _call(scope))
     return sorted((other for other in alike if other.hardware != scope.hardware), key=difference)
+
+
+def _call(scope: Scope) -> tuple[object, ...]:
+    return scope.code, scope.arguments, scope.conditions

@@ -25,11 +25,13 @@ from veritune.tuner.lookup import graphs, hints, reasons, serving
 from veritune.tuner.lookup.choice import Choice, Lookup, Query, choices
 from veritune.tuner.lookup.database import ServingDatabase
 from veritune.tuner.lookup.gradients import UncheckedGradients
-from veritune.tuner.lookup.keys import key_function
+from veritune.tuner.lookup.keys import KeyFunction, KeyParts, key_function, no_key
+from veritune.tuner.lookup.readings import Readings
 from veritune.tuner.lookup.threads import parsing_lock
 from veritune.tuner.scope import devices
 from veritune.tuner.scope.arguments import describe_arguments, device_of, make_scope
 from veritune.tuner.scope.fingerprint import Fingerprint
+from veritune.tuner.scope.modes import Modes
 from veritune.tuner.scope.sources import Snapshot
 from veritune.tuner.scope.symbols import is_traced, never_trace
 from veritune.tuner.scope.tensors import needing_gradients
@@ -93,6 +95,7 @@ class Dispatcher(serving.Cache):
     Attributes:
         key: Makes a call's key, from the kernel's own arguments.
         calls: The plan that last ran, by a call's key. `Kernel.__call__` reads this.
+        readings: The kernel's fingerprints and conditions.
         plans: The first plan to try, by scope and shape.
         tuned: The entries that this process's jobs stored, each with the name of its database.
     """
@@ -103,7 +106,8 @@ class Dispatcher(serving.Cache):
         self.tuned: list[tuple[Entry, str]] = []
         self._warned: dict[str | None, object] = {}
         self._has_warned_of_gradients = False
-        self._make_keys(every_number=False)
+        self._keys_hold_every_number = False
+        self._keyed_for: KeyParts | None
         self._reset()
         super().__init__()
 
@@ -134,6 +138,7 @@ class Dispatcher(serving.Cache):
                 continue
             self.report_miss(plan, arguments, is_counted=not failures or not first.is_miss)
             unchecked = UncheckedGradients(plan.choice.entry, arguments)
+            key = self._key_of(call)  # Now, as the launch may change what the key holds.
             with _watching_mutations(plan, arguments) as undo:
                 try:
                     result = plan.launch(*call.args, **call.kwargs)
@@ -146,7 +151,7 @@ class Dispatcher(serving.Cache):
                     continue
             self.report_gradients(plan, unchecked, result)
             is_lasting = not any(compilers.was_killed(error) for _, error in failures)
-            if is_lasting and (key := self._key_of(call)) is not None and _names_its_device(arguments):
+            if is_lasting and key is not None and _names_its_device(arguments):
                 calls.put(key, plan)
             return result
         message = f"Every config declined {first.query}. The first said: {failures[0][1]}"
@@ -156,9 +161,9 @@ class Dispatcher(serving.Cache):
     def lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lookup:
         """What a call would launch."""
         call, calls = Call(*args, **kwargs), self.calls
-        if (plan := calls.get(key := self._key_of(call))) is None:
+        if (plan := calls.get(self._key_of(call))) is None:
             arguments = self.declaration.signature.bind(call)
-            plan = self._plan_for(arguments)
+            plan, key = self._plan_for(arguments), self._key_of(call)
             # `first_call` watches a first launch for mutations, and for gradients that were not checked.
             is_watched = self.declaration.mutates or UncheckedGradients(plan.choice.entry, arguments)
             if key is not None and not is_watched and _names_its_device(arguments):
@@ -176,7 +181,7 @@ class Dispatcher(serving.Cache):
         """Keeps later calls away from a plan that has failed. Returns whether this call may try another."""
         if isinstance(error, NotApplicable):
             if not self._keys_hold_every_number:  # It may have declined for a number that keys leave out.
-                self._make_keys(every_number=True)
+                self._keys_hold_every_number, self._keyed_for = True, None
                 self.calls.clear()
             return True
         if not compilers.was_killed(error):  # After a signal to the compiler, the next call tries again.
@@ -232,22 +237,46 @@ class Dispatcher(serving.Cache):
         return self.plan(self.query(arguments))
 
     def query(
-        self, arguments: Arguments, shape: Shape | None = None, on: torch.device | None = None
+        self,
+        arguments: Arguments,
+        shape: Shape | None = None,
+        on: torch.device | None = None,
+        in_modes: Modes | None = None,
     ) -> Query:
-        """The scope and the shape of a call. `shape` and `on` override what the arguments say."""
-        declaration, scopes = self.declaration, self._scopes
+        """The scope and the shape of a call. The other parameters override what the call itself says."""
+        declaration, scopes, readings = self.declaration, self._scopes, self.readings
         shape = MappingProxyType(declaration.shape_of(arguments) if shape is None else shape)
-        device, scoped = devices.describe(on or device_of(arguments)), declaration.scoped(arguments)
-        key = device, *describe_arguments(scoped).items()
+        on, scoped = on or device_of(arguments), declaration.scoped(arguments)
+        found, reading = readings.of_call(arguments, on, in_modes)
+        device, code = devices.describe(on), reading.code
+        described = describe_arguments(scoped) | found.attributes
+        key = device, code, *described.items(), None, *found.settings.items()
         if (scope := scopes.get(key)) is None:
             with parsing_lock.hold():
-                scope = scopes.put(key, make_scope(declaration.name, self.code, device, scoped))
-        return Query(declaration, self.judge_id, device, scope, shape, gradients=needing_gradients(arguments))
+                scope = scopes.put(key, make_scope(declaration.name, code, device, scoped, found))
+        return Query(
+            declaration,
+            self.judge_id,
+            device,
+            scope,
+            shape,
+            readings,
+            found.implied,
+            gradients=needing_gradients(arguments),
+        )
 
     def plan(self, query: Query) -> LaunchPlan:
         """The first plan to try."""
         mode = torch.are_deterministic_algorithms_enabled()  # `where` may depend on it.
-        plans, key = self.plans, (query.scope.id, key_of(query.shape), mode, query.gradients)
+        plans = self.plans
+        key = (
+            query.scope.id,
+            key_of(query.shape),
+            mode,
+            query.gradients,
+            query.readings.recorded(),
+            *query.implied.items(),
+        )
         plan = plans.get(key) or next(self._candidates(query), None)
         if plan is None:
             why = serving.database().evaluate(functools.partial(reasons.why_none_runs, query))
@@ -278,27 +307,14 @@ class Dispatcher(serving.Cache):
 
     @property
     def code(self) -> Fingerprint:
-        return self._fingerprint("code", self.declaration.function, self.declaration.version)
+        return self.readings.code
 
     @property
     def judge(self) -> Fingerprint:
-        d = self.declaration
-        return self._fingerprint(
-            "judge", d.reference, d.compare, d.precision, d.inputs, d.outputs, d.mutates, d.scratch
-        )
+        return self.readings.judge
 
     def judge_id(self) -> str:
         return self.judge.digest
-
-    def _fingerprint(self, name: str, *roots: object) -> Fingerprint:
-        # Taken on first use, when the helpers that are defined below the kernel exist too. It is taken again
-        # after a refresh, as a notebook may have redefined them.
-        known, package = self._fingerprints, getattr(self.function, "__module__", None) or ""
-        if name not in known:
-            with parsing_lock.hold():
-                if name not in known:
-                    known[name] = Fingerprint(*roots, package=package, snapshot=self._snapshot)
-        return known[name]
 
     # Caches.
 
@@ -311,7 +327,9 @@ class Dispatcher(serving.Cache):
 
     def _reset(self) -> None:
         # New objects, in this order: a thread that is under way then fills only caches that were dropped.
-        self._fingerprints: dict[str, Fingerprint] = {}
+        self.readings = Readings(self.declaration, self._snapshot)
+        self.key: KeyFunction = no_key
+        self._keyed_for = None
         self._scopes = Bounded[Hashable, Scope](512)
         self._compile_errors: dict[str, str] = {}  # By the id of the entry.
         self._drop_plans()
@@ -320,13 +338,14 @@ class Dispatcher(serving.Cache):
         self.plans = Bounded[Hashable, LaunchPlan](2048)
         self.calls = Bounded[Hashable, LaunchPlan]()
 
-    def _make_keys(self, *, every_number: bool) -> None:
-        self.key = never_trace(key_function(self.declaration, every_number=every_number))
-        self._keys_hold_every_number = every_number
-
     def _key_of(self, call: Call) -> Hashable:
+        """An autotuned kernel has no keys here, as its adapter caches its launches."""
+        if (parts := self.readings.key_parts) is not self._keyed_for and not self.declaration.is_autotuned:
+            key = key_function(self.declaration, parts, every_number=self._keys_hold_every_number)
+            self.key, self._keyed_for = never_trace(key), parts
         with contextlib.suppress(Exception):
-            return self.key(*call.args, **call.kwargs)
+            hash(found := self.key(*call.args, **call.kwargs))
+            return found
         return None
 
 

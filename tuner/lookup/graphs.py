@@ -18,7 +18,7 @@ from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, key_of
 from veritune.tuner.declare.call import Arguments, map_leaves
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.lookup import serving
+from veritune.tuner.lookup import assumptions, serving
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.choice import Choice, Query, applies, nearest, scopes_on_other_devices
 from veritune.tuner.lookup.database import ServingDatabase
@@ -90,6 +90,9 @@ def _guard_sizes(query: Query, sizes: Shape, choice: Choice, database: Database)
         holding = layers.holding(scope, query.shape, query.judge)
         entries = {entry.id: entry for entry in (*layers.in_scope(scope, query.judge), *holding)}
         _guard_buckets(query, sizes, entries.values())
+        if any(assumptions.changed_declaration(entry, declaration, query.readings) for entry in holding):
+            for size in sizes.values():  # Such an entry holds for some of its bucket's shapes at most.
+                pinned(size)
 
     try:
         guard_scope(query.scope)

@@ -14,7 +14,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from veritune.storage.errors import InputError
-from veritune.storage.records import Entry, Scope
+from veritune.storage.records import Entry
 from veritune.storage.selection import by_flags, varying_arguments
 from veritune.storage.settings import on_miss_as_set
 from veritune.storage.values import Config, Shape, dtype_name, words
@@ -28,7 +28,8 @@ from veritune.tuner.lookup import hints, serving, torch_compile
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.choice import Lookup, Query
 from veritune.tuner.lookup.dispatch import Dispatcher, LaunchPlan
-from veritune.tuner.scope import devices, sources
+from veritune.tuner.lookup.readings import Readings
+from veritune.tuner.scope import devices, modes, sources
 from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.references import snapshot_of
@@ -91,8 +92,8 @@ class Kernel:
             device: "cpu", "cuda" or "cuda:N". Left out: the current GPU if there is one.
         """
         dispatcher, plans, on = self._dispatcher, self._dispatcher.plans, devices.serving_device(device)
-        mode = torch.are_deterministic_algorithms_enabled()
-        key = (dtype, on, mode, *((name, type(size), size) for name, size in sizes.items()))
+        state = modes.renewed_key(), dispatcher.readings.state()
+        key = (dtype, on, state, *((name, type(size), size) for name, size in sizes.items()))
         if (plan := plans.get(key)) is None:
             make_query = _query_from_entries if self.declaration.inputs is None else _query_from_inputs
             query = make_query(dispatcher, sizes, dtype_name(dtype or "float32"), on)
@@ -109,13 +110,18 @@ class Kernel:
         """The fingerprint of all that decides whether a run was right, such as the reference."""
         return self._dispatcher.judge
 
+    @property
+    def readings(self) -> Readings:
+        """What the code reads that its fingerprint does not hold."""
+        return self._dispatcher.readings
+
     def judge_id(self) -> str:
         """The digest of `judge`. It is a method so that it can be passed on, and called only if needed."""
         return self.judge.digest
 
     def query(self, call: Call) -> Query:
         """The scope and the shape under which a call is looked up."""
-        return self._dispatcher.query(self.declaration.signature.bind(call))
+        return self._dispatcher.query(self.declaration.signature.bind(call), in_modes=modes.of(call))
 
     def plan(self, arguments: Arguments) -> LaunchPlan:
         """The cached plan that a call with these arguments tries first."""
@@ -280,12 +286,15 @@ def _query_from_entries(dispatcher: Dispatcher, given: Shape, dtype: str, on: to
         refuse_unknown_sizes(declaration.name, sizes, list(indexes[0].grain))
         raise InputError(f"{declaration.name} needs a value for each of {listing(indexes[0].grain)}.")
     stored = [index.scope for index in flagged or indexes if index.scope.dtype == dtype]
-    kinds = {tuple(sorted((scope.arguments | flags).items())) for scope in stored}
+    readings, floats = dispatcher.readings, [torch.empty(0, dtype=getattr(torch, dtype), device="meta")]
+    flags |= readings.reading({})[0].modes.scoped(modes.current(), on, floats)
+    kinds = {tuple(sorted((modes.without(scope.arguments) | flags).items())) for scope in stored}
     if len(kinds) > 1:
         raise InputError(
             f"{declaration.name} has several layouts or flags: {listing(varying_arguments(stored))}. "
             "Give a flag among the sizes, or give its lookup real arguments."
         )
-    bare = make_scope(declaration.name, dispatcher.code, device, {}).model_dump()
-    scope = Scope.model_validate(bare | {"dtype": dtype, "arguments": dict(*kinds)})
-    return Query(declaration, dispatcher.judge_id, device, scope, declaration.checked_shape(sizes))
+    found = readings.of_process()
+    scope = make_scope(declaration.name, readings.code, device, {}, found)
+    scope, shape = scope.replaced(dtype=dtype, arguments=dict(*kinds)), declaration.checked_shape(sizes)
+    return Query(declaration, dispatcher.judge_id, device, scope, shape, readings, found.implied)

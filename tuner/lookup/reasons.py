@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from veritune.storage.database import Database
@@ -14,6 +14,7 @@ from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.choice import Choice, Query, revoked_here
 from veritune.tuner.lookup.database import ServingDatabase
+from veritune.tuner.scope import conditions, modes, overlaps
 
 _MOST_SCOPES = 6  # No more than these are read to explain one miss.
 _TRANSPOSED = re.compile(r" order=1,0(?!,\d)")
@@ -92,7 +93,8 @@ def _why_not_bundled(query: Query, database: Database) -> Reason | None:
     for other in (index.scope for index in bundle.indexes):
         is_stale = other.hardware == scope.hardware and other.arguments == scope.arguments
         if is_stale and bundle.holding(other, shape):
-            made_for = other.compiler if other.code == scope.code else "other code"
+            made_for = other.compiler if other.compiler != scope.compiler else "other settings"
+            made_for = made_for if other.code == scope.code else "other code"
             command = hints.to_renew(query.declaration, bundled=True)
             return Reason(f"its bundled entry is for {made_for} ({command} carries it over)", has_hint=True)
     return None
@@ -121,14 +123,36 @@ def _differences(stored: Scope, asked: Scope, command: str | None = None) -> Ite
             yield Reason(f"other {compilers.KNOWN[package].title} version ({versions}{rest})", bool(rest))
         elif stored.device == asked.device:
             yield Reason(f"other compiler ({versions})")
+    if settings := [text for _, text in _changes(stored.conditions, asked.conditions)]:
+        rest = f"; {hint}" if hint and stored.code == asked.code else ""
+        yield Reason(f"other settings ({listing(settings)}{rest})", bool(rest))
     changes: dict[str, list[str]] = {}
-    for name in sorted(stored.arguments.keys() | asked.arguments.keys()):
-        was, now = (scope.arguments.get(name, "a number or absent") for scope in (stored, asked))
-        if was != now:
-            change = f"{name} is {now}, tuned as {was}"
-            changes.setdefault(_what_changed(was, now), []).append(_TRANSPOSED.sub(" transposed", change))
+    for kind, text in _changes(stored.arguments, asked.arguments, are_arguments=True):
+        changes.setdefault(kind, []).append(text)
     for kind, changed in changes.items():
         yield Reason(f"other {kind} ({listing(changed)})")
+
+
+def _changes(
+    stored: Mapping[str, str], asked: Mapping[str, str], *, are_arguments: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Each difference between the `arguments` or the `conditions` of two scopes: its kind, and a clause."""
+    for name in sorted(name for name in {*stored, *asked} if stored.get(name) != asked.get(name)):
+        if not are_arguments:
+            kind, absent = "setting", "unset" if name.startswith("$") else "unrecorded"
+        elif mode := modes.kind_of(name):
+            kind, absent = mode, "off" if mode == "autocast" else "the default"
+        elif conditions.is_attribute(name):
+            kind, absent = "attribute", "unrecorded"
+        else:
+            kind, absent = "", "a number or absent"
+        was, now = stored.get(name, absent), asked.get(name, absent)
+        if are_arguments and overlaps.is_overlap(name):
+            then, here = (each.get(name, "nowhere") for each in (stored, asked))
+            yield "overlap in memory", f"{name} {here}, and did {then} when tuned"
+        else:
+            change = f"{name} is {now}, tuned as {was}"
+            yield kind or _what_changed(was, now), _TRANSPOSED.sub(" transposed", change)
 
 
 def _what_changed(was: str, now: str) -> str:

@@ -26,11 +26,14 @@ from veritune.tuner.checking.inputs import (
 )
 from veritune.tuner.checking.mismatch import Unchecked
 from veritune.tuner.declare.call import Arguments, Path, label, leaves, tensors_in
-from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
+from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes import pickling
 from veritune.tuner.scope.arguments import Layout, describe_arguments, device_of
+from veritune.tuner.scope.conditions import is_attribute, with_attributes
 from veritune.tuner.scope.devices import free_memory
+from veritune.tuner.scope.modes import current as current_modes
+from veritune.tuner.scope.overlaps import with_overlaps
 from veritune.tuner.scope.tensors import needing_gradients
 
 
@@ -48,6 +51,7 @@ class WorkloadSpec:
     cache: Literal["cold", "warm"]
     timeout: float
     gradients: tuple[str, ...] | None = None
+    modes: dict[str, str] = field(default_factory=current_modes)
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -58,11 +62,9 @@ def bytes_in(arguments: Arguments) -> int:
 class Cases:
     """Makes the cases of one workload inside the runner, and keeps them while memory allows."""
 
-    def __init__(
-        self, declaration: Declaration, spec: WorkloadSpec, device: torch.device, watch: Watch
-    ) -> None:
-        self._declaration, self._device, self._watch = declaration, device, watch
-        self._inputs, self.policy = _InputMaker(declaration, spec, device), CheckPolicy()
+    def __init__(self, kernel: Kernel, spec: WorkloadSpec, device: torch.device, watch: Watch) -> None:
+        self._declaration, self._device, self._watch = kernel.declaration, device, watch
+        self._inputs, self.policy = _InputMaker(kernel, spec, device), CheckPolicy()
         self._kept: dict[str, Case] = {}
         self._gradients = spec.gradients
 
@@ -146,10 +148,10 @@ class Cases:
 
 
 class _InputMaker:
-    """Has `inputs` make arguments that are like the workload's own in dtypes, layouts and flags."""
+    """Has `inputs` make arguments that are like the workload's own in dtypes, layouts, flags and overlaps."""
 
-    def __init__(self, declaration: Declaration, spec: WorkloadSpec, device: torch.device) -> None:
-        self._declaration, self._spec, self._device = declaration, spec, device
+    def __init__(self, kernel: Kernel, spec: WorkloadSpec, device: torch.device) -> None:
+        self._kernel, self._declaration, self._spec, self._device = kernel, kernel.declaration, spec, device
 
     @functools.cached_property
     def tuned(self) -> Arguments:
@@ -174,6 +176,7 @@ class _InputMaker:
 
         def adapted(split: AxisSplit, scalars: dict[Path, Any]) -> Arguments:
             arguments = conform(split_axes(made, split), self.tuned, scalars)
+            arguments = with_overlaps(with_attributes(arguments, self._own_conditions), self._conditions)
             self._expect_shape(arguments, asked)
             return arguments
 
@@ -204,6 +207,22 @@ class _InputMaker:
             adaptations += [(split, scalars), (split, without_ints)]
         return adaptations
 
+    @functools.cached_property
+    def _conditions(self) -> dict[str, str]:
+        return self._conditions_of(self.tuned)
+
+    @functools.cached_property
+    def _own_conditions(self) -> dict[str, str]:
+        """Those of a real call that `inputs` would not give it. The others may follow from its sizes."""
+        if self._spec.sizes is not None or not self._conditions:
+            return {}
+        usual = self._conditions_of(self._make(self._declaration.shape_of(self.tuned), 0))
+        return dict(self._conditions.items() - usual.items())
+
+    def _conditions_of(self, arguments: Arguments) -> dict[str, str]:
+        """The attributes and the overlaps that a call's scope has."""
+        return self._kernel.readings.of_call(arguments, self._device, {}).conditions.attributes
+
     def _real_scalars(self, made: Arguments, shape: Shape) -> dict[Path, Any]:
         """The scalars of the real call that `inputs` would not pass, apart from those that set the shape."""
 
@@ -224,7 +243,16 @@ class _InputMaker:
         for name in differing:
             if not _differs_by_size_alone(values.get(name), tuned.get(name)):
                 raise Unchecked(f'inputs cannot make "{name}" as {wanted.get(name)}, as in the tuned call')
-        if differing:
+        lost = (
+            dict(self._conditions.items() - self._conditions_of(arguments).items())
+            if self._conditions
+            else {}
+        )
+        for name in sorted(filter(is_attribute, lost)):
+            raise Unchecked(
+                f'inputs cannot make "{name}" as {lost[name]}. If it is a size, have `shape` read it'
+            )
+        if differing or lost:
             raise NotApplicable("calls of this shape are in another scope")
         return arguments
 

@@ -30,13 +30,15 @@ from veritune.tuner.checking.reference import Output, SplitVote
 from veritune.tuner.checking.roles import Role, find_roles
 from veritune.tuner.declare.call import Arguments
 from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.lookup.assumptions import Observation
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes import pickling
 from veritune.tuner.processes.cases import Cases, WorkloadSpec, bytes_in
 from veritune.tuner.processes.child import Answer, Request, Watcher
 from veritune.tuner.processes.compile_pool import PackedBinary, missing_binaries
-from veritune.tuner.scope import devices
-from veritune.tuner.scope.arguments import make_scope
+from veritune.tuner.processes.recording import Recorder
+from veritune.tuner.scope import devices, modes
+from veritune.tuner.scope.conditions import Conditions
 from veritune.tuner.timing import Clock, GpuClock, Read, TimedCall, WallClock, interleave, measure
 
 _FRESH_SETS = 4  # Sets of new input values, among which a finalist's runs are shared.
@@ -99,33 +101,25 @@ class Timing:
 
 @dataclass(frozen=True)
 class TorchSettings:
-    """The caller's settings that change what a kernel computes, or how fast."""
+    """The caller's settings that change what a kernel computes, or how fast. A workload has its own modes."""
 
     threads: int
     default_dtype: torch.dtype
-    matmul_precision: str
     is_deterministic: bool
-    autocast: dict[str, tuple[bool, torch.dtype]]
 
     @classmethod
     def current(cls) -> "TorchSettings":
         return cls(
             torch.get_num_threads(),
             torch.get_default_dtype(),
-            torch.backends.cuda.matmul.fp32_precision,
             torch.are_deterministic_algorithms_enabled(),
-            {on: (torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in ("cpu", "cuda")},
         )
 
     def apply(self) -> None:
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.default_dtype)
-        torch.backends.cuda.matmul.fp32_precision = self.matmul_precision
         if self.is_deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(self.is_deterministic)  # Only if needed: it imports Inductor.
-        for device, (is_enabled, dtype) in self.autocast.items():
-            torch.set_autocast_enabled(device, is_enabled)
-            torch.set_autocast_dtype(device, dtype)
 
 
 class Host:
@@ -135,6 +129,7 @@ class Host:
         self._watcher = watcher
         self._clock: Clock = WallClock()
         self._harnesses: dict[str, Harness] = {}
+        self._recorder = Recorder()
 
     def open(self, name: str | None) -> OpenedDevice:
         """Takes the device that is named, or else a GPU if there is one."""
@@ -152,20 +147,24 @@ class Host:
         memory = torch.cuda.get_device_properties(device).total_memory if uuid else 0
         return OpenedDevice(str(device), kind, uuid, memory)
 
-    def load(self, packed_kernel: bytes, settings: TorchSettings) -> tuple[str, str]:
-        """Returns the kernel's fingerprint and its judge, as they are in this process."""
+    def load(self, packed_kernel: bytes, settings: TorchSettings) -> tuple[tuple[str, str], Conditions]:
+        """Returns the digests of the kernel's code and judge, and its conditions, as they are here."""
         self.release(None)
         settings.apply()
         self._kernel: Kernel = pickling.unpack(packed_kernel)
-        return self._kernel.code.digest, self._kernel.judge.digest
+        self._recorder.clear()
+        return (self._kernel.code.digest, self._kernel.judge.digest), self._kernel.readings.of_process()
 
     def admit(self, spec: WorkloadSpec, policy: CheckPolicy) -> None:
         if spec.key not in self._harnesses:
-            self._harnesses[spec.key] = Harness(self._kernel, spec, self._device, self._watcher, self._clock)
+            self._harnesses[spec.key] = Harness(
+                self._kernel, spec, self._device, self._watcher, self._clock, self._recorder
+            )
         self._harnesses[spec.key].cases.set_policy(policy)
 
     def forward(self, key: str, request: Request["Harness", Answer]) -> Answer:
-        return request(self._harnesses[key])
+        modes.apply((harness := self._harnesses[key]).spec.modes)
+        return request(harness)
 
     def release(self, key: str | None) -> None:
         """Frees one workload's memory, or that of them all, which the job's own process may want next."""
@@ -179,18 +178,28 @@ class Harness:
     """Runs configs on one workload."""
 
     def __init__(
-        self, kernel: Kernel, spec: WorkloadSpec, device: torch.device, watcher: Watcher, clock: Clock
+        self,
+        kernel: Kernel,
+        spec: WorkloadSpec,
+        device: torch.device,
+        watcher: Watcher,
+        clock: Clock,
+        recorder: Recorder,
     ) -> None:
-        self._kernel, self._spec, self._watcher, self._clock = kernel, spec, watcher, clock
-        self.cases = Cases(kernel.declaration, spec, device, watcher)
+        self._kernel, self.spec, self._watcher, self._clock = kernel, spec, watcher, clock
+        self.cases, self._recorder = Cases(kernel, spec, device, watcher), recorder
+        recorder.codes |= kernel.readings.reading({})[0].codes
 
     def describe(self) -> Description:
         case, kernel, gradients = self.cases.tuned, self._kernel, self.cases.gradients
-        scoped = kernel.declaration.scoped(case.arguments)
-        scope = make_scope(kernel.name, kernel.code, devices.describe(case.device), scoped)
+        scope = kernel.query(kernel.declaration.signature.unbind(case.arguments)).scope
         extra_checks = [f"gradients({','.join(gradients)})"] if gradients else []
         extra_checks += ["blanks"] if Blanks(kernel.declaration, case.arguments) else []
         return Description(self.cases.shape, scope, bytes_in(case.arguments), gradients, extra_checks)
+
+    def observe(self) -> Observation:
+        """Returns what the kernel reads beyond its scope, as far as its runs in this process have shown."""
+        return self._recorder.observation(self._kernel, self.cases.tuned.arguments)
 
     def holds_state(self) -> bool:
         """Whether an earlier run in this process may have left something for the next, such as a table."""
@@ -315,7 +324,7 @@ class Harness:
                 return dict(shape)
             return served[1] if served else None
 
-        return sample_shapes(self.cases.shape, bucket, self._spec.seed, realise)
+        return sample_shapes(self.cases.shape, bucket, self.spec.seed, realise)
 
     def check_near(
         self, config: Config, shape: Shape, bucket: Bucket, runs: int, seconds: float
@@ -359,7 +368,7 @@ class Harness:
         arguments = case.arena.load(None)
         call, restore = declaration.signature.unbind(arguments), case.arena.make_reset()
         if isinstance(self._clock, GpuClock):
-            self._clock.cold = self._spec.cache == "cold"
+            self._clock.cold = self.spec.cache == "cold"
 
         def prepare(config: Config | None) -> tuple[TimedCall, Read]:
             run: Callable[[], object]

@@ -218,7 +218,8 @@ def own_modules(kernel: Kernel) -> dict[str, ModuleType]:
     """
     declaration = kernel.declaration
     functions = [*kernel.code.functions, *kernel.judge.functions, declaration.shape, declaration.where]
-    names = {getattr(function, "__module__", None) or "__main__" for function in functions} - {"__main__"}
+    names = {getattr(function, "__module__", None) or "__main__" for function in functions}
+    names = (names | kernel.readings.reading({})[0].modules) - {"__main__"}
     modules = {n: sys.modules[n] for n in sorted(names) if n in sys.modules and not is_platform(n)}
     in_memory = (each for each in kernel.code.functions if each.__code__.co_filename.startswith(IN_MEMORY))
     changed = {(each.__module__ or "").partition(".")[0] for each in in_memory}

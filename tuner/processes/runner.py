@@ -51,6 +51,7 @@ class Runner:
             self._policies.clear()
             self._pack = functools.cache(functools.partial(pickling.pack_kernel, kernel))
             self._settings, self._digests = TorchSettings.current(), (kernel.code.digest, kernel.judge.digest)
+            self._conditions = kernel.readings.of_process()
             failure = self._load(budget)
         if failure:
             raise InputError(
@@ -163,11 +164,11 @@ class Runner:
                 continue
             if not self._child.is_alive:
                 self._start()
-            digests = self._send(Request(Host.load, packed, self._settings), budget)
-            if isinstance(digests, Failure):
-                failure = digests
+            loaded = self._send(Request(Host.load, packed, self._settings), budget)
+            if isinstance(loaded, Failure):
+                failure = loaded
             # By value it is the same code, even if the state of an installed package differs there.
-            elif by_value or digests == self._digests:
+            elif by_value or (loaded[0] == self._digests and loaded[1].agree_with(self._conditions)):
                 self._is_loaded = True
                 self._admitted.clear()
                 return None

@@ -12,6 +12,7 @@ import torch
 from veritune.storage.records import Scope
 from veritune.storage.values import canonical, from_numpy
 from veritune.tuner.declare.call import Arguments, children, label, leaves, tensors_in
+from veritune.tuner.scope.conditions import Conditions
 from veritune.tuner.scope.devices import Device
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.symbols import hint, is_traced
@@ -21,11 +22,14 @@ _MOST_SPEC_BYTES = 16_384
 _INT32_MAX = 2**31 - 1
 
 
-def make_scope(kernel: str, code: Fingerprint, device: Device, arguments: Arguments) -> Scope:
+def make_scope(
+    kernel: str, code: Fingerprint, device: Device, arguments: Arguments, conditions: Conditions | None = None
+) -> Scope:
     """The scope of a call. Tuning and lookup both use this, so they cannot disagree."""
     tensors = tensors_in(arguments)
     typical = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
-    return Scope(
+    conditions = conditions or Conditions()
+    scope = Scope(
         kernel=kernel,
         code=code.digest,
         device=device.name,
@@ -33,8 +37,9 @@ def make_scope(kernel: str, code: Fingerprint, device: Device, arguments: Argume
         sm_count=device.sm_count if device.is_gpu else 0,
         compiler=code.compiler_version(device),
         dtype=dtype_of(typical[0]) if typical else None,
-        arguments=describe_arguments(arguments),
+        arguments=describe_arguments(arguments) | conditions.attributes,
     )
+    return scope.replaced(conditions=conditions.settings) if conditions.settings else scope
 
 
 def describe_arguments(arguments: Arguments) -> dict[str, str]:

@@ -30,6 +30,8 @@ _STDLIB = sysconfig.get_path("stdlib")
 def is_platform(module: str | None) -> bool:
     """Whether a module belongs to Python, a compiler or veritune, and so is not the author's code."""
     name = module or "__main__"
+    if name.startswith("veritune.tuner.engines."):  # These declare kernels, so they are an author's code.
+        return False
     if f"{name}.".startswith(_PLATFORM) or name == "veritune":
         return True
     file = getattr(sys.modules.get(name), "__file__", None) or _STDLIB

@@ -143,7 +143,7 @@ class OrderTuner:
         """Rebuilds the real arguments that an order describes, as those of a miss are rebuilt."""
         lead, device = f"The call of {order.title} cannot be made again", torch.device(self._torch_device)
         try:
-            call = rebuild(kernel.declaration, order.call, order.shape, order.dtype, device)
+            call = rebuild(kernel.declaration, order.call, order.shape, order.dtype, device, order.arguments)
             query = kernel.query(call)
         except Exception as error:
             cause = str(error) if isinstance(error, InputError) else one_line(error)
@@ -166,6 +166,7 @@ class OrderTuner:
         if kernel is None or miss.call is None or not misses.is_from(miss, device):
             return
         try:
+            misses.expect_the_same_settings(kernel, miss)
             orders = buckets.get(bucket := misses.bucket_key(kernel, miss, options.get("buckets")), {})
             has_room = len(orders) < _MOST_SHAPES_OF_A_BUCKET
             if has_room and not misses.has_winner(database, kernel, miss, device):
