@@ -12,7 +12,7 @@ import veritune as vt
 
 # Each imports only those before it.
 TUNER = ["failures", "budget", "compilers", "declare", "scope", "lookup", "checking", "timing", "search"]
-TUNER += ["processes", "jobs", "autotune", "service", "cli"]
+TUNER += ["processes", "jobs", "autotune", "engines", "service", "cli"]
 LAYERS = ["veritune.storage", *(f"veritune.tuner.{name}" for name in TUNER), "veritune.kernels"]
 
 MODULES = {
@@ -77,6 +77,15 @@ def test_only_its_compiler_the_autotune_adapter_and_kernels_know_triton():
 def test_built_in_kernels_use_the_public_interface_alone():
     importers = importers_of("veritune.tuner", "veritune.storage")
     assert {module for module in importers if within(module, "veritune.kernels")} == set()
+
+
+def test_the_engines_reach_the_rest_of_the_tuner_through_the_public_interface_alone():
+    used = {
+        name for module in MODULES if within(module, "veritune.tuner.engines") for name in imports(module)
+    }
+    assert {
+        n for n in used if within(n, "veritune.tuner") and not within(n, "veritune.tuner.engines")
+    } == set()
 
 
 def test_every_class_has_a_docstring():

@@ -16,8 +16,10 @@ _HOMES = {
     "tuner.declare.call": ["Call"],
     "tuner.declare.errors": ["DeclarationError", "NotApplicable"],
     "tuner.declare.space": ["pow2"],
+    "tuner.engines.results": ["EngineTable"],
+    "tuner.engines.tables": ["tables"],
     "tuner.jobs.api": ["check", "tune", "verify"],
-    "tuner.jobs.results": ["Result"],
+    "tuner.jobs.results": ["Progress", "Result"],
     "tuner.jobs.warmup": ["warmup"],
     "tuner.lookup.choice": ["Lookup"],
     "tuner.lookup.dispatch": ["MissError", "MissWarning"],
@@ -29,10 +31,10 @@ _HOMES = {
     "tuner.processes.forkserver": ["prestart"],
 }
 __all__ = [
-    "Call", "Database", "DatabaseError", "DeclarationError", "Entry", "GradientWarning", "InputError",
-    "Kernel", "Lookup", "MissError", "MissWarning", "NotApplicable", "Result", "Submission", "Trial",
-    "VerituneError", "autotune", "check", "compare_topk", "pow2", "prestart", "refresh", "submit", "tunable",
-    "tune", "tuning", "use", "verify", "warmup",
+    "Call", "Database", "DatabaseError", "DeclarationError", "EngineTable", "Entry", "GradientWarning",
+    "InputError", "Kernel", "Lookup", "MissError", "MissWarning", "NotApplicable", "Progress", "Result",
+    "Submission", "Trial", "VerituneError", "autotune", "check", "compare_topk", "pow2", "prestart",
+    "refresh", "submit", "tables", "tunable", "tune", "tuning", "use", "verify", "warmup",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -45,8 +47,10 @@ if TYPE_CHECKING:
     from veritune.tuner.declare.call import Call
     from veritune.tuner.declare.errors import DeclarationError, NotApplicable
     from veritune.tuner.declare.space import pow2
+    from veritune.tuner.engines.results import EngineTable
+    from veritune.tuner.engines.tables import tables
     from veritune.tuner.jobs.api import check, tune, verify
-    from veritune.tuner.jobs.results import Result
+    from veritune.tuner.jobs.results import Progress, Result
     from veritune.tuner.jobs.warmup import warmup
     from veritune.tuner.lookup.choice import Lookup
     from veritune.tuner.lookup.dispatch import MissError, MissWarning

@@ -14,7 +14,7 @@ import typer
 
 import veritune
 from veritune.storage.errors import VerituneError
-from veritune.tuner.cli import entries, queue, run, serve, sharing, tuning, worker
+from veritune.tuner.cli import entries, queue, run, serve, sharing, tables, tuning, worker
 from veritune.tuner.cli.output import say
 
 # Typer does not export the base of its usage errors.
@@ -40,6 +40,7 @@ app.command()(sharing.sync)
 app.command()(sharing.diff)
 app.command()(sharing.prune)
 app.command(context_settings=run.CONTEXT)(run.run)
+app.command()(tables.tables)
 app.command()(tuning.replay)
 app.command()(queue.submit)
 app.command()(queue.jobs)

@@ -1,0 +1,185 @@
+"""The command `tables`, which tunes and checks the tables of vLLM and SGLang."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from veritune.storage.errors import InputError
+from veritune.storage.values import words
+from veritune.storage.wording import counted, shown
+from veritune.tuner.cli import arguments
+from veritune.tuner.cli.output import (
+    gain,
+    microseconds,
+    print_json,
+    print_table,
+    print_text,
+    progress_line,
+    say,
+    stdout_to_stderr,
+)
+from veritune.tuner.cli.worker import tune_on_gpus
+
+if TYPE_CHECKING:
+    from veritune.tuner.engines.results import EngineTable
+    from veritune.tuner.jobs.results import Result
+    from veritune.tuner.lookup.kernel import Kernel
+
+_INTERRUPTED = 130
+
+
+def tables(
+    model: Annotated[
+        str | None, Argument(help="A config.json, a folder that has one, or an id on the Hugging Face Hub.")
+    ] = None,
+    engine: Annotated[str | None, Option(help="vllm or sglang. [default: the one that is installed]")] = None,
+    out: Annotated[
+        Path | None, Option(help="The folder to write to, or with --check to check. [default: tables]")
+    ] = None,
+    tp: Annotated[int, Option(help="GPUs that share each layer.")] = 1,
+    ep: Annotated[int, Option(help="Of those, the GPUs that share out the experts.")] = 1,
+    batch_sizes: Annotated[
+        str | None, Option(help="The rows, as in 1,64,4096. [default: the engines' 18]")
+    ] = None,
+    max_batch_size: Annotated[
+        int | None, Option(help="The last row is checked up to this. [default: 16384]")
+    ] = None,
+    only: Annotated[
+        str | None, Option(help="moe for the experts' tables, or gemm for the dense ones.")
+    ] = None,
+    check: Annotated[
+        bool, Option("--check", help="Check the engine's own tables, or those in --out, and tune nothing.")
+    ] = False,
+    install: Annotated[
+        bool, Option("--install", help="Copy the dense tables into the engine's package.")
+    ] = False,
+    experts: Annotated[int | None, Option(help="Routed experts, on all GPUs.")] = None,
+    top_k: Annotated[int | None, Option(help="Routed experts for each token.")] = None,
+    hidden_size: Annotated[int | None, Option(help="The size of a token.")] = None,
+    intermediate_size: Annotated[
+        int | None, Option(help="That of a whole expert, before --tp cuts it.")
+    ] = None,
+    gated: Annotated[bool | None, Option(help="Whether the first product also makes a gate.")] = None,
+    fuse_shared_expert: Annotated[
+        bool | None, Option(help="Whether the shared expert runs as one more. [default: as the engine does]")
+    ] = None,
+    dtype: Annotated[str | None, Option(help="bfloat16 or float16.")] = None,
+    quant: Annotated[str | None, Option(help="none, fp8_w8a8, int8_w8a8, int8_w8a16 or int4_w4a16.")] = None,
+    block_shape: Annotated[
+        str | None, Option(help="Weights to a scale: 128,128, or 0,128 for groups.")
+    ] = None,
+    per_channel: Annotated[bool | None, Option(help="Whether each row of weights has a scale.")] = None,
+    zero_points: Annotated[
+        bool | None, Option(help="Whether each group has its own zero, as in AWQ.")
+    ] = None,
+    gemm: Annotated[
+        list[str] | None, Option(metavar="N,K", help="A dense product on one GPU. May be repeated.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(help='cuda:N. With --dry-run or --queue, a model such as "NVIDIA H200".')
+    ] = None,
+    gpus: arguments.Gpus = None,
+    queue: Annotated[bool, Option("--queue", help="Have the database's workers tune, and wait.")] = False,
+    trials: arguments.Trials = None,
+    seconds: Annotated[
+        float | None, Option(help="A limit for the search. Rows are checked all the same.")
+    ] = None,
+    timeout: arguments.Timeout = None,
+    seed: arguments.Seed = None,
+    retune: arguments.Retune = None,
+    db: arguments.Db = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the tables, and run nothing.")] = False,
+    as_json: arguments.Json = False,
+) -> None:
+    """Tune a model's kernels in vLLM or SGLang, and write the tables that the engine reads."""
+    from veritune.tuner.engines.tables import tables as make_tables
+
+    arguments.refuse_url(model, "a model")
+    flags = arguments.given_flags(
+        {"trials": trials, "seconds": seconds, "timeout": timeout, "seed": seed, "retune": retune}
+    )
+    if check and model and not out and Path(model).is_dir() and not Path(model, "config.json").exists():
+        out, model = Path(model), None
+    if not (check or dry_run):
+        flags["db"] = arguments.readable_database(db)
+    try:
+        with stdout_to_stderr(), progress_line() as progress:
+            found = make_tables(
+                model, engine=engine, out=out, tp=tp, ep=ep,
+                batch_sizes=_numbers(batch_sizes, "--batch-sizes"), max_batch_size=max_batch_size,
+                only=only, check=check, dry_run=dry_run, install=install, queue=queue, device=device,
+                experts=experts, top_k=top_k, hidden_size=hidden_size, intermediate_size=intermediate_size,
+                gated=gated, fuse_shared_expert=fuse_shared_expert, dtype=dtype, quant=quant,
+                block_shape=_numbers(block_shape, "--block-shape"), per_channel=per_channel,
+                zero_points=zero_points, gemms=[_numbers(each, "--gemm") for each in gemm or ()],
+                tune=None if gpus is None else _on_gpus(gpus, db), progress=progress, **flags,
+            )  # fmt: skip
+    except KeyboardInterrupt:
+        say("Interrupted." if check else "Interrupted. The trials are stored, and the same command goes on.")
+        raise Exit(_INTERRUPTED) from None
+    if as_json:
+        print_json([table.to_json() for table in found])
+    elif dry_run:
+        print_table(["kind", "sizes", "file"], [[t.kind, words(t.sizes), t.file] for t in found])
+    else:
+        _print_tables(found, is_check=check)
+    for usage in dict.fromkeys(table.usage for table in found if table.usage):
+        (say if as_json else print_text)(usage)
+    raise Exit(int(not all(table.passed for table in found)))
+
+
+def _numbers(text: str | None, flag: str) -> list[int] | None:
+    if text is not None and not re.fullmatch(r"\[?\s*\d{1,9}([,x\s]+\d{1,9})*\s*]?", text):
+        raise InputError(f"{flag} takes whole numbers with commas between them, not {shown(text)}.")
+    return None if text is None else [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _on_gpus(gpus: str, db: str | None) -> "Callable[..., list[Result]]":
+    """A function like `vt.tune` that does what `veritune tune --gpus` does."""
+    from veritune.tuner.declare.buckets import override_text
+    from veritune.tuner.jobs.job_file import JobSpec, KernelSpec, Sweep
+
+    def tune(kernel: "Kernel", workloads: Sequence[dict[str, Any]], **given: Any) -> "list[Result]":
+        options = {name: given[name] for name in ("trials", "timeout", "seed", "retune")}
+        options["buckets"] = override_text(given["buckets"])
+        shapes = [Sweep(None, {name: [size] for name, size in sizes.items()}) for sizes in workloads]
+        part = KernelSpec(str(kernel.declaration.address), shapes, Sweep(None, {}), [given["dtype"]], options)
+        return tune_on_gpus(
+            gpus, JobSpec([part], db, given["device"], given["seconds"]), None, given["progress"]
+        )
+
+    return tune
+
+
+def _print_tables(found: Sequence["EngineTable"], *, is_check: bool) -> None:
+    for table in found:
+        print_text(f"{table.path or table.file}  ({words(table.sizes)}, {table.dtype})")
+        times = [] if is_check or table.is_down else ["before", "after", "vs before"]
+        rows = []
+        for row in table.rows:
+            cells = [
+                microseconds(row.before_us),
+                microseconds(row.after_us),
+                gain(row.before_us, row.after_us),
+            ]
+            config = words(row.config or {}).replace("BLOCK_SIZE_", "")
+            rows.append(
+                [str(row.tokens), "{}-{}".format(*row.covers), row.status, *cells[: len(times)], config]
+            )
+        if rows:
+            print_table(["tokens", "checked for", "status", *times, "config"], rows)
+        for row in (row for row in table.rows if row.reason and not table.is_down):
+            print_text(f"At M={row.tokens}: {row.reason}")
+        for note in table.notes:
+            print_text(note)
+        gains = [row.before_us / row.after_us for row in table.rows if row.before_us and row.after_us]
+        if times and gains:
+            print_text(f"{geometric_mean(gains):.2f}x as fast as before, as a geometric mean.")
+        if not table.passed:
+            bad = counted(sum(row.status != "ok" for row in table.rows), "row")
+            print_text(f"{bad} did not pass{'' if is_check else ', so the table was not written'}.")
+        print_text("")

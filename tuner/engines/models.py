@@ -1,0 +1,357 @@
+"""Reads a model's config.json into the layers that one GPU runs.
+
+Families spell the same sizes differently. Each size has a list of spellings here, the most specific first,
+so a new family that keeps to the usual ones needs no change.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from veritune.storage.bucket import is_size
+from veritune.storage.errors import InputError, located
+from veritune.storage.formats import files
+from veritune.storage.values import dtype_name
+from veritune.storage.wording import listing, shown
+from veritune.tuner.engines.layers import FP8, INT4_WEIGHTS, INT8, INT8_WEIGHTS, QUANTS, Layer
+
+_SPELLINGS = {
+    "experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
+    "top_k": (
+        *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts"),
+        *("moe_top_k", "moe_topk", "moe_k"),
+    ),
+    "hidden_size": ("moe_latent_size", "hidden_size", "d_model"),
+    "intermediate_size": (
+        *("moe_intermediate_size", "expert_hidden_dim", "expert_intermediate_size", "expert_ffn_hidden_size"),
+        *("ffn_hidden_size", "intermediate_size"),
+    ),
+}
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config")
+_ALIASES = {"fp8": FP8, "int8": INT8, "int4": INT4_WEIGHTS}
+_SMALLEST_GROUP = 32
+_MAX_BYTES = 16 << 20
+
+# The fields of a `Layer` that say how it is quantised.
+_Quantisation = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """How a model is spread over GPUs, and values in place of its own. `vt.tables` describes them."""
+
+    tp: int = 1
+    ep: int = 1
+    experts: int | None = None
+    top_k: int | None = None
+    hidden_size: int | None = None
+    intermediate_size: int | None = None
+    gated: bool | None = None
+    fuse_shared_expert: bool | None = None
+    dtype: object = None
+    quant: str | None = None
+    block_shape: Sequence[int] | None = None
+    per_channel: bool | None = None
+    zero_points: bool | None = None
+    gemms: Sequence[Sequence[int]] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tp", "ep", *_SPELLINGS):
+            if (value := getattr(self, name)) is not None:
+                _expect_size(value, _flag(name))
+        if self.tp % self.ep and self.ep % self.tp:
+            raise InputError(f"--ep {self.ep} and --tp {self.tp} do not fit: one must divide the other.")
+        for sizes in self.gemms or ():
+            if len(sizes) != 2 or not all(is_size(size) and size > 0 for size in sizes):
+                raise InputError(f"--gemm takes two positive whole numbers, N and K, not {list(sizes)}.")
+
+
+class ModelConfig:
+    """A model's config, with the user's options on top of it. With no `source` there are only those."""
+
+    def __init__(self, source: str | os.PathLike[str] | None, options: ModelOptions) -> None:
+        self._options, self._name = options, "The model" if source is None else os.fspath(source)
+        self._config = {} if source is None else _flattened(_read_config(self._name))
+        with located(None if source is None else self._name):
+            self._quantisation = _quantisation(self._config, options)
+            self.dtype = _dtype(self._config, options)
+
+    @property
+    def architecture(self) -> str:
+        names = self._config.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else ""
+
+    @property
+    def experts(self) -> int:
+        return self._size("experts")
+
+    @property
+    def has_one_shared_expert(self) -> bool:
+        """Whether it has a single shared expert, which is as large as the others."""
+        return self._shared_size == self._size("intermediate_size")
+
+    def layers(self, fuses_shared_expert: bool) -> list[Layer]:
+        """Those that have tables: the experts, and the dense products if they are in block fp8."""
+        has_experts = self._options.experts or (self._find(*_SPELLINGS["experts"]) or 0) > 1
+        layers = [self._experts(fuses_shared_expert)] if has_experts else []
+        quantisation = self._quantisation
+        if quantisation.get("quant") == FP8 and quantisation.get("block_n"):
+            sizes = self._options.gemms or [*self._attention(), *self._feed_forward(layers)]
+            layers += [Layer(N=n, K=k, **quantisation) for n, k in dict.fromkeys(map(tuple, sizes))]
+        elif self._options.gemms:
+            raise InputError("--gemm needs block fp8, as in --quant fp8 --block-shape 128,128.")
+        if not layers and not self._config:
+            raise InputError(f"Name a model, or give {listing(map(_flag, _SPELLINGS))}.")
+        if not layers:
+            raise InputError(
+                f"{self._name} has no experts and no block-fp8 products, so no table applies to it. "
+                "If it does have experts, give --experts."
+            )
+        return layers
+
+    def _experts(self, fuses_shared_expert: bool) -> Layer:
+        options, quantisation = self._options, dict(self._quantisation)
+        experts, top_k, hidden, intermediate = map(self._size, _SPELLINGS)
+        if top_k > experts:
+            raise InputError(f"{self._name} sends a token to {top_k} experts, but has only {experts}.")
+        if experts % options.ep:
+            raise InputError(f"{self._name} has {experts} experts, which --ep {options.ep} does not divide.")
+        if fuses_shared_expert and options.ep > 1:
+            raise InputError("The shared expert cannot be fused with the others when --ep shares them out.")
+        # The GPUs of --tp that share out the experts do not also cut each of them.
+        n = self._shard(intermediate, "intermediate size", max(options.tp // options.ep, 1))
+        if not quantisation.get("block_n") and (group := quantisation.get("block_k")):
+            while group > _SMALLEST_GROUP and (n % group or hidden % group):
+                group //= 2  # The engines do the same, and repeat the scales.
+            quantisation["block_k"] = group
+        for block in filter(None, map(quantisation.get, ("block_n", "block_k"))):
+            if n % block or hidden % block:
+                raise InputError(
+                    f"{self._name} is quantised in blocks of {block}, which do not divide an expert of {n} "
+                    f"by {hidden} on each GPU. Lower --tp, or share the experts out with --ep."
+                )
+        if quantisation.get("quant") == INT4_WEIGHTS and "block_k" not in quantisation:
+            raise InputError(
+                "The engines' Triton kernels take int4 only in groups, as in --block-shape 0,128."
+            )
+        gated = self._config.get("mlp_hidden_act") != "relu2" if options.gated is None else options.gated
+        shared = int(fuses_shared_expert)
+        sizes: dict[str, Any] = {
+            "E": experts // options.ep + shared,
+            "N": n,
+            "K": hidden,
+            "topk": top_k + shared,
+        }
+        return Layer(**sizes, gated=gated, ep=options.ep, shared=shared, **quantisation)
+
+    def _attention(self) -> Iterator[tuple[int, int]]:
+        """The N and K of attention's projections, merged as the engines merge them."""
+        find, tp = self._find, self._options.tp
+        if not ((hidden := self._dense_hidden) and (all_heads := find("num_attention_heads"))):
+            return
+        heads = self._shard(all_heads, "number of attention heads", tp)
+        if latent := find("kv_lora_rank"):
+            plain, rope, value = (find(f"{part}_head_dim") or 0 for part in ("qk_nope", "qk_rope", "v"))
+            query_latent = find("q_lora_rank")
+            yield (query_latent or 0) + latent + rope, hidden
+            yield heads * (plain + rope), query_latent or hidden
+            yield heads * (plain + value), latent
+            yield hidden, heads * value
+            return
+        size = find("head_dim") or hidden // all_heads
+        key_heads = max((find("num_key_value_heads") or all_heads) // tp, 1)
+        linear_keys, linear_values = (
+            (find(f"linear_num_{part}_heads") or 0) * (find(f"linear_{part}_head_dim") or 0) // tp
+            for part in ("key", "value")
+        )
+        has_gate = self._config.get("attn_output_gate", bool(linear_values))
+        yield (heads * (2 if has_gate else 1) + 2 * key_heads) * size, hidden
+        yield hidden, heads * size
+        if linear_values:  # Gated delta-rule layers alternate with attention.
+            yield 2 * (linear_keys + linear_values), hidden
+            yield hidden, linear_values
+
+    def _feed_forward(self, experts: Sequence[Layer]) -> Iterator[tuple[int, int]]:
+        """The N and K of the layers that have no experts, and of a shared expert that runs by itself."""
+        config, hidden = self._config, self._dense_hidden
+        has_dense_layers = config.get("first_k_dense_replace") or config.get("mlp_only_layers")
+        has_dense_layers = has_dense_layers or not experts or config.get("decoder_sparse_step", 1) != 1
+        dense = self._find("dense_intermediate_size", "intermediate_size") if has_dense_layers else None
+        shared = self._shared_size if experts and not experts[0].shared else None
+        for size in filter(None, (dense, shared)) if hidden else ():
+            n = self._shard(size, "intermediate size", self._options.tp)
+            yield from ((2 * n, hidden), (hidden, n))
+
+    @property
+    def _dense_hidden(self) -> int:
+        return self._options.hidden_size or self._find("hidden_size", "d_model") or 0
+
+    @property
+    def _shared_size(self) -> int:
+        count = self._find("n_shared_experts", "num_shared_experts") or 0
+        return self._find("shared_expert_intermediate_size") or count * self._size("intermediate_size")
+
+    def _size(self, name: str) -> int:
+        if size := getattr(self._options, name) or self._find(*_SPELLINGS[name]):
+            return int(size)
+        raise InputError(f"{self._name} does not say its {name.replace('_', ' ')}. Give {_flag(name)}.")
+
+    def _find(self, *spellings: str) -> int | None:
+        for name in spellings:
+            value = self._config.get(name)
+            if isinstance(value, list) and value:  # There is one for each layer, or for each modality.
+                value = value[0]
+            if value not in (None, 0):
+                return _expect_size(value, f'"{name}" of {self._name}')
+        return None
+
+    def _shard(self, size: int, what: str, gpus: int) -> int:
+        if size % gpus:
+            raise InputError(
+                f"The {what} of {self._name} is {size}, which {gpus} GPUs do not divide. Change --tp."
+            )
+        return size // gpus
+
+
+def _read_config(source: str) -> dict[str, Any]:
+    path = Path(source).expanduser()
+    with files.reported("read"):
+        if path.is_dir():
+            path /= "config.json"
+        elif not (path.exists() or source.endswith(".json") or source.startswith((".", "/", "~"))):
+            path = _download(source)
+    config = files.load_json(files.read_text(path, _MAX_BYTES, "a model's config"), str(path))
+    if not isinstance(config, dict) or not config:
+        raise InputError(f"{path} is no model's config: it must be a JSON object with the model's sizes.")
+    return config
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # The Hub's client passes on those of its HTTP library too.
+        why = " ".join(str(error).split())[:300].rstrip(".")
+        raise InputError(
+            f"{name} is no file or folder, and its config.json could not be fetched from Hugging Face: "
+            f"{type(error).__name__}: {why}."
+        ) from None
+
+
+def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's values, with those of the model around it where it has none."""
+    flat = {name: value for name, value in config.items() if value is not None}
+    for part in map(config.get, _NESTED):
+        flat |= _flattened(part) if isinstance(part, dict) else {}
+    return flat
+
+
+def _dtype(config: Mapping[str, Any], options: ModelOptions) -> str:
+    if options.dtype is None:  # The engines serve a float32 checkpoint in 16 bits.
+        return "float16" if config.get("dtype", config.get("torch_dtype")) == "float16" else "bfloat16"
+    if (dtype := dtype_name(options.dtype)) not in ("bfloat16", "float16"):
+        raise InputError(f"--dtype is bfloat16 or float16, not {dtype}. For 8 or 4 bits, give --quant.")
+    return dtype
+
+
+def _quantisation(config: Mapping[str, Any], options: ModelOptions) -> _Quantisation:
+    quant = _ALIASES.get(options.quant or "", options.quant)
+    if quant not in (None, "none", *QUANTS):
+        raise InputError(f"--quant is one of {listing(['none', *QUANTS])}, not {shown(quant)}.")
+    found = _declared(config)
+    if quant is not None and quant != (found or {}).get("quant"):
+        usual: _Quantisation = (
+            {"block_k": 128} if quant == INT4_WEIGHTS else {"per_channel_quant": quant != FP8}
+        )
+        found = {} if quant == "none" else {"quant": quant, **usual}
+    if found is None:
+        method = config["quantization_config"]
+        method = method.get("quant_method", "") if isinstance(method, dict) else method
+        raise InputError(
+            f"its quantisation, {shown(config.get('expert_dtype') or method)}, is not one that the engines' "
+            f"Triton kernels run. They run {listing(QUANTS)}. To tune for one of those, give --quant."
+        )
+    if options.block_shape is not None:
+        found = _scaled(found, options.block_shape)
+    elif options.per_channel is not None:
+        found = {"quant": found.get("quant"), "per_channel_quant": options.per_channel}
+    found |= {} if options.zero_points is None else {"zero_points": options.zero_points}
+    layer = Layer(N=1, K=1, **found)
+    if layer.quant is None and layer != Layer(N=1, K=1):
+        raise InputError("--block-shape, --per-channel and --zero-points need --quant.")
+    if layer.block_k and layer.has_groups == layer.quantises_tokens:
+        example = "128,128" if layer.quantises_tokens else "0,128"
+        raise InputError(f"{layer.quant} takes a block shape such as {example}, not {layer.block_shape}.")
+    if layer.quant not in (None, FP8) and not (layer.block_k or layer.per_channel_quant):
+        raise InputError(
+            f"The engines' Triton kernels do not run {layer.quant} with one scale for an expert."
+        )
+    if layer.zero_points and not layer.has_groups:
+        raise InputError("The engines' Triton kernels take zero points only for groups of weights.")
+    return {name: value for name, value in found.items() if value}
+
+
+def _declared(config: Mapping[str, Any]) -> _Quantisation | None:
+    """The quantisation that a config declares. None if the engines' Triton kernels do not run it."""
+    match config.get("quantization_config"):
+        case None:
+            return {}
+        case _ if config.get("expert_dtype", "fp8") != "fp8":
+            return None
+        case {"quant_method": "fp8" | "blockwise_int8" as method, "weight_block_size": [_, _] as block}:
+            return _scaled({"quant": FP8 if method == "fp8" else INT8}, block)
+        case {"quant_method": "fp8"} | {"quant_algo": "FP8"}:
+            return {"quant": FP8}
+        case {"quant_method": "fbgemm_fp8" | "w8a8_fp8" | "w8a8_int8" | "experts_int8" as method}:
+            quant = {"w8a8_int8": INT8, "experts_int8": INT8_WEIGHTS}.get(method, FP8)
+            return {"quant": quant, "per_channel_quant": True}
+        case {"quant_method": "gptq" | "awq" | "auto-round" as method, "bits": 4 | 8 as bits} as declared:
+            has_zeros = declared.get("zero_point", True) if method == "awq" else not declared.get("sym", True)
+            return _weights_only(bits, declared.get("group_size", -1), has_zeros)
+        case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
+            schemes = [group for group in groups.values() if isinstance(group, dict)]
+            of_experts = [scheme for scheme in schemes if "expert" in str(scheme.get("targets"))]
+            return _compressed(next(iter(of_experts or schemes), {}))
+    return None
+
+
+def _compressed(scheme: Mapping[str, Any]) -> _Quantisation | None:
+    weights: Any = scheme.get("weights")
+    match weights, scheme.get("input_activations"):
+        case {"type": "int", "num_bits": 4 | 8 as bits}, None:
+            return _weights_only(bits, weights.get("group_size") or -1, not weights.get("symmetric", True))
+        case {"type": "float" | "int" as kind, "num_bits": 8}, {"num_bits": 8}:
+            found: _Quantisation = {"quant": FP8 if kind == "float" else INT8}
+            if weights.get("strategy") == "block":
+                return _scaled(found, weights.get("block_structure"))
+            if weights.get("strategy") in ("tensor", "channel"):
+                return found | {"per_channel_quant": weights["strategy"] == "channel"}
+    return None
+
+
+def _weights_only(bits: int, group: object, has_zeros: bool) -> _Quantisation:
+    found = {"quant": INT4_WEIGHTS if bits == 4 else INT8_WEIGHTS, "zero_points": bool(has_zeros)}
+    return found | {"per_channel_quant": True} if group == -1 else _scaled(found, [0, group])
+
+
+def _scaled(found: _Quantisation, block: object) -> _Quantisation:
+    """The same quantisation, with a scale for each block."""
+    match block:
+        case [int(n), int(k)] if n >= 0 and k >= 16 and k.bit_count() == 1:
+            return found | {"block_n": n, "block_k": k, "per_channel_quant": False}
+    raise InputError(
+        f"The block shape is {block!r:.60}. It must be two sizes such as 128,128, or 0,128 for groups."
+    )
+
+
+def _expect_size(value: Any, what: str) -> int:
+    if not (is_size(value) and 0 < value < 10**9):
+        raise InputError(f"{what} must be a positive whole number, not {shown(value)}.")
+    return int(value)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
