@@ -31,12 +31,12 @@ _BY_VALUE = (int, str, torch.dtype, enum.Enum, BuiltinFunctionType, np.integer)
 _NEVER_OBJECTS = (*_BY_VALUE, torch.Tensor, float, type(None), torch.device, torch.SymInt, torch.SymFloat)
 # The code for one argument, {0}. The common cases are inline: a call for each would double the cost.
 # Names start with two underscores, so that they cannot clash with the kernel's parameters.
-_PART = (
-    "({0}.shape, {0}.stride(), {0}.dtype, {0}.device, ({2}{0}.data_ptr()) & 15,"
-    " {0}.requires_grad and __is_grad_enabled())"
-    " if (__kind := __type({0})) is __Tensor or __kind is __Parameter else {1}"
-    " {0} if __kind in __OWN_KEYS else (__kind, {0}) if __kind is __bool else __part({0})"
+_IS_TENSOR = "((__kind := __type({0})) is __Tensor or __kind is __Parameter)"
+_TENSOR = (
+    "{0}.shape, {0}.is_contiguous() or {0}.stride(), {0}.dtype, {0}.device, ({1}{0}.data_ptr()) & 15,"
+    " {0}.requires_grad and __is_grad_enabled()"
 )
+_OTHER = "{1} {0} if __kind in __OWN_KEYS else (__kind, {0}) if __kind is __bool else __part({0})"
 _MODES = "__mode[1] if (__mode := __latest[0])[0]() else __renewed_key()"
 
 
@@ -45,7 +45,7 @@ class KeyParts(NamedTuple):
 
     Attributes:
         objects: The parameters that have held objects. `probes` take these.
-        tensors: Those that have held tensors, if the kernel writes to any.
+        tensors: Those that have held tensors.
         probes: Those of the kernel's readings.
         modes: The getters of `ModeUse`. None if torch's modes cannot reach the kernel.
         variables: The environment variables that entries name.
@@ -71,15 +71,23 @@ def key_function(declaration: Declaration, covered: KeyParts, *, every_number: b
 
     Unless `every_number`, the key leaves out numbers that the shape cannot depend on, like a learning rate.
     """
-    parameters, names, parts = declaration.signature.parameters, dict(_NAMES), []
+    parameters, names = declaration.signature.parameters, dict(_NAMES)
+    nested, flat = list[str](), list[str]()
     for name in declaration.signature.names:
         ignored = "" if every_number else _ignored_types(declaration, name)
-        address = f"__at_{name} := " * (name in covered.tensors)
-        parts.append(_PART.format(name, ignored and f"__kind if __kind in {ignored} else", address))
-    parts += _condition_parts(declaration, covered, names)
-    body = f"return ({', '.join(parts)},)"
-    if declaration.written:
-        body = _with_overlaps(declaration, sorted(covered.tensors), f"({', '.join(parts)},)", names)
+        tensor = _TENSOR.format(name, f"__at_{name} := " if declaration.written else "")
+        other = _OTHER.format(name, ignored and f"__kind if __kind in {ignored} else")
+        nested.append(f"({tensor}) if {_IS_TENSOR.format(name)} else {other}")
+        flat.append(tensor if name in covered.tensors else nested[-1])
+    # While the parameters that have held tensors still do, the key is one flat tuple, which is quicker.
+    rest = ", ".join(_condition_parts(declaration, covered, names))
+    is_usual = " and ".join(map(_IS_TENSOR.format, sorted(covered.tensors))) or "True"
+    code = f"({', '.join([*flat, rest])},) if {is_usual} else (None, ({', '.join([*nested, rest])},))"
+    body = (
+        _with_overlaps(declaration, sorted(covered.tensors), code, names)
+        if declaration.written
+        else f"return {code}"
+    )
     bare = Signature([p if p.default is p.empty else p.replace(default=None) for p in parameters])
     exec(f"def key{bare}:\n {body}", names)  # Only the names of parameters get in, and quoted strings.
     key, optional = names["key"], [p for p in parameters if p.default is not p.empty]
@@ -136,7 +144,7 @@ def _with_overlaps(declaration: Declaration, tensors: list[str], key: str, names
     overlaps = functools.partial(describe_overlaps, written=declaration.written)
     names |= {"__extents": extents.get, "__measure": measure, "__overlaps": overlaps}
     pairs = (pair for pair in itertools.combinations(tensors, 2) if declaration.written.intersection(pair))
-    tests = (f"__at_{a} - __size_{b} < __at_{b} < __at_{a} + __size_{a}" for a, b in pairs)
+    tests = (f"-__size_{b} < __at_{b} - __at_{a} < __size_{a}" for a, b in pairs)
     arguments, sizes = _as_dict(declaration), "".join(f", __size_{name}" for name in tensors)
     return "\n ".join(
         [

@@ -79,7 +79,7 @@ class Readings:
         use = reading.modes
         self._cover(
             objects=objects,
-            tensors=parts.tensors | tensors if declaration.written else parts.tensors,
+            tensors=parts.tensors | tensors,
             probes=tuple(each.probe for each in self._known[objects] if not each.is_constant),
             modes=tuple(dict.fromkeys([*(parts.modes or ()), *use.getters])) if use.matters else parts.modes,
         )
