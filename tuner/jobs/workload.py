@@ -31,12 +31,12 @@ from veritune.tuner.jobs.results import Result
 from veritune.tuner.lookup import assumptions, serving
 from veritune.tuner.lookup.assumptions import Observation
 from veritune.tuner.lookup.kernel import Kernel, expect_kernel
-from veritune.tuner.processes import pickling
 from veritune.tuner.processes.cases import WorkloadSpec
 from veritune.tuner.processes.child import Answer, Request
 from veritune.tuner.processes.compile_pool import Compile, PackedBinary
 from veritune.tuner.processes.device import DeviceProcesses
 from veritune.tuner.processes.harness import Harness, Timing
+from veritune.tuner.processes.transfer import PackedArguments
 from veritune.tuner.scope import modes
 from veritune.tuner.scope.arguments import device_of
 from veritune.tuner.scope.devices import parse_device
@@ -333,7 +333,7 @@ def make_specs(
         if tensors_in(arguments):
             devices.add(parse_device(device_of(arguments)))
         try:
-            packed = pickling.pack(arguments)
+            packed = PackedArguments(arguments)
         except Exception as error:
             raise InputError(
                 f"{kernel.name}'s arguments cannot be sent to a child process: {one_line(error)}."
@@ -488,7 +488,7 @@ def _bind(declaration: Declaration, workload: object) -> Arguments:
 
 def _spec(
     sizes: dict[str, Any] | None,
-    packed: bytes | None,
+    packed: PackedArguments | None,
     dtype: str,
     options: Options,
     gradients: tuple[str, ...] | None,

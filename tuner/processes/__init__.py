@@ -6,4 +6,5 @@ child         one child, and the typed requests that it answers
 compile_pool  a child for each core, which builds binaries
 runner        the one child that checks and times, as the job sees it
 harness       the same from inside, with the `cases` that it runs configs on
+transfer      how a call's real arguments reach it
 """

@@ -28,7 +28,7 @@ from veritune.tuner.checking.mismatch import Unchecked
 from veritune.tuner.declare.call import Arguments, Path, label, leaves, tensors_in
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.processes import pickling
+from veritune.tuner.processes.transfer import PackedArguments
 from veritune.tuner.scope.arguments import Layout, describe_arguments, device_of
 from veritune.tuner.scope.conditions import is_attribute, with_attributes
 from veritune.tuner.scope.devices import free_memory
@@ -45,7 +45,7 @@ class WorkloadSpec:
     """
 
     sizes: dict[str, Any] | None
-    packed: bytes | None = field(repr=False)
+    packed: PackedArguments | None = field(repr=False)
     dtype: str
     seed: int
     cache: Literal["cold", "warm"]
@@ -156,7 +156,7 @@ class _InputMaker:
     @functools.cached_property
     def tuned(self) -> Arguments:
         if self._spec.packed is not None:
-            return pickling.unpack(self._spec.packed)  # type: ignore[no-any-return]
+            return self._spec.packed.unpack()
         assert self._spec.sizes is not None
         arguments = self._make(self._spec.sizes, 0)
         self._expect_shape(arguments, self._spec.sizes)

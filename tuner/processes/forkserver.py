@@ -61,6 +61,7 @@ class ForkServer:
             # Not multiprocessing: a fork breaks the caller's CUDA, and a spawn needs a __main__ guard.
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, *arguments],
+                env=settings.environment_with(settings.CHILD_ENVIRONMENT),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -156,11 +156,15 @@ class Host:
         return (self._kernel.code.digest, self._kernel.judge.digest), self._kernel.readings.of_process()
 
     def admit(self, spec: WorkloadSpec, policy: CheckPolicy) -> None:
-        if spec.key not in self._harnesses:
-            self._harnesses[spec.key] = Harness(
-                self._kernel, spec, self._device, self._watcher, self._clock, self._recorder
-            )
-        self._harnesses[spec.key].cases.set_policy(policy)
+        if spec.packed is not None:
+            spec.packed.receive()
+        self._harnesses[spec.key] = Harness(
+            self._kernel, spec, self._device, self._watcher, self._clock, self._recorder
+        )
+        self.set_policy(spec.key, policy)
+
+    def set_policy(self, key: str, policy: CheckPolicy) -> None:
+        self._harnesses[key].cases.set_policy(policy)
 
     def forward(self, key: str, request: Request["Harness", Answer]) -> Answer:
         modes.apply((harness := self._harnesses[key]).spec.modes)

@@ -14,8 +14,8 @@ import operator
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -53,6 +53,24 @@ class _SharedStorage:
     def __reduce__(self) -> tuple[Any, ...]:
         storage = self._storage
         return _storage, (bytes_of(storage).cpu().numpy(), storage.device, storage.data_ptr() % 16)
+
+
+@dataclass(frozen=True)
+class _SetAside:
+    """Stands for a storage that travels apart from the pickle, by its place among those."""
+
+    index: int
+
+
+class _Unpickler(pickle.Unpickler):
+    """Puts back the storages that were set aside."""
+
+    def __init__(self, file: io.BytesIO, gpu_storages: Sequence[Storage]) -> None:
+        super().__init__(file)
+        self._gpu_storages = gpu_storages
+
+    def persistent_load(self, index: int) -> Storage:
+        return self._gpu_storages[index]
 
 
 def _storage(data: Any, device: torch.device, misalignment: int) -> Storage:
@@ -110,11 +128,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Knows tensors, kernels and the compilers' objects. `files` gathers the source of the code it sends."""
 
     def __init__(
-        self, file: io.BytesIO, by_value: set[str], snapshot: sources.Snapshot, jit_by_value: bool
+        self,
+        file: io.BytesIO,
+        by_value: set[str],
+        snapshot: sources.Snapshot,
+        jit_by_value: bool,
+        gpu_storages: list[Storage] | None,
     ) -> None:
         super().__init__(file)
+        self._gpu_storages = gpu_storages
         self._by_value, self._snapshot, self._jit_by_value = by_value, dict(snapshot), jit_by_value
-        self._storages: dict[int, _SharedStorage] = {}
+        self._storages: dict[int, _SharedStorage | _SetAside] = {}
         self.files: dict[str, str] = {}
         self.copies: dict[str, list[Any]] = {}  # What each compiler has reduced.
         self.registrations = contextlib.ExitStack()
@@ -126,7 +150,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized:
             # Pickle alone loses aliasing, and torch.save refuses two dtypes on one storage.
             value = value.detach().resolve_conj().resolve_neg()
-            storage = self._storages.setdefault(storage_key(value), _SharedStorage(value.untyped_storage()))
+            storage = self._storage_of(value)
             return _tensor, (storage, value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the name of its file.
@@ -165,6 +189,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.files[file] = sources.read(file, self._snapshot)
         return reduced
 
+    def _storage_of(self, tensor: torch.Tensor) -> _SharedStorage | _SetAside:
+        if (key := storage_key(tensor)) not in self._storages:
+            if tensor.is_cuda and self._gpu_storages is not None:
+                self._storages[key] = _SetAside(len(self._gpu_storages))
+                self._gpu_storages.append(tensor.untyped_storage())
+            else:
+                self._storages[key] = _SharedStorage(tensor.untyped_storage())
+        return self._storages[key]
+
+    def persistent_id(self, value: object) -> int | None:
+        return value.index if type(value) is _SetAside else None
+
     def _send_by_value_if_needed(self, name: str) -> None:
         module = sys.modules.get(name)
         if module is None or is_platform(name) or name in cloudpickle.list_registry_pickle_by_value():
@@ -188,24 +224,26 @@ def pack(
     snapshot: sources.Snapshot | None = None,
     *,
     jit_by_value: bool = False,
+    gpu_storages: list[Storage] | None = None,
 ) -> bytes:
     """Code is sent by value if its module is in `by_value`, or if the child could not import it.
 
     With `jit_by_value`, so are all JIT functions, and they compile to the same cache entries as here.
+    With `gpu_storages`, the memory of tensors on a GPU is left out, and is added to that list.
     """
     file = io.BytesIO()
-    pickler = _Pickler(file, set(by_value), snapshot or {}, jit_by_value)
+    pickler = _Pickler(file, set(by_value), snapshot or {}, jit_by_value, gpu_storages)
     with pickler.registrations:
         pickler.dump((value, pickler.copies))  # `copies` is full by the time that its turn comes.
     return pickle.dumps(pickler.files) + file.getbuffer()
 
 
-def unpack(packed: bytes) -> Any:
+def unpack(packed: bytes, gpu_storages: Sequence[Storage] = ()) -> Any:
     file = io.BytesIO(packed)
     for name, text in pickle.load(file).items():
         if text:  # With no time of modification, linecache never looks at the disk again.
             linecache.cache[name] = len(text), None, io.StringIO(text).readlines(), name
-    value, copies = pickle.load(file)
+    value, copies = _Unpickler(file, gpu_storages).load()
     for compiler, made in copies.items():
         compilers.KNOWN[compiler].finish_copies(made)
     return value

@@ -131,9 +131,9 @@ class Runner:
     def set_policy(self, spec: WorkloadSpec, policy: CheckPolicy) -> None:
         """Sets how configs are judged on a workload, in this child and in any that replaces it."""
         with self.lock:
-            if policy != self.policy(spec):
-                self._policies[spec.key] = policy
-                self._admitted.discard(spec.key)
+            self._policies[spec.key] = policy
+            if spec.key in self._admitted:
+                self._child.post(Request(Host.set_policy, spec.key, policy))
 
     def release(self, spec: WorkloadSpec | None) -> None:
         """Frees the memory of one workload, or of them all. A later request builds its workload again."""
@@ -181,10 +181,15 @@ class Runner:
             last.join()
         if not self._is_loaded and (failure := self._load(budget)):
             return failure
-        if spec.key not in self._admitted:
-            self._child.post(Request(Host.admit, spec, self.policy(spec)))
+        if spec.key in self._admitted:
+            return None
+        failure = self._send(Request(Host.admit, spec, self.policy(spec)), budget)
+        if failure is None:
             self._admitted.add(spec.key)
-        return None
+        elif spec.packed is not None and spec.packed.is_shared:
+            spec.packed.move_to_host()
+            return self._prepare(spec, budget)
+        return failure
 
     def _send(self, request: Request[Host, Answer], budget: Budget, timeout: float = 0.0) -> Answer | Failure:
         spent_at: list[float] = []

@@ -1,7 +1,7 @@
 """Python runs this as it starts under `veritune run`, which puts this folder first on PYTHONPATH.
 
 The program may start any Python, even one without veritune. So this uses the standard library alone, and
-loads veritune only when Triton is imported, or for --profile, torch.
+loads veritune only when torch or Triton is imported.
 """
 
 import importlib.machinery
@@ -28,6 +28,8 @@ class _Finder:
     """Calls a module's hook when it has been imported. For Triton, that is before any kernel is decorated."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name == "torch":
+            _prestart()
         if name not in _HOOKS:
             return None
         others = (each for each in sys.meta_path if not isinstance(each, _Finder))
@@ -43,6 +45,17 @@ class _Finder:
 
             spec.loader.exec_module = execute_and_hook
         return spec
+
+
+def _prestart() -> None:
+    """If the process is to tune or check, its fork server imports torch while it does."""
+    try:
+        from veritune.tuner.autotune import event_log
+        from veritune.tuner.processes.forkserver import prestart
+    except ImportError:
+        return  # `_call_hook` says so, if the program uses Triton.
+    if event_log.mode() in ("tune", "check"):
+        prestart()
 
 
 def _call_hook(module: "Any") -> None:
