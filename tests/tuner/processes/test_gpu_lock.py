@@ -67,7 +67,7 @@ def test_a_waiting_job_goes_before_the_holders_next_job():
 
 def test_tune_waits_for_the_gpu_and_runs_nothing_meanwhile(tmp_path, monkeypatch, caplog):
     ran, real = str(tmp_path / "ran"), Runner.open
-    monkeypatch.setattr(Runner, "open", lambda *arguments: (*real(*arguments)[:2], "a"))
+    monkeypatch.setattr(Runner, "open", lambda *arguments: real(*arguments)._replace(uuid="a"))
     monkeypatch.setattr(gpu_lock, "_TELL_AFTER_S", 0.1)
     kernel = contest(lambda x: open(ran, "w").close() or row_sum(x))
     with ThreadPoolExecutor(1) as thread:
