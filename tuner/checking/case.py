@@ -18,7 +18,7 @@ from veritune.tuner.checking.copies import copy_arguments
 from veritune.tuner.checking.gradients import Backward, GradientCheck, Tape
 from veritune.tuner.checking.guards import POISONS, Arena, GuardedAllocations, InputSnapshot
 from veritune.tuner.checking.mismatch import Mismatch, Unchecked
-from veritune.tuner.checking.reference import ExpectedOutput, Output, majority_vote
+from veritune.tuner.checking.reference import ExpectedOutput, Output, RunTwice, Voter, majority_vote
 from veritune.tuner.declare.call import Arguments, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
@@ -151,20 +151,27 @@ class Case:
 
         This needs no reference. Returns whether the config gave a result.
         """
-        first = ExpectedOutput(self.declaration, self.arguments, self._output_of(config))
+        output = self._output_of(config)
+        first = ExpectedOutput(self.declaration, self.arguments, output, run_twice=self._twice(config))
         return self._run(config, self.arena.load(POISONS[1]), POISONS[1], first.check)
 
     def vote(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
         """The output that most of `configs` give, and the indices of those that give it."""
         decide = functools.partial(majority_vote, self.declaration, self.arguments)
-        return self._vote(configs, lambda config: self._output_of(config, key_of(config)), decide)
+        return self._vote(
+            configs, lambda config: self._output_of(config, key_of(config)), self._twice, decide
+        )
 
     def likely_output(self, arguments: Arguments) -> Output:
         """The output on other arguments, from one run of the reference or else of the first voter."""
         if self.declaration.reference is not None:
             return ExpectedOutput.from_reference(self.declaration, arguments).output
         voter = self._policy.voters[0]
-        return Case(self.declaration, arguments, self._watch)._output_of(voter, key_of(voter))
+        return self.on_others()(arguments)._output_of(voter, key_of(voter))
+
+    def on_others(self) -> Callable[[Arguments], "Case"]:
+        """Makes cases like this one for other arguments. It does not keep this one's memory alive."""
+        return functools.partial(Case, self.declaration, watch=self._watch, policy=self._policy)
 
     def is_random(self, config: Config | None) -> bool:
         """Whether two runs of a config give different outputs. None stands for the reference."""
@@ -180,7 +187,9 @@ class Case:
 
     def vote_on_gradients(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
         """The gradients that most of `configs` give, and the indices of those that give them."""
-        return self._vote(configs, self._gradients_of, self.gradient_check.vote)
+        check = self.gradient_check
+        gradients_of = functools.partial(self._gradients_of, check.seeds)
+        return self._vote(configs, gradients_of, self._gradients_twice, check.vote)
 
     def differentiable(self, config: Config | None, labels: Sequence[str]) -> dict[str, bool]:
         """Whether each float output has a gradient for the arguments with `labels`. None is the reference."""
@@ -218,7 +227,8 @@ class Case:
         self,
         configs: Sequence[Config],
         output_of: Callable[[Config], Output],
-        decide: Callable[[Sequence[Callable[[], Output]]], tuple[ExpectedOutput, list[int]]],
+        twice: Callable[[Config], RunTwice],
+        decide: Callable[[Sequence[Voter]], tuple[ExpectedOutput, list[int]]],
     ) -> tuple[ExpectedOutput, list[int]]:
         ran: set[str] = set()
 
@@ -227,7 +237,7 @@ class Case:
             ran.add(key_of(config))
             return output
 
-        expected, majority = decide([functools.partial(ballot, config) for config in configs])
+        expected, majority = decide([Voter(functools.partial(ballot, each), twice(each)) for each in configs])
         self.outvoted |= ran - {key_of(configs[index]) for index in majority}
         return expected, majority
 
@@ -235,19 +245,38 @@ class Case:
         shape = self.declaration.shape_of(self.arguments)
         return [config for config in self._policy.voters if self.declaration.applies(config, shape)]
 
-    def _output_of(self, config: Config, voter: str | None = None) -> Output:
+    def _twice(self, voter: Config) -> RunTwice:
+        """The two runs are under different poisons, so that any garbage in the output differs too."""
+        case_on = self.on_others()
+
+        def run_twice(arguments: Arguments) -> list[Output]:
+            case = case_on(arguments)
+            return [case._output_of(voter, key_of(voter), poison) for poison in POISONS]
+
+        return run_twice
+
+    def _gradients_twice(self, voter: Config) -> RunTwice:
+        case_on = self.on_others()
+
+        def run_twice(call: Arguments) -> list[Output]:
+            case = case_on(call["arguments"])
+            return [case._gradients_of(call["seeds"], voter, poison) for poison in POISONS]
+
+        return run_twice
+
+    def _output_of(self, config: Config, voter: str | None = None, poison: int = POISONS[0]) -> Output:
         """A copy of a config's output, taken before the arena restores the written arguments."""
         kept: list[Output] = []
-        arguments = self.arena.load(POISONS[0])
-        self._run(config, arguments, POISONS[0], lambda output: kept.append(output.clone()), voter=voter)
+        arguments = self.arena.load(poison)
+        self._run(config, arguments, poison, lambda output: kept.append(output.clone()), voter=voter)
         return kept[0]
 
-    def _gradients_of(self, voter: Config) -> Output:
+    def _gradients_of(
+        self, seeds: dict[str, torch.Tensor], voter: Config, poison: int = POISONS[0]
+    ) -> Output:
         kept: list[Output] = []
-        arguments = self.arena.load(POISONS[0])
-        self._run(
-            voter, arguments, POISONS[0], lambda _: None, lambda got: kept.append(got.clone()), key_of(voter)
-        )
+        arguments, keep = self.arena.load(poison), lambda got: kept.append(got.clone())
+        self._run(voter, arguments, poison, lambda _: None, keep, key_of(voter), seeds)
         return kept[0]
 
     def _run(
@@ -258,10 +287,12 @@ class Case:
         inspect: Callable[[Output], None],
         inspect_gradients: Callable[[Output], None] | None = None,
         voter: str | None = None,
+        seeds: dict[str, torch.Tensor] | None = None,
     ) -> bool:
         """Runs a config, passes its output to `inspect` and checks the guards.
 
-        With `inspect_gradients`, its backward pass runs too. Returns whether the config gave a result.
+        With `inspect_gradients`, its backward pass runs too, on `seeds` or else on the case's own. Returns
+        whether the config gave a result.
         """
 
         def guarded(step: Callable[..., _Result], *args: object) -> _Result:
@@ -282,7 +313,8 @@ class Case:
         try:
             inspect(output.detached() if tape else output)
             if tape and inspect_gradients:
-                inspect_gradients(guarded(tape.gradients, output, self.gradient_check.seeds))
+                seeds = self.gradient_check.seeds if seeds is None else seeds
+                inspect_gradients(guarded(tape.gradients, output, seeds))
         finally:
             # If there is both a stray write and a wrong value, report the write: it is the likely cause.
             self.arena.check()

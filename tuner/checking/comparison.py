@@ -2,12 +2,14 @@
 
 A float passes if it is close to the reference's value in higher precision. How close depends on the dtype,
 on the reference's own rounding error, and on the element's sensitivity: how far it moves when the inputs
-are jittered. docs/checks.md gives the formula and its limits.
+are jittered. A voter cannot be run in higher precision, so it is jittered in its own. docs/checks.md gives
+the formula and its limits.
 """
 
+import functools
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +35,8 @@ _JITTER = {torch.float64: 2.0**-16, torch.float32: 2.0**-12}
 _COMPLEX = {torch.float64: torch.complex128, torch.float32: torch.complex64}
 # A slope of this many times an element's size may be a step, such as floor() has, and is measured again.
 _STEEP = 32
+_VOTER_ROUNDS = 10  # Sets of jittered inputs. A voter runs twice on each.
+_VOTER_JITTER = 4  # In epsilons, so that a 16-bit input keeps its jitter when it is rounded.
 _CHUNK = 1 << 24  # Elements are compared this many at a time, so that temporaries stay small.
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The magnitudes of e2m1. A fourth bit is the sign.
 
@@ -40,8 +44,9 @@ _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The magnitudes of e2m1. A fou
 class Comparator:
     """Compares outputs with the reference's `parts`.
 
-    `make_precise` is costly, so it is called only when an output needs it, and at most once. `input_eps` is
-    the epsilon of the least precise float input.
+    `make_precise` is costly, so it is called only when an output needs it, and at most once. The same
+    goes for `measure_voter`, which is `voter_sensitivity` for `parts` that a config gave. `input_eps` is the
+    epsilon of the least precise float input.
     """
 
     def __init__(
@@ -51,10 +56,13 @@ class Comparator:
         *,
         tf32: bool,
         input_eps: float,
+        measure_voter: Callable[[], dict[str, torch.Tensor]] | None = None,
     ) -> None:
         self._parts, self._make_precise, self._tf32, self._input_eps = parts, make_precise, tf32, input_eps
         self._precise: PreciseReference | None = None
         self._rms: dict[str, float] = {}
+        self._measure_voter = measure_voter
+        self._voter_sensitivity: dict[str, torch.Tensor] = {}
 
     def match(self, got: Parts) -> None:
         """Raises a `Mismatch` for the first part of `got` that is wrong."""
@@ -89,6 +97,10 @@ class Comparator:
         errors = self._outside_tolerance(name, got, reference)
         while errors.count and self._precise and self._precise.refine():
             errors = self._outside_tolerance(name, got, reference)
+        if errors.count and self._measure_voter and torch.equal(_is_finite(got), _is_finite(reference)):
+            got = got.clone()  # The voter's runs may reuse its buffer.
+            self._voter_sensitivity, self._measure_voter = self._measure_voter(), None
+            errors = self._outside_tolerance(name, got, reference)
         return errors
 
     def _is_within_rounding(self, got: torch.Tensor, reference: torch.Tensor) -> bool:
@@ -112,7 +124,7 @@ class Comparator:
     def _outside_tolerance(self, name: str, got: torch.Tensor, reference: torch.Tensor) -> ErrorCounter:
         """Applies the formula of docs/checks.md to every element."""
         precise = self._precise.values.get(name) if self._precise else None
-        sensitivity = self._precise.sensitivity.get(name) if self._precise else None
+        sensitivity = (self._precise.sensitivity if self._precise else self._voter_sensitivity).get(name)
         is_all_float64 = self._precise.is_all_float64 if self._precise and precise is not None else True
         relative, per_slope = self._tolerances(got.dtype, is_all_float64=is_all_float64)
         if name not in self._rms:
@@ -129,18 +141,24 @@ class Comparator:
         known = [part for part in (precise, sensitivity) if part is not None]
         for chunks in _chunks(got, reference, *known):
             have, want, *rest = (chunk.to(work) for chunk in chunks)
-            true = torch.where(rest[0].isfinite(), rest[0], want) if rest else want
+            true = torch.where(rest[0].isfinite(), rest[0], want) if precise is not None else want
             allowed = (want - true).abs_().nan_to_num_(0.0, 0.0).mul_(2)
             allowed.add_(true.abs(), alpha=relative).add_(floor)
             if sensitivity is not None:
-                slope, most = rest[1], true.abs().add_(rms).mul_(_MAX_EPSILONS * per_slope)
-                allowed += torch.minimum(slope * per_slope, most).clamp_(min=slope * min(per_slope, 2.0**-14))
+                slope = rest[-1] if precise is not None else 2 * rest[-1]
+                most = true.abs().add_(rms).mul_(_MAX_EPSILONS * per_slope)
+                moved = torch.minimum(slope * per_slope, most).clamp_(min=slope * min(per_slope, 2.0**-14))
+                allowed = allowed + moved if precise is not None else torch.maximum(allowed, moved)
             error = (have - true).abs_()
             good = (error <= allowed) & true.isfinite()
             if not good.all():
                 good |= (have == want) | (have.isnan() & want.isnan())
             errors.add(good.logical_not_(), error, have, want)
         return errors
+
+
+def _is_finite(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.half() if tensor.itemsize == 1 else tensor).isfinite()
 
 
 def _unequal(got: torch.Tensor, reference: torch.Tensor) -> ErrorCounter:
@@ -220,15 +238,7 @@ class PreciseReference:
     def _run(self, jitter: float, seed: int) -> dict[str, torch.Tensor]:
         """Runs the reference on widened inputs, with random relative errors whose RMS is `jitter`."""
         precision = self._precisions[0]
-        generators: dict[torch.device, torch.Generator] = {}
-
-        def jittered(wide: torch.Tensor) -> torch.Tensor:
-            if wide.device not in generators:
-                generators[wide.device] = torch.Generator(wide.device).manual_seed(0x5EED + seed)
-            noise = torch.empty_like(wide, dtype=torch.float32)
-            noise.uniform_(-1, 1, generator=generators[wide.device])
-            moved = torch.addcmul(wide, wide, noise, value=jitter * 3**0.5)
-            return torch.where(wide.isinf(), wide, moved, out=moved)
+        jittered = functools.partial(_Noise(seed).add, jitter)
 
         def widen_and_jitter(flat: torch.Tensor) -> torch.Tensor:
             mode.has_widened |= _wider(flat.dtype, precision) != flat.dtype
@@ -264,6 +274,66 @@ class PreciseReference:
         """How far each element moves in one jittered run, divided by the jitter."""
         moved = self._run(jitter, seed)
         return {n: (moved[n] - v).abs_().div_(jitter).nan_to_num_(0.0, 0.0) for n, v in self.values.items()}
+
+
+def voter_sensitivity(
+    run_twice: Callable[[Arguments], Sequence[Parts]], arguments: Arguments, parts: Parts, *, tf32: bool
+) -> dict[str, torch.Tensor]:
+    """The sensitivity of each float in the `parts` that a config gave. Empty if it cannot be measured.
+
+    Only the least precise inputs get the whole jitter. Rounding a bfloat16 operand says nothing of what
+    happens to a float32 exponent beside it.
+    """
+    floats = {n: v for n, v in parts.items() if torch.is_tensor(v) and is_inexact(v.dtype)}
+    inputs, outputs = (
+        {t.dtype: torch.finfo(t.dtype).eps for _, t in dense_tensors(each) if _can_jitter(t)}
+        for each in (arguments, floats)
+    )
+    if not inputs:
+        return {}
+    coarsest = max((inputs | outputs).values())
+    least = _VOTER_JITTER * (2.0**-36 if coarsest < 2.0**-36 else 2.0**-14)
+    jitter = max(least, _VOTER_JITTER * max(coarsest, 2.0**-8 * tf32))
+
+    def jittered(noise: _Noise, flat: torch.Tensor) -> torch.Tensor:
+        if flat.dtype not in inputs:
+            return flat.clone()
+        return noise.add(jitter if inputs[flat.dtype] == max(inputs.values()) else least, flat)
+
+    moved = {name: torch.zeros_like(value, dtype=_working_dtype(value)) for name, value in floats.items()}
+    unsteady = {name: zeros.clone() for name, zeros in moved.items()}
+    try:
+        for seed in range(_VOTER_ROUNDS):
+            runs = run_twice(copy_arguments(arguments, functools.partial(jittered, _Noise(seed))))
+            for name, value in floats.items():
+                first, second = (run[name].to(moved[name].dtype) for run in runs)
+                moved[name].hypot_((first - value.to(first.dtype)).nan_to_num_(0.0, 0.0, 0.0))
+                unsteady[name].clamp_(min=(first - second).abs_().nan_to_num_(0.0))
+    except Exception as error:
+        log.info("A voter does not run on jittered inputs: %s", error)
+        return {}
+    # What moves while the inputs stay the same is a race or garbage, and must not excuse anything.
+    steady = {name: moved[name].div_(_VOTER_ROUNDS**0.5).sub_(unsteady[name]) for name in floats}
+    return {name: each.clamp_(min=0.0).div_(jitter).nan_to_num_(0.0, 0.0) for name, each in steady.items()}
+
+
+def _can_jitter(tensor: torch.Tensor) -> bool:
+    """One step of an fp8 value is far more than any rounding of its products."""
+    return is_inexact(tensor.dtype) and tensor.itemsize > 1
+
+
+class _Noise:
+    """Repeatable random errors, which leave the generators of the process alone."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = functools.cache(lambda device: torch.Generator(device).manual_seed(0x5EED + seed))
+
+    def add(self, jitter: float, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of a tensor, with relative errors whose RMS is `jitter`."""
+        noise = torch.empty_like(tensor, dtype=torch.float32)
+        noise.uniform_(-1, 1, generator=self._generator(tensor.device))
+        moved = torch.addcmul(tensor, tensor, noise, value=jitter * 3**0.5).to(tensor.dtype)
+        return torch.where(tensor.isinf(), tensor, moved, out=moved)
 
 
 def _is_steep(slope: torch.Tensor, value: torch.Tensor) -> bool:

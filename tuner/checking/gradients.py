@@ -4,7 +4,7 @@ A seed is the gradient that arrives at an output. The gradients are treated as t
 whose arguments are the kernel's and the seeds, so they get the same comparison and the same vote.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.autograd.graph import _engine_run_backward
 
 from veritune.tuner.checking.copies import copy_arguments, dense_tensors, is_inexact, map_tensors
 from veritune.tuner.checking.mismatch import Mismatch
-from veritune.tuner.checking.reference import ExpectedOutput, Output, majority_vote
+from veritune.tuner.checking.reference import ExpectedOutput, Output, Voter, majority_vote
 from veritune.tuner.checking.topk import selection_axis
 from veritune.tuner.declare.call import Arguments, label, map_leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
@@ -134,7 +134,7 @@ class GradientCheck:
 
         return ExpectedOutput(self._built_in, self._call, run(copy_arguments(self._call)), run)
 
-    def vote(self, voters: Sequence[Callable[[], Output]]) -> tuple[ExpectedOutput, list[int]]:
+    def vote(self, voters: Sequence[Voter]) -> tuple[ExpectedOutput, list[int]]:
         return majority_vote(self._built_in, self._call, voters)
 
     def compare(self, expected: ExpectedOutput, got: Output) -> None:

@@ -1,5 +1,6 @@
 """Computes the expected output of a call, from the reference or by majority vote, and checks runs by it."""
 
+import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from veritune.tuner.checking.comparison import Comparator, Parts, PreciseReference
+from veritune.tuner.checking.comparison import Comparator, Parts, PreciseReference, voter_sensitivity
 from veritune.tuner.checking.copies import (
     copy_arguments,
     dense_tensors,
@@ -79,10 +80,30 @@ class Output:
         return values[0] if len(values) == 1 else values
 
 
+# Gives a config's outputs from two runs on other arguments.
+RunTwice = Callable[[Arguments], Sequence[Output]]
+
+
+@dataclass(frozen=True)
+class Voter:
+    """A config in a vote. `run` gives its output on the arguments that are voted on."""
+
+    run: Callable[[], Output]
+    run_twice: RunTwice
+
+
+class PartialCompare(abc.ABC):
+    """A `compare` that judges only some written arguments, and leaves the rest to the built-in comparison."""
+
+    @abc.abstractmethod
+    def judges(self, name: str) -> bool: ...
+
+
 class ExpectedOutput:
     """The right output for one set of arguments.
 
-    `rerun` computes it for other arguments, which lets the comparison repeat it in higher precision.
+    `rerun` computes it for other arguments, which lets the comparison repeat it in higher precision. An
+    output that a config gave has `run_twice` instead.
     """
 
     def __init__(
@@ -91,6 +112,7 @@ class ExpectedOutput:
         arguments: Arguments,
         output: Output,
         rerun: Callable[[Arguments], Output] | None = None,
+        run_twice: RunTwice | None = None,
     ) -> None:
         self._declaration, self._arguments, self.output, self.rerun = declaration, arguments, output, rerun
         parts, precise = output.parts(), None
@@ -99,7 +121,14 @@ class ExpectedOutput:
         floats = [tensor.dtype for _, tensor in dense_tensors(arguments) if tensor.is_floating_point()]
         input_eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
         tf32 = declaration.precision == "tf32"
-        self._comparator = Comparator(parts, precise, tf32=tf32, input_eps=input_eps)
+        measure = run_twice and functools.partial(
+            voter_sensitivity,
+            lambda each: [run.parts() for run in run_twice(each)],
+            arguments,
+            parts,
+            tf32=tf32,
+        )
+        self._comparator = Comparator(parts, precise, tf32=tf32, input_eps=input_eps, measure_voter=measure)
 
     @classmethod
     def from_reference(cls, declaration: Declaration, arguments: Arguments) -> "ExpectedOutput":
@@ -128,9 +157,11 @@ class ExpectedOutput:
         # The kernel may return the arguments that it wrote while the reference returns None, or the reverse.
         is_in_place = got.returns_its_arguments() and expected.returns_its_arguments()
         has_result = not is_in_place or not (got.result is None or expected.result is None)
-        if self._declaration.compare is not None:
+        if (compare := self._declaration.compare) is not None:
             compared = got.for_custom_compare(has_result)
             self._custom_compare(compared, expected.for_custom_compare(has_result))
+            if isinstance(compare, PartialCompare):
+                compared = [value for name, value in got.written.items() if compare.judges(name)]
             self._comparator.match(got.parts(result=False, without=compared))
             return
         if has_result and (children(got.result) is None) != (children(expected.result) is None):
@@ -170,13 +201,13 @@ class VotedOutput(ExpectedOutput):
 
 
 def majority_vote(
-    declaration: Declaration, arguments: Arguments, voters: Sequence[Callable[[], Output]]
+    declaration: Declaration, arguments: Arguments, voters: Sequence[Voter]
 ) -> tuple[ExpectedOutput, list[int]]:
     """The output on which more than half of the voters that run agree, and the indices of those voters."""
     groups: list[tuple[ExpectedOutput, list[int]]] = []
     for number, voter in enumerate(voters):
         try:
-            output = voter()
+            output = voter.run()
         except Exception:
             continue  # The voter abstains. Its own trial will report the failure.
         for expected, members in groups:
@@ -185,7 +216,7 @@ def majority_vote(
                 members.append(number)
                 break
         else:
-            groups.append((VotedOutput(declaration, arguments, output), [number]))
+            groups.append((VotedOutput(declaration, arguments, output, run_twice=voter.run_twice), [number]))
     sizes = sorted((len(members) for _, members in groups), reverse=True)
     if sum(sizes) < 2:
         raise NoMajority(

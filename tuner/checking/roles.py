@@ -14,7 +14,7 @@ import torch
 
 from veritune.storage.values import Config
 from veritune.tuner.checking.case import Case
-from veritune.tuner.checking.comparison import Comparator
+from veritune.tuner.checking.comparison import Comparator, voter_sensitivity
 from veritune.tuner.checking.copies import bits_of, dense_tensors, storage_key, without_repeats
 from veritune.tuner.checking.guards import POISONS, poison_view
 from veritune.tuner.checking.mismatch import Mismatch
@@ -89,6 +89,7 @@ class _Footprint:
     final: torch.Tensor  # the argument's values after a run on the arguments as they were given
     written: torch.Tensor  # the mask of the elements that the config writes
     is_read: bool  # whether anything that the config wrote depends on what this argument held
+    sensitivity: Callable[[], torch.Tensor | None]  # of each of `final`; the first call costs many runs
 
 
 class _WriteTracker:
@@ -125,13 +126,26 @@ class _WriteTracker:
             written[name] |= _changed(before[name], after[name])
             if not all(_agree(after[each], finals[each], written[each], tf32=True) for each in names):
                 read.add(name)
-        return {name: _Footprint(finals[name], written[name], name in read) for name in names}
+
+        def footprint(name: str) -> _Footprint:
+            measure = functools.partial(self._sensitivity, config, name, finals[name])
+            return _Footprint(finals[name], written[name], name in read, functools.cache(measure))
+
+        return {name: footprint(name) for name in names}
 
     def is_aliased(self, name: str) -> bool:
         """Whether another argument starts at the same address, as in an in-place update."""
         starts = {(storage_key(t), t.data_ptr()) for t in self.given[name]}
         others = (t for other, tensors in self.given.items() if other != name for t in tensors)
         return any((storage_key(t), t.data_ptr()) in starts for t in others)
+
+    def _sensitivity(self, config: Config, name: str, final: torch.Tensor) -> torch.Tensor | None:
+        def run_twice(arguments: Arguments) -> list[dict[str, torch.Tensor]]:
+            tracker = _WriteTracker(self._case.on_others()(arguments))
+            return [tracker._run(config, [name], lambda _: None)[1] for _ in range(2)]
+
+        tf32 = self._case.declaration.precision == "tf32"
+        return voter_sensitivity(run_twice, self._case.arguments, {name: final}, tf32=tf32).get(name)
 
     def _changed_by(self, config: Config, prepare: Callable[[Tensors], None]) -> set[str]:
         before, after = self._run(config, self.given, prepare)
@@ -189,7 +203,8 @@ class _RoleVote:
         size = int(footprint.written.sum())
         self._seen.append((size, footprint.is_read))
         for group in self._groups:
-            if self._agree(group.first, footprint, group.first.written | footprint.written):
+            where, is_alike = group.first.written | footprint.written, not _differ([group.size, size])
+            if self._agree(group.first, footprint, where, may_cancel=is_alike):
                 break
         else:
             self._groups.append(group := _AgreeingConfigs(footprint, size))
@@ -230,20 +245,40 @@ class _RoleVote:
         same = [each for each in writers if sums_agree(each.first.final, final, self._given, tf32=self._tf32)]
         return _layouts_differ(same) and sum(each.votes for each in same) > len(self._seen) / 2
 
-    def _agree(self, one: _Footprint, other: _Footprint, where: torch.Tensor) -> bool:
-        return _agree(one.final, other.final, where, tf32=self._tf32)
+    def _agree(
+        self, one: _Footprint, other: _Footprint, where: torch.Tensor, *, may_cancel: bool = True
+    ) -> bool:
+        sensitivity = one.sensitivity if may_cancel else lambda: None
+        return _agree(other.final, one.final, where, tf32=self._tf32, sensitivity=sensitivity)
 
 
 def _layouts_differ(groups: Sequence[_AgreeingConfigs]) -> bool:
-    sizes = [group.size for group in groups]
-    return bool(sizes) and max(sizes) >= _OTHER_LAYOUT * min(sizes)
+    return bool(groups) and _differ([group.size for group in groups])
 
 
-def _agree(one: torch.Tensor, other: torch.Tensor, where: torch.Tensor, *, tf32: bool) -> bool:
-    """Whether two flat tensors pass the built-in comparison at the elements that `where` selects."""
+def _differ(sizes: Sequence[int]) -> bool:
+    return max(sizes) >= _OTHER_LAYOUT * min(sizes)
+
+
+def _agree(
+    one: torch.Tensor,
+    other: torch.Tensor,
+    where: torch.Tensor,
+    *,
+    tf32: bool,
+    sensitivity: Callable[[], torch.Tensor | None] = lambda: None,
+) -> bool:
+    """Whether two flat tensors pass the built-in comparison at the elements that `where` selects.
+
+    `sensitivity` gives that of `other`.
+    """
+
+    def measure() -> dict[str, torch.Tensor]:
+        return {} if (found := sensitivity()) is None else {"": found[where]}
+
     one, other = (bits_of(each)[where].view(each.dtype) for each in (one, other))
     try:
-        Comparator({"": other}, None, tf32=tf32, input_eps=0.0).match({"": one})
+        Comparator({"": other}, None, tf32=tf32, input_eps=0.0, measure_voter=measure).match({"": one})
     except Mismatch:
         return False
     return True
