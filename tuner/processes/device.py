@@ -19,6 +19,8 @@ from veritune.tuner.processes.gpu_lock import holding_gpu
 from veritune.tuner.processes.runner import Runner
 from veritune.tuner.scope import devices
 
+_LETTING_GO_S = 1.0  # A child that was killed may have the GPU open for this long.
+
 
 class DeviceProcesses:
     """A runner that has opened a device, and a compile pool. With no `device`, it is a GPU if there is one.
@@ -59,12 +61,12 @@ class DeviceProcesses:
 
     def is_gpu_shared(self) -> bool:
         """Whether a process other than this one and its runner has the GPU open."""
-        for _ in range(10):  # A child that was just killed takes a moment to let go.
-            count = devices.processes_on(self.uuid) if self.uuid else None
-            if (count or 0) <= 1 + torch.cuda.is_initialized():
-                return False
+        ours = 1 + torch.cuda.is_initialized()
+        while self.uuid and (devices.processes_on(self.uuid) or 0) > ours:
+            if time.monotonic() > self.server.last_kill + _LETTING_GO_S:
+                return True
             time.sleep(0.05)
-        return True
+        return False
 
     def close(self) -> None:
         self.runner.close()
@@ -97,8 +99,9 @@ def processes_for(kernel: Kernel, device: str | None, budget: Budget) -> Iterato
             budget.cancel()
             processes.close()
             raise
+        finally:
+            processes.runner.end_job()
         if processes.device.is_gpu:
-            processes.runner.release(None)
             _kept.append(processes)
         else:
             processes.close()  # On a CPU, new ones cost only a fork.

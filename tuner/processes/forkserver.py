@@ -13,6 +13,7 @@ import gc
 import importlib
 import itertools
 import json
+import math
 import os
 import select
 import signal
@@ -55,6 +56,7 @@ class ForkServer:
     def __init__(self) -> None:
         self._environment, self.log = _startup_environment(), _new_log()
         self._lock, self._tokens = threading.Lock(), itertools.count()
+        self.last_kill = -math.inf  # When a child was last killed, by `time.monotonic`.
         self._control, theirs = socket.socketpair()
         arguments = map(json.dumps, (search_path(), theirs.fileno(), os.getpid()))
         with theirs, self.log.open("ab") as log:
@@ -87,6 +89,8 @@ class ForkServer:
         """Sends a signal to a child and to every process that it started."""
         with self._lock:
             self._send(_Command.SIGNAL, token, number)
+            if number == signal.SIGKILL:
+                self.last_kill = time.monotonic()
 
     def exit_code(self, token: int) -> int | None:
         """Waits for a child that is ending, and returns its exit code, which is negative for a signal."""

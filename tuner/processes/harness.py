@@ -149,7 +149,7 @@ class Host:
 
     def load(self, packed_kernel: bytes, settings: TorchSettings) -> tuple[tuple[str, str], Conditions]:
         """Returns the digests of the kernel's code and judge, and its conditions, as they are here."""
-        self.release(None)
+        self._harnesses.clear()
         settings.apply()
         self._kernel: Kernel = pickling.unpack(packed_kernel)
         self._recorder.clear()
@@ -170,10 +170,13 @@ class Host:
         modes.apply((harness := self._harnesses[key]).spec.modes)
         return request(harness)
 
-    def release(self, key: str | None) -> None:
-        """Frees one workload's memory, or that of them all, which the job's own process may want next."""
-        self._harnesses = {each: h for each, h in self._harnesses.items() if key not in (None, each)}
-        if key is None and torch.cuda.is_initialized():
+    def release(self, key: str) -> None:
+        self._harnesses.pop(key, None)
+
+    def release_all(self) -> None:
+        """Hands the memory back to the driver too."""
+        self._harnesses.clear()
+        if torch.cuda.is_initialized():
             gc.collect()
             torch.cuda.empty_cache()
 

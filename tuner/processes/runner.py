@@ -19,6 +19,7 @@ from veritune.tuner.processes.child import Answer, Child, Request, Surroundings
 from veritune.tuner.processes.compile_pool import PackedBinary
 from veritune.tuner.processes.forkserver import ForkServer
 from veritune.tuner.processes.harness import Harness, Host, OpenedDevice, TorchSettings
+from veritune.tuner.processes.transfer import PackedArguments
 
 # A request that is no longer wanted may go on this long, because killing the child costs more.
 _GRACE_S = 0.3
@@ -34,6 +35,7 @@ class Runner:
         self._server, self._surroundings, self._device = server, surroundings, device
         self.lock = threading.RLock()
         self._policies: dict[str, CheckPolicy] = {}
+        self._arguments: set[PackedArguments] = set()
         self._start()
 
     def open(self, budget: Budget) -> OpenedDevice:
@@ -135,11 +137,19 @@ class Runner:
             if spec.key in self._admitted:
                 self._child.post(Request(Host.set_policy, spec.key, policy))
 
-    def release(self, spec: WorkloadSpec | None) -> None:
-        """Frees the memory of one workload, or of them all. A later request builds its workload again."""
+    def release(self, spec: WorkloadSpec) -> None:
+        """Frees a workload's memory. A later request builds the workload again."""
         with self.lock:
-            self._admitted -= {spec.key} if spec else set(self._admitted)
-            self._child.post(Request(Host.release, spec.key if spec else None))
+            self._admitted.discard(spec.key)
+            self._child.post(Request(Host.release, spec.key))
+
+    def end_job(self) -> None:
+        """Frees all of the job's memory now, here and in the child: the program may need it next."""
+        with self.lock:
+            self._admitted.clear()
+            self._child.post(Request(Host.release_all))
+            while self._arguments:
+                self._arguments.pop().discard()
 
     def close(self) -> None:
         self._child.kill()
@@ -183,6 +193,8 @@ class Runner:
             return failure
         if spec.key in self._admitted:
             return None
+        if spec.packed is not None:
+            self._arguments.add(spec.packed)
         failure = self._send(Request(Host.admit, spec, self.policy(spec)), budget)
         if failure is None:
             self._admitted.add(spec.key)

@@ -47,6 +47,10 @@ class PackedArguments:
         self._on_host = [part.cpu().numpy() for part in self._parts_of(self._shared)]
         self._shared = self._handle = None
 
+    def discard(self) -> None:
+        """Frees the tensors' memory. It cannot be sent again."""
+        self._shared, self._handle, self._on_host = None, None, []
+
     def receive(self) -> None:
         """In a child, copies the tensors' memory to the device. It raises if that cannot be mapped."""
         if self._handle is None:

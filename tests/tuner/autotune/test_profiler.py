@@ -84,7 +84,8 @@ def test_a_profile_sees_every_kind_of_kernel_beside_graphs_and_another_profiler(
     assert (done.returncode, done.stdout) == (0, "[10]\n"), done.stderr
     rows = re.findall(r"(?m)^(\S.*?) +[\d.]+% +[\d.]+ \w+ +(\d+) +(.*?) *$", done.stderr)
     states = {name: state for name, _, state in rows}
-    assert rows[0][2] == "out of reach: a library", done.stderr
+    # The product outweighs all else but Inductor's kernel, which Inductor times for itself.
+    assert {state for _, _, state in rows[:2]} >= {"out of reach: a library"}, done.stderr
     assert (states["doubled"], states["plain"]) == ("could be tuned", "out of reach: plain triton.jit")
     assert "out of reach: Inductor" in states.values()
     # There are 13 launches, and the end of a window may cost one.
