@@ -34,7 +34,7 @@ _PATH = re.compile(r"(/[^/*\n;{}]+)(/[^\n;{}]*)?")
 _HARMLESS = re.compile(r"-?\d{1,5}(\.\d+)?|true|false|on|off|yes|no|ieee|tf32(x3)?|", re.IGNORECASE)
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|PIN\b|CRED|AUTH", re.IGNORECASE)
 _ATTRIBUTE = re.compile(r"\w+(\[[^]]*\])*\.")
-_LONGEST = 40
+_LONGEST, _MOST_NAMES = 40, 48
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,15 @@ def as_text(name: str, value: Any, *, is_argument: bool = False) -> str | None:
     text, has_strings = _spelt(value), any(type(part) in (str, bytes) for part in flattened(value))
     is_shown = not has_strings or (is_argument and not _SECRET.search(name))
     return text if is_shown and len(text) <= _LONGEST else _hidden(text)
+
+
+def shortened(texts: dict[str, str]) -> dict[str, str]:
+    """Every record holds its conditions, so those beyond the first few dozen become one digest."""
+    if len(texts) <= _MOST_NAMES:
+        return texts
+    pairs = sorted(texts.items())
+    first, rest = dict(pairs[:_MOST_NAMES]), pairs[_MOST_NAMES:]
+    return first | {f"{rest[0][0]} or one after it": _hidden(ascii(rest))}
 
 
 def variable_as_text(name: str) -> str:

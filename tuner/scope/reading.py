@@ -40,6 +40,7 @@ from veritune.tuner.scope.references import Variable, attribute_of, is_installed
 _MOST_OBJECTS, _MOST_DEPTH = 4000, 24
 _MOST_NAMED = 16  # A table with more items is one condition.
 _MOST_COMPARED = 1024  # Of a container with more items, a call looks at the length alone.
+_WHOLE = "(whole)"  # Among the state, this marks an object that is read by reflection.
 _TORCH_LAYERS = "torch.nn.modules."
 # The methods that run without the code naming them.
 _IMPLIED = re.compile(
@@ -110,10 +111,11 @@ class Reading:
                 found.implied[name] = text
             elif text not in (conditions.UNSET, conditions.EMPTY):
                 (found.attributes if place.argument else found.settings)[name] = text
-        return found
+        return Conditions(*map(conditions.shortened, (found.settings, found.attributes, found.implied)))
 
     def _walk(self, function: object, objects: Arguments) -> None:
         self._writer, self._writes = ProbeWriter(), self.reads.written()
+        self._reflected = self.reads.behind(self.reads.reflected)
         self._found: dict[str, tuple[Place, Any, int | None]] = {}
         self._seen: dict[Hashable, tuple[str | None, object]] = {}
         self.unseen, self.modules = set[str](), set[str]()
@@ -144,6 +146,7 @@ class Reading:
             kind = value if isinstance(value, type) else type(value)
             handles = place.handles | {base.__name__ for base in kind.__mro__}
             self._state |= {(id(value), step) for each in handles for step in self._writes.get(each, ())}
+            self._state |= {(id(value), _WHOLE)} if handles & self._reflected else set()
             is_container = isinstance(value, CONTAINERS) or (
                 place.is_described and isinstance(value, Mapping)
             )
@@ -218,7 +221,11 @@ class Reading:
             self._writer.guard_type(place, value)
             self._writer.guard(place, f"len({place.source}) == {len(value)}")
             for index, (part, name) in enumerate(itertools.zip_longest(value, getattr(value, "_fields", ()))):
-                kept = KeptIn.FIELD if place.is_described and name and self._wanted([name]) else place.kept
+                kept = (
+                    KeptIn.FIELD
+                    if place.is_described and name and self._wanted(value, [name])
+                    else place.kept
+                )
                 self._visit(part, place.part(f".{name}" if name else f"[{index}]", name, kept, f"[{index}]"))
 
     def _table(self, table: Mapping[Any, Any], place: Place) -> None:
@@ -424,7 +431,8 @@ class Reading:
         self.modules.add(module.__name__)
         steps, namespace = self.reads.steps_from(place.handles), vars(module)
         self._state |= {(id(namespace), n) for handle in place.handles for n in self._writes.get(handle, ())}
-        for name in sorted(self._wanted(namespace) if ANY in steps else steps & namespace.keys()):
+        self._state |= {(id(module), _WHOLE)} if place.handles & self._reflected else set()
+        for name in sorted(self._wanted(module, namespace) if ANY in steps else steps & namespace.keys()):
             # As for a fingerprint, a module that an object holds is a way to keep its code out.
             if not (place.depth and callable(namespace[name])):
                 self._variable(Variable.in_namespace(namespace, name), name, module.__name__)
@@ -489,7 +497,9 @@ class Reading:
         kind, held = type(value), _attributes_of(value)
         layers = value._modules if isinstance(value, torch.nn.Module) else {}
         described = children(value) or {} if place.is_described else {}
-        wanted = self._wanted({*held, *layers}) | (described.keys() & held.keys())
+        wanted = self._wanted(value, {*held, *layers}) | (described.keys() & held.keys())
+        if (id(value), _WHOLE) in self._state:  # `asdict` goes on into nested dataclasses.
+            self._state |= {(id(part), _WHOLE) for part in held.values() if dataclasses.is_dataclass(part)}
         if is_platform(kind.__module__) or self.code.is_foreign(kind.__module__):
             # Its methods are not followed, so source text that it holds counts even if it is not named.
             wanted |= {name for name, part in held.items() if _is_source(part) and name != "__doc__"}
@@ -508,13 +518,13 @@ class Reading:
             elif not self._is_state(value, kind, name):
                 self._visit(held[name], place.part(f".{name}", name, usual))
 
-    def _wanted(self, names: Collection[str]) -> set[str]:
+    def _wanted(self, value: object, names: Collection[str]) -> set[str]:
         """Those of an object's attributes that the code may read."""
-        attributes = self.reads.attributes
-        return {n for n in names if _in_source(n) in attributes or (ANY in attributes and n[0] != "_")}
+        attributes, is_whole = self.reads.attributes, (id(value), _WHOLE) in self._state
+        return {name for name in names if _in_source(name) in attributes or (is_whole and name[0] != "_")}
 
     def _is_read(self, value: object, kind: type, name: str) -> bool:
-        return bool(self._wanted([name])) and not self._is_state(value, kind, name)
+        return bool(self._wanted(value, [name])) and not self._is_state(value, kind, name)
 
     def _is_state(self, value: object, kind: type, name: str) -> bool:
         """Whether the code writes an attribute, or its class computes it from the process's rank or id."""

@@ -20,7 +20,7 @@ ENVIRONMENT = "environ"  # The handle of os.environ.
 CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _BY_KEY = {"get", "setdefault", "pop"}
 _VIEWS = {"values", "items"}
-_REFLECTION = {"vars", "asdict", "astuple", "getattr", "__dict__", "_asdict", "fields", "attrgetter"}
+_REFLECTION = {"vars", "asdict", "astuple", "getattr", "fields"}
 _LOGGING = {"print", "debug", "info", "warn", "warning", "error", "exception", "critical", "log"}
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 
@@ -30,7 +30,8 @@ class Reads:
 
     Attributes:
         variables: The global and enclosing variables that are read.
-        attributes: The attributes that are read, of any object. It holds ANY if they are read by reflection.
+        attributes: The attributes that are read, of any object.
+        reflected: The handles of the objects of which any attribute may be read, as by `vars(o)`.
         optional: Those that may be absent, as with `getattr(o, "name", None)`.
         steps: The keys and attributes that are read, by handle.
         writes: Those that are assigned or filled, by handle.
@@ -41,7 +42,7 @@ class Reads:
 
     def __init__(self) -> None:
         self.variables, self.attributes, self.optional = set[str](), set[str](), set[str]()
-        self.words, self.operations = set[str](), set[str]()
+        self.words, self.operations, self.reflected = set[str](), set[str](), set[str]()
         self.steps, self.writes, self.aliases = (defaultdict[str, set[str]](set) for _ in range(3))
 
     def add(self, other: "Reads") -> None:
@@ -59,11 +60,16 @@ class Reads:
         """`writes`, with a write through an alias put down to all that it may stand for."""
         found = defaultdict[str, set[str]](set)
         for handle, steps in self.writes.items():
-            reached = [handle]
-            for each in reached:  # The list grows as it is walked.
+            for each in self.behind([handle]):
                 found[each] |= steps
-                reached += self.aliases.get(each, set()).difference(reached)
         return found
+
+    def behind(self, handles: Iterable[str]) -> set[str]:
+        """These handles, and all that they may stand for."""
+        reached = list(handles)
+        for each in reached:  # The list grows as it is walked.
+            reached += self.aliases.get(each, set()).difference(reached)
+        return set(reached)
 
     def add_word(self, value: object) -> None:
         if isinstance(value, str) and _VARIABLE_NAME.fullmatch(value):
@@ -160,8 +166,8 @@ class _Scanner:
                 reads.variables.add(name)
             case ast.BinOp(op=ast.MatMult()) | ast.AugAssign(op=ast.MatMult()):
                 reads.operations.add("matmul")
-            case ast.Attribute(attr=name) if name in _REFLECTION:
-                reads.attributes.add(ANY)
+            case ast.Attribute(value=owner, attr="__dict__" | "_asdict"):
+                reads.reflected.add(self._handle(owner))
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
                     self._bind(target, value)
@@ -186,8 +192,10 @@ class _Scanner:
             self._alias(f"{called}({number})", argument)
         for keyword in node.keywords:
             self._alias(f"{called}({keyword.arg})", keyword.value)
-        if called in _REFLECTION and (called != "getattr" or _link(node) is None):
-            reads.attributes.add(ANY)
+        if called in _REFLECTION and node.args and _link(node) is None:
+            reads.reflected.add(self._handle(node.args[0]))
+        if called == "attrgetter":
+            reads.attributes.update(name for each in node.args for name in _key(each).split("."))
         if called == "getenv":
             reads.steps[ENVIRONMENT].add(_key(node.args[0]) if node.args else ANY)
         if isinstance(node.func, ast.Attribute) and _last_name(node.func.value) != "math":
