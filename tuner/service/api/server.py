@@ -163,18 +163,32 @@ def server_for(app: ASGIApp, **options: Any) -> uvicorn.Server:
 class _LimitedHttp(HttpToolsProtocol):
     """Limits a request's head and trailers, which uvicorn would keep in memory however long they grew."""
 
-    _head_bytes = 0
+    _head_bytes = _body_bytes = 0
 
     def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        super().data_received(data)
-        if self._head_bytes > _HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's head holds more than {_HEAD_BYTES >> 10} kB.")
+        """The parser gets no more at a time than a head may still take, so no longer one is completed."""
+        while data and not self.transport.is_closing():
+            room = _HEAD_BYTES - self._head_bytes
+            self._piece, self._body_bytes, data = data[:room], 0, data[room:]
+            self._head_bytes += len(self._piece)
+            super().data_received(self._piece)
+            if self._head_bytes >= _HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The request's head holds more than {_HEAD_BYTES >> 10} kB.")
+        self._piece = b""
+
+    def on_message_begin(self) -> None:
+        if not self._head_bytes:  # It is pipelined, and begins after another's empty line and body.
+            self._head_bytes = max(len(self._piece.rpartition(b"\r\n\r\n")[2]) - self._body_bytes, 0)
+        super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = 0
+        self._head_bytes = self._body_bytes = 0
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
+        self._head_bytes, self._body_bytes = 0, self._body_bytes + len(body)
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()

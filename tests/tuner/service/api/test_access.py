@@ -129,3 +129,19 @@ def test_a_refusal_does_not_wait_for_the_body_or_for_the_end_of_a_long_head(db):
             == 413
         )
         assert status("Cookie: " + "x" * (64 << 10)) == 400
+
+
+@pytest.mark.parametrize("body", [None, b"", b"x" * 70_000], ids=["alone", "pipelined", "after a body"])
+def test_the_limit_on_a_head_holds_to_the_byte(db, body):
+    def answers(size):
+        start = b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nCookie: "
+        before = (
+            b"" if body is None else b"GET /x HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+            connection.sendall(before + start.ljust(size - 4, b"x") + b"\r\n\r\n")
+            return b"".join(iter(lambda: connection.recv(4096), b""))
+
+    with InThread(db) as server:
+        assert b"HTTP/1.1 200" in answers(64 << 10)
+        assert answers((64 << 10) + 1).endswith(b"The request's head holds more than 64 kB.")
