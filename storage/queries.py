@@ -49,6 +49,10 @@ class Queries:
         """The best live entry of each scope and bucket, in the order in which lists show them."""
         return sorted(resolve.winners(self.live(kernel)).values(), key=resolve.reading_order)
 
+    def kernels(self) -> list[str]:
+        """The names of the kernels that have entries, sorted."""
+        return sorted({index.kernel for index in self.indexes()})
+
     def indexes(self, kernel: str | None = None) -> list[EntryIndex]:
         """One record for each scope that has entries, and each grain at which they are filed."""
         return self._scan(EntryIndex, "entry-index", kernel)

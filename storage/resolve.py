@@ -3,6 +3,7 @@
 The order in which the records were written never changes an answer, and no clock changes a winner.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -27,6 +28,9 @@ def live(entries: Sequence[Entry], endings: Sequence[Ending], judge: Judge = Non
     for revocation in in_force(endings):
         revocations[revocation.scope.id, key_of(revocation.config)].append(revocation)
 
+    def is_ended(entry: Entry) -> bool:
+        return (entry.scope.id, entry.id) in replaced or (bool(revocations) and revoked(entry))
+
     def revoked(entry: Entry) -> bool:
         kernels_judge = entry.judge and entry.judge.partition("+")[0]  # Less its workload's extra checks.
         return any(
@@ -36,7 +40,7 @@ def live(entries: Sequence[Entry], endings: Sequence[Ending], judge: Judge = Non
             for revocation in revocations.get((entry.scope.id, key_of(entry.config)), ())
         )
 
-    return sorted((e for e in entries if (e.scope.id, e.id) not in replaced and not revoked(e)), key=rank)
+    return sorted(itertools.filterfalse(is_ended, entries) if replaced or revocations else entries, key=rank)
 
 
 def in_force(records: Sequence[Record]) -> list[Revocation]:

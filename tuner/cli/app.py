@@ -8,6 +8,7 @@ import copy
 import gc
 import logging
 import os
+import signal
 import sys
 
 import typer
@@ -15,7 +16,7 @@ import typer
 import veritune
 from veritune.storage.errors import VerituneError
 from veritune.tuner.cli import entries, queue, run, serve, sharing, tables, tuning, worker
-from veritune.tuner.cli.output import say
+from veritune.tuner.cli.output import GuardedOutput, OutputLost, say
 
 # Typer does not export the base of its usage errors.
 _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
@@ -82,7 +83,7 @@ def _narrowed(first: list[str]) -> typer.Typer:
 
 
 def _skip_needless_work() -> None:
-    """For a command that ends within a moment, and runs none of the user's code."""
+    """For a command that only reads the database. Collecting garbage would double the time of `list`."""
     gc.disable()
     atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # Looking for them opens every installed package.
@@ -91,11 +92,19 @@ def _skip_needless_work() -> None:
 def main() -> None:
     logging.getLogger("veritune").addHandler(_WarningPrinter(logging.WARNING))
     logging.getLogger("veritune").propagate = False
-    if sys.argv[1:2] in (["get"], ["--help"]):
+    if sys.argv[1:2] in (["get"], ["list"], ["--help"]):
         _skip_needless_work()
+    GuardedOutput.install()
     try:
-        sys.exit(_narrowed(sys.argv[1:2])(prog_name="veritune", standalone_mode=not sys.argv[1:]))
+        try:
+            sys.exit(_narrowed(sys.argv[1:2])(prog_name="veritune", standalone_mode=not sys.argv[1:]))
+        finally:
+            sys.stdout.flush()
     except (VerituneError, _UsageError) as error:
+        if isinstance(error, OutputLost):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would fail again as it exits.
+            if isinstance(error.__cause__, BrokenPipeError):
+                sys.exit(128 + signal.SIGPIPE)  # Its reader, such as `head`, has all that it wants.
         message = getattr(error, "format_message", error.__str__)()
         say(f"error: {' '.join(message.split())}")
         sys.exit(2)

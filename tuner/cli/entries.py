@@ -4,8 +4,9 @@ They import neither torch nor a kernel, except for `explain`, and for `list` whe
 """
 
 import contextlib
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
@@ -27,7 +28,14 @@ from veritune.storage.values import Shape, dtype_name, words
 from veritune.storage.wording import counted, listing, suggestion
 from veritune.tuner.cli import arguments, output
 from veritune.tuner.cli.loading import load_kernel
-from veritune.tuner.cli.output import print_json, print_table, print_text, say, stdout_to_stderr
+from veritune.tuner.cli.output import (
+    print_json,
+    print_json_list,
+    print_table,
+    print_text,
+    say,
+    stdout_to_stderr,
+)
 from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.staleness import Staleness
 
@@ -35,6 +43,7 @@ if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
 _DeviceFilter = Annotated[str | None, Option(help="Only this device's.")]
+_Listed = list[tuple[Entry, str | None]]  # Entries, each with the reason why it is stale, or with None.
 
 
 def get(
@@ -89,15 +98,18 @@ def list_entries(
         with stdout_to_stderr():
             kernel = load_kernel(name, to_look_up=True)
             name, fingerprint = kernel.name, kernel.code.digest
-    selection, entries = Selection(name, device), database.entries(name)
-    staleness = Staleness(entries, fingerprint)
-    shown = [(entry, staleness.reason(entry)) for entry in entries if selection.admits(entry.scope)]
+    selection = Selection(name, device)
+
+    def listed(kernel: str) -> _Listed:
+        staleness = Staleness(entries := database.entries(kernel), fingerprint)
+        return [(entry, staleness.reason(entry)) for entry in entries if selection.admits(entry.scope)]
+
+    # One kernel is read at a time, so that printing starts soon and a large database fits in memory.
+    kernels = map(listed, database.kernels() if name is None else [name])
     if as_json:
-        print_json([_entry_json(entry, stale) for entry, stale in shown])
-    elif shown:
-        _print_entries(shown, db, bundled)
-    else:
-        hint = other_devices((entry.scope for entry in entries), device)
+        print_json_list(itertools.starmap(_entry_json, itertools.chain.from_iterable(kernels)))
+    elif not _print_entries(kernels, db, bundled):
+        hint = other_devices((entry.scope for entry in database.entries(name)), device)
         say(f"There are no entries{selection} in {database.store.name}.{hint}")
 
 
@@ -169,25 +181,35 @@ def print_misses(shown: Sequence[MissedShape]) -> None:
     print_table(["calls", "kernel", "shape", "dtype", "arguments", "device", "last seen (UTC)"], rows)
 
 
-def _print_entries(shown: Sequence[tuple[Entry, str | None]], db: str | None, bundled: bool) -> None:
-    """`shown` pairs each entry with the reason why it is stale, or with None."""
-    dtypes = output.dtypes_and_flags([entry.scope for entry, _ in shown])
-    rows = [
-        [
-            *(entry.kernel, output.device_and_compiler(entry.scope), dtype),
-            *(entry.bucket.label, words(entry.config), output.microseconds(entry.time_us)),
-            output.gain(entry.default_us, entry.time_us),
-            entry.evidence + ", with backward" * bool(entry.backward) + ", stale" * bool(stale),
-        ]
-        for (entry, stale), dtype in zip(shown, dtypes, strict=True)
-    ]
-    print_table(["kernel", "device", "dtype", "bucket", "config", "time", "vs default", "evidence"], rows)
-    for (kernel, stale), count in Counter((entry.kernel, stale) for entry, stale in shown if stale).items():
+def _print_entries(kernels: Iterable[_Listed], db: str | None, bundled: bool) -> bool:
+    """Prints one table, and then what to do about the stale entries. Returns whether there was any entry."""
+    reasons, commands = Counter[tuple[str, str]](), list[str]()
+
+    def rows_of(shown: _Listed) -> Iterator[list[str]]:
+        reasons.update((entry.kernel, stale) for entry, stale in shown if stale)
+        if any(stale or entry.scope.is_imported for entry, stale in shown):
+            commands.extend(hints.for_entries(shown, db, bundled))
+        dtypes = output.dtypes_and_flags([entry.scope for entry, _ in shown])
+        for (entry, stale), dtype in zip(shown, dtypes, strict=True):
+            yield [
+                *(entry.kernel, output.device_and_compiler(entry.scope), dtype),
+                *(entry.bucket.label, words(entry.config), output.microseconds(entry.time_us)),
+                output.gain(entry.default_us, entry.time_us),
+                entry.evidence + ", with backward" * bool(entry.backward) + ", stale" * bool(stale),
+            ]
+
+    rows = itertools.chain.from_iterable(map(rows_of, kernels))
+    if (first := next(rows, None)) is None:
+        return False
+    header = ["kernel", "device", "dtype", "bucket", "config", "time", "vs default", "evidence"]
+    print_table(header, itertools.chain([first], rows))
+    for (kernel, stale), count in reasons.items():
         say(f"{kernel} has {counted(count, 'stale entry')}: {stale}.")
-    if commands := hints.for_entries(shown, db, bundled):
-        say("\n  ".join(["To have the stale and imported ones served, run:", *commands]))
-    elif any(stale for _, stale in shown):
+    if commands:
+        say("\n  ".join(["To have the stale and imported ones served, run:", *dict.fromkeys(commands)]))
+    elif reasons:
         say("Each has a successor. `veritune prune` drops them in time.")
+    return True
 
 
 def _entry_json(entry: Entry, stale: str | None) -> dict[str, Any]:

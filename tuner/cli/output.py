@@ -5,16 +5,20 @@ not trusted: passwords and control characters are taken out, and nothing in it i
 """
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
+
+import pydantic_core
 
 from veritune.storage import wording
+from veritune.storage.errors import VerituneError
 from veritune.storage.records import Scope
 from veritune.storage.selection import unusual_arguments, varying_arguments, varying_conditions
 from veritune.storage.values import words
@@ -23,12 +27,55 @@ from veritune.storage.wording import redact_text
 if TYPE_CHECKING:
     from veritune.tuner.jobs.results import Progress
 
+T = TypeVar("T")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOGGED_PROGRESS_S = 5.0  # The time between lines of progress, when standard error is not a terminal.
+_NOT_ASCII = re.compile(r"[^\x00-\x7e]+")
+_MEASURED_ROWS = 2000  # A table's columns are made to fit this many rows before any is printed.
+
+
+class OutputLost(VerituneError):
+    """Standard output is full or closed. It is no OSError, which other code might take for its own."""
+
+
+class GuardedOutput:
+    """Takes the place of `sys.stdout`, and raises `OutputLost` when a write fails."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    @classmethod
+    def install(cls) -> None:
+        """A closed stream gets a stand-in, since the next file to be opened would take its descriptor."""
+        if sys.stdin is None:
+            sys.stdin = open(os.devnull)  # noqa: SIM115
+        if sys.stdout is None:
+            sys.stdout = open(os.open(os.devnull, os.O_RDONLY), "w")  # noqa: SIM115
+        if sys.stderr is None:
+            sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+        sys.stdout = cls(sys.stdout)
+
+    def write(self, text: str) -> int:
+        return self._guarded(self._stream.write, text)
+
+    def flush(self) -> None:
+        self._guarded(self._stream.flush)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @staticmethod
+    def _guarded(action: Callable[..., T], *arguments: str) -> T:
+        try:
+            return action(*arguments)
+        except OSError as error:
+            raise OutputLost(f"Standard output cannot be written: {error.strerror}.") from error
 
 
 def plain(text: str) -> str:
     """Removes passwords and control characters."""
+    if text.isprintable() and "://" not in text:
+        return text
     return _CONTROL.sub("?", redact_text(text).encode(errors="replace").decode())
 
 
@@ -45,23 +92,68 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, is_aside: bool = False) -> None:
+def print_json_list(values: Iterable[object]) -> None:
+    """As `print_json` prints a list, but each value as it comes, and many times faster."""
+    before = "["
+    for value in values:
+        text = pydantic_core.to_json([value], indent=2)[1:-2].decode()
+        if not text.isascii() or "\x7f" in text:
+            text = _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text)
+        sys.stdout.write(before + text)
+        before = ","
+    print("[]" if before == "[" else "\n]")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, is_aside: bool = False) -> None:
     """Wraps the cells to fit a terminal. In a pipe each row stays on one line, so that grep finds it.
 
-    An aside goes to standard error.
+    So it does in a long table, whose rows are printed as they come. An aside goes to standard error.
     """
+    stream, rows = sys.stderr if is_aside else sys.stdout, iter(rows)
+    batch = list(itertools.islice(rows, _MEASURED_ROWS))
+    if stream.isatty() and len(batch) < _MEASURED_ROWS:
+        _print_wrapped(header, batch, stream)
+        return
+    batch.insert(0, header)
+    widths = [0] * len(header)
+    while batch:
+        columns = []
+        for number, cells in enumerate(zip(*batch, strict=True)):
+            texts = {cell: plain(cell).replace("\n", " ").expandtabs() for cell in set(cells)}
+            widths[number] = max(widths[number], *map(_width, texts.values()))
+            align = str.rjust if _is_numeric(header[number]) else str.ljust
+            padded = {cell: align(t, widths[number] + len(t) - _width(t)) for cell, t in texts.items()}
+            columns.append(map(padded.__getitem__, cells))
+        stream.write("".join("  ".join(line) + "\n" for line in zip(*columns, strict=True)))
+        stream.flush()
+        batch = list(itertools.islice(rows, _MEASURED_ROWS))
+
+
+def _is_numeric(title: str) -> bool:
+    return title in ("time", "share", "launches", "tuning") or title.startswith("vs ")
+
+
+def _width(text: str) -> int:
+    """The columns that a text takes on a screen."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _print_wrapped(header: Sequence[str], rows: Sequence[Sequence[str]], stream: TextIO) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
     for name in header:
-        is_number = name in ("time", "share", "launches", "tuning") or name.startswith("vs ")
+        is_number = _is_numeric(name)
         table.add_column(name, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
-    stream = sys.stderr if is_aside else sys.stdout
-    Console(file=stream, width=None if stream.isatty() else 10_000).print(table)
+    Console(file=stream).print(table)
 
 
 @contextlib.contextmanager
@@ -92,19 +184,18 @@ def device_and_compiler(scope: Scope) -> str:
 
 def dtypes_and_flags(scopes: Sequence[Scope]) -> list[str]:
     """Returns a table cell for each scope: its dtype, and the arguments and settings that set it apart."""
-    keys = [(scope.kernel, scope.dtype, *sorted(scope.arguments)) for scope in scopes]
     groups = defaultdict(list)
-    for key, scope in zip(keys, scopes, strict=True):
-        groups[key].append(scope)
-    varying = {key: varying_arguments(members) for key, members in groups.items()}
-    settings = {key: varying_conditions(members) for key, members in groups.items()}
-    return [
-        ", ".join(
-            [scope.dtype or "-", *unusual_arguments(scope, varying[key])]
-            + [f"{name}: {scope.conditions.get(name, 'unset')}" for name in settings[key]]
-        )
-        for key, scope in zip(keys, scopes, strict=True)
-    ]
+    for scope in {scope.id: scope for scope in scopes}.values():
+        groups[scope.kernel, scope.dtype, *sorted(scope.arguments)].append(scope)
+    cells = {}
+    for members in groups.values():
+        arguments, settings = varying_arguments(members), varying_conditions(members)
+        for scope in members:
+            conditions = (f"{name}: {scope.conditions.get(name, 'unset')}" for name in settings)
+            cells[scope.id] = ", ".join(
+                [scope.dtype or "-", *unusual_arguments(scope, arguments), *conditions]
+            )
+    return [cells[scope.id] for scope in scopes]
 
 
 @contextlib.contextmanager
