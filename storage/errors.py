@@ -20,6 +20,10 @@ class Outage(DatabaseError):
     """A server that is down or busy. Unlike a wrong password or a damaged record, this may pass by itself."""
 
 
+class NotPrimary(Outage):
+    """A Redis server that has become a replica, as in a failover. A new connection may reach the primary."""
+
+
 class Full(DatabaseError):
     """A server that has no memory left for new records."""
 

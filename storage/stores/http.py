@@ -326,10 +326,10 @@ class HttpClient:
             hint = ". If the server speaks no TLS, write http://" if "WRONG_VERSION" in why else ""
             raise Outage(f"The database {self.address.name} cannot be reached: {why}{hint}.") from None
         except (ValueError, RecursionError):
-            raise self.failure("gave an answer that is cut short, or is not JSON") from None
+            raise self.failure("gave an answer that is cut short, or is not JSON", Outage) from None
 
-    def failure(self, what: str) -> DatabaseError:
-        return DatabaseError(f"The database {self.address.name} {what}.")
+    def failure(self, what: str, kind: type[DatabaseError] = DatabaseError) -> DatabaseError:
+        return kind(f"The database {self.address.name} {what}.")
 
 
 def _cause_of(error: BaseException) -> BaseException:

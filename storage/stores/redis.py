@@ -3,17 +3,19 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 import redis
 from redis.backoff import ExponentialBackoff
+from redis.exceptions import MasterDownError
 from redis.retry import Retry
 
-from veritune.storage.errors import DatabaseError, Full, InputError, Outage
+from veritune.storage.errors import DatabaseError, Full, InputError, NotPrimary, Outage
 from veritune.storage.records import FORMAT, newer_format
-from veritune.storage.retry import RESTART
+from veritune.storage.retry import FAILOVER, RESTART
 from veritune.storage.stores.base import Key, Row, RowTally, tally
 from veritune.storage.stores.local_copy import LocalCopy
 from veritune.storage.wording import listing, redact, suggestion
@@ -24,7 +26,9 @@ _PAGE = 500
 # The server is silent while it runs a transaction, so it gets a second more for this many rows.
 _ROWS_A_SECOND = 2000
 _PREFIX = re.compile(r"[\w.:{}/-]{1,200}")
-_OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, OSError)
+_OUTAGES = (redis.ConnectionError, redis.TimeoutError, OSError)
+# The codes of a server that was the primary. redis-py has no type for the last, nor in an aborted EXEC.
+_DEMOTED = re.compile(r"\b(READONLY|MASTERDOWN|NOREPLICAS) ")
 _USUAL_OPTIONS = ("prefix", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 # Partitions or rows for each run of the script, during which the server answers nobody else.
 _TALLY_PAGE = 5000
@@ -61,7 +65,7 @@ class RedisStore:
 
     def __init__(self, url: str, *, timeout: float) -> None:
         self._address, self._timeout, self._has_written = RedisAddress(url), timeout, False
-        self._redis = self._address.client(min(timeout, 5.0))
+        self._redis, self._failover = self._address.client(min(timeout, 5.0)), FAILOVER
         self.name, self.server = self._address.name, self._address.server
         self._format, self._partitions, self._records = (
             f"{self._address.prefix}:{key}" for key in ("format", "partitions", "records:")
@@ -132,6 +136,18 @@ class RedisStore:
             start = b"(" + last
 
     def _write(self, removed: Sequence[Key], rows: Sequence[Row]) -> int:
+        added = self._failover.call(lambda: self._transact(removed, rows))
+        if not self._has_written and not (rows and rows[0].partition.startswith("miss/")):
+            self._has_written = True
+            with self._errors("written"):
+                self._warn_unless_durable()
+            # Adding a row twice does no harm, so a job that has begun can wait for a restart or a failover.
+            self._failover = replace(FAILOVER, total_s=min(self._timeout, RESTART.total_s))
+            tries = int(self._failover.total_s / RESTART.longest_s)
+            self._redis.set_retry(Retry(ExponentialBackoff(RESTART.longest_s, RESTART.first_s), tries))
+        return added
+
+    def _transact(self, removed: Sequence[Key], rows: Sequence[Row]) -> int:
         self.read([])  # Checks the format.
         with self._errors("written"):
             extra_s = (len(rows) + len(removed)) // _ROWS_A_SECOND
@@ -144,14 +160,7 @@ class RedisStore:
             for names in _pages(list(dict.fromkeys(row.partition for row in rows))):
                 transaction.zadd(self._partitions, dict.fromkeys(names, 0))
             transaction.set(self._format, FORMAT, nx=True)
-            added = sum(transaction.execute()[: len(rows)])
-            if not self._has_written and not (rows and rows[0].partition.startswith("miss/")):
-                self._has_written = True
-                self._warn_unless_durable()
-                # Adding a row twice does no harm, so a job that has begun can wait for a restart.
-                tries = int(min(self._timeout, RESTART.total_s) / RESTART.longest_s)
-                self._redis.set_retry(Retry(ExponentialBackoff(RESTART.longest_s, RESTART.first_s), tries))
-            return int(added)
+            return int(sum(transaction.execute()[: len(rows)]))
 
     def _exchange_when_full(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
         """Only adding needs the script, which a team's users may not be allowed to run."""
@@ -200,12 +209,8 @@ class RedisStore:
         if needs:
             log.warning("%s can lose records. To be a database it needs %s.", self.name, " and ".join(needs))
 
-    @contextmanager
-    def _errors(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except (redis.RedisError, OSError, UnicodeError) as error:
-            raise self._address.failure(error, verb) from None
+    def _errors(self, verb: str) -> AbstractContextManager[None]:
+        return self._address.errors(self._redis, verb)
 
 
 def _span(prefix: str) -> tuple[bytes, bytes]:
@@ -252,8 +257,19 @@ class RedisAddress:
         self._secrets = [value for name, value in options.items() if "password" in name and value]
         return client
 
-    def failure(self, error: Exception, verb: str) -> DatabaseError:
-        """Our error for one of redis-py's: an `Outage` if it may pass. `verb` is "read" or "written"."""
+    @contextmanager
+    def errors(self, client: redis.Redis, verb: str) -> Iterator[None]:
+        """Turns redis-py's errors into ours: an `Outage` if it may pass. `verb` is "read" or "written"."""
+        try:
+            yield
+        except (redis.RedisError, OSError, UnicodeError) as error:
+            if isinstance(failure := self._failure(error, verb), NotPrimary):
+                # All its connections lead to that server, and one that only reads would never find out.
+                client.connection_pool.disconnect(inuse_connections=False)
+                client.connection_pool.reset()
+            raise failure from None
+
+    def _failure(self, error: Exception, verb: str) -> DatabaseError:
         cause = str(error)
         for secret in self._secrets:  # A server that does not know a command quotes its arguments.
             cause = re.sub(rf"(?<![\w.]){re.escape(secret)}(?![\w.])", "***", cause)
@@ -274,8 +290,13 @@ class RedisAddress:
                     hint = " A server does that to an import larger than its client-query-buffer-limit."
                 elif self.name.startswith("redis:"):
                     hint = " If the server speaks TLS, write rediss://."
-        may_pass = isinstance(error, _OUTAGES) and not isinstance(error, redis.AuthenticationError)
-        kind = Outage if may_pass else Full if isinstance(error, redis.OutOfMemoryError) else DatabaseError
+        kind = DatabaseError
+        if isinstance(error, redis.ReadOnlyError | MasterDownError) or _DEMOTED.search(cause):
+            kind, hint = NotPrimary, " Name the primary, by an address that follows it in a failover."
+        elif isinstance(error, redis.OutOfMemoryError):
+            kind = Full
+        elif isinstance(error, _OUTAGES) or cause.startswith("BUSY "):  # It is running a long script.
+            kind = DatabaseError if isinstance(error, redis.AuthenticationError) else Outage
         return kind(f"The database {self.name} cannot be {verb}: {cause}.{hint}")
 
     def _bad_option(self, refusal: str) -> InputError | None:

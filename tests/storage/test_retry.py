@@ -38,6 +38,13 @@ def test_retrying_ends_with_its_time_or_at_an_error_that_will_not_pass():
         RetryPolicy(first_s=0.001).call(failing(Outage("first"), vt.DatabaseError("damaged")))
 
 
+def test_each_outage_starts_with_the_shortest_delay():
+    policy, pauses = RetryPolicy(first_s=1, longest_s=60), []
+    for _ in range(2):
+        policy.call(failing(*map(Outage, "abc")), pause=pauses.append)
+    assert pauses == [1, 2, 4, 1, 2, 4]
+
+
 def test_a_job_waits_for_redis_and_writes_again_what_it_lost(tmp_path):
     with RedisServer(tmp_path, "--appendonly", "no") as server, ThreadPoolExecutor(1) as thread:
         store = RetryingStore(vt.Database(server.url, timeout=0.9).store)

@@ -29,10 +29,6 @@ ACTIVE: tuple[Status, ...] = ("running", "queued")
 ENDED: tuple[Status, ...] = ("done", "failed", "cancelled")
 ANY = "any"
 SET_ASIDE = "This miss was set aside. An idle worker goes on with it later."
-DECLARED_OTHERWISE = (
-    "The worker's copy has another space, default or check than the submitted one. "
-    "Give both the same code, restart the worker, and submit again."
-)
 
 _Name = Annotated[str, Field(min_length=1, max_length=200)]
 _Text = Annotated[str, Field(max_length=1000)]

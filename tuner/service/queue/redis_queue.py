@@ -7,7 +7,7 @@ to list, so this module reads RQ's keys itself.
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,11 +24,11 @@ from rq.exceptions import InvalidJobOperation
 from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
+from veritune.storage.retry import FAILOVER
 from veritune.storage.stores.redis import RedisAddress, RedisStore
 from veritune.storage.wording import listing
 from veritune.tuner.service.queue.models import (
     ACTIVE,
-    DECLARED_OTHERWISE,
     STATUSES,
     Job,
     Lane,
@@ -60,11 +60,14 @@ class RedisQueue:
             RqJob.of(order, id, self.connection, now + timedelta(microseconds=number))
             for number, (id, order) in enumerate(distinct.items())
         ]
+        stored = list[RqJob]()
         with self.errors("written"):
-            workers, stored = self.live_workers(), list[RqJob]()
-            for start in range(0, len(new), JOBS_PER_TRANSACTION):
-                batch = new[start : start + JOBS_PER_TRANSACTION]
-                stored += self.change([job.id for job in batch], functools.partial(self._add, batch, workers))
+            workers = self.live_workers()
+        for start in range(0, len(new), JOBS_PER_TRANSACTION):
+            batch = new[start : start + JOBS_PER_TRANSACTION]
+            add = functools.partial(self._add, batch, workers)
+            stored += self._change_on_primary([job.id for job in batch], add)
+        with self.errors("read"):
             jobs = {job.id: job for job in self._with_notes(stored)}
         return [jobs[order.work_id] for order in orders]
 
@@ -96,8 +99,8 @@ class RedisQueue:
 
         with self.errors("written"):
             job = self._find(id)
-            if (job := job and self.change([job.id], cancel_if_active)) is None:
-                raise InputError(f'There is no job "{id}". `veritune jobs` lists them.')
+        if (job := job and self._change_on_primary([job.id], cancel_if_active)) is None:
+            raise InputError(f'There is no job "{id}". `veritune jobs` lists them.')
         return job.public()
 
     def workers(self) -> list[Worker]:
@@ -106,13 +109,9 @@ class RedisQueue:
 
     # The methods below are also for workers. They raise redis-py's errors, so call them within `errors`.
 
-    @contextlib.contextmanager
-    def errors(self, verb: str) -> Iterator[None]:
+    def errors(self, verb: str) -> contextlib.AbstractContextManager[None]:
         """Turns redis-py's errors into DatabaseErrors. `verb` is "read" or "written"."""
-        try:
-            yield
-        except (redis.RedisError, OSError) as error:
-            raise self._address.failure(error, verb) from None
+        return self._address.errors(self.connection, verb)
 
     def each(self, command: str, keys: Iterable[str], *arguments: Any, **options: Any) -> list[Any]:
         """Runs a command on each key, in one round trip. A key of the wrong type gives None."""
@@ -175,13 +174,20 @@ class RedisQueue:
 
     def is_still_served(self, done: RqJob, workers: Sequence[Worker]) -> bool:
         """Whether the database still serves a done job's shape, for the workers' code and compiler."""
-        order, scope, result = done.order, done.details.scope, done.details.result
-        if scope is None or order is None or (result and DECLARED_OTHERWISE in result.notes):
+        order, scope = done.order, done.details.scope
+        if scope is None or order is None or done.details.is_declared_otherwise:
             return False
         copies = {(w.codes[order.kernel], w.compiler) for w in workers if Lane.of(order).suits(w)}
         if copies and (scope.code, scope.compiler) not in copies:
             return False
         return any(map(resolve.served, self.database.holding(scope, done.details.tuned)))
+
+    def _change_on_primary(self, ids: Sequence[str], decide: Callable[..., T]) -> T:
+        def change() -> T:
+            with self.errors("written"):
+                return self.change(ids, decide)
+
+        return FAILOVER.call(change)
 
     def _add(
         self, batch: list[RqJob], workers: list[Worker], transaction: Pipeline, *found: RqJob | None

@@ -49,6 +49,8 @@ _REGISTRIES = {
 _TEXT_FIELDS = ("status", "worker_name", "retries_left", "created_at", "started_at", "ended_at")
 _CALLBACK_FIELDS = (b"success_callback_name", b"failure_callback_name", b"stopped_callback_name", b"webhooks")
 _MOST_DATA_BYTES = 1 << 20
+# The first release had no `is_declared_otherwise`, but a note that began so. This is a stored format.
+_OLD_DECLARED_OTHERWISE = "The worker's copy has another space, default or check"
 
 
 class JobMeta(BaseModel):
@@ -67,6 +69,7 @@ class JobMeta(BaseModel):
     error: str | None = None
     scope: Scope | None = None  # The scope and the shape of the winner's entry.
     tuned: dict[str, Any] = {}
+    is_declared_otherwise: bool = False  # Its worker had another space or check than its submitter.
 
 
 class _OldMeta(BaseModel):
@@ -274,6 +277,8 @@ class RqJob(rq.job.Job):
         self.ended_at = _time(old.ended or text["ended_at"])
         if old.attempts is not None:
             self.retries_left = ATTEMPTS - 1 - old.attempts + (self.started_at is not None)
+            notes = self.details.result.notes if self.details.result else []
+            self.update(is_declared_otherwise=any(note.startswith(_OLD_DECLARED_OTHERWISE) for note in notes))
         elif text["retries_left"]:
             self.retries_left = int(text["retries_left"])
         if self.status == "queued":  # RQ's tools leave the last worker in a job that they queue again.

@@ -17,7 +17,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import rq
@@ -26,6 +26,7 @@ from rq.exceptions import StopRequested
 
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import now
+from veritune.storage.retry import UNTIL_BACK, log_outage
 from veritune.storage.wording import redact_text
 from veritune.tuner.jobs import results
 from veritune.tuner.service.queue.models import SET_ASIDE, JobProgress, Order, Outcome, Worker
@@ -37,6 +38,7 @@ from veritune.tuner.service.worker.executor import (
     ExecutorReady,
     ExecutorSetup,
     FindMisses,
+    FromExecutor,
     MissesFound,
     OrderEnded,
     TuneOrder,
@@ -111,7 +113,10 @@ class DeviceWorker(RqWorker):
         self._ending: OrderEnded | ExecutorExited | None = None  # How its job ended, until Redis knows.
         self._first_heartbeats: dict[str, bytes | None] = {}  # Of other workers' jobs, for a burst.
         self._beat_at = self._stay_until = 0.0
-        self._restart_at = self._outage_since = math.inf
+        self._restart_at, self._has_lost_redis = math.inf, False
+        # It also waits for what only an administrator mends, such as a full server: its job is not lost then.
+        patience_s = _BURST_OUTAGE_S if options.burst else math.inf
+        self._retry = replace(UNTIL_BACK, total_s=patience_s, waits_for=DatabaseError)
 
     # The steps of RQ's loop.
 
@@ -156,36 +161,32 @@ class DeviceWorker(RqWorker):
 
     def _poll_until(self, is_done: Callable[[], bool]) -> None:
         """Alternates between `is_done`, which talks to Redis, and listening to the executor."""
-        try:
-            while not self._stop.is_set():
-                if self._ride_out_outage(is_done):
-                    return
-                self._handle(self._executor.receive(_POLL_S))
-        except StopRequested:
-            pass
-        except Exception as error:  # RQ's loop would only log it.
-            self._error = error
-        raise StopRequested
 
-    def _ride_out_outage(self, is_done: Callable[[], bool]) -> bool:
-        """A RetryPolicy would block, and the worker must go on listening to its executor and to signals."""
-        try:
+        def ask() -> bool:
+            if self._stop.is_set():
+                raise StopRequested
             with self._queue.errors("written"):
                 answer = is_done()
-        except DatabaseError as error:
-            if self._outage_since == math.inf:
-                log.warning("%s Trying again.", error)
-                self._outage_since = time.monotonic()
-            if self._options.burst and time.monotonic() - self._outage_since > _BURST_OUTAGE_S:
-                raise
-            self._silent_since, self._unserved_since = {}, {}  # Their pauses start again.
-            # A burst stays until the other workers have had time to write what Redis lost.
-            self._beat_at, self._stay_until = 0.0, time.monotonic() + self.lease_s / 5
-            return False
-        if self._outage_since != math.inf:
-            log.warning("The database answers again.")
-        self._outage_since = math.inf
-        return answer
+            if self._has_lost_redis:
+                self._has_lost_redis = False
+                log.warning("The database answers again.")
+            return answer
+
+        try:
+            while not self._retry.call(ask, log_outage, self._listen_during_outage):
+                self._handle(self._executor.receive(_POLL_S))
+        except StopRequested:
+            raise
+        except Exception as error:  # RQ's loop would only log it.
+            self._error = error
+            raise StopRequested from None
+
+    def _listen_during_outage(self, seconds: float) -> None:
+        self._has_lost_redis = True
+        self._silent_since, self._unserved_since = {}, {}  # Their pauses start again.
+        self._handle(self._executor.receive(seconds))
+        # A burst stays until the other workers have had time to write what Redis lost.
+        self._beat_at, self._stay_until = 0.0, time.monotonic() + self.lease_s / 5
 
     def _has_taken_a_job(self) -> bool:
         self._beat()
@@ -239,7 +240,7 @@ class DeviceWorker(RqWorker):
 
     # Its executor.
 
-    def _handle(self, message: object) -> None:
+    def _handle(self, message: FromExecutor | None) -> None:
         if isinstance(message, ExecutorReady):
             was_starting, kernels = self.info.state == "starting", sorted(message.codes)
             self.info = self.info.model_copy(update=asdict(message) | {"kernels": kernels, "state": "idle"})
@@ -248,7 +249,7 @@ class DeviceWorker(RqWorker):
                 self._report(None)
         elif isinstance(message, results.Progress) and self.job:
             best_us = message.best.time_us if message.best else None
-            self.job.update(progress=JobProgress(**vars(message), best_us=best_us))  # It ignores the rest.
+            self.job.update(progress=JobProgress(**vars(message), best_us=best_us))
         elif isinstance(message, MissesFound):
             self._misses.add(message)
         elif isinstance(message, OrderEnded):
@@ -333,6 +334,7 @@ def _end(ending: OrderEnded | ExecutorExited, job: RqJob, transaction: Pipeline)
             device=result.device,
             notes=[_storable(note) for note in result.notes],
         )
+        job.update(is_declared_otherwise=ending.is_declared_otherwise)
         job.finish(transaction, outcome, result.entry.scope, dict(result.shape))
 
 

@@ -1,7 +1,7 @@
 """The executor: the process that tunes on one device, so that its parent never runs a kernel's code.
 
-`Executor` is the parent's handle, and `serve` is the process itself. They exchange the messages below, a
-job's `Progress`, and the text of warnings. These are pickled, but nothing in them comes pickled from Redis.
+`Executor` is the parent's handle, and `serve` is the process itself. They exchange the messages below,
+which are pickled. Nothing in them comes pickled from Redis.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ import psutil
 from veritune.storage import settings
 from veritune.storage.errors import VerituneError
 from veritune.tuner.compilers import one_line
-from veritune.tuner.jobs.results import Result
+from veritune.tuner.jobs.results import Progress, Result
 from veritune.tuner.processes.forkserver import prestart, search_path
 from veritune.tuner.service.queue.models import Order
 from veritune.tuner.service.worker.slots import Slot
@@ -48,7 +48,7 @@ _FREE_MEMORY_AFTER_S = 2.0
 
 @dataclass(frozen=True)
 class ExecutorSetup:
-    """The first message. `load` is called in the executor, and returns the only kernels that it will run."""
+    """How an executor starts. It calls `load`, which returns the only kernels that it will run."""
 
     load: Callable[[], Mapping[str, "Kernel"]]
     db: str | None = field(repr=False)
@@ -82,6 +82,7 @@ class OrderEnded:
     result: Result | None = None
     error: Exception | None = None
     holds_gpu: bool = False  # The executor has started CUDA, and only its exit frees that memory.
+    is_declared_otherwise: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,17 @@ class ExecutorExited:
     error: Exception | None = None
 
 
+@dataclass(frozen=True)
+class Warned:
+    """A warning of the executor's, for its parent to log."""
+
+    text: str
+
+
+ToExecutor = TuneOrder | FindMisses | CtrlC
+FromExecutor = ExecutorReady | Progress | OrderEnded | MissesFound | ExecutorExited | Warned
+
+
 class Executor:
     """Starts an executor. It stays from job to job, with its fork server, and ends when its parent does."""
 
@@ -135,7 +147,8 @@ class Executor:
         self.channel = Connection(ours.detach())
         self.has_started = self.is_free = False
         self._kill_at = math.inf
-        self._send((self.slot.device, self._setup))
+        with contextlib.suppress(OSError):  # `receive` reports its death.
+            self.channel.send((self.slot.device, self._setup))
 
     def ask(self, request: TuneOrder | FindMisses) -> None:
         self.is_free = False
@@ -151,8 +164,9 @@ class Executor:
             self._kill_at = time.monotonic() + _KILL_AFTER_S
             self._send(CtrlC(2))
 
-    def receive(self, seconds: float) -> object:
+    def receive(self, seconds: float) -> FromExecutor | None:
         """Its next message, or None if there is none in that time. After `ExecutorExited` it is closed."""
+        message: FromExecutor | None
         try:
             message = self.channel.recv() if self.channel.poll(seconds) else None
         except (EOFError, OSError):
@@ -164,9 +178,8 @@ class Executor:
             code = self._process.returncode
             cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
             return ExecutorExited(cause, message.error)
-        if isinstance(message, str):
-            log.warning("%s", message)
-            return None
+        if isinstance(message, Warned):
+            log.warning("%s", message.text)
         if isinstance(message, ExecutorReady | OrderEnded | MissesFound):
             self.has_started = self.is_free = True
             self._kill_at = math.inf
@@ -185,18 +198,22 @@ class Executor:
                 while child.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.01)
 
-    def _send(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # `receive` reports its death.
+    def _send(self, message: ToExecutor) -> None:
+        with contextlib.suppress(OSError):
             self.channel.send(message)
 
 
 def serve(descriptor: int) -> None:
     """The executor's main function: it loads the kernels, and then answers its parent's requests."""
     os.set_inheritable(descriptor, False)
-    parent = _ParentChannel(Connection(descriptor))
+    channel = Connection(descriptor)
+    try:
+        first: tuple[str | None, ExecutorSetup] = channel.recv()
+    except EOFError:  # The parent is gone.
+        return
+    (device, setup), parent = first, _ParentChannel(channel)
     log.addHandler(parent)
     log.propagate = False
-    device, setup = parent.requests.get()
     prestart()  # Before torch is imported here, so that the two imports overlap.
     from veritune.tuner.service.worker.tuning import OrderTuner, rotate_log
 
@@ -239,7 +256,8 @@ def _tune(tuner: "OrderTuner", request: TuneOrder, parent: "_ParentChannel") -> 
         failure = _portable(error)
     if (failure or (result and result.winner is None)) and not tuner.can_open_device():
         sys.exit(1)  # It is not the job's fault, and this executor would fail every other job too.
-    return OrderEnded(result, failure, tuner.holds_gpu)
+    is_otherwise = result is not None and tuner.declares_otherwise(request.kernel, request.order)
+    return OrderEnded(result, failure, tuner.holds_gpu, is_otherwise)
 
 
 class _ParentChannel(logging.Handler):
@@ -248,18 +266,18 @@ class _ParentChannel(logging.Handler):
     def __init__(self, channel: Connection) -> None:
         super().__init__(logging.WARNING)
         self._channel, self._sending, self._presses = channel, threading.Lock(), 0
-        self.requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.requests = queue.SimpleQueue[TuneOrder | FindMisses]()
         self.is_tuning = False
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGUSR1, self.deliver_ctrl_c)
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def send(self, message: object) -> None:
+    def send(self, message: FromExecutor) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._channel.send(message)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(record.getMessage())
+        self.send(Warned(record.getMessage()))
 
     def deliver_ctrl_c(self, *_: object) -> None:
         """Calls the present handler of SIGINT for each press, but only during a job."""
@@ -275,11 +293,12 @@ class _ParentChannel(logging.Handler):
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                request = self._channel.recv()
-                self._presses = request.presses if isinstance(request, CtrlC) else 0
-                if self._presses:
+                request: ToExecutor = self._channel.recv()
+                if isinstance(request, CtrlC):
+                    self._presses = request.presses
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
                 else:
+                    self._presses = 0
                     self.requests.put(request)
         os._exit(0)  # The parent is gone. The fork server sees this exit, and kills the other processes.
 

@@ -18,6 +18,7 @@ from veritune.tuner.service.worker.executor import (
     ExecutorExited,
     ExecutorReady,
     ExecutorSetup,
+    FromExecutor,
     OrderEnded,
     TuneOrder,
 )
@@ -92,7 +93,7 @@ class MultiGpuJob:
         changes = {"seconds": max(min(of_job, of_kernel), min(limit, LEAST_SHARE_S)), "timeout": timeout}
         return replace(request, order=order.model_copy(update=changes))
 
-    def _handle(self, executor: Executor, message: object) -> None:
+    def _handle(self, executor: Executor, message: FromExecutor | None) -> None:
         if isinstance(message, Progress):
             number = self._running[executor] + 1
             self._progress(replace(message, number=number, workloads=len(self._orders), seconds_left=None))

@@ -33,7 +33,7 @@ from veritune.tuner.processes import forkserver
 from veritune.tuner.processes.device import DeviceProcesses, close_kept
 from veritune.tuner.search.evaluator import Trial
 from veritune.tuner.service.orders import declaration_digest, order_of_miss
-from veritune.tuner.service.queue.models import DECLARED_OTHERWISE, Order
+from veritune.tuner.service.queue.models import Order
 
 log = logging.getLogger("veritune")
 
@@ -92,9 +92,16 @@ class OrderTuner:
             compiler = kernel.code.compilers[0]
             instead = f" or {compiler.interpreter.switch}" if compiler.interpreter else ""
             notes.append(f"{kernel.name} launches {compiler.title} kernels, which need a GPU{instead}.")
-        if order.declared not in (None, declaration_digest(kernel)):
-            notes.append(DECLARED_OTHERWISE)
+        if self.declares_otherwise(key, order):
+            notes.append(
+                "The worker's copy has another space, default or check than the submitted one. "
+                "Give both the same code, restart the worker, and submit again."
+            )
         return replace(result, winner=winner, notes=notes, trials=[*map(_plain, result.trials)], study=None)
+
+    def declares_otherwise(self, key: str, order: Order) -> bool:
+        """Whether its copy of the kernel has another space, default or check than the submitter's."""
+        return order.declared not in (None, declaration_digest(self._kernels[key]))
 
     def find_misses(self, options: Mapping[str, Any]) -> list[dict[str, Order]]:
         """Orders for the misses, by the ids of their jobs. They are grouped by bucket, the most frequent
