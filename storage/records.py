@@ -143,6 +143,12 @@ class Origin(Model):
         """Whether the kernel is one for `triton.autotune`, which only its own program can call."""
         return (self.model_extra or {}).get("autotuned") is True
 
+    @property
+    def configs(self) -> list[str] | None:
+        """A digest of each config that an autotuned kernel's search could choose from, if that is known."""
+        configs = (self.model_extra or {}).get("configs")
+        return configs if isinstance(configs, list) else None
+
     def is_same_project(self, other: "Origin") -> bool:
         """Whether two kernels of one name may be versions of the same kernel.
 

@@ -117,7 +117,8 @@ class Adapter(Cache):
     ) -> None:
         self._tuner, self._triton_run, self._configs = tuner, triton_run, tuner.configs
         self.options, self._name = options, options.name or tuner.base_fn.__name__
-        self._kernels = Bounded[tuple[str, ...], Kernel](64)
+        self.kernels = Bounded[tuple[str, ...], Kernel](64)
+        self._standalone = Bounded[Hashable, Kernel](4)
         self._keys = LaunchKeys(autotuner.unwrap(tuner.fn)[0], tuner.keys, _layout)
         self._launches: dict[Hashable, tuple[Any, Repeat]] = {}  # Each key's config, and how to launch it.
         # The configs that the adapter has copied into Triton's own `cache`, for programs that read that.
@@ -157,6 +158,17 @@ class Adapter(Cache):
         _record_choice(call, config_key := key_of(entry.config))
         return call.allowed[config_key], entry.bucket
 
+    def standalone(self, decorated: Any) -> Kernel | None:
+        """The kernel that jobs take, if it has `inputs`. `decorated` includes any heuristics above it."""
+        if self.options.inputs is None:
+            return None
+        from veritune.tuner.autotune.standalone import StandaloneKernel
+
+        key = decorated, *map(id, self._tuner.configs)
+        return self._standalone.get(key) or self._standalone.put(
+            key, StandaloneKernel(decorated, self.options)
+        )
+
     def clear(self) -> None:
         published, self._launches, self._published = self._published, {}, {}
         for key, config in list(published.items()):
@@ -167,7 +179,7 @@ class Adapter(Cache):
         self.clear()  # The cached launches would count their misses in the parent's counters.
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AutotunedCall:
-        return AutotunedCall(self._tuner, self.options, self._kernels, args, kwargs, settings.buckets())
+        return AutotunedCall(self._tuner, self.options, self.kernels, args, kwargs, settings.buckets())
 
     def _first_launch(self, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Chooses a config for a new key, launches it, and caches how to launch it again."""

@@ -44,6 +44,9 @@ class Autotuned(Autotuner):  # type: ignore[misc]
     def veritune_adapter(self) -> Any:
         return self._adapter
 
+    def veritune_kernel(self, decorated: Any) -> Any:
+        return self._adapter.standalone(decorated)
+
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         return functools.partial(self._adapter.launch, grid)
 

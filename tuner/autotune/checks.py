@@ -7,6 +7,7 @@ and `LaunchChecks` turns what was found into a declaration.
 its fields or their order, would change the judge of entries that users have stored.
 """
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -216,12 +217,21 @@ class Inputs:
     function: Function
     table: ConfigTable
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
     def __call__(self, /, **sizes: Any) -> Call:
-        made = call_by_name(self.function, sizes)
-        if not isinstance(made, Call) or "grid" not in made.kwargs:
-            raise DeclarationError("An autotuned kernel's inputs must return vt.Call(..., grid=grid).")
+        made = expect_launch(call_by_name(self.function, sizes))
         kwargs = dict(made.kwargs)
         return kernel_call(Launch(ConfigLauncher(self.table, kwargs.pop("grid"))), made.args, kwargs)
+
+
+def expect_launch(made: object) -> Call:
+    """Returns what the author's `inputs` made, if that is a launch."""
+    if not isinstance(made, Call) or "grid" not in made.kwargs:
+        raise DeclarationError("An autotuned kernel's inputs must return vt.Call(..., grid=grid).")
+    return made
 
 
 @dataclass(frozen=True)

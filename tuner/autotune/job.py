@@ -16,6 +16,7 @@ from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry
 from veritune.storage.values import Config, key_of, words
+from veritune.tuner.autotune.added_configs import added_configs
 from veritune.tuner.autotune.checks import WITH_HOOKS, CheckedLaunch, LaunchChecks, portable_call
 from veritune.tuner.autotune.kernel import AutotunedCall, kernel_parameter
 from veritune.tuner.budget import Budget
@@ -43,6 +44,7 @@ from veritune.tuner.search.evaluator import Trial
 _SMALL_SPACE = 32
 # If this many configs crash a child before any has run, the launch itself cannot be moved to a child.
 _MOST_CRASHES = 3
+_VOTERS = 8  # The earlier configs that run beside those added to a long list.
 
 
 @dataclass(frozen=True)
@@ -102,13 +104,27 @@ def survey(call: AutotunedCall, portable: Call, options: Options) -> RoleSurvey 
     return RoleSurvey(checks.declare(roles), checks.dtype, failures)
 
 
+def search_options(call: AutotunedCall, options: Options) -> Options:
+    """A small list is tried whole, unless `trials` says otherwise."""
+    is_small = len(call.timed) <= _SMALL_SPACE and options.trials is None
+    return replace(options, exhaustive=bool(options.exhaustive) or is_small)
+
+
 def _tune(call: AutotunedCall, portable: Call, options: Options, database: Database) -> TuneOutcome:
-    if isinstance(found := survey(call, portable, options), TuneOutcome):
+    served = call.entry()
+    last = None if options.retune else served or _stale_winner(call.kernel, portable, database)
+    added = added_configs(call, last, database, vars(options)) if last else []
+    keys = None
+    if last and added and not search_options(call, options).exhaustive:
+        # A search of the whole list might pass the new configs over, or have no trials left for them.
+        keys, is_few = {*added, *_beside_added(call, last, database)}, len(added) <= _SMALL_SPACE
+        trials = None if is_few or not options.trials else options.trials + len(keys) - len(added)
+        options = replace(options, trials=trials, exhaustive=is_few)
+    if isinstance(found := survey(call := call.for_search(keys), portable, options), TuneOutcome):
         return found
     launch = found.launch
-    renewed = _renew(launch, options, database) if call.entry() is None else None
-    is_small = len(call.timed) <= _SMALL_SPACE and options.trials is None
-    search = replace(options, dtype=found.dtype, exhaustive=bool(options.exhaustive) or is_small)
+    renewed = None if served or added else _renew(launch, options, database)
+    search = replace(search_options(call, options), dtype=found.dtype)
     result = renewed or run_tuning(launch.kernel, [launch.call], search, database)[0]
     result = replace(result, notes=[*result.notes, *launch.notes])
     if result.entry is None:
@@ -117,6 +133,12 @@ def _tune(call: AutotunedCall, portable: Call, options: Options, database: Datab
         bucket = launch.kernel.declaration.buckets.of(result.entry.shape, override_rule(options.buckets))
         result = _widen(result, result.entry, bucket, database)
     return TuneOutcome(result, is_renewed=renewed is not None)
+
+
+def _beside_added(call: AutotunedCall, last: Entry, database: Database) -> list[str]:
+    """The first config, the last winner, and enough others that added ones do not decide a vote alone."""
+    passed = [key_of(t.config) for t in database.trials(last.scope, last.shape) if t.status == "ok"]
+    return [next(iter(call.timed)), key_of(last.config), *(passed or list(call.timed))[:_VOTERS]]
 
 
 def _find_roles(

@@ -5,11 +5,12 @@ the Triton function, with one more, `grid`, which does the launching.
 """
 
 import contextlib
+import copy
 import enum
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
@@ -19,7 +20,7 @@ import triton.language as tl
 
 from veritune.storage.bounded import Bounded
 from veritune.storage.errors import InputError
-from veritune.storage.records import Entry, Revocation
+from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, Value, canonical, digest, from_numpy, key_of, words
 from veritune.tuner import compilers
 from veritune.tuner.autotune import autotuner
@@ -30,9 +31,10 @@ from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.validation import declare
 from veritune.tuner.lookup import serving
+from veritune.tuner.lookup.choice import Lookup
 from veritune.tuner.lookup.dispatch import LaunchPlan
 from veritune.tuner.lookup.kernel import Kernel, tunable
-from veritune.tuner.scope import devices
+from veritune.tuner.scope import devices, sources
 from veritune.tuner.scope.arguments import describe_arguments, device_of
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.references import snapshot_of
@@ -90,6 +92,7 @@ class AutotunedCall:
             stop a process that only serves.
         allowed: The configs that may run on this call. A stored config is served only if it is among them.
         timed: Those of them that are worth timing. They are the kernel's space.
+        offered: A digest of each config in the autotuner's list, which a job stores with its entry.
         first: The config to run if there is no winner.
         has_a_choice: False if there is one config and no reference, so nothing to look up, tune or check.
     """
@@ -112,6 +115,7 @@ class AutotunedCall:
             raise ValueError(f"{self.name} is given {', '.join(twice)}, which its configs set. Leave it out.")
         self.allowed = _table_of(allowed)
         self.timed = self.allowed if timed is allowed else _table_of(timed)
+        self.offered: list[str] | None = None
         key = (*self.allowed, "", *self.timed)
         self.kernel = kernels.get(key) or kernels.put(key, self.kernel_with())
         self.first = timed[0]
@@ -119,7 +123,14 @@ class AutotunedCall:
 
     def kernel_with(self, **checks: Any) -> Kernel:
         """A new kernel for this call's configs. `checks` are arguments of `tunable`, such as `outputs`."""
-        return _declare(self.tuner, self.options, self.allowed, self.timed, **checks)
+        return _declare(self.tuner, self.options, self.allowed, self.timed, self.offered, **checks)
+
+    def for_search(self, keys: Collection[str] | None = None) -> "AutotunedCall":
+        """This call, for a job whose entry stands for the whole list. With `keys`, only those are timed."""
+        call = copy.copy(self)
+        call.offered = [config_digest(key) for key in _table_of(self.tuner.configs)]
+        call.timed = {key: config for key, config in self.timed.items() if keys is None or key in keys}
+        return call
 
     def include_untimed(self) -> None:
         """Makes the space all the allowed configs. A check wants those that `perf_model` drops, too."""
@@ -149,16 +160,24 @@ class AutotunedCall:
         scope = [self.kernel.code.digest, device.name, describe_arguments(self.arguments)]
         return digest(canonical([self.name, scope, served, list(self.timed)]))
 
-    def entry(self) -> Entry | None:
-        """The entry that serves this call. Looking it up does not count as a miss."""
+    @property
+    def scope(self) -> Scope:
+        return self.kernel.query(kernel_call(_NO_LAUNCH, self.args, self.kwargs)).scope
+
+    def lookup(self) -> Lookup:
+        """What this call would launch. Looking it up does not count as a miss."""
         call = kernel_call(_NO_LAUNCH, self.args, self.kwargs)
+        return self.kernel.lookup(*call.args, **call.kwargs)
+
+    def entry(self) -> Entry | None:
+        """The entry that serves this call."""
         with contextlib.suppress(NotApplicable):
-            return self.kernel.lookup(*call.args, **call.kwargs).entry
+            return self.lookup().entry
         return None
 
     def revocations(self) -> list[Revocation]:
         """The configs that have been found wrong in this call's scope, at any key."""
-        scope = self.kernel.query(kernel_call(_NO_LAUNCH, self.args, self.kwargs)).scope
+        scope = self.scope
         return serving.database().evaluate(lambda database: database.revocations(scope))
 
     def missed_plan(self) -> LaunchPlan | None:
@@ -185,9 +204,14 @@ def unpruned_kernel(decorated: Any) -> Kernel:
 
 
 def _declare(
-    tuner: Any, options: KernelOptions, allowed: ConfigTable, timed: ConfigTable, **checks: Any
+    tuner: Any,
+    options: KernelOptions,
+    allowed: ConfigTable,
+    timed: ConfigTable,
+    offered: list[str] | None = None,
+    **checks: Any,
 ) -> Kernel:
-    function = _KernelFunction(tuner.fn, [*tuner.configs, *allowed.values()])
+    function = _KernelFunction(tuner.fn, [*tuner.configs, *allowed.values()], offered)
     given = dict(tunable.__kwdefaults__ or {}) | {
         "space": [{name: [v] for name, v in stored_config(config).items()} for config in timed.values()],
         "where": _IsAllowed(allowed),
@@ -197,7 +221,14 @@ def _declare(
         "version": options.version,
         "bundled": options.bundled,
     }
-    return Kernel(declare(function, given | checks), snapshot_of(autotuner.unwrap(tuner.fn)[0].fn))
+    source = autotuner.unwrap(tuner.fn)[0].fn
+    return Kernel(declare(function, given | checks), {**snapshot_of(source), **_first_seen(source)})
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_seen(function: Any) -> sources.Snapshot:
+    """A function's file as its first kernel read it. The interpreter, too, reads that only once."""
+    return {function.__code__.co_filename: sources.read(function.__code__.co_filename)}
 
 
 class _KernelFunction:
@@ -205,7 +236,8 @@ class _KernelFunction:
 
     is_autotuned = True  # This makes messages and `veritune list` name the right command to tune it.
 
-    def __init__(self, fn: Any, configs: Sequence[Any]) -> None:
+    def __init__(self, fn: Any, configs: Sequence[Any], offered: list[str] | None) -> None:
+        self.origin_fields = {"autotuned": True} | ({} if offered is None else {"configs": offered})
         jit, heuristics = autotuner.unwrap(fn)
         supplied = {name for config in configs for name in config.all_kwargs()} | dict(heuristics).keys()
         self.__wrapped__, self.__module__ = fn, jit.fn.__module__
@@ -272,6 +304,11 @@ def stored_config(config: Any) -> dict[str, Value]:
     """A `triton.Config` as the plain values that a database holds."""
     hook = {} if config.pre_hook is None else {"pre_hook": config.pre_hook}
     return {name: _stored_value(value) for name, value in (config.all_kwargs() | hook).items()}
+
+
+def config_digest(key: str) -> str:
+    """A short name for the config with this key."""
+    return digest(key.encode())[:8]
 
 
 def _table_of(configs: Iterable[Any]) -> ConfigTable:

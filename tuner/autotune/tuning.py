@@ -153,7 +153,11 @@ class TuningBlock(Block):
         if (entry := call.entry()) is None:
             return True
         is_retuned = bool(self.options.get("retune")) and entry.origin.created < self._began
-        return is_retuned or (call.options.reference is not None and entry.evidence != "reference")
+        if is_retuned or (call.options.reference is not None and entry.evidence != "reference"):
+            return True
+        from veritune.tuner.autotune.added_configs import added_configs  # It imports Triton.
+
+        return bool(serving.database().evaluate(lambda db: added_configs(call, entry, db, self.options)))
 
     def _skip(self, call: "AutotunedCall", can_fall_back: bool) -> None:
         """An entry is still served. With none, Triton tunes the key, unless it might pick a wrong config."""
@@ -219,6 +223,7 @@ class TuningBlock(Block):
             if self._blank_launches[call.identity] < block.BLANK_LAUNCHES:
                 block.record(call, "note", f"A launch was not tuned: {outcome.problem}.")
                 return False
+        can_fall_back = can_fall_back and call.entry() is None  # An earlier winner is still served.
         is_left = can_fall_back and _triton_can_time(call) and _is_safe_with_triton(outcome)
         self._settled[call.identity] = Directions(
             outcome.failed_configs, outcome.problem if is_left else None
@@ -303,7 +308,9 @@ def _report(call: "AutotunedCall", outcome: "TuneOutcome", *, is_left_to_triton:
     rejected = [trial for trial in result.rejected if trial.cause is not Cause.NO_MAJORITY] if result else []
     block.record_rejections(call, rejected)
     if result is None or result.winner is None:
-        instead = _BY_TRITON if is_left_to_triton else _BY_DEFAULT
+        instead = (
+            _BY_TRITON if is_left_to_triton else "Its earlier winner runs" if call.entry() else _BY_DEFAULT
+        )
         log.warning("No config of %s could be verified at %s: %s. %s.", name, shape, outcome.problem, instead)
         if result is not None or not is_left_to_triton:
             block.record(call, "unverified", f"{shape}: {outcome.problem}. {instead}.")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
     """Imports a kernel by its built-in name, `package.module:name` or `file.py:name`.
 
-    An autotuned kernel can be tuned only within its program, so it is accepted only `to_look_up` entries.
+    An autotuned kernel with no `inputs` needs its program, so it is accepted only `to_look_up` entries.
     """
     from veritune.tuner.compilers import recognise
     from veritune.tuner.lookup.kernel import expect_kernel
@@ -34,6 +34,11 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
     if not is_own and name.endswith(".py"):
         where, name = name, ""
     module = import_module(where or "veritune.kernels")
+    value = getattr(module, name, None)
+    if to_look_up and (recognised := recognise(value)) and recognised.is_autotuned:
+        from veritune.tuner.autotune.kernel import unpruned_kernel
+
+        return unpruned_kernel(value)
     kernels = kernels_in(module)
     found = kernels.get(name) or next((kernel for kernel in kernels.values() if kernel.name == name), None)
     if found is not None:
@@ -45,11 +50,6 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
         raise InputError(f"Name a kernel of {where}, as in {where}:{next(iter(kernels), 'name')}.")
     if not hasattr(module, name):
         raise InputError(f'{where} has no kernel "{name}". Its kernels are {listing(sorted(kernels))}.')
-    value = getattr(module, name)
-    if to_look_up and (recognised := recognise(value)) and recognised.is_autotuned:
-        from veritune.tuner.autotune.kernel import unpruned_kernel
-
-        return unpruned_kernel(value)
     return expect_kernel(value, address)
 
 
@@ -64,9 +64,11 @@ def planned(request: "JobSpec", job: str | None) -> list["Task"]:
 
 def kernels_in(module: ModuleType) -> dict[str, "Kernel"]:
     """Returns a module's kernels, by the names of the variables that hold them."""
+    from veritune.tuner.jobs.own_jobs import as_kernel
     from veritune.tuner.lookup.kernel import Kernel
 
-    return {name: value for name, value in vars(module).items() if isinstance(value, Kernel)}
+    values = {name: as_kernel(value) for name, value in vars(module).items()}
+    return {name: value for name, value in values.items() if isinstance(value, Kernel)}
 
 
 def built_in_kernels() -> dict[str, "Kernel"]:

@@ -43,7 +43,7 @@ def tune(
     After Ctrl-C it stores the best checked config so far, and then raises KeyboardInterrupt.
 
     Args:
-        kernel: A function declared with `tunable`.
+        kernel: A function declared with `tunable`, or with `autotune` and its `inputs`.
         workloads: Each a dict of sizes, or real arguments as a tuple or a `Call`. These are never changed.
         dtype: For workloads given by sizes; float32 unless told.
         device: "cpu", "cuda" or "cuda:N". Left out: that of the real arguments, else a GPU if there is one.
@@ -60,13 +60,14 @@ def tune(
         progress: Called with a `Progress` after each trial.
     """
     prestart()
+    from veritune.tuner.jobs.own_jobs import as_kernel
     from veritune.tuner.jobs.tune import run_tuning
 
     rules = override_text(buckets)
     options = Options(
         dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive, sampler, progress, rules
     )
-    return run_tuning(kernel, workloads, options, db)
+    return run_tuning(as_kernel(kernel), workloads, options, db)
 
 
 def check(
@@ -97,10 +98,11 @@ def check(
     __tracebackhide__ = True
     prestart()
     from veritune.tuner.jobs.check import run_checks
+    from veritune.tuner.jobs.own_jobs import as_kernel
 
     rules = override_text(buckets)
     options = Options(dtype, device, trials, timeout=timeout, seed=seed, progress=progress, buckets=rules)
-    reports = run_checks(kernel, workloads, options, config, quick=quick)
+    reports = run_checks(as_kernel(kernel), workloads, options, config, quick=quick)
     if not all(report.passed for report in reports):
         raise CheckFailed(reports)
     return reports
@@ -142,9 +144,10 @@ def verify(
         )
     prestart()
     from veritune.tuner.jobs.lift import run_lifts
+    from veritune.tuner.jobs.own_jobs import as_kernel
     from veritune.tuner.jobs.verify import prepare, run_verify
 
-    sizes, calls = sizes or {}, list(calls)
+    kernel, sizes, calls = as_kernel(kernel), sizes or {}, list(calls)
     options = Options(
         dtype and dtype_name(dtype), device, timeout=timeout, seed=seed, retune=True, progress=progress
     )

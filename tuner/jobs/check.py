@@ -13,6 +13,7 @@ from veritune.tuner.failures import Failure
 from veritune.tuner.jobs import report
 from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected, randomness
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
 from veritune.tuner.jobs.qualify import Qualified, qualify
 from veritune.tuner.jobs.results import Report
 from veritune.tuner.jobs.trials import rejection
@@ -30,6 +31,8 @@ def run_checks(
     kernel: Kernel, given: Iterable[Any], options: Options, config: Config | None, *, quick: bool
 ) -> list[Report]:
     """The body of `vt.check`."""
+    if isinstance(kernel, KernelWithOwnJobs):
+        return kernel.check(given, options, config, quick)
     specs, device = make_specs(kernel, given, options)
     with processes_for(kernel, device, budget := Budget()) as processes:
         built = build_workloads(kernel, specs, processes, options, budget)

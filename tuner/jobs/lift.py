@@ -13,9 +13,11 @@ from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.resolve import reading_order
 from veritune.storage.values import Shape, key_of, words
 from veritune.tuner.budget import Budget
+from veritune.tuner.declare.call import Call
 from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.expected import NothingToCheckAgainst, compute_expected
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
 from veritune.tuner.jobs.qualify import origin_of, qualify
 from veritune.tuner.jobs.report import ProgressReporter, with_command
 from veritune.tuner.jobs.results import Verification, VerificationStatus
@@ -50,6 +52,12 @@ def _check_all(
     calls: Sequence[Any],
 ) -> list[Verification]:
     database.add([])  # A database that cannot be written fails now.
+    if isinstance(kernel, KernelWithOwnJobs):
+
+        def check_one(one: Kernel, revocations: list[Revocation], call: Call) -> list[Verification]:
+            return _check_all(one, revocations, options, database, {}, [call])
+
+        return kernel.verify(stored, options, sizes, calls, check_one)
     specs, device = make_specs(kernel, calls, options) if calls else ([], job_device(options))
     budget, groups = Budget(), defaultdict(list)
     try:

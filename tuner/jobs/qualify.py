@@ -148,7 +148,7 @@ def origin_of(declaration: Declaration, **more: str) -> Origin:
     if module == "__main__":
         module = os.path.basename(getattr(sys.modules[module], "__file__", None) or module)
     fields = {"tool": f"veritune {veritune.__version__}", "host": socket.gethostname(), "module": module}
-    return Origin.model_validate(fields | more | ({"autotuned": True} if declaration.is_autotuned else {}))
+    return Origin.model_validate(fields | more | getattr(declaration.function, "origin_fields", {}))
 
 
 def _doubts_about_times(workload: Workload) -> list[str]:

@@ -23,6 +23,7 @@ from veritune.tuner.jobs import report
 from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected, randomness
 from veritune.tuner.jobs.finals import Finals
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
 from veritune.tuner.jobs.priors import find_priors, imported_configs
 from veritune.tuner.jobs.qualify import make_entry
 from veritune.tuner.jobs.results import Interrupted, Result
@@ -48,6 +49,8 @@ def run_tuning(
     kernel: Kernel, given: Iterable[Any], options: Options, db: Database | str | os.PathLike[str] | None
 ) -> list[Result]:
     """The body of `vt.tune`."""
+    if isinstance(kernel, KernelWithOwnJobs):
+        return kernel.tune(given, options, serving.job_database(db))
     job = _Job(options)
     specs, device = make_specs(kernel, given, options)
     database = serving.job_database(db)

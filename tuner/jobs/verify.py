@@ -24,10 +24,12 @@ from veritune.storage.values import Config, Shape, key_of, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.budget import Budget
 from veritune.tuner.compilers import one_line
+from veritune.tuner.declare.call import Call
 from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.expected import NothingToCheckAgainst, compute_expected
 from veritune.tuner.jobs.finals import Race
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
 from veritune.tuner.jobs.priors import fitted
 from veritune.tuner.jobs.qualify import Qualified, Winner, make_entry, qualify
 from veritune.tuner.jobs.rebuild import as_described
@@ -96,6 +98,12 @@ def verify_entries(
 ) -> list[Verification]:
     """Checks those of `stored` that are for this device, and writes the outcomes to `database`."""
     database.add([])  # A database that cannot be written fails now.
+    if isinstance(kernel, KernelWithOwnJobs):
+
+        def verify_one(one: Kernel, entries: list[Entry], call: Call) -> list[Verification]:
+            return verify_entries(one, entries, options, database, {}, [call], is_dry_run=is_dry_run)
+
+        return kernel.verify(stored, options, sizes, calls, verify_one)
     specs, device = make_specs(kernel, calls, options) if calls else ([], job_device(options))
     budget = Budget(options.seconds_to_deadline)
     try:

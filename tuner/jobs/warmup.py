@@ -21,6 +21,7 @@ from veritune.tuner.checking.inputs import shapes_towards
 from veritune.tuner.compilers.protocol import Binary
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs, as_kernel
 from veritune.tuner.jobs.rebuild import as_described
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.bundles import LayeredDatabase
@@ -49,7 +50,7 @@ def warmup(*kernels: Kernel | Sequence[Kernel], dtype: object = None, device: ob
     named = [each for given in kernels for each in (given if isinstance(given, list | tuple) else [given])]
     if not named:
         raise InputError("Name the kernels to warm up, as in vt.warmup(row_sum, matmul).")
-    checked = [expect_kernel(each) for each in named]
+    checked = [expect_kernel(as_kernel(each)) for each in named]
     on, wanted = serving_device(device), None if dtype is None else dtype_name(dtype)
     is_gpu, count = on.type == "cuda", 0
     with torch.random.fork_rng([on] * is_gpu), torch.cuda.device(on) if is_gpu else contextlib.nullcontext():
@@ -157,6 +158,8 @@ def _served_calls(kernel: Kernel, entry: Entry, on: torch.device) -> Iterator[tu
 
 
 def _call(kernel: Kernel, entry: Entry, shape: Shape, on: torch.device) -> Call | None:
+    if isinstance(kernel, KernelWithOwnJobs):
+        return kernel.call_in(entry.scope, shape, on)
     declaration = kernel.declaration
     try:
         made = declaration.make_arguments(shape, getattr(torch, dtype_name(entry.dtype or "float32")), on)

@@ -242,7 +242,8 @@ def expect_kernel(value: object, called: str | None = None) -> Kernel:
         name = called or getattr(compilers.source_of(value), "__name__", repr(value))
         raise InputError(
             f"{name} is autotuned, so only its program has its arguments. "
-            f"To tune it, or to get its entries back after an upgrade or an edit, {how_to_tune}."
+            f"To tune it, or to get its entries back after an upgrade or an edit, {how_to_tune}. "
+            "Or give vt.autotune its inputs."
         )
     if found is not None:
         raise InputError(

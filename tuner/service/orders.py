@@ -113,6 +113,8 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
             f"A workload is a dict of sizes, a tuple of arguments or a vt.Call, "
             f"not a {type(workload).__name__}. For one argument write [(x,)]."
         )
+    if declaration.is_autotuned:
+        raise InputError(f"{kernel.name} is autotuned, and a job carries no grid. Submit sizes, or use tune.")
     call = workload if isinstance(workload, Call) else Call(*workload)
     try:
         arguments = declaration.signature.bind(call)

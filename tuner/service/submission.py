@@ -135,11 +135,12 @@ def submit(
     """
     from veritune.tuner.declare.call import Call
     from veritune.tuner.jobs.options import Options
+    from veritune.tuner.jobs.own_jobs import as_kernel
     from veritune.tuner.lookup.kernel import expect_kernel
     from veritune.tuner.lookup.serving import job_database, refresh
     from veritune.tuner.service.orders import declined, make_order, without_declined
 
-    expect_kernel(kernel)
+    kernel = expect_kernel(as_kernel(kernel))
     # A script with no main guard runs again wherever a worker loads its kernel, and must queue nothing there.
     queue = None if settings.is_child() else required_queue(job_database(db))
     refresh()  # The jobs are for the code as it is now.

@@ -1,0 +1,104 @@
+"""An autotuned kernel that declares `inputs`, in the jobs and commands of a declared kernel."""
+
+import json
+
+import pytest
+from fleets import Fleet
+from programs import load, veritune
+
+import veritune as vt
+from veritune.tuner.lookup.serving import flush_misses
+
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
+
+SOURCE = """
+    import torch, triton, triton.language as tl, veritune as vt
+
+    def inputs(n, dtype, device):
+        if n > 100:
+            raise vt.NotApplicable("it is too long")
+        x = torch.rand(n, dtype=dtype, device=device)
+        return vt.Call(x, torch.empty_like(x), n, grid=lambda meta: (triton.cdiv(n, meta["BLOCK"]),))
+
+    def small_enough(configs, named_args, **_):
+        return [config for config in configs if config.kwargs["BLOCK"] <= 4 * named_args["n"]]
+
+    CONFIGS = [triton.Config({"BLOCK": b, "SKIP": skip}) for b, skip in [(4, 0), (8, 1), (8, 0), (512, 0)]]
+
+    @triton.heuristics({"IS_HALF": lambda args: args["x"].dtype == torch.float16})
+    @vt.autotune(
+        CONFIGS, ["n"], {"early_config_prune": small_enough},
+        reference=lambda x: 2 * x, inputs=inputs, buckets="pow2",
+    )
+    @triton.jit
+    def double(x, out, n, IS_HALF: tl.constexpr, BLOCK: tl.constexpr, SKIP: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, 2 * tl.load(x + at, at < n), at < n - SKIP)
+
+    def launch(n, device):
+        call = inputs(n, torch.float32, device)
+        double[call.kwargs["grid"]](*call.args)
+        return double.fn.best_config.kwargs
+"""
+
+
+@pytest.fixture
+def module(tmp_path):
+    return load(tmp_path / "doubling.py", SOURCE)
+
+
+@pytest.mark.slow
+def test_it_is_tuned_served_warmed_up_and_verified_after_an_edit(module, tmp_path, device, monkeypatch):
+    result, declined = vt.tune(module.double, [{"n": 4}, {"n": 200}])
+    assert (len(result.trials), result.entry.bucket) == (3, {"n": (3, 4)})
+    assert [trial.config["SKIP"] for trial in result.rejected] == [1]
+    assert declined.notes == ["double declines n=200: it is too long."]
+    monkeypatch.setenv("VERITUNE_ON_MISS", "error")
+    assert vt.warmup(module.double) == 1
+    with vt.tuning() as results:
+        assert module.launch(3, device).items() <= result.winner.items()
+    assert results == []
+
+    edited = load(tmp_path / "doubling.py", SOURCE.replace("2 * tl.load", "2.0 * tl.load"))
+    with pytest.raises(vt.MissError):
+        edited.launch(3, device)
+    [renewed] = vt.verify(edited.double)
+    assert renewed.passed and renewed.stored.origin.configs == result.entry.origin.configs
+    assert edited.launch(3, device)["SKIP"] == 0
+    assert vt.verify(edited.double, revoked=True) == []
+    assert [each.status for each in vt.verify(module.double, revoked=True)] == ["revoked"]
+
+
+@pytest.mark.slow
+def test_check_takes_a_real_launch_and_names_the_wrong_config(module, device):
+    call = module.inputs(4, None, device)
+    with pytest.raises(AssertionError, match="1 of 3 configs rejected"):
+        vt.check(module.double, [call], quick=True)
+
+
+@pytest.mark.slow
+def test_the_command_line_tunes_its_misses(module, device, db):
+    module.launch(4, device)
+    flush_misses()
+    done = veritune("tune", f"{module.__file__}:double", "--misses", "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)[0]["winner"] == db.best("double", {"n": 3}, "float32").config
+
+
+@pytest.mark.slow
+def test_a_worker_tunes_what_is_submitted(module, device, tmp_path, monkeypatch):
+    with Fleet(tmp_path, monkeypatch) as fleet:
+        with pytest.raises(vt.InputError, match="Submit sizes"):
+            vt.submit(module.double, [module.inputs(4, None, device)], db=fleet.database)
+        submitted = vt.submit(module.double, [{"n": 2}], db=fleet.database)
+        fleet.start("worker", "--burst", "--allow", module.__file__)
+        [job] = submitted.wait(300)
+        assert job.result.winner == fleet.database.best("double", {"n": 2}, "float32").config
+
+
+@pytest.mark.parametrize(
+    ("workload", "message"), [({"m": 4}, 'has no size "m"'), ((1, 2, 3), r"vt.Call\(..., grid=grid\)")]
+)
+def test_a_mistaken_workload_is_named(module, workload, message):
+    with pytest.raises(vt.InputError, match=message):
+        vt.tune(module.double, [workload])

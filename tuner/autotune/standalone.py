@@ -1,0 +1,285 @@
+"""An autotuned function with `inputs`, as a kernel for `tune`, `check`, `verify`, `warmup` and `submit`.
+
+`inputs` takes the place of the program. Each launch that it makes is surveyed as a real one would be, so its
+entry is the one that the program looks up.
+"""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from veritune.storage import resolve
+from veritune.storage.database import Database
+from veritune.storage.errors import InputError
+from veritune.storage.formats.imported import size_names
+from veritune.storage.records import Entry, Revocation, Scope
+from veritune.storage.values import Config, Shape, dtype_name, key_of, words
+from veritune.tuner.autotune import autotuner
+from veritune.tuner.autotune.checks import Inputs, expect_launch, portable_call
+from veritune.tuner.autotune.kernel import AutotunedCall, KernelOptions, Launch, unpruned_kernel
+from veritune.tuner.budget import LEAST_SHARE_S, Budget
+from veritune.tuner.compilers import one_line
+from veritune.tuner.declare.call import Call, call_by_name
+from veritune.tuner.declare.declaration import Function
+from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs, Stored
+from veritune.tuner.jobs.results import Interrupted, Progress, Report, Result, Verification
+from veritune.tuner.lookup.choice import Lookup
+from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.scope import devices
+
+
+@dataclass(frozen=True)
+class _Surveyed:
+    """A launch that is ready for a job: the kernel with its checks, the call, and the job's options."""
+
+    kernel: Kernel
+    call: Call
+    options: Options
+    notes: list[str]
+
+
+class StandaloneKernel(KernelWithOwnJobs):
+    """It is called as `inputs` says: with the Triton function's arguments, and `grid`.
+
+    `decorated` is the autotuner, with any heuristics that are above it.
+    """
+
+    def __init__(self, decorated: Any, options: KernelOptions) -> None:
+        assert options.inputs is not None
+        self._tuner, heuristics = autotuner.unwrap(decorated)
+        self._complete = functools.partial(_with_heuristics, heuristics, self._tuner.arg_names)
+        self._inputs = _followed_by(options.inputs, self._complete) if heuristics else options.inputs
+        self._options = replace(options, inputs=self._inputs)
+        whole = unpruned_kernel(decorated)
+        # Its declaration says which sizes there are. Its jobs run on other kernels, so it needs no configs.
+        super().__init__(replace(whole.declaration, inputs=Inputs(self._inputs, {})), whole.snapshot)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._tuner.run(*args, **kwargs)
+
+    def lookup(self, /, *args: Any, **kwargs: Any) -> Lookup:
+        return self._describe(Call(*args, **kwargs), None).lookup()
+
+    def call_in(self, scope: Scope, shape: Shape, device: torch.device) -> Call | None:
+        with contextlib.suppress(InputError, torch.OutOfMemoryError):
+            return self._make_like(scope, shape, device, Options())
+        return None
+
+    def tune(self, given: Iterable[Any], options: Options, database: Database) -> list[Result]:
+        from veritune.tuner.autotune.job import search_options
+        from veritune.tuner.jobs.tune import run_tuning
+
+        budget = Budget(options.seconds)
+        results: list[Result] = []
+        try:
+            for launch, own, left in self._launches(given, options):
+                if isinstance(launch, Result):
+                    results.append(launch)
+                    continue
+                if options.seconds is not None:
+                    own = replace(own, seconds=max(budget.share(1, of=left), LEAST_SHARE_S))
+                    own = replace(own, timeout=options.timeout_s)
+                call = self._describe(launch, options.buckets).for_search()
+                if isinstance(found := _survey(call, launch, own), str):
+                    results.append(Result(**_without_trials(call, found)))
+                    continue
+                [result] = run_tuning(
+                    found.kernel, [found.call], search_options(call, found.options), database
+                )
+                results.append(replace(result, notes=[*result.notes, *found.notes]))
+        except KeyboardInterrupt as interrupt:
+            raise Interrupted([*results, *getattr(interrupt, "results", ())]) from None
+        return results
+
+    def check(
+        self, given: Iterable[Any], options: Options, config: Config | None, quick: bool
+    ) -> list[Report]:
+        from veritune.tuner.jobs.check import run_checks
+
+        reports: list[Report] = []
+        for launch, own, _ in self._launches(given, options):
+            if isinstance(launch, Result):
+                continue
+            call = self._describe(launch, options.buckets)
+            call.include_untimed()
+            if isinstance(found := _survey(call, launch, own), str):
+                reports.append(Report(is_complete=False, **_without_trials(call, found)))
+                continue
+            for report in run_checks(found.kernel, [found.call], found.options, config, quick=quick):
+                reports.append(replace(report, notes=[*report.notes, *found.notes]))
+        return reports
+
+    def verify(
+        self,
+        stored: list[Stored],
+        options: Options,
+        sizes: Shape,
+        calls: Sequence[Any],
+        job: Callable[[Kernel, list[Stored], Call], list[Verification]],
+    ) -> list[Verification]:
+        device = devices.serving_device(options.device)
+        found: list[Verification] = []
+        for records in self._by_call(stored, devices.describe(device)):
+            record = records[0]
+            try:
+                launch = self._launch_for(record, sizes, calls, device, options)
+                call = self._describe(launch, options.buckets)
+                # Verifying tries no other config, so those that were added must still count as new.
+                call.offered = record.origin.configs if isinstance(record, Entry) else None
+                surveyed = _survey(call, launch, options)
+            except InputError as error:
+                surveyed = str(error)
+            if isinstance(surveyed, str):
+                unchecked = functools.partial(Verification, status="unchecked", reason=surveyed)
+                found += [unchecked(entry=each, shape=each.shape, config=each.config) for each in records]
+            else:
+                found += job(surveyed.kernel, records, surveyed.call)
+        return found
+
+    def _by_call(self, stored: list[Stored], device: devices.Device) -> list[list[Stored]]:
+        """Groups the records that can be checked here by their calls. The newest entries come first."""
+        current = self.code.digest, self.code.compiler_version(device)
+
+        here: list[Any] = [
+            each for each in stored if each.scope.is_imported or each.scope.hardware == device.hardware
+        ]
+        here.sort(key=lambda each: each.origin.created if isinstance(each, Entry) else "", reverse=True)
+
+        def is_due(record: Entry | Revocation) -> bool:
+            if (record.scope.code, record.scope.compiler) == current:
+                return True
+            return isinstance(record, Entry) and not any(resolve.supersedes(e, record) for e in here)
+
+        groups = defaultdict(list)
+        for each in filter(is_due, here):
+            groups[each.scope.dtype, key_of(each.scope.arguments), key_of(each.shape)].append(each)
+        return list(groups.values())
+
+    # Making launches.
+
+    def _launches(
+        self, given: Iterable[Any], options: Options
+    ) -> Iterator[tuple[Call | Result, Options, int]]:
+        """Each workload's launch or refusal, its options, and the number of workloads from it on."""
+        from veritune.tuner.jobs.workload import build_workloads, job_device, make_specs
+        from veritune.tuner.processes.device import processes_for
+
+        workloads = [given] if isinstance(given, Mapping | Call) else list(given)
+        by_sizes = [each for each in workloads if isinstance(each, Mapping)]
+        built: Iterator[Any] = iter(())
+        if by_sizes or not workloads:  # A mistake in any of them is found first, as for a declared kernel.
+            specs, name = make_specs(self, by_sizes, options)
+            with processes_for(self, name, budget := Budget()) as processes:
+                built = iter(build_workloads(self, specs, processes, options, budget))
+        for number, workload in enumerate(workloads, 1):
+
+            def tell(step: Progress, number: int = number) -> None:
+                assert options.progress is not None
+                options.progress(replace(step, number=number, workloads=len(workloads)))
+
+            device = devices.serving_device(job_device(options))
+            if not isinstance(workload, Mapping):
+                launch = self._real_launch(workload, device, options)
+            elif not isinstance(launch := next(built), Result):
+                launch = self._make(launch.spec.sizes, launch.spec.dtype, device, options)
+            yield launch, replace(options, progress=options.progress and tell), len(workloads) - number + 1
+
+    def _real_launch(self, workload: object, device: torch.device, options: Options) -> Call:
+        if not isinstance(workload, Call) or "grid" not in workload.kwargs:
+            raise InputError(f"A workload of {self.name} is a dict of sizes, or a vt.Call(..., grid=grid).")
+        if not isinstance(workload.kwargs["grid"], Launch):
+            return self._complete(workload)
+        # It was rebuilt from a miss, which does not record the grid that goes with its tensors.
+        query = self.query(workload)
+        return self._make_like(query.scope, query.shape, device, options)
+
+    def _launch_for(
+        self,
+        record: Entry | Revocation,
+        sizes: Shape,
+        calls: Sequence[Any],
+        on: torch.device,
+        options: Options,
+    ) -> Call:
+        """One of the user's `calls` that a record is about, or else one from `inputs`."""
+        for launch in (self._real_launch(each, on, options) for each in calls):
+            call = self._describe(launch, None)
+            is_inside = (
+                record.bucket.holds(call.shape) if isinstance(record, Entry) else record.shape == call.shape
+            )
+            if is_inside and self._differing_argument(launch, record.scope) is None:
+                return launch
+        names = size_names(record.shape, self._tuner.keys)
+        shape = {**sizes, **{new: record.shape[old] for old, new in names.items()}}
+        return self._make_like(record.scope, shape, on, options)
+
+    def _make_like(self, scope: Scope, sizes: Shape, device: torch.device, options: Options) -> Call:
+        """Tensors cannot be converted to a scope's layouts, as the function takes their strides too."""
+        launch = self._make(sizes, dtype_name(scope.dtype or options.dtype or "float32"), device, options)
+        if (name := self._differing_argument(launch, scope)) is not None:
+            raise InputError(
+                f'inputs cannot make "{name}" as {scope.arguments[name]}. Run the program under '
+                "`veritune run --tune`."
+            )
+        return launch
+
+    def _make(self, sizes: Shape, dtype: str, device: torch.device, options: Options) -> Call:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+            for each in filter(None, [torch.default_generator, generator]):
+                each.manual_seed(int(options.seed))
+            try:
+                made = call_by_name(self._inputs, {**sizes, "dtype": getattr(torch, dtype), "device": device})
+            except (NotApplicable, TypeError) as error:
+                raise InputError(f"{self.name} has no call for {words(sizes)}: {one_line(error)}.") from error
+        return expect_launch(made)
+
+    def _differing_argument(self, launch: Call, scope: Scope) -> str | None:
+        made = self._describe(launch, None).scope.arguments
+        return next((name for name, kind in scope.arguments.items() if made.get(name, kind) != kind), None)
+
+    def _describe(self, launch: Call, bucket_rule: str | None) -> AutotunedCall:
+        kwargs = {name: value for name, value in launch.kwargs.items() if name != "grid"}
+        kernels = self._tuner.veritune_adapter().kernels
+        return AutotunedCall(self._tuner, self._options, kernels, launch.args, kwargs, bucket_rule)
+
+
+def _survey(call: AutotunedCall, launch: Call, options: Options) -> _Surveyed | str:
+    """Finds out how to check a launch. If it cannot be checked, returns a sentence that says why."""
+    from veritune.tuner.autotune.job import TuneOutcome, survey
+
+    if (portable := portable_call(call, launch.kwargs["grid"])) is None:
+        return "Nothing could be checked: its grid is empty."
+    if isinstance(found := survey(call, portable, options), TuneOutcome):
+        return f"Nothing could be checked: {found.problem}."
+    return _Surveyed(
+        found.launch.kernel, found.launch.call, replace(options, dtype=found.dtype), found.launch.notes
+    )
+
+
+def _without_trials(call: AutotunedCall, why: str) -> dict[str, Any]:
+    """The fields of a `Result` or a `Report` for a launch on which no job could be run."""
+    return call.scope.headline() | {"shape": call.shape, "trials": [], "notes": [why]}
+
+
+def _with_heuristics(heuristics: list[autotuner.Heuristic], names: list[str], launch: Call) -> Call:
+    """Adds to a launch the arguments that the heuristics above the autotuner supply."""
+    kwargs = dict(expect_launch(launch).kwargs)
+    for name, heuristic in heuristics:
+        kwargs[name] = heuristic(dict(zip(names, launch.args, strict=False)) | kwargs)
+    return Call(*launch.args, **kwargs)
+
+
+def _followed_by(inputs: Function, then: Function) -> Function:
+    @functools.wraps(inputs)  # Its signature names the sizes.
+    def both(*args: Any, **sizes: Any) -> Any:
+        return then(inputs(*args, **sizes))
+
+    return both
