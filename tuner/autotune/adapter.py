@@ -29,6 +29,7 @@ from veritune.tuner.autotune.direct_launch import LaunchKeys, Repeat, repeater
 from veritune.tuner.autotune.kernel import AutotunedCall, KernelOptions, Launch, stored_config
 from veritune.tuner.autotune.tuning import current_block
 from veritune.tuner.autotune.usage import Usage, identity_of, usage_of
+from veritune.tuner.autotune.writes import may_write
 from veritune.tuner.declare.buckets import Buckets
 from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.declaration import Function
@@ -119,7 +120,8 @@ class Adapter(Cache):
         self.options, self._name = options, options.name or tuner.base_fn.__name__
         self.kernels = Bounded[tuple[str, ...], Kernel](64)
         self._standalone = Bounded[Hashable, Kernel](4)
-        self._keys = LaunchKeys(autotuner.unwrap(tuner.fn)[0], tuner.keys, _layout)
+        jit = autotuner.unwrap(tuner.fn)[0]
+        self._keys = LaunchKeys(jit, tuner.keys, _layout, may_write(jit.fn))
         self._launches: dict[Hashable, tuple[Any, Repeat]] = {}  # Each key's config, and how to launch it.
         # The configs that the adapter has copied into Triton's own `cache`, for programs that read that.
         self._published: dict[Hashable, Any] = {}
@@ -218,6 +220,8 @@ class Adapter(Cache):
             repeat = repeater(tuner.fn, config, args, kwargs, compiled)
             if call.has_a_choice and (plan := call.missed_plan()) is not None:
                 repeat = self._counting_misses(key, plan, repeat)
+            if call.has_a_choice and (is_unchanged := call.kernel.readings.watcher()) is not None:
+                repeat = self._watching(key, is_unchanged, repeat)
             with contextlib.suppress(TypeError):
                 tuner.cache[triton_key] = published[triton_key] = config
         known[key] = config, repeat if usage is None else self._counting(key, usage, next_look, repeat)
@@ -276,6 +280,18 @@ class Adapter(Cache):
             return repeat(grid, args, kwargs, raw)
 
         return missed
+
+    def _watching(self, key: Hashable, is_unchanged: Callable[[], bool], repeat: Repeat) -> Repeat:
+        """Wraps `repeat` to look again when one of the kernel's conditions has changed."""
+
+        def watched(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
+            return (
+                repeat(grid, args, kwargs, raw)
+                if is_unchanged()
+                else self._first_launch(key, grid, args, kwargs)
+            )
+
+        return watched
 
     def _launch_by_triton(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> Any:
         """Hands a launch to Triton's own tuner."""

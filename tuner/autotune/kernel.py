@@ -24,6 +24,7 @@ from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, Value, canonical, digest, from_numpy, key_of, words
 from veritune.tuner import compilers
 from veritune.tuner.autotune import autotuner
+from veritune.tuner.autotune.writes import may_write
 from veritune.tuner.compilers.triton import autotuner_in
 from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Arguments, Call, tensors_in
@@ -34,8 +35,7 @@ from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.choice import Lookup
 from veritune.tuner.lookup.dispatch import LaunchPlan
 from veritune.tuner.lookup.kernel import Kernel, tunable
-from veritune.tuner.scope import devices, sources
-from veritune.tuner.scope.arguments import describe_arguments, device_of
+from veritune.tuner.scope import sources
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.references import snapshot_of
 
@@ -156,9 +156,8 @@ class AutotunedCall:
         # With `inputs`, an entry may cover only part of its bucket, and the other shapes need tunes too.
         bucket = self.kernel.declaration.buckets.of(self.shape, override_rule(self.bucket_rule))
         served = self.shape if self.options.inputs else bucket
-        device = devices.describe(device_of(self.arguments))
-        scope = [self.kernel.code.digest, device.name, describe_arguments(self.arguments)]
-        return digest(canonical([self.name, scope, served, list(self.timed)]))
+        scope = self.kernel.query(kernel_call(_NO_LAUNCH, self.args, self.kwargs)).scope
+        return digest(canonical([scope.id, served, list(self.timed)]))
 
     @property
     def scope(self) -> Scope:
@@ -242,6 +241,7 @@ class _KernelFunction:
         supplied = {name for config in configs for name in config.all_kwargs()} | dict(heuristics).keys()
         self.__wrapped__, self.__module__ = fn, jit.fn.__module__
         self.__name__, self.__qualname__ = jit.fn.__name__, jit.fn.__qualname__
+        self.may_write = frozenset(map(kernel_parameter, may_write(jit.fn)))
         self._defaults = {
             kernel_parameter(name): _ABSENT if name in supplied or p.default is p.empty else p.default
             for name, p in inspect.signature(jit.fn).parameters.items()

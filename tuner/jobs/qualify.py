@@ -22,6 +22,7 @@ from veritune.tuner.declare.applicability import applicability
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs.workload import RUNS, Coverage, Workload
+from veritune.tuner.lookup import assumptions
 from veritune.tuner.scope.lineage import lineage
 
 log = logging.getLogger("veritune")
@@ -134,12 +135,18 @@ def make_entry(
         checked=[dict(shape) for shape in (workload.shape, *qualified.checked)],
         runs=qualified.runs,
         search=search,
-        notes=[*qualified.notes, *dict.fromkeys(workload.notes), *_doubts_about_times(workload)],
+        notes=[
+            *qualified.notes,
+            *dict.fromkeys(workload.notes),
+            *workload.observed.notes,
+            *_doubts_about_times(workload),
+        ],
         origin=origin_of(declaration, **lineage(declaration.function, declaration.version, kernel.snapshot)),
         replaces=resolve.replaced_by(qualified.bucket, evidence, filter(is_rival, beaten)),
     )
     applies = applicability(declaration, qualified.config, qualified.bucket, workload.shape)
     later_fields = {"applies": json.loads(canonical(applies))} | ({"backward": backward} if backward else {})
+    later_fields |= assumptions.record(entry, declaration, kernel.readings, workload.observed)
     return Entry.model_validate(entry.model_dump() | later_fields)
 
 

@@ -149,7 +149,7 @@ class _WorkloadTuning:
         self._trials = TrialLog(workload, database)
         self._earlier_trials = len(self._trials.eligible)
         scope, shape, judge = workload.scope, workload.shape, workload.kernel.judge_id
-        self._incumbents = database.holding(scope, shape, judge)
+        self._incumbents = list(filter(workload.has_values_of, database.holding(scope, shape, judge)))
         # Stored and bundled winners for this shape run again, so that a new one must beat them to be served.
         bundled = LayeredDatabase(workload.declaration, database).bundled(scope, judge, shape)
         self._rivals = [e.config for e in (*self._incumbents, *bundled) if self._trials.is_eligible(e.config)]
@@ -200,7 +200,8 @@ class _WorkloadTuning:
         workload = self._workload
         if self._options.retune or self._options.sampler is not None or self._trials.to_repeat:
             return None
-        entry = next((each for each in self._incumbents if each.search == self._search_id), None)
+        ended = (each for each in self._incumbents if each.search == self._search_id)
+        entry = next(filter(workload.is_served, ended), None)
         if entry is None or workload.spec.sizes is not None:
             return entry
         # Real arguments are not the ones that the entry was tuned on, so its config must pass on them too.
@@ -267,7 +268,7 @@ class _WorkloadTuning:
         workload, dtype = self._workload, self._workload.spec.dtype
         # A stored winner stays in force unless it was timed here, which a small `trials` can prevent.
         holding = self._database.holding(workload.scope, workload.shape, workload.kernel.judge_id)
-        for served in resolve.for_gradients(holding, entry.backward)[:1]:
+        for served in resolve.for_gradients(list(filter(workload.is_served, holding)), entry.backward)[:1]:
             if served.config != entry.config:
                 config, shape = words(served.config), words(served.shape)
                 yield f"Calls still run {config}, which won at {shape} and ranks higher."

@@ -43,7 +43,10 @@ from veritune.tuner.lookup.kernel import Kernel, expect_kernel
 from veritune.tuner.processes.cases import WorkloadSpec
 from veritune.tuner.processes.device import DeviceProcesses, processes_for
 from veritune.tuner.processes.harness import Timing
+from veritune.tuner.scope import modes
+from veritune.tuner.scope.conditions import is_attribute
 from veritune.tuner.scope.devices import Device
+from veritune.tuner.scope.overlaps import is_overlap
 from veritune.tuner.search.evaluator import Trial
 
 log = logging.getLogger("veritune")
@@ -176,7 +179,7 @@ class _EntryToVerify:
 
     @property
     def is_served(self) -> bool:
-        return self.entry.scope.id == self.workload.scope.id and resolve.served(self.entry)
+        return self.entry.scope.id == self.workload.scope.id and self.workload.is_served(self.entry)
 
     @property
     def is_as_imported(self) -> bool:
@@ -325,6 +328,9 @@ class _Verifier:
                 notes.append(f"{name} is faster, and takes its place.")
                 break
         beaten = [entry for entry in incumbents if entry.config in trials]
+        # An entry whose `where` or `shape` has changed is replaced. One for other values is kept for those.
+        if item.entry.scope.id == workload.scope.id and workload.has_values_of(item.entry):
+            beaten.append(item.entry)
         self._database.add([stored := make_entry(workload, best, beaten)])
         self._adopted[stored.id] = workload.bucket
         reason = " ".join([*notes, *stored.notes]) or None
@@ -377,7 +383,7 @@ class _Verifier:
 
     def _served(self, workload: Workload) -> list[Entry]:
         holding = self._database.holding(workload.scope, workload.shape, self._kernel.judge_id)
-        return list(filter(resolve.served, holding))
+        return list(filter(workload.is_served, holding))
 
     def _is_revoked(self, config: Config, workload: Workload, entry: Entry | None = None) -> bool:
         """An `entry` for inference outlives a wrong gradient, until another config has got that right."""
@@ -409,7 +415,8 @@ class Rebuilder:
         names = self._size_names(entry)
         shape = {new: entry.shape[old] for old, new in names.items()}
         bucket = Bucket({new: entry.bucket[old] for old, new in names.items() if old in entry.bucket})
-        workload = next((call for call in self._calls if _fits(call, entry.scope, bucket)), None)
+        fitting = (call for call in self._calls if _fits(call, entry.scope, bucket))
+        workload = min(fitting, key=lambda call: call.scope.arguments != entry.scope.arguments, default=None)
         workload = workload or self._from_inputs(entry, {**self._sizes, **shape})
         if not {*workload.gradients} >= {*entry.backward}:  # It was tuned on real ones that required grad.
             workload = self._build(replace(workload.spec, gradients=(*entry.backward,), key=uuid.uuid4().hex))
@@ -433,7 +440,8 @@ class Rebuilder:
         if (taken := declaration.size_parameters()) is not None:
             sizes = {parameter.name: sizes[parameter.name] for parameter in taken if parameter.name in sizes}
         options = replace(self._options, dtype=entry.dtype or self._options.dtype, cache=entry.cache)
-        workload = self._build(spec_for_sizes(declaration, sizes, options))
+        in_modes = modes.among(entry.scope.arguments) or modes.current()
+        workload = self._build(replace(spec_for_sizes(declaration, sizes, options), modes=in_modes))
         if not _differing_arguments(workload.scope, entry.scope):
             return workload
         # It was tuned on real arguments, such as views, which `inputs` does not make by itself.
@@ -443,7 +451,7 @@ class Rebuilder:
         except Exception as error:
             raise InputError(f"Its arguments could not be made: {one_line(error)}.") from error
         [spec], _ = make_specs(self._kernel, [declaration.signature.unbind(arguments)], options)
-        workload = self._build(spec)
+        workload = self._build(replace(spec, modes=in_modes))
         if differing := _differing_arguments(workload.scope, entry.scope):
             wanted = entry.scope.arguments.get(differing[0], "it was")
             raise InputError(f'inputs cannot make "{differing[0]}" as {wanted}. {GIVE_CALLS}')
@@ -457,9 +465,16 @@ class Rebuilder:
 
 
 def _differing_arguments(scope: Scope, stored: Scope) -> list[str]:
-    """New code may have gained or lost arguments, which is no difference, and other tools record none."""
+    """New code may have gained or lost arguments, which is no difference, and other tools record none.
+
+    Nor do earlier releases record attributes, overlaps or modes.
+    """
     ours, theirs = scope.arguments, stored.arguments
-    names = ours.keys() | theirs.keys() if scope.code == stored.code else ours.keys() & theirs.keys()
+    gained = {
+        n for n in ours.keys() - theirs.keys() if not (is_attribute(n) or is_overlap(n) or modes.kind_of(n))
+    }
+    names = theirs.keys() | gained if scope.code == stored.code else ours.keys() & theirs.keys()
+    names |= set(filter(is_overlap, theirs))
     return [] if stored.is_imported else sorted(name for name in names if ours.get(name) != theirs.get(name))
 
 

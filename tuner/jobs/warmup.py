@@ -110,7 +110,8 @@ class _CompileBatch:
 
 
 def _winners(kernel: Kernel, on: torch.device) -> list[Entry]:
-    here, free = make_scope(kernel.name, kernel.code, devices.describe(on), {}), {"dtype", "arguments"}
+    here = make_scope(kernel.name, kernel.code, devices.describe(on), {}, kernel.readings.of_process())
+    free = {"dtype", "arguments"}
 
     def read(database: Database) -> list[Entry]:
         layers = LayeredDatabase(kernel.declaration, database)

@@ -23,12 +23,11 @@ _INT32_MAX = 2**31 - 1
 
 
 def make_scope(
-    kernel: str, code: Fingerprint, device: Device, arguments: Arguments, conditions: Conditions | None = None
+    kernel: str, code: Fingerprint, device: Device, arguments: Arguments, conditions: Conditions
 ) -> Scope:
     """The scope of a call. Tuning and lookup both use this, so they cannot disagree."""
     tensors = tensors_in(arguments)
     typical = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
-    conditions = conditions or Conditions()
     scope = Scope(
         kernel=kernel,
         code=code.digest,
