@@ -25,6 +25,11 @@ def duration(time_us: float) -> str:
     return f"{time_us / 1e3:.2f} ms" if time_us < 1e6 else f"{time_us / 1e6:.2f} s"
 
 
+def times(ratio: float) -> str:
+    """`1.42x`, or `0.0031x` where two decimals would show nothing."""
+    return f"{ratio:.2g}x" if ratio < 0.01 else f"{ratio:.2f}x"
+
+
 def shown(value: object) -> str:
     """A value from a file, short enough for a message."""
     if isinstance(value, list | dict):
@@ -49,9 +54,18 @@ def refuse_unknown_sizes(kernel: str, given: Iterable[str], known: Sequence[str]
 def redact(url: str) -> str:
     """A URL with its passwords hidden, also where it is too malformed to parse."""
     url = re.sub(r"(?i)(password=|token=)[^&]*", r"\1***", url)
+    if "@" in (parts := split_path(url))[1]:
+        return redact(parts[0]) + parts[1] if "@" in parts[0] else url
     # This one is for a URL that lacks its @.
     url = re.sub(r"(?s)^([\w+.-]+://[\w.-]*:)(?!\d+(?:[/?]|$))[^@]+$", r"\1***", url)
     return re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([\w.-]*):)?.*@", _without_password, url)
+
+
+def split_path(url: str) -> tuple[str, str]:
+    """What comes before a URL's path, and the rest. That is empty if its slash may be part of a password."""
+    host = r"(?:localhost|[\w-]+(?:\.[\w-]+)+)(?::\d+)?"
+    found = re.fullmatch(rf"(?is)((?:unix|file|sqlite)://(?:[^/]*@)?|https?://(?:[^/]*@)?{host})(/.*)", url)
+    return (found[1], found[2]) if found else (url, "")
 
 
 def redact_text(text: str) -> str:

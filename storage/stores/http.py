@@ -164,7 +164,7 @@ class HttpAddress:
         except ValueError:
             raise InputError(
                 f"{redact(url)} is not a server's URL such as https://:token@host:8470/path. "
-                "In a token, percent-encode / ? # @ [ and ]."
+                "In a token, percent-encode / ? # @ [ and ]. In a path, write %40 for @."
             ) from None
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{self.path}"
         self.server = repr(["http", self.host, self.port, self.path])

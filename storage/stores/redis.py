@@ -18,7 +18,7 @@ from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.retry import FAILOVER, RESTART
 from veritune.storage.stores.base import Key, Row, RowTally, tally
 from veritune.storage.stores.local_copy import LocalCopy
-from veritune.storage.wording import listing, redact, suggestion
+from veritune.storage.wording import listing, redact, split_path, suggestion
 
 log = logging.getLogger("veritune")
 
@@ -229,7 +229,7 @@ class RedisAddress:
         self.name = redact(url)
         self._secrets: list[str] = []
         # Redis would take the start of such a password for the host, and name it in its errors.
-        if any(mark in url.partition("://")[2].rpartition("@")[0] for mark in "/?#"):
+        if any(mark in split_path(url)[0].partition("://")[2].rpartition("@")[0] for mark in "/?#"):
             raise self._malformed()
         server, _, query = url.partition("?")
         number = server.partition("://")[2].partition("/")[2].strip("/")

@@ -175,7 +175,7 @@ def microseconds(time_us: float | None) -> str:
 
 
 def gain(baseline_us: float | None, time_us: float | None) -> str:
-    return f"{baseline_us / time_us:.2f}x" if baseline_us and time_us else "-"
+    return wording.times(baseline_us / time_us) if baseline_us and time_us else "-"
 
 
 def device_and_compiler(scope: Scope) -> str:

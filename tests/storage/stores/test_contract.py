@@ -135,6 +135,19 @@ def test_a_url_without_a_password_is_shown_whole():
     assert redact("redis://cache:6379/2") == "redis://cache:6379/2"
 
 
+@pytest.mark.parametrize(
+    "url",
+    ["sqlite:////home/me@corp/x.db", "unix://{}/run/me@corp/r.sock", "https://{}a.example:8470/me@corp"],
+)
+def test_an_at_sign_in_a_path_ends_no_password(url):
+    assert redact(url.format("")) == url.format("")
+    assert redact(url.format(":s3cret@")) == url.format(":***@")
+
+
+def test_a_sockets_path_may_hold_an_at_sign():
+    assert vt.Database("unix:///run/me@corp/r.sock").store.name == "unix:///run/me@corp/r.sock"
+
+
 def test_a_redis_that_can_lose_records_gets_one_warning(tmp_path, caplog):
     with (
         RedisServer(tmp_path, "--maxmemory-policy", "allkeys-lru") as server,
