@@ -3,20 +3,50 @@
 `veritune list` uses this module, so it must not import torch.
 """
 
+import contextlib
+import inspect
 import re
 import shlex
-from collections.abc import Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from veritune.storage import resolve
+from veritune.tuner.lookup.staleness import declaring_file
 
 if TYPE_CHECKING:
     from veritune.storage.records import Entry, Miss
     from veritune.tuner.declare.declaration import Declaration
 
 RUN_AND_TUNE = "`veritune run --tune -- COMMAND`"
-# Only such an address goes into a command: it comes from a database, and will be pasted into a shell.
-_ADDRESS = re.compile(r"\w[\w .-]*:\w+|\w+")
+# A module's name, or a script's. It comes from a database, and will be pasted into a shell.
+_MODULE = re.compile(r"\w[\w .-]*")
+
+
+def address_of(declaration: "Declaration") -> str | None:
+    """What a command that is run in the present folder calls a kernel. None if no variable holds it."""
+    module = sys.modules.get(getattr(declaration.function, "__module__", ""))
+    file = getattr(module, "__file__", None)
+    if module is None or file is None or module.__name__.startswith("veritune."):
+        return declaration.address
+    variables = list(vars(module).items())
+    holders = (
+        n for n, value in variables if inspect.getattr_static(value, "declaration", None) is declaration
+    )
+    name = next(holders, None) or (declaration.address or "").rpartition(":")[2]
+    return f"{_module_or_path(module.__name__, Path(file))}:{name}" if name else None
+
+
+def _module_or_path(module: str, file: Path) -> str:
+    """A module's name if a command that is run in the present folder can import that, and else its path."""
+    if "-packages" in str(file) and file.with_suffix("").name in (module.rpartition(".")[2], "__init__"):
+        return module
+    with contextlib.suppress(OSError, ValueError):  # The folder is gone, or the file is not in it.
+        file = file.absolute().relative_to(Path.cwd())
+    is_importable = ".".join(file.with_suffix("").parts).removesuffix(".__init__") == module
+    return module if is_importable else str(file)
 
 
 def for_entries(
@@ -29,7 +59,15 @@ def for_entries(
     options = " --bundled" * bundled + (f" --db {shlex.quote(db)}" if db else "")
     has_successor = resolve.retuned_in(entry for entry, stale in shown if not stale)
     waiting = (e for e, stale in shown if e.scope.is_imported or (stale and not has_successor(e)))
-    return list(dict.fromkeys(for_entry(entry, options) for entry in waiting))
+    return list(dict.fromkeys(for_entry(alike[0], options) for alike in by_command(waiting)))
+
+
+def by_command(entries: Iterable["Entry"]) -> Iterable[list["Entry"]]:
+    """Groups entries that need the same command, because `for_entry` reads a file."""
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[entry.kernel, entry.scope.code, entry.origin.declared_in].append(entry)
+    return groups.values()
 
 
 def for_entry(entry: "Entry", options: str = "") -> str:
@@ -38,9 +76,16 @@ def for_entry(entry: "Entry", options: str = "") -> str:
     if origin.is_autotuned:
         options = options.removeprefix(" --bundled")  # `run --tune` covers the bundle without it.
         return f"veritune run --tune{options} -- COMMAND, with a command that launches {entry.kernel}"
-    address = entry.kernel if origin.package == "veritune" else f"{origin.declared_in}:{entry.kernel}"
-    is_known = origin.declared_in is not None and _ADDRESS.fullmatch(address)
-    return f"veritune verify {shlex.quote(address) if is_known else 'KERNEL'}{options}"
+    if origin.package == "veritune":
+        return f"veritune verify {_quoted(entry.kernel, 'KERNEL')}{options}"
+    module = origin.declared_in or ""
+    address = getattr(origin, "address", f"{module}:{entry.kernel}" if _MODULE.fullmatch(module) else "")
+    if address is None:
+        return f"vt.verify({entry.kernel}, calls=[its_arguments]), in Python"
+    # An early entry has no address, and a later one's is for the folder in which its job ran.
+    if address and (file := declaring_file(entry)):
+        address = f"{_module_or_path(module, file)}:{str(address).rpartition(':')[2]}"
+    return f"veritune verify {_quoted(str(address), 'KERNEL')}{options}"
 
 
 def is_built_in(miss: "Miss") -> bool:
@@ -54,13 +99,18 @@ def is_autotuned(miss: "Miss") -> bool:
     return isinstance(grid, dict) and grid.get("name") == "Launch"
 
 
-def for_miss(miss: "Miss") -> str:
+def for_miss(miss: "Miss", options: str = "") -> str:
     """The command that tunes a recorded miss."""
     if is_autotuned(miss):
-        return f"veritune run --tune -- COMMAND, with a command that launches {miss.scope.kernel}"
+        return f"veritune run --tune{options} -- COMMAND, with a command that launches {miss.scope.kernel}"
     address = miss.scope.kernel if is_built_in(miss) else miss.address or ""
-    is_plain = address and address.isprintable() and not address.startswith("-")  # It is no option.
-    return f"veritune tune {shlex.quote(address) if is_plain else 'FILE.py:NAME'} --misses"
+    return f"veritune tune {_quoted(address, 'FILE.py:NAME')} --misses{options}"
+
+
+def _quoted(address: str, placeholder: str) -> str:
+    """An address from a database, as one word of a command. It must not be an option."""
+    is_plain = address and address.isprintable() and not address.startswith("-")
+    return shlex.quote(address) if is_plain else placeholder
 
 
 def to_renew(declaration: "Declaration", *, bundled: bool = False) -> str:
@@ -76,12 +126,12 @@ def to_tune(declaration: "Declaration") -> str:
     """A sentence that says how to tune a call that has missed."""
     if declaration.is_autotuned:
         return f"To tune it, use {RUN_AND_TUNE} or vt.tuning()."
-    if declaration.address is None:
+    if address_of(declaration) is None:
         return "To tune it, give vt.tune these arguments."
     return f"To tune it, give vt.tune these arguments, or run `veritune tune {_name(declaration)} --misses`."
 
 
 def _name(declaration: "Declaration") -> str:
     """What to call the kernel on a command line."""
-    address = declaration.address or "KERNEL"
+    address = address_of(declaration) or "KERNEL"
     return declaration.name if address.startswith("veritune.kernels.") else shlex.quote(address)

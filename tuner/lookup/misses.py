@@ -16,6 +16,7 @@ from veritune.storage.values import key_of
 from veritune.tuner.declare.call import Arguments
 from veritune.tuner.lookup.choice import Query
 from veritune.tuner.lookup.database import ServingDatabase
+from veritune.tuner.lookup.hints import address_of
 from veritune.tuner.lookup.threads import BackgroundThread, WaitLimit, parsing_lock
 from veritune.tuner.scope.arguments import call_spec
 
@@ -36,7 +37,9 @@ class MissCounter:
     def __init__(self, query: Query, arguments: Arguments) -> None:
         self.scope, self.count, self.written = query.scope, 0, 0
         fields = {"shape": dict(query.shape), "call": call_spec(arguments), "counter": uuid.uuid4().hex}
-        self.fields = json.dumps(fields | {"address": query.declaration.address})  # Text takes less memory.
+        self.fields = json.dumps(
+            fields | {"address": address_of(query.declaration)}
+        )  # Text takes less memory.
         self.since = self.written_at = time.monotonic()
 
     def rows(self, count: int) -> list[Row]:

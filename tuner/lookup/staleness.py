@@ -12,18 +12,19 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from veritune.storage import compilers, settings
 from veritune.storage.errors import InputError
-from veritune.storage.records import Entry
+from veritune.storage.records import Entry, Origin, Scope
 from veritune.storage.values import canonical, digest
 from veritune.tuner.scope import sources
 
 if TYPE_CHECKING:
-    from veritune.tuner.lookup.kernel import Kernel
+    from veritune.tuner.scope.fingerprint import Fingerprint
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_Source = tuple[object, ...]
 
 
 class Staleness:
@@ -36,19 +37,35 @@ class Staleness:
     def __init__(self, entries: Iterable[Entry] = (), code: str | None = None) -> None:
         self._code, self._edited = code, functools.cache(_edited_part)
         self._has_gpu = any(map(os.path.exists, _GPU_DRIVERS))
-        self._newest: dict[str, dict[str | None, Entry]] = defaultdict(dict)  # By kernel, then module.
+        self._reasons: dict[_Source, str | None] = {}
+        self._newest: dict[str, list[Entry]] = defaultdict(list)  # Of each source, by kernel. Newest last.
         self._newest_compiler: dict[tuple[str, str], str] = {}
-        for entry in sorted(entries, key=lambda entry: entry.origin.created):
+        by_source = {_source(entry): entry for entry in sorted(entries, key=_created)}
+        for entry in sorted(by_source.values(), key=_created):
             if not (scope := entry.scope).is_imported:
                 if not self._edited(scope.kernel, scope.code):
-                    self._newest[scope.kernel][entry.origin.declared_in] = entry
+                    self._newest[scope.kernel].append(entry)
                 key = scope.kernel, scope.device
                 known = self._newest_compiler.get(key, "")
                 self._newest_compiler[key] = max(scope.compiler, known, key=compilers.release)
 
     def reason(self, entry: Entry) -> str | None:
         """None if the entry seems current. An imported entry is never stale, as it was never served."""
-        scope = entry.scope
+        if (source := _source(entry)) not in self._reasons:
+            self._reasons[source] = self._reason(entry.scope, self._latest_version(entry.origin, entry.scope))
+        return self._reasons[source]
+
+    def of_scope(self, scope: Scope, last_used: Origin) -> str | None:
+        """The same for a scope's trials and revocations. `last_used` says when its code last ran in a job."""
+        latest = self._latest_version(last_used, scope)
+        return self._reason(scope, latest if latest and _created(latest) > last_used.created else None)
+
+    def _latest_version(self, origin: Origin, scope: Scope) -> Entry | None:
+        return next(
+            (e for e in reversed(self._newest[scope.kernel]) if _are_versions(e.origin, origin)), None
+        )
+
+    def _reason(self, scope: Scope, latest: Entry | None) -> str | None:
         if scope.is_imported:
             return None
         runs_here = self._has_gpu or not scope.sm_count  # A laptop's compiler says nothing of a GPU's.
@@ -56,18 +73,53 @@ class Staleness:
         if here not in (None, scope.compiler):
             return f"{here} is installed"
         newest = self._newest_compiler.get((scope.kernel, scope.device), scope.compiler)
-        if here is None and newest != scope.compiler:
+        is_later = compilers.release(scope.compiler) > compilers.release(newest)  # If it has only trials.
+        if here is None and newest != scope.compiler and not is_later:
             return f"the kernel has entries for {newest}"
         if self._code is not None:
             return None if scope.code == self._code else "the code has changed"
         if what := self._edited(scope.kernel, scope.code):
             return f"{what} has changed"
-        ours = (e for e in self._newest[scope.kernel].values() if e.origin.is_same_project(entry.origin))
-        latest = max(ours, key=lambda each: each.origin.created, default=entry)
-        return None if latest.scope.code == scope.code else "newer code was tuned"
+        return None if latest is None or latest.scope.code == scope.code else "newer code was tuned"
 
 
-def save_sources(kernel: "Kernel") -> None:
+def _created(entry: Entry) -> str:
+    return entry.origin.created
+
+
+def _source(entry: Entry) -> _Source:
+    """All that an entry's staleness depends on. Thousands of entries have the same."""
+    scope, origin = entry.scope, entry.origin
+    return scope.kernel, scope.code, scope.hardware, scope.compiler, origin.declared_in, *_lineage(origin)
+
+
+def _lineage(origin: Origin) -> tuple[str, str]:
+    """Its `definition` and `variant`. Early entries have neither, and a plain function has no variant."""
+    fields = origin.__pydantic_extra__ or {}
+    return str(fields.get("definition", "")), str(fields.get("variant", ""))
+
+
+def _are_versions(one: Origin, other: Origin) -> bool:
+    """Whether two kernels of one name may be versions of each other. Two that a factory has made are not.
+
+    A plain function's definition does not count, because it also differs once its folder has moved.
+    """
+    definitions, variants = zip(_lineage(one), _lineage(other), strict=True)
+    are_namesakes = all(definitions) and any(variants) and _lineage(one) != _lineage(other)
+    return one.is_same_project(other) and (one.package == "veritune" or not are_namesakes)
+
+
+class Fingerprinted(Protocol):
+    """What `save_sources` needs of a `Kernel`, whose messages in turn need this module."""
+
+    name: str
+    snapshot: sources.Snapshot
+
+    @property
+    def code(self) -> "Fingerprint": ...
+
+
+def save_sources(kernel: Fingerprinted) -> None:
     """Saves digests of a kernel's source, by which `Staleness` can later tell that it was edited."""
     from veritune.storage.formats.files import replacing
 
@@ -84,6 +136,16 @@ def save_sources(kernel: "Kernel") -> None:
         settings.sources_folder().mkdir(parents=True, exist_ok=True)
         with replacing(_path(kernel.name, kernel.code.digest)) as written:
             written.write(canonical(sorted(parts)))
+
+
+def declaring_file(entry: Entry) -> Path | None:
+    """The file of an entry's module, if a job on this machine ran its code and the file is still there."""
+    module = (entry.origin.declared_in or "").removesuffix(".py").replace(".", "/")
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        for file, *_ in json.loads(_path(entry.kernel, entry.scope.code).read_bytes()):
+            if str(file).endswith((f"/{module}.py", f"/{module}/__init__.py")) and Path(file).is_file():
+                return Path(file)
+    return None
 
 
 def _edited_part(kernel: str, code: str) -> str | None:
