@@ -20,6 +20,7 @@ from typing import Literal
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
+from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from veritune.storage.formats.files import GZIP
@@ -27,6 +28,7 @@ from veritune.storage.records import FORMAT
 from veritune.storage.stores.http import FORMAT_HEADER
 from veritune.tuner.service.api.monitoring import Metrics
 from veritune.tuner.service.api.schemas import RefusedRequest, error_response
+from veritune.tuner.service.page.rendering import render_refusal
 
 log = logging.getLogger("veritune")
 
@@ -38,6 +40,7 @@ Headers = Mapping[bytes, bytes]
 Role = Literal["writer", "reader"]
 _LOOPBACK = re.compile(rb"(?i)(([a-z0-9-]+\.)*localhost\.?|127(\.\d{1,3}){3}|\[::1\])(:\d+)?")
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip")
+_NO_TOKEN = "Reading needs a token."
 _HOW = 'Send it as "Authorization: Bearer TOKEN", or set VERITUNE_TOKEN for veritune itself.'
 _READ_ONLY = (
     "This server has no token for writing, so it is read-only. "
@@ -89,9 +92,20 @@ class RequestGuard:
                 # Every body is JSON, though curl labels it a form. A browser's form lacks the token.
                 scope["headers"] = [*(headers | {b"content-type": b"application/json"}).items()]
         except RefusedRequest as refused:
-            await error_response(refused.status_code, refused.detail, refused.headers)(scope, receive, send)
+            await _refusal(refused, scope["method"], headers)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
+
+
+def _refusal(refused: RefusedRequest, method: str, headers: Headers) -> Response:
+    """A person who opens an address in a browser gets a page, and a program gets JSON."""
+    if method != "GET" or not headers.get(b"accept", b"").startswith(b"text/html"):
+        return error_response(refused.status_code, refused.detail, refused.headers)
+    wants_token = refused.status_code == 401
+    message = _NO_TOKEN if wants_token and b"authorization" not in headers else refused.detail
+    return HTMLResponse(
+        render_refusal(message, wants_token=wants_token), refused.status_code, refused.headers
+    )
 
 
 class Access:
@@ -130,7 +144,7 @@ class Access:
             )
         if path == "/health":
             return
-        message = "The token is wrong." if b"authorization" in headers else f"Reading needs a token. {_HOW}"
+        message = "The token is wrong." if b"authorization" in headers else f"{_NO_TOKEN} {_HOW}"
         raise RefusedRequest(401, message, {"WWW-Authenticate": 'Basic realm="veritune", charset="UTF-8"'})
 
     def _check_write(self, path: str, headers: Headers) -> None:

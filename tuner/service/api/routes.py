@@ -28,7 +28,8 @@ from veritune.tuner.service.api.monitoring import Metrics
 from veritune.tuner.service.api.schemas import RefusedRequest, error_response, json_line, json_response
 from veritune.tuner.service.api.writer import Writer
 from veritune.tuner.service.page import rendering, templating
-from veritune.tuner.service.page.live import LivePage, PageFilter, Rendering
+from veritune.tuner.service.page.filters import PageFilter
+from veritune.tuner.service.page.live import LivePage, Rendering
 from veritune.tuner.service.page.rendering import Views
 from veritune.tuner.service.queue.client import MOST_ORDERS
 from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worker
@@ -37,7 +38,7 @@ from veritune.tuner.service.queue.models import Job, Order, Queue, Status, Worke
 class RawRoute(APIRoute):
     """A route that gets the request itself, because FastAPI's parsing of parameters is slow.
 
-    It is for what a fleet asks thousands of times a second. `openapi_extra` describes its parameters.
+    It is for what clients ask thousands of times a second. `openapi_extra` describes its parameters.
     """
 
     def get_route_handler(self) -> Any:
@@ -260,6 +261,7 @@ _Filtered = Annotated[PageFilter, Depends(_page_filter)]
 def page_router(database: Database, queue: Queue | None) -> APIRouter:
     """Returns the routes of the live page, and of the two parts that its script fetches again and again."""
     routes, live = APIRouter(include_in_schema=False), LivePage(database, queue)
+    live.prepare()
     headers = {
         "Content-Security-Policy": f"{templating.policy(live=True)}; frame-ancestors 'none'",
         "X-Content-Type-Options": "nosniff",
@@ -269,7 +271,7 @@ def page_router(database: Database, queue: Queue | None) -> APIRouter:
 
     async def unless_unchanged(request: Request, pending: Awaitable[Rendering]) -> Response:
         try:
-            parts, version, _ = await pending
+            parts, version, *_ = await pending
         except DatabaseError as error:
             trouble = {"Veritune-Trouble": "database"}  # So the page's script knows it from a proxy's error.
             return PlainTextResponse(templating.plain(str(error)), 503, headers | trouble)
@@ -280,20 +282,23 @@ def page_router(database: Database, queue: Queue | None) -> APIRouter:
 
     @routes.get("/")
     async def page(chosen: _Filtered) -> Response:
+        old, trouble = live.old_views(chosen), None  # If there are any, the script asks for new ones at once.
         try:
-            views, trouble = Views(*(await live.views(chosen)).parts), None
-            [fleet] = (await live.fleet(chosen)).parts
+            views = Views(*(old or await live.views(chosen)).parts)
+            [jobs] = (await live.queue(chosen)).parts
         except DatabaseError as error:
-            views, fleet, trouble = Views(), rendering.render_fleet(None, live=True), str(error)
-        html = rendering.render_document(database.store.name, views, fleet, live=True, trouble=trouble)
+            views, jobs, trouble = Views(), rendering.render_queue(None, chosen, live=True), str(error)
+        name, as_of = database.store.name, old.created if old else None
+        html = rendering.render_document(name, views, jobs, live=True, trouble=trouble, as_of=as_of)
         return HTMLResponse(html, 503 if trouble else 200, headers)
 
     @routes.get("/page/views")
     async def views_again(request: Request, chosen: _Filtered) -> Response:
         return await unless_unchanged(request, live.views(chosen))
 
-    @routes.get("/page/fleet")
-    async def fleet_again(request: Request, chosen: _Filtered) -> Response:
-        return await unless_unchanged(request, live.fleet(chosen))
+    @routes.get("/page/queue")
+    @routes.get("/page/fleet")  # Its name in the first release.
+    async def queue_again(request: Request, chosen: _Filtered) -> Response:
+        return await unless_unchanged(request, live.queue(chosen))
 
     return routes

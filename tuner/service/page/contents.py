@@ -3,20 +3,23 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.misses import MissedShape
-from veritune.storage.records import Revocation, StoredTrial
+from veritune.storage.records import Revocation, Scope, StoredTrial
 from veritune.storage.selection import Selection
 from veritune.tuner.service.page import heat_maps, limits
 from veritune.tuner.service.page.coverage import KernelCoverage, ShownEntry, State, mean_gain, read_coverage
 from veritune.tuner.service.page.heat_maps import HeatMap
 from veritune.tuner.service.page.limits import Excerpt
-from veritune.tuner.service.page.searches import SearchSummary, read_searches
+
+if TYPE_CHECKING:
+    from veritune.tuner.service.page.searches import SearchSummary
 
 T = TypeVar("T")
+_NOTHING = Excerpt[Any]((), 0)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Totals:
 
     @classmethod
     def of(cls, some: Sequence[KernelCoverage]) -> "Totals":
-        tuned = [winner for each in some for winner in each.current if winner.state == "tuned"]
+        tuned = [winner for each in some for winner in each.winners if winner.state == "tuned"]
         gains = [gain for winner in tuned if (gain := winner.gain)]
         return cls(
             counts=sum((each.counts for each in some), Counter[State]()),
@@ -44,40 +47,53 @@ class Totals:
 
 @dataclass(frozen=True)
 class KernelSection:
-    """What the page shows of one kernel on one device."""
+    """What the page shows of one kernel on one device. If the page is folded, it has only the first two."""
 
     coverage: KernelCoverage
     totals: Totals
-    maps: Excerpt[HeatMap]
-    winners: Excerpt[ShownEntry]
-    misses: Excerpt[MissedShape]
-    searches: Excerpt[SearchSummary]
-    rejections: list[tuple[SearchSummary, Excerpt[StoredTrial]]]
-    revocations: Excerpt[Revocation]
+    maps: Excerpt[HeatMap] = _NOTHING
+    winners: Excerpt[ShownEntry] = _NOTHING
+    misses: Excerpt[MissedShape] = _NOTHING
+    searches: Excerpt["SearchSummary"] = _NOTHING
+    rejections: Sequence[tuple["SearchSummary", Excerpt[StoredTrial]]] = ()
+    revocations: Excerpt[Revocation] = _NOTHING
 
-    @property
-    def rejected(self) -> Counter[str]:
-        return Counter(trial.status for search in self.searches.shown for trial in search.rejected)
+    def rejected(self, *, stale: bool = False) -> Counter[str]:
+        """The statuses of the configs that the current code's searches rejected, or the stale ones'."""
+        searches = (search for search in self.searches.shown if bool(search.stale) == stale)
+        return Counter(trial.status for search in searches for trial in search.rejected)
 
 
 @dataclass(frozen=True)
 class PageContents:
-    """The sections that fit on the page. The totals and the names also cover those that do not."""
+    """The sections that fit on the page. The totals and the scopes also cover those that do not."""
 
     totals: Totals
     sections: Excerpt[KernelSection]
-    kernels: list[str]
-    devices: list[str]
+    scopes: list[Scope]
+    is_folded: bool
 
 
-def read_contents(database: Database, selection: Selection) -> PageContents:
-    """Reads a section for each kernel and device. If there are too many, it keeps the fullest."""
+def read_contents(database: Database, selection: Selection, *, may_fold: bool = False) -> PageContents:
+    """Reads a section for each kernel and device. If there are too many, it keeps the fullest.
+
+    A large page is slow to draw and to lay out. If it `may_fold`, each section is then only a link.
+    """
     everything = read_coverage(database, selection)
     busiest = {each.id for each in sorted(everything, key=lambda e: -e.counts.total())[: limits.SECTIONS]}
-    shown = [each for each in everything if each.id in busiest]
+    shown, totals = [each for each in everything if each.id in busiest], Totals.of(everything)
+    is_narrowest = len(shown) == 1 or bool(selection.kernel and selection.device)
+    is_folded = may_fold and not is_narrowest and totals.counts.total() > limits.UNFOLDED
+    sections = [KernelSection(e, Totals.of([e])) for e in shown] if is_folded else _unfolded(database, shown)
+    scopes = [scope for each in everything for scope in each.scopes]
+    return PageContents(totals, Excerpt(sections, len(everything)), scopes, is_folded)
+
+
+def _unfolded(database: Database, shown: Sequence[KernelCoverage]) -> list[KernelSection]:
+    from veritune.tuner.service.page.searches import read_searches  # It imports numpy.
+
     found = read_searches(database, shown)
     rejections = iter(_excerpts([search.rejected for some in found for search in some], limits.REJECTIONS))
-    revocations = [sorted(each.revocations, key=resolve.reading_order) for each in shown]
     sections = map(
         KernelSection,
         shown,
@@ -87,14 +103,15 @@ def read_contents(database: Database, selection: Selection) -> PageContents:
         _excerpts([each.misses for each in shown], limits.MISSES),
         [Excerpt(some, len(each.workloads)) for some, each in zip(found, shown, strict=True)],
         [[(each, part) for each in some if (part := next(rejections)).total] for some in found],
-        _excerpts(revocations, limits.REVOCATIONS),
+        _excerpts([_revocations(each) for each in shown], limits.REVOCATIONS),
     )
-    return PageContents(
-        totals=Totals.of(everything),
-        sections=Excerpt(list(sections), len(everything)),
-        kernels=sorted({each.kernel for each in everything}),
-        devices=sorted({each.device for each in everything}),
-    )
+    return list(sections)
+
+
+def _revocations(coverage: KernelCoverage) -> list[Revocation]:
+    """The current ones come first."""
+    ordered = sorted(coverage.revocations, key=resolve.reading_order)
+    return sorted(ordered, key=lambda each: bool(coverage.why_stale(each.scope)))
 
 
 def _excerpts(lists: Sequence[Sequence[T]], budget: int) -> list[Excerpt[T]]:
@@ -106,7 +123,10 @@ def _maps(shown: Sequence[KernelCoverage]) -> list[Excerpt[HeatMap]]:
     groups = _excerpts([heat_maps.marks_by_map(each) for each in shown], limits.MAPS)
     wants = (min(len(group), limits.ROWS) * limits.COLUMNS for some in groups for group in some.shown)
     cells = iter(limits.shares(wants, limits.CELLS))
-    return [Excerpt([heat_maps.heat_map(g, next(cells)) for g in some.shown], some.total) for some in groups]
+    return [
+        Excerpt([heat_maps.heat_map(each, marks, next(cells)) for marks in some.shown], some.total)
+        for each, some in zip(shown, groups, strict=True)
+    ]
 
 
 def _winners(shown: Sequence[KernelCoverage]) -> list[Excerpt[ShownEntry]]:

@@ -1,27 +1,27 @@
 """Reads what is tuned for each kernel on each device: its entries, misses, revocations and workloads."""
 
+import functools
 import math
-from collections import Counter
-from collections.abc import Iterable
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import Literal
 
 from veritune.storage import misses, partitions, resolve
 from veritune.storage.database import Database
-from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.misses import MissedShape
-from veritune.storage.queries import DECIDING
-from veritune.storage.records import Entry, Record, Revocation, Scope, TrialIndex
-from veritune.storage.selection import Selection, model_name
-from veritune.storage.stores.base import Store
+from veritune.storage.queries import DECIDING, ScopeRecords, parse
+from veritune.storage.records import FACTS, Entry, Origin, Record, Revocation, Scope, TrialIndex, now
+from veritune.storage.selection import Selection, model_name, unusual_arguments, varying_conditions
+from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.values import key_of
 from veritune.tuner.lookup import hints
 from veritune.tuner.lookup.staleness import Staleness
-from veritune.tuner.service.page.templating import anchor
+from veritune.tuner.service.page.templating import anchor, joined
 
-R = TypeVar("R", bound=Record)
 State = Literal["missed", "stale", "imported", "tuned"]
 STATES: tuple[State, ...] = ("missed", "stale", "imported", "tuned")  # The most urgent comes first.
 _UNTRUSTED = "Tune only code that you trust."  # Anyone who may record a miss can choose its address.
@@ -59,71 +59,159 @@ class Advice:
 
 @dataclass
 class KernelCoverage:
-    """What a database holds for one kernel on one device."""
+    """What a database holds for one kernel on one device.
+
+    `entries` has those that have ended too. `why_stale` gives the reason why a scope's failures are no
+    longer current, or None.
+    """
 
     kernel: str
     device: str
+    why_stale: Callable[[Scope], str | None]
+    entries: list[Entry] = field(default_factory=list)
     winners: list[ShownEntry] = field(default_factory=list)
     misses: list[MissedShape] = field(default_factory=list)
     revocations: list[Revocation] = field(default_factory=list)
     workloads: list[TrialIndex] = field(default_factory=list)
+    scopes: list[Scope] = field(default_factory=list)
 
-    @property
+    @cached_property
     def id(self) -> str:
         return anchor(self.kernel, model_name(self.device))
 
     @cached_property
     def current(self) -> list[ShownEntry]:
         """The winners, without the stale and imported ones whose buckets have been tuned since."""
+        if self.counts["tuned"] == len(self.winners):
+            return self.winners
         has_successor = resolve.retuned_in(each.entry for each in self.winners if each.state == "tuned")
         return [each for each in self.winners if each.state == "tuned" or not has_successor(each.entry)]
 
     @cached_property
     def counts(self) -> Counter[State]:
-        return Counter(winner.state for winner in self.current) + Counter({"missed": len(self.misses)})
+        return Counter(winner.state for winner in self.winners) + Counter({"missed": len(self.misses)})
 
     @property
-    def advice(self) -> list[Advice]:
+    def stale_revocations(self) -> int:
+        return sum(bool(self.why_stale(each.scope)) for each in self.revocations)
+
+    @cached_property
+    def has_namesakes(self) -> bool:
+        """Whether several codes are current, as for the kernels that one factory has made."""
+        return len({each.entry.scope.code for each in self.winners if each.state == "tuned"}) > 1
+
+    @cached_property
+    def _varying_conditions(self) -> list[str]:
+        return varying_conditions([scope for scope in self.scopes if not scope.is_imported])
+
+    def describe(self, record: Record) -> str:
+        """Names a record's dtype, and the arguments, conditions and gradients that set its calls apart."""
+        scope, names = record.scope, [] if record.scope.is_imported else self._varying_conditions
+        conditions = (f"{name}: {scope.conditions.get(name, 'unset')}" for name in names)
+        backward = record.backward and f"with backward to {', '.join(record.backward)}"
+        return joined([scope.dtype, *unusual_arguments(scope), *conditions, backward])
+
+    def advice(self, database: Database) -> list[Advice]:
         """The five most useful commands for each state that needs attention."""
-        found = Counter[tuple[State, str | None, str]]()
+        found, (first, options) = Counter[tuple[State, str | None, str]](), to_reach(database)
         for miss in (missed.last for missed in self.misses):
-            found["missed", None if hints.is_built_in(miss) else _UNTRUSTED, hints.for_miss(miss)] += 1
-        found.update((w.state, w.stale, hints.for_entry(w.entry)) for w in self.current if w.state != "tuned")
+            note = None if hints.is_built_in(miss) else _UNTRUSTED
+            found["missed", note, first + hints.for_miss(miss, options)] += 1
+        waiting = defaultdict[tuple[State, str | None], list[Entry]](list)
+        for winner in (each for each in self.current if each.state != "tuned"):
+            waiting[winner.state, winner.stale].append(winner.entry)
+        for (state, reason), entries in waiting.items():
+            for alike in hints.by_command(entries):
+                found[state, reason, first + hints.for_entry(alike[0], options)] += len(alike)
         lines = [Advice(*line, count) for line, count in found.most_common()]
         return [line for state in STATES for line in [each for each in lines if each.state == state][:5]]
+
+
+def to_reach(database: Database) -> tuple[str, str]:
+    """What to put before a command, and among its options, so that it acts on this database's records."""
+    name = database.store.name
+    if isinstance(database.store, JsonStore):  # It cannot be written.
+        return f"veritune import {shlex.quote(name)} && ", ""
+    is_nameable = database.location is not None and "***" not in name  # A password is never shown.
+    return "", f" --db {shlex.quote(name)}" * is_nameable
 
 
 def read_coverage(database: Database, selection: Selection) -> list[KernelCoverage]:
     """Returns the coverage of each selected kernel on each device, sorted by their names."""
     # Copy everything but the trials to memory. Otherwise each miss would cost several round trips.
     kinds = (*DECIDING, "entry-index", "miss", "trial-index")
-    prefixes = [partitions.of_kernel(kind, selection.kernel) for kind in kinds]
-    store = MemoryStore(database.store.name, (row for each in prefixes for row in database.store.scan(each)))
-    copy, found = Database(store), dict[tuple[str, str], KernelCoverage]()
+    rows = {kind: list(database.store.scan(partitions.of_kernel(kind, selection.kernel))) for kind in kinds}
+    store = MemoryStore(database.store.name, (row for some in rows.values() for row in some))
+    records = ScopeRecords([parse(FACTS[kind], row, store) for kind in DECIDING for row in rows[kind]])
+    workloads = [parse(TrialIndex, row, store) for row in rows["trial-index"]]
+    winners = records.winners.values()
+    staleness, found = Staleness(winners), dict[tuple[str, str], KernelCoverage]()
+    failures = _FailureAges(database, staleness, records, workloads)
+    by_scope: dict[str, KernelCoverage] = {}
 
     def coverage_of(scope: Scope) -> KernelCoverage:
-        coverage = found.get(key := (scope.kernel, model_name(scope.device)))
-        if coverage is None:
-            coverage = found[key] = KernelCoverage(scope.kernel, scope.device)
-        if not scope.is_imported:  # Other tools spell a device in their own ways.
-            coverage.device = scope.device
-        return coverage
+        if scope.id not in by_scope:
+            coverage = KernelCoverage(scope.kernel, scope.device, failures.why_stale)
+            if selection.admits(scope):  # Otherwise it is filled, and never shown.
+                coverage = found.setdefault((scope.kernel, model_name(scope.device)), coverage)
+            if not scope.is_imported:  # Other tools spell a device in their own ways.
+                coverage.device = scope.device
+            coverage.scopes.append(scope)
+            by_scope[scope.id] = coverage
+        return by_scope[scope.id]
 
-    entries = copy.entries()
-    staleness = Staleness(entries)
-    for entry in entries:
-        if selection.admits(entry.scope):
-            coverage_of(entry.scope).winners.append(ShownEntry(entry, staleness.reason(entry)))
-    for missed in misses.summed(copy, selection):
+    for entry in records.entries:
+        coverage_of(entry.scope).entries.append(entry)
+    for entry in winners:
+        coverage_of(entry.scope).winners.append(ShownEntry(entry, staleness.reason(entry)))
+    for missed in misses.summed(Database(store), selection):
         if not missed.is_tuned:
             coverage_of(missed.last.scope).misses.append(missed)
-    for revocation in _distinct(copy.all_revocations()):
-        if selection.admits(revocation.scope):
-            coverage_of(revocation.scope).revocations.append(revocation)
-    for workload in _records(TrialIndex, store, "trial-index/"):
-        if selection.admits(workload.scope):
-            coverage_of(workload.scope).workloads.append(workload)
+    for revocation in _distinct(records.revocations):
+        coverage_of(revocation.scope).revocations.append(revocation)
+    for workload in workloads:
+        coverage_of(workload.scope).workloads.append(workload)
     return [found[key] for key in sorted(found)]
+
+
+class _FailureAges:
+    """Tells whether a scope's trials and revocations are stale, by the same signs as for an entry."""
+
+    def __init__(
+        self, database: Database, staleness: Staleness, records: ScopeRecords, workloads: list[TrialIndex]
+    ) -> None:
+        self._database, self._staleness = database, staleness
+        self._records, self._workloads = records, workloads
+        self._last_used = functools.cache(self._find_last_use)
+
+    def why_stale(self, scope: Scope) -> str | None:
+        return self._staleness.of_scope(scope, self._last_used(scope.kernel, scope.code))
+
+    @cached_property
+    def _origins(self) -> dict[tuple[str, str], Origin]:
+        ordered = sorted(self._records.entries, key=lambda entry: entry.origin.created)
+        return {(entry.scope.kernel, entry.scope.code): entry.origin for entry in ordered}
+
+    def _find_last_use(self, kernel: str, code: str) -> Origin:
+        """The origin of a code's last entry. Without one, its failures give the date, if they can."""
+        if (origin := self._origins.get((kernel, code))) is not None:
+            return origin
+        tried = next((w for w in self._workloads if (w.kernel, w.scope.code) == (kernel, code)), None)
+        failures: list[Record] = [
+            r for r in self._records.revocations if (r.kernel, r.scope.code) == (kernel, code)
+        ]
+        failures += self._database.trials(tried.scope, tried.shape) if tried else []
+        dates = (str(getattr(each, "created", "")) for each in failures)
+        return Origin(tool="", host="", created=max(dates, default="") or now())
+
+
+def read_scopes(database: Database) -> list[Scope]:
+    """Every scope that the page could show. It parses one record of each."""
+    kinds = ("entry-index", "trial-index", "miss", "revocation")
+    rows = {
+        partitions.place_of(row.partition): row for kind in kinds for row in database.store.scan(f"{kind}/")
+    }
+    return [parse(Record, row, database.store).scope for row in rows.values()]
 
 
 def mean_gain(gains: Iterable[float | None]) -> float | None:
@@ -141,11 +229,3 @@ def _distinct(revocations: list[Revocation]) -> Iterable[Revocation]:
     """Keeps one revocation for each config and shape, preferring one that applies whatever the judge."""
     ranked = sorted(revocations, key=lambda each: each.judge is None)
     return {(each.scope.id, key_of(each.config), key_of(each.shape)): each for each in ranked}.values()
-
-
-def _records(kind: type[R], store: Store, prefix: str) -> list[R]:
-    rows = list(store.scan(prefix))
-    try:
-        return [kind.parse(row.id, row.body) for row in rows]
-    except DatabaseError as error:
-        raise unreadable(store.name, error) from None

@@ -1,7 +1,7 @@
 """Lays out the heat maps, which show the shapes that are tuned, stale, imported or missed.
 
-A kernel has one map for each dtype and layout. One size runs across the columns, and the other sizes that
-vary label the rows. Each entry and each miss is a mark in one cell.
+A kernel has one map for each kind of call: its dtype, layout, conditions and gradients. One size runs across
+the columns, and the other sizes that vary label the rows. Each entry and each miss is a mark in one cell.
 """
 
 import bisect
@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from veritune.storage.bucket import Bucket, pow2_range
 from veritune.storage.misses import MissedShape
-from veritune.storage.records import Scope
+from veritune.storage.records import Record
 from veritune.storage.values import Shape, words
 from veritune.tuner.service.page import limits, templating
 from veritune.tuner.service.page.coverage import STATES, KernelCoverage, ShownEntry, State, mean_gain
@@ -115,25 +115,27 @@ class HeatMap:
 
 
 def marks_by_map(coverage: KernelCoverage) -> list[list[Mark]]:
-    """Splits the entries and misses by dtype, layout and size names. The largest map comes first."""
+    """Splits the entries and misses by the kind of call and its size names. The largest map comes first."""
     found = defaultdict[object, list[Mark]](list)
     for winner in coverage.current:
-        found[_map_key(winner.entry.scope, winner.entry.bucket)].append(winner)
+        found[_map_key(winner.entry, winner.entry.bucket)].append(winner)
     for missed in coverage.misses:
-        found[_map_key(missed.last.scope, missed.last.shape)].append(missed)
+        found[_map_key(missed.last, missed.last.shape)].append(missed)
     return sorted(found.values(), key=len, reverse=True)
 
 
-def _map_key(scope: Scope, shape: Shape) -> tuple[object, ...]:
-    return scope.dtype, tuple(sorted(scope.arguments.items())), tuple(sorted(shape))
+def _map_key(record: Record, shape: Shape) -> tuple[object, ...]:
+    scope = record.scope
+    parts = scope.arguments.items(), scope.conditions.items(), record.backward, shape
+    return scope.dtype, *(tuple(sorted(part)) for part in parts)
 
 
-def heat_map(marks: Sequence[Mark], cells: int) -> HeatMap:
+def heat_map(coverage: KernelCoverage, marks: Sequence[Mark], cells: int) -> HeatMap:
     """Lays out one map in about as many `cells`. If it must, it keeps the fullest rows and columns."""
     winners, misses = _by_kind(marks)
     buckets = [winner.entry.bucket for winner in winners]
     shapes = [Bucket.exact(missed.last.shape) for missed in misses]
-    scope = winners[0].entry.scope if buckets else misses[0].last.scope
+    first = winners[0].entry if buckets else misses[0].last
     sizes = {name: _ticks(name, buckets, shapes) for name in (buckets or shapes)[0]}
     grouped = {name: fewer for name, ticks in sizes.items() if (fewer := _coarser(ticks))}
     sizes = _join_equal_sizes(sizes | grouped)
@@ -151,8 +153,8 @@ def heat_map(marks: Sequence[Mark], cells: int) -> HeatMap:
         rows = [(tick,) for tick in filled]
     drawn = [(y, [_cell(grid[x, y]) if (x, y) in grid else None for x in columns]) for y in rows]
     return HeatMap(
-        id=templating.anchor(scope.kernel, scope.device, _map_key(scope, (buckets or shapes)[0])),
-        title=templating.layout(scope),
+        id=templating.anchor(coverage.id, _map_key(first, (buckets or shapes)[0])),
+        title=coverage.describe(first),
         fixed=" ".join(f"{name}={sizes[name][0].in_full}" for name in chosen.fixed),
         axes=chosen,
         grouped=list(grouped),

@@ -17,8 +17,10 @@ TRIALS = 50_000
 REJECTIONS = 3000
 REVOCATIONS = 1000
 JOBS = 50
-JOBS_SEARCHED = 1000  # The jobs that are read to find those of one kernel.
+JOBS_SEARCHED = 1000  # The jobs that are read to find those of one kernel or device.
 WORKERS = 200
+# With more entries and misses than this, a live page shows one kernel on one device at a time.
+UNFOLDED = 1000
 
 # These are for one heat map, one chart or one piece of text.
 COLUMNS = 24

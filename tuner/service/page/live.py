@@ -7,9 +7,11 @@ process, because reading a large database would hold the server's GIL for second
 import asyncio
 import contextlib
 import gc
+import itertools
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,33 +22,30 @@ from markupsafe import Markup
 
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, VerituneError
-from veritune.storage.selection import Selection
+from veritune.storage.records import now
+from veritune.storage.stores.base import keys
 from veritune.storage.values import digest
-from veritune.tuner.service.page import rendering
+from veritune.tuner.service.page import limits, rendering
+from veritune.tuner.service.page.filters import PageFilter
+from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Queue
 
 _CACHED_FILTERS = 8
 # A rendering that took longer than the first number is cached for the second number times as long. The
-# fleet's numbers are stricter, because it is rendered in the server's own process.
+# queue's numbers are stricter, because it is rendered in the server's own process.
 _SLOW_VIEWS_S, _VIEWS_CACHE_FACTOR = 0.5, 5
-_SLOW_FLEET_S, _FLEET_CACHE_FACTOR = 0.01, 50
+_SLOW_QUEUE_S, _QUEUE_CACHE_FACTOR = 0.01, 50
 _IDLE_S = 120  # The child exits after this long without a request, which frees its memory.
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 
 
-class PageFilter(Selection):
-    """The kernel and the device that a reader chose. They are stored names, so even a URL is accepted."""
-
-    def __post_init__(self) -> None:
-        pass
-
-
 class Rendering(NamedTuple):
-    """Some parts of the page, with a hash of them for the ETag, and the processor time that they took."""
+    """Some parts of the page, a hash of them for the ETag, their processor time, and when they were begun."""
 
     parts: Sequence[Markup]
     version: str
     seconds: float
+    created: str = ""
 
 
 class LivePage:
@@ -55,28 +54,43 @@ class LivePage:
     def __init__(self, database: Database, queue: Queue | None) -> None:
         self._database, self._queue, self._child = database, queue, RenderProcess(database)
         self._has_existed = not rendering.is_missing_file(database)
-        self._views, self._fleets = _RenderCache(self._render_views), _RenderCache(self._render_fleet)
+        self._views, self._queues = _RenderCache(self._render_views), _RenderCache(self._render_queue)
 
     async def views(self, chosen: PageFilter) -> Rendering:
         return await self._views.get(chosen)
 
-    async def fleet(self, chosen: PageFilter) -> Rendering:
-        return await self._fleets.get(PageFilter(chosen.kernel))
+    def old_views(self, chosen: PageFilter) -> Rendering | None:
+        """The last views, if they have expired and are slow to render. A page opens with those."""
+        last = self._views.expired(chosen)
+        return last if last and last.seconds > _SLOW_VIEWS_S else None
+
+    async def queue(self, chosen: PageFilter) -> Rendering:
+        return await self._queues.get(chosen)
+
+    def prepare(self) -> None:
+        """Renders a large database in the background, so that its first reader need not wait."""
+
+        def render_if_large() -> None:
+            with contextlib.suppress(VerituneError):
+                if any(itertools.islice(keys(self._database.store, "entry/"), limits.UNFOLDED, None)):
+                    self._views.renew(PageFilter(), time.monotonic())
+
+        threading.Thread(target=render_if_large, name="veritune-page", daemon=True).start()
 
     def _render_views(self, chosen: PageFilter) -> tuple[Rendering, float]:
         self._check_database()
         views = self._child.render(chosen)
         return views, _VIEWS_CACHE_FACTOR * views.seconds if views.seconds > _SLOW_VIEWS_S else 0
 
-    def _render_fleet(self, chosen: PageFilter) -> tuple[Rendering, float]:
+    def _render_queue(self, chosen: PageFilter) -> tuple[Rendering, float]:
         self._check_database()
         try:
-            fleet = _timed(lambda: [rendering.render_fleet(self._queue, chosen.kernel, live=True)])
+            queue = _timed(lambda: [rendering.render_queue(self._queue, chosen, live=True)])
         except VerituneError as error:
             self._check_database()  # If the whole database is down, report that instead.
-            trouble = rendering.render_unreadable_fleet(error)
+            trouble = rendering.render_unreadable_queue(error)
             return _timed(lambda: [trouble]), 0
-        return fleet, min(_FLEET_CACHE_FACTOR * fleet.seconds, 2) if fleet.seconds > _SLOW_FLEET_S else 0
+        return queue, min(_QUEUE_CACHE_FACTOR * queue.seconds, 2) if queue.seconds > _SLOW_QUEUE_S else 0
 
     def _check_database(self) -> None:
         self._database.store.read([])
@@ -102,26 +116,37 @@ class _RenderCache:
     def __init__(self, render: Callable[[PageFilter], tuple[Rendering, float]]) -> None:
         self._render, self._thread = render, ThreadPoolExecutor(1, "veritune-page")
         self._cache: dict[PageFilter, _CachedRendering] = {}
+        self._lock = threading.Lock()
 
     async def get(self, chosen: PageFilter) -> Rendering:
         asked, cached = time.monotonic(), self._cache.get(chosen)
         if cached is None or cached.until < asked:
-            cached = await asyncio.wrap_future(self._thread.submit(self._renew, chosen, asked))
+            cached = await asyncio.wrap_future(self._thread.submit(self.renew, chosen, asked))
         if isinstance(cached.outcome, VerituneError):
             raise DatabaseError(str(cached.outcome))
         return cached.outcome
 
-    def _renew(self, chosen: PageFilter, asked: float) -> _CachedRendering:
-        if (cached := self._cache.get(chosen)) is None or cached.until < asked:
-            started = time.monotonic()
-            try:
-                outcome, lifetime = self._render(chosen)
-                cached = _CachedRendering(outcome, time.monotonic() + lifetime if lifetime else started)
-            except VerituneError as error:
-                cached = _CachedRendering(error, time.monotonic())
-            others = [each for each in self._cache.items() if each[0] != chosen]
-            self._cache = dict([*others[1 - _CACHED_FILTERS :], (chosen, cached)])
-        return cached
+    def expired(self, chosen: PageFilter) -> Rendering | None:
+        cached = self._cache.get(chosen)
+        if cached is None or cached.until >= time.monotonic() or isinstance(cached.outcome, VerituneError):
+            return None
+        return cached.outcome
+
+    def renew(self, chosen: PageFilter, asked: float) -> _CachedRendering:
+        with self._lock:
+            if (cached := self._cache.get(chosen)) is None or cached.until < asked:
+                started = time.monotonic()
+                try:
+                    outcome, lifetime = self._render(chosen)
+                    cached = _CachedRendering(outcome, time.monotonic() + lifetime if lifetime else started)
+                except VerituneError as error:
+                    cached = _CachedRendering(error, time.monotonic())
+                # The unfiltered page is the slowest, and everyone starts there, so it is dropped last.
+                others = sorted(
+                    (e for e in self._cache.items() if e[0] != chosen), key=lambda e: not str(e[0])
+                )
+                self._cache = dict([*others[1 - _CACHED_FILTERS :], (chosen, cached)])
+            return cached
 
 
 class RenderProcess:
@@ -137,7 +162,7 @@ class RenderProcess:
     def render(self, chosen: PageFilter) -> Rendering:
         location = self._database.location
         if not (location is None or isinstance(location, str | os.PathLike)):
-            return _render(self._database, chosen)  # Another process cannot open a store object.
+            return _render(self._database, None, chosen)  # Another process cannot open a store object.
         # The location goes through the pipe, because a command line would show its password to every user.
         request = location and os.fspath(location), chosen
         for _ in range(2):
@@ -170,27 +195,28 @@ def main() -> None:
     """Runs in the child process, and answers each request with a rendering or an error's message."""
     from threadpoolctl import threadpool_limits
 
-    import veritune.tuner.service.page.contents  # noqa: F401  Now, so that no rendering's time includes it.
+    import veritune.tuner.service.page.searches  # noqa: F401  Now, so that no rendering's time includes it.
 
     os.nice(10)
     threadpool_limits(1)  # Leave the other cores to the server.
     gc.disable()  # The collector would walk all the records again and again while they are read.
-    database = None
+    database = queue = None
     with contextlib.suppress(ConnectionError, EOFError), Connection(0) as pipe:
         while pipe.poll(_IDLE_S):
             location, chosen = pipe.recv()
             try:
                 database = database or Database(location)
-                pipe.send(_render(database, chosen))
+                queue = queue or queue_of(database)
+                pipe.send(_render(database, queue, chosen))
             except VerituneError as error:
                 pipe.send(str(error))
             gc.collect()
 
 
-def _render(database: Database, chosen: PageFilter) -> Rendering:
-    return _timed(lambda: rendering.render_views(database, chosen, live=True))
+def _render(database: Database, queue: Queue | None, chosen: PageFilter) -> Rendering:
+    return _timed(lambda: rendering.render_views(database, queue, chosen, live=True))
 
 
 def _timed(render: Callable[[], Sequence[Markup]]) -> Rendering:
-    started, parts = time.thread_time(), render()
-    return Rendering(parts, digest("".join(parts).encode()), time.thread_time() - started)
+    created, started, parts = now(), time.thread_time(), render()
+    return Rendering(parts, digest("".join(parts).encode()), time.thread_time() - started, created)

@@ -1,5 +1,7 @@
 """Renders the page as HTML: the views of a database's records, its queue, and the document around them."""
 
+import contextlib
+import logging
 import os
 from collections import Counter
 from pathlib import Path
@@ -17,13 +19,18 @@ from veritune.storage.selection import Selection, model_name
 from veritune.storage.sharing.exporting import refuse_to_overwrite
 from veritune.storage.stores import sqlite
 from veritune.storage.wording import redact
-from veritune.tuner.service.page import limits, templating
+from veritune.tuner.service.page import charts, heat_maps, limits, templating
+from veritune.tuner.service.page.contents import read_contents
+from veritune.tuner.service.page.coverage import read_scopes, to_reach
+from veritune.tuner.service.page.filters import Choices, ShownJob
 from veritune.tuner.service.page.limits import Excerpt
 from veritune.tuner.service.page.templating import fill
 from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import ACTIVE, STATUSES, Queue
 
-_EVERYTHING = "veritune export --trials writes every record."
+log = logging.getLogger("veritune")
+
+_EVERYTHING = "veritune export all.json --trials writes every record."
 _JOB_LISTS = (
     ("active", "Running and queued", ACTIVE),
     ("ended", "Ended", tuple(status for status in STATUSES if status not in ACTIVE)),
@@ -64,86 +71,104 @@ def _starts_a_report(text: str) -> bool:
 def render(database: Database, queue: Queue | None, *, live: bool, selection: Selection | None = None) -> str:
     """Returns the whole page, with its style and script inside it."""
     selection = selection or Selection()
-    views = render_views(database, selection, live=live)
+    views = render_views(database, queue, selection, live=live)
     try:
-        fleet = render_fleet(queue, selection.kernel, live=live)
+        jobs = render_queue(queue, selection, live=live)
     except VerituneError as error:
-        fleet = render_unreadable_fleet(error)
-    return render_document(database.store.name, views, fleet, live=live)
+        jobs = render_unreadable_queue(error)
+    return render_document(database.store.name, views, jobs, live=live)
 
 
-def render_document(name: str, views: Views, fleet: Markup, *, live: bool, trouble: str | None = None) -> str:
-    """Puts the parts together. `trouble` is an error to show at the top."""
-    document = fill(
-        "page.html",
-        name=name,
-        views=views,
-        fleet=fleet,
-        live=live,
-        trouble=trouble,
-        now=now(),
-        version=veritune.__version__,
-        policy=templating.policy(live=live),
-        style=templating.style(),
-        script=templating.script(live=live),
-    )
-    return str(document)
+def render_document(
+    name: str,
+    views: Views,
+    queue: Markup,
+    *,
+    live: bool,
+    trouble: str | None = None,
+    as_of: str | None = None,
+) -> str:
+    """Puts the parts together. `trouble` is an error to show, and `as_of` the time of views that are old."""
+    parts = {"name": name, "views": views, "queue": queue, "trouble": trouble}
+    return _document("page.html", live=live, as_of=as_of if live else now(), **parts)
 
 
-def render_views(database: Database, selection: Selection, *, live: bool) -> Views:
-    # These import numpy. A server does without it, as another process renders its views.
-    from veritune.tuner.service.page import charts, heat_maps
-    from veritune.tuner.service.page.contents import read_contents
+def render_refusal(message: str, *, wants_token: bool) -> str:
+    """Returns the page for a browser whose request was refused."""
+    return _document("refusal.html", live=False, message=message, wants_token=wants_token)
 
-    contents = read_contents(database, selection)
+
+def _document(template: str, *, live: bool, **values: object) -> str:
+    assets = {"style": templating.style(), "script": templating.script(live=live)}
+    policy = templating.policy(live=live)
+    return str(fill(template, live=live, version=veritune.__version__, policy=policy, **assets, **values))
+
+
+def render_views(database: Database, queue: Queue | None, selection: Selection, *, live: bool) -> Views:
+    contents, jobs = read_contents(database, selection, may_fold=live), []
+    with contextlib.suppress(VerituneError):  # The queue's own section says what is wrong.
+        jobs = queue.jobs(STATUSES, 2 * limits.JOBS_SEARCHED) if queue else []
+    shown = Choices.of(contents.scopes, [job for job in jobs if ShownJob.of(job, []).is_in(selection)])
+    # A live page is fetched again when a filter changes, so its filters also offer what it does not show.
+    needs_all = str(selection) and (live or not contents.sections.total)
+    known = Choices.of(read_scopes(database), jobs) if needs_all else shown
+    if str(selection) and not (live or contents.sections.total):
+        log.warning("There is no entry, trial or miss%s. %s", selection, known)
     narrow = "Choose a kernel and a device" if live else "Report on one --kernel and --device"
     values = {
+        "database": database,
         "contents": contents,
         "selection": selection,
+        "known": known,
+        "reach": to_reach(database),
         "narrow": _EVERYTHING if selection.kernel and selection.device else f"{narrow} to see more.",
         "gain_levels": [f"<{heat_maps.GAIN_STEPS[0]:g}x", *(f"≥{step:g}x" for step in heat_maps.GAIN_STEPS)],
         "plot": charts,
     }
-    # A live page is fetched again when a filter changes, so its filters also offer what it does not show.
-    others = [index.scope for index in database.indexes()] if live and str(selection) else []
-    kernels = {selection.kernel or "", *contents.kernels, *(scope.kernel for scope in others)}
-    spellings = [selection.device or "", *(scope.device for scope in others), *contents.devices]
-    devices = {model_name(name): name for name in spellings if name}
-    filters = fill(
-        "filters.html",
-        live=live,
-        kernels=sorted(kernels - {""}),
-        kernel=selection.kernel,
-        devices=sorted(devices.values() if live else contents.devices),
-        device=selection.device and devices[model_name(selection.device)],
-    )
+    filters = _render_filters(known if live else shown, selection, live=live)
     return Views(filters, fill("overview.html", **values), fill("kernels.html", **values))
 
 
-def render_fleet(queue: Queue | None, kernel: str | None = None, *, live: bool) -> Markup:
+def _render_filters(choices: Choices, selection: Selection, *, live: bool) -> Markup:
+    """A live page also offers what its address names, even if nothing matches that."""
+    spellings = [selection.device or ""] * live + choices.devices
+    devices = {model_name(name): name for name in spellings if name}
+    return fill(
+        "filters.html",
+        live=live,
+        kernels=sorted({selection.kernel or "", *choices.kernels} - {""}),
+        kernel=selection.kernel,
+        devices=sorted(devices.values()),
+        device=selection.device and devices.get(model_name(selection.device)),
+    )
+
+
+def render_queue(queue: Queue | None, selection: Selection, *, live: bool) -> Markup:
     """Renders the workers and jobs. They are hidden if there is no queue, and in a report if it is empty."""
     if queue is None:
-        return fill("fleet.html", has_queue=False)
-    most, lists = limits.JOBS if kernel is None else limits.JOBS_SEARCHED, []
+        return fill("queue.html", has_queue=False)
+    most, lists = limits.JOBS_SEARCHED if str(selection) else limits.JOBS, []
     workers = queue.workers()
     for id, title, statuses in _JOB_LISTS:
-        jobs = queue.jobs(statuses, most + 1)
-        chosen = [job for job in jobs if kernel in (None, job.kernel)]
-        lists.append((id, title, chosen[: limits.JOBS], len(chosen) > limits.JOBS or len(jobs) > most))
+        jobs = [ShownJob.of(job, workers) for job in queue.jobs(statuses, most + 1)]
+        chosen = [each for each in jobs if each.is_in(selection)]
+        is_cut = len(chosen) > limits.JOBS or len(jobs) > most
+        lists.append((id, title, chosen[: limits.JOBS], len(jobs) - len(chosen), is_cut))
     return fill(
-        "fleet.html",
-        has_queue=live or any([workers, *(jobs for _, _, jobs, _ in lists)]),
+        "queue.html",
+        has_queue=live or any([workers, *(jobs or others for _, _, jobs, others, _ in lists)]),
         trouble=None,
         live=live,
+        selection=selection,
         workers=Excerpt.first(workers, limits.WORKERS),
         states=Counter(worker.state for worker in workers),
         lists=lists,
     )
 
 
-def render_unreadable_fleet(error: VerituneError) -> Markup:
-    """Renders an error in place of the fleet. A Redis user may be allowed the records and not the queue."""
-    return fill("fleet.html", has_queue=True, trouble=str(error))
+def render_unreadable_queue(error: VerituneError) -> Markup:
+    """Renders an error in place of the queue. A Redis user may be allowed the records and not the queue."""
+    return fill("queue.html", has_queue=True, trouble=str(error))
 
 
 def is_missing_file(database: Database) -> bool:

@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from veritune.storage import resolve
 from veritune.storage.database import Database
-from veritune.storage.records import StoredTrial, TrialIndex
+from veritune.storage.records import Entry, StoredTrial, TrialIndex
 from veritune.storage.values import Config, key_of
 from veritune.tuner.service.page import charts, limits
 from veritune.tuner.service.page.coverage import KernelCoverage, ShownEntry
@@ -19,6 +20,7 @@ from veritune.tuner.service.page.templating import anchor
 _FEWEST_TRIALS = 8
 _MOST_TRIALS, _MOST_PARAMETERS, _MOST_LEVELS = 2000, 40, 12
 _Array = NDArray[np.float64]
+SearchEnding = Literal["no entry", "entry replaced", "entry revoked"]
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,16 @@ class ParameterEffect:
 
 @dataclass(frozen=True)
 class SearchSummary:
-    """The search on one workload. It came within 2% of its best time after `near_after` trials."""
+    """The search on one workload. It came within 2% of its best time after `near_after` trials.
+
+    `stale` is the reason why its code or compiler is no longer current. `ending` says why it has no `winner`.
+    """
 
     id: str
     workload: TrialIndex
     winner: ShownEntry | None
+    stale: str | None
+    ending: SearchEnding | None
     statuses: Counter[str]
     best_us: float | None
     near_after: int | None
@@ -56,22 +63,45 @@ def read_searches(database: Database, coverages: Sequence[KernelCoverage]) -> li
         workload, winner = waiting[index][turn]
         trials = database.trials(workload.scope, workload.shape)
         read += len(trials)
-        found[index].append(_summarise(workload, winner, trials))
+        found[index].append(_summarise(coverages[index], workload, winner, trials))
     return found
 
 
 def _by_interest(coverage: KernelCoverage) -> list[tuple[TrialIndex, ShownEntry | None]]:
-    """Puts the workloads with no winner first, as they are under way or have failed, then the newest."""
+    """Puts the workloads with no entry first, as they are under way or have failed, then the newest.
+
+    The stale ones come last.
+    """
     if not coverage.workloads:
         return []
-    winners = {(each.entry.scope.id, key_of(each.entry.shape)): each for each in coverage.winners}
-    pairs = [(each, winners.get((each.scope.id, key_of(each.shape)))) for each in coverage.workloads]
-    return sorted(pairs, key=lambda pair: pair[1].entry.origin.created if pair[1] else "~", reverse=True)
+    ordered = sorted(coverage.entries, key=lambda entry: entry.origin.created)
+    dates = {_subject(entry): entry.origin.created for entry in ordered}
+    # A workload that was tuned with and without its backward pass shows the later of the two searches.
+    by_date = sorted(coverage.winners, key=lambda each: each.entry.origin.created)
+    winners = {_subject(each.entry): each for each in by_date}
+    newest = sorted(coverage.workloads, key=lambda each: dates.get(_subject(each), "~"), reverse=True)
+    stale = {scope.id for scope in coverage.scopes if coverage.why_stale(scope)}
+    newest.sort(key=lambda each: each.scope.id in stale)
+    return [(each, winners.get(_subject(each))) for each in newest]
+
+
+def _subject(record: Entry | TrialIndex) -> tuple[str, str]:
+    return record.scope.id, key_of(record.shape)
+
+
+def _ending(coverage: KernelCoverage, workload: TrialIndex) -> SearchEnding:
+    made = [e for e in coverage.entries if e.shape == workload.shape and e.scope.id == workload.scope.id]
+    if not made:
+        return "no entry"
+    return "entry replaced" if resolve.live(made, coverage.revocations) else "entry revoked"
 
 
 def _summarise(
-    workload: TrialIndex, winner: ShownEntry | None, stored: Sequence[StoredTrial]
+    coverage: KernelCoverage, workload: TrialIndex, winner: ShownEntry | None, stored: Sequence[StoredTrial]
 ) -> SearchSummary:
+    # Times with and without the backward pass cannot be compared, and their judges differ.
+    if winner and any(trial.judge == winner.entry.judge for trial in stored):
+        stored = [trial for trial in stored if trial.status != "ok" or trial.judge == winner.entry.judge]
     # Keep a config's first position and its last outcome, because a finalist can fail on another shape.
     trials = list({key_of(trial.config): trial for trial in stored}.values())
     times = [trial.time_us if trial.status == "ok" else None for trial in trials]
@@ -86,6 +116,8 @@ def _summarise(
         id=anchor(workload.scope.id, workload.shape),
         workload=workload,
         winner=winner,
+        stale=winner.stale if winner else coverage.why_stale(workload.scope),
+        ending=None if winner else _ending(coverage, workload),
         statuses=Counter(trial.status for trial in trials),
         best_us=best_us,
         near_after=near_after,

@@ -12,8 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from veritune.storage import wording
-from veritune.storage.records import Scope
-from veritune.storage.selection import model_name, unusual_arguments
+from veritune.storage.selection import model_name
 from veritune.storage.values import canonical, digest, words
 from veritune.storage.wording import counted, listing, redact_text
 from veritune.tuner.service.page import limits
@@ -70,7 +69,9 @@ def duration(time_us: float | None) -> str:
 
 
 def times(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio:.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}x"
+    if ratio is None:
+        return ""
+    return wording.times(ratio) if ratio < 10 else f"{ratio:.{1 if ratio < 100 else 0}f}x"
 
 
 def brief(count: int) -> str:
@@ -98,11 +99,6 @@ def joined(parts: Iterable[object]) -> str:
     return " · ".join(str(part) for part in parts if part)
 
 
-def layout(scope: Scope) -> str:
-    """Names the dtype, and the arguments that are not plain tensors of that dtype."""
-    return joined([scope.dtype, *unusual_arguments(scope)])
-
-
 @functools.cache
 def _assets(*names: str) -> Markup:
     folder = resources.files(__package__) / "assets"
@@ -124,6 +120,6 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.globals["anchor"] = anchor
-for _filter in (brief, duration, joined, layout, listing, many, minute, number, times, words):
+for _filter in (brief, duration, joined, listing, many, minute, number, times, words):
     _templates.filters[_filter.__name__] = _filter
 _templates.filters.update(model=model_name, key=functools.partial(quote, safe="", errors="replace"))

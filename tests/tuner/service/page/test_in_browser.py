@@ -29,7 +29,7 @@ def open_report(tab, db, tmp_path):
 
 def refresh(tab):
     """What the page's timers do, without the wait."""
-    tab.evaluate("Promise.all([refresh('fleet'), refresh('views')])")
+    tab.evaluate("Promise.all([refresh('queue'), refresh('views')])")
 
 
 def assert_text(tab, texts):
@@ -126,7 +126,7 @@ def test_the_live_page_updates_by_itself_and_keeps_the_readers_place(tab, db, ro
         before, top = tab.evaluate(place), row.bounding_box()["y"]
 
         roster.all = [job("second", done=1), job("first", done=17)]
-        expect(tab.locator("#fleet")).to_contain_text("17 of 40")
+        expect(tab.locator("#queue")).to_contain_text("17 of 40")
         db.add([won({"n": 1}, scope=scope(kernel="ahead")), missed({"n": 5000}, 7, scope(code="new"))])
         refresh(tab)
         assert tab.locator("#kernels h2").all_text_contents() == ["ahead on NVIDIA H200", "k on NVIDIA H200"]
@@ -144,11 +144,11 @@ def test_the_live_page_says_when_redis_or_the_server_is_gone_and_recovers(tab, t
         queue_of(database).submit([Order(kernel="waiting", shape={"n": 1}, device="B200")])
         with InThread(database) as server:
             tab.goto(server.url)
-            expect(tab.locator("#fleet")).to_contain_text("No worker")
+            expect(tab.locator("#queue")).to_contain_text("No worker")
             redis.stop()
             refresh(tab)
             expect(trouble).to_contain_text("cannot be reached")
-            expect(tab.locator("#fleet")).to_contain_text("waiting")
+            expect(tab.locator("#queue")).to_contain_text("waiting")
             assert "hunter2" not in tab.content()
             assert tab.reload().status == 503
             expect(trouble).to_contain_text("cannot be reached")

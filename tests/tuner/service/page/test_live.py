@@ -25,7 +25,7 @@ def test_a_rendering_holds_up_nothing_else_and_readers_share_it(db, monkeypatch)
     with InThread(db) as server, ThreadPoolExecutor(50) as readers:
         pages = [readers.submit(server.get, "/") for _ in range(50)]  # More than the server has threads.
         started.wait(60)
-        others = [server.get(path).status for path in ("/page/fleet", "/v1/best/k?n=1", "/v1/entries")]
+        others = [server.get(path).status for path in ("/page/queue", "/v1/best/k?n=1", "/v1/entries")]
         go.set()
         assert {*others, *(page.result().status for page in pages)} == {200}
     assert drawn == [True]

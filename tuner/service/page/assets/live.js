@@ -1,10 +1,11 @@
 // Keeps the page up to date by changing only what differs, so that the reader keeps their place.
 const READERS_OWN = ["open", "tabindex"];
-const PATIENCE_MS = { fleet: 15000, views: 180000 };
-const PAUSE_MS = { fleet: 2000, views: 5000 };
-const troubles = { fleet: "", views: byId("trouble").textContent };
-const [versions, rounds, timers] = [{}, { fleet: 0, views: 0 }, {}];
+const PATIENCE_MS = { queue: 15000, views: 180000 };
+const PAUSE_MS = { queue: 2000, views: 5000 };
+const troubles = { queue: "", views: byId("trouble").textContent };
+const [versions, rounds, timers] = [{}, { queue: 0, views: 0 }, {}];
 let updated = new Date();
+let isOld = "old" in document.querySelector("main").dataset; // A large page opens as it was last drawn.
 
 function morph(old, fresh) {
   if (old.isEqualNode(fresh) || (old.tagName === "SELECT" && old === document.activeElement)) return;
@@ -65,27 +66,30 @@ async function refresh(part) {
     versions[part] = version;
     enterMaps();
   }
-  if (part === "views") document.querySelector("main").ariaBusy = false;
+  if (part === "views") {
+    document.querySelector("main").ariaBusy = false;
+    isOld = false;
+  }
   troubles[part] = trouble;
   showState();
 }
 
 function showState() {
-  const trouble = troubles.fleet || troubles.views;
+  const trouble = troubles.queue || troubles.views;
   if (!trouble) updated = new Date();
   const time = `${updated.toISOString().slice(11, 19)} UTC`;
   const message = trouble && `${trouble} This is the page as of ${time}; it keeps trying.`;
   if (byId("trouble").textContent !== message) byId("trouble").textContent = message;
   byId("trouble").hidden = !trouble;
-  byId("clock").textContent = trouble ? "Not live" : `Live, ${time}`;
+  if (!isOld) byId("clock").textContent = trouble ? "Not live" : `Live, ${time}`;
 }
 
 const refreshAll = () => Object.keys(rounds).forEach(refresh);
 document.addEventListener("visibilitychange", refreshAll);
-document.addEventListener("change", () => {
-  const chosen = ["kernel", "device"].filter((id) => byId(id).value).map((id) => `${id}=${byId(id).value}`);
-  history.replaceState(null, "", chosen.length ? `?${chosen.join("&")}` : "?");
+
+function reload() {
   document.querySelector("main").ariaBusy = true;
   refreshAll();
-});
-for (const part in rounds) timers[part] = setTimeout(refresh, PAUSE_MS[part], part);
+}
+
+for (const part in rounds) timers[part] = setTimeout(refresh, isOld ? 0 : PAUSE_MS[part], part);

@@ -2,12 +2,21 @@
 "use strict";
 const byId = (id) => document.getElementById(id);
 const isLive = "live" in document.body.dataset;
+const FILTERS = ["kernel", "device"];
+
+// A job that has no device yet is shown under every device that could take it.
+const isOn = (devices, device) => ["any", "cuda"].includes(devices) || devices.split(" ").includes(device);
 
 function filter() {
-  const [kernel, device] = [byId("kernel").value, byId("device").value];
+  const [kernel, device] = FILTERS.map((id) => byId(id).value);
   for (const part of document.querySelectorAll("[data-kernel]")) {
-    const isOtherDevice = device && "device" in part.dataset && part.dataset.device !== device;
-    part.hidden = Boolean((kernel && part.dataset.kernel !== kernel) || isOtherDevice);
+    part.hidden = Boolean((kernel && part.dataset.kernel !== kernel) || (device && !isOn(part.dataset.device, device)));
+  }
+  for (const note of document.querySelectorAll(".hides")) {
+    const count = note.parentElement.querySelectorAll("tr[hidden]").length;
+    note.textContent = `The filter hides ${count} job${count === 1 ? "" : "s"} of other kernels or devices.`;
+    note.hidden = !count;
+    note.parentElement.querySelector(".tally").hidden = Boolean(count);
   }
   if (!byId("totals")) return;
   byId("totals").hidden = Boolean(document.querySelector("#overview tr[hidden]")); // They count every row.
@@ -69,6 +78,25 @@ document.addEventListener("click", ({ target }) => {
   if (link || !readout.contains(target)) setTimeout(describe, 0, cell);
 });
 
-if (!isLive) document.addEventListener("change", filter);
+// Each step of the history keeps its filters, so that Back and Forward restore them.
+const chosen = () => Object.fromEntries(FILTERS.map((id) => [id, byId(id)?.value ?? ""]));
+let shown = chosen();
+
+function show(filters) {
+  const isNew = FILTERS.some((id) => filters[id] !== shown[id]);
+  shown = filters;
+  for (const id of FILTERS) if (byId(id)) byId(id).value = filters[id];
+  history.replaceState(filters, "");
+  if (isNew) (isLive ? reload : filter)();
+}
+
+document.addEventListener("change", () => {
+  const query = FILTERS.filter((id) => byId(id).value).map((id) => `${id}=${byId(id).value}`);
+  history.pushState(null, "", isLive ? `?${query.join("&")}` : undefined);
+  show(chosen());
+});
+// A link within the page makes a step that has no state yet.
+addEventListener("popstate", ({ state }) => show(state ?? shown));
+addEventListener("pageshow", () => show(isLive ? shown : (history.state ?? shown)));
 enterMaps();
 reveal(location.hash.slice(1));
