@@ -21,12 +21,20 @@ from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, dtype_name, key_of, words
 from veritune.tuner.autotune import autotuner
 from veritune.tuner.autotune.checks import Inputs, expect_launch, portable_call
-from veritune.tuner.autotune.kernel import AutotunedCall, KernelOptions, Launch, unpruned_kernel
+from veritune.tuner.autotune.kernel import (
+    AutotunedCall,
+    KernelOptions,
+    Launch,
+    config_digest,
+    stored_config,
+    unpruned_kernel,
+)
 from veritune.tuner.budget import LEAST_SHARE_S, Budget
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Call, call_by_name
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.jobs.narrowing import allows
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs, Stored
 from veritune.tuner.jobs.results import Interrupted, Progress, Report, Result, Verification
@@ -87,6 +95,9 @@ class StandaloneKernel(KernelWithOwnJobs):
                     own = replace(own, seconds=max(budget.share(1, of=left), LEAST_SHARE_S))
                     own = replace(own, timeout=options.timeout_s)
                 call = self._describe(launch, options.buckets).for_search()
+                if options.space:  # The other configs must still count as new.
+                    inside = (c for c in map(stored_config, self._tuner.configs) if allows(options.space, c))
+                    call.offered = [config_digest(key_of(config)) for config in inside]
                 if isinstance(found := _survey(call, launch, own), str):
                     results.append(Result(**_without_trials(call, found)))
                     continue
@@ -171,7 +182,7 @@ class StandaloneKernel(KernelWithOwnJobs):
         from veritune.tuner.jobs.workload import build_workloads, job_device, make_specs
         from veritune.tuner.processes.device import processes_for
 
-        workloads = [given] if isinstance(given, Mapping | Call) else list(given)
+        workloads = list(given)
         by_sizes = [each for each in workloads if isinstance(each, Mapping)]
         built: Iterator[Any] = iter(())
         if by_sizes or not workloads:  # A mistake in any of them is found first, as for a declared kernel.
@@ -189,7 +200,8 @@ class StandaloneKernel(KernelWithOwnJobs):
                 launch = self._real_launch(workload, device, options)
             elif not isinstance(launch := next(built), Result):
                 launch = self._make(launch.spec.sizes, launch.spec.dtype, device, options)
-            yield launch, replace(options, progress=options.progress and tell), len(workloads) - number + 1
+            own = replace(options, progress=options.progress and tell, is_split_off=bool(by_sizes))
+            yield launch, own, len(workloads) - number + 1
 
     def _real_launch(self, workload: object, device: torch.device, options: Options) -> Call:
         if not isinstance(workload, Call) or "grid" not in workload.kwargs:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -48,6 +49,10 @@ Seed = Annotated[int | None, Option(help="For the search and the inputs. [defaul
 Cache = Annotated[str | None, Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")]
 Retune = Annotated[bool | None, Option(help="Measure afresh, in place of going on from stored trials.")]
 Exhaustive = Annotated[bool | None, Option(help="Try every config.")]
+Space = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUES", help="Try only these values, as in num_warps=4,8. May be repeated."),
+]
 DryRun = Annotated[bool, Option("--dry-run", help="List the workloads, and run nothing.")]
 
 
@@ -84,9 +89,12 @@ def read_request(
 
 def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the flags that the user gave, which are those that are not None, after checking them."""
+    from veritune.tuner.jobs.narrowing import parse_narrowing
     from veritune.tuner.jobs.options import Options
 
     given = {name: value for name, value in flags.items() if value is not None}
+    if words := given.pop("space", None):
+        given["space"] = parse_narrowing(_parse_space(words))
     Options(**given)
     return given
 
@@ -110,17 +118,17 @@ def refuse_url(word: str | None, what: str) -> None:
         raise InputError(f"A URL is not {what}. Give a database with --db.")
 
 
-def parse_sweep(words: Sequence[str] | None) -> dict[str, list[Value]]:
+def parse_sweep(words: Sequence[str] | None, noun: str = "size") -> dict[str, list[Value]]:
     """Returns the values of each size: `M=64 k=8,16` gives `{"M": [64], "k": [8, 16]}`."""
     sweep: dict[str, list[Value]] = {}
     for word in words or ():
         name, is_pair, text = (part.strip() for part in word.partition("="))
         values = [value.strip() for value in text.split(",")]
-        refuse_url(word, "a size")
+        refuse_url(word, f"a {noun}")
         if not (name and is_pair and all(values)):
-            raise InputError(f'"{word}" is not a size. Write name=value, or name=8,16 to sweep.')
+            raise InputError(f'"{word}" is not a {noun}. Write name=value, or name=8,16 to sweep.')
         if name in sweep:
-            raise InputError(f'The size "{name}" is given twice. Write {name}=8,16 to sweep.')
+            raise InputError(f'The {noun} "{name}" is given twice. Write {name}=8,16 to sweep.')
         sweep[name] = [_parse_value(value) for value in dict.fromkeys(values)]
     return sweep
 
@@ -147,6 +155,11 @@ def parse_config(text: str) -> dict[str, Any]:
         return dict(json.loads(text))
     except (ValueError, RecursionError) as error:
         raise InputError(f"--config is not valid JSON: {error}.") from None
+
+
+def _parse_space(options: Sequence[str]) -> dict[str, list[Value]]:
+    """One --space may hold several words, as in "BLOCK=64 num_warps=4,8"."""
+    return parse_sweep([word for text in options for word in re.split(r"\s+(?=\w+=)", text)], "parameter")
 
 
 def _parse_value(text: str) -> Value:

@@ -44,6 +44,7 @@ from veritune.tuner.cli.output import (
     status_line,
     stdout_to_stderr,
 )
+from veritune.tuner.jobs.narrowing import describe
 
 if TYPE_CHECKING:
     from veritune.tuner.jobs.job_file import JobSpec
@@ -79,6 +80,7 @@ def submit(
     cache: Cache = None,
     retune: Retune = None,
     exhaustive: Exhaustive = None,
+    space: arguments.Space = None,
     wait: Annotated[bool, typer.Option("--wait", help="Follow the jobs to their end.")] = False,
     db: Db = None,
     dry_run: DryRun = False,
@@ -90,7 +92,7 @@ def submit(
 
     flags = {
         "dtype": dtype, "device": device, "trials": trials, "seconds": seconds, "timeout": timeout,
-        "seed": seed, "cache": cache, "retune": retune, "exhaustive": exhaustive,
+        "seed": seed, "cache": cache, "retune": retune, "exhaustive": exhaustive, "space": space,
     }  # fmt: skip
     if misses and (sizes or shapes or job or "=" in (address or "")):
         raise InputError("--misses has its own shapes, so it takes no SIZES, --shapes or --job.")
@@ -251,7 +253,7 @@ def _missed_orders(address: str | None, database: Database, flags: Mapping[str, 
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.service.orders import order_of_miss
 
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = arguments.given_flags(flags)
     rule = Options(**given).buckets
     device, dtypes = given.pop("device", None), given.pop("dtype", "")
     wanted = [dtype_name(dtype) for dtype in dtypes.split(",") if dtypes]
@@ -336,6 +338,7 @@ def _print_details(jobs: Sequence["Job"]) -> None:
             "device": job.result.device if job.result else job.device,
             "fingerprint": job.code,
             "options": words({name: value for name in options if (value := getattr(job, name))}),
+            "space": job.space and describe(job.space),
             "worker": job.worker,
             "attempts": job.attempts,
             **{name: (getattr(job, name) or "")[:19] for name in ("created", "started", "ended")},

@@ -51,6 +51,7 @@ def tune(
     cache: arguments.Cache = None,
     retune: arguments.Retune = None,
     exhaustive: arguments.Exhaustive = None,
+    space: arguments.Space = None,
     record: Annotated[
         Path | None, Option(help="Write the trials to a CSV file for replay; one for each shape.")
     ] = None,
@@ -62,7 +63,7 @@ def tune(
     """Find the fastest right config for each shape, and store it."""
     flags: dict[str, Any] = {
         "dtype": dtype, "device": device, "trials": trials, "seconds": seconds, "timeout": timeout,
-        "seed": seed, "cache": cache, "retune": retune, "exhaustive": exhaustive,
+        "seed": seed, "cache": cache, "retune": retune, "exhaustive": exhaustive, "space": space,
     }  # fmt: skip
     if misses:
         if sizes or shapes or job or record or "=" in (address or ""):
@@ -96,9 +97,11 @@ def tune(
                 results = tune_job(request, tasks, database, progress)
         except Interrupted as interrupted:
             results, status = interrupted.results, _INTERRUPTED
-    summary.print_results(results, database.store.name, as_json=as_json)
-    if record is not None:
-        recordings.write(results)
+    try:
+        summary.print_results(results, database.store.name, as_json=as_json)
+    finally:  # Also if standard output is lost.
+        if record is not None:
+            recordings.write(results)
     raise Exit(status or int(any(result.winner is None for result in results)))
 
 
@@ -110,6 +113,7 @@ def check(
     config: Annotated[
         str | None, Option(help="One config, as JSON or name=value words. [default: the whole space]")
     ] = None,
+    space: arguments.Space = None,
     dtype: arguments.Dtype = None,
     device: arguments.Device = None,
     trials: Annotated[int | None, Option(help="Check a sample of this many configs.")] = None,
@@ -122,9 +126,10 @@ def check(
     as_json: arguments.Json = False,
 ) -> None:
     """Check configs against the reference. Times nothing, and stores nothing."""
-    request = arguments.read_request(
-        address, sizes, shapes, job, dtype=dtype, device=device, trials=trials, timeout=timeout, seed=seed
-    )
+    flags: dict[str, Any] = {"dtype": dtype, "device": device, "trials": trials, "timeout": timeout}
+    request = arguments.read_request(address, sizes, shapes, job, seed=seed, space=space, **flags)
+    if config is not None and space:
+        raise InputError("Give --config for one config, or --space for several, and not both.")
     chosen = None if config is None else arguments.parse_config(config)
     if chosen is not None and len({part.address for part in request.parts}) > 1:
         raise InputError(f"--config is for one kernel, and {job} has several. Name one before --job.")

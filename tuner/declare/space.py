@@ -15,6 +15,7 @@ from veritune.tuner import compilers
 from veritune.tuner.declare.errors import DeclarationError
 
 Grid = dict[str, tuple[Value, ...]]  # The values of each parameter. Every combination is a config.
+_LOOKED_AT = 200_000
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,23 @@ class Space:
     def where(self, legal: Callable[[Config], bool]) -> "Space":
         return replace(self, legal=legal)
 
+    def narrowed(self, keeps: Callable[[Config], bool]) -> "Space":
+        """The part whose values `keeps` admits, given one parameter at a time. It may be empty."""
+        grids = (
+            {n: tuple(v for v in values if keeps({n: v})) for n, values in g.items()} for g in self.grids
+        )
+        return replace(self, grids=tuple(filter(_size, grids)))
+
     @property
     def bound(self) -> int:
         """An upper bound on the number of configs: it counts illegal ones, and twice those in two grids."""
         return sum(map(_size, self.grids))
+
+    @property
+    def seems_empty(self) -> bool:
+        """Whether it has no legal config. Of a vast space only a sample is looked at."""
+        some = self if self.bound <= _LOOKED_AT else self.sample(1, random.Random(0), _LOOKED_AT)
+        return next(iter(some), None) is None
 
     @property
     def axes(self) -> dict[str, tuple[Value, ...]]:

@@ -1,7 +1,7 @@
 """`tune`, `check` and `verify`. Each starts the fork server before its own imports, so the two overlap."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ def tune(
     cache: str = "cold",
     retune: bool = False,
     exhaustive: bool = False,
+    space: Mapping[str, Any] | None = None,
     buckets: DeclaredRules | None = None,
     sampler: "optuna.samplers.BaseSampler | None" = None,
     progress: Callable[[Progress], None] | None = None,
@@ -45,6 +46,7 @@ def tune(
     Args:
         kernel: A function declared with `tunable`, or with `autotune` and its `inputs`.
         workloads: Each a dict of sizes, or real arguments as a tuple or a `Call`. These are never changed.
+            Lists in a dict sweep: {"rows": 64, "k": [8, 16]} is two workloads.
         dtype: For workloads given by sizes; float32 unless told.
         device: "cpu", "cuda" or "cuda:N". Left out: that of the real arguments, else a GPU if there is one.
         db: A database, its path or its URL. Left out: the one that lookups use.
@@ -55,11 +57,14 @@ def tune(
         cache: "cold" flushes the GPU's L2 cache before each timed run; "warm" does not.
         retune: Measure afresh, in place of going on from stored trials.
         exhaustive: Try every config.
+        space: Try only these values of some parameters, as in {"num_warps": [4, 8]}. The default and the
+            stored winner are still timed, and are kept unless they are beaten.
         buckets: One bucket rule, or rules by name, in place of the declared ones. Exact sizes stay exact.
         sampler: An Optuna sampler in place of veritune's own.
         progress: Called with a `Progress` after each trial.
     """
     prestart()
+    from veritune.tuner.jobs.given import swept
     from veritune.tuner.jobs.own_jobs import as_kernel
     from veritune.tuner.jobs.tune import run_tuning
 
@@ -67,7 +72,7 @@ def tune(
     options = Options(
         dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive, sampler, progress, rules
     )
-    return run_tuning(as_kernel(kernel), workloads, options, db)
+    return run_tuning(as_kernel(kernel), swept(workloads), replace(options, space=space), db)
 
 
 def check(
@@ -81,6 +86,7 @@ def check(
     timeout: float | None = None,
     seed: int = 0,
     quick: bool = False,
+    space: Mapping[str, Any] | None = None,
     buckets: DeclaredRules | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> list[Report]:
@@ -98,11 +104,14 @@ def check(
     __tracebackhide__ = True
     prestart()
     from veritune.tuner.jobs.check import run_checks
+    from veritune.tuner.jobs.given import swept
     from veritune.tuner.jobs.own_jobs import as_kernel
 
     rules = override_text(buckets)
     options = Options(dtype, device, trials, timeout=timeout, seed=seed, progress=progress, buckets=rules)
-    reports = run_checks(as_kernel(kernel), workloads, options, config, quick=quick)
+    reports = run_checks(
+        as_kernel(kernel), swept(workloads), replace(options, space=space), config, quick=quick
+    )
     if not all(report.passed for report in reports):
         raise CheckFailed(reports)
     return reports

@@ -10,7 +10,7 @@ from veritune.storage.values import Config, key_of, words
 from veritune.tuner.budget import Budget
 from veritune.tuner.declare.space import frozen_config
 from veritune.tuner.failures import Failure
-from veritune.tuner.jobs import report
+from veritune.tuner.jobs import narrowing, report
 from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected, randomness
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
@@ -51,6 +51,8 @@ def run_checks(
 
 def _configs_to_check(workload: Workload, config: Config | None) -> list[Config]:
     space, name, options = workload.space, workload.kernel.name, workload.options
+    if config is not None and options.space:
+        raise InputError("Give one config to check, or a space, and not both.")
     if config is not None:
         config = frozen_config(config, "the config to check")
         if unknown := [each for each in config if each not in space.axes and each not in workload.default]:
@@ -58,6 +60,7 @@ def _configs_to_check(workload: Workload, config: Config | None) -> list[Config]
                 f'{name} has no parameter "{unknown[0]}". Its default is {words(workload.default)}.'
             )
         return [config]
+    space = workload.chosen
     if options.trials is not None:
         configs = space.sample(options.trials, random.Random(options.seed), 1000 + 200 * options.trials)
     elif space.bound > WHOLE_SPACE_LIMIT:
@@ -67,7 +70,8 @@ def _configs_to_check(workload: Workload, config: Config | None) -> list[Config]
         )
     else:
         configs = list(space)
-    return list({key_of(each): each for each in [workload.default, *configs]}.values())[: options.trials]
+    first = [workload.default] if narrowing.allows(options.space or {}, workload.default) else []
+    return list({key_of(each): each for each in [*first, *configs]}.values())[: options.trials]
 
 
 def _check_workload(

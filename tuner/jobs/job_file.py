@@ -28,6 +28,7 @@ from veritune.storage.formats.files import read_text
 from veritune.storage.formats.shapes import ShapesFile
 from veritune.storage.values import dtype_name
 from veritune.storage.wording import listing, shown, suggestion
+from veritune.tuner.jobs.narrowing import parse_narrowing
 from veritune.tuner.jobs.options import Options
 
 MAX_BYTES = 1 << 20
@@ -114,6 +115,7 @@ class _KernelTable(BaseModel):
     cache: str = "cold"
     retune: bool = False
     exhaustive: bool = False
+    space: Annotated[dict[str, Any], AfterValidator(parse_narrowing)] = {}
 
     @field_validator("trials", "seconds", "timeout", "seed", "cache")
     @classmethod

@@ -9,6 +9,7 @@ from typing import Any
 
 from veritune.storage import settings
 from veritune.storage.errors import InputError
+from veritune.tuner.jobs.narrowing import parse_narrowing
 from veritune.tuner.jobs.results import Progress
 
 TIMEOUT_S = 60.0
@@ -19,7 +20,8 @@ class Options:
     """The arguments of `vt.tune`, which describes them, and the text of VERITUNE_BUCKETS as `buckets`.
 
     A job may overrun `seconds` to get a winner. At its `deadline`, a time of the monotonic clock, it is
-    cancelled with or without one.
+    cancelled with or without one. If its workload `is_split_off` from a sweep, `space` may name values that
+    only the others have.
     """
 
     dtype: object = None
@@ -35,8 +37,11 @@ class Options:
     progress: Callable[[Progress], None] | None = None
     buckets: str | None = field(default_factory=settings.buckets)
     deadline: float | None = None
+    space: Any = None
+    is_split_off: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "space", parse_narrowing(self.space))
         for name, kind in (("trials", Integral), ("seconds", Real), ("timeout", Real)):
             value: Any = getattr(self, name)
             is_number = isinstance(value, kind) and not isinstance(value, bool)

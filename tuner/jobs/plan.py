@@ -15,9 +15,10 @@ from veritune.storage.wording import refuse_unknown_sizes
 from veritune.tuner.budget import LEAST_SHARE_S, Budget
 from veritune.tuner.declare.sizes import refuse_arguments, sizes_of
 from veritune.tuner.jobs import api
+from veritune.tuner.jobs.given import MAX_WORKLOADS
 from veritune.tuner.jobs.job_file import JobSpec, KernelSpec, Sweep
 from veritune.tuner.jobs.options import Options
-from veritune.tuner.jobs.rehearsal import rehearse
+from veritune.tuner.jobs.rehearsal import check_narrowing, rehearse
 from veritune.tuner.jobs.results import CheckFailed, Interrupted, Progress, Report, Result
 from veritune.tuner.jobs.workload import build_workloads, make_specs
 from veritune.tuner.lookup.kernel import Kernel
@@ -26,7 +27,6 @@ from veritune.tuner.scope.devices import parse_device
 
 log = logging.getLogger("veritune")
 
-MAX_WORKLOADS = 10_000
 OnProgress = Callable[[Progress], None]
 _Values = dict[str, Sequence[Any]]
 
@@ -63,6 +63,7 @@ def plan(job: JobSpec, load: Callable[[str], Kernel]) -> list[Task]:
             if part.address not in kernels:
                 kernels[part.address] = load(part.address)
             sizes = sizes_of(declaration := kernels[part.address].declaration)
+            check_narrowing(declaration, part.options.get("space"))
         for sweep in (part.sizes, *(each for each in part.shapes if isinstance(each, Sweep))):
             with located(sweep.place):
                 refuse_arguments(declaration, sweep.values)
@@ -159,7 +160,7 @@ def check_job(
     _build_those_from_files(job, tasks)
     reports: list[Report] = []
     for task, arguments in _calls(job, tasks, progress):
-        for name in ("seconds", "cache", "retune", "exhaustive"):
+        for name in ("seconds", "cache", "retune", "exhaustive", *["space"] * (config is not None)):
             arguments.pop(name, None)
         try:
             reports += api.check(task.kernel, config=config, quick=quick, **arguments)
@@ -176,7 +177,7 @@ def rehearse_job(job: JobSpec, tasks: Sequence[Task]) -> None:
         specs, _ = make_specs(task.kernel, task.as_given(), options)
         for workload, spec in zip(task.workloads, specs, strict=True):
             with located(workload.place):
-                if reason := rehearse(task.kernel, spec.sizes or {}, spec.dtype):
+                if reason := rehearse(task.kernel, spec.sizes or {}, spec.dtype, options.space):
                     declined.append(f"{workload.place}: {reason}" if workload.place else reason)
         if len(declined) == len(specs):
             raise InputError(declined[0])

@@ -1,12 +1,13 @@
 """What a search starts from: the kernel's trials elsewhere, and configs from other tools or older code."""
 
+import functools
+import heapq
 import math
 from typing import Any
 
-from veritune.storage.bucket import is_size
 from veritune.storage.database import Database
 from veritune.storage.formats.imported import size_names
-from veritune.storage.records import Entry, Scope
+from veritune.storage.records import Entry, Scope, TrialIndex
 from veritune.storage.selection import model_name
 from veritune.storage.values import Config, Shape, Value, is_number, key_of
 from veritune.tuner.declare.space import Grid
@@ -18,16 +19,30 @@ _NEAREST = 10  # So many other workloads serve as priors.
 _SEEDS, _LOOKED_AT = 3, 50  # So many imported configs are tried first, out of the nearest so many.
 
 
-def find_priors(workload: Workload, database: Database) -> list[Prior]:
-    """The trials on the nearest other shapes, devices, compilers and versions of the code."""
-    own = workload.scope.id, key_of(workload.shape)
-    others = [i for i in database.workloads(workload.kernel.name) if (i.scope.id, key_of(i.shape)) != own]
-    others.sort(key=lambda index: (_distance(index.scope, index.shape, workload), index.id))
-    priors = []
-    for index in others[:_NEAREST]:
-        newest = {key_of(stored.config): stored for stored in database.trials(index.scope, index.shape)}
-        priors.append(Prior(index.shape, [as_trial(stored) for stored in newest.values()]))
-    return priors
+class PriorFinder:
+    """Knows a kernel's workloads that have trials. It reads them once for a job, however long that is."""
+
+    def __init__(self, database: Database, kernel: str) -> None:
+        self._database, self._kernel = database, kernel
+
+    @functools.cached_property
+    def _indexes(self) -> dict[str, TrialIndex]:
+        return {index.id: index for index in self._database.workloads(self._kernel)}
+
+    def add(self, workload: Workload) -> None:
+        """Notes that the job has stored trials on a workload."""
+        index = TrialIndex(scope=workload.scope, shape=workload.shape)
+        self._indexes[index.id] = index
+
+    def nearest(self, workload: Workload) -> list[Prior]:
+        """The trials on the nearest other shapes, devices, compilers and versions of the code."""
+        own, distance = TrialIndex(scope=workload.scope, shape=workload.shape).id, _Distance(workload)
+        others = ((distance(each.scope, each.shape), id) for id, each in self._indexes.items() if id != own)
+        priors = []
+        for index in (self._indexes[id] for _, id in heapq.nsmallest(_NEAREST, others)):
+            newest = {key_of(each.config): each for each in self._database.trials(index.scope, index.shape)}
+            priors.append(Prior(index.shape, [as_trial(stored) for stored in newest.values()]))
+        return priors
 
 
 def _size_names(workload: Workload, shape: Shape) -> dict[str, str]:
@@ -36,20 +51,35 @@ def _size_names(workload: Workload, shape: Shape) -> dict[str, str]:
     return size_names(shape, taken if len(taken) == len(shape) else list(workload.shape))
 
 
-def _distance(there: Scope, shape: Shape, workload: Workload) -> float:
-    """Measured in doublings of a size. Another device counts as several, and a CPU for a GPU as very many."""
-    here, shape = workload.scope, {new: shape[old] for old, new in _size_names(workload, shape).items()}
-    total = 100.0 * (not there.is_imported and (there.sm_count == 0) != (here.sm_count == 0))
-    total += model_name(there.device) != model_name(here.device)
-    for field, weight in (("arch", 3), ("dtype", 2), ("arguments", 1), ("code", 1), ("compiler", 0.5)):
-        total += weight * (getattr(there, field) != getattr(here, field))
-    for name in {*shape, *workload.shape}:
-        one, other = shape.get(name), workload.shape.get(name)
-        if isinstance(one, int) and isinstance(other, int) and is_size(one) and min(one, other) > 0:
-            total += abs(math.log2(one) - math.log2(other))
-        else:
-            total += 2 * (one != other)
-    return total
+class _Distance:
+    """From a workload to stored shapes, in doublings of a size. What they share is worked out once."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._shared: dict[tuple[str, ...], tuple[float, list[tuple[str, Any]]]] = {}
+
+    def __call__(self, scope: Scope, shape: Shape) -> float:
+        if (shared := self._shared.get(key := (scope.id, *shape))) is None:
+            ours, names = self._workload.shape, _size_names(self._workload, shape)
+            lacking = sum(size is not None for name, size in ours.items() if name not in names.values())
+            sizes = [(old, ours.get(new)) for old, new in names.items()]
+            shared = self._shared[key] = self._to_scope(scope) + 2 * lacking, sizes
+        total, sizes = shared
+        for name, size in sizes:
+            if type(other := shape[name]) is type(size) is int and size > 0 < other:
+                total += abs(math.log2(other) - math.log2(size))
+            elif other != size:
+                total += 2
+        return total
+
+    def _to_scope(self, there: Scope) -> float:
+        """Another device counts as several doublings, and a CPU for a GPU as very many."""
+        here = self._workload.scope
+        total = 100.0 * (not there.is_imported and (there.sm_count == 0) != (here.sm_count == 0))
+        total += model_name(there.device) != model_name(here.device)
+        for field, weight in (("arch", 3), ("dtype", 2), ("arguments", 1), ("code", 1), ("compiler", 0.5)):
+            total += weight * (getattr(there, field) != getattr(here, field))
+        return total
 
 
 def imported_configs(workload: Workload, database: Database) -> list[dict[str, Any]]:
@@ -59,14 +89,15 @@ def imported_configs(workload: Workload, database: Database) -> list[dict[str, A
         names = _size_names(workload, entry.shape)
         shared = {old: workload.shape[new] for old, new in names.items() if new in workload.shape}
         holds = entry.bucket.admits(shared)
-        return not holds, _distance(entry.scope, entry.shape, workload), key_of(entry.config)
+        return not holds, distance(entry.scope, entry.shape), key_of(entry.config)
 
+    distance = _Distance(workload)
     scopes = {i.scope.id: i.scope for i in database.indexes(workload.kernel.name) if i.scope.is_imported}
     entries = sorted(
         (entry for scope in scopes.values() for entry in database.in_scope(scope)), key=nearest_first
     )
     configs = (fitted(entry.config, workload, snap=True) for entry in entries[:_LOOKED_AT])
-    return list({key_of(c): c for c in configs if c is not None and c in workload.space}.values())[:_SEEDS]
+    return list({key_of(c): c for c in configs if c is not None and c in workload.chosen}.values())[:_SEEDS]
 
 
 def fitted(config: Config, workload: Workload, *, snap: bool = False) -> dict[str, Any] | None:

@@ -38,7 +38,7 @@ class ProgressReporter:
         """Starts on a workload. Earlier runs have `done` some of its trials, out of `total` if known."""
         if self._options.progress is None:
             return
-        space = workload.space
+        space = workload.chosen
         size = space.bound if space.bound > _MOST_COUNTED else sum(1 for _ in space)
         self._size = total or size + (workload.default not in space)
         self._is_exact = bool(total or self._options.trials or self._options.exhaustive)

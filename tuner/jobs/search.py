@@ -51,7 +51,7 @@ class HardwareSearch:
         self._report("search")
         try:
             self.study = search(
-                workload.space,
+                workload.chosen,
                 self,
                 shape=workload.shape,
                 first=[workload.default, *first],
@@ -78,7 +78,7 @@ class HardwareSearch:
     def recall(self) -> None:
         """Restores the study of a search that ended in an earlier run."""
         workload, history = self._workload, self._trials.history
-        self.study = search(workload.space, self, shape=workload.shape, history=history, trials=0)
+        self.study = search(workload.chosen, self, shape=workload.shape, history=history, trials=0)
 
     def submit(self, config: Config) -> None:
         if self._first_batch is not None:
@@ -110,7 +110,7 @@ class HardwareSearch:
         if not workload.processes.compiles or self._options.trials or self._options.exhaustive:
             return []
         ran = {key_of(t.config): t.config for prior in priors for t in prior.trials if t.status == "ok"}
-        legal = [config for config in ran.values() if config in workload.space]
+        legal = [config for config in ran.values() if config in workload.chosen]
         return [config for config in legal if not workload.missing_binaries(config, self._budget)]
 
     def _time_to_beat(self) -> float | None:

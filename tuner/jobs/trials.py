@@ -35,14 +35,14 @@ class TrialLog:
     confirmed, and then holds for every check, once another config has passed on the same shape.
 
     `to_repeat` has the configs whose earlier rejections no longer stand: a signal from outside cut the trial
-    short, or its revocation has been lifted.
+    short, or its revocation has been lifted. `rivals` may win even if the job's `space` leaves them out.
     """
 
-    def __init__(self, workload: Workload, database: Database) -> None:
+    def __init__(self, workload: Workload, database: Database, rivals: Iterable[Config] = ()) -> None:
         self._workload, self._database, self._options = workload, database, workload.options
         # A revocation leaves out the extra checks: what is wrong under some checks is wrong under more.
         self._judge = workload.kernel.judge.digest
-        self._is_eligible: dict[str, bool] = {key_of(workload.default): True}
+        self._is_eligible = dict.fromkeys(map(key_of, [workload.default, *rivals]), True)
         self._killed: set[str] = set()
         self.check_s: dict[str, float] = {}  # What each config's check took in this run.
         earlier = [] if self._options.retune else database.trials(workload.scope, workload.shape)
@@ -78,7 +78,7 @@ class TrialLog:
         return next((stored.traceback for stored in self._latest.values() if stored.traceback), None)
 
     def is_eligible(self, config: Config) -> bool:
-        """Whether a config may win: it is the default, or is in today's space."""
+        """Whether a config may win: it is the default or a rival, or is in the space that the job tries."""
         return self._may_win(key_of(config), config)
 
     def record(self, outcomes: Sequence[tuple[Config, Timing | Failure]]) -> list[Trial]:
@@ -148,7 +148,7 @@ class TrialLog:
 
     def _may_win(self, key: str, config: Config) -> bool:
         if key not in self._is_eligible:
-            self._is_eligible[key] = config in self._workload.space
+            self._is_eligible[key] = config in self._workload.chosen
         return self._is_eligible[key]
 
     def _to_store(self, config: Config, outcome: Timing | Failure) -> StoredTrial:

@@ -16,15 +16,15 @@ from typing import Any
 from veritune.storage import resolve
 from veritune.storage.database import Database
 from veritune.storage.records import Entry
-from veritune.storage.values import canonical, digest, words
+from veritune.storage.values import canonical, digest, key_of, words
 from veritune.tuner.budget import Budget, Cancelled
 from veritune.tuner.failures import Failure
-from veritune.tuner.jobs import report
+from veritune.tuner.jobs import narrowing, report
 from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected, randomness
 from veritune.tuner.jobs.finals import Finals
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
-from veritune.tuner.jobs.priors import find_priors, imported_configs
+from veritune.tuner.jobs.priors import PriorFinder, imported_configs
 from veritune.tuner.jobs.qualify import make_entry
 from veritune.tuner.jobs.results import Interrupted, Result
 from veritune.tuner.jobs.search import HardwareSearch
@@ -63,7 +63,7 @@ def run_tuning(
             job.to_share.allow_for_startup()
             report.warn_of_misspelt_keys(kernel, [w.space for w in workloads if isinstance(w, Workload)])
             staleness.save_sources(kernel)
-            results = job.tune_each(workloads, database)
+            results = job.tune_each(workloads, database, PriorFinder(database, kernel.name))
             kernel.note_tuned([each.entry for each in results if each.entry], database.store.name)
     except Cancelled:
         if not job.is_interrupted:
@@ -88,7 +88,9 @@ class _Job:
         self.searches, self.finals = self.whole.part(), self.whole.part()
         self.is_interrupted = False
 
-    def tune_each(self, workloads: Sequence[Workload | Result], database: Database) -> list[Result]:
+    def tune_each(
+        self, workloads: Sequence[Workload | Result], database: Database, priors: PriorFinder
+    ) -> list[Result]:
         """Searches one workload after another. Their finals run in threads, to keep the compile pool busy."""
         start_s = time.monotonic() - self.to_share.began
         reporter = report.ProgressReporter(self._options, len(workloads))
@@ -103,9 +105,11 @@ class _Job:
                         results.append(workload)
                         continue
                     _wait([each for each, other in finishing.items() if not _can_overlap(workload, other)])
-                    _wait(list(finishing)[:-_FINALS_AT_ONCE])
+                    for oldest in list(finishing)[:-_FINALS_AT_ONCE]:
+                        _wait([oldest])
+                        del finishing[oldest]
                     tuning = _WorkloadTuning(workload, database, self, reporter, len(workloads) - done)
-                    tuning.search(done + 1)
+                    tuning.search(done + 1, priors)
                     results.append(result := threads.submit(tuning.finish))
                     finishing[result] = workload
                 _wait(finishing)
@@ -146,18 +150,19 @@ class _WorkloadTuning:
         self._workload, self._database, self._job, self._reporter = workload, database, job, reporter
         self._options, self._is_last = workload.options, left == 1
         self._share = job.finals.part(job.to_share.share(1, of=left))
-        self._trials = TrialLog(workload, database)
-        self._earlier_trials = len(self._trials.eligible)
         scope, shape, judge = workload.scope, workload.shape, workload.kernel.judge_id
         self._incumbents = list(filter(workload.has_values_of, database.holding(scope, shape, judge)))
         # Stored and bundled winners for this shape run again, so that a new one must beat them to be served.
         bundled = LayeredDatabase(workload.declaration, database).bundled(scope, judge, shape)
-        self._rivals = [e.config for e in (*self._incumbents, *bundled) if self._trials.is_eligible(e.config)]
+        stored, default = (entry.config for entry in (*self._incumbents, *bundled)), key_of(workload.default)
+        self._rivals = [config for config in stored if config in workload.space or key_of(config) == default]
+        self._trials = TrialLog(workload, database, self._rivals)
+        self._earlier_trials = len(self._trials.eligible)
         self._seeds = imported_configs(workload, database)
         self._search = HardwareSearch(workload, self._trials, reporter, job.searches.part(), self._share)
         self._seconds: dict[str, float] = {}
 
-    def search(self, number: int) -> None:
+    def search(self, number: int, priors: PriorFinder) -> None:
         """Times configs, going on from the stored trials. A search that has ended before is not repeated."""
         self._reporter.begin(self._workload, number, self._earlier_trials)
         self._earlier_entry = self._entry_of_this_search()
@@ -166,7 +171,9 @@ class _WorkloadTuning:
             return
         began = time.monotonic()
         first = [*self._rivals, *self._trials.to_repeat, *self._seeds]
-        self._search.run(first, find_priors(self._workload, self._database))
+        self._search.run(first, priors.nearest(self._workload))
+        if self._trials.eligible:
+            priors.add(self._workload)
         self._seconds["search"] = time.monotonic() - began
         self._seconds["trial_checks"] = sum(self._trials.check_s.values())
 
@@ -220,7 +227,7 @@ class _WorkloadTuning:
         package = getattr(workload.declaration.where, "__module__", None) or ""
         where = Fingerprint(workload.declaration.where, package=package, snapshot=workload.kernel.snapshot)
         budget = [options.trials and int(options.trials), options.exhaustive, options.cache, options.timeout]
-        search = [workload.space.grids, where.digest, workload.default, budget, int(options.seed)]
+        search = [workload.chosen.grids, where.digest, workload.default, budget, int(options.seed)]
         search += self._seeds
         return digest(canonical([workload.shape, workload.bucket, workload.judge, search]))
 
@@ -272,6 +279,9 @@ class _WorkloadTuning:
             if served.config != entry.config:
                 config, shape = words(served.config), words(served.shape)
                 yield f"Calls still run {config}, which won at {shape} and ranks higher."
+        if not narrowing.allows(wanted := self._options.space or {}, entry.config):
+            kept = "default" if key_of(entry.config) == key_of(workload.default) else "stored winner"
+            yield f"No config with {narrowing.describe(wanted)} beat the {kept}, so that is kept."
         has_dtype = any(dtype in argument.split() for argument in workload.scope.arguments.values())
         if (self._options.dtype or dtype != "float32") and not has_dtype:
             yield f"The call has no tensor of {dtype}: the entry is for {workload.scope.dtype}."

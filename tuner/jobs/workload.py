@@ -20,12 +20,13 @@ from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.budget import Budget, Cancelled
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.buckets import override_rule
-from veritune.tuner.declare.call import Arguments, Call, tensors_in
+from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.declaration import WALK, Declaration
 from veritune.tuner.declare.errors import DeclarationError
-from veritune.tuner.declare.sizes import refuse_arguments, sizes_of
-from veritune.tuner.declare.space import Space, plain_value
+from veritune.tuner.declare.space import Space
 from veritune.tuner.failures import Cause, Failure
+from veritune.tuner.jobs import narrowing
+from veritune.tuner.jobs.given import as_call, bind, sizes_and_dtype
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Result
 from veritune.tuner.lookup import assumptions, serving
@@ -94,6 +95,12 @@ class Workload:
     def judge(self) -> str:
         """The kernel's judge and the extra checks. No trial or finished search counts under another."""
         return "+".join([self.kernel.judge.digest, *sorted(self.extra_checks)])
+
+    @functools.cached_property
+    def chosen(self) -> Space:
+        """The part of its space that the job is to try. Votes, which need many configs, use the whole."""
+        wanted = self.options.space
+        return self.space.narrowed(functools.partial(narrowing.allows, wanted)) if wanted else self.space
 
     @property
     def backward(self) -> list[str]:
@@ -325,11 +332,11 @@ def make_specs(
     serving.refresh()  # The job is for the code as it is now.
     override_rule(options.buckets)  # A bad rule is refused before any process starts.
     dtype, devices, specs = dtype_name(options.dtype or "float32"), set(), []
-    for workload in [given] if isinstance(given, Mapping | Call) else given:
+    for workload in given:
         if isinstance(workload, Mapping):
             specs.append(spec_for_sizes(kernel.declaration, workload, options))
             continue
-        arguments = _bind(kernel.declaration, workload)
+        arguments = bind(kernel.declaration, as_call(workload))
         if tensors_in(arguments):
             devices.add(parse_device(device_of(arguments)))
         try:
@@ -349,11 +356,7 @@ def make_specs(
 
 
 def spec_for_sizes(declaration: Declaration, workload: Mapping[str, Any], options: Options) -> WorkloadSpec:
-    given = {name: value for name, value in workload.items() if name != "dtype"}
-    refuse_arguments(declaration, given)
-    sizes_of(declaration).check(given)
-    sizes = {name: plain_value(value, f'The size "{name}"') for name, value in given.items()}
-    dtype = dtype_name(workload.get("dtype") or options.dtype or "float32")
+    sizes, dtype = sizes_and_dtype(declaration, workload, options.dtype)
     return _spec(sizes, None, dtype, options, None if torch.is_grad_enabled() else ())
 
 
@@ -392,6 +395,10 @@ def build_workloads(
             workloads.append(_build(kernel, spec, processes, options, budget))
         if len(specs) > 1:
             processes.runner.release(spec)
+    if options.space and (spaces := [each.space for each in workloads if isinstance(each, Workload)]):
+        grids = (grid for space in spaces for grid in space.grids)
+        narrowing.refuse_unknown(options.space, kernel.name, grids, of_values=not options.is_split_off)
+        workloads = [_unless_empty(each) if isinstance(each, Workload) else each for each in workloads]
     if isinstance(first := workloads[0], Result) and all(isinstance(each, Result) for each in workloads):
         with located(next(iter(places), None)):
             raise InputError(first.notes[0])
@@ -412,8 +419,7 @@ def _build(
     declaration, sizes, device = kernel.declaration, spec.sizes or {}, processes.device
     if isinstance(described := processes.runner.ask(spec, Request(Harness.describe), budget), Failure):
         if described.cause is Cause.DECLINED:
-            name, notes = kernel.name, [f"{kernel.name} declines {words(sizes)}: {described.clause}."]
-            return Result(kernel=name, shape=sizes, dtype=None, device=device.name, trials=[], notes=notes)
+            return _declined(kernel, sizes, processes, described.clause)
         why = (described.raised or described.reason).rstrip(".")
         raise described.error or InputError(
             f"{kernel.name} has no call for {words(sizes) or 'these arguments'}: {why}."
@@ -454,6 +460,18 @@ def _build(
     )
 
 
+def _unless_empty(workload: Workload) -> Workload | Result:
+    if not workload.chosen.seems_empty:
+        return workload
+    why = f"no config that applies there has {narrowing.describe(workload.options.space)}"
+    return _declined(workload.kernel, workload.shape, workload.processes, why)
+
+
+def _declined(kernel: Kernel, sizes: Shape, processes: DeviceProcesses, why: str) -> Result:
+    notes, device = [f"{kernel.name} declines {words(sizes)}: {why}."], processes.device.name
+    return Result(kernel=kernel.name, shape=dict(sizes), dtype=None, device=device, trials=[], notes=notes)
+
+
 def _checked_settings(kernel: Kernel, in_child: Mapping[str, str]) -> dict[str, str]:
     """This process's settings. One that a child has otherwise is as it is there, since that gets checked."""
     settings = kernel.readings.of_process().settings
@@ -472,18 +490,6 @@ def _refuse_gpu_kernel(kernel: Kernel) -> None:
         if interpreter := compiler.interpreter:
             message += f" Set {interpreter.switch} to run them in {interpreter.title}, at small sizes."
         raise InputError(message)
-
-
-def _bind(declaration: Declaration, workload: object) -> Arguments:
-    if not isinstance(workload, tuple | list | Call):
-        raise InputError(
-            f"A workload is a dict of sizes, a tuple of arguments or a vt.Call, "
-            f"not a {type(workload).__name__}. For one argument write [(x,)]."
-        )
-    try:
-        return declaration.signature.bind(workload if isinstance(workload, Call) else Call(*workload))
-    except TypeError as error:
-        raise InputError(f"A workload does not fit {error}.") from None
 
 
 def _spec(

@@ -9,12 +9,12 @@ import torch
 
 from veritune.storage.errors import InputError
 from veritune.storage.records import Miss
-from veritune.storage.values import dtype_name
 from veritune.tuner import compilers
 from veritune.tuner.declare.buckets import override_rule, override_text
-from veritune.tuner.declare.call import Call, tensors_in
+from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.sizes import sizes_of
-from veritune.tuner.declare.space import Space, plain_value
+from veritune.tuner.declare.space import Space
+from veritune.tuner.jobs.given import as_call, bind, sizes_and_dtype
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.rehearsal import rehearse
 from veritune.tuner.lookup.kernel import Kernel
@@ -47,6 +47,7 @@ def make_order(kernel: Kernel, workload: object, options: Options) -> Order:
         retune=bool(options.retune),
         exhaustive=bool(options.exhaustive),
         buckets=rule and override_text(rule),
+        space=options.space,
         **fields,
     )
 
@@ -82,7 +83,7 @@ def _declaration_digest(kernel: Kernel, judge: Fingerprint) -> str:
 
 def declined(kernel: Kernel, order: Order) -> str | None:
     """Why the kernel declines an order's sizes, if it does. Sizes that make no call are an error."""
-    return rehearse(kernel, order.shape, order.dtype) if order.call is None else None
+    return rehearse(kernel, order.shape, order.dtype, order.space) if order.call is None else None
 
 
 def without_declined(orders: list[tuple[Order, str | None]]) -> list[Order]:
@@ -96,30 +97,19 @@ def without_declined(orders: list[tuple[Order, str | None]]) -> list[Order]:
 
 
 def _by_sizes(kernel: Kernel, workload: Mapping[str, Any], options: Options) -> dict[str, Any]:
-    sizes, given = sizes_of(kernel.declaration), {n: v for n, v in workload.items() if n != "dtype"}
-    sizes.check(given)
+    given, dtype = sizes_and_dtype(kernel.declaration, workload, options.dtype)
+    sizes = sizes_of(kernel.declaration)
     # The defaults are filled in, so that giving one explicitly makes the same job.
     usual = {n: v for n, v in sizes.defaults.items() if v is None or type(v) in (bool, int, float, str)}
-    shape = usual | {name: plain_value(value, f'The size "{name}"') for name, value in given.items()}
+    shape = usual | given
     in_order = {name: shape[name] for name in (*(sizes.names or ()), *shape) if name in shape}
-    return {"shape": in_order, "dtype": dtype_name(workload.get("dtype") or options.dtype or "float32")}
+    return {"shape": in_order, "dtype": dtype}
 
 
 def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str]:
     """An order's fields for real arguments, and the kind of device that their tensors are on."""
     declaration = kernel.declaration
-    if not isinstance(workload, tuple | list | Call):
-        raise InputError(
-            f"A workload is a dict of sizes, a tuple of arguments or a vt.Call, "
-            f"not a {type(workload).__name__}. For one argument write [(x,)]."
-        )
-    if declaration.is_autotuned:
-        raise InputError(f"{kernel.name} is autotuned, and a job carries no grid. Submit sizes, or use tune.")
-    call = workload if isinstance(workload, Call) else Call(*workload)
-    try:
-        arguments = declaration.signature.bind(call)
-    except TypeError as error:
-        raise InputError(f"A workload does not fit {error}.") from None
+    arguments = bind(declaration, call := as_call(workload))
     way_out = "A job carries no objects and no tensor's contents. Submit sizes, or use tune."
     if (spec := call_spec(arguments)) is None:
         raise InputError(f"{kernel.name}'s arguments are too many to describe. {way_out}")

@@ -7,11 +7,12 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from veritune.storage import settings
-from veritune.storage.errors import DatabaseError, InputError
-from veritune.storage.retry import UNTIL_BACK
+from veritune.storage.errors import InputError, Outage
+from veritune.storage.retry import UNTIL_BACK, log_outage
 from veritune.storage.wording import counted
 from veritune.tuner.declare.buckets import DeclaredRules, override_text
 from veritune.tuner.service.queue.client import required_queue
@@ -67,20 +68,24 @@ class Submission(list[Job]):
     ) -> "Submission":
         """Returns when every job is done, failed or cancelled. It waits through a restart of the server.
 
+        An error that will not pass by itself, such as a wrong password, is raised.
+
         Args:
             timeout: Seconds after which to raise TimeoutError. The jobs go on.
             progress: Called with this submission each time it was refreshed.
         """
-        deadline, failures = time.monotonic() + (math.inf if timeout is None else timeout), 0
-        while True:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+
+        def refresh() -> float:
             began = time.monotonic()
+            self.refresh()
+            return time.monotonic() - began
+
+        while True:
             try:
-                self.refresh()
-                failures = 0
-            except DatabaseError as error:
-                if not failures:
-                    log.warning("%s Trying again.", error)
-                failures += 1
+                took_s = replace(UNTIL_BACK, total_s=deadline - time.monotonic()).call(refresh, log_outage)
+            except Outage:
+                took_s = math.inf  # There is no time for more than one last try.
             if progress:
                 progress(self)
             if not (left := [job for job in self if not job.is_over]):
@@ -89,8 +94,7 @@ class Submission(list[Job]):
                 why = next((f" {job.note}" for job in left if job.note), "")
                 raise TimeoutError(f"{counted(len(left), 'job')} had not ended after {timeout:g} s.{why}")
             # Asking takes at most a fifth of the time, however many jobs there are.
-            pause = UNTIL_BACK.delay(failures) if failures else max(_POLL_S, 4 * (time.monotonic() - began))
-            time.sleep(max(0.0, min(pause, deadline - time.monotonic())))
+            time.sleep(max(0.0, min(max(_POLL_S, 4 * took_s), deadline - time.monotonic())))
         if serving := sys.modules.get("veritune.tuner.lookup.serving"):  # Importing it would load torch.
             serving.refresh()  # As after `tune`, the next calls see the winners.
         return self
@@ -117,6 +121,7 @@ def submit(
     cache: str = "cold",
     retune: bool = False,
     exhaustive: bool = False,
+    space: Mapping[str, Any] | None = None,
     buckets: DeclaredRules | None = None,
 ) -> Submission:
     """Queues a job for each workload, for workers to tune, and returns at once. It needs no GPU.
@@ -125,7 +130,7 @@ def submit(
 
     Args:
         workloads: Each a dict of sizes, or real arguments, of which only the sizes, layouts and plain
-            values are sent.
+            values are sent. Lists in a dict sweep.
         device: A kind: a model such as "H200", "cuda" for any GPU, "cpu", or "any". Left out: "cuda" for a
             Triton kernel, else that of the real arguments, else "any".
         db: A Redis database, or a server's URL. Left out: the one that lookups use.
@@ -133,9 +138,10 @@ def submit(
 
     The other arguments are those of `tune`.
     """
-    from veritune.tuner.declare.call import Call
+    from veritune.tuner.jobs.given import swept
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.jobs.own_jobs import as_kernel
+    from veritune.tuner.jobs.rehearsal import check_narrowing
     from veritune.tuner.lookup.kernel import expect_kernel
     from veritune.tuner.lookup.serving import job_database, refresh
     from veritune.tuner.service.orders import declined, make_order, without_declined
@@ -155,9 +161,10 @@ def submit(
         retune,
         exhaustive,
         buckets=override_text(buckets),
+        space=space,
     )
-    given = [workloads] if isinstance(workloads, Mapping | Call) else workloads
-    orders = [make_order(kernel, workload, options) for workload in given]
+    check_narrowing(kernel.declaration, options.space)
+    orders = [make_order(kernel, workload, options) for workload in swept(workloads)]
     orders = without_declined([(order, declined(kernel, order)) for order in orders])
     if queue is None:
         return Submission(None, [Job(**dict(order), id=order.work_id, status="queued") for order in orders])

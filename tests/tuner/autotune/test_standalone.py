@@ -48,6 +48,13 @@ def module(tmp_path):
 
 
 @pytest.mark.slow
+def test_configs_that_a_narrowed_job_left_out_still_count_as_new(module):
+    [result] = vt.tune(module.double, {"n": [16]}, space={"BLOCK": [4, 512]})  # 512 is pruned at this size.
+    assert [trial.config["BLOCK"] for trial in result.trials] == [4]
+    assert len(result.entry.origin.configs) == 2
+
+
+@pytest.mark.slow
 def test_it_is_tuned_served_warmed_up_and_verified_after_an_edit(module, tmp_path, device, monkeypatch):
     result, declined = vt.tune(module.double, [{"n": 4}, {"n": 200}])
     assert (len(result.trials), result.entry.bucket) == (3, {"n": (3, 4)})

@@ -22,6 +22,7 @@ from veritune.storage.selection import model_name
 from veritune.storage.values import canonical, digest, dtype_name, words
 from veritune.storage.wording import listing
 from veritune.tuner.declare.buckets import rule_in
+from veritune.tuner.jobs.narrowing import Narrowing, parse_narrowing
 
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 STATUSES: tuple[Status, ...] = ("running", "queued", "done", "failed", "cancelled")
@@ -74,6 +75,9 @@ class Order(_QueueModel):
     retune: bool = False
     exhaustive: bool = False
     buckets: _Text | None = Field(default=None, description="A bucket rule, as in VERITUNE_BUCKETS.")
+    space: (
+        Annotated[dict[_Name, Annotated[list[_Size], Field(max_length=1024)]], Field(max_length=64)] | None
+    ) = Field(default=None, description="The only values to try for some parameters.")
     call: dict[str, Any] | None = Field(
         default=None, description="The sketch of real arguments, as a miss has it."
     )
@@ -104,6 +108,11 @@ class Order(_QueueModel):
             rule_in(text, "it")
         return text
 
+    @field_validator("space")
+    @classmethod
+    def _check_space(cls, space: Narrowing | None) -> Narrowing | None:
+        return parse_narrowing(space)
+
     @model_validator(mode="after")
     def _check_budget_and_call(self) -> Self:
         if self.exhaustive and self.trials is not None:
@@ -124,6 +133,10 @@ class Order(_QueueModel):
             return cls(**fields)
         except ValidationError as error:
             raise InputError(f"This cannot be queued: {first_fault(error)}.") from None
+
+    def to_json(self) -> dict[str, Any]:
+        """It leaves out an empty `space`, so that ids stay and an earlier veritune can read the order."""
+        return self.model_dump(mode="json", exclude=None if self.space else {"space"})
 
     @property
     def order(self) -> "Order":

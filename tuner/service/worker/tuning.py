@@ -38,7 +38,7 @@ from veritune.tuner.service.queue.models import Order
 log = logging.getLogger("veritune")
 
 LOG_BYTES = 16 << 20
-_OPTIONS = {"trials", "seconds", "timeout", "seed", "cache", "retune", "exhaustive", "buckets"}
+_OPTIONS = {"trials", "seconds", "timeout", "seed", "cache", "retune", "exhaustive", "space", "buckets"}
 _MOST_SHAPES_OF_A_BUCKET = 32
 
 
@@ -76,6 +76,7 @@ class OrderTuner:
             dtype=order.dtype if order.call is None and order.dtype != "float32" else None,
             device=self._torch_device,
             **order.model_dump(include=_OPTIONS),
+            is_split_off=True,
             progress=lambda step: report(
                 replace(step, shape=dict(step.shape), best=step.best and _plain(step.best))
             ),
