@@ -39,7 +39,7 @@ class Budget:
     def is_spent(self) -> bool:
         return self.seconds_left <= 0
 
-    def share(self, workloads: int, *, of: int) -> float:
+    def seconds_for(self, workloads: int, *, of: int) -> float:
         """The seconds for the next `workloads`, when `of` are left. What they do not use goes to the rest."""
         return self.seconds_left * workloads / of
 
@@ -48,7 +48,7 @@ class Budget:
         self._deadline = time.monotonic() + seconds
 
     def allow_for_startup(self) -> None:
-        """Call it once the children are up. If importing torch used the time up, a little is given back."""
+        """Leaves at least three seconds, or half the budget, however long the children took to start."""
         self._deadline = max(self._deadline, time.monotonic() + min(self._seconds / 2, 3.0))
 
     def extend(self, seconds: float) -> None:

@@ -19,9 +19,9 @@ def test_a_part_ends_with_the_whole_but_not_the_whole_with_a_part():
 
 def test_the_time_that_is_left_is_shared_by_the_number_of_workloads():
     budget = Budget(3600)
-    assert budget.share(1, of=4) == pytest.approx(900, abs=10)
+    assert budget.seconds_for(1, of=4) == pytest.approx(900, abs=10)
     budget.extend(400)
-    assert budget.share(3, of=4) == pytest.approx(3000, abs=10)
+    assert budget.seconds_for(3, of=4) == pytest.approx(3000, abs=10)
 
 
 def test_a_budget_that_starting_up_has_spent_gets_a_little_back():

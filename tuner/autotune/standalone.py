@@ -92,7 +92,7 @@ class StandaloneKernel(KernelWithOwnJobs):
                     results.append(launch)
                     continue
                 if options.seconds is not None:
-                    own = replace(own, seconds=max(budget.share(1, of=left), LEAST_SHARE_S))
+                    own = replace(own, seconds=max(budget.seconds_for(1, of=left), LEAST_SHARE_S))
                     own = replace(own, timeout=options.timeout_s)
                 call = self._describe(launch, options.buckets).for_search()
                 if options.space:  # The other configs must still count as new.

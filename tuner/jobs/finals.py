@@ -20,8 +20,8 @@ from veritune.tuner.processes.harness import Harness
 from veritune.tuner.timing import beats
 
 # Finalists may go on failing on other shapes for this long. After that, only the rivals are tried there.
-_PATIENCE_S = 90.0
-# A race is run again, at most so often, if a config that it left out was this much faster in the search.
+_OTHER_SHAPES_LIMIT_S = 90.0
+# A race is run again, up to `_RERUNS` times, if a config that it left out was this much faster in the search.
 _RERUNS, _CLEARLY_FASTER = 2, 1.25
 _DUELS = 4
 _BINARIES_IN_A_BUCKET = 8  # Typically three sizes, each of which is a multiple of 16 or is not.
@@ -47,7 +47,7 @@ class Finals:
         self._failed_elsewhere = {key: str(t.reason) for key, t in timed.items() if t.status != "ok"}
         self._hard_shapes: list[Shape] = []  # Other shapes of the bucket on which some finalist has failed.
         self._race, self._reruns = Race(workload, self.configs, budget), _RERUNS
-        self._head_start = budget.part()
+        self._early_compiles = budget.part()
         self._revocations: Sequence[Revocation] = ()
         self.was_hurried = False
         self.seconds: dict[str, float] = {}
@@ -68,15 +68,15 @@ class Finals:
 
     def _across_the_bucket(self) -> Winner | None:
         def may_hold(key: str) -> bool:
-            is_patient = not self._hard_shapes or time.monotonic() - began < _PATIENCE_S
-            return key not in self._failed_elsewhere and (is_patient or key in self._rivals)
+            has_time = not self._hard_shapes or time.monotonic() - began < _OTHER_SHAPES_LIMIT_S
+            return key not in self._failed_elsewhere and (has_time or key in self._rivals)
 
         def check(config: Config) -> Qualified | Failure:
             # A config is likeliest to fail where the last ones did, so that is the cheapest place to start.
             if isinstance(failure := workload.sweep(config, self._hard_shapes, self._budget), Failure):
                 return failure
             workload.bucket_shapes(config, self._budget)
-            self._head_start.cancel()  # Only now, so that the compiles which this config shares go on.
+            self._early_compiles.cancel()  # Only now, so that the compiles which this config shares go on.
             return qualify(config, workload, self._budget)
 
         workload, began = self._workload, time.monotonic()
@@ -86,7 +86,7 @@ class Finals:
             # The pool would be idle during the race, which one of the search's fastest usually wins.
             favourites = min(workload.processes.pool.size // _BINARIES_IN_A_BUCKET, 2)
             for key in list(filter(may_hold, self._left))[:favourites]:
-                workload.bucket_shapes(self.configs[key], self._head_start)
+                workload.bucket_shapes(self.configs[key], self._early_compiles)
         return self._fastest_that_passes(may_hold, check)
 
     def _for_the_tuned_shape(self) -> Winner | None:

@@ -93,7 +93,7 @@ class MissTuner:
 
         options = self._options
         if options.seconds is not None:
-            seconds = max(self._budget.share(len(batch), of=misses_left), LEAST_SHARE_S)
+            seconds = max(self._budget.seconds_for(len(batch), of=misses_left), LEAST_SHARE_S)
             options = replace(options, seconds=seconds, timeout=options.timeout_s)
         try:
             self.results += run_tuning(kernel, [call for _, call in batch], options, self._database)

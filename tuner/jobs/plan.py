@@ -140,7 +140,7 @@ def tune_job(job: JobSpec, tasks: Sequence[Task], database: Database, progress: 
         if _build_those_from_files(job, tasks):
             budget.allow_for_startup()
         for task, arguments in _calls(job, tasks, progress):
-            share = max(budget.share(len(task.workloads), of=left), LEAST_SHARE_S)
+            share = max(budget.seconds_for(len(task.workloads), of=left), LEAST_SHARE_S)
             limit = min(task.options.get("seconds", math.inf), job.seconds or math.inf)
             if limit < math.inf:
                 # The timeout follows from the limit, because the share may be far too short for one compile.

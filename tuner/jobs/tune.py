@@ -40,8 +40,8 @@ log = logging.getLogger("veritune")
 
 # After Ctrl-C, the best config so far has this long to be checked across its bucket.
 _WIND_DOWN_S = 15.0
-# So many workloads may be in their finals while the next is searched, if each has at most this share of the
-# GPU's memory. With its copies and its reference, a workload takes about ten times as much.
+# Up to three workloads may be in their finals while the next is searched, if each has at most this share of
+# the GPU's memory. With its copies and its reference, a workload takes about ten times as much.
 _FINALS_AT_ONCE, _SMALL_SHARE = 3, 1 / 48
 
 
@@ -58,9 +58,9 @@ def run_tuning(
     results: list[Result] = []
     try:
         with job.catching_ctrl_c(), processes_for(kernel, device, job.searches) as processes:
-            job.to_share.extend(processes.waited_s)  # Waiting for the GPU is not charged to the job.
+            job.time_limit.extend(processes.waited_s)  # Waiting for the GPU is not charged to the job.
             workloads = build_workloads(kernel, specs, processes, options, job.searches)
-            job.to_share.allow_for_startup()
+            job.time_limit.allow_for_startup()
             report.warn_of_misspelt_keys(kernel, [w.space for w in workloads if isinstance(w, Workload)])
             staleness.save_sources(kernel)
             results = job.tune_each(workloads, database, PriorFinder(database, kernel.name))
@@ -78,13 +78,16 @@ def run_tuning(
 class _Job:
     """Shares a job's time among its workloads, and winds it down on Ctrl-C.
 
-    The user's limit is `to_share`. It cancels nothing by itself: each workload takes a share of it, as a
-    part of `finals`, and may overrun that to get a winner. Cancelling `whole` ends all work at once.
+    Attributes:
+        time_limit: The user's limit. It sets each workload's share, which may be overrun to get a winner.
+        whole: Cancelling it ends all work at once. The next two are parts of it.
+        searches: The first Ctrl-C cancels it.
+        finals: The first Ctrl-C leaves it a few more seconds. The workloads' shares are parts of it.
     """
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.to_share, self.whole = Budget(options.seconds_to_share), Budget(options.seconds_to_deadline)
+        self.time_limit, self.whole = Budget(options.seconds_to_share), Budget(options.seconds_to_deadline)
         self.searches, self.finals = self.whole.part(), self.whole.part()
         self.is_interrupted = False
 
@@ -92,7 +95,7 @@ class _Job:
         self, workloads: Sequence[Workload | Result], database: Database, priors: PriorFinder
     ) -> list[Result]:
         """Searches one workload after another. Their finals run in threads, to keep the compile pool busy."""
-        start_s = time.monotonic() - self.to_share.began
+        start_s = time.monotonic() - self.time_limit.began
         reporter = report.ProgressReporter(self._options, len(workloads))
         results: list[Result | Future[Result]] = []
         finishing: dict[Future[Result], Workload] = {}
@@ -149,7 +152,7 @@ class _WorkloadTuning:
     ) -> None:
         self._workload, self._database, self._job, self._reporter = workload, database, job, reporter
         self._options, self._is_last = workload.options, left == 1
-        self._share = job.finals.part(job.to_share.share(1, of=left))
+        self._share = job.finals.part(job.time_limit.seconds_for(1, of=left))
         scope, shape, judge = workload.scope, workload.shape, workload.kernel.judge_id
         self._incumbents = list(filter(workload.has_values_of, database.holding(scope, shape, judge)))
         # Stored and bundled winners for this shape run again, so that a new one must beat them to be served.

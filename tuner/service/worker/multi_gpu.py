@@ -87,7 +87,7 @@ class MultiGpuJob:
         limit = min(order.seconds or math.inf, self._seconds or math.inf)
         if limit == math.inf:
             return request
-        of_job = self._budget.share(1, of=math.ceil((len(self._waiting) + 1) / devices))
+        of_job = self._budget.seconds_for(1, of=math.ceil((len(self._waiting) + 1) / devices))
         of_kernel = (order.seconds or math.inf) / math.ceil(siblings / devices)
         timeout = Options(seconds=limit, timeout=order.timeout).timeout_s
         changes = {"seconds": max(min(of_job, of_kernel), min(limit, LEAST_SHARE_S)), "timeout": timeout}
