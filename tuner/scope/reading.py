@@ -14,11 +14,14 @@ import itertools
 import logging
 import os
 import re
+import string
 import sys
-from collections import deque
+import threading
+from collections import ChainMap, UserDict, deque
 from collections.abc import Collection, Hashable, Mapping
+from configparser import RawConfigParser, SectionProxy
 from contextvars import ContextVar
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -41,6 +44,10 @@ _MOST_OBJECTS, _MOST_DEPTH = 4000, 24
 _MOST_NAMED = 16  # A table with more items is one condition.
 _MOST_COMPARED = 1024  # Of a container with more items, a call looks at the length alone.
 _WHOLE = "(whole)"  # Among the state, this marks an object that is read by reflection.
+# Python's own code is not followed, so these say what its classes hold.
+_OTHER_TABLES = (ChainMap, UserDict, RawConfigParser, SectionProxy)
+_TEXTS = {string.Template: "template", re.Pattern: "pattern", CodeType: "co_consts"}
+_BY_NAME = {"globals", "eval", "exec"}
 _TORCH_LAYERS = "torch.nn.modules."
 # The methods that run without the code naming them.
 _IMPLIED = re.compile(
@@ -147,7 +154,7 @@ class Reading:
             handles = place.handles | {base.__name__ for base in kind.__mro__}
             self._state |= {(id(value), step) for each in handles for step in self._writes.get(each, ())}
             self._state |= {(id(value), _WHOLE)} if handles & self._reflected else set()
-            is_container = isinstance(value, CONTAINERS) or (
+            is_container = isinstance(value, (*CONTAINERS, *_OTHER_TABLES)) or (
                 place.is_described and isinstance(value, Mapping)
             )
             if not self._is_new(value, place, place.handles if is_container else None):
@@ -231,7 +238,8 @@ class Reading:
     def _table(self, table: Mapping[Any, Any], place: Place) -> None:
         writer, steps = self._writer, self.reads.steps_from(place.handles)
         keys = [key for key in list(table) if place.is_described or (id(table), key) not in self._state]
-        is_whole = place.is_described or not steps or any(s == ANY or hasattr(dict, s) for s in steps)
+        is_whole = place.is_described or not steps or any(s == ANY or hasattr(type(table), s) for s in steps)
+        is_whole |= isinstance(table, SectionProxy)  # Its keys are arguments of `getint` and the like.
         is_one = place.kept is KeptIn.CODE or (len(keys) > _MOST_NAMED and not place.is_described)
         if is_whole and is_one and len(keys) == len(table) and is_plain(table):
             self._plain(table, place)
@@ -350,6 +358,8 @@ class Reading:
         if function not in self._functions:
             self._scan(function, node, jit, is_foreign=is_foreign)
         self.modules.add(module)
+        for name in () if is_foreign else _BY_NAME.intersection(self.reads.variables, code.co_names):
+            self.unseen.add(f"whatever `{name}` finds in {code.co_name}")
         is_known = function in self.code.functions
         if place.source not in (None, f"c{id(function)}"):  # A closure is often made anew for each call.
             self._writer.guard(place, f"{place.source}.__code__ is {self._writer.constant(code)}")
@@ -399,9 +409,14 @@ class Reading:
 
     def _variable(self, variable: Variable, handle: str, module: str, source: str | None = None) -> None:
         name, value, namespace = variable.name, variable.value, variable.namespace or {}
-        if variable.identity in self._state or (variable.identity, handle) in self._seen:
+        if (variable.identity, handle) in self._seen:
             return
         self._seen[variable.identity, handle] = None, None
+        if variable.identity in self._state:
+            if handle in self.reads.lazy and name in namespace:
+                source = f"{self._writer.constant(namespace)}[{name!r}]"
+                self._singleton(value, Place(handle, source, frozenset([handle]), KeptIn.ENTRY))
+            return
         kept = KeptIn.CODE if variable.identity in self.code.variables else KeptIn.SCOPE
         if kept is KeptIn.SCOPE and is_scalar(value) and "__file__" in namespace:
             text = sources.read(namespace["__file__"], self.code.snapshot)
@@ -423,6 +438,13 @@ class Reading:
         elif name in namespace:
             source = f"{self._writer.constant(namespace)}[{name!r}]"
         self._queue.append((value, Place(handle, source, frozenset([handle]), kept)))
+
+    def _singleton(self, value: object, place: Place) -> None:
+        """Looks into an object that a getter has made on first use, as others may set its attributes."""
+        if value is None:
+            self._writer.guard_identity(place, value)
+        elif hasattr(value, "__dict__") and not (callable(value) or isinstance(value, torch.Tensor)):
+            self._queue.append((value, place))
 
     def _module(self, module: ModuleType, place: Place) -> None:
         self._writer.guard_identity(place, module)
@@ -457,7 +479,7 @@ class Reading:
 
     def _members(self, value: Any, kind: type, place: Place) -> None:
         """The methods that may run, and the attributes that an object takes from its class."""
-        shadowed = set() if value is kind else set(attribute_of(value, "__dict__") or ())
+        shadowed = set() if value is kind else set(_attributes_of(value))
         constructors = reads.CONSTRUCTORS if value is kind else ()
         for base in kind.__mro__:
             is_layer = base.__module__.startswith(_TORCH_LAYERS) and base is not torch.nn.Module
@@ -482,6 +504,8 @@ class Reading:
                             self._queue.append((function, method))
                 elif name not in shadowed and self._is_read(value, base, name) and not _is_descriptor(member):
                     self._visit(member, self._class_attribute(place, base, name))
+                elif value is kind and name not in shadowed and name in self.reads.lazy:
+                    self._singleton(member, place.part(f".{name}", name, KeptIn.ENTRY))
                 shadowed.add(name)
 
     def _class_attribute(self, owner: Place, kind: type, name: str) -> Place:
@@ -503,6 +527,8 @@ class Reading:
         if is_platform(kind.__module__) or self.code.is_foreign(kind.__module__):
             # Its methods are not followed, so source text that it holds counts even if it is not named.
             wanted |= {name for name, part in held.items() if _is_source(part) and name != "__doc__"}
+        if (text := _TEXTS.get(kind)) and text not in wanted:
+            self._visit(getattr(value, text), place.part(f".{text}", text, KeptIn.ENTRY))
         for name in sorted(self.reads.optional - held.keys()) if hasattr(value, "__dict__") else ():
             if not self._is_state(value, kind, name):
                 self._writer.guard(place, f"{name!r} not in {place.source}.__dict__")
@@ -545,7 +571,7 @@ def _attributes_of(value: object) -> dict[str, Any]:
     members = (pair for base in type(value).__mro__ for pair in vars(base).items())
     slots = [name for name, member in members if type(member) is MemberDescriptorType and name[:2] != "__"]
     held = {name: attribute_of(value, name) for name in slots if hasattr(value, name)}
-    held |= attribute_of(value, "__dict__") or {}
+    held |= vars(value) if isinstance(value, threading.local) else attribute_of(value, "__dict__") or {}
     return {name: part for name, part in held.items() if references.is_name(name)}
 
 

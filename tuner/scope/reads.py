@@ -21,6 +21,10 @@ CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _BY_KEY = {"get", "setdefault", "pop"}
 _VIEWS = {"values", "items"}
 _REFLECTION = {"vars", "asdict", "astuple", "getattr", "fields"}
+_TEMPLATING = {"format", "render"}  # A template may name any attribute of what it is given.
+_FILLING = {"heappush", "heappop", "heappushpop", "heapreplace", "insort", "insort_left", "insort_right"}
+_PROFILING = {"record_function", "range_push"}
+_STREAMS = {"stdout", "stderr", "nvtx"}
 _LOGGING = {"print", "debug", "info", "warn", "warning", "error", "exception", "critical", "log"}
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 
@@ -33,6 +37,7 @@ class Reads:
         attributes: The attributes that are read, of any object.
         reflected: The handles of the objects of which any attribute may be read, as by `vars(o)`.
         optional: Those that may be absent, as with `getattr(o, "name", None)`.
+        lazy: The handles that a getter tests for None, as it does before it makes a singleton.
         steps: The keys and attributes that are read, by handle.
         writes: Those that are assigned or filled, by handle.
         aliases: For each local variable, parameter or function, the handles that it may stand for or return.
@@ -43,6 +48,7 @@ class Reads:
     def __init__(self) -> None:
         self.variables, self.attributes, self.optional = set[str](), set[str](), set[str]()
         self.words, self.operations, self.reflected = set[str](), set[str](), set[str]()
+        self.lazy = set[str]()
         self.steps, self.writes, self.aliases = (defaultdict[str, set[str]](set) for _ in range(3))
 
     def add(self, other: "Reads") -> None:
@@ -115,6 +121,7 @@ class _Scanner:
         owner = code.co_qualname.rpartition(".")[0].rpartition(".")[2]
         is_method = owner.isidentifier() and parameters[:1] in (["self"], ["cls"])
         self._self = {parameters.pop(0): owner} if is_method else {}
+        self._is_getter = not (parameters or node.args.kwonlyargs or node.args.vararg)
         called = owner if self._name in CONSTRUCTORS else self._name
         for number, name in enumerate([*parameters, *(arg.arg for arg in node.args.kwonlyargs)]):
             self.reads.aliases[self._local(name)] |= {f"{called}({number})", f"{called}({name})"}
@@ -168,6 +175,13 @@ class _Scanner:
                 reads.operations.add("matmul")
             case ast.Attribute(value=owner, attr="__dict__" | "_asdict"):
                 reads.reflected.add(self._handle(owner))
+            case ast.Match(subject=subject, cases=cases):
+                if any(isinstance(part, ast.MatchClass) for each in cases for part in ast.walk(each.pattern)):
+                    reads.reflected.add(self._handle(subject))
+            case ast.Compare(left=tested, comparators=[ast.Constant(value=None)]) if self._is_getter:
+                reads.lazy.add(self._handle(tested))
+            case ast.UnaryOp(op=ast.Not(), operand=tested) if self._is_getter:
+                reads.lazy.add(self._handle(tested))
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
                     self._bind(target, value)
@@ -194,6 +208,10 @@ class _Scanner:
             self._alias(f"{called}({keyword.arg})", keyword.value)
         if called in _REFLECTION and node.args and _link(node) is None:
             reads.reflected.add(self._handle(node.args[0]))
+        if called in _TEMPLATING:
+            reads.reflected.update(map(self._handle, [*node.args, *(each.value for each in node.keywords)]))
+        if called in _FILLING and node.args:
+            reads.writes[self._handle(node.args[0])].add(ANY)
         if called == "attrgetter":
             reads.attributes.update(name for each in node.args for name in _key(each).split("."))
         if called == "getenv":
@@ -247,8 +265,15 @@ def _last_name(node: ast.expr) -> str:
 
 
 def _only_reports(node: ast.AST) -> bool:
-    """Whether a statement does nothing but log, so that what it reads cannot change a result."""
+    """Whether some code does nothing but log or profile, so that what it reads cannot change a result."""
     match node:
+        case ast.Expr(value=ast.Call() as call) if _only_reports(call):
+            return True
+        case ast.Call(func=ast.Name(id="open"), args=[_, ast.Constant(value="a" | "w")]):
+            return True
+        case ast.Call(func=function):
+            owner = _last_name(function.value) if isinstance(function, ast.Attribute) else ""
+            return owner in _STREAMS or _last_name(function) in _PROFILING
         case ast.Expr(value=ast.Call(func=function, keywords=keywords)):
             is_logging = _last_name(function).removesuffix("_once") in _LOGGING
             return is_logging and all(keyword.arg != "out" for keyword in keywords)  # Not torch.log.

@@ -17,6 +17,7 @@ from veritune.tuner.scope.overlaps import describe_overlaps, with_overlaps
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
 X = torch.ones(16, 64)
 HEAD = "import collections, dataclasses, enum, functools, logging, os, string, time, types, torch, veritune"
+HEAD += ", configparser, heapq, re, sys, threading"
 _numbers = itertools.count()
 
 
@@ -38,6 +39,10 @@ def store(db, kernel, *args):
 
 
 CLASS = "class S:\n  def __init__(self, f): self.f = f\n"
+LAZY = CLASS + "s = None\ndef get():\n  global s\n  if s is None: s = S(2)\n  return s\n"
+SINGLETON = (
+    CLASS + "  s = None\n  @classmethod\n  def get(cls):\n    if not cls.s: cls.s = S(2)\n    return cls.s\n"
+)
 # What stands above the kernel, what it reads, where the value is, and what the miss must name.
 SETTINGS = [
     (CLASS + "s = S(2)", "s.f", "s.f", "s.f is 3, tuned as 2"),
@@ -60,6 +65,13 @@ SETTINGS = [
     ("s = types.SimpleNamespace(f=2)\ndef get(o): return vars(o)", "get(s)", "s.f", "s.f"),
     ("s = types.SimpleNamespace(**{f'f{n}': 2 for n in range(99)})", "vars(s)", "s.f98", "or one after it"),
     ("s = types.SimpleNamespace(f=2)", "s.f", "s.f", "s.f"),
+    ("s = threading.local(); s.f = 2", "s.f", "s.f", "s.f"),
+    (LAZY + "get()", "get().f", "get().f", "s.f is 3"),
+    (SINGLETON + "S.get()", "S.get().f", "S.get().f", "S.s.f is 3"),
+    (CLASS + "s = S(2)", "'int f = {s.f};'.format(s=s)", "s.f", "s.f"),
+    (CLASS + "s = S(2)", "match s:\n  case S(f=2): pass", "s.f", "s.f"),
+    ("T = collections.ChainMap({}, {'f': 2})", "T['f']", "T['f']", "T['f']"),
+    ("T = collections.UserDict(f=2)", "T['f']", "T['f']", "T['f']"),
     ("s = torch.nn.LeakyReLU(2)", "s(x)", "s.negative_slope", "s.negative_slope"),
     ("T = {}\ndef fill(): T['f'] = 2\nfill()", "T['f']", "T['f']", "T['f']"),
     ("T = {}\nT['f'] = 2", "T.get('f')", "T['f']", "T['f'] is 3, tuned as 2"),
@@ -91,6 +103,9 @@ def test_a_setting_that_changes_is_a_miss_at_once(db, tmp_path, above, read, pla
         ("T = string.Template('int f = ?;')", "T.substitute()"),
         (CLASS + "s = S(enum.Enum('E', 'A B C')(?))", "s.f"),
         (CLASS + "s = S(collections.namedtuple('N', 'g')(?))", "s.f.g"),
+        ("T = string.Template('$x * ?')", "T.substitute(x=1)"),
+        ("R = re.compile('a{?}')", "R.match('aa')"),
+        ("P = configparser.ConfigParser(); P.read_dict({'a': {'f': ?}})", "P.getint('a', 'f')"),
         (CLASS + "s = S(lambda: ?)", "s.f()"),
         (CLASS + "s = S([torch.sin, torch.cos][? - 2])", "s.f(x)"),
         ("os.environ['LORA_RANK'] = str(?)\nR = int(os.environ['LORA_RANK'])", "R"),
@@ -144,6 +159,14 @@ def test_two_values_of_a_variable_each_have_their_entry(db, tmp_path, monkeypatc
         ("T = {}\ndef fill(): T.update(f=1, step=time.time())\nfill()", "T['f']"),
         (CLASS + "s = S(1); s.step = time.time()", "s.f, getattr(x, 'T'.upper())"),
         (CLASS + "s = S(__file__)", "s.f"),
+        (CLASS + "s = S(time.time())", "if s.f < 0: sys.stderr.write('early')"),
+        (CLASS + "s = S(str(time.time()))", "with torch.profiler.record_function(s.f): pass"),
+        (
+            CLASS + "s = S(os.path.relpath(__file__ + '.log'))",
+            "with open(s.f, 'a') as file: file.write('run')",
+        ),
+        ("H = []", "heapq.heappush(H, time.time())"),
+        (LAZY, "get().f += 1"),
         ("", "os.environ['LOCAL_RANK'], os.getenv('RANK')"),
         (CLASS + "s = S(0); s.rank = int(os.environ['RANK'])", "s.rank"),
         ("class S:\n  def __init__(self): self.me = int(os.environ['RANK'])\ns = S()", "s.me"),
