@@ -63,6 +63,12 @@ class KernelOptions:
     version: object = None
     bundled: Any = None
 
+    @functools.cached_property
+    def checks(self) -> str:
+        """A digest of `reference` and `compare`. Unlike an entry's judge, it is known without a job."""
+        package = getattr(self.reference, "__module__", None) or ""
+        return Fingerprint(self.reference, self.compare, package=package).digest
+
 
 class Launch:
     """The kernel's argument `grid`. Its `run` launches the Triton function with a config and arguments.
@@ -211,6 +217,8 @@ def _declare(
     **checks: Any,
 ) -> Kernel:
     function = _KernelFunction(tuner.fn, [*tuner.configs, *allowed.values()], offered)
+    if "reference" in checks:
+        function.origin_fields["checks"] = options.checks
     given = dict(tunable.__kwdefaults__ or {}) | {
         "space": [{name: [v] for name, v in stored_config(config).items()} for config in timed.values()],
         "where": _IsAllowed(allowed),
@@ -236,7 +244,9 @@ class _KernelFunction:
     is_autotuned = True  # This makes messages and `veritune list` name the right command to tune it.
 
     def __init__(self, fn: Any, configs: Sequence[Any], offered: list[str] | None) -> None:
-        self.origin_fields = {"autotuned": True} | ({} if offered is None else {"configs": offered})
+        self.origin_fields: dict[str, object] = {"autotuned": True} | (
+            {} if offered is None else {"configs": offered}
+        )
         jit, heuristics = autotuner.unwrap(fn)
         supplied = {name for config in configs for name in config.all_kwargs()} | dict(heuristics).keys()
         self.__wrapped__, self.__module__ = fn, jit.fn.__module__

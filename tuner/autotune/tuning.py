@@ -30,6 +30,7 @@ from veritune.tuner.lookup import serving
 
 if TYPE_CHECKING:
     from veritune.storage.database import Database
+    from veritune.storage.records import Entry
     from veritune.storage.stores.urls import Location
     from veritune.tuner.autotune.job import TuneOutcome
     from veritune.tuner.autotune.kernel import AutotunedCall
@@ -153,7 +154,7 @@ class TuningBlock(Block):
         if (entry := call.entry()) is None:
             return True
         is_retuned = bool(self.options.get("retune")) and entry.origin.created < self._began
-        if is_retuned or (call.options.reference is not None and entry.evidence != "reference"):
+        if is_retuned or _has_a_new_reference(call, entry):
             return True
         from veritune.tuner.autotune.added_configs import added_configs  # It imports Triton.
 
@@ -232,6 +233,16 @@ class TuningBlock(Block):
         if outcome.result is not None:
             self.results.append(outcome.result)
         return True
+
+
+def _has_a_new_reference(call: "AutotunedCall", entry: "Entry") -> bool:
+    """Whether the reference was added or edited since. The old one may have rejected the right winner."""
+    if call.options.reference is None:
+        return False
+    return entry.evidence != "reference" or getattr(entry.origin, "checks", None) not in (
+        None,
+        call.options.checks,
+    )
 
 
 def _triton_can_time(call: "AutotunedCall") -> bool:

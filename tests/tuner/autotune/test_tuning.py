@@ -6,10 +6,13 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from facts import best, entry
 from serving import winner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import veritune as vt
+from veritune.storage.bucket import Bucket
+from veritune.tuner.autotune.job import _widen
 from veritune.tuner.autotune.kernel import Launch, stored_config, unpruned_kernel
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
@@ -192,3 +195,25 @@ def test_a_warm_up_launch_is_checked_on_random_data_or_put_off(device, db):
     [result] = results
     assert [trial.config["FACTOR"] for trial in result.rejected] == [3]
     assert "went against the default" in result.notes[0]
+
+
+def test_once_a_faulty_reference_is_fixed_the_next_run_finds_the_right_winner(device):
+    def faulty(x, out):
+        out[:-1] = 2 * x[:-1]
+
+    x, winners = torch.rand(N, device=device), []
+    for reference in (faulty, lambda x: 2 * x, lambda x: 2 * x):
+        kernel = vt.autotune(configs((64, "short"), (32, "")), ["n"], reference=reference)(double)
+        with vt.tuning() as results:
+            kernel[grid_for(x)](x, out := torch.zeros_like(x), None, N)
+        winners.append([result.winner["FAULT"] for result in results])
+    assert winners == [["short"], [""], []] and torch.equal(out, 2 * x)
+
+
+def test_a_vote_that_is_widened_to_its_bucket_replaces_no_entry_that_passed_a_reference(db):
+    narrow = {"low": 300, "high": 300}
+    checked, other, voted = entry(1, **narrow), *(entry(n, **narrow, evidence="consensus") for n in (2, 3))
+    db.add([checked, other, voted])
+    result = vt.Result(**voted.scope.headline(), shape=voted.shape, trials=[], notes=[])
+    _widen(result, voted, Bucket({"n": (257, 512)}), db)
+    assert (best(db, 300), best(db, 400), len(db.live("k"))) == (1, 3, 2)
