@@ -16,7 +16,7 @@ from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import size_names
 from veritune.storage.formats.table_rows import is_row
-from veritune.storage.records import Entry, Revocation, Scope, now
+from veritune.storage.records import Entry, Replacement, Revocation, Scope, now
 from veritune.storage.selection import model_name
 from veritune.storage.stores.memory import DryRunStore
 from veritune.storage.stores.urls import Location
@@ -26,7 +26,7 @@ from veritune.tuner.budget import Budget
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Call
 from veritune.tuner.failures import Cause, Failure
-from veritune.tuner.jobs.expected import NothingToCheckAgainst, compute_expected
+from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected
 from veritune.tuner.jobs.finals import Race
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
@@ -286,6 +286,9 @@ class _Verifier:
         try:
             compute_expected(workload, self._budget)
         except NothingToCheckAgainst as error:
+            if isinstance(error, NothingCouldFail) and self._was_checked_as_blindly(item):
+                self._database.add([Replacement(scope=entry.scope, entry=entry.id)])
+                return item.ended("unchecked", f"{error} Its own check was no better, so `verify` ends it.")
             return item.ended("unchecked", str(error))
         if isinstance(outcome := self._qualify(config, workload, trials), Winner):
             return (self._confirm if item.is_served else self._adopt)(item, outcome, trials)
@@ -300,6 +303,13 @@ class _Verifier:
         if trial.cause is Cause.OUTVOTED and item.is_served and entry.evidence == "reference":
             status = "unchecked"  # The kernel has lost its reference, and a vote does not end such an entry.
         return item.ended(status, with_command(trial, workload).reason)
+
+    def _was_checked_as_blindly(self, item: _EntryToVerify) -> bool:
+        """Whether the first release, which asked nothing of them, checked an entry on this very `inputs`."""
+        entry, workload = item.entry, item.workload
+        is_early = not hasattr(entry.origin, "definition")
+        has_same_inputs = workload.spec.sizes is not None and entry.judge == self._kernel.judge_id()
+        return is_early and has_same_inputs and any(each.id == entry.id for each in self._served(workload))
 
     def _confirm(self, item: _EntryToVerify, winner: Winner, trials: TrialLog) -> Verification:
         """Ends the check of an entry that is served here already."""

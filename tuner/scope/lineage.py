@@ -13,6 +13,7 @@ from typing import Any
 from veritune.storage.values import canonical, digest
 from veritune.tuner import compilers
 from veritune.tuner.scope import references, sources
+from veritune.tuner.scope.conditions import flattened, may_be_path
 from veritune.tuner.scope.fingerprint import Fingerprint
 
 
@@ -39,9 +40,12 @@ def lineage(function: Callable[..., Any], version: str | None, snapshot: sources
         if "<locals>" not in value.__code__.co_qualname:  # Its defaults may come from a loop around it.
             return _computed_defaults(value, snapshot)
         cells = (each.value for each in references.variables(value, None).values() if each.namespace is None)
-        return (version, *map(bound_to, (*cells, *references.defaults(value).values())))
+        return ("local", *map(bound_to, (*cells, *references.defaults(value).values())))
 
     bound = bound_to(function)
+    # A new `version` is an edit, unless it may stand for bound values that a fingerprint cannot tell apart.
+    if Fingerprint(bound, snapshot=snapshot).holds_state() or any(map(may_be_path, flattened(bound))):
+        bound = (*bound, version)
     variant = {"variant": Fingerprint(bound, definitions[1:], snapshot=snapshot).digest} if bound else {}
     return {"definition": digest(canonical(definitions[:1])), **variant}
 

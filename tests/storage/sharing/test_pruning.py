@@ -40,6 +40,14 @@ def test_a_scope_that_may_be_in_use_stays(db, heir, goes_as_stale):
     assert db.prune(stale=True).entries == goes_as_stale
 
 
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_vote_is_no_successor_of_an_entry_that_passed_a_reference(db, stale):
+    db.add(
+        [entry(1, created="2020-01-01"), entry(2, scope=LATER, created="2020-02-02", evidence="consensus")]
+    )
+    assert db.prune(stale=stale) == Pruned()
+
+
 def test_an_old_copy_does_not_bring_back_what_a_pruned_entry_replaced(new, kind):
     old = entry(1, created="2020-01-01")
     db = new(

@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 from facts import rows
+from serving import winner
 from toys import SHAPE, contest, matrix, row_sum, rows_and_cols, tune
 
 import veritune as vt
@@ -186,3 +187,28 @@ def test_unnamed_sizes_go_by_their_order(db, tmp_path):
     [found] = verify(kernel := contest(row_sum))
     assert (found.status, found.shape) == ("adopted", SHAPE)
     assert kernel.lookup(torch.randn(9, 33)).config == {"way": "fast"}
+
+
+def test_an_early_entry_that_was_checked_on_inputs_with_no_work_is_ended(db):
+    def inputs(rows, cols):
+        return (torch.randn(rows, 0),)
+
+    kernel = contest(row_sum, inputs=inputs, shape=lambda x: {"rows": len(x), "cols": 64}, buckets=None)
+    early = winner(kernel, {"way": "fast"}, X).model_dump() | {"judge": kernel.judge_id()}
+    db.add([Entry.model_validate(early)])
+    assert statuses(kernel, check=True) == ["unchecked"] and kernel.lookup(X).source == "exact"
+    assert statuses(kernel) == ["unchecked"] and kernel.lookup(X).source == "default"
+
+    # Today's entries have had a check that could fail, here on real arguments.
+    db.add([Entry.model_validate(early | {"origin": early["origin"] | {"definition": "d"}})])
+    assert statuses(kernel) == ["unchecked"] and kernel.lookup(X).source == "exact"
+
+
+def test_a_prune_keeps_a_factorys_kernels_that_only_their_versions_tell_apart(db):
+    def make(value):
+        bias = torch.full((16,), value)
+        return contest(lambda x: x.sum(-1) + bias, lambda x: x.sum(-1) + bias, version=value, buckets=None)
+
+    kernels = make(1), make(2)
+    assert all(tune(kernel).entry for kernel in kernels)
+    assert db.prune(days=0).entries == 0

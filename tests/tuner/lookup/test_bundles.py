@@ -41,6 +41,12 @@ def test_the_users_entry_wins_though_it_is_wider_and_slower(db, kernel):
     assert ran(kernel, X) == 2
 
 
+def test_the_users_vote_does_not_hide_a_bundled_entry_that_passed_a_reference(db, kernel):
+    own = winner(kernel, 2, X, bucket={"rows": [1, 1000]})
+    db.add([type(own)(**own.model_dump() | {"evidence": "consensus"})])
+    assert (ran(kernel, X), ran(kernel, X[:2])) == (3, 2)
+
+
 @pytest.mark.filterwarnings("ignore::veritune.MissWarning")
 def test_the_users_revocation_ends_a_bundled_entry(db, kernel):
     db.add([wrong(kernel, 3)])
