@@ -187,6 +187,13 @@ class Record(Model):
         labels = (self.__pydantic_extra__ or {}).get("backward")  # `model_extra` is a call, and lookups ask.
         return [*map(str, labels)] if isinstance(labels, list) else []
 
+    @property
+    def assumed_values(self) -> dict[str, str]:
+        """The conditions that its scope leaves out, as they were during the check."""
+        assumes = (self.__pydantic_extra__ or {}).get("assumes")
+        values = assumes.get("values") if isinstance(assumes, dict) else None
+        return values if isinstance(values, dict) else {}
+
     @classmethod
     def parse(cls, id: str, body: bytes) -> Self:
         """Checks and reads stored bytes. It keeps them, so that the id does not depend on who read them."""

@@ -37,6 +37,7 @@ def live(entries: Sequence[Entry], endings: Sequence[Ending], judge: Judge = Non
             entry.bucket.holds(revocation.shape)
             and (revocation.judge in (kernels_judge, entry.judge) or binding(revocation, judge))
             and not (revocation.is_voted and entry.evidence == "reference")
+            and holds_under(revocation, entry.assumed_values.get)
             for revocation in revocations.get((entry.scope.id, key_of(entry.config)), ())
         )
 
@@ -53,6 +54,11 @@ def in_force(records: Sequence[Record]) -> list[Revocation]:
 def binding(revocation: Revocation, judge: Judge) -> bool:
     """Whether a revocation holds for a kernel with this check. One without a judge holds for every check."""
     return revocation.judge is None or (judge is not None and revocation.judge == judge())
+
+
+def holds_under(revocation: Revocation, value_of: Callable[[str], str | None]) -> bool:
+    """Whether none of the conditions under which a fault was found is known to have another value."""
+    return all(value_of(name) in (None, was) for name, was in revocation.assumed_values.items())
 
 
 def rank(entry: Entry) -> tuple[int, tuple[int, int], bool, float, str]:

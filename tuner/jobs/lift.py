@@ -10,7 +10,7 @@ from veritune.storage.bucket import Bucket
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.records import Entry, Revocation, Scope
-from veritune.storage.resolve import reading_order
+from veritune.storage.resolve import holds_under, reading_order
 from veritune.storage.values import Shape, key_of, words
 from veritune.tuner.budget import Budget
 from veritune.tuner.declare.call import Call
@@ -117,7 +117,8 @@ class _Lifter:
         self, revocations: Sequence[Revocation], workload: Workload
     ) -> tuple[VerificationStatus, str | None]:
         first, budget = revocations[0], self._budget
-        if workload.scope.id != first.scope.id:
+        revocations = [each for each in revocations if holds_under(each, workload.value_of)]
+        if workload.scope.id != first.scope.id or not revocations:
             return "unchecked", "It was revoked for other arguments or settings than could be made here."
         if not all(can_lift(each, workload) for each in revocations):
             return "unchecked", "A reference found it wrong, and a vote cannot overrule that."

@@ -134,6 +134,8 @@ class TrialLog:
         # A check of gradients that may itself be at fault must not keep a config from inference.
         judge = self._workload.judge if failure.is_backward else self._judge
         fields |= {"shape": stored.failed_at or stored.shape, "judge": judge}
+        if values := self._workload.observed.values:
+            fields["assumes"] = {"values": values}
         optional = {"voted": failure.is_by_vote, "backward": self._workload.backward}
         return Revocation.model_validate(fields | {name: value for name, value in optional.items() if value})
 

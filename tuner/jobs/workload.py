@@ -116,7 +116,13 @@ class Workload:
     def is_bound_by(self, revocation: Revocation) -> bool:
         """Whether a revocation keeps its config from being served in this bucket."""
         is_ours = revocation.judge == self.judge or resolve.binding(revocation, self.kernel.judge_id)
-        return is_ours and self.bucket.holds(revocation.shape)
+        return (
+            is_ours and self.bucket.holds(revocation.shape) and resolve.holds_under(revocation, self.value_of)
+        )
+
+    def value_of(self, name: str) -> str | None:
+        """The present value of a condition that the scope leaves out, if the workload has it."""
+        return self.kernel.readings.variable(name) if name[:1] == "$" else self.observed.values.get(name)
 
     def has_values_of(self, entry: Entry) -> bool:
         """Whether an entry of its scope was checked under the values that the kernel reads now."""
@@ -219,7 +225,7 @@ class Workload:
                 self.processes.runner.isolate(self.spec, config, budget)
                 request = Request(Harness.repeat, config, RUNS, min(seconds, _REPEAT_S))
                 runs = self.run(config, request, budget)
-                if not isinstance(runs, Failure):
+                if not isinstance(runs, Failure) or runs.cause is Cause.WRONG:
                     self._observe(budget)
             if isinstance(runs, Failure):
                 return runs
@@ -292,6 +298,8 @@ class Workload:
             if first_failure and isinstance(runs := self.ask(repeat, budget, [config]), Failure):
                 return runs
             if isinstance(timing := self._time(config, budget, best_us()), Failure):
+                if timing.cause is Cause.WRONG:
+                    self._observe(budget)  # Its revocation holds only under what it has read.
                 return timing
             if first_failure:
                 doubt = f"passed in a new process, after this in another: {first_failure.reason}"

@@ -49,6 +49,10 @@ class Query:
         change = change or assumptions.changed_declaration(entry, self.declaration, self.readings, self.shape)
         return change and f"{change} ({hints.to_renew(self.declaration)} checks its entry again)"
 
+    def value_of(self, name: str) -> str | None:
+        """The present value of a condition that the scope leaves out, if the call has it."""
+        return self.readings.variable(name) if name[:1] == "$" else self.implied.get(name)
+
     def __str__(self) -> str:
         return f"{self.declaration.name} at {words(self.shape)} ({self.scope.dtype}, {self.device.name})"
 
@@ -132,7 +136,9 @@ def revoked_here(
     return [
         revocation
         for revocation in layers.revocations(query.scope, configs)
-        if resolve.binding(revocation, query.judge) and key_of(revocation.shape) == key_of(query.shape)
+        if resolve.binding(revocation, query.judge)
+        and key_of(revocation.shape) == key_of(query.shape)
+        and resolve.holds_under(revocation, query.value_of)
     ]
 
 

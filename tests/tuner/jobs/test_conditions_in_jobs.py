@@ -114,3 +114,25 @@ def test_a_miss_under_other_settings_is_left_and_verify_renews_a_loosened_where(
     assert [loose.lookup(torch.ones(n)).source for n in (6, 7)] == ["exact", "default"]
     assert [each.status for each in vt.verify(loose)] == ["adopted"]
     assert loose.lookup(torch.ones(7)).source == "exact" and len(db.live("negate")) == 1
+
+
+def test_a_config_that_is_wrong_under_one_value_still_wins_under_another(db, tmp_path, monkeypatch):
+    kernel = load(
+        tmp_path / "jobs_revoked.py",
+        HEAD
+        + """
+    def factor():
+        return int(os.environ["my_factor".upper()])
+
+    @vt.tunable(**SIZED, inputs=lambda n: (torch.randn(n),), reference=lambda x: x * factor())
+    def scale(x, *, config):
+        config["fast"] or time.sleep(0.003)
+        return [x * factor(), x + x][config["fast"]]
+    """,
+    ).scale
+    for value, is_fast in (("3", False), ("2", True), ("4", False)):
+        monkeypatch.setenv("MY_FACTOR", value)
+        assert vt.tune(kernel, [{"n": 2}])[0].winner == {"fast": is_fast}
+    monkeypatch.setenv("MY_FACTOR", "2")
+    assert kernel.lookup(torch.randn(2)).config == {"fast": True}
+    assert [each.status for each in vt.verify(kernel, revoked=True)] == ["unchecked"]
