@@ -1,13 +1,15 @@
 """The file and the live page, in Chromium."""
 
 import pytest
-from facts import scope
+from facts import revocation, scope
 from http_servers import TOKEN, InThread
+from programs import wait_for
 from servers import RedisServer
 from shown import MARKUP, Roster, job, marked_up, missed, tried, won, worker
 
 import veritune as vt
 from veritune.storage.selection import Selection
+from veritune.tuner.service.page import limits, live
 from veritune.tuner.service.page.rendering import write_report
 from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Order
@@ -82,15 +84,79 @@ def test_the_keyboard_leads_from_a_cell_to_its_entry_in_a_narrow_dark_window(tab
     assert tab.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_a_reason_and_a_jobs_progress_are_in_sight_in_a_narrow_window(tab, db, roster):
-    db.add([tried({"BLOCK": 8}, status="wrong", reason="got -1, expected 419")])
-    roster.all = [job("1", done=3)]
+def test_every_table_fits_a_phone(tab, db, roster):
+    wrong = tried({"BLOCK": 8}, status="wrong", reason="got -1, expected 419")
+    db.add([wrong, revocation(8), missed({"n": 3}), *(tried({"BLOCK": n}, 10 + n) for n in range(9, 19))])
+    db.add(won({"m": 2**m, "n": 2**n}, "mn", reference_us=70) for m in range(2, 26) for n in (2, 3))
+    roster.all, roster.present = [job("1", done=3), job("2", "failed", error="No.")], [worker("w")]
     tab.set_viewport_size({"width": 360, "height": 700})
     with InThread(db) as server:
         tab.goto(server.url)
-        boxes = [tab.locator(cell).bounding_box() for cell in (".reason", ".outcome")]
+        tab.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
+        edges = tab.locator("td, th").evaluate_all("all => all.map(e => e.getBoundingClientRect().right)")
+        scrolled = tab.locator(".scroll").evaluate_all("all => all.map(e => e.scrollWidth - e.clientWidth)")
         tab.goto("about:blank")
-    assert all(box["x"] + box["width"] <= 360 for box in boxes)
+    assert max(edges) <= 360 and scrolled == [0] * 10
+
+
+def test_filters_cover_jobs_and_follow_back_and_forward_live_and_in_the_file(tab, tmp_path, expect):
+    with RedisServer(tmp_path) as redis, InThread(database := vt.Database(redis.url)) as server:
+        database.add(
+            [won({"n": 1}), won({"n": 1}, scope=OTHER), tried({"n": 1}, scope=scope(kernel="tried"))]
+        )
+        orders = {"queued": "B200", "other": "any"}
+        queue_of(database).submit([Order(kernel=k, shape={"n": 1}, device=on) for k, on in orders.items()])
+        report = write_report(database, str(tmp_path / "report.html"), Selection())
+        kernel, headings = tab.locator("#kernel"), tab.locator("#kernels section:visible h2")
+        jobs, queue = tab.locator("#active tbody tr:visible b"), tab.locator("#queue")
+        for url in (server.url, report.as_uri()):
+            tab.goto(url)
+            kernel.focus()
+            kernel.select_option("k")
+            expect(queue).to_contain_text("The filter hides 2 jobs")
+            expect(headings).to_have_text(["k on NVIDIA H200"])
+            expect(queue).not_to_contain_text("Nothing is waiting")
+            expect(kernel.locator("option")).to_have_text(["All", "k", "other", "queued", "tried"])
+            tab.locator("#overview tbody a:visible").click()
+            kernel.focus()
+            kernel.select_option("other")
+            expect(headings).to_have_text(["other on NVIDIA A100"])
+            tab.go_back()
+            expect(headings).to_have_text(["k on NVIDIA H200"])
+            expect(kernel).to_have_value("k")
+            tab.go_forward()
+            expect(kernel).to_have_value("other")
+            kernel.select_option("")
+            tab.select_option("#device", label="NVIDIA A100")
+            expect(queue).to_contain_text("The filter hides 1 job")
+            expect(jobs).to_have_text(["other"])
+
+
+def test_a_large_page_opens_as_last_drawn_and_links_to_what_it_folds(tab, db, monkeypatch, expect):
+    monkeypatch.setattr(limits, "UNFOLDED", 1)
+    monkeypatch.setattr(live, "_SLOW_VIEWS_S", 0)
+    monkeypatch.setattr(live, "_VIEWS_CACHE_FACTOR", 0)
+    drawn, render = [], live.RenderProcess.render
+    monkeypatch.setattr(live.RenderProcess, "render", lambda *both: (render(*both), drawn.append(1))[0])
+    db.add([won({"n": 1}), won({"n": 1}, scope=OTHER, config={"BLOCK": 77})])
+    # A store object is drawn in this process, which has the lower limits.
+    with InThread(vt.Database(db.store), is_loopback=False) as server:
+        wait_for(lambda: drawn)  # Before anyone has asked.
+        refused = server.get("/", Accept="text/html,*/*")
+        assert (refused.status, refused.headers.get_content_type()) == (401, "text/html")
+        assert b"give the server's token" in refused.body and "Basic" in refused.headers["WWW-Authenticate"]
+        assert "error" in server.get("/").json
+
+        db.add([won({"n": 2})])
+        first = tab.goto(f"http://anyone:{TOKEN}@127.0.0.1:{server.port}/").text()
+        assert "As of" in first and "<b>2</b>" in first and "BLOCK=77" not in first
+        expect(tab.locator("#totals b").first).to_have_text("3")
+        expect(tab.locator("#clock")).to_contain_text("Live")
+        tab.locator("#overview").get_by_role("link", name="other").click()
+        expect(tab.locator("#kernels")).to_contain_text("BLOCK=77")
+        tab.go_back()
+        expect(tab.locator("#kernel")).to_have_value("")
+        tab.close()
 
 
 def test_markup_stays_text_live_both_at_first_and_when_it_arrives_later(tab, db, roster, expect):
