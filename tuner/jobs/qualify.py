@@ -22,7 +22,7 @@ from veritune.tuner.declare.applicability import applicability
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs.workload import RUNS, Coverage, Workload
-from veritune.tuner.lookup import assumptions
+from veritune.tuner.lookup import assumptions, hints
 from veritune.tuner.scope.lineage import lineage
 
 log = logging.getLogger("veritune")
@@ -155,6 +155,9 @@ def origin_of(declaration: Declaration, **more: str) -> Origin:
     if module == "__main__":
         module = os.path.basename(getattr(sys.modules[module], "__file__", None) or module)
     fields = {"tool": f"veritune {veritune.__version__}", "host": socket.gethostname(), "module": module}
+    if not (declaration.is_autotuned or str(module).startswith("veritune.")):
+        # Without `inputs`, a command cannot make the kernel's arguments.
+        fields["address"] = hints.address_of(declaration) if declaration.inputs else None
     return Origin.model_validate(fields | more | getattr(declaration.function, "origin_fields", {}))
 
 

@@ -3,12 +3,16 @@
 import html
 import json
 import re
+import shlex
+import shutil
 
 import pytest
 from facts import entry, revocation, scope, trial
+from programs import python, veritune
 from shown import missed
 
 import veritune as vt
+from veritune.storage import settings
 from veritune.storage.records import Lift
 from veritune.storage.selection import Selection
 from veritune.tuner.cli.app import app
@@ -76,6 +80,47 @@ def test_a_miss_has_the_command_that_tunes_its_kernel(db):
         *(f"veritune tune {at} --misses" for at in ("'my ops.py:f'", "FILE.py:NAME", "FILE.py:NAME", "topk")),
         "veritune run --tune -- COMMAND, with a command that launches z",
     ]
+
+
+KERNEL = """
+import torch, veritune as vt
+
+@vt.tunable(
+    space={"step": [4]},
+    shape=lambda x: {"n": len(x)},
+    buckets="exact",
+    inputs=lambda n, dtype, device: (torch.randn(n, dtype=dtype, device=device),),
+    reference=lambda x: x * 2,
+    name="doubled",
+)
+def loop(x, *, config):
+    return x + x
+"""
+
+
+@pytest.mark.slow
+def test_the_commands_run_for_a_kernel_in_a_folder_below_the_project(db, tmp_path):
+    (folder := tmp_path / "sub").mkdir()
+    (folder / "kern.py").write_text(KERNEL)
+    (folder / "app.py").write_text("from kern import *; vt.tune(loop, [{'n': 8}]); loop(torch.ones(3))")
+    assert python("sub/app.py", cwd=tmp_path).returncode == 0
+    (folder / "kern.py").write_text(KERNEL.replace("x + x", "2 * x"))
+    assert advised(db)[1] == f"veritune verify {folder}/kern.py:loop"  # The page is drawn in another folder.
+
+    # Another machine has no note of the job's files, and knows that the code is old from a newer entry.
+    shutil.rmtree(settings.sources_folder())
+    [old] = db.entries()
+    newer = {"scope": old.scope.replaced(code="newer"), "config": old.config}
+    db.add([entry(1, 9, 9, "2999", {"module": "kern"}, **newer)])
+    commands = advised(db)
+    assert commands == ["veritune tune sub/kern.py:loop --misses", "veritune verify sub/kern.py:loop"]
+    done = veritune(*shlex.split(commands[1])[1:], cwd=tmp_path)
+    assert (done.returncode, "adopted" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_kernel_that_no_command_can_call_is_verified_in_python(db):
+    db.add([entry(1, scope=OLD, origin={"address": None}), entry(2, 1, 1, "2026-02-02", scope=NEW)])
+    assert advised(db) == ["vt.verify(k, calls=[its_arguments]), in Python"]
 
 
 def test_report_takes_a_kernel_by_its_address_as_get_does(db, command, tmp_path):
