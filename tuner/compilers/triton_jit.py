@@ -70,10 +70,11 @@ def function_of(jit: Any) -> Any:
     file = "".join(linecache.getlines(code.co_filename, jit.fn.__globals__))
     if _definition_at(file, code.co_firstlineno).endswith(jit.src):
         return jit.fn
-    code = _compiled(jit.src, jit.fn.__code__.co_freevars)
+    function = _with_source(jit.fn, jit.src)
+    name = function.__code__.co_filename
     # With no time of modification, linecache never looks for it on disk.
-    linecache.cache[code.co_filename] = len(jit.src), None, _lines(jit.src), code.co_filename
-    return _with_code(jit.fn, code)
+    linecache.cache[name] = len(jit.src), None, _lines(jit.src), name
+    return function
 
 
 def _lines(text: str) -> list[str]:
@@ -88,9 +89,10 @@ def _definition_at(file: str, line: int) -> str:
         return ""
 
 
-@functools.lru_cache(maxsize=1024)
-def _compiled(source: str, enclosing: tuple[str, ...]) -> CodeType:
-    """The code of the function that `source` defines, among these enclosing variables. Nothing is run."""
+@functools.lru_cache(maxsize=4096)  # Those who walk a kernel's code know a function by its identity.
+def _with_source(function: FunctionType, source: str) -> FunctionType:
+    """The function that `source` defines, among the variables of `function`. Nothing is run."""
+    enclosing = function.__code__.co_freevars
     definition: Any = ast.parse(source).body[0]
     binding = "pass" if definition.name in enclosing else f"global {definition.name}"
     module: Any = ast.parse(f"def outer({', '.join(enclosing)}): {binding}")
@@ -98,7 +100,7 @@ def _compiled(source: str, enclosing: tuple[str, ...]) -> CodeType:
     code = compile(module, f"{IN_MEMORY}{digest(source.encode())}>", "exec", dont_inherit=True)
     for name in ("outer", definition.name):
         code = next(part for part in code.co_consts if isinstance(part, CodeType) and part.co_name == name)
-    return code
+    return _with_code(function, code)
 
 
 def _with_code(function: FunctionType, code: CodeType) -> FunctionType:

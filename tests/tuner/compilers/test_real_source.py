@@ -3,9 +3,12 @@
 import json
 
 import pytest
+import torch
 import triton
 from programs import load, python, write
+from serving import winner
 
+import veritune as vt
 from veritune.tuner.processes import pickling
 from veritune.tuner.scope.fingerprint import Fingerprint
 
@@ -179,3 +182,13 @@ def test_a_fingerprint_goes_by_what_triton_compiles_and_not_by_the_file(tmp_path
     digests.append(Fingerprint(module.kernel).digest)
     assert len(set(digests)) == 3
     assert Fingerprint(pickling.unpack(pickling.pack(module.kernel))).digest == digests[-1]
+
+
+def test_a_winner_is_not_served_to_a_kernel_whose_helper_was_rewritten(tmp_path, db):
+    module, x = load(tmp_path / "scaling.py", SCALING), torch.ones(4)
+    kernel = vt.tunable(space={"BLOCK": [1, 2]}, name="scale")(lambda x, *, config: module.kernel[(1,)](x))
+    db.add([winner(kernel, 2, x)])
+    assert kernel.lookup(x).source == "exact"
+    module.scaled._unsafe_update_src(module.scaled.src.replace("TWO", "THREE"))
+    vt.refresh()
+    assert kernel.lookup(x).source == "default"
