@@ -36,4 +36,13 @@ def test_built_in_and_other_triton_kernels_are_the_same_kernels(tmp_path):
 
 @pytest.mark.triton
 def test_autotuned_kernels_are_the_same_kernels(tmp_path):
-    assert changes("autotuned_kernels", describe_autotuned_kernels(tmp_path)) == ""
+    present = describe_autotuned_kernels(tmp_path)
+    # This launch updates a tensor of zeros, and a job now asks whether those hide faults. Its kernel's judge
+    # is the same, so its entries and revocations hold. Its earlier search had no such check, and runs again.
+    kernel = present["with_partial_sums"]
+    [(scope, entry)] = kernel["scopes"].items()
+    for each in (kernel, entry):
+        each["judge"], extra_check = each["judge"].split("+")
+        assert extra_check == "blanks"
+    changed = [line.partition(" was ")[0] for line in changes("autotuned_kernels", present).splitlines()]
+    assert changed == [f"f9cdc81/with_partial_sums/scopes/{scope}/search"]
