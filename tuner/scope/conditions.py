@@ -33,6 +33,9 @@ _SCALARS = (int, float, complex, Fraction, Decimal, str, bytes, range, enum.Enum
 _PATH = re.compile(r"(/[^/*\n;{}]+)(/[^\n;{}]*)?")
 _HARMLESS = re.compile(r"-?\d{1,5}(\.\d+)?|true|false|on|off|yes|no|ieee|tf32(x3)?|", re.IGNORECASE)
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|PIN\b|CRED|AUTH", re.IGNORECASE)
+# Variables that say which GPU a process has, or where it keeps its own files.
+_DEVICES, _OWN_FILES = re.compile(r"\$\w+_VISIBLE_DEVICES"), re.compile(r"CACHE|LOG|TE?MP", re.IGNORECASE)
+_NUMBERED_GPU = re.compile(r"cuda:\d+")
 _ATTRIBUTE = re.compile(r"\w+(\[[^]]*\])*\.")
 _LONGEST, _MOST_NAMES = 40, 48
 
@@ -69,14 +72,16 @@ def as_text(name: str, value: Any, *, is_argument: bool = False) -> str | None:
     """
     value = _unwrapped(value)
     if name.startswith("$"):
-        if value is None:
+        text = os.fsdecode(value or b"")
+        if value is None or _DEVICES.fullmatch(name) or (_OWN_FILES.search(name) and os.path.isabs(text)):
             return UNSET
-        text = os.fsdecode(value)
         return f'"{text}"' if _HARMLESS.fullmatch(text) and not _SECRET.search(name) else _hidden(text)
     if isinstance(value, CodeName):
         return str(value)
     if is_path(value) or _is_rank(name, value):
         return None
+    if isinstance(value, str) and _NUMBERED_GPU.fullmatch(value):
+        value = torch.device(value)
     if isinstance(value, CONTAINERS) and not value:
         return EMPTY
     text, has_strings = _spelt(value), any(type(part) in (str, bytes) for part in flattened(value))
@@ -193,10 +198,10 @@ def _spelt(value: Any) -> str:
 
 
 def _is_rank(name: str, value: object) -> bool:
-    """Whether a value is the process's rank. A bare `rank` may be a LoRA's, so its value must agree too."""
+    """Whether a value is the process's rank or id. A bare `rank` may be a LoRA's, so its value must agree."""
     word = re.split(r"\W+", name.rstrip("']"))[-1].upper().lstrip("_")
     if type(value) is not int or not RANK_VARIABLES.fullmatch(word):
-        return False
+        return word == "PID" and value == os.getpid()
     ranks = settings.variables_like(RANK_VARIABLES)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         ranks.append(str(torch.distributed.get_rank()))

@@ -165,6 +165,8 @@ def test_two_values_of_a_variable_each_have_their_entry(db, tmp_path, monkeypatc
             CLASS + "s = S(os.path.relpath(__file__ + '.log'))",
             "with open(s.f, 'a') as file: file.write('run')",
         ),
+        (CLASS + "s = S(0); s.device = 'cuda:' + os.environ['RANK']", "s.device"),
+        ("", "os.getenv('HIP_VISIBLE_DEVICES'), os.getenv('MY_CACHE')"),
         ("H = []", "heapq.heappush(H, time.time())"),
         (LAZY, "get().f += 1"),
         ("", "os.environ['LOCAL_RANK'], os.getenv('RANK')"),
@@ -176,6 +178,8 @@ def test_state_and_the_rank_split_no_entries(db, tmp_path, monkeypatch, above, r
     def kernel_of(rank):
         monkeypatch.setenv("RANK", rank)
         monkeypatch.setenv("LOCAL_RANK", rank)
+        monkeypatch.setenv("HIP_VISIBLE_DEVICES", rank)
+        monkeypatch.setenv("MY_CACHE", f"/scratch/{rank}")
         return module(tmp_path, above, read).kernel
 
     store(db, kernel_of("0"), X)
