@@ -149,6 +149,12 @@ class Origin(Model):
         configs = (self.model_extra or {}).get("configs")
         return configs if isinstance(configs, list) else None
 
+    @property
+    def disputed(self) -> tuple[str, ...]:
+        """The inputs that only some configs overwrite. Where those are dead, another entry may be served."""
+        names = (self.model_extra or {}).get("disputed")
+        return tuple(map(str, names)) if isinstance(names, list) else ()
+
     def is_same_project(self, other: "Origin") -> bool:
         """Whether two kernels of one name may be versions of the same kernel.
 

@@ -29,7 +29,7 @@ class MemoryStore:
 
 
 class DryRunStore:
-    """Keeps writes in memory, and reads as `store` would after them. `store` itself is never written."""
+    """Keeps writes in memory, and reads as `store` would after them. Only `commit` writes to `store`."""
 
     def __init__(self, store: Store) -> None:
         self.name, self._store, self._added = store.name, store, MemoryStore(store.name)
@@ -37,6 +37,9 @@ class DryRunStore:
     def add(self, rows: Sequence[Row]) -> int:
         stored = {row[:2] for row in self._store.read([row.partition for row in rows])}
         return self._added.add([row for row in rows if row[:2] not in stored])
+
+    def commit(self) -> None:
+        self._store.add(list(self._added.scan()))
 
     def read(self, partitions: Sequence[str]) -> list[Row]:
         return [*self._store.read(partitions), *self._added.read(partitions)]

@@ -10,6 +10,8 @@ shares it out by what usage.py has measured.
 added_configs.py finds what has joined a list since it was tuned, and standalone.py lets `vt.tune` and the
 other jobs take a kernel that declares `inputs`.
 
+dead_inputs.py serves a winner that overwrites an input, to callers that liveness.py has seen drop it unread.
+
 `veritune run` puts boot/ on PYTHONPATH, from where takeover.py gives every `triton.autotune` kernel an
 adapter. event_log.py carries what happened back to the command. Its --check is check.py, and its --profile is
 profiler.py.

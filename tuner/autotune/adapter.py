@@ -6,6 +6,7 @@ lookup gives. Later launches with that key repeat the first directly.
 
 import contextlib
 import functools
+import gc
 import logging
 import math
 import os
@@ -24,7 +25,8 @@ from veritune.storage.values import Config, key_of
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner import compilers
 from veritune.tuner.autotune import autotuner, event_log
-from veritune.tuner.autotune.block import Block
+from veritune.tuner.autotune.block import Block, Directions
+from veritune.tuner.autotune.dead_inputs import DeadInputs
 from veritune.tuner.autotune.direct_launch import LaunchKeys, Repeat, repeater
 from veritune.tuner.autotune.kernel import AutotunedCall, KernelOptions, Launch, stored_config
 from veritune.tuner.autotune.tuning import current_block
@@ -190,7 +192,12 @@ class Adapter(Cache):
             self._configs = tuner.configs
             self.clear()
         triton_key, block = autotuner.cache_key(tuner, args, kwargs), current_block()
-        call, why_left = self._prepare(block, triton_key, grid, args, kwargs)
+        call, directions = self._prepare(block, triton_key, grid, args, kwargs)
+        why_left, watch, dead, may_overwrite = directions.left_to_triton, directions.watch, None, False
+        if call and call.has_a_choice and not (watch or why_left) and (dead := DeadInputs.stored_for(call)):
+            watch = dead.watch(args, kwargs)
+            may_overwrite = watch is not None and watch.is_proven
+            call = call.assuming_dead(dead.names) if may_overwrite else call
         is_counted = event_log.is_enabled() or (block is not None and block.counts_launches)
         usage = usage_of(self._name, call) if is_counted else None
         timing = usage.timing if usage else contextlib.nullcontext
@@ -198,33 +205,37 @@ class Adapter(Cache):
         # A refresh during the launch replaces these dicts, and so discards a choice that may be out of date.
         known, published = self._launches, self._published
         if call is None or why_left:
-            event_log.record(self._name, "left", why_left, identity_of(call))
+            event_log.record(self._name, "left", why_left or "", identity_of(call))
             with contextlib.suppress(TypeError):  # An argument in the key may be unhashable.
                 self._left_to_triton |= set() if triton_key in tuner.cache else {triton_key}
             with timing():
                 compiled = self._launch_by_triton(grid, args, kwargs, ())
             config = tuner.best_config
         else:
-            failed = self._failed_configs.get(call.identity) if self._failed_configs else None
+            failed = self._failed_configs and not may_overwrite and self._failed_configs.get(call.identity)
             config, compiled, is_lasting = _launch_best(call, grid, failed or frozenset(), timing)
             key = key if is_lasting else None
             tuner.best_config = config
         if usage is not None:
             usage.note_launch(call, config, getattr(compiled, "name", tuner.base_fn.__name__))
         next_look = math.inf if block is None or call is None else block.next_look(call)
-        if key is None or not next_look:
-            return compiled
-
-        repeat: Repeat = self._launch_by_triton
-        if call is not None and not why_left:
-            repeat = repeater(tuner.fn, config, args, kwargs, compiled)
-            if call.has_a_choice and (plan := call.missed_plan()) is not None:
-                repeat = self._counting_misses(key, plan, repeat)
-            if call.has_a_choice and (is_unchanged := call.kernel.readings.watcher()) is not None:
-                repeat = self._watching(key, is_unchanged, repeat)
-            with contextlib.suppress(TypeError):
-                tuner.cache[triton_key] = published[triton_key] = config
-        known[key] = config, repeat if usage is None else self._counting(key, usage, next_look, repeat)
+        if key is not None and next_look:
+            repeat: Repeat = self._launch_by_triton
+            if call is not None and not why_left:
+                repeat = repeater(tuner.fn, config, args, kwargs, compiled)
+                if call.has_a_choice and (plan := call.missed_plan()) is not None:
+                    repeat = self._counting_misses(key, plan, repeat)
+                if call.has_a_choice and (is_unchanged := call.kernel.readings.watcher()) is not None:
+                    repeat = self._watching(key, is_unchanged, repeat)
+                with contextlib.suppress(TypeError):
+                    if not may_overwrite:
+                        tuner.cache[triton_key] = published[triton_key] = config
+            known[key] = config, repeat if usage is None else self._counting(key, usage, next_look, repeat)
+            if dead is not None:
+                known[key, may_overwrite], known[key] = known[key], (config, self._by_liveness(key, dead))
+        if watch is not None:  # Last, because all of the above looks at the tensors.
+            gc.collect()  # A cycle that a job or a compile has left would keep them alive.
+            watch.start(is_overwritten=may_overwrite)
         return compiled
 
     def _prepare(
@@ -234,8 +245,8 @@ class Adapter(Cache):
         grid: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> tuple[AutotunedCall | None, str]:
-        """Describes a call, and lets the block tune or check it. If Triton must take it, also returns why."""
+    ) -> tuple[AutotunedCall | None, Directions]:
+        """Describes a call, lets the block tune or check it, and says how to launch it."""
         can_fall_back = self._triton_run is not None
         try:
             call = self._describe(args, kwargs)
@@ -243,20 +254,38 @@ class Adapter(Cache):
                 _ = call.identity  # This raises if the kernel or an argument cannot be described.
         except Exception as error:
             if can_fall_back:  # If the mistake is the caller's, Triton raises it again.
-                return None, f"{type(error).__name__}: {error}"
+                return None, Directions(left_to_triton=f"{type(error).__name__}: {error}")
             raise
         cached = self._tuner.cache.get(triton_key) if can_fall_back and call.has_a_choice else None
         is_ours = (
             cached is None or cached is self._published.get(triton_key) or triton_key in self._left_to_triton
         )
         if not is_ours and event_log.mode() != "check":
-            return call, "its library has put a config for this key in Triton's cache"
+            return call, Directions(
+                left_to_triton="its library has put a config for this key in Triton's cache"
+            )
         if block is None:
-            return call, ""
+            return call, Directions()
         directions = block.prepare(call, grid, can_fall_back=can_fall_back)
         if directions.avoid:
             self._failed_configs[call.identity] = directions.avoid
-        return call, directions.left_to_triton or ""
+        return call, directions
+
+    def _by_liveness(self, key: Hashable, dead: DeadInputs) -> Repeat:
+        """Chooses between a key's two winners at each launch, by what its caller does with the inputs."""
+
+        def watched(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], raw: tuple[Any, ...]) -> Any:
+            watch = dead.watch(args, kwargs)
+            may_overwrite = watch is not None and watch.is_proven
+            if (known := self._launches.get((key, may_overwrite))) is None:
+                return self._first_launch(key, grid, args, kwargs)
+            self._tuner.best_config, repeat = known
+            compiled = repeat(grid, args, kwargs, raw)
+            if watch is not None:
+                watch.start(is_overwritten=may_overwrite)
+            return compiled
+
+        return watched
 
     def _counting(self, key: Hashable, usage: Usage, next_look: float, repeat: Repeat) -> Repeat:
         """Wraps `repeat` to count each launch, and to ask the block again after `next_look` of them."""

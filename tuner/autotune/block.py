@@ -20,6 +20,7 @@ from veritune.tuner.autotune import event_log
 
 if TYPE_CHECKING:
     from veritune.tuner.autotune.kernel import AutotunedCall
+    from veritune.tuner.autotune.liveness import InputWatch
     from veritune.tuner.search.evaluator import Trial
 
 Globs = str | Sequence[str] | None
@@ -29,10 +30,14 @@ BLANK_LAUNCHES = 4  # After this many launches that could show no fault, a key i
 
 @dataclass(frozen=True)
 class Directions:
-    """How to launch a call: by none of the configs with keys in `avoid`, or, for a reason, by Triton."""
+    """How to launch a call: by none of the configs with keys in `avoid`, or, for a reason, by Triton.
+
+    A `watch` is to be started once the call has been launched.
+    """
 
     avoid: frozenset[str] = frozenset()
     left_to_triton: str | None = None
+    watch: "InputWatch | None" = None
 
 
 class Block(abc.ABC):

@@ -4,6 +4,7 @@ An entry holds for all the launches with its key, but a fault may show at only o
 is checked again whenever its tensors have other shapes.
 """
 
+import functools
 import logging
 import threading
 from collections import Counter, defaultdict
@@ -18,9 +19,10 @@ from veritune.storage.errors import VerituneError
 from veritune.storage.values import key_of, words
 from veritune.tuner.autotune import block
 from veritune.tuner.autotune.block import Block, Directions, Globs, KernelFilter
-from veritune.tuner.autotune.checks import portable_call
+from veritune.tuner.autotune.checks import CheckedLaunch, portable_call
 from veritune.tuner.autotune.job import TuneOutcome, survey
 from veritune.tuner.autotune.kernel import AutotunedCall
+from veritune.tuner.autotune.liveness import InputWatch, Verdicts
 from veritune.tuner.declare.call import Call, leaves, tensors_in
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.failures import Cause
@@ -47,6 +49,10 @@ class CheckBlock(Block):
         self._checked = defaultdict[Hashable, set[Hashable]](set)
         self._avoid = defaultdict[Hashable, frozenset[str]](frozenset)
         self._blank_launches = Counter[Hashable]()
+        self._verdicts = Verdicts()
+
+    def close(self) -> None:
+        self._verdicts.close(is_exit=True)
 
     def next_look(self, call: AutotunedCall) -> float:
         return 0
@@ -59,7 +65,8 @@ class CheckBlock(Block):
         shapes = call.identity, *(tensor.shape for tensor in tensors_in(call.arguments))
         ints = tuple(value for _, value in leaves(call.arguments) if isinstance(value, int))
         with self._lock:
-            checked = self._checked[shapes]
+            self._verdicts.collect(shapes)
+            checked, watch = self._checked[shapes], None
             if ints in checked:
                 return Directions(self._avoid[shapes])
             if len(checked) >= _SETS_OF_INTS:
@@ -67,42 +74,67 @@ class CheckBlock(Block):
                 block.record(call, "note", note)
             elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 block.record(call, "unchecked", f"{call.shape_in_words}: a CUDA graph was being captured")
-            elif (portable := portable_call(call, grid)) is not None and self._check(call, portable, shapes):
-                checked.add(ints)
-        return Directions(self._avoid[shapes])
+            elif (portable := portable_call(call, grid)) is not None:
+                is_done, watch = self._check(call, portable, shapes)
+                checked.update([ints] if is_done else [])
+        return Directions(self._avoid[shapes], watch=watch)
 
-    def _check(self, call: AutotunedCall, portable: Call, shapes: Hashable) -> bool:
-        """Checks a launch, and reports on it. Returns False if a like launch should be checked again."""
+    def _check(self, call: AutotunedCall, portable: Call, shapes: Hashable) -> tuple[bool, InputWatch | None]:
+        """Checks a launch, and reports on it, at once or when the watch that it returns is decided.
+
+        It also returns False if a like launch should be checked again.
+        """
         with block.working_on(call):
-            report = _check_launch(call, portable, Options(timeout=self._timeout, buckets=call.bucket_rule))
-        if isinstance(report, TuneOutcome):
-            block.record(call, "unchecked", f"{call.shape_in_words}: {report.problem}")
+            found = _check_launch(call, portable, Options(timeout=self._timeout, buckets=call.bucket_rule))
+        if isinstance(found, TuneOutcome):
+            block.record(call, "unchecked", f"{call.shape_in_words}: {found.problem}")
             self._blank_launches[shapes] += 1
-            return not report.is_blank or self._blank_launches[shapes] >= block.BLANK_LAUNCHES
-        _report(call, report)
+            return not found.is_blank or self._blank_launches[shapes] >= block.BLANK_LAUNCHES, None
+        report, if_dead, watch = found
+        sizes = ", ".join(f"{n} {list(v.shape)}" for n, v in call.arguments.items() if torch.is_tensor(v))
+        test = f", in {name}" if (name := settings.current_test()) else ""
+        tell = functools.partial(_report, call.for_report(), f"on {sizes or 'its arguments'}{test}")
+        if watch is None:
+            tell(report)
+        else:
+            self._verdicts.expect(shapes, watch, lambda is_dead: tell(if_dead if is_dead else report))
         # With no majority, a config that is right by itself is the best that there is to go on with.
         has_passed = any(trial.status == "ok" for trial in report.trials)
         failed = (t for t in report.rejected if has_passed or t.cause is not Cause.NO_MAJORITY)
         self._avoid[shapes] |= {key_of(trial.config) for trial in failed}
-        return True
+        return True, watch
 
 
-def _check_launch(call: AutotunedCall, portable: Call, options: Options) -> Report | TuneOutcome:
-    """Gives each config the checks that a winner gets. A `TuneOutcome` says why none could be checked."""
+def _check_launch(
+    call: AutotunedCall, portable: Call, options: Options
+) -> tuple[Report, Report, InputWatch | None] | TuneOutcome:
+    """Gives each config the checks that a winner gets. A `TuneOutcome` says why none could be checked.
+
+    The second report holds if the watch finds that the inputs which only some configs overwrite are dead.
+    """
+
+    def check(launch: CheckedLaunch) -> Report:
+        [report] = run_checks(launch.kernel, [launch.call], options, None, quick=False)
+        for note in launch.notes if report.trials else ():
+            block.record(call, "note", note)
+        return report
+
     try:
         if isinstance(found := survey(call, portable, options), TuneOutcome):
             return found
-        launch, options = found.launch, replace(options, dtype=found.dtype)
-        [report] = run_checks(launch.kernel, [launch.call], options, None, quick=False)
+        options, dispute = replace(options, dtype=found.dtype), found.dispute
+        report = check(dispute.strict if dispute else found.launch)
+        if not report.trials:  # The arguments would have let a wrong config pass.
+            return TuneOutcome(problem=report.notes[0].removeprefix(_NOTHING_CHECKED), is_blank=True)
+        if dispute:
+            report = replace(report, trials=[*report.trials, *dispute.rejected])
+        if dispute and dispute.inputs.watch_after_job(call):
+            return report, check(dispute.lenient), dispute.inputs.watch_after_job(call)
     except DeclarationError:
         raise
     except (VerituneError, torch.OutOfMemoryError) as error:
         return TuneOutcome.of_error(error)
-    if not report.trials:  # The arguments would have let a wrong config pass.
-        return TuneOutcome(problem=report.notes[0].removeprefix(_NOTHING_CHECKED), is_blank=True)
-    for note in launch.notes:
-        block.record(call, "note", note)
-    return report
+    return report, report, None
 
 
 def _wrong(trials: list[Trial]) -> list[Trial]:
@@ -111,15 +143,13 @@ def _wrong(trials: list[Trial]) -> list[Trial]:
     return [trial for trial in trials if trial.cause in _FAULTS] + (disputed if len(disputed) > 1 else [])
 
 
-def _report(call: AutotunedCall, report: Report) -> None:
+def _report(call: AutotunedCall, launch: str, report: Report) -> None:
     where, wrong = call.shape_in_words, _wrong(report.trials)
     passed = sum(trial.status == "ok" for trial in report.trials)
     block.record_rejections(call, wrong)
     if wrong:
-        sizes = ", ".join(f"{n} {list(v.shape)}" for n, v in call.arguments.items() if torch.is_tensor(v))
-        test = f", in {name}" if (name := settings.current_test()) else ""
         count = f"{len(wrong)} of {len(report.trials)} configs"
-        block.record(call, "wrong", f"{where}: {count}, on {sizes or 'its arguments'}{test}")
+        block.record(call, "wrong", f"{where}: {count}, {launch}")
         first = f"{words(wrong[0].config)}: {wrong[0].reason}"
         log.warning("%d of %s's configs failed the check. %s", len(wrong), call.name, first)
     elif passed:

@@ -8,6 +8,7 @@ its fields or their order, would change the judge of entries that users have sto
 """
 
 import inspect
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,11 +25,11 @@ from veritune.tuner.autotune.kernel import (
     kernel_parameter,
     triton_arguments,
 )
-from veritune.tuner.checking.comparison import Comparator
-from veritune.tuner.checking.copies import copy_arguments
+from veritune.tuner.checking.copies import copy_arguments, same_bits
 from veritune.tuner.checking.guards import POISONS, poison_view
 from veritune.tuner.checking.inputs import differing_scalars
 from veritune.tuner.checking.mismatch import Mismatch
+from veritune.tuner.checking.reference import PartialCompare
 from veritune.tuner.checking.roles import Role, flatten, sums_agree, tensors_by_name
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import (
@@ -90,25 +91,29 @@ class LaunchChecks:
         has_dot_product = any(_DOT_PRODUCTS.intersection(code.co_names) for code in codes)
         self.precision = call.options.precision or ("tf32" if has_dot_product else None)
 
-    def declare(self, found: dict[str, Role]) -> CheckedLaunch:
-        """Declares the kernel's checks, given the role that each written argument was found to have."""
+    def declare(self, found: dict[str, Role], call: AutotunedCall) -> CheckedLaunch:
+        """Declares the checks of a variant of the call, given the role of each written argument."""
         options, signature = self._call.options, self._declaration.signature
         scratch = [kernel_parameter(name) for name in options.scratch]
         roles = {name: role for name, role in found.items() if name not in scratch}
 
         def having(*wanted: Role) -> tuple[str, ...]:
-            return tuple(name for name, role in roles.items() if role in wanted)
+            return tuple(n for n, role in roles.items() if role in wanted and n not in call.dead_inputs)
 
         outputs, mutates = having("output"), having("patch", "updated", "sums")
         sums, workspace = having("sums"), having("workspace")
         checks: dict[str, Any] = {
             "outputs": outputs,
-            "mutates": mutates,
+            "mutates": (*mutates, *call.dead_inputs),
             "scratch": (*scratch, *workspace),
             "precision": self.precision,
             "compare": options.compare,
         }
         notes = []
+        if call.dead_inputs:
+            notes.append(
+                f"Used as workspace where the program never reads it again: {listing(call.dead_inputs)}."
+            )
         if workspace:
             notes.append(f"Not compared, as each config lays it out its own way: {listing(workspace)}.")
         if sums and options.compare is None:
@@ -124,7 +129,18 @@ class LaunchChecks:
                 checks["inputs"] = inputs
         # A reference may return a whole tensor, with the caller's values where the kernel does not write.
         arguments = self._poisoned(having("patch") if options.reference is None else ())
-        return CheckedLaunch(self._call.kernel_with(**checks), signature.unbind(arguments), notes)
+        return CheckedLaunch(call.kernel_with(**checks), signature.unbind(arguments), notes)
+
+    def is_input_of_the_reference(self, names: Collection[str], outputs: tuple[str, ...]) -> bool:
+        """Whether the reference gives the `outputs`, and neither returns nor changes those with `names`."""
+        assert self._call.options.reference is not None
+        copies = copy_arguments(self._arguments)
+        try:
+            self._declaration.signature.prepare(Reference(self._call.options.reference, outputs), copies)()
+        except Exception:  # If that is no matter of what it returns, the job reports it.
+            return False
+        before, after = (tensors_in([each[name] for name in names]) for each in (self._arguments, copies))
+        return all(map(same_bits, before, after))
 
     def _poisoned(self, names: tuple[str, ...]) -> Arguments:
         """Poisons copies of partly written outputs, which might hold the right answer, or huge garbage."""
@@ -235,7 +251,7 @@ def expect_launch(made: object) -> Call:
 
 
 @dataclass(frozen=True)
-class BySums:
+class BySums(PartialCompare):
     """Compares the arguments in `sums` by their totals, and the other `written` ones as usual."""
 
     names: tuple[str, ...]
@@ -243,20 +259,15 @@ class BySums:
     sums: tuple[str, ...]
     tf32: bool
 
+    def judges(self, name: str) -> bool:
+        return name in self.sums
+
     def __call__(self, got: Any, expected: Any, args: tuple[Any, ...]) -> None:
         have, want = (
             tensors_by_name(dict(zip(self.written, each if len(self.written) > 1 else [each], strict=True)))
             for each in (got, expected)
         )
         given = tensors_by_name(dict(zip(self.names, args, strict=False)))
-        for name in have:
-            what = f'argument "{name}"'
-            if name not in self.sums:
-                floats = [t.dtype for t in tensors_in(given) if t.is_floating_point()]
-                eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
-                for one, other in zip(have[name], want[name], strict=True):
-                    Comparator({what: other}, None, tf32=self.tf32, input_eps=eps).match({what: one})
-            elif not sums_agree(
-                flatten(have[name]), flatten(want[name]), flatten(given[name]), tf32=self.tf32
-            ):
-                raise Mismatch(f"the partial sums in {what} have another total")
+        for name in filter(self.judges, have):
+            if not sums_agree(flatten(have[name]), flatten(want[name]), flatten(given[name]), tf32=self.tf32):
+                raise Mismatch(f'the partial sums in argument "{name}" have another total')

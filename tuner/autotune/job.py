@@ -2,9 +2,14 @@
 
 A child first runs a panel of configs to find out which arguments the launch writes, and the checks are
 declared from that. Then a stale winner is renewed if there is one. Otherwise an ordinary job searches.
+
+If only some configs overwrite an input, that is right or wrong by what the program does after the launch. So
+the launch is tuned for both cases, and `TuningBlock` keeps the outcome that turns out to hold.
 """
 
-from collections.abc import Set
+import contextlib
+import functools
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +19,15 @@ from veritune.storage import resolve
 from veritune.storage.bucket import Bucket
 from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, VerituneError
-from veritune.storage.records import Entry
+from veritune.storage.records import Entry, Revocation, now
+from veritune.storage.stores.memory import DryRunStore
 from veritune.storage.values import Config, key_of, words
 from veritune.tuner.autotune.added_configs import added_configs
 from veritune.tuner.autotune.checks import WITH_HOOKS, CheckedLaunch, LaunchChecks, portable_call
+from veritune.tuner.autotune.dead_inputs import DeadInputs
 from veritune.tuner.autotune.kernel import AutotunedCall, kernel_parameter
-from veritune.tuner.budget import Budget
-from veritune.tuner.checking.roles import Role
+from veritune.tuner.budget import Budget, Cancelled
+from veritune.tuner.checking.roles import Role, Roles
 from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import DeclarationError
@@ -38,6 +45,7 @@ from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes.child import Request
 from veritune.tuner.processes.device import processes_for
 from veritune.tuner.processes.harness import Harness
+from veritune.tuner.scope.conditions import dead_inputs_in
 from veritune.tuner.search.evaluator import Trial
 
 # The vote compiles every config of a space this small, so timing them all costs little more.
@@ -57,6 +65,8 @@ class TuneOutcome:
         failed_configs: If there is no winner, the keys of the configs that crashed, hung or were wrong.
         is_blank: The launch could show no fault, as when it writes nothing. Another with its key still may.
         is_renewed: A stale winner was checked again, and there was no search.
+        if_dead: The inputs that only some configs overwrite, and the outcome if those are never read again.
+        store: Stores the records that hold only if this is the outcome.
     """
 
     result: Result | None = None
@@ -64,10 +74,28 @@ class TuneOutcome:
     failed_configs: frozenset[str] = frozenset()
     is_blank: bool = False
     is_renewed: bool = False
+    if_dead: "tuple[DeadInputs, TuneOutcome] | None" = None
+    store: Callable[[], None] | None = None
 
     @classmethod
     def of_error(cls, error: Exception) -> "TuneOutcome":
         return cls(problem=str(error).partition(". ")[0].rstrip("."))
+
+
+@dataclass(frozen=True)
+class Dispute:
+    """Arguments that some configs only read, and others overwrite.
+
+    Attributes:
+        rejected: The configs that are wrong if the program reads one of them again.
+        strict: The checks for that case, of the other configs.
+        lenient: The checks of all configs, for a program that never reads them again.
+    """
+
+    inputs: DeadInputs
+    rejected: list[Trial]
+    strict: CheckedLaunch
+    lenient: CheckedLaunch
 
 
 @dataclass(frozen=True)
@@ -77,6 +105,7 @@ class RoleSurvey:
     launch: CheckedLaunch
     dtype: torch.dtype
     failures: dict[str, Failure]
+    dispute: Dispute | None
 
 
 def tune_launch(call: AutotunedCall, grid: Any, options: Options, database: Database) -> TuneOutcome | None:
@@ -95,13 +124,52 @@ def survey(call: AutotunedCall, portable: Call, options: Options) -> RoleSurvey 
     """Finds out what a launch writes, and declares its checks. An outcome says why it can have none."""
     checks = LaunchChecks(call, portable)
     updated = [kernel_parameter(name) for name in (*call.tuner.reset_to_zero, *call.tuner.restore_value)]
-    roles, failures = _find_roles(call.kernel_with(precision=checks.precision), portable, updated, options)
+    roles, ran, failures = _find_roles(
+        call.kernel_with(precision=checks.precision), portable, updated, options
+    )
     if isinstance(roles, Failure):
         return TuneOutcome(problem=f"no config runs in a child process ({roles.clause})")
-    if not roles:
+    if not roles.written:
         problem = "it writes to none of its arguments, so nothing can be checked"
         return TuneOutcome(problem=problem, is_blank=True)
-    return RoleSurvey(checks.declare(roles), checks.dtype, failures)
+    dispute = _dispute(call, checks, roles, ran, updated)
+    return RoleSurvey(checks.declare(roles.written, call), checks.dtype, failures, dispute)
+
+
+def _dispute(
+    call: AutotunedCall, checks: LaunchChecks, roles: Roles, ran: list[Config], updated: list[str]
+) -> Dispute | None:
+    """Decides of each disputed argument whether it is an input, or a result that some configs fail to write.
+
+    The panel has seen what each config does to it, so none has to fail a check, which costs a new runner.
+    """
+    names = tuple(sorted(set(roles.disputed) - set(map(kernel_parameter, call.options.scratch))))
+    has_reference, unchecked = call.options.reference is not None, (*names, *call.options.scratch)
+    others = tuple(n for n, role in roles.written.items() if role != "workspace" and n not in unchecked)
+    if not (names and others) or (has_reference and not checks.is_input_of_the_reference(names, others)):
+        return None
+    written: dict[str, Role] = dict(roles.written)
+    rejected: dict[str, Trial] = {}
+    for name in names:
+        writers = roles.disputed[name]
+        # Under Triton, a result that is updated in place must be in `restore_value`.
+        is_input = has_reference or 2 * sum(writers) <= len(writers) or not (writers[0] or name in updated)
+        if is_input:
+            del written[name]
+            cause, reason = (
+                Cause.WRONG,
+                f'it changes argument "{name}", an input that the program may read again.',
+            )
+        else:
+            cause, reason = Cause.OUTVOTED, f'it does not update argument "{name}", as most configs do.'
+        for config, writes in zip(ran, writers, strict=True):
+            if writes == is_input:
+                rejected[key_of(config)] = Trial(config, "wrong", reason=reason, cause=cause)
+    if rejected.keys() >= call.timed.keys():
+        return None
+    strict = checks.declare(written, call.without(rejected, names))
+    lenient = checks.declare(roles.written, call.assuming_dead(names))
+    return Dispute(DeadInputs.of(call, names), list(rejected.values()), strict, lenient)
 
 
 def search_options(call: AutotunedCall, options: Options) -> Options:
@@ -122,8 +190,67 @@ def _tune(call: AutotunedCall, portable: Call, options: Options, database: Datab
         options = replace(options, trials=trials, exhaustive=is_few)
     if isinstance(found := survey(call := call.for_search(keys), portable, options), TuneOutcome):
         return found
-    launch = found.launch
-    renewed = None if served or added else _renew(launch, options, database)
+    tune = functools.partial(_run_job, call, found, options, may_renew=not (served or added))
+    if (dispute := found.dispute) is None:
+        return tune(found.launch, database)
+    if len(call.timed) - len(dispute.rejected) > 1 or call.options.reference is not None:
+        strict = tune(dispute.strict, database)
+    else:
+        problem = "only one config is left, and there is no reference to check it against"
+        alone = Result(
+            **call.scope.headline(), shape=call.shape, trials=[], notes=[f"{problem.capitalize()}."]
+        )
+        strict = TuneOutcome(alone, problem)
+    outcome = _with_rejections(strict, dispute, database)
+    if not strict.is_blank and dispute.inputs.watch_after_job(call):
+        with contextlib.suppress(Cancelled):
+            lenient = tune(dispute.lenient, Database(held := DryRunStore(database.store)))
+            if (if_dead := _better_if_dead(strict, replace(lenient, store=held.commit))) is not None:
+                outcome = replace(outcome, if_dead=(dispute.inputs, if_dead))
+    return outcome
+
+
+def _with_rejections(strict: TuneOutcome, dispute: Dispute, database: Database) -> TuneOutcome:
+    """Adds the configs that the strict job left out."""
+    assert strict.result is not None
+    kernel, result = dispute.strict.kernel, strict.result
+    fields = {"scope": kernel.query(dispute.strict.call).scope, "shape": result.shape, "created": now()}
+    revocations = [
+        Revocation.model_validate(
+            fields
+            | {"config": dict(trial.config), "reason": trial.reason, "judge": kernel.judge.digest}
+            | ({"voted": True} if trial.cause is Cause.OUTVOTED else {})
+        )
+        for trial in dispute.rejected
+    ]
+    return replace(
+        strict,
+        result=replace(result, trials=[*result.trials, *dispute.rejected]),
+        failed_configs=strict.failed_configs | {key_of(trial.config) for trial in dispute.rejected},
+        store=lambda: database.add(revocations),
+    )
+
+
+def _better_if_dead(strict: TuneOutcome, lenient: TuneOutcome) -> TuneOutcome | None:
+    """The outcome if the disputed inputs are dead. A winner that passed both jobs needs no condition."""
+    assert strict.result is not None and lenient.result is not None
+    if (winner := lenient.result.winner) is None:
+        return None
+    if strict.result.winner and any(t.config == winner and t.status == "ok" for t in strict.result.trials):
+        return replace(strict, result=replace(strict.result, trials=lenient.result.trials))
+    return lenient
+
+
+def _run_job(
+    call: AutotunedCall,
+    found: RoleSurvey,
+    options: Options,
+    launch: CheckedLaunch,
+    database: Database,
+    *,
+    may_renew: bool,
+) -> TuneOutcome:
+    renewed = _renew(launch, options, database) if may_renew else None
     search = replace(search_options(call, options), dtype=found.dtype)
     result = renewed or run_tuning(launch.kernel, [launch.call], search, database)[0]
     result = replace(result, notes=[*result.notes, *launch.notes])
@@ -143,8 +270,8 @@ def _beside_added(call: AutotunedCall, last: Entry, database: Database) -> list[
 
 def _find_roles(
     kernel: Kernel, call: Call, updated: list[str], options: Options
-) -> tuple[dict[str, Role] | Failure, dict[str, Failure]]:
-    """Returns the role of each argument that the launch writes, and the configs that failed, by their keys.
+) -> tuple[Roles | Failure, list[Config], dict[str, Failure]]:
+    """Returns the arguments' roles, the configs that showed them, and those that failed, by their keys.
 
     `updated` are known to be both read and written. The job's vote runs the same panel of configs, so no
     compile is wasted.
@@ -155,13 +282,13 @@ def _find_roles(
         workload = build_workload(kernel, spec, processes, options, budget)
         ran, failures = _run_panel(workload, panel_of(workload)[: options.trials], budget, share)
         if not ran:
-            return next(iter(failures.values())), failures
+            return next(iter(failures.values())), ran, failures
         # Poison can crash or hang a kernel that reads indices or locks, so the second try goes without it.
         for poison in (True, False):
             roles = workload.ask(Request(Harness.find_roles, ran, updated, poison), budget, ran)
             if not isinstance(roles, Failure):
                 break
-        return roles, failures
+        return roles, ran, failures
 
 
 def _run_panel(
@@ -215,6 +342,7 @@ def _stale_winner(kernel: Kernel, call: Call, database: Database) -> Entry | Non
     query, layers = kernel.query(call), LayeredDatabase(kernel.declaration, database)
     here, origin = query.scope, origin_of(kernel.declaration)
     alike = (s for s in layers.scopes() if (s.hardware, s.arguments) == (here.hardware, here.arguments))
+    alike = (s for s in alike if dead_inputs_in(s.conditions) == kernel.declaration.dead_inputs)
     winners = (layers.holding(scope, query.shape, query.judge)[:1] for scope in alike if scope.id != here.id)
     return max(
         (entry for first in winners for entry in first if entry.origin.is_same_project(origin)),

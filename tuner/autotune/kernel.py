@@ -99,6 +99,8 @@ class AutotunedCall:
         allowed: The configs that may run on this call. A stored config is served only if it is among them.
         timed: Those of them that are worth timing. They are the kernel's space.
         offered: A digest of each config in the autotuner's list, which a job stores with its entry.
+        dead_inputs: The arguments that its caller is taken never to read again. They are part of its scope.
+        disputed: The arguments that only some configs overwrite, which a job stores with its entry.
         first: The config to run if there is no winner.
         has_a_choice: False if there is one config and no reference, so nothing to look up, tune or check.
     """
@@ -122,14 +124,43 @@ class AutotunedCall:
         self.allowed = _table_of(allowed)
         self.timed = self.allowed if timed is allowed else _table_of(timed)
         self.offered: list[str] | None = None
-        key = (*self.allowed, "", *self.timed)
-        self.kernel = kernels.get(key) or kernels.put(key, self.kernel_with())
+        self.dead_inputs: tuple[str, ...] = ()
+        self.disputed: tuple[str, ...] = ()
+        self._kernels = kernels
+        self.kernel = self._shared_kernel()
         self.first = timed[0]
         self.has_a_choice = len(self.timed) > 1 or options.reference is not None
 
     def kernel_with(self, **checks: Any) -> Kernel:
         """A new kernel for this call's configs. `checks` are arguments of `tunable`, such as `outputs`."""
-        return _declare(self.tuner, self.options, self.allowed, self.timed, self.offered, **checks)
+        origin = {"configs": self.offered, "disputed": list(self.disputed)}
+        return _declare(
+            self.tuner, self.options, self.allowed, self.timed, origin, self.dead_inputs, **checks
+        )
+
+    def assuming_dead(self, names: tuple[str, ...]) -> "AutotunedCall":
+        """This call, from a program that never reads these arguments again."""
+        call = copy.copy(self)
+        call.dead_inputs = names
+        call.kernel = call._shared_kernel()
+        return call
+
+    def without(self, keys: Collection[str], disputed: tuple[str, ...]) -> "AutotunedCall":
+        """This call, for a job that leaves out the configs which lose over the `disputed` arguments."""
+        call = copy.copy(self)
+        call.timed = {key: config for key, config in self.timed.items() if key not in keys}
+        call.disputed = disputed
+        return call
+
+    def for_report(self) -> "AutotunedCall":
+        """This call's name, shape and identity, without the arguments that it would keep alive."""
+        call = object.__new__(AutotunedCall)
+        vars(call).update(name=self.name, shape=self.shape, identity=self.identity)
+        return call
+
+    def _shared_kernel(self) -> Kernel:
+        key = (*self.allowed, "", *self.timed, "", *self.dead_inputs)
+        return self._kernels.get(key) or self._kernels.put(key, self.kernel_with())
 
     def for_search(self, keys: Collection[str] | None = None) -> "AutotunedCall":
         """This call, for a job whose entry stands for the whole list. With `keys`, only those are timed."""
@@ -213,10 +244,11 @@ def _declare(
     options: KernelOptions,
     allowed: ConfigTable,
     timed: ConfigTable,
-    offered: list[str] | None = None,
+    origin: Mapping[str, Any] | None = None,
+    dead_inputs: tuple[str, ...] = (),
     **checks: Any,
 ) -> Kernel:
-    function = _KernelFunction(tuner.fn, [*tuner.configs, *allowed.values()], offered)
+    function = _KernelFunction(tuner.fn, [*tuner.configs, *allowed.values()], origin or {}, dead_inputs)
     if "reference" in checks:
         function.origin_fields["checks"] = options.checks
     given = dict(tunable.__kwdefaults__ or {}) | {
@@ -243,10 +275,11 @@ class _KernelFunction:
 
     is_autotuned = True  # This makes messages and `veritune list` name the right command to tune it.
 
-    def __init__(self, fn: Any, configs: Sequence[Any], offered: list[str] | None) -> None:
-        self.origin_fields: dict[str, object] = {"autotuned": True} | (
-            {} if offered is None else {"configs": offered}
-        )
+    def __init__(
+        self, fn: Any, configs: Sequence[Any], origin: Mapping[str, Any], dead_inputs: tuple[str, ...]
+    ) -> None:
+        self.origin_fields = {"autotuned": True} | {name: value for name, value in origin.items() if value}
+        self.dead_inputs = dead_inputs
         jit, heuristics = autotuner.unwrap(fn)
         supplied = {name for config in configs for name in config.all_kwargs()} | dict(heuristics).keys()
         self.__wrapped__, self.__module__ = fn, jit.fn.__module__
@@ -295,6 +328,11 @@ def kernel_parameter(name: str) -> str:
     return _RENAMED.get(name, name)
 
 
+def triton_parameter(name: str) -> str:
+    """The Triton function's name for a parameter of the kernel."""
+    return _RESTORED.get(name, name)
+
+
 def kernel_call(launch: Launch, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     """Turns the Triton function's arguments into a call of the kernel."""
     return Call(*args, grid=launch, **{kernel_parameter(name): value for name, value in kwargs.items()})
@@ -304,7 +342,7 @@ def triton_arguments(arguments: Arguments) -> Arguments:
     """Turns the kernel's arguments back into those of the Triton function."""
     named = {**arguments, **arguments.get(_OPTIONS, {})}
     return {
-        _RESTORED.get(name, name): value
+        triton_parameter(name): value
         for name, value in named.items()
         if value is not _ABSENT and name not in ("grid", _OPTIONS)
     }

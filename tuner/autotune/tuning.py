@@ -14,6 +14,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +25,7 @@ from veritune.storage.values import words
 from veritune.storage.wording import listing
 from veritune.tuner.autotune import block, event_log
 from veritune.tuner.autotune.block import Block, Directions, Globs, KernelFilter
+from veritune.tuner.autotune.liveness import InputWatch, Verdicts
 from veritune.tuner.budget import Cancelled
 from veritune.tuner.failures import Cause
 from veritune.tuner.lookup import serving
@@ -105,6 +107,8 @@ class TuningBlock(Block):
         self._settled: dict[str, Directions] = {}
         self._left_over: dict[str, str] = {}
         self._blank_launches = Counter[str]()
+        self._verdicts, self._is_whole_run = Verdicts(), is_whole_run
+        self._to_start: dict[str, InputWatch] = {}
         block.check_budget(budget)
         self._budget, self.counts_launches = None, budget is not None
         if budget is not None:
@@ -115,8 +119,10 @@ class TuningBlock(Block):
     def prepare(self, call: "AutotunedCall", grid: Any, *, can_fall_back: bool) -> Directions:
         """Tunes a call's key if it needs that, and its turn has come."""
         self._kernels.add(call.name)
+        self._verdicts.collect(call.identity if call.has_a_choice else None)
         if not call.has_a_choice:
             return Directions()
+        watch = None
         if self._needs_tuning(call):
             if not self._filter.admits(call.name):
                 self._skip(call, can_fall_back)
@@ -126,13 +132,16 @@ class TuningBlock(Block):
                 with _tuning_lock(call.identity):
                     if self._needs_tuning(call):  # The last holder of the lock may have tuned it.
                         self._tune(call, grid, can_fall_back)
+                        watch = self._to_start.pop(call.identity, None)
         if self._budget is not None and not self._needs_tuning(call):
             self._budget.finish(call)
             self._left_over.pop(call.identity, None)
-        return self._settled.get(call.identity, Directions())
+        return replace(self._settled.get(call.identity, Directions()), watch=watch)
 
     def next_look(self, call: "AutotunedCall") -> float:
         """A tune that a graph capture or a blank launch has put off is tried again at the next launch."""
+        if call.has_a_choice and call.identity in self._verdicts:
+            return 0
         if not (call.has_a_choice and self._needs_tuning(call)):
             return math.inf
         return 0 if self._budget is None else self._budget.next_look(call)
@@ -145,6 +154,7 @@ class TuningBlock(Block):
             yield f"The budget left these untuned: {keys}. Run the program again to go on with them."
 
     def close(self) -> None:
+        self._verdicts.close(is_exit=self._is_whole_run)
         if self._budget is not None:
             self._budget.save()
 
@@ -224,15 +234,30 @@ class TuningBlock(Block):
             if self._blank_launches[call.identity] < block.BLANK_LAUNCHES:
                 block.record(call, "note", f"A launch was not tuned: {outcome.problem}.")
                 return False
-        can_fall_back = can_fall_back and call.entry() is None  # An earlier winner is still served.
+        is_served = call.entry() is not None  # An earlier winner is still served.
+        can_fall_back = can_fall_back and not is_served
         is_left = can_fall_back and _triton_can_time(call) and _is_safe_with_triton(outcome)
         self._settled[call.identity] = Directions(
             outcome.failed_configs, outcome.problem if is_left else None
         )
-        _report(call, outcome, is_left_to_triton=is_left)
+        instead = _BY_TRITON if is_left else "Its earlier winner runs" if is_served else _BY_DEFAULT
+        conclude = functools.partial(self._conclude, call.for_report(), outcome, instead)
+        if outcome.if_dead and (watch := outcome.if_dead[0].watch_after_job(call)):
+            self._verdicts.expect(call.identity, watch, conclude)
+            self._to_start[call.identity] = watch
+        else:
+            conclude(False)
+        return True
+
+    def _conclude(self, call: "AutotunedCall", outcome: "TuneOutcome", instead: str, is_dead: bool) -> None:
+        """Stores and reports the outcome that holds. `is_dead` says that disputed inputs were never read."""
+        outcome = outcome.if_dead[1] if outcome.if_dead and is_dead else outcome
+        if outcome.store is not None:
+            outcome.store()
+            serving.refresh()
+        _report(call, outcome, instead)
         if outcome.result is not None:
             self.results.append(outcome.result)
-        return True
 
 
 def _has_a_new_reference(call: "AutotunedCall", entry: "Entry") -> bool:
@@ -280,7 +305,8 @@ def _block_of_the_run(mode: event_log.Mode | None) -> Block | None:
         prestart()
         from veritune.tuner.autotune.check import CheckBlock
 
-        return CheckBlock(**event_log.options())
+        atexit.register((checks := CheckBlock(**event_log.options())).close)
+        return checks
     if mode != "tune":
         return None
     whole = TuningBlock(**event_log.options(), is_whole_run=True)
@@ -312,18 +338,18 @@ def _reset_lock() -> None:
 os.register_at_fork(after_in_child=_reset_lock)
 
 
-def _report(call: "AutotunedCall", outcome: "TuneOutcome", *, is_left_to_triton: bool) -> None:
-    """Logs what the user must know of a tune, and records the rest for the summary of `veritune run`."""
+def _report(call: "AutotunedCall", outcome: "TuneOutcome", instead: str) -> None:
+    """Logs what the user must know of a tune, and records the rest for the summary of `veritune run`.
+
+    `instead` says what runs if there is no winner.
+    """
     name, shape, result = call.name, call.shape_in_words, outcome.result
     # A vote without a majority shows nothing against any one config.
     rejected = [trial for trial in result.rejected if trial.cause is not Cause.NO_MAJORITY] if result else []
     block.record_rejections(call, rejected)
     if result is None or result.winner is None:
-        instead = (
-            _BY_TRITON if is_left_to_triton else "Its earlier winner runs" if call.entry() else _BY_DEFAULT
-        )
         log.warning("No config of %s could be verified at %s: %s. %s.", name, shape, outcome.problem, instead)
-        if result is not None or not is_left_to_triton:
+        if result is not None or instead != _BY_TRITON:
             block.record(call, "unverified", f"{shape}: {outcome.problem}. {instead}.")
         return
     kind: event_log.Kind = "renewed" if outcome.is_renewed else "tuned"

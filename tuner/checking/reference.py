@@ -41,7 +41,8 @@ class Output:
 
     @classmethod
     def of(cls, declaration: Declaration, result: Any, arguments: Arguments) -> "Output":
-        return cls(result, {name: arguments[name] for name in (*declaration.outputs, *declaration.mutates)})
+        written = (*declaration.outputs, *declaration.mutates)
+        return cls(result, {name: arguments[name] for name in written if name not in declaration.dead_inputs})
 
     def clone(self) -> "Output":
         """A copy of every tensor. One that is both returned and written is still one tensor in the copy."""

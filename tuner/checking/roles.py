@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -35,16 +35,27 @@ Tensors = dict[str, list[torch.Tensor]]
 _OTHER_LAYOUT = 1.2
 
 
-def find_roles(
-    case: Case, configs: Sequence[Config], updated: Collection[str], *, poison: bool
-) -> dict[str, Role]:
-    """The role of each argument that any of `configs` writes.
+class Roles(NamedTuple):
+    """What a panel of configs does to a launch's arguments.
+
+    Attributes:
+        written: The role of each argument that any config writes.
+        disputed: Those that some configs only read and others overwrite, each with whether each config does.
+    """
+
+    written: dict[str, Role]
+    disputed: dict[str, list[bool]]
+
+
+def find_roles(case: Case, configs: Sequence[Config], updated: Collection[str], *, poison: bool) -> Roles:
+    """Runs `configs` to see what they write.
 
     `updated` names arguments that are known to be read as well as written. Without `poison`, every run is
     on the values as they were given, which is safer but shows less.
     """
     tracker, tf32 = _WriteTracker(case), case.declaration.precision == "tf32"
-    found = {name for config in configs for name in tracker.written(config, perturb=poison)}
+    changed = [tracker.written(config, perturb=poison) for config in configs]
+    found = set[str]().union(*changed)
     names = [name for name in tracker.given if name in found or name in updated]
     kept = [name for name in names if not poison or name in updated or tracker.is_aliased(name)]
     votes = {name: _RoleVote(flatten(tracker.given[name]), tf32) for name in names}
@@ -53,8 +64,12 @@ def find_roles(
             votes[name].add(footprint)
     roles: dict[str, Role] = {name: vote.role() for name, vote in votes.items()}
     if all(role == "workspace" for role in roles.values()):  # Something has to be compared.
-        return {name: vote.compared_role() for name, vote in votes.items()}
-    return roles
+        return Roles({name: vote.compared_role() for name, vote in votes.items()}, {})
+    writers = {name: [name in each for each in changed] for name in names if not tracker.is_aliased(name)}
+    disputed = {name: each for name, each in writers.items() if votes[name].is_disputed(each)}
+    if all(role == "workspace" or name in disputed for name, role in roles.items()):
+        return Roles(roles, {})
+    return Roles(roles | dict.fromkeys(disputed, "updated"), disputed)
 
 
 def sums_agree(one: torch.Tensor, other: torch.Tensor, given: torch.Tensor, *, tf32: bool) -> bool:
@@ -225,6 +240,11 @@ class _RoleVote:
         has_majority = any(group.votes > half for group in groups)
         is_output = stops_early and most.size == self._given.numel()
         return self.compared_role() if has_majority or is_output else "workspace"
+
+    def is_disputed(self, writers: Sequence[bool]) -> bool:
+        """Whether the configs that leave it alone read it. Zeros are an accumulator's, and no input."""
+        readers = [is_read for (_, is_read), writes in zip(self._seen, writers, strict=True) if not writes]
+        return any(writers) and bool(readers) and all(readers) and bool(bits_of(self._given).any())
 
     def compared_role(self) -> Role:
         """The best fit among the roles whose elements are compared one by one."""

@@ -71,6 +71,11 @@ class Declaration:
         return hasattr(self.function, "is_autotuned")
 
     @property
+    def dead_inputs(self) -> tuple[str, ...]:
+        """Those of `mutates` that are not compared, provided that the caller never reads them again."""
+        return self.function.dead_inputs if self.is_autotuned else ()  # type: ignore[attr-defined]
+
+    @property
     def written(self) -> frozenset[str]:
         """The parameters whose tensors a launch may write. An autotuned function says that itself."""
         declared = (*self.outputs, *self.mutates, *self.scratch)

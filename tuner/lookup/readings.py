@@ -83,7 +83,7 @@ class Readings:
             probes=tuple(each.probe for each in self._known[objects] if not each.is_constant),
             modes=tuple(dict.fromkeys([*(parts.modes or ()), *use.getters])) if use.matters else parts.modes,
         )
-        found = reading.conditions(probed)
+        found = self._conditions(reading, probed)
         found.attributes.update(describe_overlaps(arguments, declaration.written))
         if use.matters and (in_modes := modes.current() if in_modes is None else in_modes):
             found.attributes.update(use.scoped(in_modes, device, tensors_in(arguments)))
@@ -115,8 +115,7 @@ class Readings:
 
     def of_process(self) -> Conditions:
         """The conditions that do not depend on a call."""
-        reading, probed = self.reading({})
-        return reading.conditions(probed)
+        return self._conditions(*self.reading({}))
 
     def recorded(self) -> tuple[bytes | None, ...]:
         """The present values of the variables that `variable` was asked for."""
@@ -143,6 +142,11 @@ class Readings:
         code = self.shape
         with parsing_lock.hold():
             return Reading(self._declaration.shape, code).reads.attributes - {ANY}
+
+    def _conditions(self, reading: Reading, probed: tuple[Any, ...] | None) -> Conditions:
+        found = reading.conditions(probed)
+        found.settings.update(conditions.of_dead_inputs(self._declaration.dead_inputs))
+        return found
 
     def _cover(self, **parts: Any) -> None:
         if (changed := self.key_parts._replace(**parts)) != self.key_parts:

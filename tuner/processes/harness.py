@@ -27,7 +27,7 @@ from veritune.tuner.checking.guards import POISONS
 from veritune.tuner.checking.inputs import sample_shapes, shapes_towards
 from veritune.tuner.checking.mismatch import Mismatch, Unchecked
 from veritune.tuner.checking.reference import Output, SplitVote
-from veritune.tuner.checking.roles import Role, find_roles
+from veritune.tuner.checking.roles import Roles, find_roles
 from veritune.tuner.declare.call import Arguments
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.lookup.assumptions import Observation
@@ -288,7 +288,7 @@ class Harness:
         case = self._tuned()
         case.run_unchecked(case.arena.load(None), config)
 
-    def find_roles(self, configs: Sequence[Config], updated: Sequence[str], poison: bool) -> dict[str, Role]:
+    def find_roles(self, configs: Sequence[Config], updated: Sequence[str], poison: bool) -> Roles:
         return find_roles(self._tuned(), configs, updated, poison=poison)
 
     # Checking.

@@ -52,7 +52,8 @@ class _SharedStorage:
 
     def __reduce__(self) -> tuple[Any, ...]:
         storage = self._storage
-        return _storage, (bytes_of(storage).cpu().numpy(), storage.device, storage.data_ptr() % 16)
+        data = bytes_of(storage).to("cpu", copy=True)  # NumPy would pin the size of the caller's own.
+        return _storage, (data.numpy(), storage.device, storage.data_ptr() % 16)
 
 
 @dataclass(frozen=True)

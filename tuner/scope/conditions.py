@@ -10,7 +10,7 @@ import enum
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
@@ -29,6 +29,7 @@ from veritune.tuner.scope.sources import RANK_VARIABLES
 TABLES = (dict, MappingProxyType)
 CONTAINERS = (list, tuple, set, frozenset, deque, *TABLES)
 UNSET, EMPTY = "unset", "empty"  # A scope leaves these out.
+_NEVER_READ = "never read again"
 _SCALARS = (int, float, complex, Fraction, Decimal, str, bytes, range, enum.Enum, PurePath)
 _PATH = re.compile(r"(/[^/*\n;{}]+)(/[^\n;{}]*)?")
 _HARMLESS = re.compile(r"-?\d{1,5}(\.\d+)?|true|false|on|off|yes|no|ieee|tf32(x3)?|", re.IGNORECASE)
@@ -101,6 +102,16 @@ def shortened(texts: dict[str, str]) -> dict[str, str]:
 def variable_as_text(name: str) -> str:
     """The present value of an environment variable, such as `$TILE`."""
     return str(as_text(name, settings.raw_variable(os.fsencode(name[1:]))))
+
+
+def of_dead_inputs(names: Iterable[str]) -> dict[str, str]:
+    """The conditions under which a config may overwrite these arguments."""
+    return {f"argument {name}": _NEVER_READ for name in names}
+
+
+def dead_inputs_in(conditions: Mapping[str, str]) -> tuple[str, ...]:
+    """The names that `of_dead_inputs` was given, sorted."""
+    return tuple(sorted(n.removeprefix("argument ") for n, text in conditions.items() if text == _NEVER_READ))
 
 
 def is_attribute(name: str) -> bool:

@@ -20,7 +20,7 @@ def roles(body, out, extra=None, x=X, blocks=(8, 16, 32), updated=()):
 
     declaration = vt.tunable(space={"BLOCK": blocks})(kernel).declaration
     case = Case(declaration, {"x": x, "out": out, "extra": extra})
-    return find_roles(case, [{"BLOCK": b} for b in blocks], updated, poison=True)
+    return find_roles(case, [{"BLOCK": b} for b in blocks], updated, poison=True).written
 
 
 @pytest.mark.parametrize("held", [garbage(), torch.zeros(64), torch.full((64,), torch.nan), 2 * X])

@@ -169,4 +169,4 @@ def test_a_cancellation_does_not_turn_an_output_into_workspace():
     declaration = vt.tunable(space={"way": range(3)})(kernel).declaration
     out, other = torch.randn(2, 4096).to(BF16)
     case = Case(declaration, {"args": operands(), "out": out.clone(), "other": other.clone()})
-    assert find_roles(case, [{"way": way} for way in range(3)], (), poison=True)["out"] == "output"
+    assert find_roles(case, [{"way": way} for way in range(3)], (), poison=True).written["out"] == "output"
