@@ -15,7 +15,14 @@ import torch
 from veritune.storage.values import Config
 from veritune.tuner.checking.case import Case
 from veritune.tuner.checking.comparison import Comparator, voter_sensitivity
-from veritune.tuner.checking.copies import bits_of, dense_tensors, storage_key, without_repeats
+from veritune.tuner.checking.copies import (
+    bits_of,
+    copy_arguments,
+    dense_tensors,
+    same_bits,
+    storage_key,
+    without_repeats,
+)
 from veritune.tuner.checking.guards import POISONS, poison_view
 from veritune.tuner.checking.mismatch import Mismatch
 from veritune.tuner.declare.call import Arguments, tensors_in
@@ -54,7 +61,7 @@ def find_roles(case: Case, configs: Sequence[Config], updated: Collection[str], 
     on the values as they were given, which is safer but shows less.
     """
     tracker, tf32 = _WriteTracker(case), case.declaration.precision == "tf32"
-    changed = [tracker.written(config, perturb=poison) for config in configs]
+    changed = tracker.written(configs, perturb=poison)
     found = set[str]().union(*changed)
     names = [name for name in tracker.given if name in found or name in updated]
     kept = [name for name in names if not poison or name in updated or tracker.is_aliased(name)]
@@ -114,16 +121,20 @@ class _WriteTracker:
         self._case = case
         self.given = tensors_by_name(case.arguments)
 
-    def written(self, config: Config, *, perturb: bool) -> set[str]:
-        """The arguments that a config changes.
+    def written(self, configs: Sequence[Config], *, perturb: bool) -> list[set[str]]:
+        """The arguments that each config changes.
 
         An output may hold the right values already, so `perturb` adds a run on other values.
         """
-        found = self._changed_by(config, lambda _: None)
-        if perturb:
-            found |= self._changed_by(config, lambda tensors: _perturb(tensors, floats=True))
+        found = [self._changed_by(config, self.given) for config in configs]
+        for floats in (True, False) if perturb else ():
             # Integers may be indices or locks, so changing them is the last resort.
-            found = found or self._changed_by(config, lambda tensors: _perturb(tensors, floats=False))
+            if asked := [
+                (config, names) for config, names in zip(configs, found, strict=True) if floats or not names
+            ]:
+                _perturb(values := tensors_by_name(copy_arguments(self._case.arguments)), floats=floats)
+                for config, names in asked:
+                    names |= self._changed_by(config, values)
         return found
 
     def footprints(
@@ -162,9 +173,14 @@ class _WriteTracker:
         tf32 = self._case.declaration.precision == "tf32"
         return voter_sensitivity(run_twice, self._case.arguments, {name: final}, tf32=tf32).get(name)
 
-    def _changed_by(self, config: Config, prepare: Callable[[Tensors], None]) -> set[str]:
-        before, after = self._run(config, self.given, prepare)
-        return {name for name in after if _changed(before[name], after[name]).any()}
+    def _changed_by(self, config: Config, values: Tensors) -> set[str]:
+        """The arguments that a config changes when they hold these values."""
+        arguments = self._case.arena.load(None)
+        tensors = tensors_by_name(arguments)
+        for tensor, value in zip(tensors_in(tensors), tensors_in(values), strict=True):
+            bits_of(tensor).copy_(bits_of(value))
+        self._case.run_unchecked(arguments, config)
+        return {name for name in values if not all(map(same_bits, tensors[name], values[name]))}
 
     def _run(
         self, config: Config, names: Collection[str], prepare: Callable[[Tensors], None]
@@ -296,6 +312,8 @@ def _agree(
     def measure() -> dict[str, torch.Tensor]:
         return {} if (found := sensitivity()) is None else {"": found[where]}
 
+    if not (_changed(one, other) & where).any():
+        return True  # This is the usual case, and selecting the elements is slow.
     one, other = (bits_of(each)[where].view(each.dtype) for each in (one, other))
     try:
         Comparator({"": other}, None, tf32=tf32, input_eps=0.0, measure_voter=measure).match({"": one})
