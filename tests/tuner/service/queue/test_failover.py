@@ -14,8 +14,9 @@ from serving import scaling
 import veritune as vt
 from veritune.storage.errors import Outage
 from veritune.storage.misses import summed
+from veritune.storage.retry import RetryPolicy
 from veritune.storage.selection import Selection
-from veritune.tuner.lookup import serving
+from veritune.tuner.lookup import misses, serving
 from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Order
 
@@ -90,6 +91,26 @@ def test_a_worker_ends_its_job_on_the_new_primary_and_takes_the_next(tmp_path, m
         pair.redirect()
         assert [(job.status, job.attempts) for job in submission.wait(120)] == [("done", 1)] * 2
         assert len(vt.Database(pair.new.url).entries()) == 2
+
+
+def test_a_miss_counter_waits_the_shortest_delay_again_after_a_success(tmp_path, monkeypatch):
+    class Noted(RetryPolicy):
+        def delay(self, failures):
+            counted.append(failures)
+            return 3600  # Only a flush writes.
+
+    counted, kernel = [], scaling()
+    monkeypatch.setattr(misses, "_RETRY", Noted())
+    with RedisServer(tmp_path) as server:
+        vt.use(server.url)
+        for replicas in (1, 1, 0, 1):  # Redis refuses writes while it has too few.
+            server.client().config_set("min-replicas-to-write", replicas)
+            kernel(torch.ones(2, 2))
+            serving.flush_misses()
+            if not replicas:
+                assert counted[:2] == [1, 2]
+                counted.clear()
+    assert counted[0] == 1
 
 
 def test_waiting_ends_at_a_wrong_password_and_lasts_through_an_outage(tmp_path):
