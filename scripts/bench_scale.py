@@ -35,14 +35,21 @@ import json, sys, time, torch, veritune as vt
 def negate(x, *, config):
     return -x
 
+def note(step):
+    if step.number not in marks:
+        marks[step.number] = before = time.process_time()
+        sum(n * n for n in range(20_000))  # Fixed work, by which to allow for a machine whose speed drifts.
+        probes.append(time.process_time() - before)
+        # Time that is saved would make later races longer, and waiting for a race takes CPU time too.
+        time.sleep(max(0, began + (step.number - 1) * EACH_S - time.monotonic()))
+
 if __name__ == "__main__":
-    began = {}
+    marks, probes, began, EACH_S = {}, [], time.monotonic(), 0.25
     workloads = [{"n": n} for n in range(1, int(sys.argv[1]) + 1)]
-    note = lambda step: began.setdefault(step.number, time.process_time())
     # The limit shortens each race of the finalists, which a child would run for 1.5 s.
-    options = {"device": "cpu", "db": sys.argv[2], "seconds": len(workloads) / 4, "timeout": 3600}
+    options = {"device": "cpu", "db": sys.argv[2], "seconds": len(workloads) * EACH_S, "timeout": 3600}
     assert all(result.winner for result in vt.tune(negate, workloads, progress=note, **options))
-    print(json.dumps(list(began.values())))
+    print(json.dumps([list(marks.values()), probes]))
 """
 
 
@@ -100,12 +107,13 @@ def measure_job(checkouts, folder, count):
     growth = {}
     for name, path in checkouts.items():
         command = [sys.executable, script, str(count), folder / f"{name}.db"]
-        began = json.loads(subprocess.check_output(command, env=environment(path)))
-        each = [later - earlier for earlier, later in itertools.pairwise(began)]
+        marks, probes = json.loads(subprocess.check_output(command, env=environment(path)))
+        each = [later - earlier for earlier, later in itertools.pairwise(marks)]
         # The first ten workloads have fewer priors than all the others.
-        first, last = (statistics.fmean(part) for part in (each[10:][: count // 10], each[-count // 10 :]))
+        tenths = slice(10, 10 + count // 10), slice(-count // 10, None)
+        first, last = (statistics.median(each[tenth]) / statistics.median(probes[tenth]) for tenth in tenths)
         growth[name] = last / first
-        text = f"{first * 1e3:.0f} ms of CPU for each in the first tenth, {last * 1e3:.0f} ms in the last"
+        text = f"each took the CPU time of {first:.0f} probes in the first tenth, and {last:.0f} in the last"
         print(f"a job of {count:,} workloads, {name}: {text}: {growth[name]:.2f}x", flush=True)
     return growth["this"] <= FLAT
 
