@@ -94,7 +94,8 @@ def lookup_router(lookups: Lookups, metrics: Metrics) -> APIRouter:
             return error_response(404, f"{kernel} has no entry for {asked or 'no sizes'}.")
         metrics.hits.inc()
         entry = winners[0]
-        headline = json_line({"id": entry.id, **entry.scope.headline(), "scopes": len(winners)})
+        unstored: dict[str, object] = {} if entry.backward else {"backward": []}
+        headline = json_line({"id": entry.id, **entry.scope.headline(), "scopes": len(winners), **unstored})
         # The stored record is JSON already, so the two objects are spliced together.
         return json_response(b"%s,%s\n" % (headline[:-2], entry.body.strip()[1:]))
 

@@ -57,7 +57,7 @@ class _Headline(BaseModel):
 # The JSON forms of `storage`'s own Entry, Missed and Tally.
 _ENTRY_FIELDS: dict[str, Any] = {
     name: (field.annotation, field) for name, field in records.Entry.model_fields.items()
-}
+} | {"backward": (list[str], Field([], description="The arguments whose gradients were checked."))}
 Entry: Any = create_model(
     "Entry", __base__=_Headline, __doc__=records.Entry.__doc__, id=(str, ...), **_ENTRY_FIELDS
 )
