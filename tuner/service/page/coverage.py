@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Literal
 
 from veritune.storage import misses, partitions, resolve
-from veritune.storage.database import Database
+from veritune.storage.database import CachedDatabase, Database
 from veritune.storage.misses import MissedShape
 from veritune.storage.queries import DECIDING, ScopeRecords, parse
 from veritune.storage.records import FACTS, Entry, Origin, Record, Revocation, Scope, TrialIndex, now
@@ -164,7 +164,7 @@ def read_coverage(database: Database, selection: Selection) -> list[KernelCovera
         coverage_of(entry.scope).entries.append(entry)
     for entry in winners:
         coverage_of(entry.scope).winners.append(ShownEntry(entry, staleness.reason(entry)))
-    for missed in misses.summed(Database(store), selection):
+    for missed in misses.summed(CachedDatabase(store), selection):
         if not missed.is_tuned:
             coverage_of(missed.last.scope).misses.append(missed)
     for revocation in _distinct(records.revocations):
