@@ -21,6 +21,10 @@ def declared(function, **more):
     return vt.tunable(space={"BLOCK": [32, 64]}, shape=shape, buckets="pow2", **more)(function)
 
 
+def one(x, *, config):
+    pass
+
+
 def two(x, y, *, config):
     pass
 
@@ -105,13 +109,35 @@ def measure(device, database, rounds):
     for case, direct, served in zip(cases, times[::2], times[1::2], strict=True):
         print(f"  {case:34}{served - direct:+7.2f} us, {(served - direct) / add:.2f} of torch.add")
 
-    store_winner(database, two_kernel, (long := torch.ones(2048, 4, device=device)), x)
+    long = torch.ones(4096, 4, device=device)
+    other, ones = torch.ones_like(long), declared(one)
+    picky = declared(one, name="picky", where=lambda config, shape: shape["rows"] > 0, default=CONFIG)
+    store_winner(database, ones, long[:1])  # This is filed by its exact size, as a decoding step's is.
+    sized = {
+        "one tensor": (ones, lambda rows: (long[:rows],)),
+        "two tensors": (two_kernel, lambda rows: (long[:rows], x)),
+        "`where`": (picky, lambda rows: (long[:rows],)),
+        "a padded view": (two_kernel, lambda rows: (long[:rows, :2], x)),
+        "an output": (writing_kernel, lambda rows: (long[:rows], x, other[:rows])),
+    }
+    print("  a new size in a known bucket")
+    for case, (kernel, arguments) in sized.items():
+        store_winner(database, kernel, *arguments(1024))
+        for outcome, top in (("hit", 1024), ("miss", 2048)):
+            calls = [arguments(rows) for rows in range(top, top - 500, -1)]
+            us = min(new_size_microseconds(kernel, calls) for _ in range(max(rounds // 20, 1)))
+            print(f"    {f'{case}, {outcome}':32}{us:+7.2f} us, {us / add:.2f} of torch.add")
+
+
+def new_size_microseconds(kernel, calls):
+    """The mean CPU time of all but the first two calls, which read the database."""
     vt.refresh()
-    two_kernel(long, x)
-    views, began = [long[:rows] for rows in range(1025, 2048)], time.thread_time()
-    for view in views:
-        two_kernel(view, x)
-    print(f"  {'a new size in a known bucket':34}{(time.thread_time() - began) / len(views) * 1e6:+7.0f} us")
+    for args in calls[:2]:
+        kernel(*args)
+    began = time.thread_time()
+    for args in calls[2:]:
+        kernel(*args)
+    return (time.thread_time() - began) / len(calls[2:]) * 1e6
 
 
 def main():

@@ -15,12 +15,12 @@ class Bounded(dict[K, V]):
     """
 
     def __init__(self, limit: int = 8192) -> None:
-        self._limit = limit
+        self._limit, self.has_dropped = limit, False
 
     def put(self, key: K, value: V) -> V:
         """Stores the value and returns it."""
         if len(self) >= self._limit:
-            keys = list(self.copy())
+            keys, self.has_dropped = list(self.copy()), True
             for old in _random.sample(keys, len(keys) // 8):
                 self.pop(old, None)
         self[key] = value

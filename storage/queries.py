@@ -1,9 +1,11 @@
 """Reads and writes records in a store, for lookups, jobs and sharing. `Database` adds what users call."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar, cast
 
 from veritune.storage import partitions, resolve
+from veritune.storage.bucket import Bucket, pow2_range
 from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.records import (
     FACTS,
@@ -27,6 +29,7 @@ R = TypeVar("R", bound=Record)
 # order in which to read them: what is read later may be newer, and must err on the side of a miss.
 ENDINGS = ("lift", "revocation", "replacement")
 DECIDING = ("entry", *ENDINGS)
+_MOST_SCANNED = 4096  # The entries that a lookup will parse to learn their buckets.
 
 
 class Queries:
@@ -69,6 +72,29 @@ class Queries:
         """Every live entry of a scope, best first."""
         rows = self._rows_under(partitions.of_scope("entry", scope))
         return self._live(self._parse(Entry, rows), judge)
+
+    def buckets_near(
+        self, scope: Scope, shape: Shape, varying: Collection[str], *, may_scan: bool
+    ) -> list[Bucket] | None:
+        """Buckets whose edges must be crossed, as some sizes vary, before `holding` gives other entries.
+
+        Where entries are filed by the exact value of such a size, that takes a scan of the scope. The answer
+        is then None unless `may_scan`, and for a scope that is very large or cannot be read whole.
+        """
+        indexes = [index for index in self._indexes_of(scope) if partitions.of_entries(index, shape)]
+        if any(index.grain[name] == "exact" for index in indexes for name in varying):
+            with contextlib.suppress(DatabaseError):
+                rows = self._rows_under(partitions.of_scope("entry", scope)) if may_scan else None
+                if rows is not None and len(rows) <= _MOST_SCANNED:
+                    return [entry.bucket for entry in self._parse(Entry, rows)]
+            return None
+        names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
+        cells = [
+            Bucket.exact(shape)
+            | {n: pow2_range(shape[n]) if i.grain[n] == "pow2" else (0, None) for n in varying}
+            for i in indexes
+        ]
+        return cells + [entry.bucket for entry in self._read(Entry, names)]
 
     def revocations(self, scope: Scope, configs: Iterable[Config] | None = None) -> list[Revocation]:
         """The revocations that are in force in a scope: of these configs, or of all configs."""

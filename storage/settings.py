@@ -4,14 +4,17 @@ import contextlib
 import functools
 import os
 import re
+import threading
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from pathlib import Path
 
 from veritune.storage.errors import InputError
 
 
 def _read(name: str) -> str | None:
-    return os.environ.get(name, "").strip() or None
+    value = raw_variable(name.encode())
+    return (os.fsdecode(value).strip() or None) if value else None
 
 
 def default_database() -> Path:
@@ -85,6 +88,26 @@ def on_miss() -> str:
     if policy not in ("warn", "default", "error"):
         raise InputError(f'VERITUNE_ON_MISS is "{policy}". Use warn, default or error.')
     return policy
+
+
+def refresh() -> float:
+    """The seconds between background refreshes, or 0 for none."""
+    text = _read("VERITUNE_REFRESH") or "0"
+    try:
+        return refresh_interval(float(text), "VERITUNE_REFRESH")
+    except ValueError:
+        return refresh_interval(text, "VERITUNE_REFRESH")
+
+
+def refresh_interval(seconds: object, what: str) -> float:
+    """Checks the seconds between background refreshes. Errors call them `what`."""
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, Real)
+        or not 0 <= float(seconds) <= threading.TIMEOUT_MAX
+    ):
+        raise InputError(f"{what} is {seconds!r}. Give a number of seconds, such as 60, or 0 for never.")
+    return float(seconds)
 
 
 def interpreting() -> bool:

@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from veritune.storage import settings
@@ -54,6 +54,16 @@ class Buckets:
             if is_size(value) and not self.is_exact(name)
         }
         return Bucket.exact(shape) | widened
+
+    def key(self, shape: Shape) -> Hashable:
+        """Equal only for shapes of one bucket, and several times quicker than `of`."""
+        parts: list[object] = [*shape]
+        for name, value in shape.items():
+            is_int = type(value) is int
+            parts.append(
+                _range_of(value, self.named.get(name, self.rest)) if is_int else (type(value), repr(value))
+            )
+        return tuple(parts)
 
 
 def _parse_rule(rule: object, what: str) -> Rule:

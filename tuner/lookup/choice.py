@@ -43,6 +43,12 @@ class Query:
     implied: Mapping[str, str]  # See `Conditions.implied`.
     gradients: tuple[str, ...] = field(default=(), kw_only=True)  # The arguments that need them.
 
+    def resized(self, shape: Shape) -> "Query":
+        """The query of a call that differs only in its shape. `dataclasses.replace` is too slow."""
+        other = object.__new__(Query)
+        other.__dict__.update(self.__dict__, shape=MappingProxyType(shape))
+        return other
+
     def why_not(self, entry: Entry) -> str | None:
         """Why an entry of this scope does not hold for the call after all, as part of a sentence."""
         change = assumptions.changed_value(entry, self.readings, self.implied)
@@ -85,7 +91,7 @@ def choices(query: Query, compile_errors: Mapping[str, str], database: Database)
     declaration, shape = query.declaration, query.shape
     layers = LayeredDatabase(declaration, database)
     passed_over, is_compile_error, known_wrong = None, False, None
-    for source, entry, is_bundled in _entries(query, layers):
+    for source, entry, is_bundled in stored_entries(query, layers):
         config: Config = MappingProxyType(entry.config)
         if (change := query.why_not(entry)) is not None:
             passed_over = passed_over or (change if source == "exact" else None)
@@ -106,7 +112,7 @@ def choices(query: Query, compile_errors: Mapping[str, str], database: Database)
             yield Choice(config, "default", None, False, passed_over, is_compile_error, known_wrong)
 
 
-def _entries(query: Query, layers: LayeredDatabase) -> Iterator[tuple[ConfigSource, Entry, bool]]:
+def stored_entries(query: Query, layers: LayeredDatabase) -> Iterator[tuple[ConfigSource, Entry, bool]]:
     """The entries that may serve a call, best first, each with whether it is bundled."""
     scope, shape, judge = query.scope, query.shape, query.judge
     own = resolve.for_gradients(layers.own.holding(scope, shape, judge), query.gradients)

@@ -20,6 +20,8 @@ from veritune.tuner.lookup.threads import BackgroundThread, WaitLimit, parsing_l
 log = logging.getLogger("veritune")
 
 T = TypeVar("T")
+_PATIENCE_S = 10.0  # What a background refresh waits for slow answers.
+_NAMES_IN_A_READ = 200
 _COPYING_S = 0.15  # The most that a process waits, in all, for its local copy to be written.
 
 
@@ -36,11 +38,29 @@ class ServingDatabase:
         server: str | None = getattr(store, "server", None)
         self._copy, self._copied = LocalCopy(server) if server else None, set[str]()
         self._cached, self._copying_s = _PartitionCache(self), _COPYING_S
+        self._is_serving = True
 
     @property
     def failure(self) -> DatabaseError | None:
         """Why the store is no longer read, if it has failed."""
         return self._failures[0] if self._failures else None
+
+    def successor(self) -> "ServingDatabase | None":
+        """The store anew, if it has changed in what was read from it or has failed here. Else None.
+
+        This is for a background thread. The successor is patient and quiet until `start_serving`. It has a
+        `failure` if the store cannot be read.
+        """
+        successor = ServingDatabase(self.store, self._background)
+        successor.wait_limit, successor._is_serving = WaitLimit(_PATIENCE_S), False
+        try:
+            has_changed = self._cached.differs_from(self.store, successor._in_time)
+        except DatabaseError as error:
+            successor._fail(error)
+        return successor if successor.failure or self.failure or has_changed else None
+
+    def start_serving(self) -> None:
+        self.wait_limit, self._is_serving = WaitLimit(), True
 
     def evaluate(self, read: Callable[[Database], T], *, uncached: bool = False) -> T:
         """Calls `read` with the database, and again with its fallback if that fails."""
@@ -70,7 +90,8 @@ class ServingDatabase:
             rows = self.store.read(names)
             if self._copy is not None:
                 # At once: a process that is killed must not leave a revoked entry in the copy.
-                self._copy.learn(rows)
+                with self._fork_guard():
+                    self._copy.learn(rows)
             return rows
 
         rows = self._in_time(read)
@@ -108,8 +129,13 @@ class ServingDatabase:
     def _in_time(self, read: Callable[[], list[Row]]) -> list[Row]:
         if self.failure is not None:
             raise DatabaseError(str(self.failure))
+
+        def guarded() -> list[Row]:
+            with self._fork_guard() if self._copy is None else contextlib.nullcontext():
+                return read()
+
         try:
-            return self.wait_limit.run(read)
+            return self.wait_limit.run(guarded)
         except TimeoutError:
             raise DatabaseError(f"The database {self.name} is too slow, locked, or not answering.") from None
         except DatabaseError:
@@ -117,11 +143,16 @@ class ServingDatabase:
         except Exception as error:  # A client library may raise anything on a malformed answer.
             raise DatabaseError(f"The database {self.name} cannot be read: {type(error).__name__}.") from None
 
+    def _fork_guard(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps a fork out of a SQLite transaction that the program does not know to be under way."""
+        return contextlib.nullcontext() if self._is_serving else sqlite_lock.hold()
+
     def _fail(self, error: DatabaseError) -> None:
         if self._failures:
             return
         self._failures.append(error)
-        if self._failures[0] is error:  # If several threads fail together, only the first warns.
+        # If several threads fail together, only the first warns.
+        if self._failures[0] is error and self._is_serving:
             copied = "use this machine's copy of it, or else " * bool(self._copy and self._copy.is_usable())
             message = "%s Kernels %srun their bundled or default configs until vt.refresh()."
             log.warning(message, error, copied)
@@ -140,6 +171,20 @@ class _PartitionCache(CachedDatabase):
     def __init__(self, store: Store) -> None:
         super().__init__(store, lock=parsing_lock.hold)
         self._partitions, self._scans = Bounded[str, list[Row]](), Bounded[str, list[Row]](256)
+
+    def differs_from(self, store: Store, in_time: Callable[[Callable[[], list[Row]]], list[Row]]) -> bool:
+        """Whether a store may have other rows than were read. It asks at least once, so an outage raises."""
+        known, scans = self._partitions.copy(), self._scans.copy()
+        for start in range(0, len(names := list(known) or ["entry-index"]), _NAMES_IN_A_READ):
+            some = names[start : start + _NAMES_IN_A_READ]
+            if {*in_time(functools.partial(store.read, some))} != {r for n in some for r in known.get(n, ())}:
+                return True
+
+        def scan(prefix: str) -> list[Row]:
+            return list(store.scan(prefix))
+
+        has_forgotten = self._partitions.has_dropped or self._scans.has_dropped
+        return has_forgotten or any({*in_time(functools.partial(scan, p))} != {*r} for p, r in scans.items())
 
     def _rows(self, names: Sequence[str]) -> list[Row]:
         known = {name: self._partitions.get(name) for name in names}

@@ -1,14 +1,13 @@
 """A call that the kernel has not seen before: find its config, launch it, and cache that for the next."""
 
 import contextlib
-import functools
 import itertools
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from types import MappingProxyType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,16 +15,25 @@ from veritune.storage import settings
 from veritune.storage.bounded import Bounded
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import Entry, Scope
-from veritune.storage.values import Shape, key_of
+from veritune.storage.values import Shape
 from veritune.tuner import compilers
 from veritune.tuner.declare.call import Arguments, Call, leaves, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.lookup import graphs, hints, reasons, serving
-from veritune.tuner.lookup.choice import Choice, Lookup, Query, choices
+from veritune.tuner.lookup import graphs, hints, serving
+from veritune.tuner.lookup.choice import Lookup, Query
 from veritune.tuner.lookup.database import ServingDatabase
 from veritune.tuner.lookup.gradients import UncheckedGradients
-from veritune.tuner.lookup.keys import KeyFunction, KeyParts, key_function, no_key
+from veritune.tuner.lookup.keys import (
+    FormFunction,
+    KeyFunction,
+    KeyParts,
+    form_function,
+    key_function,
+    no_key,
+)
+from veritune.tuner.lookup.plans import LaunchPlan as LaunchPlan
+from veritune.tuner.lookup.plans import Planner, situation_of
 from veritune.tuner.lookup.readings import Readings
 from veritune.tuner.lookup.threads import parsing_lock
 from veritune.tuner.scope import devices
@@ -48,42 +56,18 @@ class MissWarning(UserWarning):
     """A call had no checked config, and ran another."""
 
 
-class LaunchPlan:
-    """What the calls of one scope and shape run.
+class _Keys(NamedTuple):
+    """The functions that were generated to cover `parts`, with the query and situation of each known form."""
 
-    Attributes:
-        launch: The kernel's function, with the config filled in.
-        policy: For a miss, VERITUNE_ON_MISS as it was set when the miss was last reported.
-        counter: For a miss that has run, an object whose `count` each call raises by one.
-        tuned_into: The database in which a job of this process stored an entry for the call, if one did.
-    """
-
-    __slots__ = (
-        "_reason", "choice", "counter", "database", "is_miss", "launch", "policy", "query", "tuned_into",
-    )  # fmt: skip
-
-    def __init__(
-        self, query: Query, choice: Choice, database: ServingDatabase, tuned_into: str | None
-    ) -> None:
-        self.query, self.choice, self.database, self.tuned_into = query, choice, database, tuned_into
-        self.launch = functools.partial(query.declaration.function, config=choice.config)
-        self.is_miss = choice.source != "exact"
-        self.policy: object = NotImplemented
-        self.counter: Any = None
-        self._reason: reasons.Reason | None = None
-
-    @property
-    def lookup(self) -> Lookup:
-        return Lookup(dict(self.choice.config), self.choice.source, self.reason.text, self.choice.entry)
-
-    @property
-    def reason(self) -> reasons.Reason:
-        """Worked out only when it is asked for, because explaining a miss takes more reads."""
-        if self._reason is None:
-            self._reason = reasons.explain(self.query, self.choice, self.database, self.tuned_into)
-        return self._reason
+    parts: KeyParts | None
+    key: KeyFunction
+    form: FormFunction
+    forms: Bounded[Hashable, tuple[Query, Hashable]]
 
 
+_NO_KEYS = _Keys(None, no_key, no_key, Bounded())
+_UNWATCHED = contextlib.nullcontext(lambda _: True)  # `_watching_mutations`, for a kernel that has none.
+_INTS = frozenset([int])
 _Failures = list[tuple[LaunchPlan, Exception]]
 
 
@@ -96,7 +80,7 @@ class Dispatcher(serving.Cache):
         key: Makes a call's key, from the kernel's own arguments.
         calls: The plan that last ran, by a call's key. `Kernel.__call__` reads this.
         readings: The kernel's fingerprints and conditions.
-        plans: The first plan to try, by scope and shape.
+        planner: The first plan to try, by scope and shape.
         tuned: The entries that this process's jobs stored, each with the name of its database.
     """
 
@@ -107,7 +91,8 @@ class Dispatcher(serving.Cache):
         self._warned: dict[str | None, object] = {}
         self._has_warned_of_gradients = False
         self._keys_hold_every_number = False
-        self._keyed_for: KeyParts | None
+        self.planner: Planner
+        self.calls: Bounded[Hashable, LaunchPlan]
         self._reset()
         super().__init__()
 
@@ -115,33 +100,39 @@ class Dispatcher(serving.Cache):
 
     @never_trace
     def first_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], failures: _Failures | None = None
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable, failures: _Failures | None = None
     ) -> Any:
         """Launches the first config that will run, and caches its plan for calls like this one.
 
-        `failures` has the cached plan that has just been tried on this call, with what it raised.
+        `key` is the call's, if it has one. `failures` has the cached plan that has just been tried on this
+        call, with what it raised.
         """
         failures = failures or []
         try:
-            return self._launch_first(Call(*args, **kwargs), failures)
+            return self._launch_first(Call(*args, **kwargs), key, failures)
         finally:
             # An error refers to the frames that hold it. That cycle would keep the arguments' memory.
             failures.clear()
 
-    def _launch_first(self, call: Call, failures: _Failures) -> Any:
-        calls, arguments = self.calls, self.declaration.signature.bind(call)
-        first = failures[0][0] if failures else self._plan_for(arguments)
+    def _launch_first(self, call: Call, key: Hashable, failures: _Failures) -> Any:
+        calls, keys = self.calls, self._keys
+        if failures:
+            first, arguments = failures[0][0], self.declaration.signature.bind(call)
+            is_cacheable = _names_its_device(arguments)
+        else:
+            first, arguments, is_cacheable = self._first_plan(call)
         if failures and not self._reject(*failures[0], may_rerun=not self.declaration.mutates):
             raise failures[0][1]
-        for plan in itertools.chain([first], self._candidates(first.query)):
-            if any(plan.choice.config == other.choice.config for other, _ in failures):
+        for plan in itertools.chain([first], self.planner.candidates(first.query)):
+            if failures and any(plan.choice.config == other.choice.config for other, _ in failures):
                 continue
             self.report_miss(plan, arguments, is_counted=not failures or not first.is_miss)
-            unchecked = UncheckedGradients(plan.choice.entry, arguments)
-            key = self._key_of(call)  # Now, as the launch may change what the key holds.
-            with _watching_mutations(plan, arguments) as undo:
+            unchecked = UncheckedGradients(plan.choice.entry, arguments, plan.query.gradients)
+            if key is None or keys is not self._keys or keys.parts is not self.readings.key_parts:
+                key = self._key_of(call, plan)  # Now, as the launch may change what the key holds.
+            with _watching_mutations(plan, arguments) if self.declaration.mutates else _UNWATCHED as undo:
                 try:
-                    result = plan.launch(*call.args, **call.kwargs)
+                    result = self.function(*call.args, **call.kwargs, config=plan.config)
                 except Exception as error:
                     if not (
                         self.is_recoverable(plan, error) and self._reject(plan, error, may_rerun=undo(error))
@@ -150,8 +141,8 @@ class Dispatcher(serving.Cache):
                     failures.append((plan, error))
                     continue
             self.report_gradients(plan, unchecked, result)
-            is_lasting = not any(compilers.was_killed(error) for _, error in failures)
-            if is_lasting and key is not None and _names_its_device(arguments):
+            was_killed = failures and any(compilers.was_killed(error) for _, error in failures)
+            if is_cacheable and key is not None and not was_killed:
                 calls.put(key, plan)
             return result
         message = f"Every config declined {first.query}. The first said: {failures[0][1]}"
@@ -162,13 +153,16 @@ class Dispatcher(serving.Cache):
         """What a call would launch."""
         call, calls = Call(*args, **kwargs), self.calls
         if (plan := calls.get(self._key_of(call))) is None:
-            arguments = self.declaration.signature.bind(call)
-            plan, key = self._plan_for(arguments), self._key_of(call)
-            # `first_call` watches a first launch for mutations, and for gradients that were not checked.
-            is_watched = self.declaration.mutates or UncheckedGradients(plan.choice.entry, arguments)
-            if key is not None and not is_watched and _names_its_device(arguments):
+            plan, _, is_cacheable = self._first_plan(call)
+            key = self._key_of(call, plan)
+            if is_cacheable and key is not None and not self._is_watched(plan):
                 calls.put(key, plan)
         return plan.lookup
+
+    def _is_watched(self, plan: LaunchPlan) -> bool:
+        """Whether `first_call` must see a plan's launch, for mutations or for unchecked gradients."""
+        entry = plan.choice.entry
+        return bool(self.declaration.mutates or (entry and {*plan.query.gradients} - {*entry.backward}))
 
     @staticmethod
     def is_recoverable(plan: LaunchPlan, error: Exception) -> bool:
@@ -181,15 +175,14 @@ class Dispatcher(serving.Cache):
         """Keeps later calls away from a plan that has failed. Returns whether this call may try another."""
         if isinstance(error, NotApplicable):
             if not self._keys_hold_every_number:  # It may have declined for a number that keys leave out.
-                self._keys_hold_every_number, self._keyed_for = True, None
+                self._keys_hold_every_number, self._keys = True, _NO_KEYS
                 self.calls.clear()
             return True
         if not compilers.was_killed(error):  # After a signal to the compiler, the next call tries again.
             assert plan.choice.entry is not None
             last_line = (str(error).strip() or "it gave no reason").splitlines()[-1]
-            self._compile_errors[plan.choice.entry.id] = f"{type(error).__name__}: {last_line[:200]}"
-            self.plans.clear()
-            self.calls.clear()
+            self.planner.compile_errors[plan.choice.entry.id] = f"{type(error).__name__}: {last_line[:200]}"
+            self._drop_plans(self.planner.compile_errors)
         if not may_rerun:
             error.add_note(f"{plan.query} may have changed its arguments. Later calls run another config.")
         return may_rerun
@@ -202,7 +195,9 @@ class Dispatcher(serving.Cache):
         if plan.counter is None:
             # Tuning cannot help a shape whose entry was passed over.
             if settings.records_misses() and not choice.passed_over:
-                plan.counter = serving.miss_recorder(plan.database).counter(plan.query, arguments)
+                plan.counter = serving.miss_recorder(plan.database).counter(
+                    plan.query, plan.bucket, arguments
+                )
             else:
                 plan.counter = _UNRECORDED
         plan.counter.count += is_counted
@@ -231,10 +226,30 @@ class Dispatcher(serving.Cache):
 
     # Planning.
 
-    def _plan_for(self, arguments: Arguments) -> LaunchPlan:
+    def _first_plan(self, call: Call) -> tuple[LaunchPlan, Arguments, bool]:
+        """The first plan to try, the bound arguments, and whether the call's key settles the plan.
+
+        A call of a known form, with a shape that a rule covers, needs no scope to be worked out.
+        """
+        keys, planner = self._keys, self.planner
+        try:
+            form, arguments, sizes = keys.form(*call.args, **call.kwargs)
+            query, situation = keys.forms[form]
+            is_plain = type(sizes) is dict and _INTS.issuperset(map(type, sizes.values()))
+            query = query.resized({**sizes} if is_plain else self.declaration.checked_shape(sizes))
+            if keys.parts is self.readings.key_parts and (plan := planner.by_rule(query, situation)):
+                return plan, arguments, True
+        except Exception:  # The form is new, or the call has a fault that the way below explains.
+            pass
+        arguments = self.declaration.signature.bind(call)
         if any(is_traced(value) for _, value in leaves(arguments)):  # As under torch.export.
-            return self.traced_plan(arguments)
-        return self.plan(self.query(arguments))
+            return self.traced_plan(arguments), arguments, False
+        plan, is_cacheable = planner.first(query := self.query(arguments)), _names_its_device(arguments)
+        if is_cacheable:
+            with contextlib.suppress(Exception):
+                keys = self._current_keys(query)
+                keys.forms.put(keys.form(*call.args, **call.kwargs)[0], (query, situation_of(query)))
+        return plan, arguments, is_cacheable
 
     def query(
         self,
@@ -265,24 +280,6 @@ class Dispatcher(serving.Cache):
             gradients=needing_gradients(arguments),
         )
 
-    def plan(self, query: Query) -> LaunchPlan:
-        """The first plan to try."""
-        mode = torch.are_deterministic_algorithms_enabled()  # `where` may depend on it.
-        plans = self.plans
-        key = (
-            query.scope.id,
-            key_of(query.shape),
-            mode,
-            query.gradients,
-            query.readings.recorded(),
-            *query.implied.items(),
-        )
-        plan = plans.get(key) or next(self._candidates(query), None)
-        if plan is None:
-            why = serving.database().evaluate(functools.partial(reasons.why_none_runs, query))
-            raise NotApplicable(f"No config can run {query}: {why}")
-        return plan if key in plans else plans.put(key, plan)
-
     def traced_plan(self, arguments: Arguments, declined: int = 0) -> LaunchPlan:
         """The plan for a call that torch is tracing, after `declined` configs have declined it.
 
@@ -290,18 +287,11 @@ class Dispatcher(serving.Cache):
         """
         sizes, shape = graphs.traced_shape(self.declaration, arguments)
         query = self.query(arguments, shape)
-        plan = next(itertools.islice(self._candidates(query), declined, None), None)
+        plan = next(itertools.islice(self.planner.candidates(query), declined, None), None)
         if plan is None:
             raise NotApplicable(f"No config can run {query}: each declines, or is known to be wrong.")
         self.graphs.guard(query, sizes, plan.choice, plan.database)
         return plan
-
-    def _candidates(self, query: Query) -> Iterator[LaunchPlan]:
-        database = serving.database()
-        in_scope = ((entry, name) for entry, name in self.tuned[::-1] if entry.scope.id == query.scope.id)
-        tuned_into = next((name for entry, name in in_scope if entry.bucket.holds(query.shape)), None)
-        for choice in database.iterate(functools.partial(choices, query, self._compile_errors)):
-            yield LaunchPlan(query, choice, database, tuned_into)
 
     # Fingerprints.
 
@@ -322,31 +312,61 @@ class Dispatcher(serving.Cache):
         self._reset()
         self.graphs.invalidate_if_changed(lambda: self.code.digest)
 
+    def renewal(self, database: ServingDatabase) -> Callable[[], None]:
+        parts, planner = self.readings.key_parts, self.planner.renewed(database)
+        calls, swap_graphs = Bounded[Hashable, LaunchPlan](), self.graphs.renewal(database)
+        for key, old in self.calls.copy().items():
+            if (new := planner.again(old.query, old.situation)) is None:
+                continue
+            if is_same := new.runs_as(old):
+                new.counter, new.policy = old.counter, old.policy
+            elif new.is_miss and not self._warned:
+                _ = new.reason  # A warning will want it, and no call is to wait for those reads.
+            if is_same or not self._is_watched(new):
+                calls[key] = new
+
+        def swap() -> None:
+            planner.database = None
+            self.planner = planner
+            # A new entry may depend on more than the keys hold.
+            self.calls = calls if self.readings.key_parts is parts else Bounded()
+            swap_graphs()
+
+        return swap
+
     def after_fork(self) -> None:
-        self._drop_plans()
+        self._drop_plans(self.planner.compile_errors)
 
     def _reset(self) -> None:
         # New objects, in this order: a thread that is under way then fills only caches that were dropped.
         self.readings = Readings(self.declaration, self._snapshot)
         self.key: KeyFunction = no_key
-        self._keyed_for = None
+        self._keys = _NO_KEYS
         self._scopes = Bounded[Hashable, Scope](512)
-        self._compile_errors: dict[str, str] = {}  # By the id of the entry.
-        self._drop_plans()
+        self._drop_plans({})
 
-    def _drop_plans(self) -> None:
-        self.plans = Bounded[Hashable, LaunchPlan](2048)
+    def _drop_plans(self, compile_errors: dict[str, str]) -> None:
+        self.planner = Planner(compile_errors, self.tuned)
         self.calls = Bounded[Hashable, LaunchPlan]()
 
-    def _key_of(self, call: Call) -> Hashable:
+    def _current_keys(self, query: Query) -> _Keys:
         """An autotuned kernel has no keys here, as its adapter caches its launches."""
-        if (parts := self.readings.key_parts) is not self._keyed_for and not self.declaration.is_autotuned:
-            key = key_function(self.declaration, parts, every_number=self._keys_hold_every_number)
-            self.key, self._keyed_for = never_trace(key), parts
-        with contextlib.suppress(Exception):
-            hash(found := self.key(*call.args, **call.kwargs))
-            return found
-        return None
+        declaration, parts, keys = self.declaration, self.readings.key_parts, self._keys
+        if parts is not keys.parts and not declaration.is_autotuned:
+            every_number, on_cpu = self._keys_hold_every_number, not query.device.is_gpu
+            key = key_function(declaration, parts, every_number=every_number, on_cpu=on_cpu)
+            self._keys = keys = _Keys(parts, key, form_function(declaration, parts), Bounded(512))
+            self.key = key
+        return keys
+
+    def _key_of(self, call: Call, plan: LaunchPlan | None = None) -> Hashable:
+        """A call's key, or None. With `plan`, it covers all that planning has found the kernel to read."""
+        key = self.key if plan is None else self._current_keys(plan.query).key
+        try:
+            hash(found := key(*call.args, **call.kwargs))
+        except Exception:
+            return None
+        return found
 
 
 @contextlib.contextmanager
@@ -357,8 +377,8 @@ def _watching_mutations(plan: LaunchPlan, arguments: Arguments) -> Iterator[Call
     config may run without updating anything twice.
     """
     mutates = plan.query.declaration.mutates
-    if not mutates or plan.choice.entry is None:  # Only a stored config's compile error leads to a rerun.
-        yield lambda _: not mutates
+    if plan.choice.entry is None:  # Only a stored config's compile error leads to a rerun.
+        yield lambda _: False
         return
     tensors = tensors_in([arguments[name] for name in mutates])
     # An interpreter runs the lines above a compile error before it finds it, so those must be undone.

@@ -1,10 +1,12 @@
 """The warning for a call that needs gradients from an entry whose backward pass was not checked."""
 
+from collections.abc import Sequence
+
 from veritune.storage.records import Entry
 from veritune.storage.wording import listing
 from veritune.tuner.declare.call import Arguments
 from veritune.tuner.lookup.choice import Query
-from veritune.tuner.scope.tensors import every_tensor, needing_gradients
+from veritune.tuner.scope.tensors import every_tensor
 
 
 class GradientWarning(UserWarning):
@@ -17,9 +19,9 @@ class UncheckedGradients:
     It is made before the launch, to tell the history that the kernel adds from that which came with the call.
     """
 
-    def __init__(self, entry: Entry | None, arguments: Arguments) -> None:
+    def __init__(self, entry: Entry | None, arguments: Arguments, needed: Sequence[str]) -> None:
         self._arguments = arguments
-        self._labels = [each for each in needing_gradients(arguments) if entry and each not in entry.backward]
+        self._labels = [each for each in needed if each not in entry.backward] if entry and needed else []
         self._before = _histories(arguments) if self._labels else set()
 
     def __bool__(self) -> bool:

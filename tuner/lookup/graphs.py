@@ -48,23 +48,33 @@ class GraphGuards:
 
     def guard(self, query: Query, sizes: Shape, choice: Choice, database: ServingDatabase) -> None:
         """Guards the graph that is being traced on all that a choice depended on."""
-        self._records.setdefault(query.scope.id, (query, _record_ids(query, uncached=False)))
+        self._records.setdefault(query.scope.id, (query, _record_ids(query, database)))
         database.evaluate(functools.partial(_guard_sizes, query, sizes, choice))
 
     def invalidate_if_changed(self, code: Callable[[], str]) -> None:
         """After a refresh, starts a new generation if the kernel's code or its records have changed."""
         try:
             is_same = all(
-                query.scope.code == code() and _record_ids(query, uncached=True) == records
+                query.scope.code == code()
+                and _record_ids(query, serving.database(), uncached=True) == records
                 for query, records in list(self._records.values())
             )
         except InputError:
             is_same = False  # The next call says what is wrong with the database's name.
         if not is_same:
-            self._records, self.generation = {}, str(int(self.generation) + 1)
+            self._invalidate()
+
+    def renewal(self, database: ServingDatabase) -> Callable[[], None]:
+        """The same for a background refresh: it reads now, and the function that it returns acts."""
+        known = self._records.copy()
+        is_same = all(_record_ids(query, database) == records for query, records in known.values())
+        return lambda: None if is_same and known.keys() == self._records.keys() else self._invalidate()
+
+    def _invalidate(self) -> None:
+        self._records, self.generation = {}, str(int(self.generation) + 1)
 
 
-def _record_ids(query: Query, *, uncached: bool) -> object:
+def _record_ids(query: Query, source: ServingDatabase, *, uncached: bool = False) -> object:
     """The entries and revocations that can decide a call in the query's scope."""
 
     def read(database: Database) -> object:
@@ -73,7 +83,7 @@ def _record_ids(query: Query, *, uncached: bool) -> object:
         entries = [entry.id for scope in scopes for entry in layers.in_scope(scope, query.judge)]
         return entries, sorted(revocation.id for revocation in layers.revocations(query.scope))
 
-    return serving.database().evaluate(read, uncached=uncached)
+    return source.evaluate(read, uncached=uncached)
 
 
 def _guard_sizes(query: Query, sizes: Shape, choice: Choice, database: Database) -> None:

@@ -27,7 +27,8 @@ from veritune.tuner.declare.validation import check_size_names, declare
 from veritune.tuner.lookup import hints, serving, torch_compile
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.choice import Lookup, Query
-from veritune.tuner.lookup.dispatch import Dispatcher, LaunchPlan
+from veritune.tuner.lookup.dispatch import Dispatcher
+from veritune.tuner.lookup.plans import LaunchPlan
 from veritune.tuner.lookup.readings import Readings
 from veritune.tuner.scope import devices, modes, sources
 from veritune.tuner.scope.arguments import make_scope
@@ -61,22 +62,25 @@ class Kernel:
         if is_dynamo_compiling():
             return torch_compile.traced_call(self, dispatcher, args, kwargs)
         try:
-            plan = dispatcher.calls.get(dispatcher.key(*args, **kwargs) if kwargs else dispatcher.key(*args))
+            key = dispatcher.key(*args, **kwargs) if kwargs else dispatcher.key(*args)
+            plan = dispatcher.calls.get(key)
         except Exception:  # The call has no key, or does not fit the signature.
-            plan = None
+            plan = key = None
         if plan is None:
-            return dispatcher.first_call(args, kwargs)
+            return dispatcher.first_call(args, kwargs, key)
         if plan.is_miss:
             if plan.policy != on_miss_as_set():
-                return dispatcher.first_call(args, kwargs)
+                return dispatcher.first_call(args, kwargs, key)
             plan.counter.count += 1
         try:
-            return plan.launch(*args, **kwargs) if kwargs else plan.launch(*args)
+            if kwargs:
+                return dispatcher.function(*args, **kwargs, config=plan.config)
+            return dispatcher.function(*args, config=plan.config)
         except Exception as error:
             if not dispatcher.is_recoverable(plan, error):
                 raise
             failures = [(plan, error)]
-        return dispatcher.first_call(args, kwargs, failures)
+        return dispatcher.first_call(args, kwargs, None, failures)
 
     def lookup(self, /, *args: Any, **kwargs: Any) -> Lookup:
         """What a call with these arguments would launch, and why. It does not count as a miss."""
@@ -91,13 +95,13 @@ class Kernel:
             dtype: float32 unless told.
             device: "cpu", "cuda" or "cuda:N". Left out: the current GPU if there is one.
         """
-        dispatcher, plans, on = self._dispatcher, self._dispatcher.plans, devices.serving_device(device)
+        dispatcher, planner, on = self._dispatcher, self._dispatcher.planner, devices.serving_device(device)
         state = modes.renewed_key(), dispatcher.readings.state()
         key = (dtype, on, state, *((name, type(size), size) for name, size in sizes.items()))
-        if (plan := plans.get(key)) is None:
+        if (plan := planner.plans.get(key)) is None:
             make_query = _query_from_entries if self.declaration.inputs is None else _query_from_inputs
             query = make_query(dispatcher, sizes, dtype_name(dtype or "float32"), on)
-            plan = plans.put(key, dispatcher.plan(query))
+            plan = planner.plans.put(key, planner.first(query))
         return plan.lookup
 
     @property
@@ -125,7 +129,7 @@ class Kernel:
 
     def plan(self, arguments: Arguments) -> LaunchPlan:
         """The cached plan that a call with these arguments tries first."""
-        return self._dispatcher.plan(self._dispatcher.query(arguments))
+        return self._dispatcher.planner.first(self._dispatcher.query(arguments))
 
     def note_tuned(self, entries: Iterable[Entry], database: str) -> None:
         """Remembers where a job stored its entries: a call that misses in another database says so."""

@@ -6,17 +6,18 @@ import logging
 import time
 import uuid
 import weakref
+from collections.abc import Hashable
 
 from veritune.storage import partitions
 from veritune.storage.errors import DatabaseError
 from veritune.storage.records import Miss
 from veritune.storage.retry import RetryPolicy
 from veritune.storage.stores.base import Row
-from veritune.storage.values import key_of
 from veritune.tuner.declare.call import Arguments
 from veritune.tuner.lookup.choice import Query
 from veritune.tuner.lookup.database import ServingDatabase
 from veritune.tuner.lookup.hints import address_of
+from veritune.tuner.lookup.readings import Readings
 from veritune.tuner.lookup.threads import BackgroundThread, WaitLimit, parsing_lock
 from veritune.tuner.scope.arguments import call_spec
 
@@ -34,12 +35,10 @@ class MissCounter:
 
     __slots__ = ("__weakref__", "count", "fields", "scope", "since", "written", "written_at")
 
-    def __init__(self, query: Query, arguments: Arguments) -> None:
+    def __init__(self, query: Query, arguments: Arguments, address: str | None) -> None:
         self.scope, self.count, self.written = query.scope, 0, 0
         fields = {"shape": dict(query.shape), "call": call_spec(arguments), "counter": uuid.uuid4().hex}
-        self.fields = json.dumps(
-            fields | {"address": address_of(query.declaration)}
-        )  # Text takes less memory.
+        self.fields = json.dumps(fields | {"address": address})  # Text takes less memory.
         self.since = self.written_at = time.monotonic()
 
     def rows(self, count: int) -> list[Row]:
@@ -61,30 +60,36 @@ class MissRecorder:
     def __init__(self, database: ServingDatabase) -> None:
         self.database, self.thread = database, BackgroundThread(self._write, self._at_exit)
         # By kernel, then by scope and bucket, then by shape.
-        self._kernels: dict[str, dict[tuple[str, str], dict[str, MissCounter]]] = {}
+        self._kernels: dict[str, dict[Hashable, dict[Hashable, MissCounter]]] = {}
         self._counters: list[MissCounter] = []
         # A rare shape's counter is freed with its plan, so that endless shapes cannot fill memory.
-        self._overflow = weakref.WeakValueDictionary[tuple[str, str], MissCounter]()
+        self._overflow = weakref.WeakValueDictionary[Hashable, MissCounter]()
         self._kept_overflow: set[MissCounter] = set()
+        self._addresses = weakref.WeakKeyDictionary[Readings, str | None]()
         self._failures, self._retry_at = 0, 0.0
 
-    def counter(self, query: Query, arguments: Arguments) -> MissCounter:
-        """The counter for a call that missed."""
-        scope, key = query.scope, key_of(query.shape)
+    def counter(self, query: Query, bucket: Hashable, arguments: Arguments) -> MissCounter:
+        """The counter for a call that missed. `bucket` is the key of its declared bucket."""
+        scope, key = query.scope, (*query.shape.values(),)
         buckets = self._kernels.setdefault(scope.kernel, {})
-        bucket = scope.id, key_of(query.declaration.buckets.of(query.shape))
-        if bucket not in buckets and len(buckets) >= _BUCKETS:
-            overflow, place = self._overflow, (scope.id, key)
-            return overflow.get(place) or overflow.setdefault(place, MissCounter(query, arguments))
-        shapes = buckets.setdefault(bucket, {})
-        if key not in shapes and len(shapes) >= _SHAPES_IN_A_BUCKET:
-            return list(shapes.values())[-1]
+        bucket = scope.id, bucket
+        if (shapes := buckets.get(bucket)) is None:
+            if len(buckets) >= _BUCKETS:
+                overflow, place = self._overflow, (bucket, key)
+                return overflow.get(place) or overflow.setdefault(place, self._new_counter(query, arguments))
+            shapes = buckets.setdefault(bucket, {})
         if key not in shapes:
-            new = MissCounter(query, arguments)
-            if shapes.setdefault(key, new) is new:
+            if len(shapes) >= _SHAPES_IN_A_BUCKET:
+                return [*shapes.values()][-1]
+            if shapes.setdefault(key, new := self._new_counter(query, arguments)) is new:
                 self._counters.append(new)
             self.thread.start()
         return shapes[key]
+
+    def _new_counter(self, query: Query, arguments: Arguments) -> MissCounter:
+        if query.readings not in self._addresses:  # Finding one looks at each variable of a module.
+            self._addresses[query.readings] = address_of(query.declaration)
+        return MissCounter(query, arguments, self._addresses[query.readings])
 
     def flush(self, limit: WaitLimit) -> None:
         """Writes every count that has grown, and waits for that within the limit."""

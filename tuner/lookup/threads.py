@@ -64,7 +64,7 @@ class WaitLimit:
     """The time that a process will still wait for one database, summed over all its slow answers."""
 
     def __init__(self, seconds: float = _WAIT_LIMIT_S) -> None:
-        self._left_s = seconds
+        self._left_s = self._most_s = seconds
 
     def run(self, work: Callable[[], T]) -> T:
         """Returns what `work` does, or raises `TimeoutError` when the limit is used up.
@@ -95,7 +95,7 @@ class WaitLimit:
         """
         left_s, then = self._left_s, _Clocks.of(worker)
         if done.wait(_POLL_S):
-            self._left_s = min(_WAIT_LIMIT_S, self._left_s + _REFUND_S)
+            self._left_s = min(self._most_s, self._left_s + _REFUND_S)
             return
         while True:
             now = _Clocks.of(worker)

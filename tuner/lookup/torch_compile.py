@@ -95,7 +95,8 @@ def _report_gradients(context: Any) -> None:
         return
     if needing_gradients(arguments := dispatcher.declaration.signature.bind(Call(*args, **kwargs))):
         plan = dispatcher.traced_plan(arguments, frame.value("declined"))
-        dispatcher.report_gradients(plan, UncheckedGradients(plan.choice.entry, arguments), result)
+        unchecked = UncheckedGradients(plan.choice.entry, arguments, plan.query.gradients)
+        dispatcher.report_gradients(plan, unchecked, result)
 
 
 class _TracedFrame:

@@ -93,12 +93,12 @@ def test_a_cache_stays_bounded_and_keeps_most_of_a_cycle_that_is_too_long():
 
 def test_endless_shapes_fill_neither_the_caches_nor_the_database(db):
     kernel = scaling()
-    kernel._dispatcher.calls, kernel._dispatcher.plans = Bounded(64), Bounded(64)
+    kernel._dispatcher.calls, kernel._dispatcher.planner.plans = Bounded(64), Bounded(64)
     for rows in range(513, 1025):
         kernel(torch.empty(rows, 1))
     flush_misses()
     misses = summed(db, Selection())
-    assert max(len(kernel._dispatcher.calls), len(kernel._dispatcher.plans)) <= 64
+    assert max(len(kernel._dispatcher.calls), len(kernel._dispatcher.planner.plans)) <= 64
     assert (len(misses), sum(each.count for each in misses)) == (8, 512)
 
 
