@@ -121,6 +121,11 @@ def visible_gpus(*, is_amd: bool = False) -> tuple[str, str | None]:
     return name, os.environ.get(name)
 
 
+def cuda_home() -> str | None:
+    """The CUDA toolkit that torch and TileLang are told to use, if any."""
+    return _read("CUDA_HOME") or _read("CUDA_PATH")
+
+
 def environment_with(changes: Mapping[str, str]) -> dict[str, str]:
     """This process's environment with some changes, for a process that it starts."""
     return {**os.environ, **changes}

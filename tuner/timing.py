@@ -11,6 +11,8 @@ from typing import Protocol
 
 import torch
 
+from veritune.tuner.compilers import streams
+
 # Runs one config this many times, and returns the microseconds that each run took.
 Read = Callable[[int], list[float]]
 
@@ -172,6 +174,7 @@ class GpuClock:
                 self._flush.max()  # Read, don't write: dirty lines would be charged to the kernel.
             start.record()
             call.run()
+            streams.join()
             end.record()
         return time.perf_counter() - began
 

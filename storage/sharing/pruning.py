@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
 
 from veritune.storage import partitions, resolve
-from veritune.storage.compilers import release
+from veritune.storage.compilers import is_behind
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.misses import highest, summed
 from veritune.storage.queries import Queries, ScopeRecords
@@ -100,7 +100,7 @@ def _is_later(successor: Entry, entry: Entry, stale: bool) -> bool:
         and successor.origin.is_same_project(entry.origin)
         and (successor.scope.code == entry.scope.code or _is_edit(successor.origin, entry.origin, stale))
         and successor.origin.created > entry.origin.created
-        and release(successor.scope.compiler) >= release(entry.scope.compiler)
+        and not is_behind(successor.scope.compiler, entry.scope.compiler)
     )
 
 

@@ -19,6 +19,7 @@ from veritune.tuner.checking.gradients import Backward, GradientCheck, Tape
 from veritune.tuner.checking.guards import POISONS, Arena, GuardedAllocations, InputSnapshot
 from veritune.tuner.checking.mismatch import Mismatch, Unchecked
 from veritune.tuner.checking.reference import ExpectedOutput, Output, RunTwice, Voter, majority_vote
+from veritune.tuner.compilers import streams
 from veritune.tuner.declare.call import Arguments, tensors_in
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
@@ -221,6 +222,9 @@ class Case:
 
     def synchronise(self) -> None:
         if self.device.type == "cuda":
+            streams.join()
+            # C++ may launch without looking for errors. torch's next launch raises them, so make that now.
+            torch.cuda._sleep(0)
             torch.cuda.synchronize()
 
     def _vote(

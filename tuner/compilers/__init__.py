@@ -7,13 +7,25 @@ neither torch nor any language.
 import subprocess
 from collections.abc import Iterable
 
+from veritune.storage.compilers import parse
+from veritune.tuner.compilers.cupy import CuPy
 from veritune.tuner.compilers.eager import Eager
+from veritune.tuner.compilers.extensions import Extensions
 from veritune.tuner.compilers.protocol import Compiler, Interpreter, Recognised
+from veritune.tuner.compilers.tilelang import TileLang
+from veritune.tuner.compilers.toolkit import NVCC, NVRTC
 from veritune.tuner.compilers.triton import Triton
 from veritune.tuner.failures import Cause, is_outside_signal
 
 EAGER: Compiler = Eager()
-KNOWN: dict[str, Compiler] = {compiler.name: compiler for compiler in (Triton(), EAGER)}
+KNOWN: dict[str, Compiler] = {
+    compiler.name: compiler for compiler in (Triton(), TileLang(), CuPy(), Extensions(), NVCC, NVRTC, EAGER)
+}
+# Compilers with no `Compiler` that are told by name. Others are told by what they do.
+_OTHERS = (
+    *("helion", "cutlass", "cuda.tile", "cuda.core", "cuda.bindings.nvrtc", "numba", "pycuda", "jax"),
+    *("warp", "taichi", "tvm.compile", "tvm.build", "tvm_ffi.cpp", "torch.cuda._compile_kernel"),
+)
 REFUSALS = (Cause.COMPILE_ERROR, Cause.DOES_NOT_FIT)
 
 
@@ -41,13 +53,31 @@ def constant(value: object) -> object:
 
 def language_of(module: str) -> Compiler | None:
     """The compiler of GPU kernels whose package has this module."""
-    compiler = KNOWN.get(module.partition(".")[0])
-    return compiler if compiler is not None and compiler.builds_binaries else None
+    package = module.partition(".")[0]
+    return next((each for each in KNOWN.values() if package in each.packages and each.builds_binaries), None)
+
+
+def entered_by(name: str) -> Compiler | None:
+    """The compiler that code uses if it names this, such as "cupy.RawKernel", and that is installed."""
+    named = (each for each in KNOWN.values() if _within(name, each.entry_points))
+    return next((each for each in named if each.version(on_cpu=False)), None)
+
+
+def unknown_named(name: str) -> str | None:
+    """The compiler that this name belongs to, if it is one that veritune cannot look into."""
+    return _within(name, _OTHERS)
 
 
 def version(used: Iterable[Compiler] = (), *, on_cpu: bool) -> str:
     """The `compiler` in the scope of a kernel that uses these compilers. With none, it is plain PyTorch."""
-    return ", ".join(sorted({compiler.version(on_cpu=on_cpu) for compiler in used or [EAGER]}))
+    versions = sorted({(compiler.is_tool, compiler.version(on_cpu=on_cpu)) for compiler in used})
+    return ", ".join(text for _, text in versions if text) or EAGER.version(on_cpu=on_cpu)
+
+
+def installed(package: str) -> str | None:
+    """The version that a scope made here would have for one of its packages. None if that is not known."""
+    found = package in KNOWN and parse(KNOWN[package].version(on_cpu=KNOWN[package] is EAGER)).get(package)
+    return found or None
 
 
 def active_interpreter() -> Interpreter | None:
@@ -81,3 +111,7 @@ def one_line(error: BaseException) -> str:
     cause, text = next(filter(None, summaries), (error, str(error)))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     return ": ".join([type(cause).__name__, *lines[:1]])[:300]
+
+
+def _within(name: str, prefixes: Iterable[str]) -> str | None:
+    return next((prefix for prefix in prefixes if f"{name}.".startswith(f"{prefix}.")), None)

@@ -12,7 +12,7 @@ from veritune.tuner.failures import Cause
 class Eager(Compiler):
     """Kernels that are made of torch's own ops."""
 
-    name, title, builds_binaries = "torch", "torch", False
+    name, title, packages, builds_binaries = "torch", "torch", ("torch",), False
     startup_variables = ("TORCH", "PYTORCH_", "CUDA_", "HIP_", "ROCR_", "OMP_", "MKL_")
 
     def version(self, *, on_cpu: bool) -> str:

@@ -1,15 +1,23 @@
 """The `Compiler` protocol: all that veritune knows about a kernel language."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, Protocol
 
 from veritune.tuner.failures import Cause
 
 # How the file name of a recognised function begins, if no file holds the source that is compiled.
 IN_MEMORY = "<source "
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class of a module that may not have been imported."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and issubclass(type(value), kind)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,10 @@ class Trace:
     launches: int = 0
 
 
+class TraceEnded(BaseException):
+    """A trace needs what only a compile or a launch gives. It is no Exception, which a kernel might catch."""
+
+
 @dataclass(frozen=True)
 class Interpreter:
     """A way to run a language's kernels on the CPU. It counts as a device of its own, with this `name`.
@@ -73,16 +85,33 @@ class Compiler(Protocol):
     until it has recognised an object of its own.
 
     Attributes:
-        name: The package. Its own code is left out of fingerprints, because its version stands for it.
+        name: Its key in `KNOWN`. Scopes have its version under this name, unless it is part of torch.
         title: What a sentence calls it.
+        packages: Their code is left out of fingerprints, because the compiler's version stands for it.
+        entry_points: Code that names one of these, or anything in it, uses this compiler. That shows the
+            kernels which are only made during a call, where `recognise` cannot find them.
+        is_tool: It is no language, and only compiles for others.
         builds_binaries: Its kernels are compiled for a GPU, and need one or an interpreter.
+        compiles_for_cpu: The pool has work even if the device is a CPU.
+        evaluates_annotations: The annotations of a function that names it are code, as a tensor's sizes are.
+        includes_headers: Its code may include the author's C++ files.
+        hides_launches: `on_launches` cannot tell whether it has launched anything.
+        extra_compile_s: How much longer than a config's timeout a compile may take.
         launch_options: Config parameters that a launch takes, although the kernel's code never names them.
         startup_variables: Prefixes of the environment variables that it reads once, as it is imported.
     """
 
     name: str
     title: str
+    packages: tuple[str, ...] = ()
+    entry_points: tuple[str, ...] = ()
+    is_tool: bool = False
     builds_binaries: bool = True
+    compiles_for_cpu: bool = False
+    evaluates_annotations: bool = False
+    includes_headers: bool = False
+    hides_launches: bool = False
+    extra_compile_s: float = 0.0
     launch_options: frozenset[str] = frozenset()
     startup_variables: tuple[str, ...] = ()
     interpreter: Interpreter | None = None
@@ -97,12 +126,21 @@ class Compiler(Protocol):
         """The plain value inside one of this compiler's constants. Any other value is returned as it is."""
         return value
 
+    def tools(self, strings: Collection[str]) -> list["Compiler"]:
+        """The compilers that this one hands its work to, in code that has these strings."""
+        return []
+
+    def attach(self, codes: Iterable[CodeType]) -> None:
+        """Is given the functions of each kernel that uses this compiler, before the kernel is looked up."""
+        return
+
     # For the scope.
 
     def version(self, *, on_cpu: bool) -> str:
         """The name, the version and any setting that changes the output, such as "triton 3.6.0".
 
-        An entry is stale when this changes. `on_cpu` is false for an interpreter.
+        An entry is stale when this changes. It has no comma, and is empty if the compiler is not installed.
+        `on_cpu` is false for an interpreter.
         """
 
     def variables_read(self, names: Collection[str]) -> set[str]:
@@ -113,6 +151,11 @@ class Compiler(Protocol):
 
     def preload(self, in_background: Callable[[Callable[[], None]], None]) -> None:
         """Does once, before the children are forked, what each would have to. It must not start CUDA."""
+        return
+
+    def prepare_child(self) -> None:
+        """Does in each child what cannot be done before the fork, such as an import that starts CUDA."""
+        return
 
     def reduce(
         self, value: Any, signature_globals: Mapping[str, Any], *, same_binaries: bool
@@ -146,6 +189,10 @@ class Compiler(Protocol):
     def build(self, function: Any, recipe: Any) -> str:
         """Compiles a `Binary` with no GPU context, into the cache that launches read. Returns its key."""
         raise TypeError(f"{self.title} has no binaries to build.")
+
+    def clean_up(self, key: str, pid: int) -> None:
+        """Removes what a process left behind when it was killed during a `build`."""
+        return
 
     # For a trial's status, and for recovering from a failed call.
 

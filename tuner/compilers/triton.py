@@ -49,7 +49,7 @@ class _TargetDriver:
 class Triton(Compiler):
     """Kernels that launch functions under `triton.jit`."""
 
-    name, title = "triton", "Triton"
+    name, title, packages = "triton", "Triton", ("triton",)
     launch_options = frozenset(
         {"num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook"}
         | {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}  # AMD's

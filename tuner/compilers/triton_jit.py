@@ -21,6 +21,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from veritune.storage.values import digest
+from veritune.tuner.compilers import protocol
 from veritune.tuner.compilers.protocol import IN_MEMORY
 
 SPECIALISATION_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment")
@@ -36,8 +37,7 @@ _PLATFORM = {"triton", "torch", "numpy", *sys.stdlib_module_names}
 
 def is_instance(value: object, module: str, name: str) -> bool:
     """`isinstance` for one of Triton's classes. If nothing has imported Triton, there are no instances."""
-    kind = getattr(sys.modules.get(f"triton.{module}"), name, None)
-    return kind is not None and issubclass(type(value), kind)
+    return protocol.is_instance(value, f"triton.{module}", name)
 
 
 def is_jit(value: object) -> bool:

@@ -68,14 +68,17 @@ class Observation:
         values: The implied conditions, and the environment variables that reading the code did not show.
         unseen: What it reads that no condition covers.
         call: The `sketch` of the tuned call.
+        compilers: Those that it uses, and that veritune has no `Compiler` for.
     """
 
     values: dict[str, str]
     unseen: set[str]
     call: dict[str, Any] | None
+    compilers: frozenset[str] = frozenset()
 
     def add(self, later: "Observation") -> None:
         self.values, self.unseen = later.values | self.values, later.unseen | self.unseen
+        self.compilers |= later.compilers
 
     @property
     def notes(self) -> list[str]:
@@ -84,7 +87,13 @@ class Observation:
         note = (
             f"The kernel reads {named}. A change there is no miss, so change the kernel's `version` with it."
         )
-        return [note] if names else []
+        unknown = (
+            f"The kernel compiles with {listing(sorted(self.compilers))}, which veritune does not know. Its "
+            "configs compile one at a time. That compiler's version, its options and its headers are not in "
+            "the scope, so change the kernel's `version` with them. Memory that it allocates has no guards, "
+            "and only torch's current stream is timed."
+        )
+        return [note] * bool(names) + [unknown] * bool(self.compilers)
 
 
 def record(entry: Entry, declaration: Declaration, readings: Readings, seen: Observation) -> dict[str, Any]:

@@ -384,7 +384,7 @@ def _watching_mutations(plan: LaunchPlan, arguments: Arguments) -> Iterator[Call
     # An interpreter runs the lines above a compile error before it finds it, so those must be undone.
     saved = [tensor.detach().clone() for tensor in tensors] if compilers.active_interpreter() else None
     versions = _versions(tensors)
-    launches: list[None] = []
+    launches = [None for compiler in plan.query.readings.code.compilers if compiler.hides_launches]
 
     def undo(error: Exception) -> bool:
         if saved is None:

@@ -105,6 +105,8 @@ class Readings:
             with parsing_lock.hold():
                 code = code or self._fingerprint(declaration.function, declaration.version)
                 reading = Reading(declaration.function, code)
+            for compiler in code.compilers:
+                compiler.attach(reading.codes)
         known[:] = reading, *known[: _MOST_READINGS - 1]
         return reading, None
 

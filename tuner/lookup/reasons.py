@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from veritune.storage.compilers import parse
 from veritune.storage.database import Database
 from veritune.storage.records import Scope
 from veritune.storage.values import words
@@ -116,11 +117,13 @@ def _differences(stored: Scope, asked: Scope, command: str | None = None) -> Ite
         detail = f" with {stored.arch} and {stored.sm_count} SMs" if stored.device == asked.device else ""
         yield Reason(f"other device (tuned on {stored.device}{detail})")
     if stored.compiler != asked.compiler:
-        package = asked.compiler.partition(" ")[0]
+        then, now = parse(stored.compiler), parse(asked.compiler)
         versions = f"tuned with {stored.compiler}, and this is {asked.compiler}"
-        if stored.compiler.startswith(package):
+        if then.keys() & now.keys():
+            differing = (package for package in now | then if then.get(package) != now.get(package))
+            titles = [getattr(compilers.KNOWN.get(package), "title", package) for package in differing]
             rest = f"; {hint}" if hint and stored.code == asked.code else ""
-            yield Reason(f"other {compilers.KNOWN[package].title} version ({versions}{rest})", bool(rest))
+            yield Reason(f"other {listing(titles)} version ({versions}{rest})", bool(rest))
         elif stored.device == asked.device:
             yield Reason(f"other compiler ({versions})")
     if settings := [text for _, text in _changes(stored.conditions, asked.conditions)]:

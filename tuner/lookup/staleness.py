@@ -14,10 +14,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from veritune.storage import compilers, settings
+from veritune.storage import settings
+from veritune.storage.compilers import is_behind, parse, release
 from veritune.storage.errors import InputError
 from veritune.storage.records import Entry, Origin, Scope
 from veritune.storage.values import canonical, digest
+from veritune.tuner import compilers
 from veritune.tuner.scope import sources
 
 if TYPE_CHECKING:
@@ -39,15 +41,13 @@ class Staleness:
         self._has_gpu = any(map(os.path.exists, _GPU_DRIVERS))
         self._reasons: dict[_Source, str | None] = {}
         self._newest: dict[str, list[Entry]] = defaultdict(list)  # Of each source, by kernel. Newest last.
-        self._newest_compiler: dict[tuple[str, str], str] = {}
+        self._compilers: dict[tuple[str, str], set[str]] = defaultdict(set)  # By kernel and device.
         by_source = {_source(entry): entry for entry in sorted(entries, key=_created)}
         for entry in sorted(by_source.values(), key=_created):
             if not (scope := entry.scope).is_imported:
                 if not self._edited(scope.kernel, scope.code):
                     self._newest[scope.kernel].append(entry)
-                key = scope.kernel, scope.device
-                known = self._newest_compiler.get(key, "")
-                self._newest_compiler[key] = max(scope.compiler, known, key=compilers.release)
+                self._compilers[scope.kernel, scope.device].add(scope.compiler)
 
     def reason(self, entry: Entry) -> str | None:
         """None if the entry seems current. An imported entry is never stale, as it was never served."""
@@ -65,17 +65,20 @@ class Staleness:
             (e for e in reversed(self._newest[scope.kernel]) if _are_versions(e.origin, origin)), None
         )
 
+    def _later_versions(self, scope: Scope, package: str, version: str) -> list[str]:
+        tuned_with = self._compilers[scope.kernel, scope.device]
+        return [parse(other)[package] for other in tuned_with if is_behind(f"{package} {version}", other)]
+
     def _reason(self, scope: Scope, latest: Entry | None) -> str | None:
         if scope.is_imported:
             return None
         runs_here = self._has_gpu or not scope.sm_count  # A laptop's compiler says nothing of a GPU's.
-        here = compilers.installed(scope.compiler.partition(" ")[0]) if runs_here else None
-        if here not in (None, scope.compiler):
-            return f"{here} is installed"
-        newest = self._newest_compiler.get((scope.kernel, scope.device), scope.compiler)
-        is_later = compilers.release(scope.compiler) > compilers.release(newest)  # If it has only trials.
-        if here is None and newest != scope.compiler and not is_later:
-            return f"the kernel has entries for {newest}"
+        for package, version in parse(scope.compiler).items():
+            if here := runs_here and compilers.installed(package):
+                if here != version:
+                    return f"{package} {here} is installed"
+            elif later := self._later_versions(scope, package, version):
+                return f"the kernel has entries for {package} {max(later, key=release)}"
         if self._code is not None:
             return None if scope.code == self._code else "the code has changed"
         if what := self._edited(scope.kernel, scope.code):
@@ -132,6 +135,7 @@ def save_sources(kernel: Fingerprinted) -> None:
             for name in _free_names(node):
                 if sources.assignments(name, file, snapshot):
                     parts.add((path, "constant", name, _constant_digest(name, file, snapshot)))
+    parts |= {(str(file), "file", file.name, digest(data)) for file, data in kernel.code.files.items()}
     with contextlib.suppress(OSError, InputError):  # A job must not fail for want of this.
         settings.sources_folder().mkdir(parents=True, exist_ok=True)
         with replacing(_path(kernel.name, kernel.code.digest)) as written:
@@ -149,9 +153,13 @@ def declaring_file(entry: Entry) -> Path | None:
 
 
 def _edited_part(kernel: str, code: str) -> str | None:
-    """A function or constant that has changed since a job on this machine ran that code, if any has."""
+    """A function, constant or header that has changed since a job on this machine ran that code."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         for file, kind, name, then in json.loads(_path(kernel, code).read_bytes()):
+            if kind == "file":
+                if os.path.isfile(file) and digest(Path(file).read_bytes()) != then:
+                    return str(file)
+                continue
             if not (tree := sources.parse(sources.read(file))).body:
                 continue  # The file has moved, or does not parse, so nothing is known.
             if kind == "constant":

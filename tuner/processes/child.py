@@ -109,7 +109,7 @@ class Child(Generic[Target]):
         self._server = server
         self._token, self._channel = server.fork()
         self._unread = 0
-        self._pid: int | None = None
+        self.pid: int | None = None
         self.is_alive, self.is_paused = True, False
         self._send((surroundings, make_target, niceness))
 
@@ -171,7 +171,7 @@ class Child(Generic[Target]):
                 return self._lost(heartbeat, Cause.CRASHED, _how_it_ended(code), was_killed=was_killed)
             elapsed = min(time.monotonic() - began, 1.0)  # A longer gap means that the job was suspended.
             if isinstance(message, _Started):
-                self._pid = message.pid
+                self.pid = message.pid
             elif isinstance(message, _Heartbeat):
                 heartbeat, waited = message, -message.extra_s
             elif has_message:
@@ -194,7 +194,7 @@ class Child(Generic[Target]):
 
     def _is_stopped(self) -> bool:
         try:
-            return self._pid is not None and psutil.Process(self._pid).status() == psutil.STATUS_STOPPED
+            return self.pid is not None and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
         except psutil.Error:
             return False
 

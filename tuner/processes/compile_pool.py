@@ -7,7 +7,9 @@ it needs. The pool builds each distinct binary once, into the compiler's cache, 
 import contextlib
 import functools
 import logging
+import os
 import queue
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +24,7 @@ from veritune.tuner import compilers
 from veritune.tuner.budget import Budget, Cancelled
 from veritune.tuner.checking.case import Case
 from veritune.tuner.checking.guards import DispatchMode
-from veritune.tuner.compilers.protocol import Compiler, Trace
+from veritune.tuner.compilers.protocol import Compiler, Trace, TraceEnded
 from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.processes import pickling
 from veritune.tuner.processes.child import Child, Request, Surroundings, Watcher
@@ -51,7 +53,10 @@ class CompilePool:
 
     def __init__(self, server: ForkServer, surroundings: Surroundings, size: int) -> None:
         self.size = size
-        self._new_child = functools.partial(Child, server, surroundings, _Builder, _NICENESS)
+        # A compile that is killed leaves its temporary files behind, so they go where they can be removed.
+        self._scratch = tempfile.TemporaryDirectory(prefix="veritune-pool-", ignore_cleanup_errors=True)
+        builder = functools.partial(_Builder, self._scratch.name)
+        self._new_child = functools.partial(Child, server, surroundings, builder, _NICENESS)
         self._threads = ThreadPoolExecutor(size, "veritune-compile")
         self._idle: queue.SimpleQueue[Child[_Builder]] = queue.SimpleQueue()
         self._busy: set[Child[_Builder]] = set()
@@ -63,6 +68,14 @@ class CompilePool:
         """Forks the children ahead of the first compile."""
         for _ in range(self.size - self._idle.qsize() - len(self._busy)):
             self._idle.put(self._new_child())
+
+    def prepare(self, used: Sequence[Compiler]) -> None:
+        """Has the idle children import these languages, while the runner does too."""
+        for _ in range(self._idle.qsize()):
+            child = self._idle.get()
+            for compiler in used:
+                child.post(Request(_Builder.prepare, compiler.name))
+            self._idle.put(child)
 
     def submit(self, binary: PackedBinary, timeout: float, budget: Budget) -> Compile:
         """Configs that need the same binary share a compile, which lasts while any one's budget does."""
@@ -93,6 +106,7 @@ class CompilePool:
         self._threads.shutdown(cancel_futures=True)
         while not self._idle.empty():
             self._idle.get().kill()
+        self._scratch.cleanup()
 
     def _pause(self, paused: bool) -> None:
         with self._lock:
@@ -141,19 +155,27 @@ class CompilePool:
                     if child.is_paused:
                         child.pause(False)
                     self._idle.put(child)
+            if not child.is_alive and child.pid is not None:
+                child.join()
+                compilers.KNOWN[binary.compiler].clean_up(binary.key, child.pid)
 
 
 class _Builder:
     """The target of a child in the pool."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, scratch: str, watcher: Watcher) -> None:
         self._watcher, self._unpack_function = watcher, functools.lru_cache(maxsize=64)(pickling.unpack)
+        os.environ["TMPDIR"] = tempfile.tempdir = scratch
+
+    def prepare(self, compiler: str) -> None:
+        compilers.KNOWN[compiler].prepare_child()
 
     def build(self, binary: PackedBinary) -> float:
         """Returns the seconds that the compile took."""
+        self.prepare(binary.compiler)
         function, recipe = self._unpack_function(binary.function), pickling.unpack(binary.recipe)
         compiler, began = compilers.KNOWN[binary.compiler], time.perf_counter()
-        with compiler.without_gpu(recipe), self._watcher():
+        with compiler.without_gpu(recipe), self._watcher(compiler.extra_compile_s):
             key = compiler.build(function, recipe)
         if key != binary.key:
             raise LookupError("It was cached under another key than the launch will look for.")
@@ -171,7 +193,7 @@ def missing_binaries(
         try:
             with _WithoutResults(trace):
                 case.rehearse(config, gradients)
-        except (Exception, _NeedsResults) as error:
+        except (Exception, TraceEnded) as error:
             log.debug("The trace ended early: %r", error)  # If the error is real, the run will meet it too.
     case.synchronise()
     try:
@@ -189,10 +211,6 @@ _pack = functools.partial(pickling.pack, jit_by_value=True)
 _pack_function = functools.lru_cache(maxsize=64)(_pack)
 
 
-class _NeedsResults(BaseException):
-    """Ends a trace that waits for a launch's result. It is not an Exception, which a kernel might catch."""
-
-
 class _WithoutResults(DispatchMode):
     """Makes it harmless that nothing is launched: unfilled indices are 0, and no value is ever waited for."""
 
@@ -202,7 +220,7 @@ class _WithoutResults(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._trace.launches and torch.Tag.data_dependent_output in func.tags:
-            raise _NeedsResults
+            raise TraceEnded
         made = func(*args, **(kwargs or {}))
         if "empty" in func.overloadpacket.__name__ and not made.is_floating_point():
             made.zero_()

@@ -53,9 +53,11 @@ class DeviceProcesses:
 
     def load(self, kernel: Kernel, budget: Budget) -> None:
         self._module_specs |= {name: module.__spec__ for name, module in pickling.own_modules(kernel).items()}
-        self.compiles = self.device.is_gpu and kernel.code.builds_binaries
+        used = kernel.code.compilers
+        self.compiles = any(c.compiles_for_cpu or (c.builds_binaries and self.device.is_gpu) for c in used)
         if self.compiles:
             self.pool.start()
+            self.pool.prepare(used)
         self.pool.forget()
         self.runner.load(kernel, budget)
 

@@ -32,7 +32,7 @@ from veritune.tuner.checking.copies import (
     storage_key,
     unwrap,
 )
-from veritune.tuner.compilers.protocol import IN_MEMORY
+from veritune.tuner.compilers.protocol import IN_MEMORY, Compiler
 from veritune.tuner.declare.space import Space
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import sources
@@ -159,11 +159,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._snapshot |= value.snapshot
             named = _by_name(value, value.declaration.function, self._by_value)
             return named or (Kernel, (value.declaration, value.snapshot))
-        if (found := compilers.recognise(value)) is not None and isinstance(found.source, FunctionType):
-            may_name = not self._jit_by_value or is_platform(found.source.__module__)
-            if may_name and (named := _by_name(value, found.source, self._by_value)):
-                return named
-            names = self._signature_globals(found.source)
+        if (found := compilers.recognise(value)) is not None:
+            names = {}
+            if isinstance(found.source, FunctionType):
+                may_name = not self._jit_by_value or is_platform(found.source.__module__)
+                if may_name and (named := _by_name(value, found.source, self._by_value)):
+                    return named
+                names = self._signature_globals(found.source)
             if recipe := found.compiler.reduce(value, names, same_binaries=self._jit_by_value):
                 self.copies.setdefault(found.compiler.name, []).append(value)
                 return recipe
@@ -214,7 +216,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         node = sources.definition(function.__code__, self._snapshot)
         if node is None:
             return {}
-        heads = [node.args, *(part.annotation for part in ast.walk(node) if isinstance(part, ast.AnnAssign))]
+        heads = [node.args, *sources.annotations_in(node)]
         names = {part.id for head in heads for part in ast.walk(head) if isinstance(part, ast.Name)}
         return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
@@ -226,22 +228,27 @@ def pack(
     *,
     jit_by_value: bool = False,
     gpu_storages: list[Storage] | None = None,
+    used: Iterable[Compiler] = (),
 ) -> bytes:
     """Code is sent by value if its module is in `by_value`, or if the child could not import it.
 
     With `jit_by_value`, so are all JIT functions, and they compile to the same cache entries as here.
     With `gpu_storages`, the memory of tensors on a GPU is left out, and is added to that list.
+    The child is prepared for the `used` compilers before it unpacks anything else.
     """
     file = io.BytesIO()
     pickler = _Pickler(file, set(by_value), snapshot or {}, jit_by_value, gpu_storages)
     with pickler.registrations:
         pickler.dump((value, pickler.copies))  # `copies` is full by the time that its turn comes.
-    return pickle.dumps(pickler.files) + file.getbuffer()
+    return pickle.dumps((pickler.files, [compiler.name for compiler in used])) + file.getbuffer()
 
 
 def unpack(packed: bytes, gpu_storages: Sequence[Storage] = ()) -> Any:
     file = io.BytesIO(packed)
-    for name, text in pickle.load(file).items():
+    files, used = pickle.load(file)
+    for name in compilers.KNOWN.keys() & used:  # Any other is registered by the kernel's own module.
+        compilers.KNOWN[name].prepare_child()
+    for name, text in files.items():
         if text:  # With no time of modification, linecache never looks at the disk again.
             linecache.cache[name] = len(text), None, io.StringIO(text).readlines(), name
     value, copies = _Unpickler(file, gpu_storages).load()
@@ -267,10 +274,10 @@ def own_modules(kernel: Kernel) -> dict[str, ModuleType]:
 
 def pack_kernel(kernel: Kernel, *, by_value: bool) -> bytes:
     """A kernel is sent by name if it can be, so that its module's set-up runs in the child too."""
-    modules = set(own_modules(kernel) if by_value else ())
+    modules, used = set(own_modules(kernel) if by_value else ()), kernel.code.compilers
     if _by_name(kernel, kernel.declaration.function, modules) is None:
         # The space stays here, with whatever it refers to.
         kernel = Kernel(replace(kernel.declaration, space=Space(()), default=None), kernel.snapshot)
     # An autotuned function needs none of that set-up, and its library may take seconds to import.
     is_autotuned = compilers.recognise(getattr(kernel.declaration.function, "__wrapped__", None)) is not None
-    return pack(kernel, modules, kernel.snapshot, jit_by_value=is_autotuned)
+    return pack(kernel, modules, kernel.snapshot, jit_by_value=is_autotuned, used=used)

@@ -5,6 +5,7 @@ That finds what reading the code cannot: a name that is put together at run time
 
 import itertools
 import os
+import re
 import sys
 import traceback
 from collections.abc import Collection, Iterator
@@ -22,6 +23,10 @@ from veritune.tuner.scope.references import is_installed, is_platform
 # The packages whose frames lie between a reader and what it reads.
 _IN_ENVIRON = {"os", "collections", "_collections_abc"}
 _IN_OPEN = {"pathlib", "configparser", "codecs", "gzip", "numpy", "torch"}
+_IN_START = {"subprocess", "os", "ctypes"}
+_BUILD_TOOL = re.compile(
+    r"(?<![\w.-])(nvcc|ptxas|hipcc|cc|gcc|[cg]\+\+|clang(\+\+)?|rustc|ninja|c?make)(?![\w./])"
+)
 
 
 class Recorder:
@@ -47,6 +52,7 @@ class Recorder:
 
     def clear(self) -> None:
         self.codes, self._variables, self._unseen = set[CodeType](), dict[str, str](), set[str]()
+        self._files, self._compilers = set[str](), set[str]()
         self._listing: tuple[CodeType, int] | None = None
 
     def observation(self, kernel: Kernel, arguments: Arguments) -> Observation:
@@ -56,8 +62,13 @@ class Recorder:
         recorded = {
             f"${name}": text for name, text in self._variables.items() if name not in reading.variables
         }
+        covered = {file.name for file in kernel.code.files}
+        files = {f"the file {name}" for name in self._files - covered}
         return Observation(
-            found.implied | recorded, reading.unseen | self._unseen, sketch(kernel.declaration, arguments)
+            found.implied | recorded,
+            reading.unseen | self._unseen | files,
+            sketch(kernel.declaration, arguments),
+            frozenset(kernel.code.unknown_compilers | self._compilers),
         )
 
     def _on_variable(self, name: str) -> None:
@@ -80,7 +91,16 @@ class Recorder:
             event == "open" and isinstance(details[0], str | os.PathLike) and not details[2] & os.O_ACCMODE
         )
         if is_read and self._reader(_IN_OPEN):
-            self._unseen.add(f"the file {os.path.basename(details[0])}")
+            self._files.add(os.path.basename(details[0]))
+        elif event == "veritune.header" and self._is_in_kernel():
+            self._files.add(details[0].name)
+        elif event in ("subprocess.Popen", "os.system") and self._reader(_IN_START):
+            self._compilers.update(found[0] for found in _BUILD_TOOL.findall(str(details[:2]))[:1])
+        elif event == "ctypes.dlopen" and _is_authors_library(details[0]) and self._reader(_IN_START):
+            self._compilers.add(f"the compiler of {os.path.basename(details[0])}")
+
+    def _is_in_kernel(self) -> bool:
+        return any(frame.f_code in self.codes for frame, _ in traceback.walk_stack(sys._getframe()))
 
     def _reader(self, skipped: Collection[str]) -> FrameType | None:
         """The frame that reads, if it works for the kernel, and is neither an import's nor the platform's."""
@@ -96,6 +116,16 @@ class Recorder:
             if frame.f_code in self.codes:
                 return reader
         return None
+
+
+def _is_authors_library(path: object) -> bool:
+    """Whether a library is neither found by its name, nor part of the system or of an installed package."""
+    text = str(path)
+    return (
+        "/" in text
+        and "-packages" not in text
+        and not text.startswith(("/usr/", "/lib", "/opt/", sys.prefix))
+    )
 
 
 def _module_of(frame: FrameType) -> str:

@@ -18,6 +18,7 @@ from collections import deque
 from collections.abc import Hashable
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -25,6 +26,7 @@ import torch
 
 from veritune.storage.values import digest, from_numpy
 from veritune.tuner import compilers
+from veritune.tuner.compilers import headers
 from veritune.tuner.compilers.protocol import Compiler
 from veritune.tuner.scope import references, sources
 from veritune.tuner.scope.devices import Device
@@ -43,6 +45,8 @@ class Fingerprint:
         variables: The identities of the variables whose values it has looked at.
         tables: The ids of the containers that count by the code that fills them on import.
         classes: The classes whose source counts, each with the assignments in its body.
+        files: The author's C++ files that count, with their contents.
+        unknown_compilers: Those that the code uses, and that veritune has no `Compiler` for.
     """
 
     def __init__(self, *roots: object, package: str = "", snapshot: sources.Snapshot | None = None) -> None:
@@ -50,9 +54,19 @@ class Fingerprint:
         # State: the identities of variables that are assigned, and the ids of containers that are filled.
         self._state: set[Hashable] = set()
         self._mutated: set[int] = set()  # The containers that the walked code itself fills.
+        self.compilers: list[Compiler] = []
+        self.unknown_compilers, self._strings = set[str](), set[str]()
         text = self._walk(roots)
         # State is known only after a whole walk: the helper that fills a cache may come after its reader.
-        self.digest = digest((self._walk(roots) if self._state else text).encode())
+        text = self._walk(roots) if self._state else text
+        tools = [tool for compiler in self.compilers for tool in compiler.tools(self._strings)]
+        self.compilers = list(dict.fromkeys([*self.compilers, *tools]))
+        self.files: dict[Path, bytes] = {}
+        if any(compiler.includes_headers for compiler in self.compilers):
+            sources_at = (Path(function.__code__.co_filename) for function in self.functions)
+            folders = {file.absolute().parent for file in sources_at if os.path.isfile(file)}
+            self.files = headers.named_by(self._strings, folders)
+        self.digest = digest((text + headers.digest_of(self.files) if self.files else text).encode())
 
     @property
     def builds_binaries(self) -> bool:
@@ -81,8 +95,8 @@ class Fingerprint:
         self._queue: deque[tuple[object, int]] = deque()
         self._registered: deque[object] = deque()
         self.functions: list[FunctionType] = []
-        self.compilers: list[Compiler] = []
         self.variables, self.tables, self.classes = set[Hashable](), set[int](), dict[type, list[Any]]()
+        self.compilers, self.unknown_compilers, self._strings = [], set(), set()
         parts = [self._value(roots)]
         while self._queue or self._registered:
             if self._queue:
@@ -94,8 +108,12 @@ class Fingerprint:
     def _value(self, value: Any, decorators: int = 0) -> str:
         """Plain data as text. Any other object gets a number and joins the queue, so that cycles end."""
         value = from_numpy(compilers.constant(value))
+        if isinstance(value, str | PurePath):
+            self._strings.add(str(value))
         if isinstance(value, str) and os.path.isabs(value):
             return "None"  # Where a log or a cache is kept says nothing about the code.
+        if type(value) is str:
+            return ascii(headers.without_paths(value))
         if isinstance(value, enum.Enum):
             return f"{value.name}={self._value(value.value)}"
         if value is None or isinstance(value, int | float | complex | str | bytes | range | torch.dtype):
@@ -106,7 +124,7 @@ class Fingerprint:
             return str(value)
         if isinstance(value, tuple):
             return f"({','.join(map(self._value, value))})"
-        if isinstance(value, ModuleType):
+        if isinstance(value, ModuleType) and compilers.recognise(value) is None:
             return value.__name__ if is_platform(value.__name__) else "module"
         if id(value) in self._state:
             self._registered += references.registered_code(value, depth=3)
@@ -125,10 +143,13 @@ class Fingerprint:
     def _object(self, value: Any, decorators: int) -> str:
         """An object from the queue as text. `decorators` counts the functions unwrapped to reach it."""
         if (found := compilers.recognise(value)) is not None:
-            self.compilers += [] if found.compiler in self.compilers else [found.compiler]
+            self.compilers.append(found.compiler)
             inner = found.source
             text = self._function(inner, jit=True) if isinstance(inner, FunctionType) else self._value(inner)
             return f"{found.compiler.name}({text},{self._value(found.options)})"
+        self._note_compiler(references.full_name(value))
+        if self._is_foreign_kernel(value):
+            self.unknown_compilers.add(type(value).__module__.partition(".")[0])
         if isinstance(value, FunctionType) and not is_platform(value.__globals__.get("__name__")):
             return self._function(value, decorators=decorators)
         if isinstance(value, functools.partial):
@@ -169,15 +190,26 @@ class Fingerprint:
             variables = {name: each for name, each in variables.items() if compilers.recognise(each.value)}
         assigned = references.outer_names(code, "STORE") & variables.keys()
         self._state |= {variables[name].identity for name in assigned}
+        self._strings.update(() if is_foreign else references.strings_in(code))
         if node is None:
             text, dotted = references.bytecode(code), [[name] for name in sorted(variables)]
         else:
+            named = () if is_foreign else references.full_names(node, variables)
+            entered = [compiler for compiler in map(self._note_compiler, named) if compiler]
+            evaluated = sources.annotations_in(node) if any(c.evaluates_annotations for c in entered) else []
             # A JIT compiler reads annotations: they decide what is compiled in.
+            jit = jit or bool(evaluated)
             arguments = [arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
             head = [[arg.arg, arg.annotation if jit else None] for arg in arguments]
             applied = getattr(node, "decorator_list", [])[::-1][:decorators]
             text = sources.normal_form([head, applied, node.body], annotations=jit)
-            dotted = list(sources.dotted_names(node))
+            dotted = [names for part in (node, *evaluated) for names in sources.dotted_names(part)]
+            # Under `from __future__ import annotations`, the bytecode does not name what they use.
+            annotated = {names[0] for part in evaluated for names in sources.dotted_names(part)}
+            annotated &= function.__globals__.keys() - {
+                n for c in references.codes(code) for n in c.co_varnames
+            }
+            variables = {n: Variable.in_namespace(function.__globals__, n) for n in annotated} | variables
             for name, *rest in sources.mutated_names(node):
                 mutated = variables[name].follow(rest).value if name in variables else defaults.get(name)
                 self._mutated |= {id(mutated)} if isinstance(mutated, _CONTAINERS) else set()
@@ -186,6 +218,23 @@ class Fingerprint:
             self._variable(variables[name].follow(rest), code) for name, *rest in dotted if name in variables
         ]
         return f"{text}{self._value(tuple(defaults.items()))}{used}"
+
+    def _note_compiler(self, name: str) -> Compiler | None:
+        """Notes the compiler that a name such as "cupy.RawKernel" belongs to. Returns it if it is known."""
+        if compiler := compilers.entered_by(name):
+            self.compilers.append(compiler)
+        elif unknown := compilers.unknown_named(name):
+            self.unknown_compilers.add(unknown)
+        return compiler
+
+    def _is_foreign_kernel(self, value: object) -> bool:
+        """Whether another package has made an object of the author's function, as JIT compilers do."""
+        module, held = type(value).__module__, attribute_of(value, "__dict__") or {}
+        if is_platform(module) or not self.is_foreign(module) or isinstance(value, torch.nn.Module | type):
+            return False
+        modules = (each.__module__ or "" for each in held.values() if isinstance(each, FunctionType))
+        is_launched = callable(value) or hasattr(type(value), "__getitem__")
+        return is_launched and any(not is_platform(each) and not self.is_foreign(each) for each in modules)
 
     def _variable(self, variable: Variable, used_by: CodeType) -> str:
         """A variable's value. For state, and for a value such as a rank, the code that assigns it."""

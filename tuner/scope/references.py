@@ -23,7 +23,8 @@ from veritune.tuner.declare.call import leaves
 from veritune.tuner.scope import sources
 
 # A fingerprint leaves these out: the compiler's version, which is in the scope too, covers them.
-_PLATFORM = (*(f"{name}." for name in compilers.KNOWN), "numpy.", "veritune.tuner.", "veritune.storage.")
+_PACKAGES = (package for compiler in compilers.KNOWN.values() for package in compiler.packages)
+_PLATFORM = (*(f"{name}." for name in _PACKAGES), "numpy.", "veritune.tuner.", "veritune.storage.")
 _STDLIB = sysconfig.get_path("stdlib")
 
 
@@ -115,6 +116,34 @@ def _imports(node: ast.AST, namespace: dict[str, Any]) -> dict[str, Variable]:
                     value = importlib.import_module(alias.name) if alias.asname else __import__(alias.name)
                     found[name] = Variable(name, value, None, id(value))
     return found
+
+
+def full_names(node: ast.AST, variables: dict[str, Variable]) -> Iterator[str]:
+    """What a function takes from modules, by names such as "cupy.RawKernel", however it imported them."""
+    roots = {name: full_name(variable.value) for name, variable in variables.items()}
+    for statement in ast.walk(node):
+        if isinstance(statement, ast.ImportFrom) and not statement.level:
+            roots |= {each.asname or each.name: f"{statement.module}.{each.name}" for each in statement.names}
+        elif isinstance(statement, ast.Import):
+            for each in statement.names:
+                name = each.name if each.asname else each.name.partition(".")[0]
+                roots[each.asname or name] = name
+    return (".".join([roots[name], *rest]) for name, *rest in sources.dotted_names(node) if name in roots)
+
+
+def full_name(value: object) -> str:
+    """That of a module, a function or a class. Any other value has its class's."""
+    if isinstance(value, ModuleType):
+        return str(attribute_of(value, "__name__"))
+    named = value if isinstance(value, type | FunctionType) else type(value)
+    return f"{named.__module__}.{named.__name__}"
+
+
+def strings_in(code: CodeType) -> Iterator[str]:
+    """The strings that a function spells out, which include the keywords of its calls."""
+    for constant in (constant for part in codes(code) for constant in part.co_consts):
+        parts = constant if isinstance(constant, tuple | frozenset) else [constant]
+        yield from (part for part in parts if isinstance(part, str))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -162,6 +162,14 @@ def dotted_names(node: ast.AST) -> Iterator[list[str]]:
                     yield from dotted_names(child)
 
 
+def annotations_in(node: Definition) -> list[ast.expr]:
+    """What `dotted_names` leaves out: all annotations, and the decorators of the functions inside."""
+    inner = (
+        each for part in ast.walk(node) if part is not node for each in getattr(part, "decorator_list", ())
+    )
+    return [*filter(None, (getattr(part, "annotation", None) for part in ast.walk(node))), *inner]
+
+
 def mutated_names(node: ast.AST, methods: set[str] = MUTATING_METHODS) -> Iterator[list[str]]:
     """Each `a.b` whose contents are changed in place, as by `a.b[key] = 1` or `a.b.append(1)`."""
     for part in ast.walk(node):

@@ -5,8 +5,10 @@ import torch
 from programs import load
 
 import veritune as vt
+from veritune.storage.compilers import installed, is_behind
 from veritune.tuner import compilers
 from veritune.tuner.failures import Cause
+from veritune.tuner.lookup.staleness import Staleness
 
 # A language whose programs are Python expressions in `x`. It registers itself, so that children know it too.
 LANGUAGE = """
@@ -46,6 +48,14 @@ LANGUAGE = """
     def double(x, *, config):
         return program(x, config["unroll"])
 """
+MIXED = """
+    import torch, toy_language, veritune as vt
+    from torch.utils.cpp_extension import load_inline
+
+    @vt.tunable(space={"unroll": [1]}, reference=lambda x: 2 * x, inputs=lambda n: (torch.randn(n),))
+    def mixed(x, *, config):
+        return toy_language.program(x, config["unroll"]) if x.is_cpu else load_inline("other", "").run(x)
+"""
 
 
 @pytest.fixture
@@ -70,6 +80,34 @@ def test_a_new_language_is_tuned_scoped_and_served(toy):
     compilers.KNOWN["toy"].release, toy.program.text = "1.0", "x * 2"
     vt.refresh()
     assert "changed code" in toy.double.lookup(x).reason
+
+
+@pytest.mark.slow
+def test_each_compiler_of_a_kernel_counts_by_itself(toy, tmp_path, db):
+    mixed = load(tmp_path / "mixed.py", MIXED).mixed
+    [result] = vt.tune(mixed, [{"n": 8}], device="cpu")
+    torchs = installed("torch")
+    assert result.entry.scope.compiler == f"{torchs}, toy 1.0"
+    assert Staleness(db.entries()).reason(result.entry) is None
+
+    compilers.KNOWN["toy"].release = "2.0"
+    vt.refresh()
+    assert Staleness(db.entries()).reason(result.entry) == "toy 2.0 is installed"
+    assert f"other Toy version (tuned with {torchs}, toy 1.0," in mixed.lookup(torch.ones(8)).reason
+
+
+@pytest.mark.parametrize(
+    ("compiler", "other", "expected"),
+    [
+        ("nvcc 12.8, triton 3.6.0", "nvcc 12.8, triton 3.9.0", True),
+        ("nvcc 12.8, triton 3.9.0", "nvcc 12.8, triton 3.6.0", False),
+        ("tilelang 0.1.16, nvcc 12.8", "tilelang 0.1.16, nvcc 13.0", True),
+        ("triton 3.6.0+git9", "triton 3.6.0", False),
+        ("triton 3.6.0", "tilelang 9.0", False),
+    ],
+)
+def test_compilers_are_ordered_package_by_package(compiler, other, expected):
+    assert is_behind(compiler, other) == expected
 
 
 def test_plain_pytorch_is_the_compiler_of_a_kernel_that_uses_no_other():

@@ -1,0 +1,89 @@
+"""CuPy, with the real NVRTC. The runner's driver is a pretence, and the pool has none at all."""
+
+import languages
+import pytest
+from programs import write
+
+pytestmark = pytest.mark.slow
+
+PROGRAM = r'''
+    import functools, json, pathlib, languages
+    calls = languages.pretend_gpu()
+    import cupy, cuda_sum, torch, veritune as vt
+    from cupy.cuda import compiler
+    from veritune.tuner import compilers
+    from veritune.tuner.processes import pickling
+    from veritune.tuner.scope.fingerprint import Fingerprint
+
+    HERE = pathlib.Path(__file__).parent
+    SOURCE = """// A comment comes first.
+        #include "scale.cuh"
+        template <int N> __global__ void fill(float* x) {
+            __shared__ float tile[N];
+            tile[threadIdx.x] = x[0];
+            __syncthreads();
+            x[threadIdx.x] = SCALE * tile[N - 1 - threadIdx.x];
+        }"""
+    clear = cupy.RawKernel('extern "C" __global__ void clear(float* x) { *x = 0; }', "clear")
+
+    @functools.cache
+    def compiled(n):
+        options = (f"-I{HERE / 'include'}",)
+        module = cupy.RawModule(code=SOURCE, options=options, name_expressions=[f"fill<{n}>"])
+        return module.get_function(f"fill<{n}>")
+
+    @vt.tunable(space={"n": [32], "threads": [32]})
+    def two_launches(x, *, config):
+        compiled(config["n"])((1,), (config["threads"],), (x.data_ptr(),))
+        clear((1,), (1,), (x.data_ptr(),))
+
+    job, seen = languages.ByHand(two_launches, x=torch.zeros(4)), {}
+    wanted, same = job.trace(n=32, threads=32), job.trace(n=32, threads=16)
+    seen["traced"] = [len(wanted), {b.key for b in same} <= {b.key for b in wanted}, calls[:]]
+    seen["built"] = list(map(job.build, wanted))
+    seen["too much"], seen["broken"] = (job.build(job.trace(n=n, threads=1)[0]) for n in (1 << 20, "x"))
+    with compilers.KNOWN["cupy"].before_compiles(lambda binary: seen.setdefault("warm-up", binary.key)):
+        cuda_sum.compiled(128, 2)
+
+    calls.clear()
+    compiler._compile_using_nvrtc_no_warning = None  # So the launches can only take what the pool built.
+    two_launches(torch.zeros(4), config={"n": 32, "threads": 32})
+    seen["ran"] = calls[:]
+    seen["traced again"] = [len(job.trace(n=32, threads=32)), len(calls)]
+
+    clear.max_dynamic_shared_size_bytes = 70000
+    seen["copy"] = pickling.unpack(pickling.pack(clear)).max_dynamic_shared_size_bytes
+    seen["scope"] = compilers.version(two_launches.code.compilers, on_cpu=False)
+    seen["files"] = sorted(file.name for file in two_launches.code.files)
+
+    def digest():
+        return Fingerprint(two_launches.__wrapped__).digest
+
+    digests = [digest()]
+    (HERE / "include/inner.h").write_text("#define SCALE 3")
+    digests.append(digest())
+    clear = cupy.RawKernel(clear.code, "clear", ("--use_fast_math",))
+    digests.append(digest())
+    clear = cupy.RawKernel("// Edited.\n" + clear.code, "clear", clear.options)
+    seen["digests"] = len({*digests, digest()})
+    print(json.dumps(seen))
+'''
+
+
+def test_cupys_kernels_are_found_without_launching_and_built_with_no_gpu(tmp_path):
+    write(tmp_path / "include/scale.cuh", '#include "inner.h"')
+    write(tmp_path / "include/inner.h", "#define SCALE 2")
+    seen = languages.run(tmp_path, PROGRAM)
+    assert seen["traced"] == [2, True, []]
+    assert seen["built"] == [True, True]
+    assert seen["ran"] == [
+        *(["load", "sm_90"], ["launch", "_Z4fillILi32EEvPf", 32]),
+        *(["load", "sm_90"], ["launch", "clear", 1]),
+    ]
+    assert seen["traced again"] == [0, 4]
+    assert "warm-up" in seen
+    for (status, reason), cause in [(seen["too much"], "too much shared data"), (seen["broken"], '"x"')]:
+        assert (status, cause in reason, "\n" in reason) == ("failed", True, False), reason
+    assert seen["copy"] == 70000
+    assert seen["scope"] == "cupy 14.2.0, nvrtc 13.0"
+    assert (seen["files"], seen["digests"]) == (["inner.h", "scale.cuh"], 4)

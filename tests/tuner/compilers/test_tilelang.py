@@ -1,0 +1,93 @@
+"""TileLang, with the real nvcc and no GPU."""
+
+import languages
+import pytest
+from programs import write
+
+pytestmark = pytest.mark.slow
+
+PROGRAM = r"""
+    from __future__ import annotations
+    import json, os, pathlib, tilelang, tilelang.language as T, torch, veritune as vt, languages
+    from tilelang.jit.kernel import JITKernel
+    from veritune.tuner import compilers
+    from veritune.tuner.processes import pickling
+    from veritune.tuner.scope.fingerprint import Fingerprint
+
+    HERE, DTYPE, FACTOR = pathlib.Path(__file__).parent, "float32", 2
+
+    @T.macro
+    def scale(x, y, at):
+        y[at] = x[at] * FACTOR
+
+    @tilelang.jit(out_idx=-1, compile_flags=[f"-I{HERE}/include"])
+    def lazy(block):
+        n = T.dynamic("n")
+
+        @T.prim_func
+        def main(x: T.Tensor((n,), DTYPE), y: T.Tensor((n,), DTYPE)):
+            with T.Kernel(T.ceildiv(n, block), threads=32) as b:
+                T.import_source('#include "own.cuh"\n')
+                for i in T.Parallel(block):
+                    scale(x, y, b * block + i)
+
+        return main
+
+    @tilelang.jit
+    def eager(y, threads):
+        n = T.const("n")
+        y: T.Tensor((n,), T.float32)
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(n):
+                y[i] = T.call_extern("float32", "undeclared", y[i])
+
+    @vt.tunable(space={"block": [64], "threads": [32]})
+    def two_launches(x, *, config):
+        y = lazy(config["block"])(x)
+        assert y.shape == x.shape
+        eager(y, config["threads"])
+
+    job, seen = languages.ByHand(two_launches, x=torch.zeros(100)), {}
+    (first, second), other = job.trace(block=64, threads=32), job.trace(block=64, threads=64)
+    seen["keys"] = len({binary.key for binary in (first, second, *other)})
+    seen["built"], seen["broken"] = job.build(first), job.build(second)
+    seen["left"] = [path.name for path in pathlib.Path().glob("TILELANG*/*/*/.staging/*")]
+
+    JITKernel._compile_and_create_adapter = None  # So a launch can only take what the pool built.
+    seen["loaded"] = "__global__" in lazy(64).get_kernel_source()
+    seen["scope"] = compilers.version(two_launches.code.compilers, on_cpu=False)
+
+    copy = pickling.unpack(pickling.pack_kernel(two_launches, by_value=True))
+    seen["copy"] = [copy.code.digest == two_launches.code.digest]
+    job.kernel, job.case.declaration = copy, copy.declaration
+    seen["copy"].append([binary.key for binary in job.trace(block=64, threads=32)] == [second.key])
+
+    def digest():
+        return Fingerprint(two_launches.__wrapped__).digest
+
+    digests = [digest()]
+    FACTOR = 3
+    digests.append(digest())
+    DTYPE = "float16"
+    digests.append(digest())
+    eager.pass_configs = {"tl.enable_fast_math": True}
+    digests.append(digest())
+    (HERE / "include/own.cuh").write_text("// Edited.")
+    seen["digests"] = len({*digests, digest()})
+    fresh = pickling.unpack(pickling.pack_kernel(copy, by_value=True))
+    job.kernel, job.case.declaration = fresh, fresh.declaration
+    seen["after the edit"] = len(job.trace(block=64, threads=32))
+    print(json.dumps(seen))
+"""
+
+
+def test_tilelangs_kernels_are_found_without_launching_and_built_with_no_gpu(tmp_path):
+    write(tmp_path / "include/own.cuh", "// The author's own.")
+    seen = languages.run(tmp_path, PROGRAM, TILELANG_DEFAULT_TARGET='{"kind": "cuda", "arch": "sm_90a"}')
+    assert (seen["keys"], seen["built"], seen["loaded"], seen["left"]) == (3, True, True, [])
+    status, reason = seen["broken"]
+    assert status == "failed" and reason.endswith('error: identifier "undeclared" is undefined')
+    assert seen["scope"].startswith("tilelang 0.1.16, nvcc 13.0.")
+    assert seen["copy"] == [True, True], "a kernel that has been called is sent without what it compiled"
+    assert seen["digests"] == 5
+    assert seen["after the edit"] == 2, "TileLang's own key does not see a header"
