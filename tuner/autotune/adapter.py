@@ -37,8 +37,9 @@ from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.declare.validation import check_types, names_among
-from veritune.tuner.lookup.dispatch import LaunchPlan
+from veritune.tuner.lookup.database import ServingDatabase
 from veritune.tuner.lookup.kernel import Kernel
+from veritune.tuner.lookup.plans import LaunchPlan, Planner
 from veritune.tuner.lookup.serving import Cache
 from veritune.tuner.scope.arguments import Layout
 from veritune.tuner.scope.symbols import never_trace
@@ -125,6 +126,8 @@ class Adapter(Cache):
         jit = autotuner.unwrap(tuner.fn)[0]
         self._keys = LaunchKeys(jit, tuner.keys, _layout, may_write(jit.fn))
         self._launches: dict[Hashable, tuple[Any, Repeat]] = {}  # Each key's config, and how to launch it.
+        # The plan that each launch began with. None for one that every change of the database ends.
+        self._plans: dict[Hashable, LaunchPlan | None] = {}
         # The configs that the adapter has copied into Triton's own `cache`, for programs that read that.
         self._published: dict[Hashable, Any] = {}
         self._left_to_triton: set[Hashable] = set()  # What Triton caches for these keys is not a library's.
@@ -174,10 +177,25 @@ class Adapter(Cache):
         )
 
     def clear(self) -> None:
-        published, self._launches, self._published = self._published, {}, {}
+        published, self._plans, self._launches, self._published = self._published, {}, {}, {}
         for key, config in list(published.items()):
             if self._tuner.cache.get(key) is config:
                 self._tuner.cache.pop(key, None)
+
+    def renewal(self, database: ServingDatabase) -> Callable[[], None]:
+        """Keeps the launches that the newer database would not change."""
+        configs, launches, plans = self._configs, self._launches.copy(), self._plans.copy()
+        planner_for = functools.cache(lambda _readings: Planner({}, (), database))  # One for each kernel.
+        for key, old in plans.items():
+            new = old and planner_for(old.query.readings).again(old.query, old.situation)
+            if not (old and new and new.runs_as(old)):
+                launches.pop(key, None)
+
+        def swap() -> None:
+            if self._configs is configs:
+                self._plans, self._launches = plans, launches
+
+        return swap
 
     def after_fork(self) -> None:
         self.clear()  # The cached launches would count their misses in the parent's counters.
@@ -203,7 +221,9 @@ class Adapter(Cache):
         timing = usage.timing if usage else contextlib.nullcontext
 
         # A refresh during the launch replaces these dicts, and so discards a choice that may be out of date.
-        known, published = self._launches, self._published
+        known, plans, published = self._launches, self._plans, self._published
+        if call is not None and call.has_a_choice and not why_left and key is not None:
+            plans |= {key: call.plan()} if dead is None else dict.fromkeys([key, (key, may_overwrite)])
         if call is None or why_left:
             event_log.record(self._name, "left", why_left or "", identity_of(call))
             with contextlib.suppress(TypeError):  # An argument in the key may be unhashable.

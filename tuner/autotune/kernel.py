@@ -33,8 +33,8 @@ from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.validation import declare
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.choice import Lookup
-from veritune.tuner.lookup.dispatch import LaunchPlan
 from veritune.tuner.lookup.kernel import Kernel, tunable
+from veritune.tuner.lookup.plans import LaunchPlan
 from veritune.tuner.scope import sources
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.references import snapshot_of
@@ -216,12 +216,16 @@ class AutotunedCall:
         scope = self.scope
         return serving.database().evaluate(lambda database: database.revocations(scope))
 
+    def plan(self) -> LaunchPlan | None:
+        """The first plan that this call tries, if there is one."""
+        with contextlib.suppress(NotApplicable):
+            return self.kernel.plan(self.arguments)
+        return None
+
     def missed_plan(self) -> LaunchPlan | None:
         """The plan that counted this call as a miss, if it was one. The adapter counts its repeats there."""
-        with contextlib.suppress(NotApplicable):
-            plan = self.kernel.plan(self.arguments)
-            return plan if plan.is_miss and plan.counter is not None else None
-        return None
+        plan = self.plan()
+        return plan if plan and plan.is_miss and plan.counter is not None else None
 
     def run(self, launch: Launch = _NO_LAUNCH) -> None:
         """Calls the kernel, which reports a miss and hands configs to `launch` until one of them applies."""

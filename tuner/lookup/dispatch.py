@@ -32,8 +32,7 @@ from veritune.tuner.lookup.keys import (
     key_function,
     no_key,
 )
-from veritune.tuner.lookup.plans import LaunchPlan as LaunchPlan
-from veritune.tuner.lookup.plans import Planner, situation_of
+from veritune.tuner.lookup.plans import LaunchPlan, Planner, situation_of
 from veritune.tuner.lookup.readings import Readings
 from veritune.tuner.lookup.threads import parsing_lock
 from veritune.tuner.scope import devices
