@@ -59,6 +59,27 @@ class ByHand:
         return built > 0 if isinstance(built, float) else [built.status, built.reason]
 
 
+def contexts_in_the_pool():
+    """How many of the compile pool's children, which a job on a GPU keeps, have a CUDA context."""
+    from veritune.tuner.processes import device
+    from veritune.tuner.processes.child import Request
+
+    idle = device._kept[0].pool._idle
+    children = [idle.get() for _ in range(idle.qsize())]
+    answers = [child.ask(Request(_has_context), timeout=60, is_cancelled=lambda: False) for child in children]
+    assert answers
+    for child in children:
+        idle.put(child)
+    return sum(answers)
+
+
+def _has_context(builder):
+    flags, is_active = ctypes.c_uint(), ctypes.c_int()
+    # It fails, and leaves `is_active` false, in a process that has not started CUDA at all.
+    ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(is_active))
+    return is_active.value
+
+
 def pretend_gpu():
     """Answers CuPy's calls of the driver as an sm_90 would. Returns the list that they are noted in.
 

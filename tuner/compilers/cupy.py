@@ -114,7 +114,9 @@ class CuPy(Intercepting):
             return Cause.OUT_OF_MEMORY
         is_drivers = is_instance(error, _DRIVER, "CUDADriverError")
         return (
-            Cause.DOES_NOT_FIT if is_drivers and vars(error)["status"] in toolkit.REFUSED_LAUNCHES else None
+            Cause.DOES_NOT_FIT
+            if is_drivers and getattr(error, "status", None) in toolkit.REFUSED_LAUNCHES
+            else None
         )
 
     def summarise(self, error: BaseException) -> tuple[BaseException, str] | None:

@@ -220,9 +220,10 @@ def tunable(
     def decorate(function: Function) -> Kernel:
         if found := compilers.recognise(function):
             called, compiler = getattr(found.source, "__name__", "This"), found.compiler
+            instead = ", or vt.autotune where triton.autotune would go" * (compiler.name == "triton")
             raise DeclarationError(
                 f"{called} is a {compiler.title} function. Put vt.tunable on the Python function that "
-                f"launches it, or vt.autotune where {compiler.name}.autotune would go."
+                f"launches it{instead}."
             )
         declaration = declare(function, given, shape_names=sources.returned_keys(shape))
         check_size_names(declaration)
@@ -250,9 +251,10 @@ def expect_kernel(value: object, called: str | None = None) -> Kernel:
             "Or give vt.autotune its inputs."
         )
     if found is not None:
+        instead = f" Or put @vt.autotune above it, and {how_to_tune}." * (found.compiler.name == "triton")
         raise InputError(
             f"{called or value} is a bare {found.compiler.title} function. Declare its launcher with "
-            f"@vt.tunable. Or put @vt.autotune above it, and {how_to_tune}."
+            f"@vt.tunable.{instead}"
         )
     raise InputError(f"{called or repr(value)} is not a kernel. Declare it with @vt.tunable.")
 

@@ -22,6 +22,7 @@ from rq.defaults import RQ_KEY_PREFIX
 from rq.exceptions import InvalidJobOperation
 
 from veritune.storage import resolve
+from veritune.storage.compilers import parse
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.retry import FAILOVER
@@ -178,7 +179,10 @@ class RedisQueue:
         if scope is None or order is None or done.details.is_declared_otherwise:
             return False
         copies = {(w.codes[order.kernel], w.compiler) for w in workers if Lane.of(order).suits(w)}
-        if copies and (scope.code, scope.compiler) not in copies:
+        needed = parse(scope.compiler).items()  # A worker names the compilers of all its kernels.
+        if copies and not any(
+            code == scope.code and needed <= parse(has or "").items() for code, has in copies
+        ):
             return False
         return any(map(resolve.served, self.database.holding(scope, done.details.tuned)))
 

@@ -58,7 +58,8 @@ class OrderTuner:
         probe.close()
         self._torch_device, self.device = probe.device_name, probe.device
         self._had_started_cuda, self._has_memory_to_free = torch.cuda.is_initialized(), False
-        self.compiler = compilers.version(on_cpu=self.device.is_cpu)
+        used = (compiler for kernel in self._kernels.values() for compiler in kernel.code.compilers)
+        self.compiler = compilers.version([compilers.EAGER, *used], on_cpu=self.device.is_cpu)
         self.needs_gpu = sorted(
             key for key, kernel in self._kernels.items() if self.device.is_cpu and kernel.code.builds_binaries
         )

@@ -79,7 +79,7 @@ def test_the_start_of_an_id_must_fit_one_job(queue):
 
 def test_done_work_runs_again_only_to_retune_or_when_its_entry_is_no_longer_served(server, queue):
     won = entry(1)
-    me = played(queue, codes={"k": won.scope.code}, compiler=won.scope.compiler)
+    me = played(queue, codes={"k": won.scope.code}, compiler=f"cupy 14.2.0, {won.scope.compiler}")
     plain, afresh = order(code=None), order(code=None, retune=True)
 
     def finish_all():
