@@ -39,15 +39,15 @@ class Recorder:
         class RecordedEnvironment(environment):  # type: ignore[misc,valid-type]
             """Every way to read os.environ, such as os.getenv, comes down to these two methods."""
 
-            def __getitem__(self, name: str) -> Any:
-                recorder._on_variable(name)
+            def __getitem__(self, name: str | bytes) -> Any:
+                recorder._on_variable(os.fsdecode(name) if isinstance(name, bytes) else name)
                 return super().__getitem__(name)
 
             def __iter__(self) -> Iterator[str]:
                 recorder._on_listing()
                 return super().__iter__()  # type: ignore[no-any-return]
 
-        os.environ.__class__ = RecordedEnvironment
+        os.environ.__class__ = os.environb.__class__ = RecordedEnvironment
         sys.addaudithook(self._on_event)
 
     def clear(self) -> None:
@@ -107,6 +107,8 @@ class Recorder:
         frames = (
             frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is not globals()
         )
+        # The rest of os.path reads only HOME, which says where files are.
+        frames = (frame for frame in frames if frame.f_code is not os.path.expandvars.__code__)
         reader = next((f for f in frames if _module_of(f).partition(".")[0] not in skipped), None)
         if reader is None or is_platform(_module_of(reader)):
             return None

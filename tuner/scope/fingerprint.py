@@ -28,7 +28,7 @@ from veritune.storage.values import digest, from_numpy
 from veritune.tuner import compilers
 from veritune.tuner.compilers import headers
 from veritune.tuner.compilers.protocol import Compiler
-from veritune.tuner.scope import references, sources
+from veritune.tuner.scope import reads, references, sources
 from veritune.tuner.scope.devices import Device
 from veritune.tuner.scope.references import Variable, attribute_of, is_platform
 
@@ -56,9 +56,14 @@ class Fingerprint:
         self._mutated: set[int] = set()  # The containers that the walked code itself fills.
         self.compilers: list[Compiler] = []
         self.unknown_compilers, self._strings = set[str](), set[str]()
+        # The keys that the code changes under any name, by variable, and by id, what such a container was.
+        self._written, self._as_written = dict[str, set[str]](), dict[int, Any]()
         text = self._walk(roots)
+        self._written = {
+            name: keys for name, keys in self._reads.written().items() if name in self._containers
+        }
         # State is known only after a whole walk: the helper that fills a cache may come after its reader.
-        text = self._walk(roots) if self._state else text
+        text = self._walk(roots) if self._state or self._written else text
         tools = [tool for compiler in self.compilers for tool in compiler.tools(self._strings)]
         self.compilers = list(dict.fromkeys([*self.compilers, *tools]))
         self.files: dict[Path, bytes] = {}
@@ -79,7 +84,8 @@ class Fingerprint:
 
     def holds_state(self) -> bool:
         """Whether an earlier call in this process may have left state for the next."""
-        return bool(self._state) or any(references.holds_tensors(value) for _, value in self._seen.values())
+        has_tensors = (references.holds_tensors(value) for _, value in self._seen.values())
+        return bool(self._state or self._written) or any(has_tensors)
 
     def has_contents_of(self, value: object) -> bool:
         """Whether the digest covers what a container or a frozen dataclass holds."""
@@ -94,6 +100,7 @@ class Fingerprint:
         self._seen: dict[int, tuple[int, object]] = {}
         self._queue: deque[tuple[object, int]] = deque()
         self._registered: deque[object] = deque()
+        self._reads, self._containers = reads.Reads(), set[str]()
         self.functions: list[FunctionType] = []
         self.variables, self.tables, self.classes = set[Hashable](), set[int](), dict[type, list[Any]]()
         self.compilers, self.unknown_compilers, self._strings = [], set(), set()
@@ -132,6 +139,7 @@ class Fingerprint:
         if id(value) in self._seen:
             return f"#{self._seen[id(value)][0]}"
         self._seen[id(value)] = len(self._seen), value
+        value = self._as_written.get(id(value), value)
         if isinstance(value, set | frozenset):
             # Objects are numbered as they are met, and the order of a set differs between processes.
             return f"{{{','.join(sorted(map(self._value, sorted(value, key=_sort_key))))}}}"
@@ -210,6 +218,7 @@ class Fingerprint:
                 n for c in references.codes(code) for n in c.co_varnames
             }
             variables = {n: Variable.in_namespace(function.__globals__, n) for n in annotated} | variables
+            self._reads.add(reads.Reads() if is_foreign or jit else reads.of_function(code, node, jit))
             for name, *rest in sources.mutated_names(node):
                 mutated = variables[name].follow(rest).value if name in variables else defaults.get(name)
                 self._mutated |= {id(mutated)} if isinstance(mutated, _CONTAINERS) else set()
@@ -246,6 +255,9 @@ class Fingerprint:
             # All the ranks of a job must share one fingerprint.
             if file and is_plain and name in sources.per_process_names(sources.read(file, self.snapshot)):
                 return sources.normal_form(sources.assignments(name, file, self.snapshot), annotations=False)
+            is_index = type(value) is int and value >= 0
+            if file and is_index and name in sources.rank_globals(sources.read(file, self.snapshot)):
+                return self._value(0)  # The entries that the first rank has stored keep their digest.
             self.variables.add(variable.identity)
             return self._value(value)
         initial = sources.assignments(name, file, self.snapshot) if file else []
@@ -253,6 +265,10 @@ class Fingerprint:
             self._state.add(id(value))  # It starts empty, so it is a cache or a registry.
         self.variables |= {variable.identity} - self._state
         if variable.identity not in self._state and id(value) not in self._state:
+            self._containers.add(name)
+            is_aliased = name in self._written and len(initial) == 1
+            if file and is_aliased and not sources.code_that_fills(name, sources.read(file, self.snapshot)):
+                self._as_written[id(value)] = _before_any_call(value, initial[0], self._written[name])
             return self._value(value)
         contents = self._value(value) if variable.identity not in self._state else ""
         filling = ""
@@ -290,6 +306,17 @@ class Fingerprint:
                 body = sources.class_body(name, file, self.snapshot, ast.Assign, ast.AnnAssign)
                 self.classes |= {inner: body for inner in [vars(base).get(name)] if isinstance(inner, type)}
         return ",".join(parts)
+
+
+def _before_any_call(container: Any, initial: ast.expr, written: set[str]) -> Any:
+    """A container that is changed through an alias, with the `written` keys as its literal has them."""
+    try:
+        literal = ast.literal_eval(initial)
+    except (ValueError, TypeError):
+        return container
+    if reads.ANY in written or not (isinstance(container, dict) and isinstance(literal, dict)):
+        return literal
+    return literal | {key: part for key, part in container.items() if key not in written}
 
 
 def _is_frozen(value: Any) -> bool:

@@ -17,7 +17,8 @@ import re
 import string
 import sys
 import threading
-from collections import ChainMap, UserDict, deque
+import weakref
+from collections import ChainMap, UserDict, defaultdict, deque
 from collections.abc import Collection, Hashable, Mapping
 from configparser import RawConfigParser, SectionProxy
 from contextvars import ContextVar
@@ -37,16 +38,22 @@ from veritune.tuner.scope.conditions import CONTAINERS, CodeName, Conditions, is
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.modes import ModeUse
 from veritune.tuner.scope.probes import NOT_WRITTEN, KeptIn, Place, ProbeWriter, tensor_key
-from veritune.tuner.scope.reads import ANY, ENVIRONMENT
+from veritune.tuner.scope.reads import ANY, COPY, ENVIRONMENT
 from veritune.tuner.scope.references import Variable, attribute_of, is_installed, is_platform
 
-_MOST_OBJECTS, _MOST_DEPTH = 4000, 24
+_MOST_OBJECTS, _MOST_DEPTH, _MOST_WALKS = 4000, 24, 64
 _MOST_NAMED = 16  # A table with more items is one condition.
 _MOST_COMPARED = 1024  # Of a container with more items, a call looks at the length alone.
 _WHOLE = "(whole)"  # Among the state, this marks an object that is read by reflection.
+_COMPUTED = "(computed)"  # This marks one that is written under computed names.
 # Python's own code is not followed, so these say what its classes hold.
-_OTHER_TABLES = (ChainMap, UserDict, RawConfigParser, SectionProxy)
-_TEXTS = {string.Template: "template", re.Pattern: "pattern", CodeType: "co_consts"}
+_OTHER_TABLES = (ChainMap, UserDict, RawConfigParser, SectionProxy, weakref.WeakValueDictionary)
+_PARTS: dict[type, tuple[str, ...]] = {
+    string.Template: ("template",),
+    re.Pattern: ("pattern",),
+    CodeType: ("co_consts",),
+    slice: ("start", "stop", "step"),
+}
 _BY_NAME = {"globals", "eval", "exec"}
 _TORCH_LAYERS = "torch.nn.modules."
 # The methods that run without the code naming them.
@@ -89,12 +96,17 @@ class Reading:
     ) -> None:
         self.code, self._sizes, self._unscoped, self._base = code, sizes, unscoped, base
         self.reads, self._functions = reads.Reads(), dict[FunctionType, dict[str, Variable]]()
-        self._calls_unseen, self._environments = False, {ENVIRONMENT}
+        self._calls_unseen, self._environments = False, {ENVIRONMENT, "environb"}
         self._state = set[Hashable]()  # The identities of variables, and (id, step) for parts of objects.
         # A walk finds more methods, whose names lead further. It is repeated until it learns nothing new.
+        # That may never be, as a table can make a new function whenever it is read.
         known = None
-        while known != (known := (len(self._functions), len(self._state), len(self._environments))):
+        for _ in range(_MOST_WALKS):
+            if known == (known := (len(self._functions), len(self._state), len(self._environments))):
+                break
             self._walk(function, objects or {})
+        else:
+            self.unseen.add("more code than can be followed")
         writer = self._writer
         self.probe, self.has_same_code = writer.probe(len(objects or ())), writer.code_probe()
         self.is_constant = not (writer.guards or writer.values)
@@ -122,7 +134,11 @@ class Reading:
 
     def _walk(self, function: object, objects: Arguments) -> None:
         self._writer, self._writes = ProbeWriter(), self.reads.written()
-        self._reflected = self.reads.behind(self.reads.reflected)
+        self._reflected, self._computed = self.reads.read_whole(), self.reads.behind(self.reads.computed)
+        self._defaulted = self.reads.written(self.reads.defaulted)
+        self._indexed = self.reads.behind(self.reads.indexed)
+        self.reads.attributes |= self._writes.get(COPY, set())  # `mine.size *= 2` starts from the original's.
+        self._looks = 0
         self._found: dict[str, tuple[Place, Any, int | None]] = {}
         self._seen: dict[Hashable, tuple[str | None, object]] = {}
         self.unseen, self.modules = set[str](), set[str]()
@@ -141,11 +157,18 @@ class Reading:
             self.unseen.add(place.label)
 
     def _look_at(self, value: Any, place: Place) -> None:
-        if is_scalar(value):
+        if type(value) in weakref.ProxyTypes:  # Only its methods say what a proxy stands for.
+            self._visit(value.__repr__.__self__, place.part("", None, place.kept, ".__repr__.__self__"))
+        elif isinstance(value, weakref.ref):
+            handles = frozenset(f"{handle}()" for handle in place.handles)
+            kept = KeptIn.ENTRY if place.kept is KeptIn.CODE else place.kept
+            self._writer.guard_type(place, value)
+            self._visit(value(), place.part("()", None, kept)._replace(handles=handles))
+        elif is_scalar(value):
             self._scalar(value, place)
         elif isinstance(value, torch.Tensor | np.ndarray | ContextVar):
             self._opaque(value, place)
-        elif value is os.environ:
+        elif value is os.environ or value is os.environb:
             self._environments |= place.handles
         elif isinstance(value, ModuleType):
             self._module(value, place)
@@ -154,14 +177,17 @@ class Reading:
             handles = place.handles | {base.__name__ for base in kind.__mro__}
             self._state |= {(id(value), step) for each in handles for step in self._writes.get(each, ())}
             self._state |= {(id(value), _WHOLE)} if handles & self._reflected else set()
-            is_container = isinstance(value, (*CONTAINERS, *_OTHER_TABLES)) or (
+            self._state |= {(id(value), _COMPUTED)} if handles & self._computed else set()
+            is_container = isinstance(value, (*CONTAINERS, *_OTHER_TABLES, bytearray)) or (
                 place.is_described and isinstance(value, Mapping)
             )
             if not self._is_new(value, place, place.handles if is_container else None):
                 return
             if is_container:
                 self._container(value, place)
-                self._members(value, kind, place)
+                # A named tuple's class may hold instances of itself, which lead back to it.
+                if self._seen.setdefault((id(value), place.argument), mark := (None, value)) is mark:
+                    self._members(value, kind, place)
             elif not self._code(value, place):
                 self._object(value, kind, place)
 
@@ -172,7 +198,8 @@ class Reading:
             if place.argument and (source := self._seen[key][0]):
                 self._writer.guard(place, f"{place.source} is {source}")
             return False
-        if len(self._seen) > _MOST_OBJECTS or place.depth > _MOST_DEPTH:
+        self._looks += 1
+        if self._looks > _MOST_OBJECTS or place.depth > _MOST_DEPTH:
             self.unseen.add(f"the far parts of {re.split(r'[.[]', place.label)[0]}")
             return False
         self._seen[key] = place.source, value
@@ -216,12 +243,20 @@ class Reading:
 
     def _container(self, value: Any, place: Place) -> None:
         if not isinstance(value, tuple | frozenset):
-            if (id(value), ANY) in self._state and not place.is_described:
+            is_by_key = isinstance(value, Mapping) and (id(value), _COMPUTED) in self._state
+            if (id(value), ANY) in self._state and not (place.is_described or is_by_key):
                 return
             if place.kept is KeptIn.CODE and not self.code.has_contents_of(value):
                 place = place._replace(kept=KeptIn.ENTRY if id(value) in self.code.tables else KeptIn.SCOPE)
         if isinstance(value, Mapping):
             self._table(value, place)
+        elif isinstance(value, bytearray):
+            if place.is_described or len(value) > _MOST_COMPARED:
+                self._opaque(value, place)
+            else:
+                self._writer.guard_type(place, value)
+                source = place.source and f"bytes({place.source})"
+                self._note(place._replace(kept=KeptIn.ENTRY), bytes(value), source)
         elif not place.is_described and is_plain(value):
             self._plain(value, place)
         elif not isinstance(value, set | frozenset):
@@ -237,23 +272,31 @@ class Reading:
 
     def _table(self, table: Mapping[Any, Any], place: Place) -> None:
         writer, steps = self._writer, self.reads.steps_from(place.handles)
-        keys = [key for key in list(table) if place.is_described or (id(table), key) not in self._state]
+        keys = [key for key in list(table) if place.is_described or not self._is_written(table, key)]
         is_whole = place.is_described or not steps or any(s == ANY or hasattr(type(table), s) for s in steps)
         is_whole |= isinstance(table, SectionProxy)  # Its keys are arguments of `getint` and the like.
-        is_one = place.kept is KeptIn.CODE or (len(keys) > _MOST_NAMED and not place.is_described)
+        # Which keys it has is state if the code adds some. What the others hold may still be a setting.
+        is_cache = (id(table), ANY) in self._state and not place.is_described
+        is_growing = is_cache or self._fills_on_read(table, place)
+        if is_cache:
+            is_whole, steps = False, steps - {ANY}
+        elif is_growing and ANY in steps:
+            self.unseen.add(f"whatever is added to {place.label}")
+        if is_growing and place.kept is KeptIn.SCOPE:
+            place = place._replace(kept=KeptIn.ENTRY)
+        is_large = len(keys) > _MOST_NAMED and not (place.is_described or is_growing)
+        is_one = place.kept is KeptIn.CODE or is_large
         if is_whole and is_one and len(keys) == len(table) and is_plain(table):
             self._plain(table, place)
             return
         writer.guard_type(place, table)
         if not is_whole:
-            for step in sorted(
-                step for step in steps.difference(table) if (id(table), step) not in self._state
-            ):
+            for step in sorted(step for step in steps.difference(table) if not self._is_written(table, step)):
                 writer.guard(place, f"{step!r} not in {place.source}")
             keys = [key for key in keys if key in steps]
         elif len(keys) == len(table):
             writer.guard(place, f"len({place.source}) == {len(table)}")
-        if place.kept is KeptIn.ENTRY:
+        if place.kept is KeptIn.ENTRY and not is_growing:
             self._note(place._replace(label=f"the keys of {place.label}"), [*filter(is_plain, keys)])
         for number, key in enumerate(keys):
             # The items of a subclass, such as an AttrDict, may be read as attributes.
@@ -264,6 +307,15 @@ class Reading:
             )
             part = place.part(step, key, kept, f"[{writer.constant(key)}]")
             self._visit(table[key], part._replace(handles=part.handles | place.handles) if is_whole else part)
+
+    def _fills_on_read(self, table: object, place: Place) -> bool:
+        is_indexed = isinstance(table, defaultdict) and place.handles & self._indexed
+        return bool(is_indexed or place.handles & self._defaulted.keys()) and not place.is_described
+
+    def _is_written(self, value: object, step: Hashable) -> bool:
+        """Whether the code writes a key or an attribute. A computed one is most likely among its strings."""
+        is_computed = (id(value), _COMPUTED) in self._state and step in self.reads.strings
+        return is_computed or (id(value), step) in self._state
 
     def _plain(self, container: Any, place: Place) -> None:
         """A container of plain values is one condition, and one comparison."""
@@ -287,6 +339,7 @@ class Reading:
         # A name that is computed is most likely among the code's strings. A job records any other.
         names |= self.reads.words if ANY in names else set()
         assigned = {name for handle in self._environments for name in self._writes.get(handle, ())}
+        assigned |= {name for handle in self._environments for name in self._defaulted.get(handle, ())}
         self.variables = names | assigned
         for name in sorted(names - assigned - {ANY}):
             if not sources.RANK_VARIABLES.fullmatch(name):
@@ -323,7 +376,8 @@ class Reading:
             self._cached_result(value, place)
         elif inspect.isroutine(value) or compilers.language_of(type(value).__module__):
             self.reads.operations.add(getattr(value, "__name__", ""))
-            if value is os.getenv and place.handles != {"getenv"}:
+            is_getenv = any(value is each for each in (os.getenv, os.getenvb, os.path.expandvars))
+            if is_getenv and place.handles != {value.__name__}:
                 self.reads.steps[ENVIRONMENT].add(ANY)
         else:
             return False
@@ -420,7 +474,7 @@ class Reading:
         kept = KeptIn.CODE if variable.identity in self.code.variables else KeptIn.SCOPE
         if kept is KeptIn.SCOPE and is_scalar(value) and "__file__" in namespace:
             text = sources.read(namespace["__file__"], self.code.snapshot)
-            if name in sources.per_process_names(text, sources.RANK_VARIABLES):
+            if name in sources.per_process_names(text, sources.RANK_VARIABLES) | sources.rank_globals(text):
                 return
         is_definition = (
             isinstance(value, ModuleType) or attribute_of(compilers.source_of(value), "__name__") == name
@@ -527,8 +581,12 @@ class Reading:
         if is_platform(kind.__module__) or self.code.is_foreign(kind.__module__):
             # Its methods are not followed, so source text that it holds counts even if it is not named.
             wanted |= {name for name, part in held.items() if _is_source(part) and name != "__doc__"}
-        if (text := _TEXTS.get(kind)) and text not in wanted:
-            self._visit(getattr(value, text), place.part(f".{text}", text, KeptIn.ENTRY))
+        # A slice among the arguments is left to the shape, as ints are.
+        for name in () if kind is slice and place.is_described else _PARTS.get(kind, ()):
+            if name not in wanted:
+                self._visit(getattr(value, name), place.part(f".{name}", name, KeptIn.ENTRY))
+        if {(id(value), _WHOLE), (id(value), _COMPUTED)} <= self._state:
+            self.unseen.add(f"the attributes of {place.label} that it does not name")
         for name in sorted(self.reads.optional - held.keys()) if hasattr(value, "__dict__") else ():
             if not self._is_state(value, kind, name):
                 self._writer.guard(place, f"{name!r} not in {place.source}.__dict__")
@@ -546,7 +604,8 @@ class Reading:
 
     def _wanted(self, value: object, names: Collection[str]) -> set[str]:
         """Those of an object's attributes that the code may read."""
-        attributes, is_whole = self.reads.attributes, (id(value), _WHOLE) in self._state
+        attributes = self.reads.attributes
+        is_whole = (id(value), _WHOLE) in self._state and (id(value), _COMPUTED) not in self._state
         return {name for name in names if _in_source(name) in attributes or (is_whole and name[0] != "_")}
 
     def _is_read(self, value: object, kind: type, name: str) -> bool:
@@ -554,7 +613,7 @@ class Reading:
 
     def _is_state(self, value: object, kind: type, name: str) -> bool:
         """Whether the code writes an attribute, or its class computes it from the process's rank or id."""
-        if (id(value), _in_source(name)) in self._state or isinstance(
+        if self._is_written(value, _in_source(name)) or isinstance(
             getattr(kind, name, None), functools.cached_property
         ):
             return True

@@ -17,8 +17,11 @@ from veritune.tuner.scope import references, sources
 
 ANY = "*"  # The step of a key that is computed, and of a value that is used whole.
 ENVIRONMENT = "environ"  # The handle of os.environ.
+COPY = "(copy)"  # The handle of every copy, so that a write to one is no write to its original.
 CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _BY_KEY = {"get", "setdefault", "pop"}
+_COPYING = {"copy", "deepcopy", "replace", "_replace", "model_copy", "dict", "list"}
+_GETENV = {"getenv", "getenvb", "expandvars"}
 _VIEWS = {"values", "items"}
 _REFLECTION = {"vars", "asdict", "astuple", "getattr", "fields"}
 _TEMPLATING = {"format", "render"}  # A template may name any attribute of what it is given.
@@ -27,6 +30,7 @@ _PROFILING = {"record_function", "range_push"}
 _STREAMS = {"stdout", "stderr", "nvtx"}
 _LOGGING = {"print", "debug", "info", "warn", "warning", "error", "exception", "critical", "log"}
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
+_EXPANDED = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")
 
 
 class Reads:
@@ -40,6 +44,11 @@ class Reads:
         lazy: The handles that a getter tests for None, as it does before it makes a singleton.
         steps: The keys and attributes that are read, by handle.
         writes: Those that are assigned or filled, by handle.
+        defaulted: The keys that `setdefault` gives a fixed value, by handle. Others may have set them first.
+        computed: The handles that are written under a key or an attribute whose name is computed.
+        indexed: The handles that are read with brackets, which fills a defaultdict.
+        copied: The handles of which a copy is made.
+        strings: The strings in the code that a computed name may come from.
         aliases: For each local variable, parameter or function, the handles that it may stand for or return.
         words: The strings that could name an environment variable.
         operations: The attributes that are called, and "matmul" for `@`, outside JIT functions.
@@ -48,8 +57,9 @@ class Reads:
     def __init__(self) -> None:
         self.variables, self.attributes, self.optional = set[str](), set[str](), set[str]()
         self.words, self.operations, self.reflected = set[str](), set[str](), set[str]()
-        self.lazy = set[str]()
-        self.steps, self.writes, self.aliases = (defaultdict[str, set[str]](set) for _ in range(3))
+        self.lazy, self.computed, self.indexed, self.copied, self.strings = (set[str]() for _ in range(5))
+        self.steps, self.writes = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+        self.defaulted, self.aliases = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
 
     def add(self, other: "Reads") -> None:
         for name, theirs in vars(other).items():
@@ -62,10 +72,15 @@ class Reads:
     def steps_from(self, handles: Iterable[str]) -> set[str]:
         return {step for handle in handles for step in self.steps.get(handle, ())}
 
-    def written(self) -> dict[str, set[str]]:
-        """`writes`, with a write through an alias put down to all that it may stand for."""
+    def read_whole(self) -> set[str]:
+        """`reflected`, with all that those may stand for or be copies of."""
+        found = self.behind(self.reflected)
+        return found | self.behind(self.copied) if COPY in found else found
+
+    def written(self, writes: dict[str, set[str]] | None = None) -> dict[str, set[str]]:
+        """`writes` or the like, with a write through an alias put down to all that it may stand for."""
         found = defaultdict[str, set[str]](set)
-        for handle, steps in self.writes.items():
+        for handle, steps in (self.writes if writes is None else writes).items():
             for each in self.behind([handle]):
                 found[each] |= steps
         return found
@@ -78,8 +93,9 @@ class Reads:
         return set(reached)
 
     def add_word(self, value: object) -> None:
-        if isinstance(value, str) and _VARIABLE_NAME.fullmatch(value):
-            self.words.add(value)
+        text = value.decode("latin-1") if isinstance(value, bytes) else value
+        if isinstance(text, str):
+            self.words.update([text] if _VARIABLE_NAME.fullmatch(text) else _EXPANDED.findall(text))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -101,7 +117,7 @@ def _of_bytecode(code: CodeType) -> Reads:
         stored.add(ANY)
     reads.variables, reads.attributes, reads.operations = names, names - stored, names | {"matmul"}
     for name in names:
-        reads.steps[ENVIRONMENT if name == "getenv" else name].add(ANY)
+        reads.steps[ENVIRONMENT if name in _GETENV else name].add(ANY)
         reads.writes[name] |= set() if name == ENVIRONMENT else stored
     for constant in (constant for part in parts for constant in part.co_consts):
         reads.add_word(constant)
@@ -120,7 +136,7 @@ class _Scanner:
         # A method's `self` has its class's name as a handle, and so has every instance of that class.
         owner = code.co_qualname.rpartition(".")[0].rpartition(".")[2]
         is_method = owner.isidentifier() and parameters[:1] in (["self"], ["cls"])
-        self._self = {parameters.pop(0): owner} if is_method else {}
+        self._renamed = {parameters.pop(0): owner} if is_method else {}
         self._is_getter = not (parameters or node.args.kwonlyargs or node.args.vararg)
         called = owner if self._name in CONSTRUCTORS else self._name
         for number, name in enumerate([*parameters, *(arg.arg for arg in node.args.kwonlyargs)]):
@@ -129,6 +145,7 @@ class _Scanner:
             self._visit(part)
         if is_method and self._name in CONSTRUCTORS:
             self.reads.writes.pop(owner, None)  # It fills a new object, and changes none that exists.
+            self.reads.computed.discard(owner)
 
     def _local(self, name: str) -> str:
         return f"{self._name}:{name}"
@@ -136,10 +153,12 @@ class _Scanner:
     def _handle(self, node: ast.AST) -> str:
         """Empty for a value that has no name. An element has the handle of its container."""
         if isinstance(node, ast.Name):
-            return node.id if node.id in self._outer else self._self.get(node.id) or self._local(node.id)
+            return node.id if node.id in self._outer else self._renamed.get(node.id) or self._local(node.id)
         if link := _link(node):
             return self._handle(link[0]) if link[1] == ANY else link[1]
-        return f"{_last_name(node.func)}()" if isinstance(node, ast.Call) else ""
+        if isinstance(node, ast.Call):
+            return COPY if _last_name(node.func) in _COPYING else f"{_last_name(node.func)}()"
+        return ""
 
     def _visit(self, node: ast.AST, step: str = ANY) -> None:
         """`step` is what the surrounding expression takes from this one."""
@@ -148,6 +167,7 @@ class _Scanner:
             return
         if isinstance(node, ast.Constant):
             reads.add_word(node.value)
+            reads.strings.add(_key(node))
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
             reads.steps[self._handle(node)].add(step)
         self._note(node)
@@ -155,16 +175,37 @@ class _Scanner:
         if base is not None:
             is_stored = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
             method = _last_name(node.func) if isinstance(node, ast.Call) else ""
-            if is_stored or method in ("setdefault", "pop", "setattr"):
+            if method == "setdefault" and self._has_fixed_default(node):
+                reads.defaulted[self._handle(base)].add(own)
+            elif is_stored or method in ("setdefault", "pop", "setattr"):
                 reads.writes[self._handle(base)].add(own)
+                reads.computed |= {self._handle(base)} if own == ANY else set()
+            elif isinstance(node, ast.Subscript):
+                reads.indexed.add(self._handle(base))
             elif isinstance(node, ast.Attribute) or method in ("getattr", "hasattr"):
                 reads.attributes.add(own)
                 reads.optional |= {own} if method else set()
             self._visit(base, own)
         for child in ast.iter_child_nodes(node):
             is_link = child is base or (base is not None and child is getattr(node, "func", None))
-            if not is_link and not isinstance(child, ast.expr_context):
+            if own != ANY and isinstance(child, ast.Constant) and child.value == own:
+                reads.add_word(own)
+            elif not is_link and not isinstance(child, ast.expr_context):
                 self._visit(child)
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value) if self._handle(value) == COPY:
+                self._renamed[name] = COPY  # After `o = copy(o)`, the name no longer stands for the original.
+            case ast.Assign(targets=[ast.Name(id=name)], value=value) if self._renamed.get(name) == COPY:
+                del self._renamed[name]
+                self._alias(self._local(name), value)
+
+    def _has_fixed_default(self, call: ast.AST) -> bool:
+        """Whether `setdefault` is given what is the same on every call, as a setting's default is."""
+        parts = (part for default in getattr(call, "args", [])[1:] for part in ast.walk(default))
+        return not any(
+            isinstance(part, ast.Call) or (isinstance(part, ast.Name) and part.id not in self._outer)
+            for part in parts
+        )
 
     def _note(self, node: ast.AST) -> None:
         reads = self.reads
@@ -182,6 +223,8 @@ class _Scanner:
                 reads.lazy.add(self._handle(tested))
             case ast.UnaryOp(op=ast.Not(), operand=tested) if self._is_getter:
                 reads.lazy.add(self._handle(tested))
+            case ast.For(target=target, iter=ast.List(elts=parts)):
+                self._bind(target, ast.Tuple(parts))
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
                     self._bind(target, value)
@@ -214,16 +257,21 @@ class _Scanner:
             reads.writes[self._handle(node.args[0])].add(ANY)
         if called == "attrgetter":
             reads.attributes.update(name for each in node.args for name in _key(each).split("."))
-        if called == "getenv":
-            reads.steps[ENVIRONMENT].add(_key(node.args[0]) if node.args else ANY)
+        if called == "setattr" and node.args and _link(node) is None:
+            reads.computed.add(self._handle(node.args[0]))
+        if called in _COPYING:
+            reads.copied.update(map(self._handle, [*node.args[:1], getattr(node.func, "value", node)]))
+        if called in _GETENV:
+            reads.steps[ENVIRONMENT].add(_key(node.args[0]) if node.args and called == "getenv" else ANY)
         if isinstance(node.func, ast.Attribute) and _last_name(node.func.value) != "math":
             reads.operations.add(called)
             if called in sources.MUTATING_METHODS and _link(node) is None:
-                reads.writes[self._handle(node.func.value)].add(ANY)
+                reads.writes[self._handle(node.func.value)] |= _keys_changed_by(node)
 
     def _bind(self, target: ast.expr, value: ast.expr) -> None:
         for part in target.elts if isinstance(target, ast.Tuple | ast.List) else [target]:
-            self._alias(self._handle(part), value)
+            if (handle := self._handle(part)) != COPY:
+                self._alias(handle, value)
 
     def _alias(self, handle: str, value: ast.expr) -> None:
         match value:
@@ -258,6 +306,14 @@ def _link(node: ast.AST) -> tuple[ast.expr, str] | None:
 
 def _key(node: ast.expr) -> str:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ANY
+
+
+def _keys_changed_by(call: ast.Call) -> set[str]:
+    """The keys that a method such as `update` changes, with ANY for those that it does not spell out."""
+    if _last_name(call.func) != "update":
+        return {ANY}
+    keys = [key for each in call.args for key in (each.keys if isinstance(each, ast.Dict) else [None])]
+    return {_key(key) if key else ANY for key in keys} | {each.arg or ANY for each in call.keywords}
 
 
 def _last_name(node: ast.expr) -> str:

@@ -237,6 +237,44 @@ def per_process_attributes(text: str) -> frozenset[str]:
     return frozenset(found)
 
 
+@functools.lru_cache(maxsize=256)
+def rank_globals(text: str) -> frozenset[str]:
+    """The globals that a module's functions set to the process's rank, and otherwise only to constants."""
+    found, others = set[str](), set[str]()
+    for function in (node for nodes in _definitions(text).values() for node in nodes):
+        parts, ranks = list(ast.walk(function)), set[str]()
+        declared = {name for part in parts if isinstance(part, ast.Global) for name in part.names}
+        for name, value in (pair for part in parts if declared for pair in _bindings(part)):
+            if _is_rank(value, ranks):
+                ranks.add(name)
+            elif not isinstance(value, ast.Constant):
+                others |= declared & {name}
+        found |= declared & ranks
+    return frozenset(found - others)
+
+
+def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    """The names that a statement assigns, each with its expression."""
+    match node:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+            yield from ((t.id, v) for t, v in zip(targets, values, strict=False) if isinstance(t, ast.Name))
+        case ast.Assign(value=value) | ast.AugAssign(value=value):
+            yield from ((name, value) for name in _defined_names(node))
+
+
+def _is_rank(node: ast.expr, names: Collection[str]) -> bool:
+    """Whether an expression is the process's rank itself, and not something that is computed from it."""
+    match node:
+        case ast.Call(func=ast.Name(id="int"), args=[inner]) | ast.BoolOp(values=[inner, ast.Constant()]):
+            return _is_rank(inner, names)
+        case ast.IfExp(body=one, orelse=other):
+            parts = [part for part in (one, other) if not isinstance(part, ast.Constant)]
+            return bool(parts) and all(_is_rank(part, names) for part in parts)
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if name in _PER_PROCESS_CALLS:
+            return name == "get_rank"
+    return _is_per_process(node, names, RANK_VARIABLES)
+
+
 def _is_per_process(node: ast.AST, names: Collection[str], ranks: re.Pattern[str]) -> bool:
     match node:
         case ast.Name(id=name, ctx=ast.Load()):

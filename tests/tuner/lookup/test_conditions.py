@@ -17,7 +17,7 @@ from veritune.tuner.scope.overlaps import describe_overlaps, with_overlaps
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
 X = torch.ones(16, 64)
 HEAD = "import collections, dataclasses, enum, functools, logging, os, string, time, types, torch, veritune"
-HEAD += ", configparser, heapq, re, sys, threading"
+HEAD += ", configparser, heapq, re, sys, threading, copy, weakref"
 _numbers = itertools.count()
 
 
@@ -43,6 +43,7 @@ LAZY = CLASS + "s = None\ndef get():\n  global s\n  if s is None: s = S(2)\n  re
 SINGLETON = (
     CLASS + "  s = None\n  @classmethod\n  def get(cls):\n    if not cls.s: cls.s = S(2)\n    return cls.s\n"
 )
+SETUP = "rank = None\ndef setup():\n  global rank\n  rank = ?\nsetup()"
 # What stands above the kernel, what it reads, where the value is, and what the miss must name.
 SETTINGS = [
     (CLASS + "s = S(2)", "s.f", "s.f", "s.f is 3, tuned as 2"),
@@ -76,6 +77,20 @@ SETTINGS = [
     ("T = {}\ndef fill(): T['f'] = 2\nfill()", "T['f']", "T['f']", "T['f']"),
     ("T = {}\nT['f'] = 2", "T.get('f')", "T['f']", "T['f'] is 3, tuned as 2"),
     ("T = {'calls': 0, 'f': 2}", "T['calls'] += T['f']", "T['f']", "T['f']"),
+    ("T = {'f': 2}", "T.setdefault('f', 1)", "T['f']", "T['f'] is 3"),
+    (CLASS + "s = S({'f': 2})", "s.f.setdefault('f', 1), s.f.setdefault('g', 1)", "s.f['f']", "s.f['f']"),
+    ("T = {'f': 2}", "T[x.shape] = T['f']", "T['f']", "T['f'] is 3"),
+    ("T = {'f': 2}", "T.update(last=time.time()); T['f'], T['last']", "T['f']", "T['f'] is 3"),
+    ("T = {'calls': 0, 'f': 2}", "t = T; t['calls'] += t['f']", "T['f']", "changed code"),
+    ("T = [2]", "parts = [T]; parts.append(1)", "T[0]", "changed code"),
+    ("T = [[2]]", "row = T[0]; row = list(row); row.append(1)", "T[0][0]", "changed code"),
+    ("T = collections.defaultdict(int, {1: 2})", "T[len(x)], T[1]", "T[1]", "T[1] is 3"),
+    (CLASS + "s = S(2); s.n = 0", "n = 'n'; setattr(s, n, getattr(s, n) + s.f)", "s.f", "s.f is 3"),
+    ("B = bytearray([2])", "B[0]", "B[0]", "B is"),
+    (CLASS + "s = S(2); r = weakref.ref(s)", "r().f", "s.f", "r().f is 3"),
+    (CLASS + "s = S(2); r = weakref.proxy(s)", "r.f", "s.f", "r.f is 3"),
+    (CLASS + "s = S(2); T = weakref.WeakValueDictionary(s=s)", "T['s'].f", "s.f", "T['s'].f is 3"),
+    ("rank = 2\ndef adapt(r):\n  global rank\n  rank = r", "rank", "rank", "changed code"),
     ("T = {'f': 2}", "T['f']", "T['f']", "changed code"),
     ("F = 2", "F", "F", "changed code"),
     ("m = types.ModuleType('m'); m.F = 2", "m.F", "m.F", "changed code"),
@@ -103,6 +118,9 @@ def test_a_setting_that_changes_is_a_miss_at_once(db, tmp_path, above, read, pla
         ("T = string.Template('int f = ?;')", "T.substitute()"),
         (CLASS + "s = S(enum.Enum('E', 'A B C')(?))", "s.f"),
         (CLASS + "s = S(collections.namedtuple('N', 'g')(?))", "s.f.g"),
+        (CLASS + "s = S(slice(?))", "x[s.f]"),
+        (SETUP.replace("?", "int(os.getenv('RANK', 0)) + ?"), "rank"),
+        (SETUP.replace("?", "int(os.getenv('LORA_RANK') or ?)"), "rank"),
         ("T = string.Template('$x * ?')", "T.substitute(x=1)"),
         ("R = re.compile('a{?}')", "R.match('aa')"),
         ("P = configparser.ConfigParser(); P.read_dict({'a': {'f': ?}})", "P.getint('a', 'f')"),
@@ -122,6 +140,10 @@ def test_an_edited_setting_is_a_miss(db, tmp_path, monkeypatch, above, read):
     [
         ("", "os.environ['TILE']"),
         ("from os import getenv\nNAME = 'TILE'", "getenv(NAME)"),
+        ("", "os.path.expandvars('-DTILE=${TILE}')"),
+        ("from os.path import expandvars as expand\nFLAG = '$TILE'", "expand(FLAG)"),
+        ("", "os.environb[b'TILE']"),
+        ("", "os.getenvb(b'TILE')"),
         ("from os import environ as E", "'TILE' in E"),
         ("def flag(name): return os.environ.get(name)", "flag('TILE')"),
         ("@functools.lru_cache\ndef tile(): return os.getenv('TILE')", "tile()"),
@@ -169,6 +191,17 @@ def test_two_values_of_a_variable_each_have_their_entry(db, tmp_path, monkeypatc
         ("", "os.getenv('HIP_VISIBLE_DEVICES'), os.getenv('MY_CACHE')"),
         ("H = []", "heapq.heappush(H, time.time())"),
         (LAZY, "get().f += 1"),
+        (SETUP.replace("?", "int(os.environ['LOCAL_RANK'])"), "rank"),
+        ("def get_rank(): return int(os.getenv('RANK'))\n" + SETUP.replace("?", "get_rank() or 0"), "rank"),
+        ("C = collections.defaultdict(list)", "C[time.time()], C['all']"),
+        (CLASS + "s = S(collections.defaultdict(int))", "s.f[len(s.f)]"),
+        ("C = {}", "C.setdefault('f', 2), C.setdefault('start', time.time())"),
+        ("C = {'calls': 0}", "mine = C; mine['calls'] += 1"),
+        ("N = [0]\ndef bump(counts): counts[0] += 1", "bump(N)"),
+        ("C = {'a': 0}", "for key in ['a']: C[key] += C['a'] + 1"),
+        (CLASS + "s = S(0)", "for each in [s]: each.f = each.f + 1"),
+        (CLASS + "s = S(0)\ndef bump(name): setattr(s, name, getattr(s, name) + 1)", "bump('f'); s.f"),
+        (CLASS + "s = S(0)", "name = 'F'.lower(); setattr(s, name, getattr(s, name) + 1)"),
         ("", "os.environ['LOCAL_RANK'], os.getenv('RANK')"),
         (CLASS + "s = S(0); s.rank = int(os.environ['RANK'])", "s.rank"),
         ("class S:\n  def __init__(self): self.me = int(os.environ['RANK'])\ns = S()", "s.me"),
@@ -187,6 +220,23 @@ def test_state_and_the_rank_split_no_entries(db, tmp_path, monkeypatch, above, r
     assert [kernel(X), kernel(X), vt.refresh(), kernel(X)] == [2, 2, None, 2]
 
 
+def test_a_counter_behind_an_alias_has_the_digest_of_its_first_value(tmp_path):
+    above = "N = [0]\nclass Counter:\n  def bump(self, counts): counts[0] += 1"
+    made = module(tmp_path, above, "Counter().bump(N)")
+    made.N[0] = 7
+    assert (
+        made.kernel.code.digest == "d1cd423b3597b928f94479277d79d0d8"
+    )  # As the release has it before any call.
+
+
+def test_the_reading_ends_on_objects_that_do_not(tmp_path):
+    endless = "class T(collections.UserDict):\n  def __getitem__(self, key): return lambda: key\nt = T(f=1)"
+    reading = module(tmp_path, endless, "t['f']()").kernel.readings.reading({})[0]
+    assert reading.unseen == {"more code than can be followed"}
+    circular = "N = collections.namedtuple('N', 'f'); N.a, N.b, N.c = N(1), N(2), N(3)"
+    assert not module(tmp_path, circular, "N.a, N.b, N.c").kernel.readings.reading({})[0].unseen
+
+
 OPTIONS = (
     CLASS
     + "class Layer(torch.nn.Module):\n  def __init__(self, f): super().__init__(); self.act = torch.nn.ELU(f)"
@@ -197,6 +247,11 @@ OPTIONS = (
     ("made", "read"),
     [
         ("S(?)", "o.f"),
+        ("S(?)", "o = copy.copy(o); o.f = o.f * 2"),
+        ("S(?)", "mine = copy.deepcopy(o); mine.f *= 2"),
+        ("S(?)", "vars(copy.copy(o))"),
+        ("dataclasses.make_dataclass('D', ['f'])(?.0)", "dataclasses.asdict(dataclasses.replace(o))"),
+        ("S(slice(?))", "x[o.f]"),
         ("[S(S(?))]", "o[0].f.f"),
         ("S([1, ?])", "o.f"),
         ("dataclasses.make_dataclass('D', ['f', 't'])(?.0, torch.ones(1))", "o.f"),
