@@ -26,6 +26,7 @@ from veritune.storage.records import now
 from veritune.storage.stores.base import keys
 from veritune.storage.values import digest
 from veritune.tuner.service.page import limits, rendering
+from veritune.tuner.service.page.coverage import to_reach
 from veritune.tuner.service.page.filters import PageFilter
 from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Queue
@@ -84,8 +85,9 @@ class LivePage:
 
     def _render_queue(self, chosen: PageFilter) -> tuple[Rendering, float]:
         self._check_database()
+        _, options = to_reach(self._database)
         try:
-            queue = _timed(lambda: [rendering.render_queue(self._queue, chosen, live=True)])
+            queue = _timed(lambda: [rendering.render_queue(self._queue, chosen, live=True, options=options)])
         except VerituneError as error:
             self._check_database()  # If the whole database is down, report that instead.
             trouble = rendering.render_unreadable_queue(error)

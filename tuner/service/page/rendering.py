@@ -73,7 +73,7 @@ def render(database: Database, queue: Queue | None, *, live: bool, selection: Se
     selection = selection or Selection()
     views = render_views(database, queue, selection, live=live)
     try:
-        jobs = render_queue(queue, selection, live=live)
+        jobs = render_queue(queue, selection, live=live, options=to_reach(database)[1])
     except VerituneError as error:
         jobs = render_unreadable_queue(error)
     return render_document(database.store.name, views, jobs, live=live)
@@ -143,8 +143,11 @@ def _render_filters(choices: Choices, selection: Selection, *, live: bool) -> Ma
     )
 
 
-def render_queue(queue: Queue | None, selection: Selection, *, live: bool) -> Markup:
-    """Renders the workers and jobs. They are hidden if there is no queue, and in a report if it is empty."""
+def render_queue(queue: Queue | None, selection: Selection, *, live: bool, options: str = "") -> Markup:
+    """Renders the workers and jobs. They are hidden if there is no queue, and in a report if it is empty.
+
+    `options` are for the commands that it offers.
+    """
     if queue is None:
         return fill("queue.html", has_queue=False)
     most, lists = limits.JOBS_SEARCHED if str(selection) else limits.JOBS, []
@@ -163,6 +166,7 @@ def render_queue(queue: Queue | None, selection: Selection, *, live: bool) -> Ma
         workers=Excerpt.first(workers, limits.WORKERS),
         states=Counter(worker.state for worker in workers),
         lists=lists,
+        options=options,
     )
 
 

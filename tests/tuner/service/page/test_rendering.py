@@ -35,6 +35,11 @@ def report(database, path, **chosen):
     return write_report(database, str(path), Selection(**chosen)).read_text()
 
 
+def test_the_commands_for_an_empty_queue_name_its_database(tmp_path):
+    html = render(vt.Database(url := str(tmp_path / "named.db")), Roster(), live=True)
+    assert f"veritune worker --db {url}<" in html and f"veritune submit KERNEL SIZES --db {url}<" in html
+
+
 def test_the_command_needs_neither_torch_nor_the_serve_extra(filled, tmp_path):
     done = python("-c", WITHOUT_EXTRAS, "report", "r.html", "--device", "h200", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
