@@ -16,7 +16,7 @@ import typer
 import veritune
 from veritune.storage.errors import VerituneError
 from veritune.tuner.cli import entries, queue, run, serve, sharing, tables, tuning, worker
-from veritune.tuner.cli.output import GuardedOutput, OutputLost, say
+from veritune.tuner.cli.output import GuardedOutput, OutputLost, discard, say
 
 # Typer does not export the base of its usage errors.
 _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
@@ -102,7 +102,7 @@ def main() -> None:
             sys.stdout.flush()
     except (VerituneError, _UsageError) as error:
         if isinstance(error, OutputLost):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would fail again as it exits.
+            discard(1)
             if isinstance(error.__cause__, BrokenPipeError):
                 sys.exit(128 + signal.SIGPIPE)  # Its reader, such as `head`, has all that it wants.
         message = getattr(error, "format_message", error.__str__)()

@@ -110,6 +110,8 @@ def list_entries(
         print_json_list(itertools.starmap(_entry_json, itertools.chain.from_iterable(kernels)))
     elif not _print_entries(kernels, db, bundled):
         hint = other_devices((entry.scope for entry in database.entries(name)), device)
+        if name and (known := database.kernels()) and name not in known:
+            hint = suggestion(name, known) or f" It has entries for {listing(known)}."
         say(f"There are no entries{selection} in {database.store.name}.{hint}")
 
 

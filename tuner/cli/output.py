@@ -81,7 +81,15 @@ def plain(text: str) -> str:
 
 def say(text: str) -> None:
     """Prints to standard error, which people read even when a program reads standard output."""
-    print(plain(text), file=sys.stderr, flush=True)
+    try:
+        print(plain(text), file=sys.stderr, flush=True)
+    except OSError:  # A full log must neither end a job nor change the exit status.
+        discard(2)
+
+
+def discard(descriptor: int) -> None:
+    """Sends a stream that cannot be written to /dev/null, or Python would fail on it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def print_text(text: str) -> None:

@@ -51,6 +51,16 @@ def test_list_prints_one_kernel_before_it_reads_the_next(as_json, capsys, monkey
         assert "".join(printed) == json.dumps(listed, indent=2) + "\n"
 
 
+@pytest.mark.parametrize(
+    ("name", "hint"), [("matmull", 'Did you mean "matmul"?'), ("x", "for matmul and topk.")]
+)
+def test_list_names_the_kernels_that_there_are(name, hint, capsys):
+    store = MemoryStore("a store")
+    vt.Database(store).add(entry(1, 2, 2, scope=scope(kernel=each)) for each in ("matmul", "topk"))
+    entries.list_entries(name, db=store)
+    assert hint in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_full_or_closed_standard_output_gives_no_traceback(tmp_path):
     def run(*words, **streams):
@@ -61,6 +71,7 @@ def test_a_full_or_closed_standard_output_gives_no_traceback(tmp_path):
     vt.Database(db := tmp_path / "db").add(entry(1, n, n, scope=scope(compiler="nvcc 1")) for n in range(200))
     said = "error: Standard output cannot be written: {}.\n".format
     with open("/dev/full", "w") as full:
+        assert subprocess.call([sys.executable, "-m", "veritune", "--version"], stdout=full, stderr=full) == 2
         assert run("list", "--json", "--db", db, stdout=full) == (2, said("No space left on device"))
         assert (
             run("--help", stdout=full)
