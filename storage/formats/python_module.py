@@ -58,7 +58,9 @@ def text_of(live: Sequence[Entry]) -> str:
         by_key[entry.kernel, entry.device, entry.dtype].append(entry)
     header, body = [_TITLE, _PREFACE], []
     for key, entries in sorted(by_key.items(), key=lambda pair: ascii(pair[0])):
-        scopes = {entry.scope.id: entry for entry in entries}.values()
+        # The newest come first, so that a refusal does not suggest shipping the winners of old code.
+        by_age = sorted(entries, key=lambda entry: entry.origin.created, reverse=True)
+        scopes = {entry.scope.id: entry for entry in by_age}.values()
         traits.refuse_mixing([*map(traits.of_scope, scopes)], f"best({', '.join(map(repr, key))})")
         header += ["#", f"# {key!a}", *_described(entries[0])]
         body += [f"    {key!a}: [", *(f"        {row!a}," for row in _rows(entries)), "    ],"]

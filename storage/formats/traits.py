@@ -49,7 +49,10 @@ def chosen(entries: Sequence[Entry], only: Mapping[str, object]) -> list[Entry]:
 
 
 def refuse_mixing(whole: Sequence[Traits], what: str, partial: Sequence[Traits] = ()) -> None:
-    """Raises if winners that would share a place differ. `partial` ones agree on what they leave out."""
+    """Raises if winners that would share a place differ. `partial` ones agree on what they leave out.
+
+    The error's example chooses the first.
+    """
     differences = {}
     for name in dict.fromkeys(name for traits in (*whole, *partial) for name in traits):
         texts = [*(each.get(name) for each in whole), *(each[name] for each in partial if name in each)]
@@ -60,7 +63,7 @@ def refuse_mixing(whole: Sequence[Traits], what: str, partial: Sequence[Traits] 
         ways = listing(f"{name} ({_values(texts)})" for name, texts in differences.items())
         raise InputError(
             f"{what} cannot tell apart winners that differ in {ways}. "
-            f"Choose one, as with --only {shown(f'{name}={max(filter(None, texts))}')}."
+            f"Choose one, as with --only {shown(f'{name}={next(filter(None, texts))}')}."
         )
 
 

@@ -138,3 +138,9 @@ def test_a_tuned_winner_is_held_where_the_lookup_serves_it(exported):
     assert result.entry.applies == {"n": [40, 64, 8]} and result.entry.origin.definition
     best, _ = exported()
     assert [n for n in range(99) if best("k", result.device, "float32", n=n)] == [40, 48, 56, 64]
+
+
+@pytest.mark.parametrize(("old", "new"), [("aa", "bb"), ("bb", "aa")])
+def test_a_refusal_suggests_the_newest_code(exported, old, new):
+    with pytest.raises(vt.InputError, match=f"--only 'code={new}'"):
+        exported(entry(1, scope=scope(code=old)), entry(2, scope=scope(code=new), created="2026-02-01"))
