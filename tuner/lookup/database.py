@@ -154,8 +154,8 @@ class ServingDatabase:
         # If several threads fail together, only the first warns.
         if self._failures[0] is error and self._is_serving:
             copied = "use this machine's copy of it, or else " * bool(self._copy and self._copy.is_usable())
-            message = "%s Kernels %srun their bundled or default configs until vt.refresh()."
-            log.warning(message, error, copied)
+            until = "until vt.refresh() or a background refresh"
+            log.warning("%s Kernels %srun their bundled or default configs %s.", error, copied, until)
 
     @functools.cached_property
     def _fallback(self) -> Database:
