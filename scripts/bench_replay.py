@@ -22,8 +22,9 @@ from veritune.tuner.search.replay import Recording, replay
 from veritune.tuner.search.study import search
 
 LANDSCAPES = Path(__file__).parent.parent / "benchmarks" / "landscapes"
-DEVELOPED_ON = ("matmul", "qktopk")
-TRIALS, BATCH = 32, 4
+DEVELOPED_ON = ("attention", "matmul", "qktopk", "softmax")
+TARGETS = {"convolution": "0.88, 0.92 with transfer", "other": "0.975, 0.99 with transfer"}
+TRIALS, FEW_TRIALS, BATCH = 32, 8, 4
 CORES, WIDTH, TIMING_S = 15, 18, 0.01
 
 Kernels = dict[str, list[Recording]]
@@ -106,14 +107,19 @@ def print_budgeted(kernels: Kernels, seeds: int) -> None:
     figures = {}
     for name, recordings in kernels.items():
         figures[name] = at_budget(recordings, seeds)
-        line(name, len(recordings), figures[name], "0.85" if name == "convolution" else "")
+        line(
+            name, len(recordings), figures[name], TARGETS["convolution" if name == "convolution" else "other"]
+        )
     held_out = [name for name in kernels if name not in (*DEVELOPED_ON, "convolution")]
-    for title, names, target in (
-        (" and ".join(DEVELOPED_ON), DEVELOPED_ON, "0.985, 0.99 with transfer"),
-        ("held out", held_out, "0.96, 0.98 with transfer"),
-    ):
-        if rows := [figures[name] for name in names for _ in kernels[name]]:
-            line(title, len(rows), [fmean(column) for column in zip(*rows, strict=True)], target)
+    if rows := [figures[name] for name in held_out for _ in kernels[name]]:
+        line("held out", len(rows), [fmean(column) for column in zip(*rows, strict=True)])
+    few = fmean(
+        run.fraction
+        for name in kernels.keys() - {"convolution"}
+        for seed in range(seeds)
+        for run in replay(kernels[name], trials=FEW_TRIALS, batch=BATCH, seed=seed, transfer=True)
+    )
+    print(f"All but convolution, with transfer, after {FEW_TRIALS} trials: {few:.3f}  target: 0.97")
 
 
 def print_self_stopping(kernels: Kernels, seeds: int) -> None:

@@ -29,7 +29,7 @@ _ABSENT = object()
 # A number's coordinate is from 0 to 1. Any other value, or a parameter's absence, gets a label from here up.
 _FIRST_LABEL = 2
 # Kernels have performance cliffs, so adjacent values differ by more than a smooth curve would predict.
-_ROUGHNESS = 0.25
+_ROUGHNESS = 0.5
 
 
 class CandidatePool:
@@ -212,18 +212,6 @@ def axis_distances(a: Array, b: Array) -> Array:
     apart = np.abs(place_a - place_b)
     squared: Array = apart * (apart + _ROUGHNESS) + (label_a != label_b)
     return squared
-
-
-def weighted_distances(a: Array, b: Array, weights: Array) -> Array:
-    """Squared distances from each point of `a` to each point of `b`, with a weight for each axis."""
-    if len(a) == 1:
-        return (axis_distances(a, b) @ weights.astype(np.float32))[None]
-    total = np.zeros((len(a), len(b)), np.float32)
-    for axis, weight in enumerate(weights):
-        # An axis has few distinct values, so it is far cheaper to compute one row for each and copy it.
-        values, rows = np.unique(a[:, axis], return_inverse=True)
-        total += (axis_distances(values[:, None], np.ascontiguousarray(b[:, axis])) * float(weight))[rows]
-    return total
 
 
 def _places_and_labels(coordinates: Array) -> tuple[Array, Array]:

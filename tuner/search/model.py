@@ -1,31 +1,33 @@
 """The surrogate model: predicts what each untried config would gain, and what it would cost to compile.
 
-A config's score is its speed, shifted and scaled. The model takes it to be a weighted sum of the priors'
-predictions, plus a Gaussian process with a length scale for each parameter.
+A config's score is its speed squared, shifted and scaled. The model takes it to be a weighted sum of the
+priors' predictions, plus a Gaussian process with a length scale for each parameter.
 """
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from veritune.storage.values import Config
-from veritune.tuner.search.candidates import Array, CandidatePool, Indices, axis_distances, weighted_distances
+from veritune.tuner.search.candidates import Array, CandidatePool, Indices, axis_distances
 from veritune.tuner.search.evaluator import Prior, Trial
 
 _MAX_TRIALS = 256  # A forecast learns from at most this many trials, which bounds the cost of a long search.
 _FIT_STEPS = 4  # Each forecast takes this many gradient steps from the last one's covariance.
 # A config in flight is assumed to score this many deviations below its prediction. This spreads a batch out.
 _PESSIMISM = 0.7
+_SHARPNESS = 2  # Scores are speeds to this power, so that the differences among slow configs hardly count.
 
 _MAX_PRIORS, _MAX_PRIOR_TRIALS = 10, 96
 # Before any trial, the priors' total weight has this mean, as a share of the best score, and this deviation.
 _PRIOR_WEIGHT, _PRIOR_DEVIATION = 0.5, 1.5
 
-_INITIAL_WEIGHT, _INITIAL_NOISE = 1.1, 0.003  # A fit starts from these, and from a variance of 1.
+_INITIAL_WEIGHT, _INITIAL_NOISE = 0.9, 0.002  # A fit starts from these, and from a variance of 1.
 # How far the logarithms of the weights, the variance and the noise are expected to move from their start.
 _LOG_DEVIATIONS = (1.2, 0.7, 0.7)
+_ADDITIVE_VARIANCE = 1.5  # The variance of the part of a score that parameters add one by one.
 _MIN_NOISE = 1e-3  # Less noise would be unstable in float32.
 _LEARNING_RATE = 0.4
 _MAX_FIT_POINTS = 96  # A fit's cost is cubic in its points, and length scales converge with fewer than this.
@@ -55,7 +57,8 @@ class Forecast:
         speeds = _speeds(list(ended.values()))
         floor, unit = _score_scale(speeds, has_priors=len(priors) > 0)
         scores = (speeds - floor) / unit
-        self._log_unit, self._best = math.log(unit), float(scores.max())
+        self._log_unit = math.log(unit / _SHARPNESS)  # Near the best, a unit of score is this much speed.
+        self._best = float(scores.max())
 
         # The priors give a mean, and features whose weights the posterior learns from this workload.
         predicted, count = priors.predicted(), max(len(priors), 1)
@@ -96,13 +99,10 @@ class Forecast:
 
 
 def _speeds(trials: Sequence[Trial]) -> Array:
-    """Each trial's speed as a share of the best one's. A failure is a little slower than the slowest.
-
-    Modelling speed, not time, makes the differences between fast configs count the most.
-    """
+    """Each trial's speed as a share of the best one's, sharpened. A failure is a little slower than any."""
     times = np.array([time_of(trial) for trial in trials])
     ran = times[np.isfinite(times)]
-    return np.asarray(ran.min() / np.minimum(times, 1.25 * ran.max()))
+    return np.asarray((ran.min() / np.minimum(times, 1.25 * ran.max())) ** _SHARPNESS)
 
 
 def _score_scale(speeds: Array, *, has_priors: bool) -> tuple[float, float]:
@@ -113,7 +113,7 @@ def _score_scale(speeds: Array, *, has_priors: bool) -> tuple[float, float]:
     if not has_priors:
         return float(speeds.min()), max(float(speeds.std()), 1e-3)
     # Led by priors, a search may have seen only fast configs, whose spread says nothing about the space's.
-    floor = min(float(speeds.min()), 0.5)
+    floor = min(float(speeds.min()), 0.5**_SHARPNESS)
     return floor, (1 - floor) / 3
 
 
@@ -211,15 +211,21 @@ class _PriorModel:
 
 @dataclass(frozen=True)
 class Covariance:
-    """The covariance function of a Gaussian process, which says how alike two configs' scores are."""
+    """The covariance function of a Gaussian process, which says how alike two configs' scores are.
+
+    It is the sum of two parts. In the joint part, configs are alike only if all their values are, which fits
+    parameters that interact. In the additive part each value counts alone, so what a trial shows about a
+    value carries over to configs that have nothing else in common with it.
+    """
 
     logs: Array  # the logarithms of each axis's weight, then of the variance and of the noise
+    additive_variance: float = 0.0
 
     @classmethod
-    def initial(cls, axes: int) -> "Covariance":
+    def initial(cls, axes: int, *, is_additive: bool = False) -> "Covariance":
         # With many parameters each must matter less, or no two configs would seem alike.
         weight = _INITIAL_WEIGHT * min(1.0, 8 / max(axes, 1))
-        return cls(np.log([*[weight] * axes, 1.0, _INITIAL_NOISE]))
+        return cls(np.log([*[weight] * axes, 1.0, _INITIAL_NOISE]), _ADDITIVE_VARIANCE * is_additive)
 
     @property
     def variance(self) -> float:
@@ -231,7 +237,15 @@ class Covariance:
 
     def between(self, a: Array, b: Array) -> Array:
         """The covariance of each point of `a` with each point of `b`."""
-        return np.asarray(np.exp(weighted_distances(a, b, np.exp(self.logs[:-2]) / -2)) * self.variance)
+        # An axis has few distinct values, so compute a row of distances for each, and sum those of a point.
+        distinct = [(axis, value) for axis, column in enumerate(a.T.tolist()) for value in set(column)]
+        axes = np.array([axis for axis, _ in distinct], np.intp)
+        values = np.array([value for _, value in distinct], np.float32)
+        apart = axis_distances(values[:, None], b.T[axes])
+        has_value = (a[:, axes] == values).astype(np.float32)
+        weights = np.exp(self.logs[axes]).astype(np.float32)
+        joint = self.variance * np.exp((has_value * weights / -2) @ apart)
+        return np.asarray(joint + has_value @ np.exp(-apart) * (self.additive_variance / a.shape[1]))
 
     def fitted(self, points: Array, scores: Array, steps: int, features: Array | None = None) -> "Covariance":
         """Takes gradient steps towards the covariance that is most probable, given the scores at `points`.
@@ -242,21 +256,23 @@ class Covariance:
         points, scores = points[chosen], scores[chosen]
         count, axes = points.shape
         apart = axis_distances(points.T[:, :, None], points.T[:, None, :]).reshape(axes, -1).astype(float)
-        linear = 0 if features is None else features[chosen] @ features[chosen].T
+        fixed = self.additive_variance * np.exp(-apart).mean(axis=0).reshape(count, count)
+        if features is not None:
+            fixed += features[chosen] @ features[chosen].T
         centre = self.initial(axes).logs
         deviations = np.repeat(_LOG_DEVIATIONS, (axes, 1, 1))
         logs = self.logs.copy()
         for step in range(steps):
             weights, noise = np.exp(logs[:-2]), Covariance(logs).noise
             smooth = np.exp(logs[-2] - weights @ apart / 2).reshape(count, count)
-            inverse = np.linalg.inv(smooth + linear + noise * np.eye(count))
+            inverse = np.linalg.inv(smooth + fixed + noise * np.eye(count))
             solved = inverse @ scores
             slope = (np.outer(solved, solved) - inverse) / 2
             scaled = (slope * smooth).ravel()
             gradient = np.append(weights * (apart @ scaled) / -2, [scaled.sum(), noise * np.trace(slope)])
             gradient -= (logs - centre) / deviations**2
             logs += _LEARNING_RATE * (1 - step / (steps + 2)) * np.clip(gradient, -2, 2)
-        return Covariance(logs)
+        return replace(self, logs=logs)
 
 
 class _Posterior:
@@ -280,7 +296,7 @@ class _Posterior:
         self._factor = whiten.astype(np.float32) @ cross
         self._assumed = np.zeros((0, len(points)), np.float32)  # further rows of the factor, from `assume`
         self.mean: Array = (whiten @ scores).astype(np.float32) @ self._factor
-        self._variance = covariance.variance + (self._features**2).sum(axis=1)
+        self._variance = covariance.variance + covariance.additive_variance + (self._features**2).sum(axis=1)
         self._variance -= np.einsum("ij,ij->j", self._factor, self._factor)
 
     @property

@@ -24,7 +24,8 @@ from veritune.tuner.search.model import Covariance, Forecast, PriorModels, time_
 
 _STARTUP_TRIALS = 4  # The model is not used until this many trials have ended.
 _STARTUP_CHOICES = 64  # Until then, each config is the best of this many.
-_OFF_CENTRE_PENALTY = 3.0  # How much those first choices prefer middling values to values not yet tried.
+_OFF_CENTRE_PENALTY = 6.0  # How much those first choices prefer middling values to values not yet tried.
+_CONTROL_EVERY = 4  # One in this many of those first choices ignores what the priors predict.
 # To explore, the first trials look for a gain of this many units of score. It falls to 0 at the horizon.
 _MARGIN, _HORIZON = 0.8, 28
 # What each size that is not a power of two takes off a config's log gain. It fades out by this many trials,
@@ -96,7 +97,8 @@ class ModelSampler(ConfigSampler):
         self._prior_winners = np.array(pool.offer(self._priors.winners()), np.intp)
         self._compiled = np.array(compiled, np.intp)
         self._budget = budget
-        self._covariance = Covariance.initial(len(pool.encoder.names))
+        # Priors already predict what each value does alone, and learning that again would waste trials.
+        self._covariance = Covariance.initial(len(pool.encoder.names), is_additive=not self._priors)
         self._forecast: Forecast | None = None
         self._forecast_trials = 0  # How many trials had ended when the forecast was made.
         self._best_us = math.inf
@@ -152,7 +154,9 @@ class ModelSampler(ConfigSampler):
             return int(winners[0])
         compiled = self._compiled[pool.is_open(self._compiled)]
         choices = self._rng.permutation(compiled if len(compiled) else pool.open())
-        if len(self._priors) and len(self.ended) < _STARTUP_TRIALS:
+        # Priors may all be wrong in one way, which only a config that they did not choose can show.
+        is_control = (len(self.ended) + len(self.pending) + 1) % _CONTROL_EVERY == 0
+        if len(self._priors) and len(self.ended) < _STARTUP_TRIALS and not is_control:
             choices = choices[np.argsort(-self._priors.predicted()[choices].mean(axis=1), kind="stable")]
         choices = choices[:_STARTUP_CHOICES]
         points = pool.points[choices]

@@ -37,9 +37,10 @@ def test_32_trials_come_near_the_best_matmul(matmuls):
     assert fmean(run.fraction for run in runs) > 0.96  # Random search reaches 0.83.
 
 
+@pytest.mark.slow
 def test_transfer_does_better_with_the_same_few_trials(matmuls):
     alone, together = (
-        fmean(run.fraction for seed in range(2) for run in replay(matmuls, trials=6, seed=seed, transfer=on))
+        fmean(run.fraction for seed in range(6) for run in replay(matmuls, trials=6, seed=seed, transfer=on))
         for on in (False, True)
     )
     assert together > alone + 0.02

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import optuna
 import pytest
 from optuna.trial import TrialState
@@ -15,6 +16,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.values import key_of
 from veritune.tuner.declare.space import Space, pow2
 from veritune.tuner.search.evaluator import Prior, Trial
+from veritune.tuner.search.model import Covariance
 from veritune.tuner.search.study import search
 
 SIZES = pow2(1, 128)
@@ -167,6 +169,21 @@ def test_misleading_and_unrelated_priors_do_not_hide_the_optimum():
     foreign = [trial({"other": 1}, 1.0), trial(BEST | {"a": "wide"}, 1.0), trial(BEST, None)]
     priors = [Prior({}, wrong.ended), Prior({}, foreign), Prior({}, [])]
     assert run(priors=priors, trials=64).best == run(priors=priors).best == 10
+
+
+def test_one_config_of_the_first_batch_is_a_control_that_the_priors_did_not_choose():
+    corner = {"a": 1, "b": 128, "c": 1, "d": 1}
+    prior = Prior({}, run(evaluator=Simulated(lambda config: bowl(config, corner)), trials=40).ended)
+    *led, control = run(priors=[prior], trials=4).submitted
+    assert bowl(control, corner) > max(bowl(config, corner) for config in led) + 10
+
+
+def test_what_a_value_does_carries_over_to_configs_with_nothing_else_in_common():
+    covariance = Covariance(np.log([50.0, 50.0, 50.0, 1.0, 0.01]), additive_variance=1.0)  # rugged
+    [[itself, sharing, unrelated]] = covariance.between(
+        np.zeros((1, 3)), np.array([[0, 0, 0], [0, 1, 1], [1, 1, 1]])
+    )
+    assert itself > sharing > unrelated + 0.1 * itself
 
 
 def test_compiled_configs_are_tried_freely_and_spare_compiles():
