@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,11 @@ if not HAS_GPU:
 def pytest_xdist_auto_num_workers():
     """Tests that share a GPU would disturb each other's timings, so there they run one at a time."""
     return 0 if HAS_GPU else min(4, len(os.sched_getaffinity(0)))
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks every test and all that they have imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

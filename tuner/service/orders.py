@@ -109,6 +109,8 @@ def _by_sizes(kernel: Kernel, workload: Mapping[str, Any], options: Options) -> 
 def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str]:
     """An order's fields for real arguments, and the kind of device that their tensors are on."""
     declaration = kernel.declaration
+    if declaration.is_autotuned:
+        raise InputError(f"{kernel.name} is autotuned, and a job carries no grid. Submit sizes, or use tune.")
     arguments = bind(declaration, call := as_call(workload))
     way_out = "A job carries no objects and no tensor's contents. Submit sizes, or use tune."
     if (spec := call_spec(arguments)) is None:
