@@ -26,6 +26,7 @@ def _programs():
             yield pytest.param(page, True, id=f"{page}-gpu", marks=pytest.mark.gpu)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "gpu"), list(_programs()))
 def test_the_python_examples_run(page, gpu, tmp_path):
     page.save_files(tmp_path)

@@ -20,7 +20,8 @@ print(veritune.kernels.qk_topk.lookup(queries, keys, 4).entry.id)
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_an_installed_copy_tunes_into_redis_and_serves_from_it(tmp_path, source):
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     shutil.copytree(ROOT, checkout, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))

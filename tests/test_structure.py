@@ -56,6 +56,7 @@ def test_imports_point_one_way(layer):
     assert {module for module in importers_of(*later) if within(module, layer)} == set()
 
 
+@pytest.mark.slow
 def test_there_are_no_import_cycles_not_even_inside_functions():
     graph = {module: {name for name in imports(module) if name in MODULES} for module in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
@@ -68,6 +69,7 @@ def test_storage_and_the_search_know_nothing_of_torch():
     } == set()
 
 
+@pytest.mark.slow
 def test_only_its_compiler_the_autotune_adapter_and_kernels_know_triton():
     allowed = "veritune.tuner.compilers", "veritune.tuner.autotune", "veritune.kernels"
     importers = importers_of("triton", "veritune.tuner.compilers.triton")
@@ -88,10 +90,12 @@ def test_the_engines_reach_the_rest_of_the_tuner_through_the_public_interface_al
     } == set()
 
 
+@pytest.mark.slow
 def test_every_class_has_a_docstring():
     assert [node.name for module in MODULES for node in classes(module) if not ast.get_docstring(node)] == []
 
 
+@pytest.mark.slow
 def test_a_class_name_has_one_meaning():
     # A built-in kernel's class names are in its fingerprint, so renaming one would make its entries stale.
     names = Counter(node.name for m in MODULES if not within(m, "veritune.kernels") for node in classes(m))

@@ -14,6 +14,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::veritune.MissWarning")
 @pytest.mark.parametrize("name", CALLS)
 def test_a_forward_mode_gradient_is_refused_and_not_dropped(device, name):

@@ -6,10 +6,12 @@ import pytest
 from releases import FOLDER, breaks, describe_http, describe_interface, describe_outputs, pinned, routes_of
 
 
+@pytest.mark.slow
 def test_python_names_commands_and_variables_are_kept(release, tmp_path):
     assert breaks(pinned(release, "interface"), describe_interface(tmp_path)) == []
 
 
+@pytest.mark.slow
 def test_commands_print_the_same_fields(release, tmp_path):
     old, new = pinned(release, "outputs"), describe_outputs(release, tmp_path)
     for line, fields in new.items():  # A field that is null in this run may have any type.
@@ -17,6 +19,7 @@ def test_commands_print_the_same_fields(release, tmp_path):
     assert breaks(old, new) == []
 
 
+@pytest.mark.slow
 def test_http_routes_are_kept(release, tmp_path):
     old, new = pinned(release, "openapi"), describe_http(tmp_path)
     assert breaks(routes_of(old), routes_of(new)) == []

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from releases import breaks, command, environment, pinned, redis_of, run
 
 import veritune as vt
@@ -13,6 +14,7 @@ def by_id(jobs):
     return {job["id"]: job for job in jobs}
 
 
+@pytest.mark.slow
 def test_jobs_are_listed_as_the_release_listed_them(release, tmp_path):
     old = by_id(pinned(release, "answers")["jobs"])
     assert {job["status"] for job in old.values()} == set(STATUSES)
@@ -22,6 +24,7 @@ def test_jobs_are_listed_as_the_release_listed_them(release, tmp_path):
     assert list(new) == list(old)
 
 
+@pytest.mark.slow
 def test_the_same_work_is_the_same_job(release, tmp_path):
     old = by_id(pinned(release, "answers")["jobs"])
     with redis_of(release, tmp_path) as server:
@@ -37,6 +40,7 @@ def test_the_same_work_is_the_same_job(release, tmp_path):
             assert (job["status"], job["created"]) == (was["status"], was["created"])
 
 
+@pytest.mark.slow
 def test_a_worker_finishes_the_queued_jobs_and_those_of_dead_workers(release, tmp_path):
     old = by_id(pinned(release, "answers")["jobs"])
     # The dead workers' leases have a few seconds left.

@@ -25,6 +25,7 @@ def test_a_release_is_pinned():
     assert "f9cdc81" in [release.name for release in RELEASES]
 
 
+@pytest.mark.slow
 def test_torch_kernels_are_the_same_kernels(tmp_path):
     assert changes("torch_kernels", describe_kernels("torch_kernels", tmp_path)) == ""
 

@@ -74,6 +74,7 @@ def test_misses_add_up_to_the_same(release, tmp_path):
     assert len(new) == len(old)
 
 
+@pytest.mark.slow
 def test_real_calls_are_served_the_same_entries(release, tmp_path):
     answers, served = pinned(release, "answers"), describe_serving(release, tmp_path)
     assert breaks({part: answers[part] for part in ("calls", "stale")}, served) == []
@@ -87,6 +88,7 @@ def test_autotuned_launches_are_served(release, tmp_path):
     run("-m", "veritune", "run", "--", sys.executable, "autotuned_kernels.py", env=env)
 
 
+@pytest.mark.slow
 def test_a_finished_search_has_nothing_left_to_do(release, tmp_path):
     copy_here(release, database := tmp_path / "veritune.db")
     before, env = sqlite_rows(database), environment(tmp_path, TRITON_INTERPRET=None)

@@ -116,6 +116,7 @@ buckets = st.fixed_dictionaries({"n": parts, "m": parts})
 shapes = st.fixed_dictionaries({"n": sizes, "m": sizes})
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(buckets, max_size=8), st.lists(shapes, max_size=3), shapes, st.randoms())
 def test_partitions_and_the_order_of_writes_never_change_the_answer(some_buckets, wrong_at, shape, rng):

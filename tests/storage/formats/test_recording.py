@@ -82,6 +82,7 @@ VALUES = st.one_of(
 NAMES = st.text() | st.sampled_from(["a", "b", "status", "Time_us", "{", "a;status;time_us;"])
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.dictionaries(NAMES, VALUES, min_size=1, max_size=3), min_size=1, max_size=4, unique_by=key_of)
 )

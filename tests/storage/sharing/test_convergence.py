@@ -37,6 +37,7 @@ def served(db):
     return [[each.id for each in db.holding(where, {"n": n})] for where in SCOPES for n in SIZES]
 
 
+@pytest.mark.slow
 @settings(
     max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -84,6 +85,7 @@ STEPS = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(
     max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -154,6 +156,7 @@ for batch in itertools.count(1):
 SUPPORT = ROOT / "tests/support"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["sqlite", "redis", "json"])
 def test_sixteen_processes_writing_at_once_lose_nothing(new_url, store):
     done = python("-c", WRITERS, url := new_url(store), cwd=SUPPORT)

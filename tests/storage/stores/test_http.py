@@ -37,6 +37,7 @@ def test_a_kept_connection_that_the_server_drops_is_replaced():
         assert store.read(["a"]) == store.read(["b"]) == [] and len(requests) == 3
 
 
+@pytest.mark.slow
 def test_a_silent_server_is_waited_for_once():
     with store_answered_by(None) as (store, requests):
         with pytest.raises(vt.DatabaseError, match=r"cannot be reached: timed out\.$"):

@@ -116,6 +116,7 @@ def test_a_spoilt_file_is_refused_and_changes_nothing(file, tmp_path, what):
     assert file.read_bytes() == spoilt and not (tmp_path / "new.db").exists()
 
 
+@pytest.mark.slow
 def test_files_past_the_limits_are_refused(db, file):
     for start, size in [(file.read_bytes(), database_file.MAX_BYTES), (b"{", files.MAX_BYTES)]:
         with file.open("wb") as sparse:

@@ -85,6 +85,7 @@ def test_the_servers_tallies_are_the_clients_with_or_without_scripts(team, monke
             assert store.tallies("", depth) == tally(rows(db), depth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["maxmemory", "client-query-buffer-limit"])
 def test_an_import_past_a_servers_limit_leaves_nothing(new, tmp_path, limit):
     source = new("sqlite", *(entry(n, n, n, notes=["x" * 6000 * (n or 500)]) for n in range(20)))

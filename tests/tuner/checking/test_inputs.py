@@ -24,6 +24,7 @@ def axis_sum(function):
     )(lambda x, dim, *, config: function(x, dim))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "dim", "bucket"),
     [

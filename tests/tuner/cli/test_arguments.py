@@ -81,6 +81,7 @@ def calls(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_a_job_tunes_each_kernel_and_dtype_into_the_database_beside_it(run):
     status, shown = run("tune", "--job", "jobs/job.toml", "--record", "times.csv")
     assert status == 0

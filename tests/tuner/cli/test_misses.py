@@ -37,6 +37,7 @@ def command(*words):
     return done.exit_code, json.loads(done.stdout) if "--json" in words else done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_what_a_program_missed_is_listed_tuned_and_then_served(tmp_path):
     module = load(tmp_path / "served.py", KERNEL)
     address = f"{module.__file__}:signed"

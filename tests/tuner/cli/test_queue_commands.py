@@ -152,6 +152,7 @@ def test_waiting_does_not_queue_a_miss_that_its_worker_set_aside(fleet):
     assert "set aside" in followed.wait(0)[0].note and fleet.queue.jobs() == []
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_neither_submits_nor_waits_where_a_worker_loads_it(fleet):
     unguarded = (
         '\n    jobs = vt.submit(negate, [{"n": 4}])\n    print("queued", jobs[0].shape)\n    jobs.wait()'
@@ -161,6 +162,7 @@ def test_a_script_with_no_main_guard_neither_submits_nor_waits_where_a_worker_lo
     assert fleet.queue.jobs() == []
 
 
+@pytest.mark.slow
 def test_jobs_and_workers_import_no_torch(fleet):
     fleet.submit("negate", 4)
     for words in (["jobs"], ["workers"]):
@@ -168,6 +170,7 @@ def test_jobs_and_workers_import_no_torch(fleet):
         assert done.returncode == 0 and " torch\n" not in done.stderr and " rq\n" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_start_says_why_in_a_line(fleet):
     twin = write(fleet.folder / "twin.py", KERNELS)
     done = veritune("worker", "--allow", fleet.file, "--allow", twin, "--device", "cpu")

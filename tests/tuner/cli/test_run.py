@@ -265,6 +265,7 @@ def test_a_relative_url_names_one_file_wherever_the_command_goes(tmp_path):
     assert done.stdout == f"{tmp_path / 'here.db'}\n"
 
 
+@pytest.mark.slow
 def test_a_declared_kernel_that_missed_is_named_with_the_command_that_tunes_it(db):
     db.add(
         [Miss(scope=scope(), shape={"n": 1}, address="my.ops:k", counter="0" * 32, count=1, created="2999")]

@@ -15,6 +15,7 @@ import veritune as vt
 from veritune.tuner.cli.serve import serve
 
 
+@pytest.mark.slow
 def test_it_serves_commands_prints_no_token_and_stops_cleanly(db, tmp_path):
     (file := tmp_path / "token").write_text(f"\ufeff{TOKEN}\r\n")
     (other := vt.Database(tmp_path / "other.db")).add([entry(64)])
@@ -65,6 +66,7 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch):
         serve(port=0)
 
 
+@pytest.mark.slow
 def test_a_job_stores_its_trials_and_its_winner_through_the_server(db):
     kernel = contest(lambda x: x.sum(-1))
     with InThread(db) as server:

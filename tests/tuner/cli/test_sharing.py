@@ -55,6 +55,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_database_is_shared_with_no_torch_and_no_password_shown(db, tmp_path):
     db.add([entry(1), entry(2, 1, 8), revocation(2, 5), trial(1, created="2020-01-01")])
     with RedisServer(tmp_path, password="hunter2") as server:
@@ -133,6 +134,7 @@ def test_an_edit_shows_as_stale_before_any_job_has_run_the_new_code(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_verify_check_fails_a_gate_until_verify_has_run(tmp_path, monkeypatch, capfd):
     def command(line):
         return app(line.split(), standalone_mode=False) or 0, capfd.readouterr().out
@@ -150,6 +152,7 @@ def test_verify_check_fails_a_gate_until_verify_has_run(tmp_path, monkeypatch, c
     assert command("verify gated.py:copy --db empty.db --json") == (1, "[]\n")
 
 
+@pytest.mark.slow
 def test_a_filter_takes_a_kernels_address_and_is_not_given_twice(db):
     db.add([entry(1)])
     statuses, printed, said = run("export a.json --kernel ops.py:k", "prune --kernel k --kernel j")
@@ -220,6 +223,7 @@ def test_a_built_in_kernel_does_not_adopt_the_entries_of_its_namesake(db, caplog
     assert vt.verify(vt.kernels.matmul) == [] and "name my.ops:matmul" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["get k n=300", "list k", "misses", "export a.json"])
 def test_a_device_that_matches_nothing_is_answered_with_those_that_there_are(db, command):
     h100 = scope(device="NVIDIA H100 80GB HBM3")

@@ -37,6 +37,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_tune_get_and_list_on_redis_with_json_alone_and_no_password(tmp_path):
     with RedisServer(tmp_path, password="hunter2") as server:
         db = ["--db", server.url]
@@ -68,6 +69,7 @@ def test_tune_get_and_list_on_redis_with_json_alone_and_no_password(tmp_path):
     assert "n=9-16 op=neg" in table.stdout
 
 
+@pytest.mark.slow
 def test_the_closing_table_counts_rejections_and_its_command_reproduces_one(tmp_path):
     done = veritune(*TUNE, "n=16", "--record", "times.csv")
     lines = done.stdout.splitlines()
@@ -87,6 +89,7 @@ def test_the_closing_table_counts_rejections_and_its_command_reproduces_one(tmp_
     assert veritune("check", *TUNE[1:], "n=16", "--config", "way=fast").returncode == 0
 
 
+@pytest.mark.slow
 def test_the_command_of_a_rejection_keeps_the_bucket_rule_and_the_kind_of_a_size(tmp_path):
     source = KERNEL.replace("getattr(x, op)()", "-x").replace("len(x) % 2", "op == '8' and len(x) == 2")
     write(tmp_path / "tagged.py", source)
@@ -101,6 +104,7 @@ def test_a_recording_is_not_written_over_the_database(tmp_path):
     assert done.returncode == 2 and "mine is a database" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_one_live_line():
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
@@ -116,11 +120,13 @@ def test_a_terminal_gets_one_live_line():
     assert b"\x1b[2K" in shown and b" trials, " in shown and b"vs default" in shown
 
 
+@pytest.mark.slow
 def test_no_winner_is_exit_status_1_with_the_first_traceback():
     done = veritune(*TUNE, "n=16", "op=nothing")
     assert done.returncode == 1 and "Traceback" in done.stderr and "no attribute 'nothing'" in done.stderr
 
 
+@pytest.mark.slow
 def test_with_no_winner_the_first_rejection_is_shown_once(tmp_path):
     write(tmp_path / "my kernels/negate.py", KERNEL.replace("return -x +", "return x +"))
     done = veritune(*TUNE, "n=16", "--trials", "1")
@@ -128,6 +134,7 @@ def test_with_no_winner_the_first_rejection_is_shown_once(tmp_path):
     assert (done.stdout + done.stderr).count("differs in") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -59,6 +59,7 @@ def test_rows_are_checked_in_full_even_when_time_is_short(tables, tmp_path, db):
     assert checked >= {(1, 1), (2, 1), (3, 1), (4, 1), (2, 2), (2, 3), (2, 4), (1, 4), (4, 4)}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("engine", ["sglang"], indirect=True)
 def test_workers_tune_both_rounds_of_sglangs_experts(tables, env, tmp_path):
     with RedisServer(tmp_path) as server:
@@ -79,6 +80,7 @@ def test_workers_tune_both_rounds_of_sglangs_experts(tables, env, tmp_path):
     assert len(list(tmp_path.glob("tables/configs/triton_*/*.json"))) > 400
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_dense_tables_are_tuned_by_executors_and_a_spoilt_row_is_found(tables, tmp_path):
     [table] = tables(
@@ -95,6 +97,7 @@ def test_dense_tables_are_tuned_by_executors_and_a_spoilt_row_is_found(tables, t
     assert "the product differs" in table["rows"][1]["reason"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("engine", ["sglang"], indirect=True)
 def test_two_tables_are_checked_together_wherever_either_changes_rows(tables, tmp_path):
     name = "tables/configs/triton_3_1_0/E=2,N=16,device_name=Triton_interpreter"

@@ -10,6 +10,7 @@ from programs import veritune
 import veritune as vt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus", [pytest.param("all", marks=pytest.mark.gpu), "cpu"])
 def test_a_submitted_job_is_tuned_by_a_worker_and_its_winner_fetched_over_http(gpus, tmp_path, monkeypatch):
     monkeypatch.setenv("VERITUNE_BUCKETS", "exact")  # Fewer shapes to compile for.

@@ -28,6 +28,7 @@ def test_trials_start_with_the_default_are_legal_never_repeat_and_count_earlier_
     assert [trial.time_us for trial in second.trials[:6]] == [trial.time_us for trial in first.trials]
 
 
+@pytest.mark.slow
 def test_a_limit_in_seconds_ends_a_search_that_could_go_on_for_hours():
     result = tune(
         napping({"a": range(1000), "b": range(100)}, lambda config: 0.01), seconds=4, exhaustive=True
@@ -35,6 +36,7 @@ def test_a_limit_in_seconds_ends_a_search_that_could_go_on_for_hours():
     assert result.winner is not None and result.entry.search is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parameters", [6, 15])
 def test_a_vast_space_is_tuned_without_being_listed(parameters):
     kernel = napping(
@@ -52,12 +54,14 @@ def test_another_sampler_may_be_used_and_the_study_comes_back():
     assert set(result.study.best_params) == {"a", "b"}
 
 
+@pytest.mark.slow
 def test_a_new_shape_starts_from_the_best_of_another_and_measures_it_itself():
     kernel = napping({"a": range(40)}, lambda config: 0 if config["a"] == 27 else 0.002)
     tune(kernel, exhaustive=True)
     assert tune(kernel, {"rows": 64, "cols": 64}, trials=4).winner == {"a": 27}
 
 
+@pytest.mark.slow
 def test_a_second_shape_in_a_bucket_is_timed_against_the_winner_and_replaces_it(db):
     kernel = contest(row_sum)
     first, second = vt.tune(kernel, [SHAPE, {"rows": 10, "cols": 40}], device="cpu")
@@ -65,6 +69,7 @@ def test_a_second_shape_in_a_bucket_is_timed_against_the_winner_and_replaces_it(
     assert [entry.id for entry in db.entries()] == [second.entry.id]
 
 
+@pytest.mark.slow
 def test_a_winner_that_a_stored_one_outranks_says_so():
     kernel = contest(row_sum)
     tune(kernel)
@@ -84,6 +89,7 @@ def test_the_environment_widens_the_bucket_and_lookup_needs_no_rule(monkeypatch)
     ]
 
 
+@pytest.mark.slow
 def test_finalists_that_turn_out_slow_give_way_to_the_next_best_and_not_to_the_default():
     runs = []
 
@@ -146,6 +152,7 @@ def test_bad_input_is_named_before_any_tuning(db, declared, workload, options, m
     assert db.workloads("kernel") == []
 
 
+@pytest.mark.slow
 def test_check_is_one_call_that_raises_with_the_evidence_and_stores_nothing(tmp_path):
     kernel = contest(lambda x: x.sum(-1) + len(x) % 2)
     with pytest.raises(
@@ -163,6 +170,7 @@ def test_check_does_not_pass_what_it_could_not_check():
         vt.check(contest(row_sum, lambda x: x.view(16, 64).sum(-1), slow=row_sum), [SHAPE], device="cpu")
 
 
+@pytest.mark.slow
 def test_a_limit_in_seconds_also_ends_a_reference_that_hangs():
     result = tune(contest(row_sum, lambda x: time.sleep(300), slow=row_sum), seconds=0.5, timeout=0.5)
     assert result.winner is None and "Time ran out" in result.notes[0]

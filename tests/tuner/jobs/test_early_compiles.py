@@ -27,6 +27,7 @@ def test_the_favourites_bucket_starts_to_compile_before_the_race(requests):
     assert "trace" not in requests()[requests().index("race") :]
 
 
+@pytest.mark.slow
 def test_verify_starts_every_compile_before_its_first_check(requests):
     vt.tune(contest(row_sum), [SHAPE, SHAPE | {"rows": 64}], device="cpu")
     before = len(requests())

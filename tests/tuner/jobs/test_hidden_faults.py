@@ -61,6 +61,7 @@ def table(n):
     return torch.zeros(n)
 
 
+@pytest.mark.slow
 def test_a_config_is_not_right_by_a_table_that_another_has_filled():
     def fills(x):
         return x * table(x.shape[1]).copy_(torch.arange(x.shape[1]))

@@ -74,6 +74,7 @@ def test_a_record_that_makes_no_sense_is_refused(db, change, error):
         rebuild(kernel.declaration, {"x": miss.call["x"] | change}, miss.shape, miss.scope.dtype, CPU)
 
 
+@pytest.mark.slow
 def test_misses_are_written_while_the_program_runs_unless_it_opts_out(db, monkeypatch):
     scaling()(X)
     monkeypatch.setenv("VERITUNE_RECORD_MISSES", "0")

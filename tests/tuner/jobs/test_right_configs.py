@@ -107,6 +107,7 @@ def test_a_config_may_decline_some_shapes_of_its_bucket():
         assert kernel(torch.ones(16, 63))[0] == 63
 
 
+@pytest.mark.slow
 def test_a_winner_that_is_no_faster_gives_way_to_the_default():
     @vt.tunable(space={"copy": range(6)}, default={"copy": 9}, reference=row_sum)
     def alike(x, *, config):
@@ -133,6 +134,7 @@ def test_sizes_and_flags_that_follow_from_other_sizes_keep_the_bucket():
     assert {"n": 66, "half": 33} in entry.checked
 
 
+@pytest.mark.slow
 def test_the_timeout_is_for_one_run_and_not_for_all_that_a_timing_takes():
     @vt.tunable(space={"a": [0]}, reference=torch.neg)
     def slow(x, *, config):

@@ -41,6 +41,7 @@ DISASTERS = {
 }
 
 
+@pytest.mark.slow
 def test_each_disaster_costs_one_trial_and_leaves_no_process(monkeypatch):
     def disastrous(x, *, config):
         if config["way"] in DISASTERS:
@@ -66,6 +67,7 @@ def test_each_disaster_costs_one_trial_and_leaves_no_process(monkeypatch):
     wait_for(lambda: not processes_with(marker), 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["crashes", "raises", "is wrong"])
 def test_a_config_is_not_blamed_for_what_an_earlier_one_did(harm):
     @vt.tunable(space={"way": ["victim"]}, default={"way": "culprit"}, reference=row_sum)
@@ -103,12 +105,14 @@ def test_a_process_that_is_killed_from_outside_revokes_nothing(db, during):
     assert not db.revocations(result.entry.scope, [{"way": "unlucky"}])
 
 
+@pytest.mark.slow
 def test_a_finalist_that_crashes_on_another_shape_gives_way():
     result = tune(contest(lambda x: os.abort() if len(x) == 9 else x.sum(-1)))
     assert (trial_of(result, "fast").status, result.winner) == ("crashed", {"way": "slow"})
     assert "rows=9" in trial_of(result, "fast").reason
 
 
+@pytest.mark.slow
 def test_a_slow_reference_is_no_configs_timeout():
     def reference(x):
         time.sleep(2 * (not STATE))
@@ -182,6 +186,7 @@ def test_an_installed_kernel_is_searched_again_when_a_helper_of_where_changes(tm
         assert len(tune(module.negate, (torch.ones(2),), trials=2).trials) == most + 1
 
 
+@pytest.mark.slow
 def test_old_trials_count_when_the_space_gains_and_loses_values(tmp_path):
     log, workload = tmp_path / "runs", (torch.ones(2, 2),)
     tune(counting(str(log), [1, 0, 5, 6]), workload)
@@ -227,6 +232,7 @@ def stalled_job(folder, *words, **environment):
     return job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
 )
@@ -247,6 +253,7 @@ def test_after_a_signal_no_process_is_left_and_the_same_command_goes_on(tmp_path
     assert len(json.loads(again.stdout)[0]["trials"]) == len(db.trials(index.scope, index.shape)) == 12
 
 
+@pytest.mark.slow
 def test_a_job_rides_out_a_restart_of_redis(tmp_path):
     with RedisServer(tmp_path) as server:
         job = stalled_job(tmp_path, "--db", server.url)
@@ -259,6 +266,7 @@ def test_a_job_rides_out_a_restart_of_redis(tmp_path):
         assert len(vt.Database(server.url).entries()) == 1
 
 
+@pytest.mark.slow
 def test_a_full_database_stops_the_job_clearly_and_stays_whole(tmp_path):
     with RedisServer(tmp_path) as server:
         job = stalled_job(tmp_path, "--db", server.url)
@@ -271,6 +279,7 @@ def test_a_full_database_stops_the_job_clearly_and_stays_whole(tmp_path):
         assert len(vt.Database(server.url).trials(index.scope, index.shape)) == 5
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_job_clearly_and_the_file_stays_whole(tmp_path, db):
     import resource
 

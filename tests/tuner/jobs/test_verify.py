@@ -27,6 +27,7 @@ def wrong_on_odd_rows(x):
     return x.sum(-1) + len(x) % 2
 
 
+@pytest.mark.slow
 def test_after_a_change_of_code_an_entry_is_checked_timed_and_adopted_with_no_search(db):
     old = tune(contest(row_sum)).entry
     kernel, before = contest(row_sum, version=2), rows(db)
@@ -46,6 +47,7 @@ def test_after_a_change_of_code_an_entry_is_checked_timed_and_adopted_with_no_se
     assert (contest(row_sum).lookup(X).source, kernel.lookup(X).source) == ("exact", "default")
 
 
+@pytest.mark.slow
 def test_a_stale_config_that_the_new_code_gets_wrong_in_its_bucket_is_revoked_there_alone(db):
     tune(contest(row_sum))
     kernel = contest(wrong_on_odd_rows)
@@ -55,6 +57,7 @@ def test_a_stale_config_that_the_new_code_gets_wrong_in_its_bucket_is_revoked_th
     assert verify(kernel) == []
 
 
+@pytest.mark.slow
 def test_a_served_entry_that_a_stricter_check_rejects_is_revoked_for_everyone(db):
     tune(contest(wrong_on_odd_rows, slow=row_sum, compare=lambda got, expected, args: None))
     kernel = contest(wrong_on_odd_rows)
@@ -63,12 +66,14 @@ def test_a_served_entry_that_a_stricter_check_rejects_is_revoked_for_everyone(db
     assert kernel.lookup(X).source == "default" and db.entries() == []
 
 
+@pytest.mark.slow
 def test_a_mistaken_reference_revokes_nothing_for_good(db):
     tune(contest(row_sum))
     assert statuses(contest(row_sum, reference=lambda x: x.sum(-1) + 1, slow=row_sum)) == ["revoked"]
     assert contest(row_sum).lookup(X).source == "exact"
 
 
+@pytest.mark.slow
 def test_an_entry_of_another_compiler_gives_way_to_a_default_that_is_faster_now(db):
     kernel = contest(lambda x: (time.sleep(0.008), x.sum(-1))[1], buckets=None)
     fields = tune(kernel, db=db.store.name + "2").entry.model_dump()
@@ -87,6 +92,7 @@ def scaled_sum(**declared):
     return vt.tunable(**usual | declared, reference=lambda x, negate: x.sum(-1) * (1 - 2 * negate))(kernel)
 
 
+@pytest.mark.slow
 def test_an_entry_tuned_on_real_views_is_adopted_for_such_views(db):
     call = (torch.randn(70, 17, dtype=torch.float64).T[1:, 1:65], True)
     tune(scaled_sum(), call)
@@ -129,6 +135,7 @@ def table(db, tmp_path):
     db.import_(file)
 
 
+@pytest.mark.slow
 def test_a_table_is_served_over_its_ranges_once_verified_and_its_wrong_row_never(db, table, tmp_path):
     def served(m):
         lookup = kernel.lookup(torch.randn(m, 8), torch.zeros(2, 3))
@@ -144,6 +151,7 @@ def test_a_table_is_served_over_its_ranges_once_verified_and_its_wrong_row_never
     assert tables == {True: ["4", "20"], False: ["4", "20", "80"]}
 
 
+@pytest.mark.slow
 def test_a_later_import_is_raced_against_what_is_served(db, tmp_path):
     kernel = vt.tunable(
         space={"wait": [4, 2, 0]}, shape=lambda x: {"M": len(x)}, buckets="pow2", reference=row_sum,
@@ -157,6 +165,7 @@ def test_a_later_import_is_raced_against_what_is_served(db, tmp_path):
     assert statuses(kernel, check=True) == ["ok"] and kernel.lookup(X).config == {"wait": 0}
 
 
+@pytest.mark.slow
 def test_once_a_file_is_adopted_the_gate_needs_neither_its_sizes_nor_its_dtype(db, tmp_path):
     (file := tmp_path / "E=2,N=3,device_name=X.json").write_text('{"4": {"BLOCK": 17}}')
     db.import_(file)
@@ -204,6 +213,7 @@ def test_an_early_entry_that_was_checked_on_inputs_with_no_work_is_ended(db):
     assert statuses(kernel) == ["unchecked"] and kernel.lookup(X).source == "exact"
 
 
+@pytest.mark.slow
 def test_a_prune_keeps_a_factorys_kernels_that_only_their_versions_tell_apart(db):
     def make(value):
         bias = torch.full((16,), value)

@@ -80,6 +80,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_config_is_rejected_that_is_wrong(fault):
     fast, evidence = FAULTS[fault]
@@ -90,6 +91,7 @@ def test_a_config_is_rejected_that_is_wrong(fault):
     assert result.entry.bucket == {"rows": (9, 16), "cols": (33, 64)}
 
 
+@pytest.mark.slow
 def test_a_second_output_is_checked():
     def both(x):
         return x.sum(-1), x.argmax(-1)
@@ -100,6 +102,7 @@ def test_a_second_output_is_checked():
     )
 
 
+@pytest.mark.slow
 def test_a_top_k_slot_left_empty_for_one_k_loses_that_k_alone():
     @vt.tunable(
         space={"way": ["slow", "fast"]},
@@ -120,6 +123,7 @@ def test_a_top_k_slot_left_empty_for_one_k_loses_that_k_alone():
     assert [result.winner["way"] for result in results] == ["fast", "slow"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["half written", "never cleared", "outside its view"])
 def test_a_declared_output_is_poisoned_and_guarded(fault):
     @vt.tunable(space={"way": ["slow", "fast"]}, outputs="out", reference=lambda x, out: out.copy_(x))
@@ -139,6 +143,7 @@ def test_a_declared_output_is_poisoned_and_guarded(fault):
     assert (trial_of(result, "fast").status, result.winner) == ("wrong", {"way": "slow"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reference", "odd"),
     [(lambda x, out: torch.neg(x, out=out), 0), (lambda x, out: torch.neg(x, out=out), 4), (None, 4)],
@@ -157,6 +162,7 @@ def test_a_config_that_forgets_to_return_its_output_is_wrong(reference, odd):
     assert (trial.config, trial.status) == ({"n": odd}, "wrong") and "returns None" in trial.reason
 
 
+@pytest.mark.slow
 def test_an_index_left_unwritten_is_caught_where_minus_one_is_right():
     result = tune(
         contest(lambda x: torch.empty(len(x), dtype=torch.int64), lambda x: torch.full((len(x),), -1))
@@ -164,6 +170,7 @@ def test_an_index_left_unwritten_is_caught_where_minus_one_is_right():
     assert trial_of(result, "fast").status == "wrong"
 
 
+@pytest.mark.slow
 def test_a_copy_with_no_mask_is_caught_though_it_copies_one_guard_band_to_another():
     def unmasked(x):
         out = torch.empty_like(x)
@@ -173,6 +180,7 @@ def test_a_copy_with_no_mask_is_caught_though_it_copies_one_guard_band_to_anothe
     assert "past the end" in trial_of(tune(contest(unmasked, torch.clone)), "fast").reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ignoring",
     [lambda x: x.as_strided(x.shape, x.stride(), 0), lambda x: x.as_strided(x.shape, (x.shape[1], 1))],
@@ -186,6 +194,7 @@ def test_a_view_is_tuned_as_the_view_it_is(ignoring):
     assert kernel.lookup(torch.randn(20, 100)[:11, 1:41]).source == "exact"
 
 
+@pytest.mark.slow
 def test_the_bucket_of_a_view_is_checked_on_views():
     result = tune(
         contest(lambda x: x.sum(-1) + (len(x) % 2 and not x.is_contiguous())), (torch.randn(64, 16).T,)
@@ -193,6 +202,7 @@ def test_the_bucket_of_a_view_is_checked_on_views():
     assert trial_of(result, "fast").status == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x", [torch.randn(9, 9), torch.randint(99, (9, 9))], ids=["floats", "ints"])
 def test_a_kept_result_is_caught_where_nothing_can_make_inputs(x):
     result = tune(
@@ -201,6 +211,7 @@ def test_a_kept_result_is_caught_where_nothing_can_make_inputs(x):
     assert trial_of(result, "fast").status == "wrong"
 
 
+@pytest.mark.slow
 def test_a_wrong_default_loses_and_is_never_run_on_that_shape_again():
     kernel = contest(half_written, default={"way": "fast"})
     assert tune(kernel, trials=1).winner is None
@@ -209,6 +220,7 @@ def test_a_wrong_default_loses_and_is_never_run_on_that_shape_again():
     assert (result.winner, result.default_us) == ({"way": "slow"}, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fast", "reference"),
     [(lambda x: x[:1].mul(2).expand_as(x), lambda x: x * 2), (lambda x: x[0].clone(), lambda x: x.sum(0))],
@@ -222,11 +234,13 @@ def test_size_1_tuned_first_gives_right_answers_at_size_2(fast, reference):
     assert torch.equal(kernel(x), reference(x))
 
 
+@pytest.mark.slow
 def test_size_1_is_checked_where_the_bucket_holds_it():
     result = tune(contest(lambda x: x.sum(-1).squeeze(), buckets=[64]))
     assert "wrong shape at rows=1 " in trial_of(result, "fast").reason
 
 
+@pytest.mark.slow
 def test_where_no_config_holds_the_entry_covers_the_tuned_shape_alone():
     odd = wrong_if(lambda rows, cols: cols % 2)
     kernel = contest(odd, slow=odd)
@@ -248,17 +262,20 @@ def test_a_shape_that_could_not_be_checked_is_not_covered():
     assert all(shape["cols"] <= 48 for shape in result.entry.checked)
 
 
-def test_a_revoked_config_stays_out_though_it_passes_today(monkeypatch):
-    kernel = contest(lambda x: x.sum(-1) + ("FAULTY" in os.environ))
+@pytest.mark.slow
+def test_a_revoked_config_stays_out_though_it_passes_today(tmp_path):
+    faulty = tmp_path / "faulty"  # A variable of the environment would be a condition, with its own entries.
+    kernel = contest(lambda x: x.sum(-1) + faulty.exists())
     assert tune(kernel).winner == {"way": "fast"}
-    monkeypatch.setenv("FAULTY", "1")
+    faulty.touch()
     assert tune(kernel, retune=True).winner == {"way": "slow"}
-    monkeypatch.delenv("FAULTY")
+    faulty.unlink()
     result = tune(kernel, retune=True)
     assert kernel.lookup(torch.ones(16, 64)).config == result.winner == {"way": "slow"}
     assert "revoked" in trial_of(result, "fast").reason
 
 
+@pytest.mark.slow
 def test_a_mistaken_reference_bars_nothing_once_it_is_mended():
     assert tune(contest(row_sum, lambda x: x.mean(-1), slow=row_sum)).winner is None
     assert tune(contest(row_sum)).winner == {"way": "fast"}
@@ -275,6 +292,7 @@ def voters(*ways):
     return unreferenced
 
 
+@pytest.mark.slow
 def test_with_no_reference_the_majority_decides_and_not_the_default():
     result = tune(voters("wrong", "even", "right", "right too"))
     assert [trial_of(result, way).status for way in ("wrong", "even")] == ["wrong", "wrong"]
@@ -289,6 +307,7 @@ def test_with_no_reference_an_even_split_or_a_lone_config_gives_no_winner(ways, 
     assert "there is no reference" in result.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["where", "declining"])
 def test_a_config_for_multiples_of_its_block_is_checked_on_other_multiples(way):
     def blocks_in_pairs(x):
@@ -316,17 +335,20 @@ def test_a_bucket_is_checked_with_the_ints_of_the_real_call():
     assert "output 0 differs" in tune(rolled, (torch.randn(100), 100, 1)).notes[0]
 
 
+@pytest.mark.slow
 def test_a_stored_winner_is_run_on_new_real_arguments():
     kernel = contest(lambda x: x.sum(-1).clamp(max=1000))
     assert tune(kernel).winner == {"way": "fast"}
     assert tune(kernel, (torch.full((16, 64), 99.0),)).winner == {"way": "slow"}
 
 
+@pytest.mark.slow
 def test_a_fault_in_one_run_of_five_on_other_shapes_alone_is_caught():
     result = tune(contest(lambda x: one_run_in_five(x) if x.shape[1] == 33 else x.sum(-1)))
     assert trial_of(result, "fast").status == "wrong"
 
 
+@pytest.mark.slow
 def test_a_config_must_cope_with_the_workspace_that_it_left():
     @vt.tunable(space={"way": ["slow", "fast"]}, scratch="work", reference=lambda x: x + 0)
     def staged(x, work, *, config):
@@ -338,6 +360,7 @@ def test_a_config_must_cope_with_the_workspace_that_it_left():
     assert trial_of(tune(staged, (torch.randn(4), torch.zeros(4))), "fast").status == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["forgets an update", "returns the other"])
 def test_written_arguments_and_the_result_are_both_checked(fault):
     def right(x, out, total):
@@ -357,6 +380,7 @@ def test_written_arguments_and_the_result_are_both_checked(fault):
     assert trial_of(tune(both, (torch.randn(4), torch.empty(4), torch.ones(4))), "fast").status == "wrong"
 
 
+@pytest.mark.slow
 def test_a_voter_that_crashes_on_another_shape_only_loses_its_vote():
     @vt.tunable(space={"n": range(4)}, shape=rows_and_cols, inputs=matrix, buckets="pow2")
     def unreferenced(x, *, config):

@@ -37,6 +37,7 @@ def test_reasons_say_what_the_bundle_had_to_do_with_it(file):
     assert "bundle" not in kernel.lookup(X[:2]).reason.replace(str(file.parent), "")
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_serves_a_bundled_entry_in_its_bucket_alone(file):
     kernel = scaling(bundled=file)
     ship(file, winner(kernel, 3, X))
@@ -54,6 +55,7 @@ def test_warmup_and_lookups_by_size_find_bundled_entries(file):
     assert bare.lookup_sizes(SHAPE, device="cpu").config == {"BLOCK": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["tune", "verify"])
 def test_a_job_that_finds_a_bundled_config_wrong_ends_its_entry(file, job):
     kernel = contest(lambda x: row_sum(x) + 1, bundled=file)

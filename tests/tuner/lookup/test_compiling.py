@@ -28,6 +28,7 @@ def compiled(function, backend="eager", **options):
     return torch.compile(lambda *args: function(*args), fullgraph=True, backend=backend, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_each_shape_gets_its_own_winner_and_buckets_with_one_winner_share_a_graph(db, dynamic):
     kernel, graphs = scaling(), CompileCounter()
@@ -46,6 +47,7 @@ def test_a_winner_of_many_buckets_is_told_from_the_rest(db):
     assert [ran(function, ones(rows)) for rows in (21, 22, 23, 29, 30, 20)] == [2, 2, 1, 1, 2, 2]
 
 
+@pytest.mark.slow
 def test_where_defaults_revocations_and_the_nearest_bucket_are_followed_too(db):
     kernel = scaling(
         where=lambda config, shape: config["BLOCK"] != 2 or shape["rows"] % 2 == 0,
@@ -73,6 +75,7 @@ def test_a_refresh_compiles_again_only_if_the_winners_have_changed(db):
     assert (ran(function, ones(16)), graphs.frame_count) == (3, 2)
 
 
+@pytest.mark.slow
 def test_a_config_may_decline_and_gradients_flow(db):
     @dataclasses.dataclass
     class Options:
@@ -100,6 +103,7 @@ def test_two_kernels_of_one_function_do_not_share_a_graph(db):
     assert ran(compiled(lambda x: one(x, config={"BLOCK": 4})), ones(16)) == 4
 
 
+@pytest.mark.slow
 def test_a_kernel_that_cannot_be_traced_still_runs_where_graphs_may_break(db):
     @vt.tunable(**DECLARED)
     def breaking(x, *, config):

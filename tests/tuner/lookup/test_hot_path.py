@@ -130,6 +130,7 @@ def test_each_kind_of_gpu_in_a_process_gets_its_own_winner(db, monkeypatch):
     assert "other device (tuned on NVIDIA H200" in filled.lookup(torch.device("cuda", 3)).reason
 
 
+@pytest.mark.slow
 def test_first_calls_from_many_threads_agree_and_every_miss_is_counted(db):
     kernel, barrier, seen = scaling(), threading.Barrier(8), []
     db.add([winner(kernel, 3, X)])

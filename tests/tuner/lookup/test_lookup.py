@@ -33,6 +33,7 @@ def test_the_winner_is_launched_in_its_bucket_and_scope_alone():
     assert vt.Database().best("kernel", {"rows": 10, "cols": 50}, torch.float32).config == {"way": "fast"}
 
 
+@pytest.mark.slow
 def test_the_interpreter_is_a_device_of_its_own(monkeypatch):
     tune(kernel := contest(row_sum))
     monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -130,6 +131,7 @@ def test_declining_falls_back_to_the_default_then_to_the_first_that_applies():
         picky(X, -1)
 
 
+@pytest.mark.slow
 def test_where_is_asked_again_for_each_shape_of_a_bucket():
     def even_only(x):
         return x[:, : x.shape[1] // 2 * 2].sum(-1)
@@ -152,6 +154,7 @@ def test_a_space_may_depend_on_the_shape_and_the_device():
     assert fitted(X) == 16
 
 
+@pytest.mark.slow
 def test_nearest_is_opt_in_and_never_crosses_an_exact_size():
     tune(contest(row_sum, buckets={"rows": "pow2"}))
     near = contest(row_sum, buckets={"rows": "pow2"}, fallback=["nearest"])
@@ -206,6 +209,7 @@ def test_a_database_that_is_down_gives_the_default_and_one_warning(monkeypatch, 
     assert len(caplog.messages) == 1
 
 
+@pytest.mark.slow
 def test_serving_imports_no_further_than_lookup():
     done = python(
         "-c",

@@ -114,6 +114,7 @@ def test_a_new_size_still_warns_of_an_unchecked_gradient_and_obeys_the_miss_poli
         kernel(torch.ones(127, 4))
 
 
+@pytest.mark.slow
 def test_endless_buckets_do_not_fill_memory(db):
     kernel = scaling(buckets={"rows": "pow2"}, default=lambda shape: {"BLOCK": shape["rows"]})
     rules = kernel._dispatcher.planner._rules = Bounded(8)

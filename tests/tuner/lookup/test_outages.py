@@ -88,6 +88,7 @@ def test_a_fault_gives_the_default_and_one_warning(db, monkeypatch, caplog, faul
             scaling()(X)
 
 
+@pytest.mark.slow
 def test_slow_answers_add_up_and_then_the_database_is_left_alone(db, caplog):
     db.add([winner(scaling(), 3, X)])
     vt.use(vt.Database(slow := Slow(db.store, 0.6)))
@@ -95,6 +96,7 @@ def test_slow_answers_add_up_and_then_the_database_is_left_alone(db, caplog):
     assert slow.reads < 3
 
 
+@pytest.mark.slow
 def test_a_store_that_is_busy_computing_is_waited_for(db):
     def compute(seconds):
         end = time.thread_time() + seconds
@@ -106,6 +108,7 @@ def test_a_store_that_is_busy_computing_is_waited_for(db):
     assert ran(scaling(), X) == 3
 
 
+@pytest.mark.slow
 def test_threads_that_hog_the_interpreter_do_not_make_a_database_slow(db):
     def in_many_steps(_):
         for _ in range(30):

@@ -69,6 +69,7 @@ def test_a_miss_names_the_one_command_that_gets_it_served(db, monkeypatch, tuned
     assert way_out in str(raised.value) and str(raised.value).count("`veritune ") == 1
 
 
+@pytest.mark.slow
 def test_a_miss_says_that_this_process_tuned_the_call_into_another_database(tmp_path):
     vt.tune(kernel := contest(row_sum), [(X,)], db=tmp_path / "other.db", trials=1)
     assert (

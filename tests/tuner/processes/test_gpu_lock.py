@@ -65,6 +65,7 @@ def test_a_waiting_job_goes_before_the_holders_next_job():
     assert turns == ["waiter", "holder"]
 
 
+@pytest.mark.slow
 def test_tune_waits_for_the_gpu_and_runs_nothing_meanwhile(tmp_path, monkeypatch, caplog):
     ran, real = str(tmp_path / "ran"), Runner.open
     monkeypatch.setattr(Runner, "open", lambda *arguments: real(*arguments)._replace(uuid="a"))

@@ -32,6 +32,7 @@ def invoke(*arguments):
     return CliRunner().invoke(app, list(arguments))
 
 
+@pytest.mark.slow
 def test_32_trials_come_near_the_best_matmul(matmuls):
     runs = [run for seed in range(3) for run in replay(matmuls, trials=32, seed=seed)]
     assert fmean(run.fraction for run in runs) > 0.96  # Random search reaches 0.83.

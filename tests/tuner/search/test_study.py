@@ -137,12 +137,14 @@ def test_regions_that_fail_are_avoided():
     assert evaluator.best <= 1.1 * bowl(BEST | {"c": 4})
 
 
+@pytest.mark.slow
 def test_it_stops_by_itself_at_the_optimum():
     evaluator = run(evaluator=Simulated(width=18, delay=bowl))
     assert evaluator.best == 10
     assert len(evaluator.submitted) < 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "time", [lambda config: 5.0, arbitrary, lambda config: None], ids=["flat", "noise", "fail"]
 )
@@ -164,6 +166,7 @@ def test_a_prior_on_another_scale_of_time_leads_to_the_optimum_sooner():
     assert run(priors=[Prior({"n": 2}, near.ended)], trials=10).best < run(trials=10).best
 
 
+@pytest.mark.slow
 def test_misleading_and_unrelated_priors_do_not_hide_the_optimum():
     wrong = run(evaluator=Simulated(lambda c: bowl(c, {"a": 1, "b": 128, "c": 1, "d": 1})), trials=40)
     foreign = [trial({"other": 1}, 1.0), trial(BEST | {"a": "wide"}, 1.0), trial(BEST, None)]
@@ -186,6 +189,7 @@ def test_what_a_value_does_carries_over_to_configs_with_nothing_else_in_common()
     assert itself > sharing > unrelated + 0.1 * itself
 
 
+@pytest.mark.slow
 def test_compiled_configs_are_tried_freely_and_spare_compiles():
     near = run(evaluator=Simulated(lambda config: bowl(config, BEST | {"a": 32})))
     later = run(priors=[Prior({}, near.ended)], cheap=near.submitted)
@@ -195,6 +199,7 @@ def test_compiled_configs_are_tried_freely_and_spare_compiles():
     assert len(later.submitted) - len(compiled) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [6, 12])
 def test_a_vast_space_is_searched_without_being_listed(axes):
     best = {f"p{n}": 2 ** (n * 7 % 10) for n in range(axes)}
@@ -205,6 +210,7 @@ def test_a_vast_space_is_searched_without_being_listed(axes):
     assert len(asked) < 100_000
 
 
+@pytest.mark.slow
 def test_a_budget_is_met_where_few_of_many_configs_are_legal():
     space = Space.parse({name: range(50) for name in "abc"}, "space")
     space = space.where(lambda config: config["a"] == config["b"] == config["c"])
@@ -286,6 +292,7 @@ def test_blas_has_one_thread_while_a_config_is_chosen_and_gets_the_rest_back():
         assert seen == [1, 1, 1] and set(threads()) == {2}
 
 
+@pytest.mark.slow
 def test_a_trial_and_the_top_k_comparison_load_without_the_search():
     program = (
         "import sys, veritune as vt;"

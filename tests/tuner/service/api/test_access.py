@@ -24,6 +24,7 @@ def operations(server):
     return [(method.upper(), re.sub(r"\{\w+\}", "0", path)) for path in paths for method in paths[path]]
 
 
+@pytest.mark.slow
 def test_on_loopback_reads_are_open_and_every_write_needs_the_token(db):
     with InThread(db) as server:
         writes = [each for each in operations(server) if each[0] != "GET"]
@@ -43,6 +44,7 @@ def test_on_loopback_reads_are_open_and_every_write_needs_the_token(db):
         assert best(db) == 64
 
 
+@pytest.mark.slow
 def test_elsewhere_every_read_but_health_needs_a_token(db):
     with InThread(db, is_loopback=False) as server:
         paths = {path for method, path in operations(server) if method == "GET"} | {
@@ -67,6 +69,7 @@ def test_a_server_with_no_token_is_read_only_and_says_how_to_change_that(db):
     assert rows(db) == []
 
 
+@pytest.mark.slow
 def test_the_read_token_records_misses_and_nothing_else(db):
     with InThread(db) as server:
         for method, path in operations(server):

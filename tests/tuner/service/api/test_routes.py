@@ -184,6 +184,7 @@ def test_one_bad_record_refuses_the_whole_write(db, server):
     assert best(db) == 64 and rows(db) == sorted([good, index])
 
 
+@pytest.mark.slow
 def test_bad_input_is_never_a_servers_error(db, server):
     db.add([entry(64)])
     texts = [

@@ -69,6 +69,7 @@ def test_a_machine_with_no_token_neither_sends_nor_mentions_its_misses(db, monke
     assert {request["method"] for request in proxy.requests} == {"GET"} and not caplog.messages
 
 
+@pytest.mark.slow
 def test_a_silent_server_costs_one_warning(monkeypatch, caplog):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         monkeypatch.setenv("VERITUNE_DB", f"http://127.0.0.1:{listener.getsockname()[1]}")
@@ -101,6 +102,7 @@ def test_a_write_over_the_body_limit_goes_in_parts_and_lands_whole_or_not_at_all
         assert remote.store.add(good) == len(good) and rows(db) == sorted(good)
 
 
+@pytest.mark.slow
 def test_a_job_that_has_written_rides_out_a_restart_in_the_middle_of_an_upload(db, monkeypatch):
     monkeypatch.setattr(http, "_PART_BYTES", 20_000)
     with InThread(db) as server:
@@ -149,6 +151,7 @@ def test_a_connection_is_kept_and_shared_by_neither_threads_nor_a_child(db):
             assert list(threads.map(lambda n: best(remote, n), range(1, 9))) == list(range(1, 9))
 
 
+@pytest.mark.slow
 def test_https_behind_a_prefix(db, tmp_path):
     files = tls_server(tmp_path)
     tls = {"ssl_certfile": files.certificate, "ssl_keyfile": files.key}

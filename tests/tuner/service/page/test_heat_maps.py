@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 from facts import scope
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -101,6 +102,7 @@ VALUES = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.booleans(), st.booleans(), VALUES, VALUES, VALUES), min_size=1, max_size=40))
 def test_every_entry_and_miss_is_in_one_cell_or_is_counted_as_left_out(marks):

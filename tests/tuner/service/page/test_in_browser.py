@@ -42,6 +42,7 @@ def assert_text(tab, texts):
     assert tab.title().startswith("veritune")
 
 
+@pytest.mark.slow
 def test_markup_stays_text_in_the_file_which_asks_for_nothing(tab, db, open_report, expect):
     texts, records = marked_up()
     db.add([*records, won({"n": 1})])
@@ -54,6 +55,7 @@ def test_markup_stays_text_in_the_file_which_asks_for_nothing(tab, db, open_repo
     assert tab.requests == [tab.url]
 
 
+@pytest.mark.slow
 def test_the_files_filters_choose_by_kernel_and_device(tab, db, open_report, expect):
     db.add([won({"n": 1}), won({"n": 1}, scope=OTHER), won({"n": 1}, scope=scope(device="NVIDIA A100"))])
     open_report()
@@ -66,6 +68,7 @@ def test_the_files_filters_choose_by_kernel_and_device(tab, db, open_report, exp
     expect(tab.get_by_text("There is nothing for that kernel on that device.")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_the_keyboard_leads_from_a_cell_to_its_entry_in_a_narrow_dark_window(tab, db, open_report, expect):
     sizes = [{"m": 2**m, "n": 2**n} for m in range(2, 14) for n in (2, 3)]
     db.add([won(shape, "mn", config={"BLOCK": shape["m"] + shape["n"]}) for shape in sizes])
@@ -84,6 +87,7 @@ def test_the_keyboard_leads_from_a_cell_to_its_entry_in_a_narrow_dark_window(tab
     assert tab.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.slow
 def test_every_table_fits_a_phone(tab, db, roster):
     wrong = tried({"BLOCK": 8}, status="wrong", reason="got -1, expected 419")
     db.add([wrong, revocation(8), missed({"n": 3}), *(tried({"BLOCK": n}, 10 + n) for n in range(9, 19))])
@@ -99,6 +103,7 @@ def test_every_table_fits_a_phone(tab, db, roster):
     assert max(edges) <= 360 and scrolled == [0] * 10
 
 
+@pytest.mark.slow
 def test_filters_cover_jobs_and_follow_back_and_forward_live_and_in_the_file(tab, tmp_path, expect):
     with RedisServer(tmp_path) as redis, InThread(database := vt.Database(redis.url)) as server:
         database.add(
@@ -132,6 +137,7 @@ def test_filters_cover_jobs_and_follow_back_and_forward_live_and_in_the_file(tab
             expect(jobs).to_have_text(["other"])
 
 
+@pytest.mark.slow
 def test_a_large_page_opens_as_last_drawn_and_links_to_what_it_folds(tab, db, monkeypatch, expect):
     monkeypatch.setattr(limits, "UNFOLDED", 1)
     monkeypatch.setattr(live, "_SLOW_VIEWS_S", 0)
@@ -159,6 +165,7 @@ def test_a_large_page_opens_as_last_drawn_and_links_to_what_it_folds(tab, db, mo
         tab.close()
 
 
+@pytest.mark.slow
 def test_markup_stays_text_live_both_at_first_and_when_it_arrives_later(tab, db, roster, expect):
     with InThread(db) as server:
         tab.goto(server.url)
@@ -179,6 +186,7 @@ def test_markup_stays_text_live_both_at_first_and_when_it_arrives_later(tab, db,
         tab.close()
 
 
+@pytest.mark.slow
 def test_the_live_page_updates_by_itself_and_keeps_the_readers_place(tab, db, roster, expect):
     db.add([won({"n": 2**n}, "n") for n in range(2, 30)])
     roster.all = [job("first", done=3)]
@@ -203,6 +211,7 @@ def test_the_live_page_updates_by_itself_and_keeps_the_readers_place(tab, db, ro
         tab.close()
 
 
+@pytest.mark.slow
 def test_the_live_page_says_when_redis_or_the_server_is_gone_and_recovers(tab, tmp_path, expect):
     with RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always", password="hunter2") as redis:
         database, trouble = vt.Database(redis.url, timeout=1), tab.get_by_role("alert")

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 
+import pytest
 from http_servers import InThread, Serve
 from programs import processes_with, wait_for
 from shown import won
@@ -31,6 +32,7 @@ def test_a_rendering_holds_up_nothing_else_and_readers_share_it(db, monkeypatch)
     assert drawn == [True]
 
 
+@pytest.mark.slow
 def test_the_rendering_process_is_replaced_when_killed_and_ends_with_the_server(db, tmp_path, monkeypatch):
     monkeypatch.setenv("MARKER", marker := str(tmp_path))
     db.add([won({"n": 1})])

@@ -40,6 +40,7 @@ def test_the_commands_for_an_empty_queue_name_its_database(tmp_path):
     assert f"veritune worker --db {url}<" in html and f"veritune submit KERNEL SIZES --db {url}<" in html
 
 
+@pytest.mark.slow
 def test_the_command_needs_neither_torch_nor_the_serve_extra(filled, tmp_path):
     done = python("-c", WITHOUT_EXTRAS, "report", "r.html", "--device", "h200", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
@@ -75,6 +76,7 @@ def test_an_empty_default_database_gets_a_page_that_says_how_to_begin(tmp_path, 
     assert os.listdir(tmp_path) == ["r.html"]
 
 
+@pytest.mark.slow
 def test_a_missing_database_is_an_error_and_nothing_is_written(tmp_path):
     done = veritune("report", "r.html", "--db", "typo.db", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (2, f"error: There is no file {tmp_path / 'typo.db'}.\n")

@@ -99,9 +99,15 @@ def test_a_miss_counter_waits_the_shortest_delay_again_after_a_success(tmp_path,
             counted.append(failures)
             return 3600  # Only a flush writes.
 
-    counted, kernel = [], scaling()
-    monkeypatch.setattr(misses, "_RETRY", Noted())
+    def write_here_alone(recorder, **how):
+        """Earlier tests have left recorders whose servers are gone."""
+        if recorder.database.name == vt.Database(server.url).store.name:
+            write(recorder, **how)
+
+    counted, kernel, write = [], scaling(), misses.MissRecorder._write
     with RedisServer(tmp_path) as server:
+        monkeypatch.setattr(misses.MissRecorder, "_write", write_here_alone)
+        monkeypatch.setattr(misses, "_RETRY", Noted())
         vt.use(server.url)
         for replicas in (1, 1, 0, 1):  # Redis refuses writes while it has too few.
             server.client().config_set("min-replicas-to-write", replicas)

@@ -28,6 +28,7 @@ def fleet(tmp_path, monkeypatch):
         yield fleet
 
 
+@pytest.mark.slow
 def test_a_burst_runs_what_is_allowed_and_says_why_the_rest_failed(fleet):
     edited = load(fleet.folder / "edited.py", KERNELS.replace("sleep(0.001)", "sleep(0.002)"))
     rq_queue("default", fleet.queue.connection).enqueue("builtins.print", job_id="foreign")
@@ -61,6 +62,7 @@ def executor_and_fork_server(worker):
     return [executor.pid, executor.children()[0].pid]
 
 
+@pytest.mark.slow
 def test_a_worker_lives_through_a_cancel_a_dead_child_and_a_restart_and_stops_on_sigterm(fleet):
     fleet.hold()
     worker, [job] = fleet.worker(), fleet.submit("held", 8)
@@ -117,6 +119,7 @@ def signal_all(processes, number):
             os.kill(pid, number)
 
 
+@pytest.mark.slow
 def test_a_burst_takes_over_from_a_killed_worker_and_waits_out_a_silent_one(fleet):
     fleet.hold()
     killed, jobs = fleet.worker("--lease", 600), fleet.submit("held", 8)
@@ -158,6 +161,7 @@ TRAP = """
 """
 
 
+@pytest.mark.slow
 def test_an_idle_worker_tunes_misses_by_frequency_and_yields_to_a_submitted_job(fleet):
     write(fleet.folder / "trap.py", TRAP)
     served = python(write(fleet.folder / "calls.py", CALLS), env={"FLEET_FOLDER": str(fleet.folder)})
@@ -180,6 +184,7 @@ def test_an_idle_worker_tunes_misses_by_frequency_and_yields_to_a_submitted_job(
     assert left == ["stranger", "hopeless"] and not (fleet.folder / "imported").exists()
 
 
+@pytest.mark.full
 def test_a_worker_whose_device_breaks_ends_and_leaves_the_jobs_to_others(fleet):
     stand_in = """
         import os, pathlib
@@ -203,6 +208,7 @@ def test_a_worker_whose_device_breaks_ends_and_leaves_the_jobs_to_others(fleet):
     assert [fleet.job(job).status for job in jobs] == ["queued"] * 3
 
 
+@pytest.mark.full
 def test_forty_workloads_survive_two_killed_workers_and_a_restart_of_redis(fleet):
     sizes = range(20, 60)
     workers, orphans = [fleet.worker() for _ in range(4)], []

@@ -89,6 +89,7 @@ def test_a_device_that_is_not_there_is_refused(four_gpus, monkeypatch, visible, 
         slots.slots_for(gpus, device)
 
 
+@pytest.mark.slow
 def test_tune_spreads_workloads_over_devices_with_no_queue(tmp_path, monkeypatch):
     with Fleet(tmp_path, monkeypatch) as fleet:
         fleet.server.stop()
@@ -112,6 +113,7 @@ def test_tune_spreads_workloads_over_devices_with_no_queue(tmp_path, monkeypatch
     assert {entry.id for entry in stored} == {result["entry"]["id"] for result in results}
 
 
+@pytest.mark.slow
 def test_ctrl_c_stores_the_best_so_far(tmp_path, monkeypatch):
     with Fleet(tmp_path, monkeypatch) as fleet:
         fleet.hold()

@@ -227,6 +227,7 @@ def test_rq_info_shows_the_workers_and_the_running_jobs(server, queue, a):
     assert queue.jobs() == before and a.keep_job()
 
 
+@pytest.mark.slow
 def test_rq_info_retries_an_abandoned_job_as_a_worker_would(server, queue, a):
     [job] = queue.submit([ORDER])
     for expected in [("queued", 1, None), ("queued", 2, None), ("failed", 3, "a")]:
