@@ -1,6 +1,8 @@
 """Records every config of several kernels, for `veritune replay`. Needs a GPU.
 
 python scripts/record_landscapes.py FOLDER
+
+The two files for reduce in benchmarks/landscapes/ come from a plainer kernel, without UNROLL or last_block.
 """
 
 import sys
