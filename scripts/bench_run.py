@@ -4,7 +4,7 @@
 
 The programs are those of library_programs.py. Each run is a new process with an empty compile cache and
 database. gdn also runs with threads that compile ahead, and with its binaries compiled already. Exit status 1
-if a program's results differ from those under Triton.
+if a program fails, or its results differ from those under Triton.
 """
 
 import argparse
@@ -51,12 +51,19 @@ class Run:
     def first_call(self):
         self.start()
         with PeakMemory() as memory:
-            self._process.stdin.write("\n")
-            self._until_it_waits()
+            if self._process.poll() is None:
+                self._process.stdin.write("\n")
+                self._until_it_waits()
         self.figures["peak_gb"] = memory.rise / 1e9
 
     def later_steps(self):
-        self.figures |= json.loads(self._process.communicate("\n")[0].splitlines()[-1])
+        """A program that has failed is left with no figures, and the others go on."""
+        printed = self._process.communicate("\n")[0]
+        if status := self._process.returncode:
+            self.figures = {}
+            print(f"{self.program} under {self.tuner} ended with status {status}.", flush=True)
+            return
+        self.figures |= json.loads(printed.splitlines()[-1])
         print(
             self.tuner, {name: value for name, value in self.figures.items() if name != "norms"}, flush=True
         )
@@ -67,8 +74,7 @@ class Run:
         shutil.copytree(other.folder / "cache", self.folder / "cache", ignore=timings, dirs_exist_ok=True)
 
     def _until_it_waits(self):
-        if not any(line == "waiting\n" for line in self._process.stdout):
-            sys.exit(f"{self.program} under {self.tuner} ended with status {self._process.wait()}.")
+        any(line == "waiting\n" for line in self._process.stdout)
 
 
 class PeakMemory:
@@ -108,20 +114,22 @@ def measure(programs, folder, side_by_side):
                 run.later_steps()
         list(threads.map(Run.first_call, together))
     for run in together:
-        run.later_steps()
         run.figures["peak_gb"] = math.nan
+        run.later_steps()
     return {key: run.figures for key, run in runs.items()}
 
 
 def report(figures):
-    """Prints each run beside its baseline. Returns whether all their results agree."""
+    """Prints each run beside its baseline. Returns whether all ran, and their results agree."""
     pairs = [(program, "veritune", "triton") for program, tuner in figures if tuner == "veritune"]
     if ("gdn", "ahead") in figures:
         pairs += [("gdn", "veritune", "ahead"), ("gdn", "veritune-compiled", "triton-compiled")]
     print(f"\n{'':28}  first call: baseline  veritune  speed-up   later step  peak GB  difference")
-    gains, agree = {}, True
+    gains, agree = {}, all(figures.values())
     for program, tuner, baseline in pairs:
         ours, theirs = figures[program, tuner], figures[program, baseline]
+        if not (ours and theirs):
+            continue
         gains[program] = theirs["first_call_s"] / ours["first_call_s"]
         errors = [abs(a - b) / (b or 1) for a, b in zip(ours["norms"], theirs["norms"], strict=True)]
         agree &= all(error <= TOLERANCE for error in errors)
