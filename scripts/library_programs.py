@@ -1,6 +1,6 @@
 """Ordinary users of fla and Liger, forward and backward. They know nothing of veritune.
 
-    python scripts/library_programs.py NAME ... [--ahead]
+    python scripts/library_programs.py NAME ... [--ahead] [--tokens T]
 
 It needs a GPU, and `pip install --no-deps fla-core flash-linear-attention liger-kernel einops transformers`.
 Run it bare, or under `veritune run`. For each program it prints a line of JSON, with the seconds of the first
@@ -95,7 +95,7 @@ def model():
     layers = [layer for mixer in mixers for layer in (mixer, GatedMLP(width, hidden_ratio=4))]
     norms = [RMSNorm(width) for _ in layers]
     whole = torch.nn.ModuleList([embedding, head, *layers, *norms]).to("cuda", torch.bfloat16)
-    tokens = torch.randint(words, (B, 2048), device="cuda")
+    tokens = torch.randint(words, (B, T // 2), device="cuda")
 
     def step():
         x = embedding(tokens)
@@ -223,7 +223,9 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="+", choices=PROGRAMS)
     parser.add_argument("--ahead", action="store_true", help="compile in threads, and then let Triton tune")
     parser.add_argument("--wait", action="store_true", help="read a line before each measurement")
+    parser.add_argument("--tokens", type=int, default=T, help="the length of fla's sequences")
     options = parser.parse_args()
+    T = options.tokens
     wait = functools.partial(input, "waiting\n") if options.wait else lambda: None
     for name in options.names:
         print(json.dumps(measure(name, options.ahead, wait)), flush=True)
