@@ -8,6 +8,9 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Before Triton is imported: it decides between compiling and interpreting as each function is decorated.
     os.environ["TRITON_INTERPRET"] = "1"
+    import interpreter
+
+    interpreter.speed_up()
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -16,8 +19,10 @@ def pytest_xdist_auto_num_workers():
     return 0 if HAS_GPU else min(4, len(os.sched_getaffinity(0)))
 
 
-def pytest_collection_finish():
-    """Otherwise each full collection of garbage walks every test and all that they have imported."""
+@pytest.fixture(autouse=True, scope="module")
+def with_earlier_objects_frozen():
+    """Otherwise each full collection of garbage walks every test, and all that they have imported or kept."""
+    gc.collect()
     gc.freeze()
 
 

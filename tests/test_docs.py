@@ -7,7 +7,7 @@ import tomllib
 import pytest
 import typer
 from pages import PAGES, Page
-from programs import python, write
+from programs import forked, write
 from servers import RedisServer
 
 from veritune.tuner.cli.app import app
@@ -37,7 +37,7 @@ def test_the_python_examples_run(page, gpu, tmp_path):
             program = _REDIS.sub(stack.enter_context(RedisServer(tmp_path)).url, program)
         # The README says that its last call runs the winner.
         env = {"VERITUNE_ON_MISS": "error" if str(page) == "README.md" else "default"}
-        done = python(write(tmp_path / "example.py", program), env=env, cwd=tmp_path)
+        done = forked(write(tmp_path / "example.py", program), env=env, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
 
 

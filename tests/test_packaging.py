@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import torch
-from programs import ROOT, python
+from programs import ROOT, forked, python
 from servers import RedisServer
 
 PIP = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target"]
@@ -53,10 +53,10 @@ def test_an_installed_copy_tunes_into_redis_and_serves_from_it(tmp_path, source)
         ahead = f"import sys; sys.path.insert(0, {str(site)!r})\n"
         command = ahead + (site / "bin/veritune").read_text()
         words = ["tune", "qk_topk", "B=1", "L=16", "S=16", "H=1", "D=16", "k=4", "--trials", "2", "--json"]
-        tuned = python("-c", command, *words, env=environment, cwd=tmp_path)
+        tuned = forked("-c", command, *words, env=environment, cwd=tmp_path)
         assert tuned.returncode == 0, tuned.stderr
-        served = python("-c", ahead + SERVE, site, env=environment, cwd=tmp_path)
-        reported = python("-c", command, "report", "page.html", env=environment, cwd=tmp_path)
+        served = forked("-c", ahead + SERVE, site, env=environment, cwd=tmp_path)
+        reported = forked("-c", command, "report", "page.html", env=environment, cwd=tmp_path)
     assert reported.returncode == 0, reported.stderr
     assert "within 2% of it" in (tmp_path / "page.html").read_text()
     assert served.stdout.strip() == json.loads(tuned.stdout)[0]["entry"]["id"], served.stderr

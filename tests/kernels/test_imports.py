@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 import pytest
-from programs import python
+from programs import forked
 
 import veritune as vt
 from veritune import kernels
@@ -33,5 +33,5 @@ def test_no_module_shadows_a_kernel():
 
 
 def test_a_kernel_that_the_first_release_pickled_still_loads():
-    done = python("-c", UNPICKLE)
+    done = forked("-c", UNPICKLE)
     assert done.returncode == 0, done.stderr

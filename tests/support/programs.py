@@ -1,24 +1,54 @@
 """Running veritune, and programs that use it, as a user would."""
 
 import importlib.util
+import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
 
+import warm_python
+
 ROOT = Path(__file__).parents[2]
+_READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_")
+_idle_pythons = []
 
 
 def python(*words, env=None, **options):
-    environment = {k: v for k, v in (os.environ | (env or {})).items() if v is not None}
-    command = [sys.executable, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=400, **options)
+    """Runs a new interpreter. A variable that is None in `env` is unset."""
+    command, seconds = [sys.executable, *map(str, words)], warm_python.SECONDS
+    return subprocess.run(
+        command, capture_output=True, text=True, env=_environment(env), timeout=seconds, **options
+    )
+
+
+def forked(*words, env=None, cwd=None, **options):
+    """Like `python` and seconds faster, for a program that may find torch imported already."""
+    if options or any(name.startswith(_READ_AT_START) for name in env or ()):
+        return python(*words, env=env, cwd=cwd, **options)
+    warm = _idle_pythons.pop() if _idle_pythons else _start_warm_python()
+    with tempfile.TemporaryDirectory() as folder:
+        request = [list(map(str, words)), _environment(env), os.path.abspath(cwd or "."), folder]
+        print(json.dumps(request, default=os.fspath), file=warm.stdin, flush=True)
+        status = int(warm.stdout.readline())
+        _idle_pythons.append(warm)
+        return subprocess.CompletedProcess(words, status, *(Path(folder, n).read_text() for n in "12"))
 
 
 def veritune(*words, **options):
-    return python("-m", "veritune", *words, **options)
+    return forked("-m", "veritune", *words, **options)
+
+
+def _environment(changes):
+    return {name: value for name, value in (os.environ | (changes or {})).items() if value is not None}
+
+
+def _start_warm_python():
+    command = [sys.executable, warm_python.__file__]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT, text=True)
 
 
 def write(path, source):

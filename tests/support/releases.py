@@ -19,7 +19,7 @@ import urllib.request
 from pathlib import Path
 
 import torch
-from programs import ROOT, python, wait_for
+from programs import ROOT, forked, wait_for
 from servers import RedisServer, free_port
 
 FOLDER = ROOT / "tests" / "release"
@@ -63,7 +63,7 @@ def environment(folder, db=None, **variables):
 
 def run(*words, env, status=0):
     """Runs Python beside the pinned programs, and gives what it printed."""
-    done = python(*words, env=env, cwd=PROGRAMS)
+    done = forked(*words, env=env, cwd=PROGRAMS)
     assert done.returncode == status, done.stderr
     return done.stdout
 

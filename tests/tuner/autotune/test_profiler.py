@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from programs import python, veritune, write
+from programs import forked, veritune, write
 
 TAKING_TURNS = """
     import time, torch
@@ -73,7 +73,7 @@ ON_A_GPU = """
 
 @pytest.mark.slow
 def test_it_takes_turns_with_the_programs_own_profiler(tmp_path):
-    done = python(write(tmp_path / "program.py", TAKING_TURNS))
+    done = forked(write(tmp_path / "program.py", TAKING_TURNS))
     assert (done.returncode, done.stdout) == (0, "[3]\n[1]\n"), done.stderr
 
 

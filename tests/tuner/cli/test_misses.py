@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from programs import load, python, write
+from programs import forked, load, write
 from typer.testing import CliRunner
 
 import veritune as vt
@@ -42,7 +42,7 @@ def test_what_a_program_missed_is_listed_tuned_and_then_served(tmp_path):
     module = load(tmp_path / "served.py", KERNEL)
     address = f"{module.__file__}:signed"
     serve = "from served import *\nfor call in CALLS: signed(*call)"
-    assert python("-c", serve, cwd=tmp_path).returncode == 0
+    assert forked("-c", serve, cwd=tmp_path).returncode == 0
 
     _, listed, _ = command("misses", "--json")
     assert [(each["count"], each["shape"]["rows"]) for each in listed] == [(3, 4), (2, 4), (1, 3)]

@@ -1,11 +1,10 @@
 """JIT functions whose source is not that of their file: what children compile, and what fingerprints see."""
 
-import json
-
 import pytest
 import torch
 import triton
-from programs import load, python, write
+from compiling import run_compiling
+from programs import load, write
 from serving import winner
 
 import veritune as vt
@@ -70,7 +69,6 @@ KERNELS = """
 
 PROGRAM = """
     import inspect, json, linecache, pathlib, re, types, torch, triton, triton.language as tl
-    from triton.backends.compiler import GPUTarget
     from veritune.tuner import compilers
     from veritune.tuner.budget import Budget
     from veritune.tuner.compilers.protocol import Trace
@@ -79,12 +77,6 @@ PROGRAM = """
     from veritune.tuner.processes.compile_pool import CompilePool, PackedBinary
     import kernels as k, library
 
-    class Driver:
-        get_current_device = staticmethod(lambda: 0)
-        get_current_stream = staticmethod(lambda device: 0)
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
-
-    triton.runtime.driver.set_active(Driver())
     for jit in (k.rewritten, k.helper, library.remote):
         jit._unsafe_update_src(jit.src.replace("100", "200"))
     library.STEP, k.VALUE = tl.constexpr(2001), tl.constexpr(2003)
@@ -145,10 +137,8 @@ PROGRAM = """
 def test_children_compile_the_real_source_for_the_real_target_under_keys_of_their_own(tmp_path):
     write(tmp_path / "library.py", LIBRARY)
     write(tmp_path / "kernels.py", KERNELS)
-    environment = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    done = python(write(tmp_path / "program.py", PROGRAM), env=environment)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {
+    seen, _ = run_compiling(tmp_path, PROGRAM)
+    assert seen == {
         "pool": [2001, 2002, 2003, 2005, 2006, 2007, 2008, 2009, 2010],
         "hits": True,
         "runner": [True] * 9,

@@ -1,24 +1,14 @@
 """Compiling side by side, with Triton's real compiler and a driver that only names its target."""
 
-import json
-import textwrap
-
 import pytest
-from programs import ROOT, python, write
+from compiling import run_compiling
 
 pytestmark = pytest.mark.triton
 
 PROGRAM = """
     import json, threading, torch, triton, triton.language as tl, veritune as vt
     from serving import winner
-    from triton.backends.compiler import GPUTarget
 
-    class Driver:
-        get_current_device = staticmethod(lambda: 0)
-        get_current_stream = staticmethod(lambda device: 0)
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
-
-    triton.runtime.driver.set_active(Driver())
     built, finished = [], set()
     triton.knobs.compilation.listener = lambda cache_hit, **_: cache_hit or built.append(
         threading.current_thread() is threading.main_thread()
@@ -48,9 +38,6 @@ PROGRAM = """
 
 
 def test_a_warm_up_builds_each_binary_once_off_its_thread_and_finishes_every_call(tmp_path):
-    program = f"import sys; sys.path.append({str(ROOT / 'tests/support')!r})" + textwrap.dedent(PROGRAM)
-    environment = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    done = python(write(tmp_path / "program.py", program), env=environment)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {"count": 1, "built here": [False] * 3, "finished": [9, 10, 12, 16]}
-    assert "BLOCK=24 no longer compiles" in done.stderr
+    seen, warnings = run_compiling(tmp_path, PROGRAM)
+    assert seen == {"count": 1, "built here": [False] * 3, "finished": [9, 10, 12, 16]}
+    assert "BLOCK=24 no longer compiles" in warnings

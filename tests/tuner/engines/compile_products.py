@@ -6,13 +6,11 @@ Run it without Triton's interpreter. With a second argument it builds every form
 import json
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import light_engines
 import torch
-import triton
+from compiling import compile_for_hopper
 from layers import EXPERTS, TILE, arguments_for
-from triton.backends.compiler import GPUTarget
 
 from veritune.tuner import compilers
 from veritune.tuner.compilers.protocol import Trace
@@ -24,12 +22,7 @@ from veritune.tuner.processes import pickling
 light_engines.device.capability = 90
 engine, compiler = engine_named(sys.argv[1]), compilers.KNOWN["triton"]
 kernels = {kind: engine.kernel(kind) for kind in ("moe", "gemm")}
-hopper = GPUTarget("cuda", 90, 32)
-triton.runtime.driver.set_active(
-    SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: hopper
-    )
-)
+compile_for_hopper()
 
 
 def missing(layer, config):

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from programs import load, python, write
+from programs import forked, load, write
 from toys import tune
 
 import veritune as vt
@@ -45,7 +45,7 @@ EXPECTED = "{'BLOCK': 64} ['wrong', 'ok'] exact\n"
 
 
 def test_a_script_with_no_main_guard_runs_once(tmp_path):
-    done = python(write(tmp_path / "script.py", DEVICE_CODE + KERNEL + TUNE))
+    done = forked(write(tmp_path / "script.py", DEVICE_CODE + KERNEL + TUNE))
     assert done.stdout == EXPECTED, done.stderr
 
 
@@ -53,7 +53,7 @@ def test_a_closure_in_a_module_that_tunes_as_it_is_imported(tmp_path):
     top, mark, launched = DEVICE_CODE.rpartition("@triton.jit")
     closure = f"{top}def make():\n{textwrap.indent(mark + launched + KERNEL + TUNE, '    ')}\nmake()"
     write(tmp_path / "tunes_on_import.py", closure)
-    done = python("-c", "import tunes_on_import", cwd=tmp_path)
+    done = forked("-c", "import tunes_on_import", cwd=tmp_path)
     assert done.stdout == EXPECTED, done.stderr
 
 

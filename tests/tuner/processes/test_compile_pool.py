@@ -1,27 +1,18 @@
 """The compile pool, with Triton's real compiler and a driver that only names its target."""
 
-import json
-
 import pytest
-from programs import python, write
+from compiling import run_compiling
 
 pytestmark = pytest.mark.triton
 
 PROGRAM = """
     import json, torch, triton, triton.language as tl, veritune as vt
-    from triton.backends.compiler import GPUTarget
     from veritune.tuner.checking.case import Case
     from veritune.tuner.budget import Budget
     from veritune.tuner.processes import forkserver
     from veritune.tuner.processes.child import Surroundings
     from veritune.tuner.processes.compile_pool import CompilePool, missing_binaries
 
-    class Driver:
-        get_current_device = staticmethod(lambda: 0)
-        get_current_stream = staticmethod(lambda device: 0)
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
-
-    triton.runtime.driver.set_active(Driver())
     SCALE, WIDTH = tl.constexpr(3), tl.constexpr(16)
 
     @triton.jit
@@ -82,10 +73,7 @@ PROGRAM = """
 
 
 def test_a_scripts_binaries_are_found_without_launching_and_built_once_elsewhere(tmp_path):
-    environment = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    done = python(write(tmp_path / "program.py", PROGRAM), env=environment)
-    assert done.returncode == 0, done.stderr
-    seen = json.loads(done.stdout)
+    seen, _ = run_compiling(tmp_path, PROGRAM)
 
     status, reason = seen.pop("broken")
     assert status == "failed" and "power of 2" in reason and "\n" not in reason

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 from facts import entry, revocation, scope, trial
-from programs import python, veritune
+from programs import forked, veritune
 from shown import missed
 
 import veritune as vt
@@ -103,7 +103,7 @@ def test_the_commands_run_for_a_kernel_in_a_folder_below_the_project(db, tmp_pat
     (folder := tmp_path / "sub").mkdir()
     (folder / "kern.py").write_text(KERNEL)
     (folder / "app.py").write_text("from kern import *; vt.tune(loop, [{'n': 8}]); loop(torch.ones(3))")
-    assert python("sub/app.py", cwd=tmp_path).returncode == 0
+    assert forked("sub/app.py", cwd=tmp_path).returncode == 0
     (folder / "kern.py").write_text(KERNEL.replace("x + x", "2 * x"))
     assert advised(db)[1] == f"veritune verify {folder}/kern.py:loop"  # The page is drawn in another folder.
 

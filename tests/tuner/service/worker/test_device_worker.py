@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from fleets import KERNELS, Fleet
-from programs import load, python, veritune, wait_for, write
+from programs import forked, load, veritune, wait_for, write
 
 import veritune as vt
 from veritune.storage.misses import summed
@@ -164,7 +164,7 @@ TRAP = """
 @pytest.mark.slow
 def test_an_idle_worker_tunes_misses_by_frequency_and_yields_to_a_submitted_job(fleet):
     write(fleet.folder / "trap.py", TRAP)
-    served = python(write(fleet.folder / "calls.py", CALLS), env={"FLEET_FOLDER": str(fleet.folder)})
+    served = forked(write(fleet.folder / "calls.py", CALLS), env={"FLEET_FOLDER": str(fleet.folder)})
     assert served.returncode == 0, served.stderr
     (fleet.folder / "imported").unlink()
     fleet.hold()
