@@ -28,13 +28,15 @@ log = logging.getLogger("veritune")
 
 
 class Database(Queries):
-    """Tuned configs, in a SQLite file, in Redis, behind `veritune serve`, or in a read-only JSON export.
+    """A database of tuned configs: a SQLite file, Redis, a `veritune serve`, or a read-only JSON export.
 
-    `url` is a path, a Redis or http URL, or a package's file from `importlib.resources`. Left out, it
-    is VERITUNE_DB, else a file in the user's data folder.
-    Nothing is opened or created until it is needed. `timeout` is the seconds to wait for a locked file.
+    Nothing is opened or created until it is needed, and torch is never imported. The public methods are
+    `best`, `entries`, `export`, `import_`, `sync`, `diff` and `prune`.
 
-    Its interface is `best`, `entries`, `export`, `import_`, `sync`, `diff` and `prune`. The rest is internal.
+    Args:
+        url: A file's path, a Redis or http URL, or a package's file from `importlib.resources`. The default
+            is VERITUNE_DB, or else a file in the user's data folder.
+        timeout: The seconds to wait for a file that another process has locked.
     """
 
     def __init__(self, url: "Location | Store | None" = None, *, timeout: float = 60.0) -> None:
@@ -46,11 +48,17 @@ class Database(Queries):
         return f"Database({self.store.name!r})"
 
     def best(self, kernel: str, shape: Shape, dtype: object = None, device: object = None) -> Entry | None:
-        """The winning entry for a shape, or None.
+        """Returns the winning entry for a shape, or None. It does not need the kernel's code.
 
-        This has no code to fingerprint, so it matches the fields that it is given. Where several scopes
-        match, it returns the newest and logs that it did. `device` is a model's name, "cuda", "cpu" or
-        "interpreter". `shape` may also give arguments that are bools, strings or None, to choose a scope.
+        So it cannot tell which version of the kernel or of the compiler you mean. If entries from several
+        scopes match, it returns the newest, and logs a warning.
+
+        Args:
+            kernel: The kernel's name in the database.
+            shape: The sizes by name. It may also have arguments that are bools, strings or None, such as
+                `largest=True`, to choose among entries.
+            dtype: Match only entries for this dtype.
+            device: Match only entries for this device: a model's name, "cuda", "cpu" or "interpreter".
         """
         if not isinstance(kernel, str) or not isinstance(shape, Mapping):
             raise InputError('best takes a name and a dict of sizes, as in best("row_sum", {"rows": 64}).')
@@ -68,7 +76,11 @@ class Database(Queries):
         return winners[0] if winners else None
 
     def entries(self, kernel: str | None = None) -> list[Entry]:
-        """The winning entry of each scope and bucket, stale and imported ones included."""
+        """Returns the winning entry of each scope and bucket, including stale and imported ones.
+
+        Args:
+            kernel: Return only the entries of the kernel with this name.
+        """
         return self.winning_entries(kernel)
 
     def export(
@@ -83,12 +95,23 @@ class Database(Queries):
         force: bool = False,
         check: bool = False,
     ) -> "Counts":
-        """Writes a JSON file that serves as a database, or adds to the database that `file` names.
+        """Writes the entries to a file that can be served or imported, or in a format for another tool.
 
-        `kernel`, a name or several, and `device` choose records. `format` is "json", "csv", "python",
-        "vllm" or "sglang"; for the last two `file` is a folder. For all but the first, `only` chooses among
-        winners, as in {"K": 4096}, and `check` writes nothing: `added` is then 0 if the files are up to date.
-        A file of another kind is replaced only with `force`.
+        Args:
+            file: The file to write, a folder for "vllm" and "sglang", or another database to add to.
+            kernel: Export only the kernel with this name, or those in a list of names.
+            device: Export only this device's records: a model's name, "cuda" or "cpu".
+            trials: Also export every trial, so that searches can be resumed from the file.
+            format: "json", "csv", "python", "vllm" or "sglang". By default the file's suffix decides, or else
+                it is "json". Only a JSON file works as a database.
+            only: Chooses among winners that the format cannot tell apart, as in `{"K": 4096}`. Not for
+                "json".
+            force: Overwrite a file of another kind.
+            check: Write nothing, and return counts whose `added` is 0 if the files are up to date. Not for
+                "json".
+
+        Returns:
+            Counts of what the file received, as for `import_`.
         """
         from veritune.storage.sharing.exporting import Export, export
 
@@ -108,13 +131,24 @@ class Database(Queries):
         sizes: Sequence[str] | Shape | None = None,
         dry_run: bool = False,
     ) -> "Counts":
-        """Adds the records of files, folders or other databases: all of them, or after an error none.
+        """Adds the records of files, folders or other databases. After an error, nothing has been added.
 
-        Only a broken file in a folder is no error: it is named in a warning, and skipped.
+        The one exception is a broken file within a folder, which is skipped with a warning. Configs from
+        other tools are not served until `verify` has checked them.
 
-        `kernel` and `device` choose the records. Other tools' files say less, so for those `kernel` is the
-        name to store under, `device` and `dtype` fill in what is missing, and `sizes` gives the shape, or the
-        names of the file's unnamed sizes. `format` is found from the contents unless it is given.
+        Args:
+            *sources: Exports, databases, other tools' files, or folders of those.
+            kernel: Import only this kernel's records. For another tool's file, the name to store them under.
+            device: Import only this device's records. It is also the device of a file that names none.
+            format: "json", "vllm", "sglang", "triton", "kernel-tuner" or "t4". By default the contents
+                decide.
+            dtype: The dtype of another tool's file that names none.
+            sizes: For another tool's file: names for its unnamed sizes, or the whole shape as a dict.
+            dry_run: Count what would change, and change nothing.
+
+        Returns:
+            Counts of the entries that were `added` and that the database `already_had`, of its winners that
+                were `replaced` or `revoked`, and of the new `revocations`, `trials` and `other` records.
         """
         from veritune.storage.formats.imported import Labels
         from veritune.storage.sharing.importing import import_all
@@ -131,9 +165,17 @@ class Database(Queries):
         trials: bool | None = None,
         dry_run: bool = False,
     ) -> tuple["Counts", "Counts"]:
-        """Gives each database what the other has. Returns what this one received, and what the other did.
+        """Copies records both ways, so that each of two databases has what the other has.
 
-        By default, trials are copied into any database but a JSON file.
+        Args:
+            other: The other database, or its path or URL.
+            kernel: Copy only the records of the kernel with this name.
+            device: Copy only this device's records: a model's name, "cuda" or "cpu".
+            trials: Whether to copy trials too. By default they go into any database but a JSON file.
+            dry_run: Count what would change, and change nothing.
+
+        Returns:
+            Counts of what this database received and of what the other did, as for `import_`.
         """
         from veritune.storage.sharing.merging import sync
 
@@ -143,7 +185,17 @@ class Database(Queries):
     def diff(
         self, other: "Location | Database", *, kernel: str | None = None, device: str | None = None
     ) -> list["Difference"]:
-        """The buckets in which the two databases have different winners, and revocations that one lacks."""
+        """Finds the buckets in which two databases have different winners, and revocations that one lacks.
+
+        Args:
+            other: The other database, or its path or URL.
+            kernel: Compare only the kernel with this name.
+            device: Compare only this device's records: a model's name, "cuda" or "cpu".
+
+        Returns:
+            The differences. Each has this database's record as `a` and the other's as `b`, or None for no
+                record.
+        """
         from veritune.storage.sharing.diff import diff
 
         store = other.store if isinstance(other, Database) else existing_store(other)
@@ -159,10 +211,20 @@ class Database(Queries):
         imported: bool = False,
         dry_run: bool = False,
     ) -> "Pruned":
-        """Drops trials and misses older than `days`, and scopes whose entries were superseded as long ago.
+        """Deletes old trials and misses, and the entries that newer code or a newer compiler has superseded.
 
-        `stale` also drops superseded scopes with entries that have no successor, and `imported` what came
-        from other tools. What is revoked or replaced stays so.
+        What was revoked or replaced stays so.
+
+        Args:
+            days: Delete only what is at least this old, or was superseded at least this long ago.
+            kernel: Prune only the kernel with this name.
+            device: Prune only this device's records: a model's name, "cuda" or "cpu".
+            stale: Also delete the entries of superseded code or compilers that no newer entry has replaced.
+            imported: Also delete what was imported from other tools.
+            dry_run: Count what would be deleted, and change nothing.
+
+        Returns:
+            Counts of the deleted `scopes`, `entries`, `trials` and `misses`.
         """
         from veritune.storage.sharing.pruning import prune
 

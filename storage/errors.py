@@ -9,7 +9,7 @@ class VerituneError(Exception):
 
 
 class InputError(VerituneError, ValueError):
-    """An argument, a setting or a file that cannot be used. The message names it."""
+    """An argument, a setting or a file cannot be used. The message names it."""
 
 
 class DatabaseError(VerituneError):

@@ -222,9 +222,29 @@ class Record(Model):
 
 
 class Entry(Record):
-    """A config that was checked across `bucket`, and won there.
+    """A stored winner: a config that was checked across a bucket of shapes, and was the fastest.
 
-    It took `time_us` on `shape`, where the default took `default_us`. docs/format.md has every field.
+    Attributes:
+        id: The hash of the record.
+        kernel: The kernel's name.
+        device: The device's model, such as "NVIDIA H200".
+        dtype: The dtype of the call's first floating-point tensor, or else of its first tensor.
+        scope: Everything but the shape that a call must share with it: the kernel's code, the device, the
+            compiler, and the arguments' dtypes and layouts.
+        bucket: The shapes that it covers. Each int size has an inclusive `(low, high)`, with None for no top.
+        config: The winning config.
+        shape: The shape on which it was timed.
+        time_us: Its time there, in microseconds.
+        default_us: The default config's time, or None.
+        reference_us: The reference's time, or None.
+        cache: Whether it was timed with the GPU's L2 cache "cold" or "warm".
+        evidence: What it was checked against: "reference", or "consensus" for the other configs. An
+            "imported" entry has not been checked, and is never served.
+        checked: The shapes on which it passed.
+        runs: How many checked runs it passed on `shape`.
+        backward: The arguments whose gradients were checked. The times then include the backward pass.
+        notes: Any doubts about it.
+        origin: The `tool` and `host` that made it, and when it was `created`.
     """
 
     kind: Literal["entry"] = "entry"

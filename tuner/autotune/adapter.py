@@ -74,21 +74,44 @@ def autotune(
     version: object = None,
     bundled: str | os.PathLike[str] | Traversable | None = None,
 ) -> Callable[[Any], Any]:
-    """In place of `triton.autotune`, whose arguments come first. docs/autotune.md has the details.
+    """A replacement for `triton.autotune` whose winners are checked, stored and shared.
 
-    A launch runs the stored winner, else the first config that works. It tunes only inside `tuning`.
-    `warmup`, `rep`, `use_cuda_graph`, `do_bench` and `cache_results` have no effect.
+    A launch runs the stored winner, or else the first config that works. It tunes only within `tuning`, or
+    under `veritune run --tune`. The positional arguments are Triton's own.
 
     Args:
-        reference: Takes any of the kernel's arguments by name, and writes or returns the right outputs.
-        buckets: Which other values of the key a winner covers: one rule, or rules by name.
-        inputs: Makes a launch from the key, as `vt.Call(..., grid=grid)`, for checks across a bucket.
-        scratch: Arguments that are workspace, and are not compared.
-        compare: `(got, expected, args)`, raising AssertionError, in place of the built-in comparison.
-        precision: "tf32" loosens the built-in comparison. So does a `tl.dot` in the kernel.
-        name: The name in the database.
-        version: A value to change when code that the fingerprint cannot see changes.
-        bundled: An exported database that ships with the kernel, and serves beneath the user's own.
+        configs: The `triton.Config` objects to choose from.
+        key: The names of the arguments whose values each get their own winner.
+        prune_configs_by: As in Triton.
+        reset_to_zero: As in Triton.
+        restore_value: As in Triton.
+        pre_hook: As in Triton.
+        post_hook: As in Triton.
+        warmup: Ignored, because veritune has its own timer.
+        rep: Ignored.
+        use_cuda_graph: Ignored.
+        do_bench: Ignored.
+        cache_results: Ignored, because winners are always stored.
+        reference: A function that takes any of the kernel's arguments by name. It writes the correct outputs
+            in place, or returns them in the order of the kernel's parameters. Without it, configs are checked
+            against one another.
+        buckets: Which other values of the key share a winner: one rule for its ints, or a dict of rules by
+            name, as for `tunable`. Without `inputs`, a winner is checked only at the size that was tuned.
+        inputs: A function that makes a whole launch from the key, `dtype` and `device`, as `vt.Call(x, out,
+            n, grid=grid)`. With it, a winner is checked across its bucket, and `tune` can tune the kernel
+            without its program. It must make the same layouts and ints as the real launch, or the entry
+            covers only that key.
+        scratch: The names of arguments that are workspace, and are not compared.
+        compare: A function of `(got, expected, args)` to use instead of the built-in comparison, as for
+            `tunable`.
+        precision: "tf32" loosens the built-in comparison. It is implied if the kernel calls `tl.dot`.
+        name: The kernel's name in the database.
+        version: Change this value to make the stored entries stale after an edit that veritune cannot see.
+        bundled: A file from `veritune export` that ships with the kernel. Launches use its entries where the
+            user's database has none.
+
+    Returns:
+        A decorator for a `triton.jit` function. It makes an instance of a subclass of Triton's `Autotuner`.
     """
     workspace = (scratch,) if isinstance(scratch, str) else tuple(scratch or ())
     options = KernelOptions(reference, buckets, inputs, workspace, compare, precision, name, version, bundled)

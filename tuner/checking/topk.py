@@ -22,17 +22,19 @@ def compare_topk(
     largest: bool | Callable[..., bool] = True,
     ordered: bool = False,
 ) -> Callable[[Any, Any, Any], None]:
-    """Makes a `compare` for a kernel that returns (values, indices).
+    """Makes a `compare` function for a top-k kernel, which returns `(values, indices)`.
 
-    The values must be the reference's, in any order unless `ordered`. The indices must be distinct and point
-    at their values, so ties may break either way.
+    The values must equal the reference's. The indices must be distinct and point at their values, so ties may
+    break either way.
 
     Args:
-        scores: A function of the kernel's arguments that computes the tensor which is selected from; values
-            may then differ from it by rounding. Left out, it is the first tensor argument, matched exactly.
-        dim: The axis of the selection, or a function of the kernel's arguments that gives it.
-        largest: Whether `ordered` means descending, or a function that gives that.
-        ordered: Whether the values must be sorted.
+        scores: A function of the kernel's arguments that computes the tensor to select from. The values may
+            then differ from it by rounding. By default the first tensor argument is used, and must match
+            exactly.
+        dim: The axis to select along, or a function of the kernel's arguments that returns it.
+        largest: Whether sorted values are in descending order, or a function of the kernel's arguments that
+            says so.
+        ordered: Whether the values must be sorted. Otherwise any order passes.
     """
     return _TopK(scores, dim, ordered, largest)
 

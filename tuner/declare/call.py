@@ -22,7 +22,12 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class Call:
-    """The arguments of one call to a kernel, for when some are given by keyword: `Call(x, k=8)`."""
+    """The arguments of one call to a kernel, for when some go by keyword: `Call(x, k=8)`.
+
+    Args:
+        *args: The positional arguments.
+        **kwargs: The keyword arguments.
+    """
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs

@@ -113,7 +113,12 @@ class Space:
 
 
 def pow2(low: int, high: int) -> list[int]:
-    """The powers of two from `low` to `high`, both included."""
+    """Lists powers of two for a space: `pow2(64, 256)` is `[64, 128, 256]`.
+
+    Args:
+        low: The least value that may be included.
+        high: The greatest value that may be included.
+    """
     powers = [1 << n for n in range(max(int(high), 0).bit_length()) if 1 << n >= low]
     if not powers:
         raise DeclarationError(f"pow2({low}, {high}) is empty: no power of two lies in that range.")

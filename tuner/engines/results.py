@@ -32,15 +32,21 @@ class TableRow:
 
 @dataclass(frozen=True)
 class EngineTable:
-    """A table that was planned, tuned or checked.
+    """A table of configs for vLLM or SGLang, which `tables` has planned, tuned or checked.
 
     Attributes:
-        kind: "moe" for the experts' products, or "gemm" for a dense one.
-        file: The name under which the engine looks for it.
-        sizes: Those of the layer on one GPU, such as `E`, `N`, `K` and `topk`.
-        is_down: It is for the experts' second product.
-        path: The file that was written or checked. None if there was none.
-        usage: How to have the engine read it.
+        kind: "moe" for the matrix products of a mixture of experts, or "gemm" for a dense product.
+        file: The file name under which the engine looks for the table.
+        sizes: The layer's sizes on one GPU, such as `E`, `N`, `K` and `topk`.
+        dtype: The dtype of the layer's activations.
+        is_down: Whether it is for the experts' second product, the down projection.
+        batch_sizes: The batch sizes that get a row.
+        rows: The rows. Each has its batch size as `tokens`, the range of batch sizes that it `covers`, a
+            `config`, a `status` with a `reason`, and the times `before_us` and `after_us`.
+        path: The file that was written or checked, or None.
+        usage: A sentence that says how to make the engine read the table.
+        notes: Anything else that you should know about the table.
+        passed: Whether every row is "ok".
     """
 
     kind: str

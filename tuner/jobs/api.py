@@ -39,29 +39,42 @@ def tune(
     sampler: "optuna.samplers.BaseSampler | None" = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> list[Result]:
-    """Finds the fastest right config for each workload, stores it, and returns a result for each.
+    """Finds the fastest correct config for each workload, and stores it in the database.
 
-    After Ctrl-C it stores the best checked config so far, and then raises KeyboardInterrupt.
+    Configs compile and run in child processes, with the caller's thread count, default dtype, matmul
+    precision, deterministic mode and autocast. Each trial is stored as it ends, so the same call resumes an
+    interrupted job. After Ctrl-C it checks and stores the best config so far, and then raises
+    KeyboardInterrupt.
 
     Args:
         kernel: A function declared with `tunable`, or with `autotune` and its `inputs`.
-        workloads: Each a dict of sizes, or real arguments as a tuple or a `Call`. These are never changed.
-            Lists in a dict sweep: {"rows": 64, "k": [8, 16]} is two workloads.
-        dtype: For workloads given by sizes; float32 unless told.
-        device: "cpu", "cuda" or "cuda:N". Left out: that of the real arguments, else a GPU if there is one.
-        db: A database, its path or its URL. Left out: the one that lookups use.
-        trials: Configs per workload, those of earlier runs included. Left out, the search stops by itself.
-        seconds: A limit for the whole job, finalists included.
-        timeout: Seconds that one compile or one run of a config may take; 60 unless `seconds` is short.
-        seed: For the search and the inputs.
-        cache: "cold" flushes the GPU's L2 cache before each timed run; "warm" does not.
-        retune: Measure afresh, in place of going on from stored trials.
-        exhaustive: Try every config.
-        space: Try only these values of some parameters, as in {"num_warps": [4, 8]}. The default and the
-            stored winner are still timed, and are kept unless they are beaten.
-        buckets: One bucket rule, or rules by name, in place of the declared ones. Exact sizes stay exact.
-        sampler: An Optuna sampler in place of veritune's own.
-        progress: Called with a `Progress` after each trial.
+        workloads: The calls to tune. Each is a dict of sizes, which may have its own "dtype", or real
+            arguments as a tuple or a `Call`. Real arguments are copied, and never changed. A list, tuple or
+            range in a dict gives a workload for each value: `{"rows": 64, "k": [8, 16]}` is two.
+        dtype: The dtype of workloads that are given by sizes. The default is float32.
+        device: "cpu", "cuda" or "cuda:N". The default is the device of the real arguments, or else a GPU if
+            there is one.
+        db: A `Database`, a file's path, or the URL of Redis or of `veritune serve`. The default is the
+            database that calls read.
+        trials: How many configs to try for each workload, counting those of earlier runs. By default the
+            search stops when more trials are unlikely to help.
+        seconds: A time limit for the whole job, final checks included. It is exceeded only if there would
+            otherwise be no winner.
+        timeout: The seconds that one compile or one run of a config may take. The default is 60, or a fifth
+            of `seconds` if that is less, but at least 2. `inputs` and the reference get at least 600.
+        seed: The random seed of the search and of the inputs.
+        cache: "cold" flushes the GPU's L2 cache before each timed run, and "warm" does not.
+        retune: Ignore the stored trials, and measure again.
+        exhaustive: Try every config, and time each in full. It cannot be combined with `trials`.
+        space: Try only these values of some parameters, as in `{"num_warps": [4, 8]}`. The default config and
+            the stored winner are still timed, and are kept unless they are beaten.
+        buckets: A bucket rule, or a dict of rules by size, to use instead of the kernel's own. Sizes that the
+            kernel declares as exact stay exact.
+        sampler: An Optuna sampler to use instead of veritune's own.
+        progress: A function that is called with a `Progress` after each trial.
+
+    Returns:
+        A `Result` for each workload, also for one that has no winner.
     """
     prestart()
     from veritune.tuner.jobs.given import swept
@@ -90,16 +103,30 @@ def check(
     buckets: DeclaredRules | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> list[Report]:
-    """Checks one config, or the default and the whole space, as a finalist is checked. For a test suite.
+    """Checks that a kernel's configs are correct, as thoroughly as `tune` checks a winner.
 
-    It times nothing and stores nothing. Unless all passed it raises AssertionError, with the evidence.
+    It is meant for test suites: it times nothing and stores nothing.
 
     Args:
-        config: The one config to check.
-        trials: Check a sample of this many configs.
-        quick: Two runs on each workload's own shape, in place of many runs and the whole bucket.
+        kernel: The kernel, as for `tune`.
+        workloads: The calls to check, as for `tune`.
+        config: The one config to check. By default it checks the default config and the whole space.
+        dtype: The dtype of workloads that are given by sizes. The default is float32.
+        device: "cpu", "cuda" or "cuda:N", as for `tune`.
+        trials: Check a sample of this many configs. A space of over 100,000 configs needs it.
+        timeout: The seconds that one compile or one run of a config may take. The default is 60.
+        seed: The random seed of the sample and of the inputs.
+        quick: Run each config only twice, and only on the workload's own shape. Otherwise it runs many times,
+            and on shapes across the bucket.
+        space: Check only these values of some parameters, as in `{"num_warps": [4, 8]}`.
+        buckets: A bucket rule, or a dict of rules by size, to use instead of the kernel's own.
+        progress: A function that is called with a `Progress` after each config.
 
-    The other arguments are those of `tune`.
+    Returns:
+        A report for each workload, with `passed`, `trials`, `rejected` and `notes`.
+
+    Raises:
+        AssertionError: A config was rejected, or a shape could not be checked. The message has the evidence.
     """
     __tracebackhide__ = True
     prestart()
@@ -132,20 +159,32 @@ def verify(
     seed: int = 0,
     progress: Callable[[Progress], None] | None = None,
 ) -> list[Verification]:
-    """Checks a kernel's stored entries on this machine, each across its bucket, and searches nothing.
+    """Checks a kernel's stored entries on this machine, without searching again.
 
-    It adopts those that are stale, after a change of code or compiler, and those from other tools. It
-    revokes those that are wrong. Entries that have a successor here are left out.
+    Run it after editing a kernel, upgrading its compiler, or importing another tool's configs. Each entry is
+    checked across its bucket. A stale or imported entry that passes is adopted, which means that calls use it
+    from then on. A wrong one is revoked. Entries that have already been replaced on this machine are skipped.
 
     Args:
-        check: Write nothing, and only say what was found.
-        bundled: Check the kernel's bundled entries in place of the database's. What is found goes to `db`.
-        revoked: Check the revoked configs instead, and lift the revocations of those that pass.
-        sizes: Values for sizes that the kernel needs and an entry lacks.
-        calls: Real arguments, each a tuple or a `Call`, for entries that `inputs` cannot make a call for.
-        dtype: For imported entries that name none; float32 unless told.
+        kernel: The kernel, as for `tune`.
+        check: Only report, and write nothing.
+        bundled: Check the entries that ship with the kernel instead of your own. The outcome goes to `db`.
+        revoked: Check the revoked configs instead, and lift the revocations of those that now pass.
+        sizes: Values for sizes that the kernel needs and an entry does not have.
+        calls: Real arguments, each a tuple or a `Call`, for entries whose calls `inputs` cannot make.
+        dtype: The dtype of imported entries that name none. The default is float32.
+        device: "cpu", "cuda" or "cuda:N". The default is a GPU if there is one.
+        db: The database, as for `tune`.
+        timeout: The seconds that one compile or one run of a config may take. The default is 60.
+        seed: The random seed of the inputs.
+        progress: A function that is called with a `Progress` as the checks advance.
 
-    The other arguments are those of `tune`.
+    Returns:
+        An outcome for each entry, with `status`, `passed`, `shape`, `config`, `reason`, `time_us`,
+            `default_us`, the old `entry`, and the new one that was `stored`. The status is "ok" (in use, and
+            still correct), "adopted", "slower" (correct, but a faster config was stored instead), "revoked",
+            "failed" (it raised or timed out) or "unchecked". With `check`, "stale" replaces "adopted" and
+            "slower", and "wrong" replaces "revoked". With `revoked`, a config that passes is "lifted".
     """
     if bundled and revoked:
         raise InputError(

@@ -22,7 +22,17 @@ ConfigSource = Literal["exact", "nearest", "borrowed", "default"]
 
 @dataclass(frozen=True)
 class Lookup:
-    """The config that a call launches, where it comes from, and why. `entry` is None for the default."""
+    """Which config a call runs, and why. `Kernel.lookup` returns one.
+
+    Attributes:
+        config: The config.
+        source: "exact" if it was checked for this kind of call and this bucket, in your database or the
+            kernel's bundle. "nearest" if it won the nearest other bucket, and "borrowed" if it won this
+            bucket on another device; both need the kernel's `fallback`. "default" if it is the default
+            config, or else the first that applies and is not known to be wrong.
+        reason: Why this config was chosen, in words.
+        entry: The `Entry` that it comes from. None for the default.
+    """
 
     config: Config
     source: ConfigSource

@@ -48,11 +48,11 @@ _UNRECORDED = SimpleNamespace(count=0)
 
 
 class MissError(VerituneError, LookupError):
-    """A call had no checked config, and VERITUNE_ON_MISS is `error`."""
+    """Raised by a call that has no checked config, if VERITUNE_ON_MISS is `error`."""
 
 
 class MissWarning(UserWarning):
-    """A call had no checked config, and ran another."""
+    """Warns, once for each kernel, that a call had no checked config and ran the default or a fallback."""
 
 
 class _Keys(NamedTuple):

@@ -40,7 +40,15 @@ _Grid = Mapping[str, Sequence[Any]]
 
 
 class Kernel:
-    """A function made tunable. Calling it launches the stored winner, else the default; it never tunes."""
+    """A function that `tunable` has made tunable.
+
+    `kernel(x)` runs the stored winner for that call, or else the default config. It never tunes. `kernel(x,
+    config={...})` runs the given config, and raises `InputError` if that lacks a parameter which the kernel
+    reads.
+
+    Attributes:
+        name: The kernel's name in the database.
+    """
 
     __wrapped__: Function
     __qualname__: str
@@ -83,17 +91,22 @@ class Kernel:
         return dispatcher.first_call(args, kwargs, None, failures)
 
     def lookup(self, /, *args: Any, **kwargs: Any) -> Lookup:
-        """What a call with these arguments would launch, and why. It does not count as a miss."""
+        """Says which config a call would run, and why. It launches nothing, and does not count as a miss.
+
+        Args:
+            *args: The call's positional arguments.
+            **kwargs: Its keyword arguments.
+        """
         return self._dispatcher.lookup(args, kwargs)
 
     @never_trace
     def lookup_sizes(self, sizes: Shape, dtype: object = None, device: object = None) -> Lookup:
-        """What a call would launch on the arguments that `inputs` makes for these sizes, without making them.
+        """Like `lookup`, for the arguments that `inputs` would make from these sizes, without making them.
 
         Args:
-            sizes: By name, as `tune` takes them.
-            dtype: float32 unless told.
-            device: "cpu", "cuda" or "cuda:N". Left out: the current GPU if there is one.
+            sizes: The sizes by name, as `tune` takes them.
+            dtype: The arguments' dtype. The default is float32.
+            device: "cpu", "cuda" or "cuda:N". The default is the current GPU if there is one.
         """
         dispatcher, planner, on = self._dispatcher, self._dispatcher.planner, devices.serving_device(device)
         state = modes.renewed_key(), dispatcher.readings.state()
@@ -192,26 +205,61 @@ def tunable(
     version: object = None,
     bundled: str | os.PathLike[str] | Traversable | None = None,
 ) -> Callable[[Function], Kernel]:
-    """Declares a function that takes a `config` as a kernel to tune. docs/declaring.md has the details.
+    """Declares a function as a kernel to tune.
+
+    The function takes torch tensors and a `config`, which is a read-only dict of tuning parameters. It may
+    launch one GPU kernel, several, or none. Writing to an argument that is not named in `outputs`, `mutates`
+    or `scratch` makes a config wrong.
 
     Args:
-        space: A dict of value lists, a list of such dicts, or a function of (shape, device) giving either.
-        where: Whether a config applies to a shape.
-        default: What runs untuned: a config, or a function of the shape.
-        shape: The problem's sizes by name, from those of the kernel's arguments that it names.
-        buckets: Which other sizes a winner covers: one rule, or rules by name.
-        inputs: Makes arguments from sizes, given by keyword with `dtype` and `device`.
-        reference: Computes the right answer. Without one, configs are checked against one another.
-        outputs: Arguments that the kernel fills.
-        mutates: Arguments that it updates in place.
-        scratch: Arguments that it uses as workspace.
-        unscoped: Arguments that are not tensors, and whose every value one winner serves.
-        compare: `(got, expected, args)`, raising AssertionError, in place of the built-in comparison.
-        precision: "tf32" loosens the built-in comparison.
-        fallback: What a miss may use before the default: "nearest", "borrowed" or both.
-        name: The name in the database.
-        version: A value to change when code that the fingerprint cannot see changes.
-        bundled: An exported database that ships with the kernel, and serves beneath the user's own.
+        space: The configs to search, and the only required argument. It is a dict of value lists, a list of
+            such dicts (their union), or a function of `(shape, device)` that returns either. Values are ints,
+            finite floats, bools, strings or None. The device has `name`, `arch`, `sm_count` and
+            `shared_memory`.
+        where: A function of `(config, shape)` that says whether a config may run on a shape. A call asks it
+            again for each new shape.
+        default: The config that runs until the kernel is tuned, or a function of the shape that returns one.
+            It need not be in the space. Without it, the first config that `where` allows runs.
+        shape: A function that returns a call's sizes as a dict. It takes any of the kernel's arguments by
+            name, and must not read a tensor's contents. Without it, every tensor dimension and every int
+            argument is a size, with names such as `x_0`, `x_1` and `k`.
+        buckets: Which other sizes share a winner: one rule for all int sizes, or a dict of rules by size. The
+            rules are "exact" (the default), "pow2" (1, 2, 3-4, 5-8 and so on), "min2" (0, 1, and 2 upwards),
+            "zero_nonzero", or a list of upper edges: `[16, 256]` gives 1-16, 17-256, and 257 upwards.
+        inputs: A function that makes the kernel's arguments, as a tuple or a `Call`. It is given the sizes,
+            `dtype` and `device` by keyword, and raises `NotApplicable` for sizes that make no sense. Tuning
+            by sizes needs it, and so do buckets.
+        reference: A function that computes the correct result from its own copy of the arguments. It may take
+            only some of them, by name. Without it, configs are checked against one another.
+        outputs: The names of arguments that the kernel fills. They are overwritten with junk before a run,
+            and compared like results. The reference may fill its own copies, or return their values: first
+            those of `outputs`, then those of `mutates`.
+        mutates: The names of arguments that the kernel updates in place, or fills only in part. They are
+            compared like results, and restored between timed runs.
+        scratch: The names of arguments that the kernel uses as workspace. They are not compared, and the
+            kernel must cope with what it left in them.
+        unscoped: The names of arguments that do not affect which config is correct or fastest, such as a
+            `keepdim` flag. One winner then serves all their values, though it was checked with only one.
+            Tensors cannot be unscoped.
+        compare: A function of `(got, expected, args)` to use instead of the built-in comparison. It raises
+            AssertionError for a wrong result. `args` is a tuple of the arguments as they were before the
+            call.
+        precision: "tf32" loosens the built-in comparison, for a kernel that uses `tl.dot` on float32.
+        fallback: What a call with no entry may run instead of the default config: "nearest" (the winner of
+            the nearest bucket), "borrowed" (the winner from another device), or both. Neither was checked for
+            that call, so both are off by default.
+        name: The kernel's name in the database. The default is the function's name.
+        version: Change this value to make the stored entries stale after an edit that veritune cannot see,
+            such as one in a compiled extension.
+        bundled: A file from `veritune export` that ships with the kernel. Calls use its entries where the
+            user's database has none.
+
+    Returns:
+        A decorator that turns the function into a `Kernel`.
+
+    Raises:
+        DeclarationError: An argument is not valid. Mistakes that only a call can show are raised before the
+            first trial.
     """
     given = dict(locals())
     if function is not None or space is None:

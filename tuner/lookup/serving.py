@@ -25,11 +25,13 @@ _TIMEOUT_S = 0.9  # Calls give up sooner. This ends the threads that they leave 
 
 
 def use(db: "Database | Location | None", *, refresh: float | None = None) -> None:
-    """Names the database of this process, in place of VERITUNE_DB. None goes back to that.
+    """Chooses the database that this process reads and tunes into, instead of VERITUNE_DB.
 
     Args:
-        refresh: Every this many seconds, a thread picks up new winners and revocations. 0 is never, and None
-            leaves it to VERITUNE_REFRESH.
+        db: A `Database`, a file's path, or the URL of Redis or of `veritune serve`. None goes back to
+            VERITUNE_DB.
+        refresh: The seconds between background refreshes, which pick up new winners and revocations. 0 turns
+            them off. The default is VERITUNE_REFRESH, or else 0.
     """
     seconds = None if refresh is None else settings.refresh_interval(refresh, "refresh")
     _state.chosen, _state.refresh_s = _store_of(db), seconds
@@ -37,7 +39,11 @@ def use(db: "Database | Location | None", *, refresh: float | None = None) -> No
 
 
 def refresh() -> None:
-    """Forgets every cached lookup, so that the next calls see what has been stored since."""
+    """Makes the next calls see what has been stored since they last read the database.
+
+    Lookups are cached, misses included. Call this after another process has tuned, or after redefining a
+    function that a kernel calls. Tuning in this process refreshes by itself.
+    """
     _state.clear()
 
 

@@ -13,15 +13,19 @@ from veritune.tuner.failures import Cause
 
 @dataclass(frozen=True)
 class Trial:
-    """One config's outcome on one shape.
+    """The outcome of trying one config on one shape.
 
     Attributes:
         config: The config.
-        status: "ok", "wrong", "failed" (it raised, or did not compile), "crashed", "timeout" or "skipped"
-            (it declined).
-        time_us: Its time in the search, if it is "ok". A result's own times come from later rounds.
-        reason: Why it is not "ok", with the command that shows that again; or a doubt about one that is.
-        compile_s: The seconds that its binaries took to compile: 0 if there were none to, None if not "ok".
+        status: "ok" if it passed its check and was timed. "wrong" if it gave a wrong result, or wrote where
+            it must not. "failed" if it raised, did not compile or ran out of memory. "crashed" if it ended
+            its process, made an illegal access or was killed. "timeout" if it or its compile did not end.
+            "skipped" if the kernel declined it with `NotApplicable`.
+        time_us: Its time during the search in microseconds, if it is "ok". A `Result` has later, more precise
+            times.
+        reason: Why it is not "ok", with a command that reproduces that. For one that is "ok", a doubt or
+            None.
+        compile_s: The seconds that it took to compile: 0 if nothing had to be, and None if it is not "ok".
     """
 
     config: Config
@@ -33,7 +37,7 @@ class Trial:
 
     @property
     def is_rejected(self) -> bool:
-        """Whether it neither passed nor declined."""
+        """Whether the status is neither "ok" nor "skipped"."""
         return self.status not in ("ok", "skipped")
 
     def to_json(self) -> dict[str, Any]:

@@ -29,10 +29,11 @@ _ASKED_ONE_BY_ONE = 8  # For more jobs than this, one listing is quicker.
 
 
 class Submission(list[Job]):
-    """The jobs that `submit` queued, one for each workload, as they were when last seen.
+    """The list of jobs that `submit` queued, one for each workload, as they were when last fetched.
 
-    A job has `id`, `status`, `shape`, `progress`, `error`, `note`, which says why it waits, and when it is
-    done a `result` with `winner`, `time_us` and `default_us`.
+    A job has `id`, `shape`, `progress`, `error`, a `note` that says why it is waiting, and a `status`:
+    "queued", "running", "done", "failed" or "cancelled". Once it is done, its `result` has `winner`,
+    `time_us` and `default_us`. The methods update the list, and return it.
     """
 
     def __init__(self, queue: Queue | None, jobs: Sequence[Job]) -> None:
@@ -49,7 +50,7 @@ class Submission(list[Job]):
         return self._queue_or_none
 
     def refresh(self) -> "Submission":
-        """Fetches the jobs' present state. A job that the server has lost is submitted again."""
+        """Fetches the current state of the jobs. A job that the server has lost is submitted again."""
         waiting = {job.id: job for job in self if not job.is_over}
         seen = {job.id: job for job in self._queue.jobs(ACTIVE)} if len(waiting) > _ASKED_ONE_BY_ONE else {}
         for id, last in waiting.items():
@@ -66,13 +67,14 @@ class Submission(list[Job]):
     def wait(
         self, timeout: float | None = None, progress: "Callable[[Submission], None] | None" = None
     ) -> "Submission":
-        """Returns when every job is done, failed or cancelled. It waits through a restart of the server.
+        """Waits until every job is done, failed or cancelled. The next calls then see the winners.
 
-        An error that will not pass by itself, such as a wrong password, is raised.
+        It keeps waiting while the server restarts, but raises an error that would persist, such as a wrong
+        password.
 
         Args:
-            timeout: Seconds after which to raise TimeoutError. The jobs go on.
-            progress: Called with this submission each time it was refreshed.
+            timeout: The seconds after which to raise TimeoutError. The jobs keep running.
+            progress: A function that is called with this submission after each refresh.
         """
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
 
@@ -100,7 +102,7 @@ class Submission(list[Job]):
         return self
 
     def cancel(self) -> "Submission":
-        """Cancels the jobs that are not over, also for anyone else who submitted the same work."""
+        """Cancels the jobs that have not ended, also for anyone else who submitted the same work."""
         for index, job in enumerate(self):
             with contextlib.suppress(InputError):  # It has expired.
                 self[index] = job if job.is_over else self._queue.cancel(job.id)
@@ -124,19 +126,31 @@ def submit(
     space: Mapping[str, Any] | None = None,
     buckets: DeclaredRules | None = None,
 ) -> Submission:
-    """Queues a job for each workload, for workers to tune, and returns at once. It needs no GPU.
+    """Queues a tuning job for each workload, for workers to run, and returns at once. It needs no GPU.
 
-    Work that is queued, running or done already is not queued again. `submit(...).wait()` waits for the end.
+    Work that is already queued, running or done is not queued again. `submit(...).wait()` waits for the jobs.
 
     Args:
-        workloads: Each a dict of sizes, or real arguments, of which only the sizes, layouts and plain
-            values are sent. Lists in a dict sweep.
-        device: A kind: a model such as "H200", "cuda" for any GPU, "cpu", or "any". Left out: "cuda" for a
-            Triton kernel, else that of the real arguments, else "any".
-        db: A Redis database, or a server's URL. Left out: the one that lookups use.
-        seconds: A limit for each job, from when a worker starts it.
+        kernel: The kernel. A worker must have the same code, and name it with `--allow`.
+        workloads: The calls to tune, as for `tune`. Of real arguments, only the sizes, the layouts and plain
+            values are sent.
+        dtype: The dtype of workloads that are given by sizes. The default is float32.
+        device: Which workers may take the jobs: a GPU's model such as "H200", "cuda" for any GPU, "cpu", or
+            "any". The default is "cuda" for a Triton kernel, or else the device of the real arguments, or
+            else "any".
+        db: A Redis database, or the URL of `veritune serve`. The default is the database that calls read.
+        trials: How many configs to try for each workload, as for `tune`.
+        seconds: A time limit for each job, counted from when a worker starts it.
+        timeout: The seconds that one compile or one run of a config may take.
+        seed: The random seed of the search and of the inputs.
+        cache: "cold" flushes the GPU's L2 cache before each timed run, and "warm" does not.
+        retune: Ignore the stored trials, and measure again.
+        exhaustive: Try every config, and time each in full.
+        space: Try only these values of some parameters, as in `{"num_warps": [4, 8]}`.
+        buckets: A bucket rule, or a dict of rules by size, to use instead of the kernel's own.
 
-    The other arguments are those of `tune`.
+    Returns:
+        A `Submission` with a job for each workload.
     """
     from veritune.tuner.jobs.given import swept
     from veritune.tuner.jobs.options import Options
