@@ -15,6 +15,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
@@ -176,6 +177,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 held = getattr(held, name, None)
             if held is not value or module in self._by_value or not _is_importable(module):
                 return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, ContextVar):
+            with contextlib.suppress(LookupError):
+                return functools.partial(ContextVar, default=value.get()), (value.name,)
+            return ContextVar, (value.name,)
         if type(value) in _THREAD_OBJECTS:
             return _THREAD_OBJECTS[type(value)], ()
         if isinstance(value, ModuleType) and type(value) is not ModuleType and is_platform(value.__name__):

@@ -11,6 +11,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
@@ -147,6 +148,14 @@ def _with_attribute(owner: Any, path: list[str], value: object) -> Any:
         name, value = "_modules", owner._modules | {name: value}
     object.__setattr__(other, name, value)
     return other
+
+
+def value_in_context(variable: ContextVar[Any]) -> Any:
+    """None if it is not set, and has no default. `get(None)` would pass over a default."""
+    try:
+        return variable.get()
+    except LookupError:
+        return None
 
 
 def is_scalar(value: object) -> bool:

@@ -4,14 +4,18 @@ They are environment variables, and plain values in objects, classes and tables,
 the code itself writes is state, such as a counter or a cache, and is no condition.
 """
 
+import array
 import ast
 import contextlib
+import ctypes
 import dataclasses
 import enum
 import functools
 import inspect
+import io
 import itertools
 import logging
+import operator
 import os
 import re
 import string
@@ -19,10 +23,10 @@ import sys
 import threading
 import weakref
 from collections import ChainMap, UserDict, defaultdict, deque
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from configparser import RawConfigParser, SectionProxy
 from contextvars import ContextVar
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -54,7 +58,18 @@ _PARTS: dict[type, tuple[str, ...]] = {
     CodeType: ("co_consts",),
     slice: ("start", "stop", "step"),
 }
-_BY_NAME = {"globals", "eval", "exec"}
+# These hold one value, which a function gets out. It is state if the code uses one of `_SETTERS` on it.
+_HOLDERS: dict[type, Callable[[Any], object]] = {
+    bytearray: bytes,
+    array.array: bytes,
+    io.StringIO: io.StringIO.getvalue,
+    io.BytesIO: io.BytesIO.getvalue,
+    ctypes._SimpleCData: operator.attrgetter("value"),
+    ContextVar: conditions.value_in_context,
+}
+_SETTERS = {"set", "write", "writelines"}
+_BY_NAME = {"globals", "eval", "exec", "__import__"}
+_BY_NAME_IN_MODULES = {"sys": {"argv", "modules"}, "importlib": {"import_module"}}
 _TORCH_LAYERS = "torch.nn.modules."
 # The methods that run without the code naming them.
 _IMPLIED = re.compile(
@@ -166,7 +181,7 @@ class Reading:
             self._visit(value(), place.part("()", None, kept)._replace(handles=handles))
         elif is_scalar(value):
             self._scalar(value, place)
-        elif isinstance(value, torch.Tensor | np.ndarray | ContextVar):
+        elif isinstance(value, torch.Tensor | np.ndarray):
             self._opaque(value, place)
         elif value is os.environ or value is os.environb:
             self._environments |= place.handles
@@ -178,7 +193,10 @@ class Reading:
             self._state |= {(id(value), step) for each in handles for step in self._writes.get(each, ())}
             self._state |= {(id(value), _WHOLE)} if handles & self._reflected else set()
             self._state |= {(id(value), _COMPUTED)} if handles & self._computed else set()
-            is_container = isinstance(value, (*CONTAINERS, *_OTHER_TABLES, bytearray)) or (
+            if kind is not value and (get := next(filter(None, map(_HOLDERS.get, kind.__mro__)), None)):
+                self._holder(value, place, get)
+                return
+            is_container = isinstance(value, (*CONTAINERS, *_OTHER_TABLES)) or (
                 place.is_described and isinstance(value, Mapping)
             )
             if not self._is_new(value, place, place.handles if is_container else None):
@@ -241,6 +259,18 @@ class Reading:
         if place.source and isinstance(value, torch.Tensor):
             self._writer.value(f"{self._writer.constant(tensor_key)}({place.source})")
 
+    def _holder(self, holder: object, place: Place, get: Callable[[Any], object]) -> None:
+        is_written = self._is_written(holder, ANY) or self._is_written(holder, "value")
+        if is_written or self.reads.steps_from(place.handles) & _SETTERS:
+            return
+        value = get(holder)
+        if place.is_described or (isinstance(value, str | bytes) and len(value) > _MOST_COMPARED):
+            self._opaque(holder, place)
+            return
+        self._writer.guard_type(place, holder)
+        source = place.source and f"{self._writer.constant(get)}({place.source})"
+        self._visit(value, place._replace(source=source, kept=KeptIn.ENTRY))
+
     def _container(self, value: Any, place: Place) -> None:
         if not isinstance(value, tuple | frozenset):
             is_by_key = isinstance(value, Mapping) and (id(value), _COMPUTED) in self._state
@@ -250,13 +280,6 @@ class Reading:
                 place = place._replace(kept=KeptIn.ENTRY if id(value) in self.code.tables else KeptIn.SCOPE)
         if isinstance(value, Mapping):
             self._table(value, place)
-        elif isinstance(value, bytearray):
-            if place.is_described or len(value) > _MOST_COMPARED:
-                self._opaque(value, place)
-            else:
-                self._writer.guard_type(place, value)
-                source = place.source and f"bytes({place.source})"
-                self._note(place._replace(kept=KeptIn.ENTRY), bytes(value), source)
         elif not place.is_described and is_plain(value):
             self._plain(value, place)
         elif not isinstance(value, set | frozenset):
@@ -337,7 +360,7 @@ class Reading:
     def _environment(self) -> None:
         names = self.reads.steps_from(self._environments)
         # A name that is computed is most likely among the code's strings. A job records any other.
-        names |= self.reads.words if ANY in names else set()
+        names |= self.reads.words if names & {ANY, "copy"} else set()
         assigned = {name for handle in self._environments for name in self._writes.get(handle, ())}
         assigned |= {name for handle in self._environments for name in self._defaulted.get(handle, ())}
         self.variables = names | assigned
@@ -376,6 +399,8 @@ class Reading:
             self._cached_result(value, place)
         elif inspect.isroutine(value) or compilers.language_of(type(value).__module__):
             self.reads.operations.add(getattr(value, "__name__", ""))
+            if _reads_a_container(value):
+                self._visit(value.__self__, place.part(".__self__", "(__self__)", KeptIn.ENTRY))
             is_getenv = any(value is each for each in (os.getenv, os.getenvb, os.path.expandvars))
             if is_getenv and place.handles != {value.__name__}:
                 self.reads.steps[ENVIRONMENT].add(ANY)
@@ -502,10 +527,12 @@ class Reading:
 
     def _module(self, module: ModuleType, place: Place) -> None:
         self._writer.guard_identity(place, module)
+        steps, namespace = self.reads.steps_from(place.handles), vars(module)
         if is_platform(module.__name__):
+            names = steps & _BY_NAME_IN_MODULES.get(module.__name__, set())
+            self.unseen |= {f"whatever `{module.__name__}.{name}` gives" for name in names}
             return
         self.modules.add(module.__name__)
-        steps, namespace = self.reads.steps_from(place.handles), vars(module)
         self._state |= {(id(namespace), n) for handle in place.handles for n in self._writes.get(handle, ())}
         self._state |= {(id(module), _WHOLE)} if place.handles & self._reflected else set()
         for name in sorted(self._wanted(module, namespace) if ANY in steps else steps & namespace.keys()):
@@ -645,6 +672,12 @@ def _as_written(kind: type, name: str, statements: list[Any]) -> Any:
                 code = compile(ast.Expression(statement.value), "<attribute>", "eval")
                 return eval(code, vars(sys.modules[kind.__module__]), dict(vars(kind)))
     return NOT_WRITTEN
+
+
+def _reads_a_container(routine: object) -> bool:
+    """Whether it is a bound method such as `TABLE.get`."""
+    is_bound = isinstance(routine, BuiltinMethodType) and isinstance(routine.__self__, CONTAINERS)
+    return is_bound and getattr(routine, "__name__", "") not in sources.MUTATING_METHODS
 
 
 def _is_method(member: object) -> bool:

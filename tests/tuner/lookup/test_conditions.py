@@ -17,7 +17,7 @@ from veritune.tuner.scope.overlaps import describe_overlaps, with_overlaps
 pytestmark = pytest.mark.filterwarnings("ignore::veritune.MissWarning")
 X = torch.ones(16, 64)
 HEAD = "import collections, dataclasses, enum, functools, logging, os, string, time, types, torch, veritune"
-HEAD += ", configparser, heapq, re, sys, threading, copy, weakref"
+HEAD += ", configparser, heapq, re, sys, threading, copy, weakref, array, contextvars, ctypes, importlib, io"
 _numbers = itertools.count()
 
 
@@ -87,6 +87,10 @@ SETTINGS = [
     ("T = collections.defaultdict(int, {1: 2})", "T[len(x)], T[1]", "T[1]", "T[1] is 3"),
     (CLASS + "s = S(2); s.n = 0", "n = 'n'; setattr(s, n, getattr(s, n) + s.f)", "s.f", "s.f is 3"),
     ("B = bytearray([2])", "B[0]", "B[0]", "B is"),
+    ("B = array.array('i', [2])", "B[0]", "B[0]", "B is"),
+    ("F = ctypes.c_int(2)", "F.value", "F.value", "F is 3"),
+    ("T = {'f': 2}; get = T.get", "get('f')", "T['f']", "['f'] is 3"),
+    (CLASS + "s = S(2); V = contextvars.ContextVar('V', default=s)", "V.get().f", "s.f", "V.f is 3"),
     (CLASS + "s = S(2); r = weakref.ref(s)", "r().f", "s.f", "r().f is 3"),
     (CLASS + "s = S(2); r = weakref.proxy(s)", "r.f", "s.f", "r.f is 3"),
     (CLASS + "s = S(2); T = weakref.WeakValueDictionary(s=s)", "T['s'].f", "s.f", "T['s'].f is 3"),
@@ -122,6 +126,8 @@ def test_a_setting_that_changes_is_a_miss_at_once(db, tmp_path, above, read, pla
         (SETUP.replace("?", "int(os.getenv('RANK', 0)) + ?"), "rank"),
         (SETUP.replace("?", "int(os.getenv('LORA_RANK') or ?)"), "rank"),
         ("T = string.Template('$x * ?')", "T.substitute(x=1)"),
+        ("SOURCE = io.StringIO('int f = ?;')", "SOURCE.getvalue()"),
+        ("V = contextvars.ContextVar('V'); V.set(?)", "V.get()"),
         ("R = re.compile('a{?}')", "R.match('aa')"),
         ("P = configparser.ConfigParser(); P.read_dict({'a': {'f': ?}})", "P.getint('a', 'f')"),
         (CLASS + "s = S(lambda: ?)", "s.f()"),
@@ -143,6 +149,7 @@ def test_an_edited_setting_is_a_miss(db, tmp_path, monkeypatch, above, read):
         ("", "os.path.expandvars('-DTILE=${TILE}')"),
         ("from os.path import expandvars as expand\nFLAG = '$TILE'", "expand(FLAG)"),
         ("", "os.environb[b'TILE']"),
+        ("", "os.environ.copy()['TILE']"),
         ("", "os.getenvb(b'TILE')"),
         ("from os import environ as E", "'TILE' in E"),
         ("def flag(name): return os.environ.get(name)", "flag('TILE')"),
@@ -189,6 +196,10 @@ def test_two_values_of_a_variable_each_have_their_entry(db, tmp_path, monkeypatc
         ),
         (CLASS + "s = S(0); s.device = 'cuda:' + os.environ['RANK']", "s.device"),
         ("", "os.getenv('HIP_VISIBLE_DEVICES'), os.getenv('MY_CACHE')"),
+        ("V = contextvars.ContextVar('V', default=0)", "V.set(V.get() + 1)"),
+        ("TRACE = io.StringIO()", "TRACE.write('run')"),
+        ("N = ctypes.c_int(0)", "N.value += 1"),
+        ("SEEN = []; add = SEEN.append", "add(1)"),
         ("H = []", "heapq.heappush(H, time.time())"),
         (LAZY, "get().f += 1"),
         (SETUP.replace("?", "int(os.environ['LOCAL_RANK'])"), "rank"),
@@ -235,6 +246,12 @@ def test_the_reading_ends_on_objects_that_do_not(tmp_path):
     assert reading.unseen == {"more code than can be followed"}
     circular = "N = collections.namedtuple('N', 'f'); N.a, N.b, N.c = N(1), N(2), N(3)"
     assert not module(tmp_path, circular, "N.a, N.b, N.c").kernel.readings.reading({})[0].unseen
+
+
+@pytest.mark.parametrize("read", ["sys.modules['m'].F", "importlib.import_module('m').F", "sys.argv[1]"])
+def test_what_is_found_by_name_in_python_itself_is_said_to_be_unseen(tmp_path, read):
+    [unseen] = module(tmp_path, "", read).kernel.readings.reading({})[0].unseen
+    assert read.startswith(unseen.split("`")[1])
 
 
 OPTIONS = (
