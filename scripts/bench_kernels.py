@@ -1,9 +1,9 @@
-"""The built-in kernels beside PyTorch and the hardware's floor. Needs a GPU.
+"""The built-in kernels beside PyTorch, Inductor's max-autotune and the hardware's floor. Needs a GPU.
 
-    python scripts/bench_kernels.py [--nearby] [--out FOLDER] [--db FILE] [KERNEL | KERNEL:0,2 ...]
+    python scripts/bench_kernels.py [OPTION ...] [KERNEL | KERNEL:0,2 ...]
 
-Each workload is tuned with default settings into an empty database; no search reads the bundle. PyTorch, the
-default and the winner are then timed in turns by an independent timer.
+Each workload is tuned with default settings into an empty database; no search reads the bundle. The peers,
+the default and the winner are then timed in turns by an independent timer.
 
 The floor is the time of an empty launch, plus the longer of moving the arguments and results once, and doing
 the operations, at this GPU's measured rates.
@@ -13,6 +13,7 @@ import argparse
 import functools
 import importlib
 import json
+import math
 import statistics
 import tempfile
 import time
@@ -23,8 +24,15 @@ from typing import Any
 import veritune as vt
 
 # Speed over PyTorch's: the geometric mean, and the worst workload.
-TARGETS = {"qk_topk": (4, 2), "topk": (3, 1), "reduce": (1.5, 0.97), "matmul": (1, 0.9), "conv2d": (1.7, 0.9)}
+TARGETS = {
+    "qk_topk": (4, 2),
+    "topk": (3, 1),
+    "reduce": (1.5, 0.97),
+    "matmul": (1.05, 0.95),
+    "conv2d": (1.7, 0.9),
+}
 ROUNDS = 5
+COLUMNS = ("pytorch", "inductor", "default", "tuned", "floor")
 
 
 def in_turns(*launches: Callable[[], object]) -> list[float]:
@@ -48,8 +56,10 @@ def ceilings() -> tuple[float, float, float]:
     return empty, *rates
 
 
-def measure(kernel: vt.Kernel, workload: Any, db: str) -> dict[str, Any]:
+def measure(kernel: vt.Kernel, workload: Any, db: str, *, with_inductor: bool) -> dict[str, Any]:
     import torch
+
+    from baselines.inductor_runs import max_autotuned
 
     object.__setattr__(kernel.declaration, "bundled", None)  # Or the search would start from its winner.
     arguments, began = workload.make(), time.monotonic()
@@ -58,23 +68,25 @@ def measure(kernel: vt.Kernel, workload: Any, db: str) -> dict[str, Any]:
     if result.winner is None:
         raise SystemExit(f"{workload.label} has no winner: {result.notes}\n{result.error}")
     launch = functools.partial(kernel, *arguments)
-    times = in_turns(
-        lambda: workload.pytorch(*arguments),
-        functools.partial(launch, config=kernel.declaration.default(result.shape)),
-        functools.partial(launch, config=result.winner),
-    )
+    launches = {
+        "pytorch": functools.partial(workload.pytorch, *arguments),
+        "default": functools.partial(launch, config=kernel.declaration.default(result.shape)),
+        "tuned": functools.partial(launch, config=result.winner),
+    }
+    if with_inductor:
+        launches["inductor"] = functools.partial(max_autotuned(workload.pytorch), *arguments)
+    found |= zip(launches, in_turns(*launches.values()), strict=True)
     results = launch(config=result.winner)
     tensors = [*arguments, *(results if isinstance(results, tuple) else [results])]
     moved = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
     empty, byte_rate, operation_rate = ceilings()
     floor = empty + max(moved / byte_rate, workload.operations / operation_rate)
-    found |= dict(zip(("pytorch", "default", "tuned"), times, strict=True))
     return found | {"floor": floor, "is_nearby": workload.is_nearby, "result": result.to_json()}
 
 
 def report(row: dict[str, Any]) -> None:
     result = row["result"]
-    times = " ".join(f"{row[name]:8.1f}" for name in ("pytorch", "default", "tuned", "floor"))
+    times = " ".join(f"{row.get(name, math.nan):8.1f}" for name in COLUMNS)
     ratios = f"{row['pytorch'] / row['tuned']:7.2f}x {row['tuned'] / row['floor']:7.2f}x"
     print(f"{'~' * row['is_nearby'] + row['workload']:42} {times} {ratios}")
     config = " ".join(f"{name}={value}" for name, value in result["winner"].items())
@@ -90,6 +102,9 @@ def summarise(name: str, rows: list[dict[str, Any]]) -> None:
             mean, (mean_target, worst_target) = statistics.geometric_mean(speeds), TARGETS[name]
             targets = "" if is_nearby else f" (targets {mean_target}x and {worst_target}x)"
             print(f"{name}{title}: geometric mean {mean:.2f}x, worst {min(speeds):.2f}x{targets}")
+    if speeds := [row["inductor"] / row["tuned"] for row in rows if "inductor" in row]:
+        mean = statistics.geometric_mean(speeds)
+        print(f"{name}, beside Inductor: geometric mean {mean:.2f}x, worst {min(speeds):.2f}x")
 
 
 def main() -> None:
@@ -98,6 +113,9 @@ def main() -> None:
     )
     parser.add_argument("kernels", nargs="*", help=f"any of {', '.join(TARGETS)}; all unless told")
     parser.add_argument("--nearby", action="store_true", help="also the workloads outside the targets")
+    parser.add_argument(
+        "--no-inductor", action="store_true", help="leave out the peer that is slow to compile"
+    )
     parser.add_argument("--out", type=Path, help="a folder for kernels.jsonl, with every trial")
     parser.add_argument("--db", type=Path, help="a new file to keep the database in, for make_bundle.py")
     arguments = parser.parse_args()
@@ -118,13 +136,12 @@ def main() -> None:
             workloads = [workloads[int(number)] for number in numbers.split(",")]
         elif not arguments.nearby:
             workloads = [workload for workload in workloads if not workload.is_nearby]
-        print(f"\n{name:42}  PyTorch  default    tuned    floor    speed of floor")
+        print(f"\n{name:42}  PyTorch Inductor  default    tuned    floor    speed of floor")
         rows = []
         with tempfile.TemporaryDirectory() as folder:
+            kernel, db = getattr(kernels, name), str(arguments.db or f"{folder}/bench.db")
             for workload in workloads:
-                rows.append(
-                    measure(getattr(kernels, name), workload, str(arguments.db or f"{folder}/bench.db"))
-                )
+                rows.append(measure(kernel, workload, db, with_inductor=not arguments.no_inductor))
                 report(rows[-1])
                 if arguments.out:
                     with (arguments.out / "kernels.jsonl").open("a") as file:

@@ -1,17 +1,18 @@
-"""The cost of tuning the plain matmul, beside Helion's in the same run. Needs a GPU, and helion==1.2.0.
+"""The cost of tuning the plain matmul, beside its peers in the same run. Needs a GPU, and helion==1.6.1.
 
     python scripts/bench_tuning.py [--quick] [--out FOLDER] [PART ...]
 
 Each part runs in a new process with an empty compile cache and database. "process" runs from the start of
 that process to the winner, imports and the start of every child process included; "call" is the part spent in
-the call that tunes. Winners are then timed side by side with the best of all 1,692 configs, by an independent
-timer.
+the call that tunes, with no `prestart`. Winners are then timed side by side with the best of all 1,692
+configs, by an independent timer.
 
     single           2048 cubed, with three seeds
     ten              ten shapes in one job
     verify           the entries of "ten", after a change of code
     helion           Helion's tuner on the same kernel
-    helion-language  Helion's tuner on a matmul in its own language
+    helion-language  Helion's tuner on a matmul in its own language, to its end
+    inductor         torch.compile's max-autotune on torch.matmul
 
 --quick leaves out the search of every config, and with it the winners' shares of the best speed.
 """
@@ -29,7 +30,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-PARTS = ("single", "ten", "verify", "helion", "helion-language")
+PARTS = ("single", "ten", "verify", "helion", "helion-language", "inductor")
 Run = dict[str, Any]
 
 
@@ -38,9 +39,10 @@ def child(part: str, seed: int) -> Run:
         from baselines import helion_runs
 
         return helion_runs.on_the_plain_kernel() if part == "helion" else helion_runs.in_its_own_language()
-    import veritune
+    if part == "inductor":
+        from baselines import inductor_runs
 
-    veritune.prestart()
+        return inductor_runs.on_a_matmul()
     from baselines import veritune_runs
     from baselines.plain import MATMUL_SHAPES
 
@@ -179,11 +181,10 @@ def report(runs: list[Run]) -> None:
         each["share"], each["best_us"] = each.get("share") or best / each["time_us"], best
         line = f"{each['part']:16} share of the best {each['share']:.3f}"
         for name, key in (("process", "process"), ("call", "seconds")):
-            line += f"  {name} {each[key]:5.1f} s" + (
-                f" ({each[key] / helion[key]:.2f} of Helion's)" if helion else ""
-            )
+            line += f"  {name} {each[key]:5.1f} s"
+            line += f" (Helion's is {helion[key] / each[key]:.1f}x that)" if helion else ""
         print(line, flush=True)
-    print("targets: single in 0.25 of Helion's time at 0.98; ten in 45 s at 0.99")
+    print("targets, by call: single 6x faster than Helion, at 0.99; ten in twice the time of single")
 
 
 if __name__ == "__main__":

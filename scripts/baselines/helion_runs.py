@@ -15,8 +15,6 @@ from helion.autotuner.config_fragment import EnumFragment
 from baselines.plain import MATMUL_DEFAULT, MATMUL_SPACE, matmul_fits, plain_matmul
 from baselines.timer import timed
 
-BUDGET_S = 120
-
 
 def _operands() -> tuple[torch.Tensor, ...]:
     return tuple(torch.randn(2048, 2048, dtype=torch.bfloat16, device="cuda") for _ in range(2))
@@ -76,9 +74,7 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def in_its_own_language() -> dict[str, Any]:
     began = time.monotonic()
     operands = _operands()
-    kernel = helion.kernel(
-        _matmul, autotune_budget_seconds=BUDGET_S, autotune_progress_bar=False, autotune_log_level=40
-    )
+    kernel = helion.kernel(_matmul, autotune_progress_bar=False, autotune_log_level=40)
     kernel(*operands)
     seconds = time.monotonic() - began
     time_us = statistics.median(timed(functools.partial(kernel, *operands)) for _ in range(9))
