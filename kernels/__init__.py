@@ -21,5 +21,6 @@ for _folder, _name in (
     ("reduction", "reduce"),
     ("selection", "topk"),
 ):
-    _module = sys.modules[f"{__name__}.{_name}_impl.{_name}"]
-    sys.modules[f"{__name__}.{_folder}"] = sys.modules[f"{__name__}.{_folder}.{_name}"] = _module
+    # Not `__name__`: in a checkout, transformers imports this folder as `kernels`, taking it for another.
+    _module, _old = sys.modules[f"veritune.kernels.{_name}_impl.{_name}"], f"veritune.kernels.{_folder}"
+    sys.modules[_old] = sys.modules[f"{_old}.{_name}"] = _module

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 import pytest
-from programs import forked
+from programs import ROOT, forked
 
 import veritune as vt
 from veritune import kernels
@@ -22,6 +22,8 @@ for module in (
     import veritune.kernels
 
     assert kernel is getattr(veritune.kernels, name)
+
+import kernels  # As transformers does, when it is run from a checkout.
 """
 
 
@@ -33,5 +35,5 @@ def test_no_module_shadows_a_kernel():
 
 
 def test_a_kernel_that_the_first_release_pickled_still_loads():
-    done = forked("-c", UNPICKLE)
+    done = forked("-c", UNPICKLE, cwd=ROOT)
     assert done.returncode == 0, done.stderr
