@@ -136,6 +136,7 @@ class Bench:
                     with contextlib.suppress(triton.runtime.OutOfResources):
                         self.replay(functools.partial(launch, config))
                 costs.append(time.perf_counter() - began)
+                print(f"  {costs[-1]:.1f} s for {list(config.values())}")
         total, error = (len(configs) * f(costs) for f in (statistics.fmean, statistics.stdev))
         ratio = f", {total / self.seconds:.0f} times the command's" if self.seconds else ""
         print(f"script: {len(configs)} configs in {total:.0f} +- {error / len(costs) ** 0.5:.0f} s{ratio}")
@@ -205,7 +206,7 @@ class Bench:
                     print(f"  M={row.tokens} {row.status}: {row.reason[:300]}")
 
 
-def main() -> None:
+def parse_options(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -217,11 +218,10 @@ def main() -> None:
     parser.add_argument("--db", help="A new database in which to keep the trials.")
     parser.add_argument("--sample", type=int, default=6, help="Configs for `script`.")
     parser.add_argument("--tables", type=int, default=2, help="Tables of each kind for `check`.")
-    options = parser.parse_args()
-    bench = Bench(options)
-    for part in options.parts:
-        getattr(bench, part)()
+    return parser.parse_args(words)
 
 
 if __name__ == "__main__":
-    main()
+    bench = Bench(parse_options(sys.argv[1:]))
+    for part in bench.options.parts:
+        getattr(bench, part)()

@@ -1,11 +1,14 @@
 """Random matrices in the formats that the engines multiply, their exact values, and the comparison."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from veritune.tuner.engines.layers import FP8, INT4_WEIGHTS, Layer
+
+_EXACT_AT_ONCE = 1 << 26  # Values. A whole stack in float32 may not fit.
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,8 @@ class Operand:
     tile: tuple[int, int] = (1, 1)
     is_packed: bool = False
 
-    def exact(self, index: int | None = None) -> torch.Tensor:
-        """The values in float32, of one matrix if it is a stack."""
-        at = ... if index is None else index
+    def exact(self, at: slice = slice(None)) -> torch.Tensor:
+        """The values in float32, of some of the matrices if it is a stack."""
         values = (_unpacked(self.values[at], -1) if self.is_packed else self.values[at]).float()
         if self.zeros is not None:
             values = values - self._spread(
@@ -36,6 +38,12 @@ class Operand:
             values = values - (8 if self.is_packed else 128)
         return values if self.scales is None else values * self._spread(self.scales[at], values)
 
+    def exact_matrices(self) -> Iterator[torch.Tensor]:
+        """Each matrix of a stack. Many are converted at once, since a launch costs more than one's values."""
+        step = max(_EXACT_AT_ONCE // self.values[0].numel(), 1)
+        for first in range(0, len(self.values), step):
+            yield from self.exact(slice(first, first + step)).unbind()
+
     def rows(self, index: torch.Tensor) -> "Operand":
         """The rows of a matrix at each index, with their scales."""
         has_row_scales = self.scales is not None and self.tile[0] == 1
@@ -44,7 +52,7 @@ class Operand:
         return Operand(values, scales, tile=self.tile)
 
     def _spread(self, tiles: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        for axis, size in enumerate(self.tile):
+        for axis, size in enumerate(self.tile, -2):
             if size > 1 and tiles.shape[axis] > 1:
                 tiles = tiles.repeat_interleave(size, axis).narrow(axis, 0, like.shape[axis])
         return tiles

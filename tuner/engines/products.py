@@ -316,14 +316,19 @@ def _kept_weights(
 
 def _exact_experts(operands: Experts, layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
     """Both products in float32, one expert at a time. The pairs of other GPUs' experts get zeros."""
-    tokens, hidden = operands.tokens.exact(), operands.hidden.exact()
-    up, down = (tokens.new_zeros(layer.pairs, each.values.shape[1]) for each in (operands.up, operands.down))
     experts, order = operands.routes.ids.flatten().sort()
-    busy, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
-    for expert, pairs in zip(busy, order.split(counts), strict=True):
-        if expert >= 0:
-            up[pairs] = tokens[pairs // layer.topk] @ operands.up.exact(expert).T
-            down[pairs] = hidden[pairs] @ operands.down.exact(expert).T
+    counts = (experts + 1).bincount(minlength=layer.E + 1).tolist()
+
+    def product(inputs: torch.Tensor, weights: Operand) -> torch.Tensor:
+        outputs = inputs.new_zeros(layer.pairs, weights.values.shape[1])
+        parts = inputs.split(counts)[1:], weights.exact_matrices(), outputs.split(counts)[1:]
+        for rows, matrix, out in zip(*parts, strict=True):
+            if len(rows):
+                torch.mm(rows, matrix.T, out=out)
+        return outputs[order.argsort()]
+
+    up = product(operands.tokens.exact()[order // layer.topk], operands.up)
+    down = product(operands.hidden.exact()[order], operands.down)
     return up, down.mul_(operands.routes.weights.view(-1, 1))
 
 
