@@ -4,6 +4,7 @@ Families spell the same sizes differently. Each size has a list of spellings her
 so a new family that keeps to the usual ones needs no change.
 """
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,13 +24,22 @@ _SPELLINGS = {
         *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts"),
         *("moe_top_k", "moe_topk", "moe_k"),
     ),
-    "hidden_size": ("moe_latent_size", "hidden_size", "d_model"),
+    "hidden_size": ("moe_latent_size", "hidden_size", "d_model", "dim"),
     "intermediate_size": (
         *("moe_intermediate_size", "expert_hidden_dim", "expert_intermediate_size", "expert_ffn_hidden_size"),
         *("ffn_hidden_size", "intermediate_size"),
     ),
 }
-_NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config")
+_SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
+_SHARED_SIZE = ("shared_expert_intermediate_size", "shared_intermediate_size", "share_expert_dim")
+_DENSE_SIZE = ("dense_intermediate_size", "intermediate_size_mlp", "intermediate_size", "hidden_dim")
+# Any of these says that some layers of a mixture-of-experts model have no experts.
+_DENSE_LAYERS = (
+    *("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", "mlp_only_layers"),
+    "dense_intermediate_size",
+)
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config", "moe")
+_QUANT_FILE = "hf_quant_config.json"  # ModelOpt's checkpoints declare their quantisation here.
 _ALIASES = {"fp8": FP8, "int8": INT8, "int4": INT4_WEIGHTS}
 _SMALLEST_GROUP = 32
 _MAX_BYTES = 16 << 20
@@ -149,7 +159,7 @@ class ModelConfig:
     def _attention(self) -> Iterator[tuple[int, int]]:
         """The N and K of attention's projections, merged as the engines merge them."""
         find, tp = self._find, self._options.tp
-        if not ((hidden := self._dense_hidden) and (all_heads := find("num_attention_heads"))):
+        if not ((hidden := self._dense_hidden) and (all_heads := find("num_attention_heads", "n_heads"))):
             return
         heads = self._shard(all_heads, "number of attention heads", tp)
         if latent := find("kv_lora_rank"):
@@ -161,7 +171,7 @@ class ModelConfig:
             yield hidden, heads * value
             return
         size = find("head_dim") or hidden // all_heads
-        key_heads = max((find("num_key_value_heads") or all_heads) // tp, 1)
+        key_heads = max((find("num_key_value_heads", "n_kv_heads") or all_heads) // tp, 1)
         linear_keys, linear_values = (
             (find(f"linear_num_{part}_heads") or 0) * (find(f"linear_{part}_head_dim") or 0) // tp
             for part in ("key", "value")
@@ -176,9 +186,9 @@ class ModelConfig:
     def _feed_forward(self, experts: Sequence[Layer]) -> Iterator[tuple[int, int]]:
         """The N and K of the layers that have no experts, and of a shared expert that runs by itself."""
         config, hidden = self._config, self._dense_hidden
-        has_dense_layers = config.get("first_k_dense_replace") or config.get("mlp_only_layers")
-        has_dense_layers = has_dense_layers or not experts or config.get("decoder_sparse_step", 1) != 1
-        dense = self._find("dense_intermediate_size", "intermediate_size") if has_dense_layers else None
+        skips_layers = (self._find("decoder_sparse_step", "interleave_moe_layer_step") or 1) > 1
+        has_dense_layers = not experts or skips_layers or any(map(config.get, _DENSE_LAYERS))
+        dense = self._find(*_DENSE_SIZE) if has_dense_layers else None
         shared = self._shared_size if experts and not experts[0].shared else None
         for size in filter(None, (dense, shared)) if hidden else ():
             n = self._shard(size, "intermediate size", self._options.tp)
@@ -186,12 +196,13 @@ class ModelConfig:
 
     @property
     def _dense_hidden(self) -> int:
-        return self._options.hidden_size or self._find("hidden_size", "d_model") or 0
+        return self._options.hidden_size or self._find("hidden_size", "d_model", "dim") or 0
 
     @property
     def _shared_size(self) -> int:
-        count = self._find("n_shared_experts", "num_shared_experts") or 0
-        return self._find("shared_expert_intermediate_size") or count * self._size("intermediate_size")
+        return self._find(*_SHARED_SIZE) or (self._find(*_SHARED_COUNT) or 0) * self._size(
+            "intermediate_size"
+        )
 
     def _size(self, name: str) -> int:
         if size := getattr(self._options, name) or self._find(*_SPELLINGS[name]):
@@ -222,6 +233,14 @@ def _read_config(source: str) -> dict[str, Any]:
             path /= "config.json"
         elif not (path.exists() or source.endswith(".json") or source.startswith((".", "/", "~"))):
             path = _download(source)
+    config = _read_object(path)
+    if "quantization_config" not in config and (beside := path.with_name(_QUANT_FILE)).exists():
+        declared = _read_object(beside)
+        config["quantization_config"] = declared.get("quantization", declared)
+    return config
+
+
+def _read_object(path: Path) -> dict[str, Any]:
     config = files.load_json(files.read_text(path, _MAX_BYTES, "a model's config"), str(path))
     if not isinstance(config, dict) or not config:
         raise InputError(f"{path} is no model's config: it must be a JSON object with the model's sizes.")
@@ -230,9 +249,13 @@ def _read_config(source: str) -> dict[str, Any]:
 
 def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        path = Path(hf_hub_download(name, "config.json"))
+        with contextlib.suppress(EntryNotFoundError):
+            hf_hub_download(name, _QUANT_FILE)  # It lands beside the config.
+        return path
     except Exception as error:  # The Hub's client passes on those of its HTTP library too.
         why = " ".join(str(error).split())[:300].rstrip(".")
         raise InputError(
@@ -269,7 +292,9 @@ def _quantisation(config: Mapping[str, Any], options: ModelOptions) -> _Quantisa
         found = {} if quant == "none" else {"quant": quant, **usual}
     if found is None:
         method = config["quantization_config"]
-        method = method.get("quant_method", "") if isinstance(method, dict) else method
+        method = (
+            method.get("quant_algo") or method.get("quant_method") if isinstance(method, dict) else method
+        )
         raise InputError(
             f"its quantisation, {shown(config.get('expert_dtype') or method)}, is not one that the engines' "
             f"Triton kernels run. They run {listing(QUANTS)}. To tune for one of those, give --quant."
@@ -297,7 +322,7 @@ def _quantisation(config: Mapping[str, Any], options: ModelOptions) -> _Quantisa
 def _declared(config: Mapping[str, Any]) -> _Quantisation | None:
     """The quantisation that a config declares. None if the engines' Triton kernels do not run it."""
     match config.get("quantization_config"):
-        case None:
+        case None | {"quant_algo": None}:  # ModelOpt may have quantised only the KV cache.
             return {}
         case _ if config.get("expert_dtype", "fp8") != "fp8":
             return None

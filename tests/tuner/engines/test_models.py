@@ -86,6 +86,10 @@ def sizes(table, *names):
             {"text_config": QWEN | {"num_experts_per_tok": None, "top_k_experts": 4}},
             (128, 384, 2048, 4),
         ),
+        (  # Mistral's params.json
+            {"dim": 7168, "moe": {"num_experts": 128, "num_experts_per_tok": 4, "expert_hidden_dim": 4096}},
+            (128, 2048, 7168, 4),
+        ),
         (QWEN | {"moe_latent_size": 1024}, (128, 384, 1024, 8)),
     ],
 )
@@ -138,6 +142,30 @@ def test_a_dense_model_in_block_fp8_has_only_dense_tables(planned):
         (1536, 2048),
         (2048, 768),
     ]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"moe_layer_start_index": 1, "moe_num_shared_experts": 2},
+        {"dense_intermediate_size": 6144, "shared_intermediate_size": 1536},
+    ],
+)
+def test_dense_layers_and_shared_experts_are_found_in_each_spelling(planned, spelling):
+    tables = planned(QWEN | spelling | {"quantization_config": BLOCK_FP8}, tp=2, only="gemm")
+    assert {(6144, 2048), (2048, 3072), (1536, 2048), (2048, 768)} < {sizes(t, "N", "K") for t in tables}
+
+
+def test_modelopt_declares_its_quantisation_beside_the_config(planned, tmp_path):
+    def declaring(algorithm):
+        write(
+            tmp_path / "model/hf_quant_config.json", json.dumps({"quantization": {"quant_algo": algorithm}})
+        )
+        return planned(QWEN)[0].sizes.get("quant")
+
+    assert (declaring("FP8"), declaring(None)) == ("fp8_w8a8", None)
+    with pytest.raises(vt.InputError, match="its quantisation, 'NVFP4', is not"):
+        declaring("NVFP4")
 
 
 def compressed(weights, activations=None):
