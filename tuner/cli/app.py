@@ -16,7 +16,7 @@ import typer
 import veritune
 from veritune.storage.errors import VerituneError
 from veritune.tuner.cli import entries, queue, run, serve, sharing, tables, tuning, worker
-from veritune.tuner.cli.output import GuardedOutput, OutputLost, discard, say
+from veritune.tuner.cli.output import INTERRUPTED, GuardedOutput, OutputLost, discard, say
 
 # Typer does not export the base of its usage errors.
 _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
@@ -109,4 +109,4 @@ def main() -> None:
         say(f"error: {' '.join(message.split())}")
         sys.exit(2)
     except typer.Abort:
-        sys.exit(130)
+        sys.exit(INTERRUPTED)

@@ -16,44 +16,78 @@ from veritune.storage.values import LITERALS, Value, dtype_name, power
 if TYPE_CHECKING:
     from veritune.tuner.jobs.job_file import JobSpec
 
-ADDRESS_HELP = "A built-in name, package.module:name or file.py:name."
-Sizes = Annotated[list[str] | None, Argument(help="name=value words; commas sweep, as in k=8,16.")]
+ADDRESS_HELP = "A built-in kernel's name, or your own as package.module:name or file.py:name."
+Sizes = Annotated[
+    list[str] | None,
+    Argument(metavar="SIZES", help="The sizes, as in rows=64 cols=1024. Commas give several shapes: k=8,16."),
+]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")]
+DEVICE_FILTER_HELP = 'Only this device: a model such as "NVIDIA H200", or cuda, or cpu.'
+DeviceFilter = Annotated[str | None, Option(help=DEVICE_FILTER_HELP)]
 Db = Annotated[
     str | None,
     Option(
-        help="A SQLite or JSON file, or a Redis or http URL. "
-        "[default: VERITUNE_DB, else a file in your data folder]"
+        help="The database: a SQLite or JSON file, or a Redis or http URL. [default: VERITUNE_DB, or "
+        "else a file in your data folder]"
     ),
 ]
+Force = Annotated[bool, Option("--force", help="Overwrite the output file, even if it is of another kind.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
 # The options of a job, for `tune`, `check` and `submit`.
 Address = Annotated[
-    str | None, Argument(metavar="KERNEL", help=f"{ADDRESS_HELP} With --job, the one kernel to run.")
+    str | None, Argument(metavar="KERNEL", help=f"{ADDRESS_HELP} With --job, run only this kernel.")
 ]
 Shapes = Annotated[
     list[str] | None,
-    Option(metavar="FILE", help="Shapes in CSV, JSON or JSON Lines. SIZES fill in what rows leave out."),
+    Option(
+        metavar="FILE",
+        help="Read shapes from a CSV, JSON or JSON Lines file. SIZES fill in what its rows leave out.",
+    ),
 ]
 Job = Annotated[
     str | None,
-    Option(metavar="FILE", help="Kernels, shapes and settings in TOML. Options replace its settings."),
+    Option(
+        metavar="FILE",
+        help="Read kernels, shapes and settings from a TOML file. Options override its settings.",
+    ),
 ]
-Dtype = Annotated[str | None, Option(help="Such as bfloat16 or bf16; commas sweep. [default: float32]")]
+Dtype = Annotated[
+    str | None, Option(help="The dtype, such as bfloat16 or bf16. Commas give several. [default: float32]")
+]
 Gpus = Annotated[str | None, Option(help="Use several GPUs at once: all, or their numbers, as in 0,2.")]
-Trials = Annotated[int | None, Option(help="Configs per shape. [default: while more pay]")]
-Timeout = Annotated[float | None, Option(help="Seconds for one compile or one run. [default: 60]")]
-Seed = Annotated[int | None, Option(help="For the search and the inputs. [default: 0]")]
-Cache = Annotated[str | None, Option(help="Time with the GPU's L2 cache cold, or warm. [default: cold]")]
-Retune = Annotated[bool | None, Option(help="Measure afresh, in place of going on from stored trials.")]
+Trials = Annotated[
+    int | None,
+    Option(help="How many configs to try for each shape. [default: until more are unlikely to help]"),
+]
+Seconds = Annotated[float | None, Option(help="A time limit for the whole job, in seconds.")]
+Timeout = Annotated[
+    float | None, Option(help="The seconds that one compile or one run may take. [default: 60]")
+]
+Seed = Annotated[int | None, Option(help="The random seed of the search and of the inputs. [default: 0]")]
+Cache = Annotated[
+    str | None,
+    Option(help="cold flushes the GPU's L2 cache before each timed run, and warm does not. [default: cold]"),
+]
+Retune = Annotated[bool | None, Option(help="Ignore the stored trials, and measure again.")]
 Exhaustive = Annotated[bool | None, Option(help="Try every config.")]
 Space = Annotated[
     list[str] | None,
-    Option(metavar="NAME=VALUES", help="Try only these values, as in num_warps=4,8. May be repeated."),
+    Option(
+        metavar="NAME=VALUES",
+        help="Try only these values of a parameter, as in num_warps=4,8. May be repeated.",
+    ),
 ]
-DryRun = Annotated[bool, Option("--dry-run", help="List the workloads, and run nothing.")]
+Misses = Annotated[
+    bool,
+    Option(
+        "--misses",
+        help="Take the shapes from the calls that found no entry: those of KERNEL, "
+        "or else those of the built-in kernels.",
+    ),
+]
+DryRun = Annotated[bool, Option("--dry-run", help="List what would be done, and run nothing.")]
 
 
 def read_request(

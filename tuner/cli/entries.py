@@ -42,19 +42,23 @@ from veritune.tuner.lookup.staleness import Staleness
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
-_DeviceFilter = Annotated[str | None, Option(help="Only this device's.")]
 _Listed = list[tuple[Entry, str | None]]  # Entries, each with the reason why it is stale, or with None.
 
 
 def get(
     name: Annotated[str, Argument(help="The kernel's name in the database.")],
     sizes: arguments.Sizes = None,
-    dtype: Annotated[str | None, Option(help="Such as bfloat16 or bf16.")] = None,
-    device: Annotated[str | None, Option(help='A model, such as "NVIDIA H200"; or cuda, or cpu.')] = None,
+    dtype: Annotated[str | None, Option(help="Only for this dtype, such as bfloat16 or bf16.")] = None,
+    device: arguments.DeviceFilter = None,
     db: arguments.Db = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Print the best stored config for a shape."""
+    """Print the best stored config for a shape.
+
+    It reads only the database, and does not load the kernel. The exit status is 1 if there is no entry.
+
+    Example: `veritune get matmul M=1024 N=4096 K=4096 --dtype bf16`
+    """
     database = Database(db)
     name = arguments.stored_name(name, database.indexes)
     shape: Shape = arguments.parse_shape(sizes, "get")
@@ -79,16 +83,21 @@ def get(
 def list_entries(
     name: Annotated[
         str | None,
-        Argument(help="Only this kernel's. As file.py:name it is loaded, to be sure of what is stale."),
+        Argument(
+            help="Only this kernel. Written as file.py:name, it is loaded to tell exactly what is stale."
+        ),
     ] = None,
-    device: _DeviceFilter = None,
+    device: arguments.DeviceFilter = None,
     bundled: Annotated[
-        bool, Option("--bundled", help="List the entries that ship with the kernel, not your own.")
+        bool, Option("--bundled", help="List the entries that ship with the kernel instead of your own.")
     ] = False,
     db: arguments.Db = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """List the winning entries, and say which are stale."""
+    """List the stored winners, and say which are stale.
+
+    An entry is stale if the kernel's code or its compiler has changed since it was tuned.
+    """
     arguments.refuse_url(name, "a kernel")
     database, fingerprint = Database(db), None
     if bundled:
@@ -116,13 +125,18 @@ def list_entries(
 
 
 def misses(
-    name: Annotated[str | None, Argument(help="Only this kernel's.")] = None,
-    device: _DeviceFilter = None,
-    everything: Annotated[bool, Option("--all", help="Also those that have been tuned since.")] = False,
+    name: Annotated[str | None, Argument(help="Only this kernel.")] = None,
+    device: arguments.DeviceFilter = None,
+    everything: Annotated[
+        bool, Option("--all", help="Also list the calls that have been tuned since.")
+    ] = False,
     db: arguments.Db = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """List the calls that found no entry, the most frequent first."""
+    """List the calls that found no entry, the most frequent first.
+
+    `veritune tune --misses` tunes them.
+    """
     database = Database(db)
     selection = Selection(name and arguments.stored_name(name, database.miss_records), device)
     shown = [each for each in summed(database, selection) if everything or not each.is_tuned]
@@ -141,12 +155,17 @@ def misses(
 def explain(
     address: Annotated[str, Argument(metavar="KERNEL", help=arguments.ADDRESS_HELP)],
     sizes: arguments.Sizes = None,
-    dtype: Annotated[str, Option(help="Such as bfloat16 or bf16.")] = "float32",
+    dtype: Annotated[str, Option(help="The dtype, such as bfloat16 or bf16.")] = "float32",
     device: arguments.Device = None,
     db: arguments.Db = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Say which config a call of these sizes would run on this machine, and why."""
+    """Say which config a call would run on this machine, and why.
+
+    The exit status is 1 if the call has no checked config.
+
+    Example: `veritune explain matmul M=1024 N=4096 K=4096 --dtype bf16`
+    """
     # A lookup ignores a database that it cannot read, so that has to be found out first.
     shapes, database = arguments.parse_shapes(sizes), arguments.readable_database(db)
     with stdout_to_stderr():

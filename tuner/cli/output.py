@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from veritune.tuner.jobs.results import Progress
 
 T = TypeVar("T")
+INTERRUPTED = 130  # The exit status after Ctrl-C.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOGGED_PROGRESS_S = 5.0  # The time between lines of progress, when standard error is not a terminal.
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]+")

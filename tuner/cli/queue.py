@@ -35,6 +35,7 @@ from veritune.tuner.cli.arguments import (
 )
 from veritune.tuner.cli.loading import kernel_of_miss, load_kernel, planned
 from veritune.tuner.cli.output import (
+    INTERRUPTED,
     gain,
     microseconds,
     plain,
@@ -62,31 +63,36 @@ def submit(
     sizes: Sizes = None,
     shapes: Shapes = None,
     job: arguments.Job = None,
-    misses: Annotated[
-        bool,
-        typer.Option("--misses", help="Queue the calls that missed: KERNEL's, or the built-in kernels'."),
-    ] = False,
+    misses: arguments.Misses = False,
     dtype: Dtype = None,
     device: Annotated[
         str | None,
         typer.Option(
-            help="A model such as H200, cuda for any GPU, cpu or any. [default: cuda for Triton, else any]"
+            help="Which workers may take the jobs: a model such as H200, cuda for any GPU, cpu, or any. "
+            "[default: cuda for a Triton kernel, or else any]"
         ),
     ] = None,
     trials: Trials = None,
-    seconds: Annotated[float | None, typer.Option(help="A limit for each job, from when it starts.")] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="A time limit for each job, in seconds from when a worker starts it.")
+    ] = None,
     timeout: Timeout = None,
     seed: Seed = None,
     cache: Cache = None,
     retune: Retune = None,
     exhaustive: Exhaustive = None,
     space: arguments.Space = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Follow the jobs to their end.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the jobs, and show their progress.")] = False,
     db: Db = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Queue a job for each shape, for workers to tune. Needs no GPU."""
+    """Queue a tuning job for each shape, for workers to run.
+
+    It needs no GPU. The database must be Redis, or a `veritune serve` in front of Redis.
+
+    Example: `veritune submit matmul M=1024 N=4096 K=4096 --device H200 --wait`
+    """
     from veritune.tuner.cli import summary
     from veritune.tuner.service.queue.client import required_queue
 
@@ -131,21 +137,34 @@ def jobs(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[cancel] [ID]...", help="Ids, or their first characters.", show_default=False
+            metavar="[cancel] [ID]...",
+            help="The jobs' ids, or the first characters of each.",
+            show_default=False,
         ),
     ] = None,
-    cancel: Annotated[bool, typer.Option("--cancel", help="Cancel these jobs, queued or running.")] = False,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Cancel these jobs, whether they are queued or running.")
+    ] = False,
     every: Annotated[
-        bool, typer.Option("--all", help="List every job; with cancel, cancel them all.")
+        bool,
+        typer.Option(
+            "--all", help="List every job, and not only the first 100. With cancel, cancel them all."
+        ),
     ] = False,
     status: Annotated[
-        str | None, typer.Option(help="Only queued, running, done, failed or cancelled; commas give several.")
+        str | None,
+        typer.Option(
+            help="Only jobs that are queued, running, done, failed or cancelled. Commas give several."
+        ),
     ] = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Follow them to their end, as submit does.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the jobs, and show their progress.")] = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """List the queue's jobs, show one, or cancel some."""
+    """List, show or cancel the jobs in the queue.
+
+    Example: `veritune jobs cancel 3f2a`
+    """
     from veritune.tuner.service.queue.models import ACTIVE
 
     ids = list(arguments or ())
@@ -178,7 +197,7 @@ def jobs(
 
 
 def workers(db: Db = None, as_json: Json = False) -> None:
-    """List the workers that are alive."""
+    """List the workers that are running."""
     found = _open_queue(db).workers()
     if as_json:
         print_json([worker.to_json() for worker in found])
@@ -306,7 +325,7 @@ def _follow(queue: "Queue", jobs: Sequence["Job"], as_json: bool) -> int:
         try:
             submission.wait(progress=tell)
         except KeyboardInterrupt:
-            status = 130
+            status = INTERRUPTED
     if as_json:
         print_json([job.to_json() for job in submission])
     else:

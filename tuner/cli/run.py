@@ -28,7 +28,7 @@ from veritune.storage.wording import listing
 from veritune.tuner.autotune import event_log
 from veritune.tuner.autotune.block import KernelFilter, check_budget
 from veritune.tuner.cli import run_profile, run_results, run_summary
-from veritune.tuner.cli.arguments import Db, given_flags
+from veritune.tuner.cli.arguments import Db, Force, Timeout, given_flags
 from veritune.tuner.cli.output import say
 
 # Options after the program's name are the program's own, with or without a `--` before it.
@@ -42,23 +42,47 @@ _MODES |= {name: ["tune", "check"] for name in ("only", "skip", "timeout")}
 
 def run(
     command: Annotated[list[str], Argument(metavar="-- COMMAND", help="The program and its arguments.")],
-    tune: Annotated[bool, Option("--tune", help="Tune keys with no entry, and renew stale ones.")] = False,
-    retune: Annotated[bool, Option("--retune", help="Tune those that have one too.")] = False,
-    check: Annotated[bool, Option("--check", help="Check every config, and exit 1 if one is wrong.")] = False,
-    profile: Annotated[bool, Option("--profile", help="List all kernels by their GPU time.")] = False,
-    budget: Annotated[float | None, Option(metavar="SECONDS", help="A limit for all the tuning.")] = None,
-    only: Annotated[
-        list[str] | None, Option(metavar="GLOB", help="Tune or check only these kernels.")
+    tune: Annotated[
+        bool, Option("--tune", help="Tune the keys that have no entry, and check stale entries again.")
+    ] = False,
+    retune: Annotated[
+        bool, Option("--retune", help="Like --tune, but also tune the keys that have an entry.")
+    ] = False,
+    check: Annotated[
+        bool, Option("--check", help="Check every config, store nothing, and exit with 1 if one is wrong.")
+    ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="List all of the program's kernels by their GPU time.")
+    ] = False,
+    budget: Annotated[
+        float | None, Option(metavar="SECONDS", help="With --tune: a time limit for all the tuning.")
     ] = None,
-    skip: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these kernels out.")] = None,
-    trials: Annotated[int | None, Option(help="Configs for each key.")] = None,
-    seconds: Annotated[float | None, Option(help="A limit for each key.")] = None,
-    timeout: Annotated[float | None, Option(help="Seconds for one compile or one run.")] = None,
-    results: Annotated[Path | None, Option(metavar="FILE", help="Write each key's outcome, as JSON.")] = None,
-    force: Annotated[bool, Option("--force", help="Let --results replace a file of another kind.")] = False,
+    only: Annotated[
+        list[str] | None,
+        Option(metavar="GLOB", help="Tune or check only the kernels whose names match. May be repeated."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        Option(metavar="GLOB", help="Do not tune or check the kernels whose names match. May be repeated."),
+    ] = None,
+    trials: Annotated[int | None, Option(help="With --tune: how many configs to try for each key.")] = None,
+    seconds: Annotated[
+        float | None, Option(help="With --tune: a time limit for each key, in seconds.")
+    ] = None,
+    timeout: Timeout = None,
+    results: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the outcome for each key to a JSON file.")
+    ] = None,
+    force: Force = False,
     db: Db = None,
 ) -> None:
-    """Run a program with its triton.autotune kernels served, tuned, checked or profiled by veritune."""
+    """Run a program, and serve or tune its triton.autotune kernels.
+
+    The program needs no changes. With no options, its kernels run their stored winners and nothing is tuned.
+    A key is one set of values of a kernel's `key` arguments. The exit status is the program's own.
+
+    Example: `veritune run --tune -- python train.py`
+    """
     limits = {"trials": trials, "seconds": seconds, "timeout": timeout}
     given = limits | {"budget": budget, "only": only or None, "skip": skip or None}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}

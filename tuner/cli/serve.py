@@ -12,7 +12,7 @@ from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.selection import Selection
 from veritune.storage.wording import listing
-from veritune.tuner.cli.arguments import Db, stored_name
+from veritune.tuner.cli.arguments import Db, DeviceFilter, Force, stored_name
 from veritune.tuner.cli.output import say
 
 _EXTRA = ("fastapi", "uvicorn", "httptools", "prometheus_client")  # What `veritune[serve]` installs.
@@ -21,20 +21,29 @@ _FILE_WAIT_S, _REDIS_WAIT_S = 10.0, 2.0
 
 
 def serve(
-    host: Annotated[str, Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8470,
+    host: Annotated[
+        str, Option(help="The address to listen on. Any but loopback needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")] = 8470,
     db: Db = None,
     token: Annotated[
-        str | None, Option(help="What writes need. `ps` shows this option. [default: VERITUNE_TOKEN]")
+        str | None,
+        Option(
+            help="The token that allows writing. Other users can see this option in `ps`, so prefer "
+            "--token-file. [default: VERITUNE_TOKEN]"
+        ),
     ] = None,
     token_file: Annotated[Path | None, Option(help="A file that holds the token.")] = None,
     read_token: Annotated[
         str | None,
-        Option(help="A second token, to read and to record misses. [default: VERITUNE_READ_TOKEN]"),
+        Option(help="A token that allows only reading, and recording misses. [default: VERITUNE_READ_TOKEN]"),
     ] = None,
     read_token_file: Annotated[Path | None, Option(help="A file that holds the read token.")] = None,
 ) -> None:
-    """Serve a database over HTTP: an API, a web page, and a URL that works as VERITUNE_DB."""
+    """Serve a database over HTTP, with an API and a web page.
+
+    Other machines can use the server's URL as their VERITUNE_DB. Without a token, it is read-only.
+    """
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise InputError(f"serve needs {listing(missing)}. Run `pip install 'veritune[serve]'`.")
     from veritune.tuner.service.api import server
@@ -59,11 +68,14 @@ def serve(
 def report(
     file: Annotated[str, Argument(metavar="FILE.html", help="The file to write.")],
     kernel: Annotated[str | None, Option(help="Only this kernel.")] = None,
-    device: Annotated[str | None, Option(help="Only this device.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace a file that is not a report.")] = False,
+    device: DeviceFilter = None,
+    force: Force = False,
     db: Db = None,
 ) -> None:
-    """Write a page of what is tuned, stale and missed, and of how each search went."""
+    """Write an HTML page about what is in the database.
+
+    It shows what is tuned, stale and missed, and how each search went.
+    """
     from veritune.tuner.service.page.rendering import write_report
 
     gc.disable()  # The collector would walk all the records again and again while they are read.

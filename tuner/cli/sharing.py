@@ -13,41 +13,54 @@ from veritune.storage.stores.urls import existing_store
 from veritune.storage.values import words
 from veritune.storage.wording import counted, listing, redact, suggestion
 from veritune.tuner.cli import output
-from veritune.tuner.cli.arguments import Db, Json, parse_shapes, stored_name
+from veritune.tuner.cli.arguments import DEVICE_FILTER_HELP, Db, Force, Json, parse_shapes, stored_name
 from veritune.tuner.cli.output import print_json, print_table, print_text, say
 
 if TYPE_CHECKING:
     from veritune.storage.sharing.merging import Counts
 
 # The filters are lists, so that one that is given twice can be refused. Typer would keep the last.
-_Kernel = Annotated[list[str] | None, Option(help="Only this kernel's records.")]
-_Device = Annotated[list[str] | None, Option(help='Only a model\'s, such as "NVIDIA H200"; or cuda, or cpu.')]
+_Kernel = Annotated[list[str] | None, Option(help="Only this kernel.")]
+_Device = Annotated[list[str] | None, Option(help=DEVICE_FILTER_HELP)]
 _Side = Annotated[str, Argument(help="A SQLite file, a Redis or http URL or an exported JSON file.")]
 _DryRun = Annotated[bool, Option("--dry-run", help="Say what would change, and change nothing.")]
 _ADDRESS_PREFIX = r"^(?:[^:]*\.py|\w+(?:\.\w+)+):(?!:)"  # `file.py:` or `package.module:`
 
 
 def export(
-    file: Annotated[str, Argument(help="A file; a folder for tables; or a database to add to.")],
+    file: Annotated[
+        str, Argument(help="The file to write, a folder for tables, or another database to add to.")
+    ],
     kernel: Annotated[
-        list[str] | None, Option(help="Only these kernels' records: repeat it, or use commas.")
+        list[str] | None, Option(help="Only these kernels. Repeat the option, or use commas.")
     ] = None,
     device: _Device = None,
-    trials: Annotated[bool, Option("--trials", help="Also every trial, so that searches can go on.")] = False,
+    trials: Annotated[
+        bool,
+        Option("--trials", help="Also export every trial, so that searches can be resumed from the file."),
+    ] = False,
     format: Annotated[
-        str | None, Option(help="json, csv, python, vllm or sglang. [default: by the suffix, else json]")
+        str | None,
+        Option(help="json, csv, python, vllm or sglang. [default: from the file's suffix, or else json]"),
     ] = None,
     only: Annotated[
-        list[str] | None, Option(help="Of winners that a file cannot tell apart, these: K=4096, dtype=bf16.")
+        list[str] | None,
+        Option(help="Choose among winners that the format cannot tell apart, as in K=4096 or dtype=bf16."),
     ] = None,
     check: Annotated[
-        bool, Option("--check", help="Write nothing. Exit status 1 if the file is out of date.")
+        bool,
+        Option("--check", help="Write nothing, and exit with 1 if the file is out of date. Not for JSON."),
     ] = False,
-    force: Annotated[bool, Option("--force", help="Replace a file of another kind.")] = False,
+    force: Force = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Write the database to a file that can be served, committed or imported."""
+    """Write entries to a file, to ship, commit or import them.
+
+    A JSON export also works as a read-only database.
+
+    Example: `veritune export tuned.json --kernel matmul`
+    """
     database = Database(db)
     given = [
         part for word in kernel or () for part in ([word] if database.indexes(word) else word.split(","))
@@ -82,24 +95,29 @@ def import_files(
     ],
     kernel: Annotated[
         list[str] | None,
-        Option(help="Only this kernel's records. For other tools' files: the name to store under."),
+        Option(help="Only this kernel. For another tool's file, the name to store its configs under."),
     ] = None,
     device: Annotated[
-        list[str] | None, Option(help="Only this device's records; also for files that name none.")
+        list[str] | None, Option(help="Only this device. It is also the device of a file that names none.")
     ] = None,
     format: Annotated[
-        str | None, Option(help="json, vllm, sglang, triton, kernel-tuner or t4. [default: by the contents]")
+        str | None,
+        Option(help="json, vllm, sglang, triton, kernel-tuner or t4. [default: from the contents]"),
     ] = None,
-    dtype: Annotated[str | None, Option(help="For other tools' files that name none.")] = None,
+    dtype: Annotated[str | None, Option(help="The dtype of another tool's file that names none.")] = None,
     sizes: Annotated[
         str | None,
-        Option(help="For other tools' files: names for their sizes (M,N,K), or the shape (M=64,N=8)."),
+        Option(help="For another tool's file: names for its sizes (M,N,K), or the whole shape (M=64,N=8)."),
     ] = None,
     dry_run: _DryRun = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Add the records of files or other databases: all of them, or none."""
+    """Add entries from files, other databases or other tools.
+
+    After an error, nothing has been added. Configs from other tools are not used until `veritune verify` has
+    checked them.
+    """
     parts = (sizes or "").replace(",", " ").split()
     shape = parse_shapes(parts)[0] if "=" in (sizes or "") else parts
     database = Database(db)
@@ -115,12 +133,15 @@ def sync(
     kernel: _Kernel = None,
     device: _Device = None,
     trials: Annotated[
-        bool | None, Option(help="Whether trials move too. [default: yes, but not into a JSON file]")
+        bool | None, Option(help="Whether to copy trials too. [default: yes, except into a JSON file]")
     ] = None,
     dry_run: _DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Give each of two databases what the other has."""
+    """Copy records both ways between two databases.
+
+    Example: `veritune sync laptop.db redis://team:6379`
+    """
     first, second = Database(a), Database(b)
     to_first, to_second = first.sync(second, **_filters(kernel, device), trials=trials, dry_run=dry_run)
     lines = [_received(first, to_first, dry_run), _received(second, to_second, dry_run)]
@@ -128,7 +149,10 @@ def sync(
 
 
 def diff(a: _Side, b: _Side, kernel: _Kernel = None, device: _Device = None, as_json: Json = False) -> None:
-    """Show where two databases have different winners or revocations. Exit status 1 if they do."""
+    """Compare the winners and revocations of two databases.
+
+    The exit status is 1 if they differ.
+    """
     filters = _filters(kernel, device)
     sides, selection = [Database(existing_store(side)) for side in (a, b)], Selection(**filters)
     differences = sides[0].diff(sides[1], **filters)
@@ -154,16 +178,25 @@ def diff(a: _Side, b: _Side, kernel: _Kernel = None, device: _Device = None, as_
 
 
 def prune(
-    days: Annotated[float, Option(help="How old a trial, a miss or a scope's successor must be.")] = 30,
+    days: Annotated[
+        float, Option(help="Delete only what is this many days old, or was superseded that long ago.")
+    ] = 30,
     kernel: _Kernel = None,
     device: _Device = None,
-    stale: Annotated[bool, Option("--stale", help="Also stale entries that have no successor.")] = False,
-    imported: Annotated[bool, Option("--imported", help="Also what came from other tools.")] = False,
+    stale: Annotated[
+        bool, Option("--stale", help="Also delete stale entries that no newer entry has replaced.")
+    ] = False,
+    imported: Annotated[
+        bool, Option("--imported", help="Also delete what was imported from other tools.")
+    ] = False,
     dry_run: _DryRun = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Drop old trials, and scopes that later code or a later compiler has taken over. Revocations stay."""
+    """Delete old trials, old misses and superseded entries.
+
+    An entry is superseded once newer code or a newer compiler has its own. Revocations are always kept.
+    """
     database = Database(db)
     pruned = database.prune(
         days=days, **_filters(kernel, device), stale=stale, imported=imported, dry_run=dry_run

@@ -13,6 +13,7 @@ from veritune.storage.values import words
 from veritune.storage.wording import counted, shown
 from veritune.tuner.cli import arguments
 from veritune.tuner.cli.output import (
+    INTERRUPTED,
     gain,
     microseconds,
     print_json,
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from veritune.tuner.jobs.results import Result
     from veritune.tuner.lookup.kernel import Kernel
 
-_INTERRUPTED = 130
-
 
 def tables(
     model: Annotated[
@@ -38,64 +37,101 @@ def tables(
     ] = None,
     engine: Annotated[str | None, Option(help="vllm or sglang. [default: the one that is installed]")] = None,
     out: Annotated[
-        Path | None, Option(help="The folder to write to, or with --check to check. [default: tables]")
+        Path | None,
+        Option(help="The folder to write to. With --check, the folder to check. [default: tables]"),
     ] = None,
-    tp: Annotated[int, Option(help="GPUs that share each layer.")] = 1,
-    ep: Annotated[int, Option(help="Of those, the GPUs that share out the experts.")] = 1,
+    tp: Annotated[int, Option(help="The tensor-parallel size: how many GPUs share each layer.")] = 1,
+    ep: Annotated[
+        int, Option(help="The expert-parallel size: over how many of those GPUs the experts are spread.")
+    ] = 1,
     batch_sizes: Annotated[
-        str | None, Option(help="The rows, as in 1,64,4096. [default: the engines' 18]")
+        str | None,
+        Option(
+            help="The batch sizes that get a row, as in 1,64,4096. [default: the 18 that the engines tune]"
+        ),
     ] = None,
     max_batch_size: Annotated[
-        int | None, Option(help="The last row is checked up to this. [default: 16384]")
+        int | None, Option(help="The largest batch size for which the last row is checked. [default: 16384]")
     ] = None,
     only: Annotated[
-        str | None, Option(help="moe for the experts' tables, or gemm for the dense ones.")
+        str | None,
+        Option(help="moe for only the tables of the experts, or gemm for only those of the dense layers."),
     ] = None,
     check: Annotated[
-        bool, Option("--check", help="Check the engine's own tables, or those in --out, and tune nothing.")
+        bool,
+        Option(
+            "--check",
+            help="Tune nothing. Check the tables in --out, or else those that ship with the engine.",
+        ),
     ] = False,
     install: Annotated[
-        bool, Option("--install", help="Copy the dense tables into the engine's package.")
+        bool,
+        Option(
+            "--install",
+            help="Copy the dense tables into the engine's package, the only place where it looks for them.",
+        ),
     ] = False,
-    experts: Annotated[int | None, Option(help="Routed experts, on all GPUs.")] = None,
-    top_k: Annotated[int | None, Option(help="Routed experts for each token.")] = None,
-    hidden_size: Annotated[int | None, Option(help="The size of a token.")] = None,
+    experts: Annotated[int | None, Option(help="The number of routed experts, on all GPUs together.")] = None,
+    top_k: Annotated[int | None, Option(help="The number of routed experts that each token goes to.")] = None,
+    hidden_size: Annotated[int | None, Option(help="The model's hidden size.")] = None,
     intermediate_size: Annotated[
-        int | None, Option(help="That of a whole expert, before --tp cuts it.")
+        int | None, Option(help="The intermediate size of one expert, before --tp splits it.")
     ] = None,
-    gated: Annotated[bool | None, Option(help="Whether the first product also makes a gate.")] = None,
+    gated: Annotated[
+        bool | None, Option(help="Whether the experts have a gated activation, such as SwiGLU.")
+    ] = None,
     fuse_shared_expert: Annotated[
-        bool | None, Option(help="Whether the shared expert runs as one more. [default: as the engine does]")
+        bool | None,
+        Option(
+            help="Whether the shared expert runs as one more routed expert. [default: as the engine does]"
+        ),
     ] = None,
-    dtype: Annotated[str | None, Option(help="bfloat16 or float16.")] = None,
-    quant: Annotated[str | None, Option(help="none, fp8_w8a8, int8_w8a8, int8_w8a16 or int4_w4a16.")] = None,
+    dtype: Annotated[str | None, Option(help="The dtype of the activations: bfloat16 or float16.")] = None,
+    quant: Annotated[
+        str | None, Option(help="The quantisation: none, fp8_w8a8, int8_w8a8, int8_w8a16 or int4_w4a16.")
+    ] = None,
     block_shape: Annotated[
-        str | None, Option(help="Weights to a scale: 128,128, or 0,128 for groups.")
+        str | None,
+        Option(help="The block of weights that share a scale, as in 128,128. For groups, write 0,128."),
     ] = None,
-    per_channel: Annotated[bool | None, Option(help="Whether each row of weights has a scale.")] = None,
+    per_channel: Annotated[bool | None, Option(help="Whether each output channel has its own scale.")] = None,
     zero_points: Annotated[
-        bool | None, Option(help="Whether each group has its own zero, as in AWQ.")
+        bool | None, Option(help="Whether each group of weights has its own zero point, as in AWQ.")
     ] = None,
     gemm: Annotated[
-        list[str] | None, Option(metavar="N,K", help="A dense product on one GPU. May be repeated.")
+        list[str] | None,
+        Option(
+            metavar="N,K",
+            help="The sizes of a dense layer on one GPU, instead of the model's. May be repeated.",
+        ),
     ] = None,
     device: Annotated[
-        str | None, Option(help='cuda:N. With --dry-run or --queue, a model such as "NVIDIA H200".')
+        str | None,
+        Option(help='The GPU, as cuda:N. With --dry-run or --queue, a model such as "NVIDIA H200".'),
     ] = None,
     gpus: arguments.Gpus = None,
-    queue: Annotated[bool, Option("--queue", help="Have the database's workers tune, and wait.")] = False,
+    queue: Annotated[
+        bool, Option("--queue", help="Send the jobs to the database's workers, and wait for them.")
+    ] = False,
     trials: arguments.Trials = None,
     seconds: Annotated[
-        float | None, Option(help="A limit for the search. Rows are checked all the same.")
+        float | None,
+        Option(help="A time limit for the search, in seconds. Every row is still checked in full."),
     ] = None,
     timeout: arguments.Timeout = None,
     seed: arguments.Seed = None,
     retune: arguments.Retune = None,
     db: arguments.Db = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List the tables, and run nothing.")] = False,
+    dry_run: arguments.DryRun = False,
     as_json: arguments.Json = False,
 ) -> None:
-    """Tune a model's kernels in vLLM or SGLang, and write the tables that the engine reads."""
+    """Tune a model's kernels for vLLM or SGLang, and write tables.
+
+    A table is the JSON file in which the engine looks up a config for each batch size. The layers' sizes come
+    from MODEL. Options such as --experts override them, or describe a model that has no config.json.
+
+    Example: `veritune tables Qwen/Qwen3-30B-A3B --engine vllm --tp 2`
+    """
     from veritune.tuner.engines.tables import tables as make_tables
 
     arguments.refuse_url(model, "a model")
@@ -120,7 +156,7 @@ def tables(
             )  # fmt: skip
     except KeyboardInterrupt:
         say("Interrupted." if check else "Interrupted. The trials are stored, and the same command goes on.")
-        raise Exit(_INTERRUPTED) from None
+        raise Exit(INTERRUPTED) from None
     if as_json:
         print_json([table.to_json() for table in found])
     elif dry_run:

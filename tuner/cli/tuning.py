@@ -19,7 +19,7 @@ from veritune.storage.wording import counted
 from veritune.tuner.cli import arguments
 from veritune.tuner.cli.entries import print_misses
 from veritune.tuner.cli.loading import kernel_of_miss, load_kernel, planned
-from veritune.tuner.cli.output import print_json, progress_line, say, stdout_to_stderr
+from veritune.tuner.cli.output import INTERRUPTED, print_json, progress_line, say, stdout_to_stderr
 from veritune.tuner.cli.recordings import Recordings
 from veritune.tuner.cli.worker import tune_on_gpus
 from veritune.tuner.lookup import hints
@@ -30,22 +30,18 @@ if TYPE_CHECKING:
     from veritune.tuner.jobs.misses import MissTuner
     from veritune.tuner.lookup.kernel import Kernel
 
-_INTERRUPTED = 130  # The exit status after Ctrl-C.
-
 
 def tune(
     address: arguments.Address = None,
     sizes: arguments.Sizes = None,
     shapes: arguments.Shapes = None,
     job: arguments.Job = None,
-    misses: Annotated[
-        bool, Option("--misses", help="Tune the calls that missed: KERNEL's, or the built-in kernels'.")
-    ] = False,
+    misses: arguments.Misses = False,
     dtype: arguments.Dtype = None,
     device: arguments.Device = None,
     gpus: arguments.Gpus = None,
     trials: arguments.Trials = None,
-    seconds: Annotated[float | None, Option(help="A limit for the whole job.")] = None,
+    seconds: arguments.Seconds = None,
     timeout: arguments.Timeout = None,
     seed: arguments.Seed = None,
     cache: arguments.Cache = None,
@@ -53,14 +49,20 @@ def tune(
     exhaustive: arguments.Exhaustive = None,
     space: arguments.Space = None,
     record: Annotated[
-        Path | None, Option(help="Write the trials to a CSV file for replay; one for each shape.")
+        Path | None,
+        Option(help="Also write the trials to a CSV file for `veritune replay`, one file for each shape."),
     ] = None,
-    force: Annotated[bool, Option("--force", help="Let --record replace a file of another kind.")] = False,
+    force: arguments.Force = False,
     db: arguments.Db = None,
     dry_run: arguments.DryRun = False,
     as_json: arguments.Json = False,
 ) -> None:
-    """Find the fastest right config for each shape, and store it."""
+    """Find and store the fastest correct config for each shape.
+
+    Running the same command again resumes an interrupted job. The exit status is 1 if a shape has no winner.
+
+    Example: `veritune tune matmul M=1024,4096 N=4096 K=4096 --dtype bf16`
+    """
     flags: dict[str, Any] = {
         "dtype": dtype, "device": device, "trials": trials, "seconds": seconds, "timeout": timeout,
         "seed": seed, "cache": cache, "retune": retune, "exhaustive": exhaustive, "space": space,
@@ -96,7 +98,7 @@ def tune(
 
                 results = tune_job(request, tasks, database, progress)
         except Interrupted as interrupted:
-            results, status = interrupted.results, _INTERRUPTED
+            results, status = interrupted.results, INTERRUPTED
     try:
         summary.print_results(results, database.store.name, as_json=as_json)
     finally:  # Also if standard output is lost.
@@ -111,7 +113,8 @@ def check(
     shapes: arguments.Shapes = None,
     job: arguments.Job = None,
     config: Annotated[
-        str | None, Option(help="One config, as JSON or name=value words. [default: the whole space]")
+        str | None,
+        Option(help="Check only this config, given as JSON or as name=value words. [default: every config]"),
     ] = None,
     space: arguments.Space = None,
     dtype: arguments.Dtype = None,
@@ -120,12 +123,18 @@ def check(
     timeout: arguments.Timeout = None,
     seed: arguments.Seed = None,
     quick: Annotated[
-        bool, Option("--quick", help="Two runs on the shape itself, not the whole bucket.")
+        bool,
+        Option("--quick", help="Run each config only twice, on the given shape and not across its bucket."),
     ] = False,
     dry_run: arguments.DryRun = False,
     as_json: arguments.Json = False,
 ) -> None:
-    """Check configs against the reference. Times nothing, and stores nothing."""
+    """Check that a kernel's configs give correct results.
+
+    It times nothing and stores nothing. The exit status is 1 unless all passed.
+
+    Example: `veritune check my_kernels.py:row_sum rows=64 cols=1000`
+    """
     flags: dict[str, Any] = {"dtype": dtype, "device": device, "trials": trials, "timeout": timeout}
     request = arguments.read_request(address, sizes, shapes, job, seed=seed, space=space, **flags)
     if config is not None and space:
@@ -150,31 +159,42 @@ def check(
 def verify(
     address: Annotated[str | None, Argument(metavar="KERNEL", help=arguments.ADDRESS_HELP)] = None,
     sizes: Annotated[
-        list[str] | None, Argument(help="name=value words, for sizes that an entry lacks.")
+        list[str] | None, Argument(help="Values for sizes that an entry does not have, as in k=8.")
     ] = None,
     check: Annotated[
-        bool, Option("--check", help="Write nothing. Exit status 1 unless every entry is current and right.")
+        bool,
+        Option(
+            "--check", help="Write nothing, and exit with 1 unless every entry is up to date and correct."
+        ),
     ] = False,
     bundled: Annotated[
-        bool, Option("--bundled", help="Check the entries that ship with the kernel, not your own.")
+        bool, Option("--bundled", help="Check the entries that ship with the kernel instead of your own.")
     ] = False,
     revoked: Annotated[
         bool,
-        Option("--revoked", help="Check the revoked configs, and lift the revocations of those that pass."),
+        Option(
+            "--revoked", help="Check the revoked configs instead, and allow those that pass to be used again."
+        ),
     ] = False,
     rewrite: Annotated[
-        bool, Option("--rewrite", help="Where --db is an exported file, add the outcome to that file.")
+        bool, Option("--rewrite", help="If --db is an exported file, write the outcome into that file.")
     ] = False,
     dtype: Annotated[
-        str | None, Option(help="For imported entries that name none. [default: float32]")
+        str | None, Option(help="The dtype of imported entries that name none. [default: float32]")
     ] = None,
     device: arguments.Device = None,
     timeout: arguments.Timeout = None,
-    seed: Annotated[int, Option(help="For the inputs.")] = 0,
+    seed: Annotated[int, Option(help="The random seed of the inputs.")] = 0,
     db: arguments.Db = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Check a kernel's entries here: adopt the stale and the imported, and revoke the wrong."""
+    """Check stored entries again after an edit, upgrade or import.
+
+    It does not search. A stale or imported entry that passes is used from then on, and a wrong one is
+    revoked. The exit status is 1 if there are no entries, or if one did not pass.
+
+    Example: `veritune verify my_kernels.py:row_sum`
+    """
     if address is None:
         raise InputError(f"Name the kernel to verify.{_what_needs_verifying(db)}")
     _start_fork_server()
@@ -212,20 +232,28 @@ def replay(
         list[str],
         Argument(
             metavar="FILE...",
-            help="Recordings: CSV from `tune --record`, Kernel Tuner caches or T4 files, gzipped or not.",
+            help="CSV files from `veritune tune --record`, Kernel Tuner caches or T4 files. They may be "
+            "gzipped.",
         ),
     ],
     trials: Annotated[
-        int | None, Option(min=1, help="Configs to try in each file. Left out: the search decides.")
+        int | None, Option(min=1, help="How many configs to try in each file. By default the search decides.")
     ] = None,
-    seeds: Annotated[int, Option(min=1, help="Searches of each file, with the seeds 0, 1, ...")] = 1,
-    batch: Annotated[int, Option(min=1, help="Configs to pick before any of their times is seen.")] = 4,
+    seeds: Annotated[
+        int, Option(min=1, help="How many times to search each file, with the seeds 0, 1 and so on.")
+    ] = 1,
+    batch: Annotated[
+        int, Option(min=1, help="How many configs the search picks before it sees their times.")
+    ] = 4,
     transfer: Annotated[
-        bool, Option("--transfer", help="Start each file from the trials on the files before it.")
+        bool, Option("--transfer", help="Let each search learn from the trials on the earlier files.")
     ] = False,
     as_json: arguments.Json = False,
 ) -> None:
-    """Run the search on recorded timings, with no GPU, and show how near it came to the best config."""
+    """Run the search on recorded timings, with no GPU.
+
+    It shows how close the search came to the best config in each file.
+    """
     from statistics import fmean
 
     from veritune.tuner.search import replay as replaying
@@ -310,9 +338,9 @@ def _tune_misses(
             for kernel, missed in () if dry_run else chosen.items():
                 tuner.tune(kernel, missed)
         except Interrupted as interrupted:
-            tuner.results, status = interrupted.results, _INTERRUPTED
+            tuner.results, status = interrupted.results, INTERRUPTED
         except KeyboardInterrupt:
-            status = _INTERRUPTED
+            status = INTERRUPTED
     listed = [each for missed in chosen.values() for each in missed if dry_run]
     if not listed:
         summary.print_results(tuner.results, database.store.name, as_json=as_json)

@@ -34,24 +34,37 @@ def worker(
         list[str] | None,
         typer.Option(
             metavar="MODULE_OR_FILE",
-            help="Also run the kernels of this module or file, or just module:name. May be repeated.",
+            help="Also run the kernels of this module or file, or the one kernel module:name. May be "
+            "repeated.",
         ),
     ] = None,
     device: Device = None,
     gpus: Gpus = None,
     burst: Annotated[bool, typer.Option("--burst", help="Exit when there is nothing left to do.")] = False,
     misses: Annotated[
-        bool, typer.Option("--misses", help="When idle, tune the most frequent misses.")
+        bool, typer.Option("--misses", help="When idle, tune the calls that most often found no entry.")
     ] = False,
-    trials: Annotated[int | None, typer.Option(help="With --misses: configs for each.")] = None,
-    seconds: Annotated[float | None, typer.Option(help="With --misses: a limit for each.")] = None,
+    trials: Annotated[
+        int | None, typer.Option(help="With --misses: how many configs to try for each shape.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="With --misses: a time limit for each shape, in seconds.")
+    ] = None,
     lease: Annotated[
-        float, typer.Option(help="Seconds of silence after which its job is taken over.")
+        float,
+        typer.Option(
+            help="If this worker is not heard from for this many seconds, another takes over its job."
+        ),
     ] = 15.0,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Tune the queue's jobs on a device of this machine."""
+    """Run queued tuning jobs on this machine.
+
+    The database must be Redis. A worker runs only the built-in kernels and those that --allow names.
+
+    Example: `veritune worker --allow my_kernels.py --gpus all`
+    """
     from veritune.tuner.jobs.options import Options
     from veritune.tuner.service.queue.client import required_queue
     from veritune.tuner.service.queue.redis_queue import RedisQueue
