@@ -212,7 +212,7 @@ def _values(row: _Picked, sizes: DeclaredSizes, mark: str | None) -> dict[str, A
     values: dict[str, Any] = {}
     for name, given, _ in row:
         if isinstance(given, str) and _SPREADSHEET_ERROR.fullmatch(given):
-            raise InputError(f"{name} is {shown(given)}, a spreadsheet's error. Mend the cell.")
+            raise InputError(f"{name} is {shown(given)}, a spreadsheet's error. Fix the cell.")
         value = dtype_name(given) if name == DTYPE else sizes.value(name, given, mark)
         if values.setdefault(name, value) != value:
             raise InputError(

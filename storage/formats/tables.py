@@ -162,7 +162,7 @@ class Table:
     @classmethod
     def parse(cls, text: str, source: Path) -> "Table":
         if not isinstance(document := files.load_json(text, str(source)), dict):
-            raise InputError(f"{source} is no table: it must be an object with a config for each M.")
+            raise InputError(f"{source} is not a table: it must be an object with a config for each M.")
         if not isinstance(version := document.pop(_VERSION_KEY, ""), str):
             raise InputError(f"{source}: {_VERSION_KEY} is {shown(version)}. It must be a string.")
         for key in document:

@@ -65,9 +65,7 @@ def export(database: Queries, file: str | os.PathLike[str] | Queries, wanted: Ex
         if (format := format or _BY_SUFFIX.get(path.suffix.lower(), "json")) != "json":
             return _write_winners(database, path, wanted, format)
     if wanted.only:
-        raise InputError(
-            "--only chooses winners, and a database takes whole scopes. Use --kernel or --device."
-        )
+        raise InputError("--only does not work for a JSON file or a database. Use --kernel or --device.")
     if wanted.check:
         raise InputError("--check is for a module, tables or CSV. To compare databases, use `veritune diff`.")
     if not is_added_to:

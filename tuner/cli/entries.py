@@ -227,9 +227,16 @@ def _print_entries(kernels: Iterable[_Listed], db: str | None, bundled: bool) ->
     for (kernel, stale), count in reasons.items():
         say(f"{kernel} has {counted(count, 'stale entry')}: {stale}.")
     if commands:
-        say("\n  ".join(["To have the stale and imported ones served, run:", *dict.fromkeys(commands)]))
+        say(
+            "\n  ".join(
+                [
+                    "To check the stale and imported ones, so that calls use them, run:",
+                    *dict.fromkeys(commands),
+                ]
+            )
+        )
     elif reasons:
-        say("Each has a successor. `veritune prune` drops them in time.")
+        say("Newer entries have replaced them. `veritune prune` deletes them once they are old.")
     return True
 
 

@@ -331,7 +331,7 @@ def _follow(queue: "Queue", jobs: Sequence["Job"], as_json: bool) -> int:
     else:
         _print_jobs(submission, with_results_notes=True)
     if status:
-        say("The jobs go on. `veritune jobs cancel ID` ends one.")
+        say("The jobs keep running. `veritune jobs cancel ID` cancels one.")
     return status or int(any(job.status != "done" for job in submission))
 
 

@@ -138,6 +138,6 @@ def _advice(statuses: set[KeyStatus]) -> Iterator[str]:
     if statuses & {"missed", "deferred"}:
         yield "A key with no entry ran its first config that works, unchecked. Triton's choice may be faster."
     if "deferred" in statuses:
-        yield "Run the same command again to go on with the keys that were left over."
+        yield "Run the same command again to tune the keys that were left over."
     elif "missed" in statuses:
         yield "Run the same command with --tune to tune what has no entry."

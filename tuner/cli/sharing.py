@@ -203,7 +203,7 @@ def prune(
     )
     verb, trials = "would drop" if dry_run else "dropped", counted(pruned.trials, "trial")
     misses = f", {counted(pruned.misses, 'missed shape')}" if pruned.misses else ""
-    scopes = f"{counted(pruned.scopes, 'dead scope')} with {counted(pruned.entries, 'entry')}"
+    scopes = f"{counted(pruned.scopes, 'superseded scope')} with {counted(pruned.entries, 'entry')}"
     line = f"{database.store.name}: {verb} {trials}{misses}, and {scopes}."
     _print_outcome(pruned.to_json(), [line], dry_run, as_json)
 

@@ -65,7 +65,7 @@ def print_verifications(found: Sequence[Verification], *, as_json: bool = False)
         lead = "" if len(concerned) == len(found) > 1 else f"{'; '.join(concerned)}: "
         print_text(lead + reason.replace(REPRODUCE, "\n    "))
     counts = Counter(each.status for each in found)
-    advice = " Run verify without --check to mend that." if counts["stale"] or counts["wrong"] else ""
+    advice = " To fix that, run verify without --check." if counts["stale"] or counts["wrong"] else ""
     advice += " Tune the shapes that were rejected." if counts["revoked"] or counts["failed"] else ""
     if found[0].entry.kind == "revocation":
         advice = " Tune again, and the configs that are lifted can win." if counts["lifted"] else ""

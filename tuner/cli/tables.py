@@ -155,7 +155,9 @@ def tables(
                 tune=None if gpus is None else _on_gpus(gpus, db), progress=progress, **flags,
             )  # fmt: skip
     except KeyboardInterrupt:
-        say("Interrupted." if check else "Interrupted. The trials are stored, and the same command goes on.")
+        say(
+            "Interrupted." if check else "Interrupted. Run the same command to resume from the stored trials."
+        )
         raise Exit(INTERRUPTED) from None
     if as_json:
         print_json([table.to_json() for table in found])

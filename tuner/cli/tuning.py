@@ -325,7 +325,7 @@ def _tune_misses(
     from veritune.tuner.jobs.results import Interrupted
 
     if "," in (flags["dtype"] or ""):
-        raise InputError("With --misses, --dtype chooses one dtype's. Leave it out for all.")
+        raise InputError("With --misses, --dtype takes one dtype. Leave it out to tune all of them.")
     flags, database, status = arguments.given_flags(flags), arguments.readable_database(db), 0
     if not dry_run:
         _start_fork_server()

@@ -76,7 +76,7 @@ def _parse_rule(rule: object, what: str) -> Rule:
         return tuple(rule)
     hint = suggestion(rule, _NAMED) if isinstance(rule, str) else ""
     raise DeclarationError(
-        f"{what} is {rule!r}, which is no bucket rule. "
+        f"{what} is {rule!r}, which is not a bucket rule. "
         f"Use {', '.join(_NAMED)} or a list of upper edges.{hint}"
     )
 

@@ -87,7 +87,9 @@ class Declaration:
             return _every_size(arguments)
         named = self.signature.prepare(self.shape, arguments, by_name=True)()
         if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
-            raise DeclarationError(f"{self.name}'s shape must return a dict of sizes by name: got {named!r}.")
+            raise DeclarationError(
+                f"{self.name}'s `shape` must return a dict of sizes by name: got {named!r}."
+            )
         return named
 
     def shape_of(self, arguments: Arguments) -> dict[str, Any]:
@@ -121,11 +123,13 @@ class Declaration:
             made = Call(made) if isinstance(made, torch.Tensor) else Call(*made)
         if not isinstance(made, Call):
             kind = type(made).__name__
-            raise DeclarationError(f"{self.name}'s inputs must return a tuple or a vt.Call, not a {kind}.")
+            raise DeclarationError(f"{self.name}'s `inputs` must return a tuple or a vt.Call, not a {kind}.")
         try:
             return self.signature.bind(made)
         except TypeError as error:
-            raise DeclarationError(f"{self.name}'s inputs do not fit its parameters. {error}.") from None
+            raise DeclarationError(
+                f"{self.name}'s `inputs` made arguments that do not fit it. {error}."
+            ) from None
 
     def applies(self, config: Config, shape: Shape) -> bool:
         """Whether `where` allows a config on a shape."""

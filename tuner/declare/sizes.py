@@ -14,7 +14,8 @@ def sizes_of(declaration: Declaration) -> DeclaredSizes:
     """The names, defaults and types of a kernel's sizes. Raises if it has no `inputs`."""
     if declaration.inputs is None:
         raise InputError(
-            f"{declaration.name} declares no inputs, so it cannot be tuned by sizes. Give it real arguments."
+            f"{declaration.name} declares no `inputs`, so it cannot be tuned by sizes. "
+            "Give it real arguments."
         )
     taken, returned = declaration.size_parameters(), declaration.shape_names
     parameters = taken or []
@@ -36,8 +37,9 @@ def refuse_arguments(declaration: Declaration, given: Iterable[str]) -> None:
         for name in given:
             if name != DTYPE and name in declaration.signature.names and sizes.meaning(name) is None:
                 raise InputError(
-                    f'"{name}" is an argument of {declaration.name} that its inputs do not take. Give inputs '
-                    f'a parameter "{name}", or tune the real calls with `veritune tune --misses`.'
+                    f'"{name}" is an argument of {declaration.name} that its `inputs` does not take. '
+                    f'Give `inputs` a parameter "{name}", or tune the real calls with '
+                    "`veritune tune --misses`."
                 )
 
 

@@ -84,7 +84,7 @@ def check_size_names(declaration: Declaration) -> None:
     for parameter in taken or ():
         if parameter.name not in sizes and parameter.default is Parameter.empty:
             raise DeclarationError(
-                f'{declaration.name}\'s inputs take "{parameter.name}", but it has no such size. '
+                f'{declaration.name}\'s `inputs` takes "{parameter.name}", but it has no such size. '
                 f"Its sizes are {listing(sizes)}."
             )
 
@@ -113,7 +113,7 @@ def _check_parameters(declaration: Declaration) -> None:
     kernel, names = declaration.name, declaration.signature.names
     if unknown := [name for name in _required(declaration.shape) if name not in names]:
         raise DeclarationError(
-            f'{kernel}\'s shape takes "{unknown[0]}", but the kernel has no such argument. '
+            f'{kernel}\'s `shape` takes "{unknown[0]}", but the kernel has no such argument. '
             f"Its arguments are {listing(names)}."
         )
     required = _required(declaration.reference)
@@ -138,7 +138,7 @@ def _bundle_file(file: object, kernel: str) -> Traversable | None:
     if file is None or (isinstance(file, Traversable) and file.name.lower().endswith(JSON_SUFFIXES)):
         return file
     raise DeclarationError(
-        f"{kernel}'s bundled must be a .json or .json.gz file that `veritune export` wrote. "
+        f"{kernel}'s `bundled` must be a .json or .json.gz file that `veritune export` wrote. "
         "Give its path, or a file from importlib.resources."
     )
 

@@ -188,7 +188,7 @@ def verify(
     """
     if bundled and revoked:
         raise InputError(
-            "Give bundled or revoked, not both. Your revocations of bundled configs need only revoked."
+            "Give bundled or revoked, not both. revoked alone covers the bundled configs that you revoked."
         )
     prestart()
     from veritune.tuner.jobs.lift import run_lifts

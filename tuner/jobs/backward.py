@@ -50,9 +50,13 @@ def plan_backward(workload: Workload, panel: Sequence[Config], voters: int, budg
         agreeing = [runnable[index] for index in majority]
         adopt(backward, agreeing[:voters])
         if has_reference:
-            workload.remark("The reference has no gradient, so the configs voted on the gradients.")
+            workload.remark(
+                "The reference has no gradient, so the configs' gradients were checked against one another."
+            )
         if workload.default in runnable and workload.default not in agreeing:
-            workload.remark("The vote on the gradients went against the default. Most configs may be wrong.")
+            workload.remark(
+                "Most configs disagree with the default on the gradients. They may share a fault."
+            )
         return None
     adopt(None)
     if not has_reference:

@@ -106,7 +106,7 @@ class Finals:
             why = "time ran out before the bucket was checked"
         else:
             evidence = self._failed_elsewhere.get(key_of(qualified.config), "not tried").rstrip(".")
-            why = f"no config holds across the bucket ({words(qualified.config)}: {evidence})"
+            why = f"no config is correct across the bucket ({words(qualified.config)}: {evidence})"
         notes = [*qualified.notes, covers_alone(workload.shape, why)]
         return replace(winner, qualified=replace(qualified, notes=notes))
 
@@ -188,9 +188,7 @@ class Finals:
             return qualified
         self._trials.lift(lifted)
         where = words(lifted[0].shape)
-        note = (
-            f"The winner was revoked at {where} under another check. It passes this one, so that is lifted."
-        )
+        note = f"The winner was revoked at {where} by an earlier check. It passes now, and is allowed again."
         return replace(qualified, notes=[*qualified.notes, note])
 
 

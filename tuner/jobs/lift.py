@@ -121,7 +121,7 @@ class _Lifter:
         if workload.scope.id != first.scope.id or not revocations:
             return "unchecked", "It was revoked for other arguments or settings than could be made here."
         if not all(can_lift(each, workload) for each in revocations):
-            return "unchecked", "A reference found it wrong, and a vote cannot overrule that."
+            return "unchecked", "A reference found it wrong, and only a reference can overrule that."
         try:
             compute_expected(workload, budget)
         except NothingToCheckAgainst as error:
@@ -138,7 +138,7 @@ class _Lifter:
             status: VerificationStatus = "unchecked" if passed.cause is Cause.UNCHECKED else "failed"
             return "revoked" if passed.revokes else status, with_command(trial, workload).reason
         if not passed:
-            return "unchecked", f"No call could be made for {words(first.shape)}. {GIVE_CALLS}"
+            return "unchecked", f"No arguments could be made for {words(first.shape)}. {GIVE_CALLS}"
         reasons = {each.reason for each in revocations}
         copies = [each for each in self._imported if each.config == first.config and each.reason in reasons]
         trials.lift([*revocations, *copies])

@@ -128,7 +128,7 @@ def expect_the_same_settings(kernel: Kernel, miss: Miss) -> None:
     ours, theirs = kernel.readings.of_process().settings, miss.scope.conditions
     if miss.scope.code == kernel.code.digest and ours != theirs:
         names = listing(sorted({name for name, _ in ours.items() ^ theirs.items()}))
-        raise InputError(f"it missed with other settings ({names}). Tune it in a process that has those")
+        raise InputError(f"it was called with other settings ({names}). Tune it in a process that has those")
 
 
 def is_from(miss: Miss, device: Device) -> bool:

@@ -111,7 +111,9 @@ def _value(sketch: Any, model: Any, name: str, device: torch.device) -> Any:
     if kind == "enum" and isinstance(model, enum.Enum):
         return type(model)[sketch["name"]]
     if model is _NO_MODEL or sketch.get("name") != getattr(model, "__name__", type(model).__name__):
-        raise InputError(f'"{name}" is a {sketch.get("name", "special tensor")}, which inputs does not make')
+        raise InputError(
+            f'"{name}" is a {sketch.get("name", "special tensor")}, which `inputs` does not make'
+        )
 
     def leaf(path: tuple[Any, ...], value: Any) -> Any:
         part = sketch
@@ -127,7 +129,7 @@ def _tensor(sketch: Mapping[str, Any], model: Any, name: str, device: torch.devi
     if "class" in sketch and sketch["class"] == type(model).__name__ and inner_tensors(model):
         return cast(torch.Tensor, model)
     if "class" in sketch:
-        raise InputError(f'"{name}" is a {sketch["class"]}, which inputs does not make')
+        raise InputError(f'"{name}" is a {sketch["class"]}, which `inputs` does not make')
     # It gets an offset and a misalignment as it had them, but not the whole buffer that it was cut from.
     misalignment = sketch["misalignment"] % 16 // dtype.itemsize
     offset = misalignment + (16 if sketch["offset"] > misalignment else 0)

@@ -52,7 +52,7 @@ from veritune.tuner.search.evaluator import Trial
 log = logging.getLogger("veritune")
 
 _WITNESSES = 3  # So many other configs are tried where one is wrong, to see whether the check is at fault.
-GIVE_CALLS = "Give vt.verify real arguments as calls."
+GIVE_CALLS = "Give vt.verify real arguments, as in calls=[(x,)]."
 _IF_NOT_WRITTEN: dict[str, VerificationStatus] = {"adopted": "stale", "slower": "stale", "revoked": "wrong"}
 
 
@@ -288,7 +288,10 @@ class _Verifier:
         except NothingToCheckAgainst as error:
             if isinstance(error, NothingCouldFail) and self._was_checked_as_blindly(item):
                 self._database.add([Replacement(scope=entry.scope, entry=entry.id)])
-                return item.ended("unchecked", f"{error} Its own check was no better, so `verify` ends it.")
+                return item.ended(
+                    "unchecked",
+                    f"{error} It was tuned on such inputs too, so `verify` stops it being served.",
+                )
             return item.ended("unchecked", str(error))
         if isinstance(outcome := self._qualify(config, workload, trials), Winner):
             return (self._confirm if item.is_served else self._adopt)(item, outcome, trials)
@@ -446,7 +449,7 @@ class Rebuilder:
     def _from_inputs(self, entry: Entry, sizes: dict[str, Any]) -> Workload:
         declaration = self._kernel.declaration
         if declaration.inputs is None:
-            raise InputError(f"{declaration.name} declares no inputs. {GIVE_CALLS}")
+            raise InputError(f"{declaration.name} declares no `inputs`. {GIVE_CALLS}")
         if (taken := declaration.size_parameters()) is not None:
             sizes = {parameter.name: sizes[parameter.name] for parameter in taken if parameter.name in sizes}
         options = replace(self._options, dtype=entry.dtype or self._options.dtype, cache=entry.cache)

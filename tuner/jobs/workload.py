@@ -485,8 +485,8 @@ def _checked_settings(kernel: Kernel, in_child: Mapping[str, str]) -> dict[str, 
     settings = kernel.readings.of_process().settings
     for name in sorted(name for name, text in settings.items() if in_child.get(name, text) != text):
         log.warning(
-            "%s is tuned with %s as %s, and not %s: a job's children import installed packages anew. "
-            "Set it where they see it, such as in the kernel's module.",
+            "%s is tuned with %s as %s, and not %s: the processes that run configs import installed "
+            "packages again. Set it where they see it, such as in the kernel's module.",
             *(kernel.name, name, in_child[name], settings[name]),
         )
     return {name: in_child.get(name, text) for name, text in settings.items()}

@@ -85,7 +85,8 @@ class Observation:
         names = sorted(self.unseen)
         named = listing([*names[:_MOST_NAMED], *["more"] * (len(names) > _MOST_NAMED)])
         note = (
-            f"The kernel reads {named}. A change there is no miss, so change the kernel's `version` with it."
+            f"The kernel reads {named}. veritune cannot see a change there, so change the kernel's "
+            "`version` when you make one."
         )
         unknown = (
             f"The kernel compiles with {listing(sorted(self.compilers))}, which veritune does not know. Its "

@@ -85,7 +85,7 @@ class Bundle:
                 self._read(database_of(declaration), declaration.name)
         except Exception as error:  # A package's own loader may raise anything.
             self.failure = str(error) if isinstance(error, DatabaseError) else repr(error)
-            log.debug("%s's bundle is passed over. %s", declaration.name, self.failure)
+            log.debug("%s's bundle is ignored. %s", declaration.name, self.failure)
 
     def holding(self, scope: Scope, shape: Shape | None) -> list[Entry]:
         """A scope's entries, best first: those that hold the shape, or all if there is none."""

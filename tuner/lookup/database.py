@@ -79,7 +79,7 @@ class ServingDatabase:
         try:
             yield from read(self._fallback)
         except DatabaseError as error:
-            log.debug("The local copy is passed over. %s", error)
+            log.debug("The local copy is ignored. %s", error)
             self._fallback = self._empty()
             yield from read(self._fallback)
 

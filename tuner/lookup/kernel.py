@@ -294,9 +294,9 @@ def expect_kernel(value: object, called: str | None = None) -> Kernel:
     if (found := compilers.recognise(value)) is not None and found.is_autotuned:
         name = called or getattr(compilers.source_of(value), "__name__", repr(value))
         raise InputError(
-            f"{name} is autotuned, so only its program has its arguments. "
+            f"{name} is autotuned, so its arguments must come from its program. "
             f"To tune it, or to get its entries back after an upgrade or an edit, {how_to_tune}. "
-            "Or give vt.autotune its inputs."
+            "Or give vt.autotune an `inputs` function."
         )
     if found is not None:
         instead = f" Or put @vt.autotune above it, and {how_to_tune}." * (found.compiler.name == "triton")

@@ -88,7 +88,7 @@ def _why_not_bundled(query: Query, database: Database) -> Reason | None:
     layers, scope, shape = LayeredDatabase(query.declaration, database), query.scope, query.shape
     bundle = layers.bundle
     if bundle.failure:
-        return Reason(f"its bundle is passed over ({bundle.failure.rstrip('.')})")
+        return Reason(f"its bundle is ignored ({bundle.failure.rstrip('.')})")
     if bundle.holding(scope, shape):
         return None if layers.bundled(scope, query.judge, shape) else Reason("its bundled entry was revoked")
     for other in (index.scope for index in bundle.indexes):

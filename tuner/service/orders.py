@@ -110,9 +110,11 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
     """An order's fields for real arguments, and the kind of device that their tensors are on."""
     declaration = kernel.declaration
     if declaration.is_autotuned:
-        raise InputError(f"{kernel.name} is autotuned, and a job carries no grid. Submit sizes, or use tune.")
+        raise InputError(
+            f"{kernel.name} is autotuned, and a queued job cannot hold its grid. Submit sizes, or use tune."
+        )
     arguments = bind(declaration, call := as_call(workload))
-    way_out = "A job carries no objects and no tensor's contents. Submit sizes, or use tune."
+    way_out = "A queued job cannot hold objects or a tensor's contents. Submit sizes, or use tune."
     if (spec := call_spec(arguments)) is None:
         raise InputError(f"{kernel.name}'s arguments are too many to describe. {way_out}")
     defaults = {p.name: p.default for p in declaration.signature.parameters}
@@ -126,7 +128,7 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
         )
         if has_integers or (kinds & {"object", "enum"} and not is_like_default):
             raise InputError(
-                f'{kernel.name} declares no inputs from which a worker could make "{name}". {way_out}'
+                f'{kernel.name} declares no `inputs` from which a worker could make "{name}". {way_out}'
             )
     tensors = [part for part in _parts(list(spec.values())) if part["is"] == "tensor"]
     places = {tensor["device"] for tensor in tensors}

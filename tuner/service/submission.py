@@ -44,7 +44,7 @@ class Submission(list[Job]):
     def _queue(self) -> Queue:
         if self._queue_or_none is None:
             raise InputError(
-                "A worker is loading a module that follows its own jobs, and would wait for itself. "
+                "A worker is loading a module that waits for its own jobs, and would wait for itself. "
                 'Put vt.submit under `if __name__ == "__main__":`.'
             )
         return self._queue_or_none

@@ -68,7 +68,7 @@ def test_configs_vote_on_gradients_that_no_reference_gives(reference):
     result = tune(square("wrong", "right", "right too", reference=reference), vector())
     assert result.winner == {"way": "right"} and statuses(result)["wrong"] == "wrong"
     assert result.entry.backward == ["x"] and result.reference_us is None
-    assert "gradients went against the default" in " ".join(result.notes)
+    assert "disagree with the default on the gradients" in " ".join(result.notes)
 
     tied = tune(square("wrong", "right", reference=reference, name="tied"), vector())
     assert "gradients" in " ".join(tied.notes)

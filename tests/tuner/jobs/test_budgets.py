@@ -119,12 +119,12 @@ def test_sizes_of_a_sweep_that_make_no_sense_get_no_winner_and_stop_nothing():
     ("declared", "workload", "options", "message"),
     [
         ({}, {"rows": 1, "col": 2}, {}, 'kernel has no size "col". Its sizes are rows and cols.'),
-        ({}, SHAPE | {"x": 1}, {}, '"x" is an argument of kernel that its inputs do not take'),
+        ({}, SHAPE | {"x": 1}, {}, '"x" is an argument of kernel that its `inputs` does not take'),
         ({}, {"rows": 1}, {}, "needs a value for cols"),
         ({}, {"rows": -1, "cols": 2}, {}, "no call for rows=-1 cols=2: RuntimeError"),
         ({}, torch.ones(2, 2), {}, r"write \[\(x,\)\]"),
         ({}, (1, 2, 3), {}, "too many positional"),
-        ({"inputs": None}, SHAPE, {}, "declares no inputs"),
+        ({"inputs": None}, SHAPE, {}, "declares no `inputs`"),
         (
             {"inputs": lambda rows, cols: (torch.ones(cols, rows),)},
             SHAPE,

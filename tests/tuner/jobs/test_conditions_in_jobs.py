@@ -109,7 +109,7 @@ def test_a_miss_under_other_settings_is_left_and_verify_renews_a_loosened_where(
     flush_misses()
     tuner = MissTuner(db, Options())
     tuner.tune(strict, summed(db, Selection()))
-    assert "it missed with other settings ($SLOWNESS)" in tuner.left[0]
+    assert "it was called with other settings ($SLOWNESS)" in tuner.left[0]
     vt.tune(strict, [{"n": 8}])
     assert [loose.lookup(torch.ones(n)).source for n in (6, 7)] == ["exact", "default"]
     assert [each.status for each in vt.verify(loose)] == ["adopted"]

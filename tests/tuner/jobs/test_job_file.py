@@ -119,7 +119,7 @@ MISTAKES = [
     ("tuned.db", "localhost:6379", 'db: "localhost:6379" is not a database'),
     ('kernel = "sum"', "", "kernels[0] names no kernel"),
     ('kernel = "sum"', 'name = "sum"', 'kernels[0].name: there is no such key. Did you mean "kernel"?'),
-    ('"sum"', '"real"', "kernels[0].kernel: real declares no inputs"),
+    ('"sum"', '"real"', "kernels[0].kernel: real declares no `inputs`"),
     ("[[kernels]]", "[[kernel]]", "kernel: it must be one kernel's name"),
     ("shapes = [{ N", "# [{ N", "kernels[1] has no shapes"),
     ('{ N = "2^10" }', "[4, 4]", "kernels[1].shapes[0]: it is a list. Give a table of sizes"),

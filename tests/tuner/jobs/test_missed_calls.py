@@ -60,7 +60,7 @@ def test_layouts_flags_and_other_arguments_come_back(db, x):
 
 def test_a_function_is_never_found_by_its_name(db):
     miss = recorded(db, gather, X, X, None, act=torch.sin)
-    with pytest.raises(vt.InputError, match='"act" is a sin, which inputs does not make'):
+    with pytest.raises(vt.InputError, match='"act" is a sin, which `inputs` does not make'):
         rebuild(gather.declaration, miss.call, miss.shape, miss.scope.dtype, CPU)
 
 

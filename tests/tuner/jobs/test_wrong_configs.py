@@ -246,7 +246,7 @@ def test_where_no_config_holds_the_entry_covers_the_tuned_shape_alone():
     kernel = contest(odd, slow=odd)
     result = tune(kernel)
     assert (result.winner, trial_of(result, "fast").status) == ({"way": "fast"}, "ok")
-    assert "covers rows=16 cols=64 alone: no config holds across the bucket" in result.notes[0]
+    assert "covers rows=16 cols=64 alone: no config is correct across the bucket" in result.notes[0]
     assert [kernel.lookup(torch.ones(16, cols)).source for cols in (64, 62)] == ["exact", "default"]
 
 

@@ -106,6 +106,6 @@ def test_it_is_read_from_a_zipped_package(kernel, tmp_path):
 
 @pytest.mark.parametrize("location", ["tuned.db", "redis://:secret@127.0.0.1/tuned.json", 7])
 def test_only_an_exported_file_can_be_a_bundle(location):
-    with pytest.raises(vt.DeclarationError, match="bundled must be") as raised:
+    with pytest.raises(vt.DeclarationError, match="`bundled` must be") as raised:
         scaling(bundled=location)
     assert "secret" not in str(raised.value)

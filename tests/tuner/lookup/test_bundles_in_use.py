@@ -29,7 +29,7 @@ def command(*words):
 
 def test_reasons_say_what_the_bundle_had_to_do_with_it(file):
     kernel = scaling(bundled=file)
-    assert "its bundle is passed over" in kernel.lookup(X).reason
+    assert "its bundle is ignored" in kernel.lookup(X).reason
     ship(file, winner(kernel, 3, X), winner(kernel, 2, X[:4], compiler="torch 1.0"))
     vt.refresh()
     assert kernel.lookup(X).reason.endswith("and bundled with the kernel")

@@ -231,7 +231,7 @@ class RqJob(rq.job.Job):
     def _out_of_attempts(self, cause: str) -> str:
         return (
             f"It was started {self.attempts} times and never ended. The last time, {cause}. "
-            "Its trials are stored: submit it again to go on from them."
+            "Its trials are stored: submit it again to resume."
         )
 
     # Writing and reading its hash.

@@ -150,7 +150,10 @@ class OrderTuner:
 
     def _call(self, kernel: Kernel, order: Order) -> object:
         """Rebuilds the real arguments that an order describes, as those of a miss are rebuilt."""
-        lead, device = f"The call of {order.title} cannot be made again", torch.device(self._torch_device)
+        lead, device = (
+            f"The arguments of {order.title} cannot be made again",
+            torch.device(self._torch_device),
+        )
         try:
             call = rebuild(kernel.declaration, order.call, order.shape, order.dtype, device, order.arguments)
             query = kernel.query(call)
