@@ -1,8 +1,8 @@
 """Finds out whether a call's values could show that a config is wrong, and makes values that can.
 
 A blank is an argument that hides faults: a tensor of one value throughout, of uninitialised memory or of no
-elements, or a number that is zero. Blank data can be refilled with random values. Blank indices, offsets and
-lengths cannot, since only the caller knows what real ones are like.
+elements, a number that is zero, or a scale that is one. Blank data can be refilled with random values. Blank
+indices, offsets and lengths cannot, since only the caller knows what real ones are like.
 """
 
 import contextlib
@@ -60,11 +60,11 @@ class Blanks:
         self._writable = list(writable)
         self._constant = {path: tensor for path, tensor in writable.items() if _is_blank(tensor)}
         self._zero_indices = [path for path, tensor in self._indices.items() if _is_zero(tensor)]
-        zeros = {path: leaf for path, leaf in leaves(read) if type(leaf) in (int, float) and leaf == 0}
-        self._zeros = {p: z for p, z in zeros.items() if self._keeps_shape(_lifted(arguments, [p]))}
+        numbers = {path: leaf for path, leaf in leaves(read) if _is_blank_number(leaf)}
+        self._numbers = {p: n for p, n in numbers.items() if self._keeps_shape(_lifted(arguments, [p]))}
 
     def __bool__(self) -> bool:
-        return bool(self._constant or self._empty or self._zero_indices or self._zeros)
+        return bool(self._constant or self._empty or self._zero_indices or self._numbers)
 
     def is_flat(self, output: Output) -> bool:
         """Whether each part of the output has all its rows alike, or is an argument left as it was."""
@@ -74,7 +74,9 @@ class Blanks:
     def stages(self, output: Output, evaluate: Callable[[Arguments], Output]) -> list[Choices]:
         """What to refill: first the blanks, and then, for an output that is still flat, all of the data."""
         is_flat = self.is_flat(output)
-        blanks: Choices = {path: (Fill.SCALED,) for path, zero in self._zeros.items() if type(zero) is float}
+        blanks: Choices = {
+            path: (Fill.SCALED,) for path, each in self._numbers.items() if type(each) is float
+        }
         for path, tensor in self._constant.items():
             if self._is_state(path) and self._is_accumulator(path, output, evaluate):
                 continue
@@ -83,7 +85,8 @@ class Blanks:
             elif is_flat or not _is_float(tensor) or _is_void(tensor):
                 blanks[path] = _ANY
             else:  # Beside real data, a config may rely on ones being a mask, or on a constant's sign.
-                blanks[path] = (Fill.BINARY, Fill.SCALED) if _first(tensor) == 1 else (Fill.SCALED,)
+                may_be_mask = _first(tensor) == 1 and tensor.numel() > 1
+                blanks[path] = (Fill.BINARY, Fill.SCALED) if may_be_mask else (Fill.SCALED,)
         if self._empty and not is_flat:
             with contextlib.suppress(RuntimeError):  # They may be too large, or of a dtype with no values.
                 if self._keeps_shape(refill(self._declaration, self._arguments, {_EMPTY: Fill.NORMAL}, 0)):
@@ -126,7 +129,7 @@ class Blanks:
             with contextlib.suppress(Exception):
                 if self._indices[path].numel() > 1 and differs(_lifted(self._arguments, [path]), output):
                     return f"{names_of([path])} is all zeros, and indices or lengths cannot be made up"
-        zeros = [*self._zero_indices, *(path for path, zero in self._zeros.items() if type(zero) is int)]
+        zeros = [*self._zero_indices, *(path for path, each in self._numbers.items() if type(each) is int)]
         for path in (path for path in self._writable if zeros and not self._is_state(path)):
             with contextlib.suppress(Exception):
                 if not reaches(path, self._arguments, output):
@@ -260,7 +263,13 @@ def _has_equal_rows(tensor: torch.Tensor) -> bool:
 
 
 def _is_blank(tensor: torch.Tensor) -> bool:
-    return _is_void(tensor) or (tensor.numel() > 1 and _is_constant(tensor))
+    return _is_void(tensor) or (
+        _is_constant(tensor) if tensor.numel() > 1 else _is_blank_number(_first(tensor))
+    )
+
+
+def _is_blank_number(value: object) -> bool:
+    return (type(value) is int and value == 0) or (type(value) is float and value in (0, 1))
 
 
 def _is_void(tensor: torch.Tensor) -> bool:

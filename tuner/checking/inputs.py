@@ -63,7 +63,7 @@ def vary_values(arguments: Arguments, declaration: Declaration, turn: int) -> Ar
         if tensor.dim() and _can_rotate(values, is_float=bool(floats)):
             values = values.roll([turn] * tensor.dim(), list(range(tensor.dim())))
         # Floats that are all whole numbers may be counts or a mask, which scaling would break.
-        is_scaled = floats and not (has_variety and _is_whole(values))
+        is_scaled = floats and not ((has_variety or values.numel() == 1) and _is_whole(values))
         tensor.copy_(values * (1 - turn % 8 / 16) if is_scaled else values)
     return copies
 

@@ -47,6 +47,8 @@ HIDDEN = {
     "uninitialised memory": (lambda x, w: x + w, lambda x, w: w + 0, (garbage(), W)),
     "a padded batch": (lambda x: x + 1, lambda x: x[:1].sum(0) * (x != 0) + 1, (X * torch.eye(8)[:, :1],)),
     "a scalar of zero": (lambda x, beta: x + beta * x, lambda x, beta: x + 0, (X, 0.0)),
+    "a scale of one": (lambda x, scale: x * scale, lambda x, scale: x + 0, (X, 1.0)),
+    "a tensor's scale of one": (lambda x, scale: x * scale, lambda x, scale: x + 0, (ZEROS, torch.ones(()))),
     "an all-false mask": (lambda x, mask: x * mask, lambda x, mask: 2 * x * mask, (X, ZEROS.bool())),
     "bytes": (lambda x: x.int() * 3, lambda x: (x * 3).int(), (ZEROS.to(torch.int8),)),
     "an empty axis": (lambda x, a, b: 2 * x + a @ b, lambda x, a, b: 2 * x, (X, X[:, :0], W[:0])),
