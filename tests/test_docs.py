@@ -2,12 +2,14 @@
 
 import contextlib
 import re
+import shlex
+import sys
 import tomllib
 
 import pytest
 import typer
 from pages import PAGES, Page
-from programs import forked, write
+from programs import ROOT, forked, veritune, write
 from servers import RedisServer
 
 from veritune.tuner.cli.app import app
@@ -39,6 +41,40 @@ def test_the_python_examples_run(page, gpu, tmp_path):
         env = {"VERITUNE_ON_MISS": "error" if str(page) == "README.md" else "default"}
         done = forked(write(tmp_path / "example.py", program), env=env, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_the_tutorial_goes_as_it_says(tmp_path):
+    page = Page(ROOT / "docs/tutorial.md")
+    page.save_files(tmp_path)
+    assert (ROOT / "examples/softmax.py").read_text().endswith((tmp_path / "softmax.py").read_text())
+    # What each command prints on any device. The rest of its output has times, which vary.
+    promises = [
+        "2 wrong, such as BLOCK=512",
+        "checked by reference for cols=513-1024 rows=3-4",
+        "no such bucket. Running the default config.",
+        "softmax  cols=100 rows=3",
+        "wrote 1 entry",
+        "900 exact",
+    ]
+    for block, promise in zip(page.written_in("console"), promises, strict=True):
+        command, shown = block.text.removeprefix("$ ").split("\n", 1)
+        database, command = re.fullmatch(r"(?:VERITUNE_DB=(\S+) )?(.*)", command).groups("tutorial.db")
+        program, *words = shlex.split(command)
+        run = {"veritune": veritune, "python": forked}[program]
+        done = run(*words, env={"VERITUNE_DB": database}, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        assert promise in shown and promise in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_the_example_programs_wrong_config_is_rejected():
+    done = veritune("run", "--tune", "--", sys.executable, ROOT / "examples/autotuned_program.py")
+    assert done.returncode == 0, done.stderr
+    assert "rejected row_sum: BLOCK=512" in done.stderr
+    assert "is off by 0.000" in done.stdout
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.written_in("toml")], ids=str)
@@ -84,3 +120,21 @@ def test_the_links_resolve():
             if not target.exists() or (anchor and anchor not in Page(target).anchors()):
                 broken.append(f"{page}: {link}")
     assert not broken
+
+
+@pytest.fixture(scope="module")
+def source():
+    """All of it, with each string that is split over lines joined again."""
+    files = [file for folder in ("storage", "tuner", "kernels") for file in (ROOT / folder).rglob("*.py")]
+    return re.sub(r'"\n *f?"', "", "\n".join(file.read_text() for file in files))
+
+
+def test_the_pages_that_the_source_names_exist(source):
+    assert [name for name in re.findall(r"docs/[\w/-]+\.md", source) if not (ROOT / name).exists()] == []
+
+
+def test_troubleshooting_quotes_real_messages(source):
+    first_cells = re.findall(r"^\|(.*?)\|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    quotes = re.findall(r"`(.*?)`", "".join(first_cells))
+    assert quotes
+    assert [quote for quote in quotes if not all(part in source for part in quote.split("…"))] == []

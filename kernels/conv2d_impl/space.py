@@ -1,4 +1,19 @@
-"""The space of conv2d: its configs, which of them suit a shape, and the default."""
+"""The space of conv2d: its configs, which of them suit a shape, and the default.
+
+algorithm     `implicit_gemm` uses tensor cores. `direct` is for depthwise layers and other small groups.
+BLOCK_K       The filters in a program.
+
+For `implicit_gemm`:
+BLOCK_PIXELS  The results of each filter in a program.
+BLOCK_C       The step through a filter's channels and taps. float32 takes half of it.
+REPACK        Whether a first launch copies x and the weight with their channels innermost, padded to 16
+              bytes. It takes as much memory again, and skips a tensor that is like that already.
+num_stages    The depth of the pipeline that loads tiles. A launch cuts it to fit shared memory.
+
+For `direct`:
+ROWS          The results in a strip.
+BLOCK_STRIPS  The strips in a program.
+"""
 
 from typing import Any, NamedTuple
 

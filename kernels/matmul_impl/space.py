@@ -3,6 +3,17 @@
 A rough model of the time (`ranked`) picks the few tile sizes that are worth a trial. The space depends on the
 exact sizes, because they decide how well the tiles fill the GPU. There is no `where`: a launch adapts its
 config, so a winner runs on every shape of its bucket.
+
+algorithm         `plain`: a program computes one tile. `split_k`: SPLIT programs share a tile's K, and a
+                  second launch adds their sums in a fixed order. `persistent`, from sm_90: programs loop over
+                  tiles. Where tensor descriptors cannot be used, it runs the plain kernel.
+BLOCK_M, BLOCK_N  A tile's rows and columns, which are powers of two. For `persistent`, BLOCK_N may be a sum
+                  of two, such as 288, so that the tiles fill the GPU in fewer waves.
+BLOCK_K           The step along K. float32 takes half of it.
+PER_SM            For `persistent`: the programs on each SM, or 0 for one program a tile. With 1, the tiles of
+                  a last wave that is at most half full are cut in two or four, and each cut is a binary.
+REPACK            Whether to copy an operand whose rows are not a multiple of 32 bytes apart.
+num_stages        The depth of the pipeline that loads tiles. A launch cuts it to fit shared memory.
 """
 
 import itertools

@@ -1,4 +1,15 @@
-"""The space of qk_topk: its configs, which of them suit a shape, and the default."""
+"""The space of qk_topk: its configs, which of them suit a shape, and the default.
+
+algorithm         `threshold` suits many queries and k up to 64. It takes as much memory again as the results,
+                  and at least 68 bytes a query. `insertion` suits small k, and `bitonic` few keys. `written`
+                  suits large k and small problems.
+BLOCK_L, BLOCK_S  The queries in a program, and the keys in a tile.
+SPLIT             For `insertion` and `bitonic` with few queries: the programs that share a query's keys. Each
+                  has its own copy of the results.
+num_stages        The depth of the pipeline that loads 16-bit keys. If shared memory is too small, a launch
+                  cuts the stages, and then the blocks.
+descriptors       Whether `threshold` loads keys by a tensor descriptor, where the GPU and the strides allow.
+"""
 
 from typing import Any
 

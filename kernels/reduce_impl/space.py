@@ -1,4 +1,17 @@
-"""The space of reduce: its configs, which of them suit a shape, and the default."""
+"""The space of reduce: its configs, which of them suit a shape, and the default.
+
+strategy    `block`: one program reduces all the elements of its results. `two_pass`: several programs write
+            partial results, and a second launch combines them. `last_block`: the last program to finish
+            combines them, with 16 KB of counters for each stream. `atomic`: the programs update one word for
+            each result, so the last bits can change between runs.
+BLOCK_OUT   The results in a program.
+BLOCK_N     The elements of each result in a tile.
+UNROLL      The tiles that are loaded at once; 1 if left out.
+SPLIT       The partial results for each result, except under `block`.
+num_stages  The depth of the pipeline that loads tiles.
+
+A config is left out if its tile exceeds the shape's bucket, or if it makes too few or too many programs.
+"""
 
 import functools
 from typing import Any

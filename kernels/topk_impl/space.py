@@ -1,4 +1,12 @@
-"""The space of topk: its configs, which of them suit a shape, and the default."""
+"""The space of topk: its configs, which of them suit a shape, and the default.
+
+algorithm        `groups` suits k up to 256, `sample` a large k, and `sort` a k near the length of a row. The
+                 last two take up to 16 bytes of workspace for each value sorted, or 24 with several merges.
+GROUPS, MEMBERS  For `groups`: a program's segment of a row has this many groups of this many values.
+SAMPLES, BLOCK   For `sample`: the random values that give the threshold, and the columns in a program.
+RUN              The values that are sorted together before runs are merged.
+BLOCK_ROWS       The rows in a program.
+"""
 
 from typing import Any
 

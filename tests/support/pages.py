@@ -1,4 +1,4 @@
-"""The README and the pages under docs/, read for their examples and links.
+"""The pages at the top of the repository and under docs/, read for their examples and links.
 
 Readers do not see HTML comments, so these tell the tests what a block needs:
 
@@ -95,4 +95,4 @@ def _veritune_commands(line):
             command.append(word)
 
 
-PAGES = [Page(path) for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]]
+PAGES = [Page(path) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
