@@ -139,6 +139,11 @@ def varying_conditions(scopes: Sequence[Scope]) -> list[str]:
     return [name for name in names if len({scope.conditions.get(name) for scope in scopes}) > 1]
 
 
+def named_conditions(scope: Scope, names: Iterable[str]) -> list[str]:
+    """`name: value` for each of these conditions."""
+    return [f"{name}: {scope.conditions.get(name, 'unset')}" for name in names]
+
+
 def varying_arguments(scopes: Sequence[Scope]) -> list[str]:
     """The names of the arguments in which the scopes differ."""
     names = dict.fromkeys(name for scope in scopes for name in scope.arguments)

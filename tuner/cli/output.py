@@ -20,7 +20,12 @@ import pydantic_core
 from veritune.storage import wording
 from veritune.storage.errors import VerituneError
 from veritune.storage.records import Scope
-from veritune.storage.selection import unusual_arguments, varying_arguments, varying_conditions
+from veritune.storage.selection import (
+    named_conditions,
+    unusual_arguments,
+    varying_arguments,
+    varying_conditions,
+)
 from veritune.storage.values import words
 from veritune.storage.wording import redact_text
 
@@ -200,9 +205,8 @@ def dtypes_and_flags(scopes: Sequence[Scope]) -> list[str]:
     for members in groups.values():
         arguments, settings = varying_arguments(members), varying_conditions(members)
         for scope in members:
-            conditions = (f"{name}: {scope.conditions.get(name, 'unset')}" for name in settings)
             cells[scope.id] = ", ".join(
-                [scope.dtype or "-", *unusual_arguments(scope, arguments), *conditions]
+                [scope.dtype or "-", *unusual_arguments(scope, arguments), *named_conditions(scope, settings)]
             )
     return [cells[scope.id] for scope in scopes]
 

@@ -1,12 +1,15 @@
-"""Where in a bucket `where` allows a config, as plain data for readers that do not have the kernel's code.
+"""Where in a bucket `where` allows a config, in the two forms that an entry stores.
 
-Nearly every `where` asks for a multiple, a least size or a greatest one. This finds that rule by asking,
-and then tests it: on every size of a range up to a thousand long, and on a sample of a longer one.
+`applicability` gives a rule, for readers that do not have the kernel's code. `refusals` gives its answers on
+fixed shapes, by which a reader that has the code can tell whether an edit has widened it.
 """
 
 import bisect
+import itertools
 import random
+import zlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from veritune.storage.bucket import Applies, Bucket, Range, Steps
 from veritune.storage.values import Config, Shape
@@ -15,27 +18,64 @@ from veritune.tuner.declare.declaration import Declaration
 _RUN = 512  # So many sizes in a row are asked at each end of a range. It is also the largest odd step found.
 _SAMPLES = 128
 _NO_TOP = 2**62
+_EDGE, _SPREAD = 64, 128  # The sizes in `bucket_shapes` at each edge of a range, and between the edges.
+
+
+def allows(declaration: Declaration, config: Config, shape: Shape) -> bool:
+    """Whether `where` allows a config. It need not make sense of every size, so an error means no."""
+    try:
+        return declaration.applies(config, shape)
+    except Exception:
+        return False
+
+
+def refusals(declaration: Declaration, config: Config, bucket: Bucket, tuned: Shape) -> int:
+    """A bit for each of the `bucket_shapes`, which is set if `where` keeps the config out there."""
+    shapes = enumerate(bucket_shapes(bucket, tuned) if declaration.where else ())
+    return sum(1 << at for at, shape in shapes if not allows(declaration, config, shape))
+
+
+def bucket_shapes(bucket: Bucket, tuned: Shape) -> Iterator[dict[str, Any]]:
+    """Shapes across a bucket: with one size changed, and then with all of them.
+
+    They are part of the stored format, and must never change.
+    """
+    sizes: dict[str, list[int]] = {}
+    for name, (low, top) in sorted(bucket.spans.items()):
+        high = top if top is not None else max(1024 * tuned[name], 2**20)
+        step = max((high - low) // _SPREAD, 1)
+        between = (size >> at % 8 << at % 8 for at, size in enumerate(range(low, high, step)))
+        edges = itertools.chain(range(low, low + _EDGE), range(high - _EDGE, high + 1))
+        every = range(low, high + 1) if high - low < 2 * _EDGE + _SPREAD else (*edges, *between)
+        sizes[name] = sorted({size for size in every if low <= size <= high})
+        yield from ({**tuned, name: size} for size in sizes[name])
+    for turn in range(_SPREAD if len(sizes) > 1 else 0):
+        picks = {
+            name: each[zlib.crc32(f"{turn} {name}".encode()) % len(each)] for name, each in sizes.items()
+        }
+        yield {**tuned, **picks}
 
 
 def applicability(declaration: Declaration, config: Config, bucket: Bucket, tuned: Shape) -> Applies:
-    """The ranges of the bucket that `where` narrows for a config, or "irregular" if no such rule fits."""
+    """The ranges of the bucket that `where` narrows for a config, or "irregular" if no such rule fits.
+
+    Nearly every `where` asks for a multiple, a least size or a greatest one. This finds that rule by asking,
+    and then tests it: on every size of a range up to a thousand long, and on a sample of a longer one.
+    """
     if declaration.where is None:
         return {}
 
-    def allows(sizes: Shape) -> bool:
-        try:
-            return declaration.applies(config, {**tuned, **sizes})
-        except Exception:  # It need not make sense of every size, such as 0.
-            return False
+    def is_allowed(sizes: Shape) -> bool:
+        return allows(declaration, config, {**tuned, **sizes})
 
-    rule = {name: _steps(name, span, tuned[name], allows) for name, span in bucket.spans.items()}
+    rule = {name: _steps(name, span, tuned[name], is_allowed) for name, span in bucket.spans.items()}
     for sizes in _probes(bucket, rule):
-        if allows(sizes) != all(size in _sizes(rule[name]) for name, size in sizes.items()):
+        if is_allowed(sizes) != all(size in _sizes(rule[name]) for name, size in sizes.items()):
             return "irregular"
     return {name: steps for name, steps in rule.items() if steps != (*bucket[name], 1)}
 
 
-def _steps(name: str, span: Range, tuned: int, allows: Callable[[Shape], bool]) -> Steps:
+def _steps(name: str, span: Range, tuned: int, is_allowed: Callable[[Shape], bool]) -> Steps:
     """The rule for one size, with the others as they were tuned."""
     whole = _sizes((*span, 1))
     divisors = sorted(
@@ -45,7 +85,7 @@ def _steps(name: str, span: Range, tuned: int, allows: Callable[[Shape], bool]) 
         (
             n
             for n in divisors
-            if any(size in whole and allows({name: size}) for size in (tuned - n, tuned + n))
+            if any(size in whole and is_allowed({name: size}) for size in (tuned - n, tuned + n))
         ),
         None,
     )
@@ -53,7 +93,7 @@ def _steps(name: str, span: Range, tuned: int, allows: Callable[[Shape], bool]) 
         return tuned, tuned, 1
     below, above = range(tuned, whole.start - 1, -step), range(tuned, whole.stop, step)
     low, high = (
-        side[bisect.bisect_left(side, True, 1, key=lambda size: not allows({name: size})) - 1]
+        side[bisect.bisect_left(side, True, 1, key=lambda size: not is_allowed({name: size})) - 1]
         for side in (below, above)
     )
     return low, None if span[1] is None and high == above[-1] else high, step

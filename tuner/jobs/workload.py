@@ -122,7 +122,7 @@ class Workload:
 
     def value_of(self, name: str) -> str | None:
         """The present value of a condition that the scope leaves out, if the workload has it."""
-        return self.kernel.readings.variable(name) if name[:1] == "$" else self.observed.values.get(name)
+        return self.kernel.readings.value_of(name, self.observed.values)
 
     def has_values_of(self, entry: Entry) -> bool:
         """Whether an entry of its scope was checked under the values that the kernel reads now."""

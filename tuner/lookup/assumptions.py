@@ -1,12 +1,10 @@
 """What an entry was checked under that its scope leaves out: `where`, `shape`, and the implied conditions.
 
 `where` and `shape` are recorded by what they do, so an edit that changes nothing for an entry loses nothing.
-The shapes and calls on which they are tried are part of the stored format, and must never change.
+The calls on which `shape` is tried are part of the stored format, and must never change.
 """
 
-import contextlib
 import itertools
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,17 +13,16 @@ import torch
 from pydantic import Field, ValidationError
 
 from veritune.storage.bounded import Bounded
-from veritune.storage.bucket import Bucket
 from veritune.storage.records import Entry, Model
-from veritune.storage.values import Config, Shape, digest, key_of, words
+from veritune.storage.values import Shape, digest, key_of, words
 from veritune.storage.wording import listing
+from veritune.tuner.declare.applicability import allows, bucket_shapes, refusals
 from veritune.tuner.declare.call import Arguments, declared_parameters
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.lookup.readings import Readings
 from veritune.tuner.scope.arguments import dtype_of
 from veritune.tuner.scope.probes import PLAIN_TENSORS
 
-_EDGE, _SPREAD = 64, 128  # The sizes that are tried at each edge of a range, and between the edges.
 _MOST_NAMED = 5
 _SIZES = (0, 1, 2, 3, 7, 16, 100, 129, 1000, 4096, 65537, 2**20 + 3)
 
@@ -35,7 +32,7 @@ class Assumptions(Model):
 
     Attributes:
         values: The implied conditions, and the environment variables that only a job saw the kernel read.
-        refused: In hex, a bit for each of `_bucket_shapes` on which `where` kept the config out.
+        refused: The config's `refusals`, in hex.
         shape: The fingerprint of `shape`.
         call, sizes: The arguments that `shape` read, and a digest of what it makes of calls like that.
     """
@@ -101,10 +98,7 @@ def record(entry: Entry, declaration: Declaration, readings: Readings, seen: Obs
     """The field `assumes` for a new entry, or no field."""
     fields: dict[str, Any] = {"values": readings.of_process().implied | seen.values}
     if not declaration.is_autotuned:  # Its `where` ignores the shape, and its `shape` is its key.
-        shapes = enumerate(_bucket_shapes(entry.bucket, entry.shape) if declaration.where else ())
-        fields["refused"] = (
-            f"{sum(1 << at for at, each in shapes if not _admits(declaration, entry.config, each)):x}"
-        )
+        fields["refused"] = f"{refusals(declaration, entry.config, entry.bucket, entry.shape):x}"
         if declaration.shape is not None:
             sizes = _sizes_digest(declaration, seen.call) if seen.call is not None else None
             fields |= {"shape": readings.shape.digest, "call": seen.call if sizes else None, "sizes": sizes}
@@ -127,7 +121,7 @@ def sketch(declaration: Declaration, arguments: Arguments) -> dict[str, Any] | N
 def changed_value(entry: Entry, readings: Readings, implied: Mapping[str, str]) -> str | None:
     """Names a condition that is not as the entry was checked, as a clause."""
     values = Assumptions.of(entry).values
-    now = {name: readings.variable(name) if name[:1] == "$" else implied.get(name) for name in values}
+    now = {name: readings.value_of(name, implied) for name in values}
     changed = (
         f"{name} is {now[name]}, tuned as {was}"
         for name, was in values.items()
@@ -156,36 +150,12 @@ def _change(entry: Entry, declaration: Declaration, readings: Readings) -> tuple
     if is_edited and (assumed.call is None or assumed.sizes != _sizes_digest(declaration, assumed.call)):
         return "`shape` has changed", set()
     refused = int(assumed.refused, 16)
-    shapes = list(_bucket_shapes(entry.bucket, entry.shape)) if refused else []
+    shapes = list(bucket_shapes(entry.bucket, entry.shape)) if refused else []
     for at, shape in enumerate(shapes):
-        if refused >> at & 1 and _admits(declaration, entry.config, shape):
+        if refused >> at & 1 and allows(declaration, entry.config, shape):
             admitted = (each for at, each in enumerate(shapes) if not refused >> at & 1)
             return f"`where` now lets it run at {words(shape)}", {*map(key_of, (*entry.checked, *admitted))}
     return None, set()
-
-
-def _admits(declaration: Declaration, config: Config, shape: Shape) -> bool:
-    with contextlib.suppress(Exception):  # A call on which it raises runs no config.
-        return declaration.applies(config, shape)
-    return False
-
-
-def _bucket_shapes(bucket: Bucket, tuned: Shape) -> Iterator[dict[str, Any]]:
-    """Shapes across a bucket: with one size changed, and then with all of them."""
-    sizes: dict[str, list[int]] = {}
-    for name, (low, top) in sorted(bucket.spans.items()):
-        high = top if top is not None else max(1024 * tuned[name], 2**20)
-        step = max((high - low) // _SPREAD, 1)
-        between = (size >> at % 8 << at % 8 for at, size in enumerate(range(low, high, step)))
-        edges = itertools.chain(range(low, low + _EDGE), range(high - _EDGE, high + 1))
-        every = range(low, high + 1) if high - low < 2 * _EDGE + _SPREAD else (*edges, *between)
-        sizes[name] = sorted({size for size in every if low <= size <= high})
-        yield from ({**tuned, name: size} for size in sizes[name])
-    for turn in range(_SPREAD if len(sizes) > 1 else 0):
-        picks = {
-            name: each[zlib.crc32(f"{turn} {name}".encode()) % len(each)] for name, each in sizes.items()
-        }
-        yield {**tuned, **picks}
 
 
 def _sizes_digest(declaration: Declaration, call: Mapping[str, Any]) -> str | None:

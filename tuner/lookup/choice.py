@@ -67,7 +67,7 @@ class Query:
 
     def value_of(self, name: str) -> str | None:
         """The present value of a condition that the scope leaves out, if the call has it."""
-        return self.readings.variable(name) if name[:1] == "$" else self.implied.get(name)
+        return self.readings.value_of(name, self.implied)
 
     def __str__(self) -> str:
         return f"{self.declaration.name} at {words(self.shape)} ({self.scope.dtype}, {self.device.name})"

@@ -75,7 +75,7 @@ def for_entry(entry: "Entry", options: str = "") -> str:
     origin = entry.origin
     if origin.is_autotuned:
         options = options.removeprefix(" --bundled")  # `run --tune` covers the bundle without it.
-        return f"veritune run --tune{options} -- COMMAND, with a command that launches {entry.kernel}"
+        return _run_and_tune(entry.kernel, options)
     if origin.package == "veritune":
         return f"veritune verify {_quoted(entry.kernel, 'KERNEL')}{options}"
     module = origin.declared_in or ""
@@ -102,9 +102,13 @@ def is_autotuned(miss: "Miss") -> bool:
 def for_miss(miss: "Miss", options: str = "") -> str:
     """The command that tunes a recorded miss."""
     if is_autotuned(miss):
-        return f"veritune run --tune{options} -- COMMAND, with a command that launches {miss.scope.kernel}"
+        return _run_and_tune(miss.scope.kernel, options)
     address = miss.scope.kernel if is_built_in(miss) else miss.address or ""
     return f"veritune tune {_quoted(address, 'FILE.py:NAME')} --misses{options}"
+
+
+def _run_and_tune(kernel: str, options: str) -> str:
+    return f"veritune run --tune{options} -- COMMAND, with a command that launches {kernel}"
 
 
 def _quoted(address: str, placeholder: str) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -110,8 +110,13 @@ class Readings:
         known[:] = reading, *known[: _MOST_READINGS - 1]
         return reading, None
 
-    def variable(self, name: str) -> str:
-        """An environment variable that only a job saw the kernel read. From now on, each call looks at it."""
+    def value_of(self, name: str, implied: Mapping[str, str]) -> str | None:
+        """The present value of a condition that a scope leaves out, if the call has it.
+
+        An environment variable is one that only a job saw the kernel read. From now on, every call reads it.
+        """
+        if name[:1] != "$":
+            return implied.get(name)
         self._cover(variables=self.key_parts.variables | {name[1:]})
         return conditions.variable_as_text(name)
 
@@ -120,7 +125,7 @@ class Readings:
         return self._conditions(*self.reading({}))
 
     def recorded(self) -> tuple[bytes | None, ...]:
-        """The present values of the variables that `variable` was asked for."""
+        """The present values of the variables that `value_of` was asked for."""
         return tuple(settings.raw_variable(os.fsencode(name)) for name in sorted(self.key_parts.variables))
 
     def state(self) -> Hashable:

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import geometric_mean
 from typing import Literal
 
 from veritune.storage import misses, partitions, resolve
@@ -14,7 +15,13 @@ from veritune.storage.database import CachedDatabase, Database
 from veritune.storage.misses import MissedShape
 from veritune.storage.queries import DECIDING, ScopeRecords, parse
 from veritune.storage.records import FACTS, Entry, Origin, Record, Revocation, Scope, TrialIndex, now
-from veritune.storage.selection import Selection, model_name, unusual_arguments, varying_conditions
+from veritune.storage.selection import (
+    Selection,
+    model_name,
+    named_conditions,
+    unusual_arguments,
+    varying_conditions,
+)
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
 from veritune.storage.values import key_of
@@ -107,9 +114,8 @@ class KernelCoverage:
     def describe(self, record: Record) -> str:
         """Names a record's dtype, and the arguments, conditions and gradients that set its calls apart."""
         scope, names = record.scope, [] if record.scope.is_imported else self._varying_conditions
-        conditions = (f"{name}: {scope.conditions.get(name, 'unset')}" for name in names)
         backward = record.backward and f"with backward to {', '.join(record.backward)}"
-        return joined([scope.dtype, *unusual_arguments(scope), *conditions, backward])
+        return joined([scope.dtype, *unusual_arguments(scope), *named_conditions(scope, names), backward])
 
     def advice(self, database: Database) -> list[Advice]:
         """The five most useful commands for each state that needs attention."""
@@ -216,8 +222,8 @@ def read_scopes(database: Database) -> list[Scope]:
 
 def mean_gain(gains: Iterable[float | None]) -> float | None:
     """Returns the geometric mean, because gains are ratios."""
-    logs = [math.log(gain) for gain in gains if gain]
-    return math.exp(sum(logs) / len(logs)) if logs else None
+    known = [gain for gain in gains if gain]
+    return geometric_mean(known) if known else None
 
 
 def _ratio(baseline_us: float | None, time_us: float | None) -> float | None:
