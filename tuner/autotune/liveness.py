@@ -1,9 +1,11 @@
 """Watches whether a program reads a tensor again before it frees it.
 
 A tensor can be watched if no other tensor, and nothing in C++, holds its memory. Every use then starts at its
-Python object, which gets a class that reports the first one. In doubt, a tensor is alive.
+Python object, which gets a class that reports the first one, from Python or from torch's dispatcher. In
+doubt, a tensor is alive.
 """
 
+import contextlib
 import functools
 import gc
 import sys
@@ -14,6 +16,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from veritune.storage import settings
 from veritune.storage.bounded import Bounded
@@ -53,6 +56,7 @@ class InputWatch:
         self._tensors = [weakref.ref(each) for tensor in inputs.values() for each in _with_base(tensor)]
         self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in inputs.values()]
         self._left, self._is_read, self._is_overwritten = len(inputs), False, False
+        self._owners: list[int] = []  # Of each storage, as the watch starts.
 
     @classmethod
     def of(cls, kernel: str, key: Hashable, inputs: Mapping[str, Any]) -> "InputWatch | None":
@@ -81,6 +85,7 @@ class InputWatch:
     @property
     def is_unread(self) -> bool:
         """Whether nothing can have read the inputs so far, though they may be alive."""
+        self._look_for_aliases()
         return self.is_dead or not (self._is_read or self._gateway)
 
     def start(self, *, is_overwritten: bool = False) -> None:
@@ -91,7 +96,9 @@ class InputWatch:
         for tensor in self._living():
             if type(tensor) is not torch.Tensor:  # A launch within this one has begun a watch.
                 return
-            vars(tensor)["_watch"], tensor.__class__ = self, _Watched
+            _Watched.begin(tensor, self)
+            weakref.finalize(tensor, self._look_for_aliases).atexit = False
+        self._owners = self._count_owners()
         for storage in self._storages:
             weakref.finalize(storage(), self._freed).atexit = False
 
@@ -100,12 +107,13 @@ class InputWatch:
         self._is_read = True
         for tensor in self._living():
             if type(tensor) is _Watched:
-                tensor.__class__ = torch.Tensor  # type: ignore[assignment]
-                vars(tensor).pop("_watch", None)
+                _Watched.end(tensor)
 
-    def note_read(self) -> None:
-        self.stop()
-        self._history.was_read = True
+    def note_read(self, *, is_in_use: bool = False) -> None:
+        """A tensor that an op has in use must stay as it is, until Python next uses it."""
+        if not is_in_use:
+            self.stop()
+        self._is_read = self._history.was_read = True
         if self._is_overwritten:
             raise VerituneError(
                 f"{self._kernel} has overwritten {listing(self._names)} as workspace, because earlier calls "
@@ -115,6 +123,14 @@ class InputWatch:
     def _living(self) -> list[torch.Tensor]:
         return [tensor for reference in self._tensors if (tensor := reference()) is not None]
 
+    def _count_owners(self) -> list[int]:
+        return [0 if (storage := each()) is None else _owners_of(storage) for each in self._storages]
+
+    def _look_for_aliases(self) -> None:
+        """`other.data = tensor` and DLPack take a tensor's memory with no op, and may then read it."""
+        if any(now > then for now, then in zip(self._count_owners(), self._owners, strict=False)):
+            self._is_read = self._history.was_read = True
+
     def _freed(self) -> None:
         if self._gateway and self._gateway not in map(_identity, _stack()):  # C++ may have read it.
             self._is_read = self._history.was_read = True
@@ -123,7 +139,38 @@ class InputWatch:
 
 
 class _Watched(torch.Tensor):
-    """The class of a tensor while it is watched. Triton's launches show here too, as they call `data_ptr`."""
+    """The class of a tensor while it is watched. Triton's launches show here too, as they call `data_ptr`.
+
+    `torch.as_tensor`, `backward`, `vmap` and TorchScript pass `__torch_function__` by. The dispatcher reports
+    only a tensor that was made as a subclass, so the object trades its C++ tensor for such an alias, and
+    keeps its own as `_plain`. It cannot if autograd or a view depends on that.
+    """
+
+    @staticmethod
+    def begin(tensor: torch.Tensor, watch: InputWatch) -> None:
+        if not tensor.requires_grad:
+            alias = torch.Tensor._make_subclass(_Watched, tensor)
+            alias.__class__ = torch.Tensor  # type: ignore[assignment]
+            if _trade(tensor, alias):
+                vars(tensor)["_plain"] = alias
+        vars(tensor)["_watch"], tensor.__class__ = watch, _Watched
+
+    @staticmethod
+    def end(tensor: torch.Tensor) -> None:
+        """While C++ holds the alias, the class stays, and passes every op on."""
+        if "_plain" not in vars(tensor) or _trade(tensor, _plain(tensor)):
+            tensor.__class__ = torch.Tensor
+            for name in ("_watch", "_plain"):
+                vars(tensor).pop(name, None)
+
+    @classmethod
+    @never_trace
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        for tensor in tensors_in([args, kwargs]):
+            if type(tensor) is cls:
+                vars(tensor)["_watch"].note_read(is_in_use=True)
+        args, kwargs = tree_map_only(cls, _plain, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
     @classmethod
     @never_trace
@@ -134,10 +181,24 @@ class _Watched(torch.Tensor):
         for tensor in tensors_in(used):
             if type(tensor) is cls:
                 vars(tensor)["_watch"].note_read()
+        args, kwargs = tree_map_only(cls, _plain, (args, kwargs or {}))
         if all(type(tensor) is not cls for tensor in tensors_in([args, kwargs])):
-            return func(*args, **(kwargs or {}))  # Any other subclass among them gets its turn.
+            return func(*args, **kwargs)  # Any other subclass among them gets its turn.
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return vars(tensor).get("_plain", tensor)  # type: ignore[no-any-return]
+
+
+def _trade(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Swaps the C++ tensors of two objects, unless anything else refers to one of them."""
+    with torch._C.DisableTorchFunctionSubclass(), contextlib.suppress(RuntimeError):
+        if one._use_count() == other._use_count() == 1:  # type: ignore[attr-defined]
+            torch._C._swap_tensor_impl(one, other)
+            return True
+    return False
 
 
 class Verdicts:
@@ -180,8 +241,12 @@ def _is_sole_owner(value: object) -> bool:
 
 
 def _owners(tensor: torch.Tensor) -> list[int]:
-    storage = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    storage = _owners_of(tensor.untyped_storage())
     return [storage, *(each._use_count() for each in _with_base(tensor))]  # type: ignore[attr-defined]
+
+
+def _owners_of(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 @functools.cache

@@ -49,6 +49,41 @@ def test_any_use_is_a_read_and_ends_the_watch(read, through_its_base):
     assert not seen.is_dead
 
 
+def accumulated_into(work):
+    leaf = torch.zeros(4, requires_grad=True)
+    leaf.grad = work
+    leaf.sum().backward()
+    return leaf.grad - 1
+
+
+def as_a_seed(work):
+    leaf = torch.zeros(4, requires_grad=True)
+    return torch.autograd.grad(1 * leaf, leaf, work)[0]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda t: torch.as_tensor(t, dtype=torch.float64),
+        lambda t: torch.empty(0).set_(t).clone(),
+        torch.vmap(torch.abs),
+        accumulated_into,
+        as_a_seed,
+    ],
+)
+def test_a_read_that_only_the_dispatcher_sees_counts_too(read):
+    seen = watch(work := torch.arange(4.0))
+    assert read(work).tolist() == [0, 1, 2, 3] and seen.is_decided and not seen.is_dead
+    assert work.add_(1) is work and type(work) is torch.Tensor
+
+
+def test_a_tensor_whose_memory_was_given_to_another_is_not_dead():
+    seen, other = watch(work := torch.ones(4)), torch.zeros(4)
+    other.data = work
+    del work, other
+    assert not seen.is_dead
+
+
 @pytest.mark.parametrize(
     "hold", [torch.flatten, torch.detach, torch.Tensor.numpy, lambda t: t * torch.ones(1, requires_grad=True)]
 )
@@ -83,6 +118,13 @@ def test_in_a_custom_function_a_tensor_must_die_before_that_returns(fate):
     assert (seen[0].is_decided, seen[0].is_dead) == (True, fate == "dropped")
 
 
+def test_a_tensor_is_watched_in_inference_mode():
+    with torch.inference_mode():
+        seen = watch(work := torch.ones(4))
+        assert torch.as_tensor(work, dtype=torch.int32).tolist() == [1] * 4 == work.tolist()
+    assert seen.is_decided and not seen.is_dead
+
+
 def test_a_compiled_function_reads_too():
     seen = watch(work := torch.ones(4))
     assert torch.compile(lambda t: t + 1, backend="aot_eager")(work).tolist() == [2.0] * 4
@@ -90,7 +132,8 @@ def test_a_compiled_function_reads_too():
     assert not seen.is_dead
 
 
-def test_reading_what_was_overwritten_is_an_error():
+@pytest.mark.parametrize("read", [torch.sum, as_a_seed])
+def test_reading_what_was_overwritten_is_an_error(read):
     watch(work := torch.ones(4), is_overwritten=True)
     with pytest.raises(vt.VerituneError, match="k has overwritten work as workspace"):
-        work.sum()
+        read(work)
