@@ -129,11 +129,17 @@ FUSSY = """
 import torch, veritune as vt
 
 def inputs(n, device, op="sum"):
-    assert n != 13
+    assert n != 13, "no GPU can allocate its metadata"
     if n == 7:
         raise vt.NotApplicable("seven")
     if n == 64:
         assert device.type == "cuda"
+    if n == 66:
+        assert torch.cuda.is_available()
+    if n == 68:
+        assert torch.ones(1, device=device).item()
+    if n == 70 and not torch.ones(1, device=device).is_cpu:
+        raise ValueError("it is in the wrong place")
     return (torch.ones(n, device=device).view(-1, 2) * {"sum": 1}[op],)
 
 @vt.tunable(space={"a": [1]}, shape=lambda x: {"n": x.numel()}, where=lambda c, s: s["n"] != 6, inputs=inputs)
@@ -154,7 +160,7 @@ def test_a_dry_run_refuses_the_rows_that_a_run_would(run, command):
         run(command, "--job", "job.toml", "--dry-run")
     with pytest.raises(vt.InputError, match="declines n=7"):
         run(command, "fussy.py:fussy", "n=7", "--dry-run")
-    assert len(json.loads(run(command, "fussy.py:fussy", "n=8,64", "--dry-run", "--json")[1])) == 2
+    assert len(json.loads(run(command, "fussy.py:fussy", "n=8,64,66,68,70", "--dry-run", "--json")[1])) == 5
 
 
 def test_a_recording_is_refused_before_tuning_if_it_would_replace_another_file(run):
