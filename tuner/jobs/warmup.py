@@ -20,6 +20,7 @@ from veritune.tuner import compilers
 from veritune.tuner.checking.inputs import shapes_towards
 from veritune.tuner.compilers.protocol import Binary
 from veritune.tuner.declare.call import Call
+from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs, as_kernel
 from veritune.tuner.jobs.rebuild import as_described
@@ -32,7 +33,7 @@ from veritune.tuner.scope.devices import serving_device
 
 log = logging.getLogger("veritune")
 
-_MOST_SHAPES, _TRIES = 256, 12
+_MOST_SHAPES, _TRIES, _MOST_GUESSES = 256, 12, 1024
 _ROUNDS = 8  # Each round compiles one more launch of every call. Any after these compile one by one.
 
 
@@ -58,7 +59,7 @@ def warmup(*kernels: Kernel | Sequence[Kernel], dtype: object = None, device: ob
             entries = [entry for entry in _winners(kernel, on) if wanted in (None, entry.dtype)]
             warmed = _warm(kernel, entries, on)
             if warmed < len(entries):
-                message = "%d of %s's entries stay cold: it has no inputs that make their calls."
+                message = "%d of %s's entries stay cold: it has no `inputs` that make calls of their shapes."
                 log.warning(message, len(entries) - warmed, kernel.name)
             count += warmed
     return count
@@ -125,16 +126,16 @@ def _winners(kernel: Kernel, on: torch.device) -> list[Entry]:
 def _warm(kernel: Kernel, entries: list[Entry], on: torch.device) -> int:
     """Calls go through the lookup, which warms that up too. Returns the number of entries that ran."""
 
-    def run_again(entry: Entry, shape: Shape) -> None:  # Keeping every call's tensors would fill the GPU.
-        if (call := _call(kernel, entry, shape, on)) is not None:
+    def run_again(entry: Entry, sizes: Shape) -> None:  # Keeping every call's tensors would fill the GPU.
+        if (call := _call(kernel, entry, sizes, on)) is not None:
             kernel(*call.args, **call.kwargs)
 
     batch, warmed, stopped = _CompileBatch(on), set(), []
     for entry in entries:
-        for shape, call in _served_calls(kernel, entry, on):
+        for sizes, call in _served_calls(kernel, entry, on):
             warmed.add(entry.id)
             if not batch.completes(functools.partial(kernel, *call.args, **call.kwargs)):
-                stopped.append(functools.partial(run_again, entry, shape))
+                stopped.append(functools.partial(run_again, entry, sizes))
     for _ in range(_ROUNDS):
         batch.compile()
         stopped = [again for again in stopped if not batch.completes(again)]
@@ -144,26 +145,54 @@ def _warm(kernel: Kernel, entries: list[Entry], on: torch.device) -> int:
 
 
 def _served_calls(kernel: Kernel, entry: Entry, on: torch.device) -> Iterator[tuple[Shape, Call]]:
-    """For each shape to warm up, the nearest call that `inputs` can make, unless that call would miss."""
+    """For each shape to warm up, the nearest sizes that `inputs` takes, and its call unless that misses."""
+    if kernel.declaration.inputs is None or (names := _names_in_shape(kernel.declaration, entry)) is None:
+        return
     seen: set[str] = set()
-    for wanted in _shapes(entry) if kernel.declaration.inputs else ():
+    for wanted in _shapes(entry):
         nearby = itertools.chain(shapes_towards(wanted, entry.shape), [entry.shape])
         for shape in itertools.islice(nearby, _TRIES):
-            if key_of(shape) in seen:
+            sizes = {size: shape[name] for size, name in names.items()} or shape
+            if key_of(sizes) in seen:
                 break
-            if (call := _call(kernel, entry, shape, on)) is not None:
-                seen.add(key_of(shape))
+            if (call := _call(kernel, entry, sizes, on)) is not None:
+                seen.add(key_of(sizes))
                 if kernel.lookup(*call.args, **call.kwargs).source == "exact":
-                    yield shape, call
+                    yield sizes, call
                 break
 
 
-def _call(kernel: Kernel, entry: Entry, shape: Shape, on: torch.device) -> Call | None:
+def _names_in_shape(declaration: Declaration, entry: Entry) -> dict[str, str] | None:
+    """The name in an entry's shape of each size of `inputs`. Empty if they are the same, None if unknown.
+
+    With no `shape`, `inputs(n)` gives entries for `x_0`. So it is tried on each way of pairing the names.
+    """
+    taken, shape = declaration.size_parameters() or [], entry.shape
+    if all(p.name in shape or (declaration.shape and p.default is not p.empty) for p in taken):
+        return {}
+    choices = [[p.name] if p.name in shape else [*shape, *[""] * (p.default is not p.empty)] for p in taken]
+    # Where sizes are equal, the pairing with the most distinct names moves the most of them.
+    pairings = sorted(itertools.islice(itertools.product(*choices), _MOST_GUESSES), key=lambda p: -len({*p}))
+    for pairing in pairings:
+        names = {parameter.name: name for parameter, name in zip(taken, pairing, strict=True) if name}
+        with contextlib.suppress(Exception):  # A wrong guess may raise anything.
+            sizes = {size: shape[name] for size, name in names.items()}
+            made = declaration.make_arguments(sizes, _dtype_of(entry), torch.device("meta"))
+            if declaration.shape_of(made) == shape:
+                return names
+    return None
+
+
+def _dtype_of(entry: Entry) -> torch.dtype:
+    return getattr(torch, dtype_name(entry.dtype or "float32"))  # type: ignore[no-any-return]
+
+
+def _call(kernel: Kernel, entry: Entry, sizes: Shape, on: torch.device) -> Call | None:
     if isinstance(kernel, KernelWithOwnJobs):
-        return kernel.call_in(entry.scope, shape, on)
+        return kernel.call_in(entry.scope, sizes, on)
     declaration = kernel.declaration
     try:
-        made = declaration.make_arguments(shape, getattr(torch, dtype_name(entry.dtype or "float32")), on)
+        made = declaration.make_arguments(sizes, _dtype_of(entry), on)
         return declaration.signature.unbind(as_described(made, entry.scope.arguments))
     except (NotApplicable, torch.OutOfMemoryError):
         return None

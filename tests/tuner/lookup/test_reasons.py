@@ -127,6 +127,23 @@ def test_a_warm_up_runs_each_specialisation_of_each_winner_in_its_layout(db):
     assert torch.equal(torch.get_rng_state(), state) and db.miss_records() == []
 
 
+def test_a_warm_up_finds_the_sizes_of_inputs_for_a_kernel_with_no_shape(db, caplog):
+    seen = set()
+
+    def declared(inputs):
+        @vt.tunable(space={"BLOCK": [1, 2]}, inputs=inputs)
+        def noting(x, *, config):
+            seen.add((config["BLOCK"], *x.shape))
+
+        db.add([winner(noting, 2, torch.ones(3, 8), bucket={"x_0": [3, 3], "x_1": [8, 9]})])
+        return noting
+
+    assert vt.warmup(declared(lambda n, m, device: torch.ones(m, n, device=device)), device="cpu") == 1
+    assert seen == {(2, 3, 8), (2, 3, 9)}
+    assert vt.warmup(declared(lambda n, device: torch.ones(3, 2 * n, device=device)), device="cpu") == 0
+    assert "1 of noting's entries stay cold" in caplog.text
+
+
 def test_a_warm_up_takes_a_list(db):
     kernels = [scaling(name=name) for name in "ab"]
     db.add([winner(kernel, 2, X) for kernel in kernels])
