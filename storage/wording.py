@@ -14,8 +14,9 @@ def listing(names: Iterable[object]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 entry`, `2 entries`."""
-    return f"{count} {noun if count == 1 else noun[:-1] + 'ies' if noun.endswith('y') else noun + 's'}"
+    """`1 entry`, `2 entries`, `2 keys`."""
+    plural = f"{noun[:-1]}ies" if noun.endswith("y") and noun[-2] not in "aeou" else f"{noun}s"
+    return f"{count} {noun if count == 1 else plural}"
 
 
 def duration(time_us: float) -> str:

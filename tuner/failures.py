@@ -13,6 +13,8 @@ _FAULTS = (
     signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS
 )  # fmt: skip
 
+NO_ROOM = "the copies of its arguments that a check needs do not fit in memory"
+
 
 def is_outside_signal(exit_code: int) -> bool:
     """Whether a process was ended by a person, a scheduler or the OOM killer, and not by its own code."""
@@ -29,7 +31,7 @@ class Cause(enum.Enum):
     RAISED = enum.auto()
     COMPILE_ERROR = enum.auto()
     DOES_NOT_FIT = enum.auto()  # It needs more shared memory, threads or registers than the GPU has.
-    OUT_OF_MEMORY = enum.auto()
+    OUT_OF_MEMORY = enum.auto()  # In its own run, or in the copies that its check makes.
     CRASHED = enum.auto()  # It ended its process, or left CUDA unusable.
     TIMEOUT = enum.auto()
     NO_MAJORITY = enum.auto()  # There is no reference, and the configs disagree.

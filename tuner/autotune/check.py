@@ -36,7 +36,6 @@ log = logging.getLogger("veritune")
 # An int may be a seed or a step, which is new in every launch. So only this many sets of them are checked
 # for each set of shapes.
 _SETS_OF_INTS = 4
-_NOTHING_CHECKED = "Nothing could be checked: "  # The summary has a heading of its own for such a note.
 _FAULTS = (Cause.WRONG, Cause.OUTVOTED, Cause.CRASHED, Cause.TIMEOUT)
 
 
@@ -97,6 +96,8 @@ class CheckBlock(Block):
         if watch is None:
             tell(report)
         else:
+            if _wrong(if_dead.trials):  # These are wrong either way, and the process may end with no atexit.
+                tell(if_dead)
             self._verdicts.expect(shapes, watch, lambda is_dead: tell(if_dead if is_dead else report))
         # With no majority, a config that is right by itself is the best that there is to go on with.
         has_passed = any(trial.status == "ok" for trial in report.trials)
@@ -124,8 +125,8 @@ def _check_launch(
             return found
         options, dispute = replace(options, dtype=found.dtype), found.dispute
         report = check(dispute.strict if dispute else found.launch)
-        if not report.trials:  # The arguments would have let a wrong config pass.
-            return TuneOutcome(problem=report.notes[0].removeprefix(_NOTHING_CHECKED), is_blank=True)
+        if report.failure and not report.trials:  # The arguments would have let a wrong config pass.
+            return TuneOutcome(problem=report.failure.clause, is_blank=True)
         if dispute:
             report = replace(report, trials=[*report.trials, *dispute.rejected])
         if dispute and dispute.inputs.watch_after_job(call):
@@ -154,8 +155,8 @@ def _report(call: AutotunedCall, launch: str, report: Report) -> None:
         log.warning("%d of %s's configs failed the check. %s", len(wrong), call.name, first)
     elif passed:
         block.record(call, "passed", where)
-    for note in report.notes:
-        block.record(call, "unchecked", f"{where}: {note.removeprefix(_NOTHING_CHECKED)}")
+    for note in [report.failure.clause, *report.notes[1:]] if report.failure else report.notes:
+        block.record(call, "unchecked", f"{where}: {note}")
     for trial in report.rejected:
         if trial not in wrong and trial.cause is not Cause.NO_MAJORITY:
             block.record(call, "unchecked", f"{where}: {words(trial.config)}: {trial.reason}")

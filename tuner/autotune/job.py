@@ -8,7 +8,6 @@ the launch is tuned for both cases, and `TuningBlock` keeps the outcome that tur
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,7 +30,7 @@ from veritune.tuner.checking.roles import Role, Roles
 from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import DeclarationError
-from veritune.tuner.failures import Cause, Failure
+from veritune.tuner.failures import NO_ROOM, Cause, Failure
 from veritune.tuner.jobs.expected import panel_of
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.qualify import WITHOUT_INPUTS, covers_alone, origin_of
@@ -79,7 +78,20 @@ class TuneOutcome:
 
     @classmethod
     def of_error(cls, error: Exception) -> "TuneOutcome":
-        return cls(problem=str(error).partition(". ")[0].rstrip("."))
+        return cls(problem=NO_ROOM if isinstance(error, torch.OutOfMemoryError) else str(error).rstrip("."))
+
+    @property
+    def rejected(self) -> list[Trial]:
+        """With no winner, it leaves out the configs against which nothing was shown."""
+        if self.result is None:
+            return []
+        return [trial for trial in self.result.rejected if self.result.winner or _is_at_fault(trial)]
+
+    @property
+    def is_safe_with_triton(self) -> bool:
+        """Whether there is no winner, and nothing is known against any config that Triton might run."""
+        has_a_winner = self.result is not None and self.result.winner is not None
+        return not has_a_winner and all(trial.cause is Cause.DOES_NOT_FIT for trial in self.rejected)
 
 
 @dataclass(frozen=True)
@@ -128,6 +140,8 @@ def survey(call: AutotunedCall, portable: Call, options: Options) -> RoleSurvey 
         call.kernel_with(precision=checks.precision), portable, updated, options
     )
     if isinstance(roles, Failure):
+        if roles.cause is Cause.OUT_OF_MEMORY:
+            return TuneOutcome(problem=NO_ROOM)
         return TuneOutcome(problem=f"no config runs in a child process ({roles.clause})")
     if not roles.written:
         problem = "it writes to none of its arguments, so nothing can be checked"
@@ -179,7 +193,7 @@ def search_options(call: AutotunedCall, options: Options) -> Options:
 
 
 def _tune(call: AutotunedCall, portable: Call, options: Options, database: Database) -> TuneOutcome:
-    served = call.entry()
+    served, limit = call.entry(), Budget(options.seconds)
     last = None if options.retune else served or _stale_winner(call.kernel, portable, database)
     added = added_configs(call, last, database, vars(options)) if last else []
     keys = None
@@ -190,18 +204,22 @@ def _tune(call: AutotunedCall, portable: Call, options: Options, database: Datab
         options = replace(options, trials=trials, exhaustive=is_few)
     if isinstance(found := survey(call := call.for_search(keys), portable, options), TuneOutcome):
         return found
-    tune = functools.partial(_run_job, call, found, options, may_renew=not (served or added))
+
+    def tune(launch: CheckedLaunch, database: Database, jobs_left: int = 1) -> TuneOutcome:
+        own = _share_of(options, limit.seconds_for(1, of=jobs_left))
+        return _run_job(call, found, own, launch, database, may_renew=not (served or added))
+
     if (dispute := found.dispute) is None:
         return tune(found.launch, database)
     if len(call.timed) - len(dispute.rejected) > 1 or call.options.reference is not None:
-        strict = tune(dispute.strict, database)
+        strict = tune(dispute.strict, database, jobs_left=2)
     else:
         problem = "only one config is left, and there is no reference to check it against"
         alone = Result(
             **call.scope.headline(), shape=call.shape, trials=[], notes=[f"{problem.capitalize()}."]
         )
         strict = TuneOutcome(alone, problem)
-    outcome = _with_rejections(strict, dispute, database)
+    outcome = with_rejections(strict, dispute, database)
     if not strict.is_blank and dispute.inputs.watch_after_job(call):
         with contextlib.suppress(Cancelled):
             lenient = tune(dispute.lenient, Database(held := DryRunStore(database.store)))
@@ -210,7 +228,14 @@ def _tune(call: AutotunedCall, portable: Call, options: Options, database: Datab
     return outcome
 
 
-def _with_rejections(strict: TuneOutcome, dispute: Dispute, database: Database) -> TuneOutcome:
+def _share_of(options: Options, seconds: float) -> Options:
+    """A key's `seconds` are for its survey and all its jobs. A job has a third at least, to find a winner."""
+    if options.seconds is None:
+        return options
+    return replace(options, seconds=max(seconds, options.seconds / 3), timeout=options.timeout_s)
+
+
+def with_rejections(strict: TuneOutcome, dispute: Dispute, database: Database) -> TuneOutcome:
     """Adds the configs that the strict job left out."""
     assert strict.result is not None
     kernel, result = dispute.strict.kernel, strict.result
@@ -376,13 +401,22 @@ def _widen(result: Result, entry: Entry, bucket: Bucket, database: Database) -> 
 
 def _without_a_winner(result: Result, configs: Set[str], failed_in_panel: dict[str, Failure]) -> TuneOutcome:
     """Says why none of `configs` won, and which of them the program should avoid."""
-    # A vote without a majority shows nothing against any one config.
-    rejected = (key_of(trial.config) for trial in result.rejected if trial.cause is not Cause.NO_MAJORITY)
-    killed = {key for key, failure in failed_in_panel.items() if failure.was_killed}
-    failed = frozenset({*failed_in_panel, *rejected} - killed)
-    # The warning that quotes this note has an opening of its own.
-    problem = result.notes[0].removeprefix("Nothing could be checked: ").rstrip(".")
+    rejected = (key_of(trial.config) for trial in result.rejected if _is_at_fault(trial))
+    excused = {
+        k for k, each in failed_in_panel.items() if each.was_killed or each.cause is Cause.OUT_OF_MEMORY
+    }
+    failed = frozenset({*failed_in_panel, *rejected} - excused)
+    if any(trial.cause is Cause.OUT_OF_MEMORY for trial in result.rejected):
+        problem = NO_ROOM
+    else:
+        problem = result.failure.clause if result.failure else result.notes[0].rstrip(".")
     # If every config has failed, there is no better one to prefer.
     return TuneOutcome(
         result, problem, failed if configs - failed else frozenset(), result.needs_other_inputs
     )
+
+
+def _is_at_fault(trial: Trial) -> bool:
+    """A vote without a majority, or a check that could not be made, shows nothing against a config."""
+    is_unchecked = trial.status == "failed" and trial.cause in (Cause.UNCHECKED, Cause.OUT_OF_MEMORY)
+    return not is_unchecked and trial.cause is not Cause.NO_MAJORITY

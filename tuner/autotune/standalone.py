@@ -1,7 +1,7 @@
 """An autotuned function with `inputs`, as a kernel for `tune`, `check`, `verify`, `warmup` and `submit`.
 
 `inputs` takes the place of the program. Each launch that it makes is surveyed as a real one would be, so its
-entry is the one that the program looks up.
+entry is the one that the program looks up. With no program to watch, every input may be read again.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -41,16 +41,34 @@ from veritune.tuner.jobs.results import Interrupted, Progress, Report, Result, V
 from veritune.tuner.lookup.choice import Lookup
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import devices
+from veritune.tuner.scope.conditions import dead_inputs_in
+
+if TYPE_CHECKING:
+    from veritune.tuner.autotune.job import Dispute
+    from veritune.tuner.jobs.workload import Workload
+
+_Outcome = TypeVar("_Outcome", Result, Report)
 
 
 @dataclass(frozen=True)
 class _Surveyed:
-    """A launch that is ready for a job: the kernel with its checks, the call, and the job's options."""
+    """A launch that is ready for a job: the kernel with its checks, the call, and the job's options.
+
+    With a `dispute`, the kernel leaves out the configs that lose it.
+    """
 
     kernel: Kernel
     call: Call
     options: Options
     notes: list[str]
+    dispute: "Dispute | None"
+
+    def completed(self, outcome: _Outcome, by_sizes: "Workload | None") -> _Outcome:
+        """Adds its notes to a job's outcome, and for sizes, the command that reproduces each rejection."""
+        from veritune.tuner.jobs.report import with_command
+
+        trials = [with_command(trial, by_sizes) if by_sizes else trial for trial in outcome.trials]
+        return replace(outcome, trials=trials, notes=[*outcome.notes, *self.notes])
 
 
 class StandaloneKernel(KernelWithOwnJobs):
@@ -81,13 +99,13 @@ class StandaloneKernel(KernelWithOwnJobs):
         return None
 
     def tune(self, given: Iterable[Any], options: Options, database: Database) -> list[Result]:
-        from veritune.tuner.autotune.job import search_options
+        from veritune.tuner.autotune.job import TuneOutcome, search_options, with_rejections
         from veritune.tuner.jobs.tune import run_tuning
 
         budget = Budget(options.seconds)
         results: list[Result] = []
         try:
-            for launch, own, left in self._launches(given, options):
+            for launch, by_sizes, own, left in self._launches(given, options):
                 if isinstance(launch, Result):
                     results.append(launch)
                     continue
@@ -104,7 +122,12 @@ class StandaloneKernel(KernelWithOwnJobs):
                 [result] = run_tuning(
                     found.kernel, [found.call], search_options(call, found.options), database
                 )
-                results.append(replace(result, notes=[*result.notes, *found.notes]))
+                if found.dispute is not None:
+                    outcome = with_rejections(TuneOutcome(result), found.dispute, database)
+                    assert outcome.store and outcome.result
+                    outcome.store()
+                    result = outcome.result
+                results.append(found.completed(result, by_sizes))
         except KeyboardInterrupt as interrupt:
             raise Interrupted([*results, *getattr(interrupt, "results", ())]) from None
         return results
@@ -115,7 +138,7 @@ class StandaloneKernel(KernelWithOwnJobs):
         from veritune.tuner.jobs.check import run_checks
 
         reports: list[Report] = []
-        for launch, own, _ in self._launches(given, options):
+        for launch, by_sizes, own, _ in self._launches(given, options):
             if isinstance(launch, Result):
                 continue
             call = self._describe(launch, options.buckets)
@@ -124,7 +147,9 @@ class StandaloneKernel(KernelWithOwnJobs):
                 reports.append(Report(is_complete=False, **_without_trials(call, found)))
                 continue
             for report in run_checks(found.kernel, [found.call], found.options, config, quick=quick):
-                reports.append(replace(report, notes=[*report.notes, *found.notes]))
+                losers = found.dispute.rejected if found.dispute and config is None else []
+                trials = [*report.trials, *(t for t in losers if allows(own.space or {}, t.config))]
+                reports.append(found.completed(replace(report, trials=trials), by_sizes))
         return reports
 
     def verify(
@@ -144,7 +169,7 @@ class StandaloneKernel(KernelWithOwnJobs):
                 call = self._describe(launch, options.buckets)
                 # Verifying tries no other config, so those that were added must still count as new.
                 call.offered = record.origin.configs if isinstance(record, Entry) else None
-                surveyed = _survey(call, launch, options)
+                surveyed = _survey(call, launch, options, dead_inputs_in(record.scope.conditions))
             except InputError as error:
                 surveyed = str(error)
             if isinstance(surveyed, str):
@@ -170,15 +195,16 @@ class StandaloneKernel(KernelWithOwnJobs):
 
         groups = defaultdict(list)
         for each in filter(is_due, here):
-            groups[each.scope.dtype, key_of(each.scope.arguments), key_of(each.shape)].append(each)
+            kind = each.scope.dtype, key_of(each.scope.arguments), dead_inputs_in(each.scope.conditions)
+            groups[kind, key_of(each.shape)].append(each)
         return list(groups.values())
 
     # Making launches.
 
     def _launches(
         self, given: Iterable[Any], options: Options
-    ) -> Iterator[tuple[Call | Result, Options, int]]:
-        """Each workload's launch or refusal, its options, and the number of workloads from it on."""
+    ) -> Iterator[tuple[Call | Result, "Workload | None", Options, int]]:
+        """Each workload's launch or refusal, its form if given by sizes, its options, and the number left."""
         from veritune.tuner.jobs.workload import build_workloads, job_device, make_specs
         from veritune.tuner.processes.device import processes_for
 
@@ -196,12 +222,13 @@ class StandaloneKernel(KernelWithOwnJobs):
                 options.progress(replace(step, number=number, workloads=len(workloads)))
 
             device = devices.serving_device(job_device(options))
+            made: Any = None
             if not isinstance(workload, Mapping):
-                launch = self._real_launch(workload, device, options)
-            elif not isinstance(launch := next(built), Result):
-                launch = self._make(launch.spec.sizes, launch.spec.dtype, device, options)
+                launch: Call | Result = self._real_launch(workload, device, options)
+            elif not isinstance(launch := (made := next(built)), Result):
+                launch = self._make(made.spec.sizes, made.spec.dtype, device, options)
             own = replace(options, progress=options.progress and tell, is_split_off=bool(by_sizes))
-            yield launch, own, len(workloads) - number + 1
+            yield launch, made, own, len(workloads) - number + 1
 
     def _real_launch(self, workload: object, device: torch.device, options: Options) -> Call:
         if not isinstance(workload, Call) or "grid" not in workload.kwargs:
@@ -263,16 +290,26 @@ class StandaloneKernel(KernelWithOwnJobs):
         return AutotunedCall(self._tuner, self._options, kernels, launch.args, kwargs, bucket_rule)
 
 
-def _survey(call: AutotunedCall, launch: Call, options: Options) -> _Surveyed | str:
-    """Finds out how to check a launch. If it cannot be checked, returns a sentence that says why."""
+def _survey(
+    call: AutotunedCall, launch: Call, options: Options, dead: tuple[str, ...] = ()
+) -> _Surveyed | str:
+    """Finds out how to check a launch. If it cannot be checked, returns a sentence that says why.
+
+    `dead` are the inputs that a stored entry's callers never read again.
+    """
     from veritune.tuner.autotune.job import TuneOutcome, survey
 
     if (portable := portable_call(call, launch.kwargs["grid"])) is None:
         return "Nothing could be checked: its grid is empty."
     if isinstance(found := survey(call, portable, options), TuneOutcome):
         return f"Nothing could be checked: {found.problem}."
+    checked, dispute = found.launch, found.dispute
+    if dispute is not None:
+        checked, dispute = (
+            (dispute.lenient, None) if dispute.inputs.names == dead else (dispute.strict, dispute)
+        )
     return _Surveyed(
-        found.launch.kernel, found.launch.call, replace(options, dtype=found.dtype), found.launch.notes
+        checked.kernel, checked.call, replace(options, dtype=found.dtype), checked.notes, dispute
     )
 
 

@@ -27,7 +27,6 @@ from veritune.tuner.autotune import block, event_log
 from veritune.tuner.autotune.block import Block, Directions, Globs, KernelFilter
 from veritune.tuner.autotune.liveness import InputWatch, Verdicts
 from veritune.tuner.budget import Cancelled
-from veritune.tuner.failures import Cause
 from veritune.tuner.lookup import serving
 
 if TYPE_CHECKING:
@@ -236,7 +235,7 @@ class TuningBlock(Block):
                 return False
         is_served = call.entry() is not None  # An earlier winner is still served.
         can_fall_back = can_fall_back and not is_served
-        is_left = can_fall_back and _triton_can_time(call) and _is_safe_with_triton(outcome)
+        is_left = can_fall_back and _triton_can_time(call) and outcome.is_safe_with_triton
         self._settled[call.identity] = Directions(
             outcome.failed_configs, outcome.problem if is_left else None
         )
@@ -273,14 +272,6 @@ def _has_a_new_reference(call: "AutotunedCall", entry: "Entry") -> bool:
 def _triton_can_time(call: "AutotunedCall") -> bool:
     """Triton's own timer needs a GPU."""
     return not settings.interpreting() or call.tuner._do_bench is not None
-
-
-def _is_safe_with_triton(outcome: "TuneOutcome") -> bool:
-    """Whether there is no winner, and nothing is known against any config that Triton might run."""
-    if (result := outcome.result) is None:
-        return True
-    harmless = (Cause.NO_MAJORITY, Cause.DOES_NOT_FIT)
-    return result.winner is None and all(trial.cause in harmless for trial in result.rejected)
 
 
 # A block holds for the whole process, because backward passes run on threads of autograd's own.
@@ -343,9 +334,7 @@ def _report(call: "AutotunedCall", outcome: "TuneOutcome", instead: str) -> None
 
     `instead` says what runs if there is no winner.
     """
-    name, shape, result = call.name, call.shape_in_words, outcome.result
-    # A vote without a majority shows nothing against any one config.
-    rejected = [trial for trial in result.rejected if trial.cause is not Cause.NO_MAJORITY] if result else []
+    name, shape, result, rejected = call.name, call.shape_in_words, outcome.result, outcome.rejected
     block.record_rejections(call, rejected)
     if result is None or result.winner is None:
         log.warning("No config of %s could be verified at %s: %s. %s.", name, shape, outcome.problem, instead)

@@ -82,6 +82,8 @@ def _check_workload(
     quick: bool,
     is_edge: bool,
 ) -> Report:
+    failure: Failure | None = None
+
     def check(config: Config) -> _Outcome:
         workload.start_compiles([config], budget)
         if not quick:
@@ -91,10 +93,12 @@ def _check_workload(
         return config, None if quick else qualify(config, workload, budget)
 
     def outcomes() -> Iterator[_Outcome]:
+        nonlocal failure
         try:
             compute_expected(workload, budget)
         except NothingToCheckAgainst as error:
             if not (is_edge and isinstance(error, NothingCouldFail)):
+                failure = error.cause
                 notes.append(str(error))
                 traces.append(error.trace)
                 yield from error.failures
@@ -124,7 +128,5 @@ def _check_workload(
     if trials and all(trial.status == "skipped" for trial in trials.values()):
         notes.append("Every config declined, so nothing was checked.")
     fields = report.common_fields(workload, [trials[key] for key in map(key_of, configs) if key in trials])
-    error = next(filter(None, traces), None)
-    return Report(
-        notes=list(dict.fromkeys(notes + workload.notes)), is_complete=not notes, error=error, **fields
-    )
+    fields |= {"error": next(filter(None, traces), None), "failure": failure}
+    return Report(notes=list(dict.fromkeys(notes + workload.notes)), is_complete=not notes, **fields)

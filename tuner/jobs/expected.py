@@ -32,7 +32,7 @@ class NothingToCheckAgainst(Exception):
     def __init__(self, cause: Failure, failures: Sequence[tuple[Config, Failure]] = ()) -> None:
         super().__init__(f"Nothing could be checked: {cause.clause}.")
         self.trace = cause.trace or next((each.trace for _, each in failures if each.trace), None)
-        self.failures = failures
+        self.cause, self.failures = cause, failures
 
 
 class NothingCouldFail(NothingToCheckAgainst):

@@ -16,6 +16,7 @@ from veritune.storage.wording import duration, suggestion
 from veritune.tuner import compilers
 from veritune.tuner.declare.space import Space
 from veritune.tuner.jobs.options import TIMEOUT_S, Options
+from veritune.tuner.jobs.own_jobs import as_kernel
 from veritune.tuner.jobs.results import REPRODUCE, Progress, quoted
 from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.lookup.kernel import Kernel
@@ -83,8 +84,9 @@ def with_command(trial: Trial, workload: Workload) -> Trial:
     trial = replace(trial, config=workload.in_order(trial.config))
     if not trial.is_rejected:
         return trial
-    # An autotuned function's kernel exists only inside its program, so no command could name it.
-    command = "" if workload.declaration.is_autotuned else REPRODUCE + _command(workload, trial.config)
+    # An autotuned function's real launch exists only inside its program, so no command could name it.
+    is_a_launch = workload.declaration.is_autotuned and workload.spec.sizes is None
+    command = "" if is_a_launch else REPRODUCE + _command(workload, trial.config)
     return replace(trial, reason=f"{str(trial.reason).rstrip('.')}.{command}")
 
 
@@ -114,7 +116,9 @@ def _address(kernel: Kernel) -> str | None:
     """What the command line calls a kernel. None for a closure, or for a kernel in a notebook."""
     module = sys.modules.get(getattr(kernel.declaration.function, "__module__", ""))
     file = getattr(module, "__file__", None)
-    name = next((name for name, value in vars(module).items() if value is kernel), None) if file else None
+    name = (
+        next((n for n, value in vars(module).items() if as_kernel(value) is kernel), None) if file else None
+    )
     if module is None or name is None:
         return None
     if module.__name__.startswith("veritune.kernels."):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from veritune.storage.values import Config, Shape, words
+from veritune.tuner.failures import Failure
 from veritune.tuner.search.evaluator import Trial
 
 if TYPE_CHECKING:
@@ -51,14 +52,15 @@ class _WorkloadOutcome:
     notes: list[str]
     error: str | None = field(default=None, repr=False)
     log: str | None = field(default=None, repr=False)
+    failure: Failure | None = field(default=None, repr=False)  # Why nothing could be checked, if that is so.
 
     @property
     def rejected(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.is_rejected]
 
     def to_json(self) -> dict[str, Any]:
-        trials = [trial.to_json() for trial in self.trials]
-        return vars(self) | {"shape": dict(self.shape), "trials": trials}
+        fields = {name: value for name, value in vars(self).items() if name != "failure"}
+        return fields | {"shape": dict(self.shape), "trials": [trial.to_json() for trial in self.trials]}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from veritune.storage.database import Database
 from veritune.storage.records import Lift, Revocation, StoredTrial, now
 from veritune.storage.values import Config, Shape, key_of, words
-from veritune.tuner.failures import Failure
+from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.revocations import bars, is_echo
 from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.processes.harness import Timing
@@ -15,9 +15,9 @@ from veritune.tuner.search.evaluator import Trial
 _REVOKING = ("wrong", "crashed")
 
 
-def as_trial(stored: StoredTrial) -> Trial:
-    time_us = stored.time_us if stored.status == "ok" else None
-    return Trial(MappingProxyType(stored.config), stored.status, time_us, stored.reason, stored.compile_s)
+def as_trial(stored: StoredTrial, cause: Cause | None = None) -> Trial:
+    config, time_us = MappingProxyType(stored.config), stored.time_us if stored.status == "ok" else None
+    return Trial(config, stored.status, time_us, stored.reason, stored.compile_s, cause)
 
 
 def rejection(config: Config, failure: Failure, shape: Shape) -> Trial:
@@ -44,6 +44,7 @@ class TrialLog:
         self._judge = workload.kernel.judge.digest
         self._is_eligible = dict.fromkeys(map(key_of, [workload.default, *rivals]), True)
         self._killed: set[str] = set()
+        self._causes: dict[str, Cause] = {}  # Of this run's rejections. The database has none.
         self.check_s: dict[str, float] = {}  # What each config's check took in this run.
         earlier = [] if self._options.retune else database.trials(workload.scope, workload.shape)
         self._latest = {key_of(t.config): self._for_this_bucket(t) for t in filter(self._counts, earlier)}
@@ -71,7 +72,7 @@ class TrialLog:
     @property
     def trials(self) -> list[Trial]:
         """The eligible trials, as a user is given them."""
-        return [as_trial(stored) for stored in self.eligible]
+        return [as_trial(stored, self._causes.get(key_of(stored.config))) for stored in self.eligible]
 
     @property
     def first_trace(self) -> str | None:
@@ -161,7 +162,7 @@ class TrialLog:
             trial = Trial(config, "ok", outcome.time_us, outcome.doubt, outcome.compile_s)
             time_us = trial.time_us
         else:
-            trial = rejection(config, outcome, workload.shape)
+            trial, self._causes[key] = rejection(config, outcome, workload.shape), outcome.cause
             failed_at = outcome.shape if outcome.shape != workload.shape else None
             trace = None if self.first_trace else outcome.trace  # One is enough to debug by.
             # A config that fails only on another shape keeps its time, as it may still win the tuned one.

@@ -272,6 +272,7 @@ class _WorkloadTuning:
         log.warning("%s %s", brief, why, extra={"brief": brief})
         notes = [why, *report.hints(workload, trials, 0 if failure else self._earlier_trials)]
         fields["needs_other_inputs"] = isinstance(failure, NothingCouldFail)
+        fields["failure"] = failure and failure.cause
         return Result(notes=notes, error=failure.trace if failure else self._trials.first_trace, **fields)
 
     def _remarks(self, entry: Entry) -> Iterator[str]:

@@ -32,7 +32,7 @@ from veritune.tuner.budget import Cancelled
 from veritune.tuner.checking.mismatch import Mismatch, Outvoted, Unchecked
 from veritune.tuner.checking.reference import NoMajority
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.failures import Cause, Failure, is_outside_signal
+from veritune.tuner.failures import NO_ROOM, Cause, Failure, is_outside_signal
 from veritune.tuner.processes.forkserver import ForkServer, search_path
 
 log = logging.getLogger("veritune")
@@ -288,6 +288,8 @@ def _failure_from(error: BaseException, watcher: Watcher) -> Failure:
     if not watcher.in_config and isinstance(error, InputError):
         return Failure(Cause.UNCHECKED, str(error), shape, error=error, is_certain=True)
     if not watcher.in_config:
+        if not is_dead and compilers.diagnose(error) is Cause.OUT_OF_MEMORY:
+            return Failure(Cause.OUT_OF_MEMORY, f"{NO_ROOM} ({line})", shape, trace)
         reason = f"the inputs or the reference raised {line}"
         return Failure(Cause.UNCHECKED, reason, shape, trace, raised=line, ends_child=is_dead)
     cause = Cause.CRASHED if is_dead else compilers.diagnose(error)

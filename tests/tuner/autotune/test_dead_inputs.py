@@ -121,6 +121,25 @@ def test_a_config_that_skips_an_update_in_place_is_rejected(device):
     assert [trial.config["WRITES"] for trial in results[0].rejected] == [False]
 
 
+@pytest.mark.full
+def test_with_no_program_an_input_is_live_unless_an_entry_says_otherwise(device):
+    def inputs(device):
+        x, work, out = (torch.rand(N, device=device) for _ in range(3))
+        return vt.Call(x, work, out, N, grid=lambda meta: (triton.cdiv(N, meta["BLOCK"]),))
+
+    space = [triton.Config({"BLOCK": b, "WRITES": b == N}) for b in (8, N)]
+    kernel = vt.autotune(space, [], inputs=inputs, reference=lambda x, work: x + work)(add)
+    with vt.tuning():
+        layer(kernel, torch.rand(N, device=device))
+    found = {bool(each.entry.scope.conditions): each for each in vt.verify(kernel)}
+    assert {each.status for each in found.values()} == {"ok"}
+    assert not found[False].config["WRITES"] and (device != "cpu" or found[True].config["WRITES"])
+    [result] = vt.tune(kernel, [{}])
+    assert [trial.config["WRITES"] for trial in result.rejected] == [True]
+    with pytest.raises(AssertionError, match=r'(?s)1 of 2 configs rejected.*changes argument "work"'):
+        vt.check(kernel, [{}], quick=True)
+
+
 @pytest.mark.parametrize("mode", ["--tune", "--check"])
 def test_a_program_of_one_step_has_no_false_rejection(tmp_path, device, mode):
     write(

@@ -59,6 +59,7 @@ def test_it_is_tuned_served_warmed_up_and_verified_after_an_edit(module, tmp_pat
     result, declined = vt.tune(module.double, [{"n": 4}, {"n": 200}])
     assert (len(result.trials), result.entry.bucket) == (3, {"n": (3, 4)})
     assert [trial.config["SKIP"] for trial in result.rejected] == [1]
+    assert f"Reproduce with: veritune check {module.__file__}:double n=4 " in result.rejected[0].reason
     assert declined.notes == ["double declines n=200: it is too long."]
     monkeypatch.setenv("VERITUNE_ON_MISS", "error")
     assert vt.warmup(module.double) == 1

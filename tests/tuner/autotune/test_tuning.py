@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import veritune as vt
 from veritune.storage.bucket import Bucket
-from veritune.tuner.autotune.job import _widen
+from veritune.tuner.autotune.job import TuneOutcome, _widen
 from veritune.tuner.autotune.kernel import Launch, stored_config, unpruned_kernel
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
@@ -164,6 +164,20 @@ def test_with_nothing_verified_the_program_goes_on_with_one_warning(device, db, 
     assert [result.winner for result in results] == [None]
     assert caplog.text.count("No config of double could be verified at n=40") == 1
     assert db.best("double", {"n": N}, "float32") is None
+
+
+def without_room(got, expected, args):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+
+def test_a_kernel_whose_copies_do_not_fit_is_named_and_no_config_is_blamed(device, db, caplog):
+    x, out = torch.rand(N, device=device), torch.empty(N, device=device)
+    kernel = vt.autotune(configs((64, ""), (32, "")), ["n"], compare=without_room)(double)
+    with vt.tuning() as results:
+        kernel[grid_for(x)](x, out, None, N)
+    assert torch.equal(out, 2 * x) and db.live() == db.all_revocations() == []
+    assert "No config of double could be verified at n=40: the copies of its arguments" in caplog.text
+    assert TuneOutcome(results[0]).is_safe_with_triton and TuneOutcome(results[0]).rejected == []
 
 
 def test_a_block_with_a_database_of_its_own_stores_and_looks_there(device, db, tmp_path):
