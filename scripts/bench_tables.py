@@ -61,15 +61,18 @@ SCRIPT_SPACE = {
 
 
 class Bench:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.engine, self.seconds = options, engine_named(options.engine), None
+    """`cache` is Triton's, for this run alone. `tune` empties it, and `rows` finds its binaries there."""
+
+    def __init__(self, options: argparse.Namespace, cache: Path) -> None:
+        self.options, self.cache = options, cache
+        self.engine, self.seconds = engine_named(options.engine), None
         self.sizes = [int(size) for size in options.batch_sizes.split(",")]
         self.out = Path(options.out or f"{tempfile.gettempdir()}/tables-{options.engine}-{options.model}")
 
-    def command(self, *words: str, **environment: str) -> list[dict[str, Any]]:
+    def command(self, *words: str) -> list[dict[str, Any]]:
         given = [*MODELS[self.options.model].split(), "--batch-sizes", self.options.batch_sizes, *words]
         command = [sys.executable, "-m", "veritune", "tables", "--engine", self.engine.name, "--json", *given]
-        done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | environment, check=False)
+        done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
         return json.loads(done.stdout)
 
     @functools.cached_property
@@ -104,12 +107,13 @@ class Bench:
         )
 
     def tune(self) -> None:
+        shutil.rmtree(self.cache, ignore_errors=True)
         with tempfile.TemporaryDirectory() as work:
             began = time.perf_counter()
             db = self.options.db or f"{work}/bench.db"
-            tables = self.command("--out", str(self.out), "--db", db, TRITON_CACHE_DIR=work)
+            tables = self.command("--out", str(self.out), "--db", db)
             self.seconds = time.perf_counter() - began
-            binaries = len(list(Path(work).glob("*/*.cubin")))
+        binaries = len(list(self.cache.glob("*/*.cubin")))
         print(f"tune: {len(self.sizes)} batch sizes in {self.seconds:.1f} s, with {binaries} binaries")
         for table in tables:
             print(
@@ -222,6 +226,8 @@ def parse_options(words: list[str]) -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    bench = Bench(parse_options(sys.argv[1:]))
-    for part in bench.options.parts:
-        getattr(bench, part)()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRITON_CACHE_DIR"] = f"{folder}/cache"
+        bench = Bench(parse_options(sys.argv[1:]), Path(folder, "cache"))
+        for part in bench.options.parts:
+            getattr(bench, part)()
