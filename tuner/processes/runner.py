@@ -21,8 +21,9 @@ from veritune.tuner.processes.forkserver import ForkServer
 from veritune.tuner.processes.harness import Harness, Host, OpenedDevice, TorchSettings
 from veritune.tuner.processes.transfer import PackedArguments
 
-# A request that is no longer wanted may go on this long, because killing the child costs more.
-_GRACE_S = 0.3
+# A request that is no longer wanted may go on this long, because killing the child costs more. If the kernel
+# takes seconds to load, as one of vLLM's does, it may go on for this share of those.
+_GRACE_S, _GRACE_SHARE = 0.3, 0.25
 
 
 class Runner:
@@ -36,6 +37,7 @@ class Runner:
         self.lock = threading.RLock()
         self._policies: dict[str, CheckPolicy] = {}
         self._arguments: set[PackedArguments] = set()
+        self._grace_s = _GRACE_S
         self._start()
 
     def open(self, budget: Budget) -> OpenedDevice:
@@ -174,7 +176,9 @@ class Runner:
                 continue
             if not self._child.is_alive:
                 self._start()
+            began = time.monotonic()
             loaded = self._send(Request(Host.load, packed, self._settings), budget)
+            self._grace_s = max(self._grace_s, _GRACE_SHARE * (time.monotonic() - began))
             if isinstance(loaded, Failure):
                 failure = loaded
             # By value it is the same code, even if the state of an installed package differs there.
@@ -209,6 +213,6 @@ class Runner:
         def is_cancelled() -> bool:
             if not spent_at and budget.is_spent:
                 spent_at.append(time.monotonic())
-            return bool(spent_at) and time.monotonic() - spent_at[0] > _GRACE_S
+            return bool(spent_at) and time.monotonic() - spent_at[0] > self._grace_s
 
         return self._child.ask(request, timeout=timeout, is_cancelled=is_cancelled)
