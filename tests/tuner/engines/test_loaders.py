@@ -146,8 +146,19 @@ def test_the_space_has_the_tiles_of_a_shipped_table(engine, launcher, layer):
     left_out = []
     for tokens, row in Table.load(path).rows.items():
         space = engine.kernel("moe").declaration.space_for(replace(layer, M=tokens).sizes, H100)
-        depth = min(row["BLOCK_SIZE_K"], layer.block_k or 256)
-        left_out += (
-            [] if {name: row[name] for name in TILE} | {"BLOCK_SIZE_K": depth} in space else [(tokens, row)]
-        )
+        launched = {"BLOCK_SIZE_K": min(row["BLOCK_SIZE_K"], layer.block_k or 256), "GROUP_SIZE_M": 1}
+        left_out += [] if {name: row[name] for name in TILE} | launched in space else [(tokens, row)]
     assert left_out == []
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        (replace(QWEN, M=64), (1,)),
+        (replace(QWEN, M=4096), (1, 16)),
+        (replace(DEEPSEEK, E=0, M=4096), (1, 16, 32, 64)),
+    ],
+)
+def test_tiles_are_grouped_only_as_far_as_they_share_weights(engine, layer, expected):
+    space = engine.kernel(layer.kind).declaration.space_for(layer.sizes, H100)
+    assert space.axes["GROUP_SIZE_M"] == expected
