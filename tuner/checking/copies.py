@@ -26,6 +26,11 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point or dtype.is_complex) and dtype not in CODED_FLOATS
 
 
+def is_foreign_array(value: object) -> bool:
+    """Whether a value is another library's array on a GPU, such as CuPy's."""
+    return hasattr(type(value), "__cuda_array_interface__") and not isinstance(value, torch.Tensor)
+
+
 def copy_arguments(
     arguments: Arguments, convert_floats: Callable[[torch.Tensor], torch.Tensor] | None = None
 ) -> Arguments:

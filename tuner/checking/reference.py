@@ -14,6 +14,7 @@ from veritune.tuner.checking.comparison import Comparator, Parts, PreciseReferen
 from veritune.tuner.checking.copies import (
     copy_arguments,
     dense_tensors,
+    is_foreign_array,
     map_tensors,
     placement,
     same_bits,
@@ -258,12 +259,14 @@ def _identity(value: object) -> object:
 
 
 def _comparable(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
-    """Turns floats, NumPy arrays, and sparse or complex tensors into dense real tensors.
+    """Turns floats, NumPy and CuPy arrays, and sparse or complex tensors into dense real tensors.
 
     A wrapper subclass becomes the tensors and the floats that it holds, such as its scales, and its outline.
     """
     if isinstance(value, float | np.ndarray | np.floating):
         value = torch.as_tensor(np.array(value))
+    elif is_foreign_array(value):
+        value = torch.as_tensor(value)
     if not isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(contents := unwrap(value)[0], dict):

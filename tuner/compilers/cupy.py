@@ -7,8 +7,8 @@ import contextlib
 import functools
 import gc
 import sys
-from collections.abc import Collection, Iterator, Mapping
-from types import SimpleNamespace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from veritune.storage.compilers import installed
@@ -62,6 +62,10 @@ class CuPy(Intercepting):
 
     def tools(self, strings: Collection[str]) -> list[Compiler]:
         return [toolkit.NVRTC, toolkit.NVCC] if "nvcc" in strings else [toolkit.NVRTC]
+
+    def attach(self, codes: Iterable[CodeType]) -> None:
+        _with_headers.cache_clear()  # The code was read anew, perhaps because a header was edited.
+        super().attach(codes)
 
     def version(self, *, on_cpu: bool) -> str:
         return installed("cupy") or ""
@@ -148,9 +152,25 @@ class CuPy(Intercepting):
                 loaded.add(source)
                 return module
 
-            return self._intercept(uncached, module_stand_in(self, load))
+            return self._intercept(module_stand_in(self, load, uncached))
 
-        raw._get_raw_module = get_raw_module
+        raw._get_raw_module, compiler._preprocess = get_raw_module, _once_for_all_macros(compiler._preprocess)
+
+
+def _once_for_all_macros(preprocess: Callable[..., str]) -> Callable[..., str]:
+    """CuPy's cache key has the compiler's version, for which it compiles an empty file with the options.
+
+    That would cost the runner a compile for each config.
+    """
+    versions: dict[tuple[str, ...], str] = {}
+
+    def remembered(source: str, options: tuple[str, ...], *target: str) -> str:
+        key = source, *target, *(option for option in options if not option.startswith("-D"))
+        if key not in versions:
+            versions[key] = preprocess(source, options, *target)
+        return versions[key]
+
+    return remembered
 
 
 @functools.cache
@@ -161,7 +181,21 @@ def _module_stand_in() -> type[StandIn]:
     class FunctionStandIn(StandIn, cupy.cuda.Function):  # type: ignore[misc]
         """A kernel of such a module."""
 
-        ptr = property(lambda self: self.real().ptr)
+        _may_lack_attributes = False
+
+        @property
+        def ptr(self) -> Any:
+            """Setting an attribute ends a trace here, perhaps after the code has cached the kernel."""
+            self._may_lack_attributes = not self._loaded and self._compiler.tracing is not None
+            return self._real().ptr
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return super().__call__(*args, **kwargs)
+            except cupy.cuda.driver.CUDADriverError as error:
+                if self._may_lack_attributes:  # Unlike a refusal, this gets a second try in a new process.
+                    raise RuntimeError("a trace ended before the kernel's attributes were set") from error
+                raise
 
         def _stream(self, kwargs: dict[str, Any]) -> Any:
             return kwargs.get("stream") or cupy.cuda.get_current_stream()
@@ -169,19 +203,19 @@ def _module_stand_in() -> type[StandIn]:
     class ModuleStandIn(StandIn, cupy.cuda.Module):  # type: ignore[misc]
         """During a trace, a template's name is left unmangled until its kernel is loaded."""
 
-        mapping = property(lambda self: self.real().mapping if self._loaded else {})
+        mapping = property(lambda self: self._real().mapping if self._loaded else {})
 
         def get_function(self, name: str) -> Any:
             def load() -> Any:
-                return self.real().get_function((self.real().mapping or {}).get(name, name))
+                return self._real().get_function((self._real().mapping or {}).get(name, name))
 
-            function = FunctionStandIn(self._compiler, load)
+            function = FunctionStandIn(self._compiler, load, self._uncached)
             if not self._compiler.tracing:
-                function.real()
+                function._real()
             return function
 
         def get_global_var(self, name: str) -> Any:
-            return self.real().get_global_var(name)
+            return self._real().get_global_var(name)
 
     return ModuleStandIn
 

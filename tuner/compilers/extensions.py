@@ -156,7 +156,7 @@ class Extensions(Intercepting):
                     self._loaded[extension.key] = loaded
                 return self._loaded[extension.key]
 
-            made = self._intercept(uncached, StandIn(self, load))
+            made = self._intercept(StandIn(self, load, uncached))
             if not is_module and self.tracing:
                 raise TraceEnded  # Nothing can stand in for the ops that it registers.
             return made if is_module else load()

@@ -65,14 +65,14 @@ class Intercepting(Compiler):
         """Imports the language, and replaces its function with one that calls `_intercept`."""
         raise NotImplementedError
 
-    def _intercept(self, uncached: Callable[[], Binary | None], stand_in: "StandIn") -> Any:
-        """What the wrapper returns. `uncached` gives the binary that loading would have to compile."""
+    def _intercept(self, stand_in: "StandIn") -> Any:
+        """What the wrapper returns."""
         hook = self.tracing.missing.append if self.tracing else getattr(self._thread, "hook", None)
-        if hook is not None and (binary := uncached()) is not None:
+        if hook is not None and (binary := stand_in._uncached()) is not None:
             hook(binary)
         if self.tracing:
             return stand_in
-        real = stand_in.real()
+        real = stand_in._real()
         return stand_in if settings.is_child() else real
 
     def _is_called_by_a_kernel(self) -> bool:
@@ -84,14 +84,20 @@ class Intercepting(Compiler):
 
 
 class StandIn:
-    """Takes the place of a compiled module or kernel, which `load` gives."""
+    """Takes the place of a compiled module or kernel.
 
-    def __init__(self, compiler: Intercepting, load: Callable[[], Any]) -> None:
-        self._compiler, self._load, self._loaded = compiler, load, list[Any]()
+    `load` gives the real one, and `uncached` gives the binary that loading would have to compile.
+    """
 
-    def real(self) -> Any:
+    def __init__(
+        self, compiler: Intercepting, load: Callable[[], Any], uncached: Callable[[], Binary | None]
+    ) -> None:
+        self._compiler, self._load, self._uncached, self._loaded = compiler, load, uncached, list[Any]()
+
+    def _real(self) -> Any:
         if not self._loaded:
-            if self._compiler.tracing:
+            if trace := self._compiler.tracing:
+                self._add_to(trace)
                 raise TraceEnded
             self._loaded.append(self._load())
         return self._loaded[0]
@@ -99,18 +105,24 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        part = StandIn(self._compiler, lambda: getattr(self.real(), name))
+        part = StandIn(self._compiler, lambda: getattr(self._real(), name), self._uncached)
         if self._compiler.tracing and not self._loaded:
             return part
-        value = getattr(self.real(), name)
+        value = getattr(self._real(), name)
         return part if inspect.isbuiltin(value) else value
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if trace := self._compiler.tracing:
+            self._add_to(trace)
             trace.launches += 1
             return self._unfilled_result(args)
         streams.follow(self._stream(kwargs))
-        return self.real()(*args, **kwargs)
+        return self._real()(*args, **kwargs)
+
+    def _add_to(self, trace: Trace) -> None:
+        """A cache may have kept this from another config's trace, whose compile has not ended."""
+        if not self._loaded and (binary := self._uncached()) is not None:
+            trace.missing.append(binary)
 
     def _unfilled_result(self, args: tuple[Any, ...]) -> Any:
         """What a launch returns during a trace."""

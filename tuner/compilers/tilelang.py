@@ -11,7 +11,7 @@ import re
 import shutil
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class TileLang(Intercepting):
     name, title = "tilelang", "TileLang"
     packages, entry_points = ("tilelang", "tvm", "tvm_ffi"), ("tilelang",)
     evaluates_annotations = True
+    extra_compile_s = 30.0  # nvcc takes several seconds over TileLang's headers alone.
 
     def recognise(self, value: Any) -> Recognised | None:
         if "tilelang" not in sys.modules:
@@ -96,7 +97,8 @@ class TileLang(Intercepting):
         def end(*args: Any, **kwargs: Any) -> None:
             raise TraceEnded  # TileLang's own tuner would time launches that do nothing, and keep the winner.
 
-        with replaced(AutoTuner, run=end), super().trace(trace):
+        # It gets this far only if the call leaves it something to tune.
+        with replaced(AutoTuner, _prepare_compile_execution=end), super().trace(trace):
             yield
 
     def build(self, function: Any, recipe: Any) -> str:
@@ -141,9 +143,11 @@ class TileLang(Intercepting):
             if (context := given.get("backend_context")) is None or args or not self._is_called_by_a_kernel():
                 return original(cache, func, out_idx, *args, **given)
             given["compile_flags"] = _with_headers(func, given.get("compile_flags"))
+            kernel = None
 
             def uncached() -> Binary | None:
-                if context.execution_backend.name != _POOLED_BACKEND or not env.is_cache_enabled():
+                nonlocal kernel  # To look it up twice would make TileLang print a warning.
+                if kernel or context.execution_backend.name != _POOLED_BACKEND or not env.is_cache_enabled():
                     return None
                 options = {"out_idx": out_idx, "compile_flags": given["compile_flags"]}
                 options["pass_configs"] = normalize_pass_configs(given.get("pass_configs"))
@@ -151,8 +155,10 @@ class TileLang(Intercepting):
                 recipe = key, func, context.target, context.target_host, options
                 return Binary(self, key, None, recipe) if kernel is None else None
 
-            load = functools.partial(original, cache, func, out_idx, **given)
-            return self._intercept(uncached, _KernelStandIn(self, load, func, out_idx))
+            def load() -> Any:
+                return kernel or original(cache, func, out_idx, **given)
+
+            return self._intercept(_KernelStandIn(self, load, uncached, prim_func=func, out_idx=out_idx))
 
         KernelCache.cached = cached
 
@@ -160,8 +166,8 @@ class TileLang(Intercepting):
 class _KernelStandIn(StandIn):
     """During a trace it still returns outputs, so that the code goes on to the next kernel."""
 
-    def __init__(self, compiler: Intercepting, load: Callable[[], Any], prim_func: Any, out_idx: Any) -> None:
-        super().__init__(compiler, load)
+    def __init__(self, *arguments: Any, prim_func: Any, out_idx: Any) -> None:
+        super().__init__(*arguments)
         self.prim_func = prim_func
         outputs = [out_idx] if isinstance(out_idx, int) else out_idx or []
         self._outputs = [int(index) % len(prim_func.params) for index in outputs]

@@ -13,7 +13,7 @@ from veritune.storage.bucket import Bucket
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.tuner.checking.blanks import Fills, for_other_shapes, refill
 from veritune.tuner.checking.case import Case, CheckPolicy, Watch
-from veritune.tuner.checking.copies import map_tensors
+from veritune.tuner.checking.copies import is_foreign_array, map_tensors
 from veritune.tuner.checking.inputs import (
     AxisSplit,
     axis_splits,
@@ -34,6 +34,7 @@ from veritune.tuner.scope.conditions import is_attribute, with_attributes
 from veritune.tuner.scope.devices import free_memory
 from veritune.tuner.scope.modes import current as current_modes
 from veritune.tuner.scope.overlaps import with_overlaps
+from veritune.tuner.scope.references import full_name
 from veritune.tuner.scope.tensors import needing_gradients
 
 
@@ -71,7 +72,15 @@ class Cases:
     @functools.cached_property
     def tuned(self) -> Case:
         """The workload's own arguments."""
-        return self._case("tuned", self._inputs.tuned)
+        arguments = self._inputs.tuned
+        # No such array is copied for a run, so a config would be compared with its own output.
+        for path, leaf in leaves(arguments):
+            if is_foreign_array(leaf) and (path[0] in self._declaration.written or not tensors_in(arguments)):
+                raise DeclarationError(
+                    f'{self._declaration.name}\'s argument "{label(path)}" is a {full_name(leaf)}, and only '
+                    "torch tensors can be checked. Pass torch.from_dlpack(array), which shares its memory."
+                )
+        return self._case("tuned", arguments)
 
     @functools.cached_property
     def gradients(self) -> tuple[str, ...]:

@@ -35,8 +35,8 @@ from veritune.tuner import compilers
 _BOOT = (
     f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as m; m.main(*sys.argv[2:])"
 )
-# Importing torch sets these, so a change to them is no reason for another server.
-_SET_BY_IMPORTS = ("CUDA_MODULE_LOADING", "TORCHINDUCTOR_CACHE_DIR")
+# Importing torch or TileLang sets these, so a change to them is no reason for another server.
+_SET_BY_IMPORTS = ("CUDA_MODULE_LOADING", "TORCHINDUCTOR_CACHE_DIR", "PYTHONPATH")
 _LOGS_KEPT = 50
 _MESSAGE_BYTES = 64
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36

@@ -39,7 +39,7 @@ PROGRAM = r'''
 
     job, seen = languages.ByHand(two_launches, x=torch.zeros(4)), {}
     wanted, same = job.trace(n=32, threads=32), job.trace(n=32, threads=16)
-    seen["traced"] = [len(wanted), {b.key for b in same} <= {b.key for b in wanted}, calls[:]]
+    seen["traced"] = [len(wanted), {b.key for b in same} == {b.key for b in wanted}, calls[:]]
     seen["built"] = list(map(job.build, wanted))
     seen["too much"], seen["broken"] = (job.build(job.trace(n=n, threads=1)[0]) for n in (1 << 20, "x"))
     with compilers.KNOWN["cupy"].before_compiles(lambda binary: seen.setdefault("warm-up", binary.key)):
@@ -50,6 +50,29 @@ PROGRAM = r'''
     two_launches(torch.zeros(4), config={"n": 32, "threads": 32})
     seen["ran"] = calls[:]
     seen["traced again"] = [len(job.trace(n=32, threads=32)), len(calls)]
+
+    compiler._NVRTCProgram = None  # Nor does another value of a macro take a compile for CuPy's key.
+    kept = {}
+
+    @vt.tunable(space={"n": [1]})
+    def sets_an_attribute(x, *, config):
+        if not kept:
+            kept[0] = cupy.RawKernel(clear.code, "clear", (f"-DN={config['n']}",))
+            kept[0].max_dynamic_shared_size_bytes = 70000
+        kept[0]((1,), (1,), (x.data_ptr(),), shared_mem=70000)
+
+    job.kernel, job.case.declaration = sets_an_attribute, sets_an_attribute.declaration
+    job.build(*job.trace(n=1))
+    kept[0].kernel._real()
+
+    def refuse(*args, **kwargs):
+        raise cupy.cuda.driver.CUDADriverError.__new__(cupy.cuda.driver.CUDADriverError)
+
+    kept[0].kernel._loaded[0] = refuse
+    try:
+        sets_an_attribute(torch.zeros(4), config={"n": 1})
+    except RuntimeError as error:
+        seen["half set up"] = [compilers.diagnose(error).name, str(error)]
 
     clear.max_dynamic_shared_size_bytes = 70000
     seen["copy"] = pickling.unpack(pickling.pack(clear)).max_dynamic_shared_size_bytes
@@ -62,6 +85,9 @@ PROGRAM = r'''
     digests = [digest()]
     (HERE / "include/inner.h").write_text("#define SCALE 3")
     digests.append(digest())
+    job.kernel = pickling.unpack(pickling.pack_kernel(two_launches, by_value=True))  # As a second job does.
+    job.case.declaration = job.kernel.declaration
+    seen["after the edit"] = [binary.key == wanted[0].key for binary in job.trace(n=32, threads=32)]
     clear = cupy.RawKernel(clear.code, "clear", ("--use_fast_math",))
     digests.append(digest())
     clear = cupy.RawKernel("// Edited.\n" + clear.code, "clear", clear.options)
@@ -84,6 +110,9 @@ def test_cupys_kernels_are_found_without_launching_and_built_with_no_gpu(tmp_pat
     assert "warm-up" in seen
     for (status, reason), cause in [(seen["too much"], "too much shared data"), (seen["broken"], '"x"')]:
         assert (status, cause in reason, "\n" in reason) == ("failed", True, False), reason
+    assert seen["half set up"][0] == "RAISED", "a refusal would be final, and the config is right"
+    assert "attributes" in seen["half set up"][1]
+    assert seen["after the edit"] == [False]
     assert seen["copy"] == 70000
     assert seen["scope"] == "cupy 14.2.0, nvrtc 13.0"
     assert (seen["files"], seen["digests"]) == (["inner.h", "scale.cuh"], 4)

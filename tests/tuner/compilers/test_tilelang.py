@@ -8,6 +8,8 @@ pytestmark = pytest.mark.slow
 
 PROGRAM = r"""
     from __future__ import annotations
+    from veritune.tuner.processes import forkserver
+    server = forkserver.current()
     import json, os, pathlib, tilelang, tilelang.language as T, torch, veritune as vt, languages
     from tilelang.jit.kernel import JITKernel
     from veritune.tuner import compilers
@@ -50,6 +52,7 @@ PROGRAM = r"""
     job, seen = languages.ByHand(two_launches, x=torch.zeros(100)), {}
     (first, second), other = job.trace(block=64, threads=32), job.trace(block=64, threads=64)
     seen["keys"] = len({binary.key for binary in (first, second, *other)})
+    seen["shared"], seen["same server"] = other[0].key == first.key, forkserver.current() is server
     seen["built"], seen["broken"] = job.build(first), job.build(second)
     seen["left"] = [path.name for path in pathlib.Path().glob("TILELANG*/*/*/.staging/*")]
 
@@ -61,6 +64,15 @@ PROGRAM = r"""
     seen["copy"] = [copy.code.digest == two_launches.code.digest]
     job.kernel, job.case.declaration = copy, copy.declaration
     seen["copy"].append([binary.key for binary in job.trace(block=64, threads=32)] == [second.key])
+
+    autotuned = tilelang.autotune(configs=[{"block": 16}])(lazy)
+
+    @vt.tunable(space={"block": [32]})
+    def under_autotune(x, *, config):
+        return autotuned(**config)(x)
+
+    job.kernel, job.case.declaration = under_autotune, under_autotune.declaration
+    seen["under autotune"] = [len(job.trace(block=32)), len(job.trace())]
 
     def digest():
         return Fingerprint(two_launches.__wrapped__).digest
@@ -85,6 +97,9 @@ def test_tilelangs_kernels_are_found_without_launching_and_built_with_no_gpu(tmp
     write(tmp_path / "include/own.cuh", "// The author's own.")
     seen = languages.run(tmp_path, PROGRAM, TILELANG_DEFAULT_TARGET='{"kind": "cuda", "arch": "sm_90a"}')
     assert (seen["keys"], seen["built"], seen["loaded"], seen["left"]) == (3, True, True, [])
+    assert seen["shared"], "a config must wait for a binary that another config's trace has asked for"
+    assert seen["same server"], "importing TileLang changes PYTHONPATH"
+    assert seen["under autotune"] == [1, 0]
     status, reason = seen["broken"]
     assert status == "failed" and reason.endswith('error: identifier "undeclared" is undefined')
     assert seen["scope"].startswith("tilelang 0.1.16, nvcc 13.0.")
