@@ -39,6 +39,12 @@ def run_checks(
         workloads = [workload for workload in built if isinstance(workload, Workload)]
         report.warn_of_misspelt_keys(kernel, [workload.space for workload in workloads])
         chosen = [_configs_to_check(workload, config) for workload in workloads]
+        # With one config for each, as in a table, only the other workloads can keep the compile pool busy.
+        if processes.compiles and len(workloads) > 1:
+            for workload, configs in zip(workloads, chosen, strict=True):
+                if len(configs) == 1:
+                    _start_compiles(workload, configs[0], budget, quick=quick)
+                    workload.release()
         reporter, reports = report.ProgressReporter(options, len(workloads)), []
         for number, (workload, configs) in enumerate(zip(workloads, chosen, strict=True), 1):
             reporter.begin(workload, number, 0, len(configs))
@@ -46,7 +52,15 @@ def run_checks(
             is_edge = 0 in workload.shape.values() and any(0 not in each.shape.values() for each in workloads)
             reports.append(_check_workload(workload, configs, reporter, quick=quick, is_edge=is_edge))
             workload.release()
+        budget.cancel()  # Ends the compiles for configs that failed before they needed them.
         return reports
+
+
+def _start_compiles(workload: Workload, config: Config, budget: Budget, *, quick: bool) -> None:
+    """All of a config's binaries compile side by side."""
+    workload.start_compiles([config], budget)
+    if not quick:
+        workload.bucket_shapes(config, budget)
 
 
 def _configs_to_check(workload: Workload, config: Config | None) -> list[Config]:
@@ -85,9 +99,7 @@ def _check_workload(
     failure: Failure | None = None
 
     def check(config: Config) -> _Outcome:
-        workload.start_compiles([config], budget)
-        if not quick:
-            workload.bucket_shapes(config, budget)  # All of a config's binaries then compile side by side.
+        _start_compiles(workload, config, budget, quick=quick)
         if isinstance(checked := workload.check(config, budget), Failure):
             return config, checked
         return config, None if quick else qualify(config, workload, budget)

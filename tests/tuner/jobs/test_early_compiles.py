@@ -34,3 +34,9 @@ def test_verify_starts_every_compile_before_its_first_check(requests):
     found = vt.verify(contest(row_sum, version=2), device="cpu")
     assert [each.status for each in found] == ["adopted", "adopted"]
     assert "trace" not in requests()[requests().index("trial", before) :]
+
+
+def test_a_check_of_one_config_starts_every_workloads_compiles_before_its_first_check(requests):
+    reports = vt.check(contest(row_sum), [SHAPE, SHAPE | {"rows": 64}], config={"way": "fast"}, device="cpu")
+    assert [report.passed for report in reports] == [True, True]
+    assert "trace" in requests() and "trace" not in requests()[requests().index("check") :]
