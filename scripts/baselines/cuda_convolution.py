@@ -1,6 +1,8 @@
 """A CUDA convolution of 1,152 configs, as veritune and Kernel Tuner each tune it. Both compile with CuPy."""
 
+import fcntl
 import functools
+from datetime import datetime
 from typing import Any
 
 import cupy
@@ -91,13 +93,32 @@ def kernel(image, weights, *, config):
     return out
 
 
-def tune_with_peer(strategy: str, limit: float) -> dict[str, Any]:
-    """With 100 configs, which is what its strategies take if they have a default."""
+def tune_with_peer(strategy: str, limit: float) -> tuple[dict[str, Any], str]:
+    """With 100 trials, which is what its strategies take if they have a default."""
     from kernel_tuner import tune_kernel
+    from kernel_tuner.observers import BenchmarkObserver
 
+    class TakingTurns(BenchmarkObserver):
+        """Keeps the strategies that run side by side from timing at the same moment."""
+
+        def before_start(self):
+            self.lock = open(__file__)  # noqa: SIM115
+            fcntl.flock(self.lock, fcntl.LOCK_EX)
+
+        def after_finish(self):
+            self.lock.close()
+
+        def get_results(self):
+            return {}
+
+    def with_whole_uuid(device, properties=cupy.cuda.runtime.getDeviceProperties):
+        """CuPy ends a UUID at its first zero byte, and Kernel Tuner raises unless it has 16."""
+        return (found := properties(device)) | {"uuid": found["uuid"][:16].ljust(16, b"\0")}
+
+    cupy.cuda.runtime.getDeviceProperties = with_whole_uuid
     image, weights = inputs(SIZE)
     arrays = [each.cpu().numpy() for each in (torch.zeros(SIZE, SIZE), image, weights)]
-    _, found = tune_kernel(
+    results, found = tune_kernel(
         *("convolve", SOURCE, (SIZE, SIZE), [*arrays, np.int32(SIZE)], SPACE),
         grid_div_x=["block_size_x", "tile_x"],
         grid_div_y=["block_size_y", "tile_y"],
@@ -106,7 +127,12 @@ def tune_with_peer(strategy: str, limit: float) -> dict[str, Any]:
         atol=1e-3,
         lang="cupy",
         quiet=True,
+        observers=[TakingTurns()],
         strategy=strategy,
         strategy_options={"max_fevals": 100, "time_limit": limit},
     )
-    return {name: found["best_config"][name] for name in SPACE}
+    best = found["best_config"]
+    last = max(datetime.fromisoformat(each["timestamp"]) for each in results)
+    since_s = (last - datetime.fromisoformat(best["timestamp"])).total_seconds()
+    remark = f"{len(results)} trials; it met its winner {since_s:.1f} s before the last"
+    return {name: best[name] for name in SPACE}, remark

@@ -58,7 +58,8 @@ def kernel(a, b, *, config):
     return program(len(a), **config)(a, b)
 
 
-def tune_with_peer(strategy: str, limit: float) -> dict[str, Any]:
+def tune_with_peer(strategy: str, limit: float) -> tuple[dict[str, Any], str]:
     """It has one strategy, which is to try every config, and no time limit."""
     configs = [dict(zip(SPACE, values, strict=True)) for values in itertools.product(*SPACE.values())]
-    return dict(tilelang.autotune(configs=configs, ref_prog=reference)(program)(SIZE).config)
+    winner = tilelang.autotune(configs=configs, ref_prog=reference)(program)(SIZE)
+    return dict(winner.config), f"{len(configs)} trials"

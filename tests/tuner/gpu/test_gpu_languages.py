@@ -150,24 +150,31 @@ LOAD_INLINE = r'''
     import functools
     from torch.utils.cpp_extension import load_inline
 
-    CUDA = """
+    # Only the C++ compiler is given torch's headers, over which nvcc would take a minute.
+    CPP = """
     #include <c10/cuda/CUDAStream.h>
+    #include <torch/csrc/utils/pybind.h>
+    #include <torch/csrc/Exceptions.h>
+    #include <ATen/ops/empty_like.h>
+    void launch(const float* x, float* y, int n, cudaStream_t stream);
+    at::Tensor twice(at::Tensor x) {
+        auto y = at::empty_like(x);
+        launch(x.data_ptr<float>(), y.data_ptr<float>(), x.numel(), c10::cuda::getCurrentCUDAStream());
+        return y;
+    }"""
+    CUDA = """
     template <int EXTRA> __global__ void twice_kernel(const float* x, float* y, int n) {
         int at = blockIdx.x * blockDim.x + threadIdx.x;
         if (at < n + EXTRA) y[at] = 2 * x[at % n];
     }
-    torch::Tensor twice(torch::Tensor x) {
-        auto y = torch::empty_like(x);
-        auto stream = c10::cuda::getCurrentCUDAStream();
-        twice_kernel<FAULT == 1><<<(x.numel() + 127) / 128, 128, (FAULT == 2) << 20, stream>>>(
-            x.data_ptr<float>(), y.data_ptr<float>(), x.numel());
-        return y;
+    void launch(const float* x, float* y, int n, cudaStream_t stream) {
+        twice_kernel<FAULT == 1><<<(n + 127) / 128, 128, (FAULT == 2) << 20, stream>>>(x, y, n);
     }"""
 
     @functools.cache
     def compiled(fault):
-        header, flags = "torch::Tensor twice(torch::Tensor x);", [f"-DFAULT={fault}"]
-        return load_inline("twice", header, CUDA, functions="twice", extra_cuda_cflags=flags)
+        options = {"extra_cuda_cflags": [f"-DFAULT={fault}"], "no_implicit_headers": True}
+        return load_inline("twice", CPP, CUDA, functions="twice", **options)
 
     @declare(fault=[0, 1, 2])
     def double(x, *, config):
@@ -187,4 +194,5 @@ def test_load_inline_is_guarded_and_a_launch_that_fails_unchecked_is_blamed(tmp_
     assert failed(seen["1"], "wrong", "past the end"), seen
     assert failed(seen["2"], "failed", "too much shared memory"), seen
     assert contexts == 0
-    assert len(list(tmp_path.rglob("*.so"))) == 3, "serving takes the library that the job built"
+    libraries = list(tmp_path.glob("TORCH_EXTENSIONS_DIR/**/*.so"))
+    assert len(libraries) == 3, "serving takes the library that the job built"
