@@ -1,7 +1,7 @@
 """`veritune tables` beside the engine's own script and its own tables. Needs a GPU and the engine.
 
-    python scripts/bench_tables.py --engine vllm --model bf16 tune script rows loader
-    python scripts/bench_tables.py --engine sglang check
+    python scripts/bench_tables.py --engine vllm --models bf16,fp8 tune script rows loader
+    python scripts/bench_tables.py --engine sglang --models fp8 --batch-sizes 1,64,4096 check
 
 The parts are:
 
@@ -9,16 +9,18 @@ The parts are:
     script  estimates, from a sample of its configs, what the engine's script takes for the same batch sizes
     rows    times the rows in --out and the engine's present ones, with an independent timer
     loader  asks the engine's loader for the rows in --out
-    check   runs --check on a sample of the tables that the engine ships for this GPU
+    check   runs --check on the model's shipped table, and on a sample of the others for this GPU
 """
 
 import argparse
+import collections
 import contextlib
 import functools
 import itertools
 import json
 import os
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -36,9 +38,17 @@ import triton
 import veritune as vt
 from baselines.timer import timed
 from veritune.storage.formats.tables import Table, TableName
+from veritune.tuner import compilers
+from veritune.tuner.budget import Budget
+from veritune.tuner.compilers.protocol import Trace
 from veritune.tuner.engines.engine import engine_named
 from veritune.tuner.engines.layers import REALISTIC, Layer
 from veritune.tuner.engines.plan import BATCH_SIZES
+from veritune.tuner.failures import Cause, Failure
+from veritune.tuner.processes import forkserver, pickling
+from veritune.tuner.processes.child import Surroundings
+from veritune.tuner.processes.compile_pool import CompilePool, PackedBinary
+from veritune.tuner.scope.devices import usable_cores
 
 MODELS = {
     # Qwen3-30B-A3B and Qwen3-Next-80B-A3B-FP8 on two GPUs. Both engines ship their tables for an H100.
@@ -58,21 +68,35 @@ SCRIPT_SPACE = {
     "num_warps": [4, 8],
     "num_stages": [2, 3, 4, 5],
 }
+DEVICE, DTYPE = "cuda", torch.bfloat16
+ROUTINGS = 5  # `rows` times each batch size on so many draws, none of which the tuning has seen.
+LONGEST_COMPILE_S = 15.0  # `script` waits no longer for a binary, and charges no more.
+# The command, with a line in a file for each request that it makes of a child process.
+LOGGING_COMMAND = """
+import logging, runpy, sys
+handler, log = logging.FileHandler(sys.argv.pop(1), "w"), logging.getLogger("veritune")
+handler.setFormatter(logging.Formatter("%(relativeCreated)d %(message)s"))
+log.addHandler(handler)
+log.setLevel(logging.DEBUG)
+runpy.run_module("veritune", run_name="__main__")
+"""
 
 
 class Bench:
-    """`cache` is Triton's, for this run alone. `tune` empties it, and `rows` finds its binaries there."""
+    """One model's parts. `cache` is Triton's: `tune` empties it, and `rows` finds its binaries there."""
 
-    def __init__(self, options: argparse.Namespace, cache: Path) -> None:
-        self.options, self.cache = options, cache
-        self.engine, self.seconds = engine_named(options.engine), None
+    def __init__(self, options: argparse.Namespace, model: str, cache: Path) -> None:
+        self.options, self.model, self.cache = options, model, cache
+        self.engine, self.seconds = engine_named(options.engine), 0.0
         self.sizes = [int(size) for size in options.batch_sizes.split(",")]
-        self.out = Path(options.out or f"{tempfile.gettempdir()}/tables-{options.engine}-{options.model}")
+        self.out = Path(options.out, f"{options.engine}-{model}")
 
-    def command(self, *words: str) -> list[dict[str, Any]]:
-        given = [*MODELS[self.options.model].split(), "--batch-sizes", self.options.batch_sizes, *words]
-        command = [sys.executable, "-m", "veritune", "tables", "--engine", self.engine.name, "--json", *given]
+    def command(self, *words: str, log: str = os.devnull) -> list[dict[str, Any]]:
+        given = [*MODELS[self.model].split(), "--batch-sizes", self.options.batch_sizes, "--json", *words]
+        command = [sys.executable, "-c", LOGGING_COMMAND, log, "tables", "--engine", self.engine.name, *given]
         done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+        if not done.stdout:
+            sys.exit(f"The command printed no tables, and exited with {done.returncode}.")
         return json.loads(done.stdout)
 
     @functools.cached_property
@@ -83,15 +107,31 @@ class Bench:
         layer = Layer(**self.planned[0]["sizes"], M=tokens)
         return replace(layer, routing=REALISTIC) if layer.E else layer
 
-    def launch(self, tokens: int) -> Any:
-        """A function of a row, on inputs that the tuning has not seen."""
-        kernel = self.engine.kernel(self.layer(tokens).kind)
-        torch.manual_seed(12345 + tokens)
-        made = kernel.declaration.inputs(torch.bfloat16, torch.device("cuda"), **self.layer(tokens).sizes)
-        return lambda row: kernel(*made, config=row)
+    @property
+    def kernel(self) -> vt.Kernel:
+        return self.engine.kernel(self.layer(1).kind)
+
+    def inputs(self, tokens: int, draw: int = 0) -> tuple[Any, ...]:
+        torch.manual_seed(12345 + ROUTINGS * tokens + draw)
+        return self.kernel.declaration.inputs(DTYPE, torch.device(DEVICE), **self.layer(tokens).sizes)
+
+    def is_right(self, inputs: tuple[Any, ...], row: Any) -> bool:
+        declaration = self.kernel.declaration
+        named = dict(zip(declaration.signature.names, inputs, strict=True))
+        exact = declaration.signature.prepare(declaration.reference, named)()
+        try:
+            declaration.compare(self.kernel(*inputs, config=row), exact, inputs)
+        except (AssertionError, triton.runtime.OutOfResources):
+            return False
+        return True
+
+    @property
+    def shipped(self) -> Path | None:
+        name = self.engine.table_name(layer := self.layer(1), torch.cuda.get_device_name())
+        return self.engine.find(name, self.engine.own_folder(layer.kind), triton.__version__)
 
     def present(self, tokens: int) -> Any:
-        return self.engine.kernel(self.layer(tokens).kind).declaration.default(self.layer(tokens).sizes)
+        return self.kernel.declaration.default(self.layer(tokens).sizes)
 
     def ours(self, tokens: int) -> Any:
         paths = [
@@ -107,74 +147,98 @@ class Bench:
         )
 
     def tune(self) -> None:
-        shutil.rmtree(self.cache, ignore_errors=True)
-        with tempfile.TemporaryDirectory() as work:
-            began = time.perf_counter()
-            db = self.options.db or f"{work}/bench.db"
-            tables = self.command("--out", str(self.out), "--db", db)
-            self.seconds = time.perf_counter() - began
+        for folder in (self.cache, self.out):
+            shutil.rmtree(folder, ignore_errors=True)
+        self.out.mkdir(parents=True)
+        log, began = self.out.with_suffix(".log"), time.perf_counter()
+        tables = self.command("--out", str(self.out), "--db", str(self.out / "trials.db"), log=str(log))
+        self.seconds = time.perf_counter() - began
         binaries = len(list(self.cache.glob("*/*.cubin")))
         print(f"tune: {len(self.sizes)} batch sizes in {self.seconds:.1f} s, with {binaries} binaries")
+        requests = collections.defaultdict(list)
+        for name, seconds in re.findall(r"^\d+ (\w+): \w+ after ([\d.]+) s$", log.read_text(), re.MULTILINE):
+            requests[name].append(float(seconds))
+        costliest = sorted(requests.items(), key=lambda item: -sum(item[1]))[:10]
+        print("  requests:", ", ".join(f"{len(each)} {name} {sum(each):.1f} s" for name, each in costliest))
         for table in tables:
-            print(
-                f"  {table['file']}: {'written' if table['path'] else 'NOT WRITTEN'}",
-                *table["notes"],
-                sep="\n    ",
-            )
+            state = "written" if table["path"] else "NOT WRITTEN"
+            print(f"  {table['file']}: {state}", *table["notes"], sep="\n    ")
             for row in (row for row in table["rows"] if row["reason"]):
                 print(f"    M={row['tokens']}: {row['reason']}")
 
     def script(self) -> None:
-        """The scripts compile one config at a time. vLLM's then replays a graph of 10 launches 25 times."""
-        configs = [
-            dict(zip(SCRIPT_SPACE, row, strict=True)) for row in itertools.product(*SCRIPT_SPACE.values())
-        ]
-        if block := self.layer(1).block_k:
-            configs = [config for config in configs if config["BLOCK_SIZE_K"] == block]
-        launches, costs = [self.launch(tokens) for tokens in self.sizes], []
+        """The scripts compile one binary at a time, and launch each config many times on each batch size.
+
+        A sample's binaries are compiled side by side here, each against its own clock, and one launch stands
+        for the rest. The scripts' other costs, such as making weights for every config, are left out.
+        """
+        configs, launches = self.script_configs(), 250 if self.layer(1).E else 15
+        sample = random.Random(0).sample(configs, self.options.sample)
+        inputs = [self.inputs(tokens) for tokens in self.sizes]
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
-            launches[-1](self.present(self.sizes[-1]))  # What is paid only once is not charged to a config.
-            for config in random.Random(0).sample(configs, self.options.sample):
-                began = time.perf_counter()
-                for launch in launches:
-                    with contextlib.suppress(triton.runtime.OutOfResources):
-                        self.replay(functools.partial(launch, config))
-                costs.append(time.perf_counter() - began)
-                print(f"  {costs[-1]:.1f} s for {list(config.values())}")
+            # Half of the cores, so that no compile is slowed by sharing one with another thread.
+            pool = CompilePool(forkserver.current(), Surroundings(), max(usable_cores() // 2, 1))
+            with contextlib.closing(pool):
+                compiles = [
+                    [pool.submit(binary, LONGEST_COMPILE_S, Budget()) for binary in self.binaries(inputs, c)]
+                    for c in sample
+                ]
+                built = [[each.result() for each in own] for own in compiles]
+            costs = []
+            for config, outcomes in zip(sample, built, strict=True):
+                compile_s = sum(map(compile_seconds, outcomes))
+                is_built = not any(isinstance(outcome, Failure) for outcome in outcomes)
+                launch_s = launches * self.launch_seconds(inputs, config) if is_built else 0.0
+                costs.append(compile_s + launch_s)
+                print(f"  {list(config.values())}: compiles {compile_s:.1f} s, launches {launch_s:.1f} s")
         total, error = (len(configs) * f(costs) for f in (statistics.fmean, statistics.stdev))
         ratio = f", {total / self.seconds:.0f} times the command's" if self.seconds else ""
         print(f"script: {len(configs)} configs in {total:.0f} +- {error / len(costs) ** 0.5:.0f} s{ratio}")
 
-    def replay(self, launch: Any) -> None:
-        launch()
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for _ in range(10):
-                launch()
-        for _ in range(25 if self.layer(1).E else 1):  # The scripts for dense products launch far fewer.
-            graph.replay()
-        torch.cuda.synchronize()
+    def script_configs(self) -> list[dict[str, int]]:
+        layer, rows = self.layer(1), itertools.product(*SCRIPT_SPACE.values())
+        configs = [dict(zip(SCRIPT_SPACE, row, strict=True)) for row in rows]
+        if not layer.block_n:
+            return configs
+        if self.engine.name == "vllm" and layer.E:
+            n, k = layer.block_n, layer.block_k
+            return [c for c in configs if c["BLOCK_SIZE_N"] % n == c["BLOCK_SIZE_K"] % k == 0]
+        return [c for c in configs if layer.block_k % c["BLOCK_SIZE_K"] == 0]
+
+    def binaries(self, inputs: list[tuple[Any, ...]], config: Any) -> list[PackedBinary]:
+        with compilers.KNOWN["triton"].trace(trace := Trace()):
+            for arguments in inputs:
+                self.kernel(*arguments, config=config)
+        pack = functools.partial(pickling.pack, jit_by_value=True)
+        distinct = {binary.key: binary for binary in trace.missing}
+        return [PackedBinary("triton", key, pack(b.function), pack(b.recipe)) for key, b in distinct.items()]
+
+    def launch_seconds(self, inputs: list[tuple[Any, ...]], config: Any) -> float:
+        """One launch on each batch size. The scripts go on to the next config if one does not fit."""
+        total_us = 0.0
+        for arguments in inputs:
+            with contextlib.suppress(triton.runtime.OutOfResources):
+                (call := functools.partial(self.kernel, *arguments, config=config))()
+                total_us += timed(call, 1)
+        return total_us / 1e6
 
     def rows(self) -> None:
-        layer = self.layer(1)
-        name = self.engine.table_name(layer, torch.cuda.get_device_name())
-        is_shipped = self.engine.find(name, self.engine.own_folder(layer.kind), triton.__version__)
-        print(f"rows: against the engine's {'table' if is_shipped else 'default'}")
+        print(f"rows: against the engine's {'table' if self.shipped else 'default'}")
         print("  tokens  theirs_us  ours_us  gain")
         gains = []
         for tokens in self.sizes:
-            calls = [
-                functools.partial(self.launch(tokens), row)
-                for row in (self.present(tokens), self.ours(tokens))
-            ]
-            for call in calls:
-                call()
-            theirs, ours = map(
-                statistics.median, zip(*([timed(f) for f in calls] for _ in range(3)), strict=True)
-            )
+            draws = [self.inputs(tokens, draw) for draw in range(ROUTINGS)]
+            rows, line = (self.present(tokens), self.ours(tokens)), f"  {tokens:6}"
+            assert self.is_right(draws[0], rows[1]), f"Our row for {tokens} tokens is wrong."
+            if not self.is_right(draws[0], rows[0]):
+                print(line, "their row is wrong, or does not fit:", *rows[0].values())
+                continue
+            times = [[timed(functools.partial(self.kernel, *d, config=row)) for row in rows] for d in draws]
+            theirs, ours = map(statistics.fmean, zip(*times, strict=True))
             gains.append(theirs / ours)
-            print(f"  {tokens:6} {theirs:10.1f} {ours:8.1f} {gains[-1]:5.3f}")
-        print(f"  geometric mean {statistics.geometric_mean(gains):.3f}, worst {min(gains):.3f}")
+            print(f"{line} {theirs:10.1f} {ours:8.1f} {gains[-1]:5.3f}", *rows[1].values())
+        if gains:
+            print(f"  geometric mean {statistics.geometric_mean(gains):.3f}, worst {min(gains):.3f}")
 
     def loader(self) -> None:
         if not self.layer(1).E:
@@ -185,29 +249,36 @@ class Bench:
         print(f"loader: returns {same} of our {len(self.sizes)} rows")
 
     def check(self) -> None:
-        model, rng = torch.cuda.get_device_name(), random.Random(0)
+        model, rng, paths = torch.cuda.get_device_name(), random.Random(self.model), [self.shipped]
         for kind in ("moe", "gemm"):
             own = sorted(self.engine.own_folder(kind).rglob("*.json"))
             names = {path: TableName.parse(path) for path in own}
             # Small experts, so that their weights are quickly made.
             here = [p for p, n in names.items() if n and n.device == model and "_down" not in p.name]
             here = [p for p in here if names[p].sizes.get("E", 1) * names[p].sizes.get("N", 1) <= 1 << 17]
-            for path in rng.sample(here, min(self.options.tables, len(here))):
-                with tempfile.TemporaryDirectory() as folder:
-                    shutil.copy(path, folder)
-                    began = time.perf_counter()
-                    try:
-                        [table] = vt.tables(
-                            engine=self.engine.name, check=True, out=folder, batch_sizes=self.sizes
-                        )
-                    except vt.InputError as error:
-                        print(f"check: {path.name}: {error}")
-                        continue
-                passed = sum(row.status == "ok" for row in table.rows)
-                seconds = time.perf_counter() - began
-                print(f"check: {path.name}: {passed} of {len(table.rows)} rows passed in {seconds:.0f} s")
-                for row in (row for row in table.rows if row.reason):
-                    print(f"  M={row.tokens} {row.status}: {row.reason[:300]}")
+            paths += rng.sample(here, min(self.options.tables, len(here)))
+        for path in filter(None, dict.fromkeys(paths)):
+            with tempfile.TemporaryDirectory() as folder:
+                shutil.copy(path, folder)
+                began = time.perf_counter()
+                try:
+                    [table] = vt.tables(
+                        engine=self.engine.name, check=True, out=folder, batch_sizes=self.sizes
+                    )
+                except vt.InputError as error:
+                    print(f"check: {path.name}: {error}")
+                    continue
+            passed = sum(row.status == "ok" for row in table.rows)
+            seconds = time.perf_counter() - began
+            print(f"check: {path.name}: {passed} of {len(table.rows)} rows passed in {seconds:.0f} s")
+            for row in (row for row in table.rows if row.reason):
+                print(f"  M={row.tokens} {row.status}: {row.reason[:300]}")
+
+
+def compile_seconds(outcome: float | Failure) -> float:
+    if not isinstance(outcome, Failure):
+        return outcome
+    return LONGEST_COMPILE_S if outcome.cause is Cause.TIMEOUT else 0.0
 
 
 def parse_options(words: list[str]) -> argparse.Namespace:
@@ -216,18 +287,29 @@ def parse_options(words: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("parts", nargs="+", choices=["tune", "script", "rows", "loader", "check"])
     parser.add_argument("--engine", required=True)
-    parser.add_argument("--model", choices=MODELS, default="bf16")
+    parser.add_argument("--models", default="bf16", help=f"Some of {','.join(MODELS)}.")
     parser.add_argument("--batch-sizes", default=",".join(map(str, BATCH_SIZES)))
-    parser.add_argument("--out", help="The folder of tables. Left out: one in the temporary folder.")
-    parser.add_argument("--db", help="A new database in which to keep the trials.")
-    parser.add_argument("--sample", type=int, default=6, help="Configs for `script`.")
+    parser.add_argument(
+        "--out",
+        default=f"{tempfile.gettempdir()}/bench-tables",
+        help="Gets a folder of tables and trials for each engine and model, and a log of its requests.",
+    )
+    parser.add_argument("--sample", type=int, default=10, help="Configs for `script`.")
     parser.add_argument("--tables", type=int, default=2, help="Tables of each kind for `check`.")
     return parser.parse_args(words)
 
 
-if __name__ == "__main__":
+def main(words: list[str]) -> None:
+    """Each part is run for every model in turn, so that this process is off the GPU during each `tune`."""
+    options = parse_options(words)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TRITON_CACHE_DIR"] = f"{folder}/cache"
-        bench = Bench(parse_options(sys.argv[1:]), Path(folder, "cache"))
-        for part in bench.options.parts:
+        benches = [Bench(options, model, Path(folder, model)) for model in options.models.split(",")]
+        for part, bench in itertools.product(options.parts, benches):
+            print(f"== {options.engine} {bench.model} {part}")
+            os.environ["TRITON_CACHE_DIR"], began = str(bench.cache), time.perf_counter()
             getattr(bench, part)()
+            print(f"  ({time.perf_counter() - began:.0f} s)", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
