@@ -10,6 +10,7 @@ import importlib
 import inspect
 import json
 import logging
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -98,11 +99,11 @@ class Launcher(ABC):
 
     @property
     def moe(self) -> Any:
-        return importlib.import_module(self.moe_name)
+        return engine_module(self.moe_name)
 
     @property
     def gemm(self) -> Any:
-        return importlib.import_module(self.gemm_name)
+        return engine_module(self.gemm_name)
 
     @abstractmethod
     def slot_count(self, layer: Layer, block: int) -> int:
@@ -149,9 +150,18 @@ class Launcher(ABC):
     def launch_dense(
         self, like: torch.Tensor, tokens: Operand, weights: Operand, layer: Layer, row: Config
     ) -> Any:
-        with mock.patch.object(self.gemm, "get_w8a8_block_fp8_configs", lambda *_: {layer.M: dict(row)}):
+        questions = []
+
+        def load(*sizes: int) -> dict[int, Config]:
+            questions.append(sizes)
+            return {layer.M: dict(row)}
+
+        with mock.patch.object(self.gemm, "get_w8a8_block_fp8_configs", load):
             operands = tokens.values, weights.values, tokens.scales, weights.scales
-            return self.dense_product(*operands, layer.block_shape, like.dtype)
+            product = self.dense_product(*operands, layer.block_shape, like.dtype)
+        if not questions:  # Its default has run, and the row would pass unchecked.
+            raise vt.NotApplicable(f"{self.engine.title} reads no table with its present settings")
+        return product
 
     @contextlib.contextmanager
     def asking(self, loader: Any) -> Iterator[None]:
@@ -189,6 +199,11 @@ def scales_of(operand: Operand, layer: Layer) -> torch.Tensor | None:
 
 
 # Importing an engine.
+
+
+def engine_module(name: str) -> Any:
+    """For a launch. With `import_module`, each entry would ask for a `version`, which these kernels have."""
+    return pkgutil.resolve_name(f"{name}:")
 
 
 @contextlib.contextmanager

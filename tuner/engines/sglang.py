@@ -18,6 +18,7 @@ from veritune.tuner.engines.products import (
     Experts,
     Launcher,
     dense_kernel,
+    engine_module,
     expect_interface,
     experts_kernel,
     importing,
@@ -42,7 +43,7 @@ class SglangLauncher(Launcher):
 
     @property
     def loader(self) -> Any:
-        return importlib.import_module(_LOADER)
+        return engine_module(_LOADER)
 
     def slot_count(self, layer: Layer, block: int) -> int:
         return (rows := _sorted_rows(layer, block)) + -rows % 4
@@ -72,7 +73,7 @@ class SglangLauncher(Launcher):
     def down_space(self, layer: Layer, device: spaces.Gpu, rows: int) -> spaces.Grids:
         grids = spaces.tile_grids(layer, device, [rows])
         has_tma = spaces.has_tma(device) and (layer.quant is None or (layer.quant == FP8 and layer.block_n))
-        return [*grids, *spaces.extended(grids, USE_TMA=[True])] if has_tma else grids
+        return [*grids, *spaces.extended(grids, USE_TMA=[True])] if has_tma and rows >= 16 else grids
 
     def dense_space(self, layer: Layer, device: spaces.Gpu) -> spaces.Grids:
         grids = spaces.tile_grids(layer, device)

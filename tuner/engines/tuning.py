@@ -14,8 +14,8 @@ from typing import Any
 import veritune as vt
 from veritune.storage.errors import InputError
 from veritune.storage.formats.tables import Table, TableName
-from veritune.storage.values import Config
-from veritune.storage.wording import listing
+from veritune.storage.values import Config, words
+from veritune.storage.wording import counted, listing
 from veritune.tuner.engines.layers import ROUTINGS, Layer, split
 from veritune.tuner.engines.plan import TablePlan
 from veritune.tuner.engines.results import EngineTable, TableRow
@@ -50,11 +50,8 @@ def tuning_with(tune: Callable[..., "list[vt.Result]"]) -> Tuner:
 
 def _wrong_configs(result: "vt.Result") -> list[str]:
     wrong = [trial for trial in result.trials if trial.status == "wrong"]
-    return (
-        [f"{len(wrong)} configs were wrong, such as {dict(wrong[0].config)}: {wrong[0].reason}"]
-        if wrong
-        else []
-    )
+    count = counted(len(wrong), "config")
+    return [f"{count} gave wrong results. With {words(t.config)}, {t.reason}" for t in wrong[:1]]
 
 
 def tune_in_queue(

@@ -21,6 +21,7 @@ def enlarged(layer):
 @pytest.mark.parametrize("layer", [*EXPERTS.values(), DENSE], ids=[*EXPERTS, "dense"])
 def test_a_long_sum_in_bfloat16_is_within_the_tolerance(engine, layer):
     config = LARGE_TILE | ({"SPLIT_K": 1} if engine.name == "vllm" and layer.E else {})
+    config |= {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32} if layer.has_groups else {}  # Or it compiles slowly.
     check(engine.kernel(layer.kind), enlarged(layer), config, "cuda", torch.bfloat16)
 
 

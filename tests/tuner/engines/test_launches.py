@@ -65,6 +65,19 @@ def test_a_step_that_spans_two_scales_is_wrong(engine, device):
 
 
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_row_that_the_engine_did_not_read_does_not_pass(engine, device, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(vt.NotApplicable, match="vLLM reads no table"):
+        check(engine.kernel("gemm"), DENSE, TILE | {"BLOCK_SIZE_K": 128}, device)
+
+
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_sglangs_experts_are_wrong_with_a_step_that_spans_two_scales(engine, device):
+    with pytest.raises(AssertionError, match="the first product differs in 10 of 10 rows"):
+        check(engine.kernel("moe"), EXPERTS["block fp8"], TILE | {"BLOCK_SIZE_K": 128}, device)
+
+
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 @pytest.mark.parametrize("product", [0, 1])
 @pytest.mark.parametrize("error", [0.1, torch.nan])
 def test_one_wrong_element_of_either_product_is_found(engine, device, product, error):

@@ -51,7 +51,7 @@ def test_rows_are_checked_in_full_even_when_time_is_short(tables, tmp_path, db):
     [path] = (tmp_path / "tables").iterdir()
     assert path.name == "E=2,N=16,device_name=Triton_interpreter.json"
     assert f"VLLM_TUNED_CONFIG_FOLDER={path.parent}" in printed
-    assert "vs before" in printed
+    assert "vs before" in printed and "`version`" not in printed
     table, [entry] = Table.load(path), [entry for entry in db.entries() if entry.bucket["M"] == (1, 4)]
     assert table.rows == {2: entry.config}
     assert table.triton_version == entry.scope.compiler.split()[1]
