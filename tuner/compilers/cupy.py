@@ -6,8 +6,11 @@ That cache takes no locks, and an entry appears in it by one rename.
 import contextlib
 import functools
 import gc
+import os
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -108,8 +111,16 @@ class CuPy(Intercepting):
         key, source, arch, _ = recipe
         options = source._asdict()
         del options["path"]
-        compile_with_cache(options.pop("code"), arch=arch, prepend_cupy_headers=False, **options)
+        with replaced(tempfile, template=f"{key}.{os.getpid()}."):  # So that `clean_up` can tell its files.
+            compile_with_cache(options.pop("code"), arch=arch, prepend_cupy_headers=False, **options)
         return str(key)
+
+    def clean_up(self, key: str, pid: int) -> None:
+        from cupy.cuda import compiler
+
+        if folder := getattr(getattr(compiler, "_kernel_cache_backend", None), "_cache_dir", None):
+            for staged in Path(folder).glob(f"{key}.{pid}.*"):
+                staged.unlink(missing_ok=True)
 
     def diagnose(self, error: BaseException) -> Cause | None:
         if any(is_instance(error, "cupy.cuda.compiler", n) for n in ("CompileException", "JitifyException")):
@@ -143,6 +154,8 @@ class CuPy(Intercepting):
                 # Linking device code takes a GPU context.
                 if source.code is None or source in loaded or compiler._is_cudadevrt_needed(source.options):
                     return None
+                if compiler._get_bool_env_variable("CUPY_CACHE_IN_MEMORY", False):
+                    return None  # The launch would not look at what the pool built.
                 target = (arch := compiler._get_arch()), compiler._get_arch_for_options_for_nvrtc(arch)
                 key = digest(ascii([source, target]).encode())
                 return Binary(self, key, None, (key, source, *target))

@@ -44,7 +44,7 @@ class TileLang(Intercepting):
         if "tilelang" not in sys.modules:
             return None
         if is_instance(value, "tilelang.jit", "JITImpl"):
-            return Recognised(self, value.func.orig_func, _plain(_options_of(value)))
+            return Recognised(self, _function_of(value), _plain(_options_of(value)))
         if is_instance(value, _BUILDER, "Macro"):
             return Recognised(self, value.orig_func)
         if is_instance(value, "tilelang.autotuner.tuner", "AutoTuneImpl"):
@@ -75,7 +75,7 @@ class TileLang(Intercepting):
             )
         if is_instance(value, "tilelang.jit", "JITImpl"):
             decorator = functools.partial(sys.modules["tilelang"].jit, **_options_of(value))
-            function = value.func.orig_func
+            function = _function_of(value)
         elif is_instance(value, _BUILDER, "Macro"):
             decorator, function = sys.modules[_BUILDER].macro, value.orig_func
         else:
@@ -97,8 +97,9 @@ class TileLang(Intercepting):
         def end(*args: Any, **kwargs: Any) -> None:
             raise TraceEnded  # TileLang's own tuner would time launches that do nothing, and keep the winner.
 
-        # It gets this far only if the call leaves it something to tune.
-        with replaced(AutoTuner, _prepare_compile_execution=end), super().trace(trace):
+        # It gets as far as the first only if the call leaves it something to tune. Old releases lack that.
+        step = next(name for name in ("_prepare_compile_execution", "run") if hasattr(AutoTuner, name))
+        with replaced(AutoTuner, **{step: end}), super().trace(trace):
             yield
 
     def build(self, function: Any, recipe: Any) -> str:
@@ -112,7 +113,8 @@ class TileLang(Intercepting):
     def clean_up(self, key: str, pid: int) -> None:
         from tilelang.cache.kernel_cache import KernelCache
 
-        for staged in Path(KernelCache._get_staging_root()).glob(f"{key}_{pid}_*"):
+        root = Path(KernelCache._get_staging_root())  # The cubins are staged in a folder within it.
+        for staged in (*root.glob(f"{key}_{pid}_*"), *root.glob(f"*/*.{pid}.*")):
             shutil.rmtree(staged, ignore_errors=True)
 
     def diagnose(self, error: BaseException) -> Cause | None:
@@ -135,9 +137,10 @@ class TileLang(Intercepting):
     def _wrap(self) -> None:
         from tilelang import env
         from tilelang.cache.kernel_cache import KernelCache
-        from tilelang.transform.pass_config import normalize_pass_configs
+        from tilelang.transform import pass_config
 
-        original = KernelCache.cached
+        # Before 0.1.16 nothing can be built for another process, so each config compiles as it is launched.
+        original, is_pooled = KernelCache.cached, hasattr(KernelCache, "compile_to_disk")
 
         def cached(cache: Any, func: Any = None, out_idx: Any = None, *args: Any, **given: Any) -> Any:
             if (context := given.get("backend_context")) is None or args or not self._is_called_by_a_kernel():
@@ -147,10 +150,11 @@ class TileLang(Intercepting):
 
             def uncached() -> Binary | None:
                 nonlocal kernel  # To look it up twice would make TileLang print a warning.
-                if kernel or context.execution_backend.name != _POOLED_BACKEND or not env.is_cache_enabled():
+                has_cache = is_pooled and env.is_cache_enabled()
+                if kernel or not has_cache or context.execution_backend.name != _POOLED_BACKEND:
                     return None
                 options = {"out_idx": out_idx, "compile_flags": given["compile_flags"]}
-                options["pass_configs"] = normalize_pass_configs(given.get("pass_configs"))
+                options["pass_configs"] = pass_config.normalize_pass_configs(given.get("pass_configs"))
                 key, kernel = cache.lookup(func=func, backend_context=context, **options)
                 recipe = key, func, context.target, context.target_host, options
                 return Binary(self, key, None, recipe) if kernel is None else None
@@ -192,6 +196,11 @@ class _KernelStandIn(StandIn):
             shape = [int(simplify(tvm.tirx.stmt_functor.substitute(size, sizes))) for size in buffer.shape]
             outputs.append(torch.empty(shape, dtype=buffer.dtype.as_torch(), device=device))
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _function_of(jit: Any) -> Any:
+    """The author's function under `tilelang.jit`. Old releases hold it as it is."""
+    return getattr(jit.func, "orig_func", jit.func)
 
 
 def _options_of(value: Any) -> dict[str, Any]:
