@@ -139,7 +139,18 @@ class Sglang(Engine):
 
     name, title, known_to_work, variable = "sglang", "SGLang", "sglang 1.0", "SGLANG_MOE_CONFIG_DIR"
     folders = {"moe": "srt/layers/moe/moe_runner/triton_utils", "gemm": "kernels/ops/gemm/configs"}  # noqa: RUF012
-    _FUSING = ("DeepseekV3For", "Glm4MoeFor", "Glm4MoeLite", "GlmMoeDsa", "Qwen3Next", "MiniMaxM3")
+    # The architectures that fuse a shared expert, by how their names start. Those that run on its DeepSeek-V3
+    # code do so only at that model's size.
+    _FUSING = (
+        "Glm4MoeFor",
+        "Glm4MoeLite",
+        "Glm4vMoe",
+        "Glm5Next",
+        "Qwen3Next",
+        "MiniMaxM3",
+        "BailingMoeV3For",
+    )
+    _FUSING_256 = ("DeepseekV3For", "GlmMoeDsa")
 
     def name_sizes(self, layer: Layer) -> dict[str, Value]:
         packed = 2 if layer.quant == INT4_WEIGHTS else 1  # It takes N from the weights, two to a byte.
@@ -152,10 +163,9 @@ class Sglang(Engine):
         return bool(layer.E)
 
     def fuses_shared_expert(self, model: ModelConfig) -> bool:
-        if not (model.architecture.startswith(self._FUSING) and model.has_one_shared_expert):
-            return False
-        # Smaller models of DeepSeek's architecture are left alone.
-        return not model.architecture.startswith(("Deepseek", "GlmMoeDsa")) or model.experts == 256
+        if model.architecture.startswith(self._FUSING_256):
+            return model.has_one_shared_expert and model.experts == 256 and not model.is_compressed_int4
+        return model.architecture.startswith(self._FUSING) and model.has_one_shared_expert
 
     def row(self, up: Config, down: Config | None) -> Config:
         return joined(up, down or up)

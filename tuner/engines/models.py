@@ -31,7 +31,10 @@ _SPELLINGS = {
     ),
 }
 _SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
-_SHARED_SIZE = ("shared_expert_intermediate_size", "shared_intermediate_size", "share_expert_dim")
+_SHARED_SIZE = (
+    *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"),
+    "share_expert_dim",
+)
 _DENSE_SIZE = ("dense_intermediate_size", "intermediate_size_mlp", "intermediate_size", "hidden_dim")
 # Any of these says that some layers of a mixture-of-experts model have no experts.
 _DENSE_LAYERS = (
@@ -102,6 +105,13 @@ class ModelConfig:
         """Whether it has a single shared expert, which is as large as the others."""
         return self._shared_size == self._size("intermediate_size")
 
+    @property
+    def is_compressed_int4(self) -> bool:
+        """Whether it is int4 from compressed-tensors. Such checkpoints keep the shared expert in 16 bits."""
+        declared = self._config.get("quantization_config")
+        is_compressed = isinstance(declared, dict) and declared.get("quant_method") == "compressed-tensors"
+        return is_compressed and self._quantisation.get("quant") == INT4_WEIGHTS
+
     def layers(self, fuses_shared_expert: bool) -> list[Layer]:
         """Those that have tables: the experts, and the dense products if they are in block fp8."""
         has_experts = self._options.experts or (self._find(*_SPELLINGS["experts"]) or 0) > 1
@@ -169,6 +179,8 @@ class ModelConfig:
             yield heads * (plain + rope), query_latent or hidden
             yield heads * (plain + value), latent
             yield hidden, heads * value
+            if query_latent and (index_heads := find("index_n_heads")):  # Each GPU has the whole indexer.
+                yield index_heads * (find("index_head_dim") or 128), query_latent
             return
         size = find("head_dim") or hidden // all_heads
         key_heads = max((find("num_key_value_heads", "n_kv_heads") or all_heads) // tp, 1)
@@ -321,7 +333,7 @@ def _quantisation(config: Mapping[str, Any], options: ModelOptions) -> _Quantisa
 
 def _declared(config: Mapping[str, Any]) -> _Quantisation | None:
     """The quantisation that a config declares. None if the engines' Triton kernels do not run it."""
-    match config.get("quantization_config"):
+    match config.get("quantization_config") or None:
         case None | {"quant_algo": None}:  # ModelOpt may have quantised only the KV cache.
             return {}
         case _ if config.get("expert_dtype", "fp8") != "fp8":

@@ -65,9 +65,8 @@ class TablePlan:
 
         index = int(self.device.partition(":")[2] or 0) if self.device else 0
         if self.device == "cpu" or index >= torch.cuda.device_count():
-            raise InputError(
-                'There is no such GPU here. For --dry-run, name one, as in --device "NVIDIA H200".'
-            )
+            lacking = f"{self.device} is not a GPU of this machine" if self.device else "torch sees no GPU"
+            raise InputError(f'{lacking}. Only --dry-run can do without one, given --device "NVIDIA H200".')
         return torch.cuda.get_device_name(index)
 
 

@@ -85,6 +85,8 @@ def tables(
         raise InputError("With --queue the workers choose the GPUs, so it takes no --gpus.")
     if check and folder and not folder.is_dir():
         raise InputError(f"There is no folder {folder} to check.")
+    if device is not None and not device.strip():
+        raise InputError('--device is empty. Give cuda:N, or a name such as "NVIDIA H200".')
 
     config = ModelConfig(model, options)
     plan = TablePlan(chosen, [], config.dtype, device, max_batch_size)

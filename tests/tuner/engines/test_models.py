@@ -52,6 +52,11 @@ def planned(tmp_path):
     return plan
 
 
+def compressed(weights, activations=None):
+    scheme = {"weights": weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": scheme}}
+
+
 def sizes(table, *names):
     return tuple(table.sizes.get(name) for name in names or ("E", "N", "K", "topk"))
 
@@ -133,6 +138,26 @@ def test_sglang_runs_the_shared_expert_as_one_more_unless_it_is_told_not_to(plan
     assert planned(DEEPSEEK, engine="sglang", tp=8, ep=8)[0].sizes["E"] == 32
 
 
+@pytest.mark.parametrize(
+    ("changes", "experts"),
+    [
+        ({"n_routed_experts": 384}, 384),
+        ({"architectures": ["DeepseekV32ForCausalLM"]}, 256),
+        ({"architectures": ["Glm4vMoeForConditionalGeneration"], "n_routed_experts": 128}, 129),
+        ({"architectures": ["BailingMoeV3ForCausalLM"], "moe_shared_expert_intermediate_size": 4096}, 256),
+        ({"quantization_config": compressed({"type": "int", "num_bits": 4, "group_size": 32})}, 256),
+        ({"quantization_config": {}}, 257),
+    ],
+)
+def test_sglang_fuses_the_shared_expert_of_some_models_only(planned, changes, experts):
+    assert planned(DEEPSEEK | changes, engine="sglang", tp=8)[0].sizes["E"] == experts
+
+
+def test_the_indexer_of_sparse_attention_is_not_cut(planned):
+    tables = planned(DEEPSEEK | {"index_n_heads": 64, "index_head_dim": 128}, tp=8, only="gemm")
+    assert (8192, 1536) in [sizes(table, "N", "K") for table in tables]
+
+
 def test_a_dense_model_in_block_fp8_has_only_dense_tables(planned):
     config = {name: value for name, value in QWEN.items() if "expert" not in name and "moe" not in name}
     tables = planned(config | {"quantization_config": BLOCK_FP8}, tp=8)
@@ -166,11 +191,6 @@ def test_modelopt_declares_its_quantisation_beside_the_config(planned, tmp_path)
     assert (declaring("FP8"), declaring(None)) == ("fp8_w8a8", None)
     with pytest.raises(vt.InputError, match="its quantisation, 'NVFP4', is not"):
         declaring("NVFP4")
-
-
-def compressed(weights, activations=None):
-    scheme = {"weights": weights, "input_activations": activations}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": scheme}}
 
 
 @pytest.mark.parametrize(
@@ -220,6 +240,7 @@ def test_the_quantisation_is_read(planned, declared, expected):
         (QWEN, {"batch_sizes": [0]}, "--batch-sizes takes positive"),
         (QWEN, {"only": "gemm"}, "has no gemm tables"),
         (QWEN, {"engine": "tgi"}, "--engine is vllm or sglang"),
+        (QWEN, {"device": ""}, "--device is empty"),
         (QWEN, {"device": "../H100,"}, "can have no table for a GPU named"),
     ],
 )
