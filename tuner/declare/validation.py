@@ -45,11 +45,13 @@ def declare(
     if twice := [argument for argument in signature.names if written.count(argument) > 1]:
         raise DeclarationError(f'{name} has "{twice[0]}" in more than one of {listing(_ROLES)}.')
 
+    space = space if callable(space) else Space.parse(space, f"{name}'s space")
     declaration = Declaration(
         name=name,
         function=function,
         signature=signature,
-        space=space if callable(space) else Space.parse(space, f"{name}'s space"),
+        space=space,
+        orders={} if callable(space) else {frozenset(grid): list(grid) for grid in reversed(space.grids)},
         default=default,
         buckets=Buckets.parse(given["buckets"], name),
         unscoped=names_among(given["unscoped"], signature.names, f"{name}'s unscoped"),

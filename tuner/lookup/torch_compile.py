@@ -83,7 +83,7 @@ def _decide(context: Any) -> None:
         return
     plan = dispatcher.traced_plan(arguments, declined)
     dispatcher.report_miss(plan, arguments, is_counted=not declined)
-    frame.append("answer", dict(plan.choice.config))
+    frame.append("answer", dict(plan.config))
 
 
 def _report_gradients(context: Any) -> None:

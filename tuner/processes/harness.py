@@ -10,7 +10,6 @@ import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -386,7 +385,7 @@ class Harness:
             elif config is None and declaration.reference:
                 run = declaration.signature.prepare(declaration.reference, arguments)
             else:
-                frozen = MappingProxyType(config or {})
+                frozen = declaration.as_given(config or {})
                 run = functools.partial(declaration.function, *call.args, **call.kwargs, config=frozen)
             timed, began = TimedCall(run, reset), time.monotonic()
             with self._watcher():  # The first run may load code or grow the allocator.

@@ -128,3 +128,19 @@ def test_running_out_of_memory_is_told_by_the_type_of_the_error_and_not_by_its_w
     wrapped.__cause__ = torch.OutOfMemoryError("no room")
     errors = [MemoryError(), wrapped, RuntimeError("OutOfMemoryError")]
     assert list(map(compilers.diagnose, errors)) == [Cause.OUT_OF_MEMORY, Cause.OUT_OF_MEMORY, Cause.RAISED]
+
+
+def test_a_kernel_gets_a_stored_configs_parameters_in_the_order_declared():
+    @vt.tunable(
+        space={"scale": [2], "offset": [0]},
+        shape=lambda x: {"n": len(x)},
+        inputs=lambda n: (torch.randn(n),),
+        reference=lambda x: 2 * x,
+    )
+    def double(x, *, config):
+        scale, offset = config.values()  # As code that makes a compiler's macros of them depends on it.
+        return scale * x + offset
+
+    vt.tune(double, [{"n": 8}], device="cpu")
+    assert [each.status for each in vt.verify(double, device="cpu")] == ["ok"]
+    assert double.lookup(x := torch.ones(8)).source == "exact" and torch.equal(double(x), 2 * x)
