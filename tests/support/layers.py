@@ -1,6 +1,5 @@
 """Small layers in every format, and running an engine's kernel on one without a job."""
 
-import json
 from dataclasses import replace
 
 import torch
@@ -61,7 +60,3 @@ def check(kernel, layer, config, device, dtype=torch.float16, *, pretend=False):
     got = kernel(*arguments_for(kernel, layer, dtype, device, pretend=pretend), config=config)
     declaration.compare(got, exact, arguments)
     return got
-
-
-def with_row(layer, row):
-    return replace(layer, row=json.dumps(row))

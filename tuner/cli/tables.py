@@ -204,7 +204,7 @@ def _print_tables(found: Sequence["EngineTable"], *, is_check: bool) -> None:
                 microseconds(row.after_us),
                 gain(row.before_us, row.after_us),
             ]
-            config = words(row.config or {}).replace("BLOCK_SIZE_", "")
+            config = words(row.config or {}).replace("_SIZE_", "_")
             rows.append(
                 [str(row.tokens), "{}-{}".format(*row.covers), row.status, *cells[: len(times)], config]
             )

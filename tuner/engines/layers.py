@@ -1,8 +1,9 @@
 """What one GPU multiplies in a model's layer, and the rows of configs that the engines launch it with."""
 
 import json
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 from veritune.storage.values import Config, Value
 
@@ -28,7 +29,7 @@ class Layer:
         per_channel_quant: Each row of the weights has a scale, and so does each quantised token.
         zero_points: Each group of weights has its own zero.
         routing: One of `ROUTINGS`. It is a size so that a winner is checked on them all, as on every M.
-        row: A row to start from, as JSON. Configs are then for the second product alone.
+        row: A row to start from, as `starting_from` spells it. Configs are then for the second product alone.
     """
 
     M: int = 0
@@ -80,11 +81,19 @@ class Layer:
     def block_shape(self) -> list[int] | None:
         return [self.block_n, self.block_k] if self.block_k else None
 
+    @property
+    def given_row(self) -> dict[str, Any]:
+        return {name: json.loads(text) for name, text in parse_qsl(self.row or "")}
+
+    def starting_from(self, row: Config) -> "Layer":
+        """The row is spelt without commas, at which the command that reproduces a failure would cut it."""
+        return replace(self, row=urlencode({name: json.dumps(row[name]) for name in sorted(row)}))
+
     def row_for(self, config: Config) -> Config:
         """The whole row that a config stands for."""
         if self.row is None or not self.E:
             return config
-        return joined(split(json.loads(self.row))[0], config)
+        return joined(split(self.given_row)[0], config)
 
 
 def split(row: Config) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Which tables a model needs, and for which batch sizes the engine will pick each row."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,8 +51,8 @@ class TablePlan:
         return list(zip([1, *(top + 1 for top in sorted(tops))], sorted(tops), strict=False))
 
     def workload(self, layer: Layer, tokens: int, row: Config | None = None) -> dict[str, Any]:
-        text = None if row is None else json.dumps(dict(row), sort_keys=True, separators=(",", ":"))
-        return replace(layer, M=tokens, routing=REALISTIC if layer.E else 0, row=text).sizes
+        layer = replace(layer, M=tokens, routing=REALISTIC if layer.E else 0)
+        return (layer if row is None else layer.starting_from(row)).sizes
 
     def model_of_gpu(self) -> str:
         """The device's name, as the engines spell it in a table's."""

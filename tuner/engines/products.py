@@ -8,7 +8,6 @@ import functools
 import hashlib
 import importlib
 import inspect
-import json
 import logging
 import pkgutil
 from abc import ABC, abstractmethod
@@ -246,13 +245,13 @@ def experts_kernel(launcher: Launcher) -> Callable[[Callable[..., Any]], vt.Kern
     def space(shape: Shape, device: spaces.Gpu) -> spaces.Grids:
         if (layer := _layer(shape)).row is None:
             return launcher.experts_space(layer, device)
-        up, down = split(json.loads(layer.row))
+        up, down = split(layer.given_row)
         own = {name: [value] for name, value in down.items()}
         return launcher.down_space(layer, device, up.get("BLOCK_SIZE_M", 16)) or [own]  # type: ignore[list-item]
 
     def default(shape: Shape) -> Config:
         layer = _layer(shape)
-        return launcher.present_row(layer) if layer.row is None else split(json.loads(layer.row))[1]
+        return launcher.present_row(layer) if layer.row is None else split(layer.given_row)[1]
 
     def inputs(dtype: torch.dtype, device: torch.device, **sizes: Any) -> tuple[Any, ...]:
         layer = _layer({"routing": REALISTIC} | sizes)
@@ -279,7 +278,7 @@ def dense_kernel(launcher: Launcher) -> Callable[[Callable[..., Any]], vt.Kernel
 
     def default(shape: Shape) -> Config:
         layer = _layer(shape)
-        return launcher.present_dense_row(layer) if layer.row is None else json.loads(layer.row)
+        return launcher.present_dense_row(layer) if layer.row is None else layer.given_row
 
     def inputs(dtype: torch.dtype, device: torch.device, **sizes: Any) -> tuple[Any, ...]:
         layer = Layer(**sizes)

@@ -5,6 +5,7 @@ present choice. If the engine reads a `_down` table, the second round looks for 
 product alone. So no row is slower than what the engine runs today.
 """
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -174,7 +175,10 @@ class TableTuning:
             raise InputError(
                 f"A table is for one model of GPU, but its rows were tuned on {listing(models)}."
             )
-        return models[0] if models else self._plan.device or "unknown"
+        if not models:  # No table will be written, but the report should still name it.
+            with contextlib.suppress(InputError):  # The workers have the GPUs.
+                return self._plan.model_of_gpu()
+        return models[0] if models else "unknown"
 
     def _tables(self, layer: Layer, rows: list[_Row], model: str) -> Iterator[EngineTable]:
         for product, name in enumerate(self._plan.names(layer, model)):

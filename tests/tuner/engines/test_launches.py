@@ -7,7 +7,7 @@ from pathlib import Path
 import light_engines
 import pytest
 import torch
-from layers import DENSE, EXPERTS, TILE, arguments_for, check, with_row
+from layers import DENSE, EXPERTS, TILE, arguments_for, check
 from programs import python
 
 import veritune as vt
@@ -31,7 +31,7 @@ def test_every_format_agrees_with_the_reference(engine, layer, device):
 @pytest.mark.parametrize("engine", ["sglang"], indirect=True)
 @pytest.mark.parametrize("name", ["16 bits", "block fp8", "experts on two GPUs"])
 def test_sglang_sorts_between_the_products_for_tma(engine, name, device):
-    got = check(engine.kernel("moe"), with_row(EXPERTS[name], TMA), TMA | {"BLOCK_SIZE_N": 32}, device)
+    got = check(engine.kernel("moe"), EXPERTS[name].starting_from(TMA), TMA | {"BLOCK_SIZE_N": 32}, device)
     assert len(got.up) > EXPERTS[name].pairs
 
 

@@ -2,16 +2,19 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
-from layers import TILE
+from layers import DENSE, TILE
 from programs import veritune
 from servers import RedisServer
 
 import veritune as vt
 from veritune.storage.formats.tables import Table
+from veritune.tuner.cli.arguments import parse_shapes
 from veritune.tuner.engines.engine import Engine
 
 pytestmark = pytest.mark.slow
@@ -82,7 +85,7 @@ def test_workers_tune_both_rounds_of_sglangs_experts(tables, env, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
-def test_dense_tables_are_tuned_by_executors_and_a_spoilt_row_is_found(tables, tmp_path):
+def test_dense_tables_are_tuned_by_executors_and_a_spoilt_row_is_found(tables, env, tmp_path):
     [table] = tables(
         *BLOCKS, "--dtype", "fp16", "--batch-sizes", "1", "--trials", "1", "--gpus", "cpu", "--json"
     )
@@ -94,7 +97,10 @@ def test_dense_tables_are_tuned_by_executors_and_a_spoilt_row_is_found(tables, t
     assert [(row["covers"], row["status"]) for row in table["rows"]] == [
         *(([1, 1], "ok"), ([2, 3], "wrong"), ([4, 8], "failed"))
     ]
-    assert "the product differs" in table["rows"][1]["reason"]
+    why, command = table["rows"][1]["reason"].split("Reproduce with: ")
+    assert "the product differs" in why
+    again = veritune(*shlex.split(command)[2:], env=env)
+    assert again.returncode == 1 and "the product differs" in again.stdout, again.stdout + again.stderr
 
 
 @pytest.mark.full
@@ -114,10 +120,18 @@ def test_a_table_is_not_written_unless_every_row_has_passed(engine, tmp_path, mo
         return [vt.Result(shape=shape, **fields) for shape in workloads]
 
     monkeypatch.setattr(Engine, "kernel", lambda self, kind: None)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     sizes = {"experts": 2, "top_k": 1, "hidden_size": 32, "intermediate_size": 16}
     [table] = vt.tables(engine="vllm", out=tmp_path / "out", batch_sizes=[1], tune=no_winners, **sizes)
     assert (table.passed, table.path, table.rows[0].reason) == (False, None, "None passed.")
+    assert table.file == "E=2,N=16,device_name=Triton_interpreter.json"
     assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_a_row_comes_back_from_the_command_line_that_reproduces_its_failure():
+    row = TILE | {"down_USE_TMA": True}
+    [shape] = parse_shapes([f'row="{DENSE.starting_from(row).row}"'])
+    assert replace(DENSE, **shape).given_row == row
 
 
 def test_a_missing_engine_and_a_row_that_names_code_are_refused(tmp_path, monkeypatch):
