@@ -11,7 +11,7 @@ from veritune.storage.formats.tables import Table, TableName
 from veritune.storage.values import Config
 from veritune.storage.wording import shown
 from veritune.tuner.engines.engine import Engine
-from veritune.tuner.engines.layers import FP8, INT4_WEIGHTS, QUANTS, Layer
+from veritune.tuner.engines.layers import FP8, INT4_WEIGHTS, QUANTS, Layer, split
 from veritune.tuner.engines.models import ModelOptions
 from veritune.tuner.engines.plan import TablePlan
 from veritune.tuner.engines.results import EngineTable, RowStatus, TableRow
@@ -78,6 +78,8 @@ def _load(path: Path) -> Table:
         for name, value in row.items():
             if isinstance(value, str):
                 raise InputError(f"{path}, key {key}: {shown(name)} is {shown(value)}. It must be a number.")
+        if split(row)[0] != row:  # Here such a name would be taken for the second product's.
+            raise InputError(f"{path}, key {key}: the engines have no parameter that starts with down_.")
     return table
 
 

@@ -18,6 +18,7 @@ from veritune.tuner.engines.results import EngineTable
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 # The last row serves every larger batch. By default, neither engine puts more tokens than this in one.
 _LARGEST_BATCH = 16_384
+_MOST_TOKENS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,6 @@ def is_local(device: str) -> bool:
 
 def checked_batch_sizes(given: Iterable[int] | None, flag: str = "--batch-sizes") -> list[int]:
     sizes = list(BATCH_SIZES if given is None else given)
-    if not sizes or not all(is_size(size) and 0 < size <= 1 << 24 for size in sizes):
-        raise InputError(f"{flag} takes positive whole numbers, not {sizes!r:.60}.")
+    if not sizes or not all(is_size(size) and 0 < size <= _MOST_TOKENS for size in sizes):
+        raise InputError(f"{flag} takes positive whole numbers up to {_MOST_TOKENS}, not {sizes!r:.60}.")
     return sorted(set(sizes))

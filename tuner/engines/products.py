@@ -246,8 +246,9 @@ def experts_kernel(launcher: Launcher) -> Callable[[Callable[..., Any]], vt.Kern
         if (layer := _layer(shape)).row is None:
             return launcher.experts_space(layer, device)
         up, down = split(layer.given_row)
-        own = {name: [value] for name, value in down.items()}
-        return launcher.down_space(layer, device, up.get("BLOCK_SIZE_M", 16)) or [own]  # type: ignore[list-item]
+        block = up.get("BLOCK_SIZE_M")  # In a table that is being checked, it may be anything.
+        grids = launcher.down_space(layer, device, block) if block in BLOCKS else []
+        return grids or [{name: [value] for name, value in down.items()}]
 
     def default(shape: Shape) -> Config:
         layer = _layer(shape)

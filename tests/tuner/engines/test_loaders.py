@@ -151,6 +151,13 @@ def test_the_space_has_the_tiles_of_a_shipped_table(engine, launcher, layer):
     assert left_out == []
 
 
+@pytest.mark.parametrize("block", [0, None, 24])
+def test_a_spoilt_row_is_its_own_space_so_that_its_check_can_reject_it(engine, block):
+    row = TILE | {"BLOCK_SIZE_M": block}
+    shape = replace(DEEPSEEK, M=4096).starting_from(row).sizes
+    assert list(engine.kernel("moe").declaration.space_for(shape, H100)) == [row]
+
+
 @pytest.mark.parametrize(
     ("layer", "expected"),
     [

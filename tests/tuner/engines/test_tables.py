@@ -135,13 +135,15 @@ def test_a_row_comes_back_from_the_command_line_that_reproduces_its_failure():
 
 
 def test_a_missing_engine_and_a_row_that_names_code_are_refused(tmp_path, monkeypatch):
-    Table({1: TILE | {"ir_override": "x.ptx"}}).save(
-        tmp_path / "E=2,N=16,device_name=Triton_interpreter.json"
-    )
+    path = tmp_path / "E=2,N=16,device_name=Triton_interpreter.json"
+    Table({1: TILE | {"ir_override": "x.ptx"}}).save(path)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(Engine, "package", None)
     with pytest.raises(vt.InputError, match=r"vLLM is not installed. .* known to work with vllm 0.36"):
         vt.tables(engine="vllm", check=True, out=tmp_path)
     monkeypatch.setattr(Engine, "package", tmp_path)
     with pytest.raises(vt.InputError, match=r"'ir_override' is 'x.ptx'. It must be a number"):
+        vt.tables(engine="vllm", check=True, out=tmp_path)
+    Table({1: TILE | {"down_num_warps": 4}}).save(path)
+    with pytest.raises(vt.InputError, match="key 1: the engines have no parameter that starts with down_"):
         vt.tables(engine="vllm", check=True, out=tmp_path)
