@@ -14,7 +14,7 @@ def source(x, n, BLOCK: triton.language.constexpr):
 
 
 def test_a_graph_holds_the_winner_alone_and_only_for_its_bucket(monkeypatch):
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
     configs, shown = [triton.Config({"BLOCK": block}) for block in (16, 32)], []
 
     def winner(args, kwargs):

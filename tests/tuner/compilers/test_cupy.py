@@ -7,11 +7,12 @@ from programs import write
 pytestmark = pytest.mark.slow
 
 PROGRAM = r'''
-    import functools, json, pathlib, languages
+    import contextlib, functools, json, os, pathlib, languages
     calls = languages.pretend_gpu()
     import cupy, cuda_sum, torch, veritune as vt
     from cupy.cuda import compiler
     from veritune.tuner import compilers
+    from veritune.tuner.compilers.intercepting import replaced
     from veritune.tuner.processes import pickling
     from veritune.tuner.scope.fingerprint import Fingerprint
 
@@ -44,6 +45,13 @@ PROGRAM = r'''
     seen["too much"], seen["broken"] = (job.build(job.trace(n=n, threads=1)[0]) for n in (1 << 20, "x"))
     with compilers.KNOWN["cupy"].before_compiles(lambda binary: seen.setdefault("warm-up", binary.key)):
         cuda_sum.compiled(128, 2)
+
+    [unfinished], cache = job.trace(n=64, threads=1)[:1], pathlib.Path(os.environ["CUPY_CACHE_DIR"])
+    with contextlib.suppress(TypeError), replaced(os, replace=None):  # As if it were killed at that step.
+        compilers.KNOWN["cupy"].build(None, pickling.unpack(unfinished.recipe))
+    seen["half written"] = [sum(file.suffix != ".cubin" for file in cache.iterdir())]
+    compilers.KNOWN["cupy"].clean_up(unfinished.key, os.getpid())
+    seen["half written"].append(sum(file.suffix != ".cubin" for file in cache.iterdir()))
 
     calls.clear()
     compiler._compile_using_nvrtc_no_warning = None  # So the launches can only take what the pool built.
@@ -108,6 +116,7 @@ def test_cupys_kernels_are_found_without_launching_and_built_with_no_gpu(tmp_pat
     ]
     assert seen["traced again"] == [0, 4]
     assert "warm-up" in seen
+    assert seen["half written"] == [1, 0]
     for (status, reason), cause in [(seen["too much"], "too much shared data"), (seen["broken"], '"x"')]:
         assert (status, cause in reason, "\n" in reason) == ("failed", True, False), reason
     assert seen["half set up"][0] == "RAISED", "a refusal would be final, and the config is right"

@@ -91,7 +91,8 @@ PROGRAM = r'''
     job.pool.close()
     folder = pathlib.Path(os.environ["TORCH_EXTENSIONS_DIR"])
     seen["kept"] = sorted(path.suffix for path in folder.glob("veritune/**/*") if path.is_file())
-    seen["locks"] = [*map(str, folder.rglob("lock"))]
+    # What is built on import is left to torch, whose newer releases keep a harmless lock file.
+    seen["locks"] = [str(lock) for lock in folder.rglob("lock") if lock.parent.name != "prebuilt"]
 
     # CUDA, for a GPU that is only named.
     cpp_extension.CUDA_HOME = os.environ.get("CUDA_HOME") or cpp_extension._find_cuda_home()

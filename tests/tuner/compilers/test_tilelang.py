@@ -10,9 +10,12 @@ PROGRAM = r"""
     from __future__ import annotations
     from veritune.tuner.processes import forkserver
     server = forkserver.current()
-    import json, os, pathlib, tilelang, tilelang.language as T, torch, veritune as vt, languages
+    import json, os, pathlib, shutil, tilelang, tilelang.language as T, torch, veritune as vt, languages
+    from tilelang.cache.cuda_binary_cache import CUDABinaryCache
+    from tilelang.cache.kernel_cache import KernelCache
     from tilelang.jit.kernel import JITKernel
     from veritune.tuner import compilers
+    from veritune.tuner.compilers.intercepting import replaced
     from veritune.tuner.processes import pickling
     from veritune.tuner.scope.fingerprint import Fingerprint
 
@@ -54,7 +57,15 @@ PROGRAM = r"""
     seen["keys"] = len({binary.key for binary in (first, second, *other)})
     seen["shared"], seen["same server"] = other[0].key == first.key, forkserver.current() is server
     seen["built"], seen["broken"] = job.build(first), job.build(second)
-    seen["left"] = [path.name for path in pathlib.Path().glob("TILELANG*/*/*/.staging/*")]
+
+    def staged():
+        return sum(path.is_file() for path in pathlib.Path(KernelCache._get_staging_root()).rglob("*"))
+
+    with replaced(os, rename=lambda *_: None), replaced(shutil, rmtree=lambda *_, **__: None):
+        CUDABinaryCache.save("key", "cubin", b"As if it were killed before the rename.")
+    seen["left"] = [staged()]
+    compilers.KNOWN["tilelang"].clean_up(first.key, os.getpid())
+    seen["left"].append(staged())
 
     JITKernel._compile_and_create_adapter = None  # So a launch can only take what the pool built.
     seen["loaded"] = "__global__" in lazy(64).get_kernel_source()
@@ -96,7 +107,7 @@ PROGRAM = r"""
 def test_tilelangs_kernels_are_found_without_launching_and_built_with_no_gpu(tmp_path):
     write(tmp_path / "include/own.cuh", "// The author's own.")
     seen = languages.run(tmp_path, PROGRAM, TILELANG_DEFAULT_TARGET='{"kind": "cuda", "arch": "sm_90a"}')
-    assert (seen["keys"], seen["built"], seen["loaded"], seen["left"]) == (3, True, True, [])
+    assert (seen["keys"], seen["built"], seen["loaded"], seen["left"]) == (3, True, True, [2, 0])
     assert seen["shared"], "a config must wait for a binary that another config's trace has asked for"
     assert seen["same server"], "importing TileLang changes PYTHONPATH"
     assert seen["under autotune"] == [1, 0]
