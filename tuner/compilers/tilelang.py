@@ -111,10 +111,11 @@ class TileLang(Intercepting):
         return str(key)
 
     def clean_up(self, key: str, pid: int) -> None:
+        from tilelang.cache.cuda_binary_cache import CUDABinaryCache
         from tilelang.cache.kernel_cache import KernelCache
 
-        root = Path(KernelCache._get_staging_root())  # The cubins are staged in a folder within it.
-        for staged in (*root.glob(f"{key}_{pid}_*"), *root.glob(f"*/*.{pid}.*")):
+        kernels, cubins = (Path(cache._get_staging_root()) for cache in (KernelCache, CUDABinaryCache))
+        for staged in (*kernels.glob(f"{key}_{pid}_*"), *cubins.glob(f"*.{pid}.*")):
             shutil.rmtree(staged, ignore_errors=True)
 
     def diagnose(self, error: BaseException) -> Cause | None:

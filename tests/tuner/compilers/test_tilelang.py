@@ -12,7 +12,6 @@ PROGRAM = r"""
     server = forkserver.current()
     import json, os, pathlib, shutil, tilelang, tilelang.language as T, torch, veritune as vt, languages
     from tilelang.cache.cuda_binary_cache import CUDABinaryCache
-    from tilelang.cache.kernel_cache import KernelCache
     from tilelang.jit.kernel import JITKernel
     from veritune.tuner import compilers
     from veritune.tuner.compilers.intercepting import replaced
@@ -59,7 +58,7 @@ PROGRAM = r"""
     seen["built"], seen["broken"] = job.build(first), job.build(second)
 
     def staged():
-        return sum(path.is_file() for path in pathlib.Path(KernelCache._get_staging_root()).rglob("*"))
+        return sum(path.is_file() for path in HERE.glob("TILELANG*/**/.staging/**/*"))
 
     with replaced(os, rename=lambda *_: None), replaced(shutil, rmtree=lambda *_, **__: None):
         CUDABinaryCache.save("key", "cubin", b"As if it were killed before the rename.")
