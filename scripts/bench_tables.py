@@ -302,6 +302,8 @@ def parse_options(words: list[str]) -> argparse.Namespace:
 def main(words: list[str]) -> None:
     """Each part is run for every model in turn, so that this process is off the GPU during each `tune`."""
     options = parse_options(words)
+    if "tune" in options.parts:  # An engine's first import reads a cold disk, and may compile its Python.
+        subprocess.run([sys.executable, "-c", f"import veritune.tuner.engines.{options.engine}"], check=True)
     with tempfile.TemporaryDirectory() as folder:
         benches = [Bench(options, model, Path(folder, model)) for model in options.models.split(",")]
         for part, bench in itertools.product(options.parts, benches):

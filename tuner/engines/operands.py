@@ -36,7 +36,10 @@ class Operand:
             )
         elif self.values.dtype == torch.uint8:
             values = values - (8 if self.is_packed else 128)
-        return values if self.scales is None else values * self._spread(self.scales[at], values)
+        if self.scales is None:
+            return values
+        # Groups have 16-bit scales, and their kernel rounds each scaled weight to that dtype.
+        return (values * self._spread(self.scales[at], values)).to(self.scales.dtype).float()
 
     def exact_matrices(self) -> Iterator[torch.Tensor]:
         """Each matrix of a stack. Many are converted at once, since a launch costs more than one's values."""

@@ -28,6 +28,15 @@ def test_every_format_agrees_with_the_reference(engine, layer, device):
     check(engine.kernel(layer.kind), layer, tile_for(engine, layer), device)
 
 
+@pytest.mark.parametrize("name", ["int4 with zeros", "int8 groups with zeros"])
+def test_the_reference_rounds_grouped_weights_as_the_kernel_does(engine, name, device):
+    kernel, layer = engine.kernel("moe"), EXPERTS[name]
+    arguments = arguments_for(kernel, layer, torch.float16, device)
+    exact, _ = kernel.declaration.reference(*arguments[1:3])
+    got = kernel(*arguments, config=tile_for(engine, layer)).up.flatten(0, -2)
+    assert (got == exact.half()).float().mean() > 0.95  # The others differ by the order of the sum.
+
+
 @pytest.mark.parametrize("engine", ["sglang"], indirect=True)
 @pytest.mark.parametrize("name", ["16 bits", "block fp8", "experts on two GPUs"])
 def test_sglang_sorts_between_the_products_for_tma(engine, name, device):
