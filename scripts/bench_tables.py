@@ -1,7 +1,7 @@
 """`veritune tables` beside the engine's own script and its own tables. Needs a GPU and the engine.
 
     python scripts/bench_tables.py --engine vllm --models bf16,fp8 tune script rows loader
-    python scripts/bench_tables.py --engine sglang --models fp8 --batch-sizes 1,64,4096 check
+    python scripts/bench_tables.py --engine sglang --models fp8-next --batch-sizes 1,64,4096 check
 
 The parts are:
 
@@ -51,11 +51,14 @@ from veritune.tuner.processes.compile_pool import CompilePool, PackedBinary
 from veritune.tuner.scope.devices import usable_cores
 
 MODELS = {
-    # Qwen3-30B-A3B and Qwen3-Next-80B-A3B-FP8 on two GPUs. Both engines ship their tables for an H100.
+    # Qwen3-30B-A3B on two GPUs. Both engines ship its table for an H100 and an H200.
     "bf16": "--experts 128 --top-k 8 --hidden-size 2048 --intermediate-size 768 --tp 2",
-    "fp8": "--experts 512 --top-k 10 --hidden-size 2048 --intermediate-size 512 --tp 2 --quant fp8 "
+    # Qwen3-30B-A3B-FP8, whose table they ship for an H200, and Qwen3-Next-80B-A3B-FP8, for an H100.
+    "fp8": "--experts 128 --top-k 8 --hidden-size 2048 --intermediate-size 768 --tp 2 --quant fp8 "
     "--block-shape 128,128",
-    # OLMoE-1B-7B, for which neither does.
+    "fp8-next": "--experts 512 --top-k 10 --hidden-size 2048 --intermediate-size 512 --tp 2 --quant fp8 "
+    "--block-shape 128,128",
+    # OLMoE-1B-7B, for which neither ships one.
     "untabled": "--experts 64 --top-k 8 --hidden-size 2048 --intermediate-size 1024",
     # DeepSeek-V3's output projection on eight GPUs.
     "dense": "--quant fp8 --block-shape 128,128 --gemm 7168,2048",
