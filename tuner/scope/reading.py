@@ -114,7 +114,7 @@ def _look_at(walker: Walker, value: Any, place: Place) -> None:
         functions.visit_module(walker, value, place)
     elif not isinstance(value, logging.Logger | logging.LoggerAdapter):
         kind = value if isinstance(value, type) else type(value)
-        walker.usage.note(value, place.handles | {base.__name__ for base in kind.__mro__})
+        walker.accesses.note(value, place.handles | {base.__name__ for base in kind.__mro__})
         if kind is not value and (get := data.getter_of(kind)):
             data.visit_holder(walker, value, place, get)
             return
@@ -135,7 +135,7 @@ def _read_environment(walker: Walker) -> set[str]:
     names = walker.reads.steps_from(walker.environments)
     # A name that is computed is most likely among the code's strings. A job records any other.
     names |= walker.reads.words if names & {ANY, "copy"} else set()
-    assigned = walker.usage.keys_set_in(walker.environments)
+    assigned = walker.accesses.keys_set_in(walker.environments)
     for name in sorted(names - assigned - {ANY}):
         if not sources.RANK_VARIABLES.fullmatch(name):
             source = f"{walker.writer.constant(settings.raw_variable)}({os.fsencode(name)!r})"

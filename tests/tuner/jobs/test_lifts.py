@@ -40,7 +40,7 @@ def test_once_the_reference_is_fixed_the_right_config_wins_over_one_that_shared_
     assert tune(contest(reference=off_by_one, **ways)).winner == {"way": faulty}
     result = tune(kernel := contest(**ways), retune=retune)
     assert result.winner == kernel.lookup(X).config == vt.Database().best("kernel", SHAPE).config == right
-    assert "lifted" in result.notes[0] and trial_of(result, faulty).status == "wrong"
+    assert "allowed again" in result.notes[0] and trial_of(result, faulty).status == "wrong"
 
 
 def test_what_the_first_release_stored_after_the_fix_does_not_keep_the_right_config_out(db):

@@ -29,9 +29,9 @@ def visit_attributes(walker: Walker, value: Any, place: Place) -> None:
     kind, held = type(value), attributes_of(value)
     layers = value._modules if isinstance(value, torch.nn.Module) else {}
     described = children(value) or {} if place.is_described else {}
-    wanted = walker.usage.wanted(value, {*held, *layers}) | (described.keys() & held.keys())
-    if walker.usage.is_read_whole(value):  # `asdict` goes on into nested dataclasses.
-        walker.usage.note_read_whole(filter(dataclasses.is_dataclass, held.values()))
+    wanted = walker.accesses.wanted(value, {*held, *layers}) | (described.keys() & held.keys())
+    if walker.accesses.is_read_whole(value):  # `asdict` goes on into nested dataclasses.
+        walker.accesses.note_read_whole(filter(dataclasses.is_dataclass, held.values()))
     if is_platform(kind.__module__) or walker.code.is_foreign(kind.__module__):
         # Its methods are not followed, so source text that it holds counts even if it is not named.
         wanted |= {name for name, part in held.items() if _is_source(part) and name != "__doc__"}
@@ -39,21 +39,21 @@ def visit_attributes(walker: Walker, value: Any, place: Place) -> None:
     for name in () if kind is slice and place.is_described else _PARTS.get(kind, ()):
         if name not in wanted:
             walker.visit(getattr(value, name), place.part(f".{name}", name, KeptIn.ENTRY))
-    if walker.usage.is_read_whole(value) and walker.usage.has_computed_writes(value):
+    if walker.accesses.is_read_whole(value) and walker.accesses.has_computed_writes(value):
         walker.unseen.add(f"the attributes of {place.label} that it does not name")
     for name in sorted(walker.reads.optional - held.keys()) if hasattr(value, "__dict__") else ():
-        if not walker.usage.is_state(value, kind, name):
+        if not walker.accesses.is_state(value, kind, name):
             walker.writer.guard(place, f"{name!r} not in {place.source}.__dict__")
     is_in_code = place.kept is KeptIn.CODE and walker.code.has_contents_of(value)
     usual = KeptIn.CODE if is_in_code else KeptIn.ENTRY if place.kept is KeptIn.ENTRY else KeptIn.SCOPE
     for name in sorted(wanted):
         if name in described:
-            is_field = dataclasses.is_dataclass(value) and walker.usage.is_read(value, kind, name)
+            is_field = dataclasses.is_dataclass(value) and walker.accesses.is_read(value, kind, name)
             kept = KeptIn.FIELD if is_field else KeptIn.ARGUMENT
             walker.visit(held[name], place.part(f".{name}", name, kept))
         elif name in layers:
             walker.visit(layers[name], place.part(f".{name}", name, usual, f"._modules[{name!r}]"))
-        elif not walker.usage.is_state(value, kind, name):
+        elif not walker.accesses.is_state(value, kind, name):
             walker.visit(held[name], place.part(f".{name}", name, usual))
 
 

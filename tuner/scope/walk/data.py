@@ -77,7 +77,7 @@ def visit_opaque(walker: Walker, value: object, place: Place) -> None:
 
 def visit_holder(walker: Walker, holder: object, place: Place, get: Callable[[Any], object]) -> None:
     """Notes the one value that `get` takes out of an object, unless the code sets it."""
-    is_written = walker.usage.is_written(holder, ANY) or walker.usage.is_written(holder, "value")
+    is_written = walker.accesses.is_written(holder, ANY) or walker.accesses.is_written(holder, "value")
     if is_written or walker.reads.steps_from(place.handles) & _SETTERS:
         return
     value = get(holder)
@@ -92,8 +92,8 @@ def visit_holder(walker: Walker, holder: object, place: Place, get: Callable[[An
 def visit_container(walker: Walker, value: Any, place: Place) -> None:
     """Notes the items of a container, unless the code fills it."""
     if not isinstance(value, tuple | frozenset):
-        is_by_key = isinstance(value, Mapping) and walker.usage.has_computed_writes(value)
-        if walker.usage.is_filled(value) and not (place.is_described or is_by_key):
+        is_by_key = isinstance(value, Mapping) and walker.accesses.has_computed_writes(value)
+        if walker.accesses.is_filled(value) and not (place.is_described or is_by_key):
             return
         if place.kept is KeptIn.CODE and not walker.code.has_contents_of(value):
             place = place._replace(kept=KeptIn.ENTRY if id(value) in walker.code.tables else KeptIn.SCOPE)
@@ -107,7 +107,7 @@ def visit_container(walker: Walker, value: Any, place: Place) -> None:
         for index, (part, name) in enumerate(itertools.zip_longest(value, getattr(value, "_fields", ()))):
             kept = (
                 KeptIn.FIELD
-                if place.is_described and name and walker.usage.wanted(value, [name])
+                if place.is_described and name and walker.accesses.wanted(value, [name])
                 else place.kept
             )
             walker.visit(part, place.part(f".{name}" if name else f"[{index}]", name, kept, f"[{index}]"))
@@ -115,12 +115,12 @@ def visit_container(walker: Walker, value: Any, place: Place) -> None:
 
 def _table(walker: Walker, table: Mapping[Any, Any], place: Place) -> None:
     writer, steps = walker.writer, walker.reads.steps_from(place.handles)
-    keys = [key for key in list(table) if place.is_described or not walker.usage.is_written(table, key)]
+    keys = [key for key in list(table) if place.is_described or not walker.accesses.is_written(table, key)]
     is_whole = place.is_described or not steps or any(s == ANY or hasattr(type(table), s) for s in steps)
     is_whole |= isinstance(table, SectionProxy)  # Its keys are arguments of `getint` and the like.
     # Which keys it has is state if the code adds some. What the others hold may still be a setting.
-    is_cache = walker.usage.is_filled(table) and not place.is_described
-    is_growing = is_cache or walker.usage.fills_on_read(table, place)
+    is_cache = walker.accesses.is_filled(table) and not place.is_described
+    is_growing = is_cache or walker.accesses.fills_on_read(table, place)
     if is_cache:
         is_whole, steps = False, steps - {ANY}
     elif is_growing and ANY in steps:
@@ -135,7 +135,7 @@ def _table(walker: Walker, table: Mapping[Any, Any], place: Place) -> None:
     writer.guard_type(place, table)
     if not is_whole:
         for step in sorted(
-            step for step in steps.difference(table) if not walker.usage.is_written(table, step)
+            step for step in steps.difference(table) if not walker.accesses.is_written(table, step)
         ):
             writer.guard(place, f"{step!r} not in {place.source}")
         keys = [key for key in keys if key in steps]

@@ -102,7 +102,7 @@ def visit_function(walker: Walker, function: FunctionType, place: Place, jit: Co
     for name, variable in walker.functions[function].items():
         if name not in code.co_freevars:
             _variable(walker, variable, name, module)
-        elif not walker.usage.is_assigned(variable):
+        elif not walker.accesses.is_assigned(variable):
             cell = f".__closure__[{code.co_freevars.index(name)}].cell_contents"
             if place.argument:
                 walker.visit(variable.value, place.part(f".{name}", name, KeptIn.SCOPE, cell))
@@ -134,7 +134,7 @@ def _scan(
     walker.calls_unseen |= is_foreign
     variables = references.variables(function, None if is_foreign else node)
     assigned = references.outer_names(function.__code__, "STORE") & variables.keys()
-    walker.usage.note_assigned(variables[name] for name in assigned)
+    walker.accesses.note_assigned(variables[name] for name in assigned)
     walker.functions[function] = {
         name: variables[name]
         for name in sorted(variables.keys() & own.variables)
@@ -149,7 +149,7 @@ def _variable(
     if (variable.identity, handle) in walker.seen:
         return
     walker.seen[variable.identity, handle] = None, None
-    if walker.usage.is_assigned(variable):
+    if walker.accesses.is_assigned(variable):
         if handle in walker.reads.lazy and name in namespace:
             source = f"{walker.writer.constant(namespace)}[{name!r}]"
             visit_singleton(walker, value, Place(handle, source, frozenset([handle]), KeptIn.ENTRY))
@@ -194,8 +194,10 @@ def visit_module(walker: Walker, module: ModuleType, place: Place) -> None:
         walker.unseen |= {f"whatever `{module.__name__}.{name}` gives" for name in names}
         return
     walker.modules.add(module.__name__)
-    walker.usage.note_module(module, place.handles)
-    for name in sorted(walker.usage.wanted(module, namespace) if ANY in steps else steps & namespace.keys()):
+    walker.accesses.note_module(module, place.handles)
+    for name in sorted(
+        walker.accesses.wanted(module, namespace) if ANY in steps else steps & namespace.keys()
+    ):
         # As for a fingerprint, a module that an object holds is a way to keep its code out.
         if not (place.depth and callable(namespace[name])):
             _variable(walker, Variable.in_namespace(namespace, name), name, module.__name__)

@@ -16,7 +16,7 @@ from veritune.tuner.scope.conditions import CodeName, is_plain, is_scalar
 from veritune.tuner.scope.probes import NOT_WRITTEN, KeptIn, Place
 from veritune.tuner.scope.references import attribute_of, is_platform
 from veritune.tuner.scope.walk import attributes, functions
-from veritune.tuner.scope.walk.usage import in_source
+from veritune.tuner.scope.walk.accesses import in_source
 from veritune.tuner.scope.walk.walker import Walker
 
 # The methods that run without the code naming them.
@@ -72,7 +72,7 @@ def visit_members(walker: Walker, value: Any, kind: type, place: Place) -> None:
                         walker.queue.append((function, method))
             elif (
                 name not in shadowed
-                and walker.usage.is_read(value, base, name)
+                and walker.accesses.is_read(value, base, name)
                 and not _is_descriptor(member)
             ):
                 walker.visit(member, _class_attribute(walker, place, base, name))

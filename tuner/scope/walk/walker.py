@@ -13,7 +13,7 @@ from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.probes import KeptIn, Place, ProbeWriter
 from veritune.tuner.scope.reads import ANY, ENVIRONMENT, Reads
 from veritune.tuner.scope.references import Variable
-from veritune.tuner.scope.walk.usage import Usage
+from veritune.tuner.scope.walk.accesses import Accesses
 
 _MOST_OBJECTS, _MOST_DEPTH = 4000, 24
 
@@ -23,7 +23,7 @@ class Walker:
 
     Attributes:
         reads: The names that the functions found so far use. It grows from walk to walk.
-        usage: Those names, applied to the objects. So does this.
+        accesses: Those names, applied to the objects. So does this.
         functions: Those functions, each with the variables that it reads.
         environments: The handles of `os.environ`.
         calls_unseen: Whether a function is another package's, and so is not followed in full.
@@ -40,17 +40,17 @@ class Walker:
     ) -> None:
         self._look_at, self.code, self._sizes, self._unscoped = look_at, code, sizes, unscoped
         self.reads, self.functions = Reads(), dict[FunctionType, dict[str, Variable]]()
-        self.usage = Usage(self.reads, code.snapshot)
+        self.accesses = Accesses(self.reads, code.snapshot)
         self.calls_unseen, self.environments = False, {ENVIRONMENT, "environb"}
 
     @property
     def progress(self) -> tuple[int, ...]:
         """It changes if a walk has learnt something that may lead the next one further."""
-        return len(self.functions), len(self.usage), len(self.environments)
+        return len(self.functions), len(self.accesses), len(self.environments)
 
     def walk(self, function: object, objects: Arguments) -> None:
         """Starts afresh, and goes through all that a function and these arguments lead to."""
-        self.usage.renew()
+        self.accesses.renew()
         self.writer, self._looks = ProbeWriter(), 0
         self.found: dict[str, tuple[Place, Any, int | None]] = {}
         self.seen: dict[Hashable, tuple[str | None, object]] = {}

@@ -19,7 +19,7 @@ _WHOLE = "(whole)"  # Among the state, this marks an object that is read by refl
 _COMPUTED = "(computed)"  # This marks one that is written under computed names.
 
 
-class Usage:
+class Accesses:
     """Applies `Reads`, which knows only names, to the objects that a walk has found under those names."""
 
     def __init__(self, reads: Reads, snapshot: sources.Snapshot | None) -> None:
