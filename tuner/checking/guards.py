@@ -5,9 +5,10 @@ make a wrong output if they are ever used. `Arena` guards the arguments, `Guarde
 kernel allocates, and `InputSnapshot` catches the changes to inputs that write no tensor's memory.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ from veritune.tuner.checking.copies import (
     map_tensors,
     placement,
     same_bits,
+    side_by_side,
     storage_key,
     view_of,
     without_repeats,
@@ -63,16 +65,26 @@ class GuardedBuffer:
         self._fill = fill
         self._bands.fill_(fill)
 
+    def touched(self) -> torch.Tensor:
+        """For each byte of the bands, whether it has changed since they were filled."""
+        return self._bands != self._fill
+
     def check(self) -> None:
-        """Raises a `Mismatch` if a band has changed since it was filled."""
-        touched = self._bands != self._fill
-        if touched.any():
+        """Raises a `Mismatch` if a band has changed."""
+        if (touched := self.touched()).any():
             before, after = touched.sum(1).tolist()
             side, count = ("past the end", after) if after else ("before the start", before)
             first = int(touched[1].int().argmax()) if after else _BAND - int(touched[0].int().argmax())
             raise Mismatch(
                 f"it writes {side} of {self._name}", f"{count} bytes changed, from {first} bytes out"
             )
+
+
+def _any_of(masks: Iterable[torch.Tensor]) -> bool:
+    """Whether any mask has an element set. It waits for a GPU once, and not once for each mask."""
+    flags = [mask.any() for mask in masks]
+    on_each_device = ([flag for flag in flags if flag.device == d] for d in {flag.device for flag in flags})
+    return any(torch.stack(each).any() for each in on_each_device)
 
 
 def poison_view(tensor: torch.Tensor, poison: int) -> None:
@@ -102,8 +114,10 @@ class _ArgumentView:
     source: torch.Tensor
     copy: torch.Tensor
 
-    def restore(self) -> None:
-        bits_of(without_repeats(self.copy)).copy_(bits_of(without_repeats(self.source)))
+    @functools.cached_property
+    def restore(self) -> Callable[[], object]:
+        copy, source = (bits_of(without_repeats(each)) for each in (self.copy, self.source))
+        return functools.partial(copy.copy_, source)
 
 
 @dataclass
@@ -115,12 +129,26 @@ class _GuardedStorage:
     source: torch.Tensor  # the original's bytes
     views: list[_ArgumentView] = field(default_factory=list)
 
-    def check(self) -> None:
-        """Restores the views that a kernel may write, and raises a `Mismatch` if anything else changed."""
-        self.buffer.check()
+    def changes(self) -> Iterator[torch.Tensor]:
+        """Restores the views that a kernel may write, and yields masks of whatever else has changed."""
+        yield self.buffer.touched()
         for view in self.views:
             if view.role != "inputs":
                 view.restore()
+        if self._to_compare:
+            yield torch.ne(*self._to_compare)
+
+    @functools.cached_property
+    def _to_compare(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The copy and the original, unless the kernel may write all of it."""
+        written = (view.copy for view in self.views if view.role != "inputs")
+        if any(each.is_contiguous() and each.nbytes == self.source.nbytes for each in written):
+            return None
+        return side_by_side(self.buffer.body, self.source)
+
+    def check(self) -> None:
+        """Raises a `Mismatch` that describes the `changes`, if there were any."""
+        self.buffer.check()
         if same_bits(self.buffer.body, self.source):
             return
         for view in self.views:
@@ -172,8 +200,9 @@ class Arena:
 
     def check(self) -> None:
         """Raises a `Mismatch` if the run wrote outside its declared arguments, and restores those."""
-        for guarded in self._storages.values():
-            guarded.check()
+        if _any_of(mask for guarded in self._storages.values() for mask in guarded.changes()):
+            for guarded in self._storages.values():
+                guarded.check()
         self._is_intact = True
 
     def make_reset(self) -> Callable[[], None] | None:
@@ -298,14 +327,18 @@ class GuardedAllocations(DispatchMode):
     def _sweep(self, *, everything: bool) -> None:
         """Checks and releases the buffers that the kernel has dropped, or all of them."""
         held, self._held, self._unswept_bytes = self._held, [], 0
+        done = []
         for buffer, in_use in held:
-            if not (everything or in_use.expired()):
+            if everything or in_use.expired():
+                done.append(buffer)
+            else:
                 self._held.append((buffer, in_use))
-                continue
+        if self._fault is None and _any_of(buffer.touched() for buffer in done):
             try:
-                buffer.check()
+                for buffer in done:
+                    buffer.check()
             except Mismatch as fault:
-                self._fault = self._fault or fault
+                self._fault = fault
 
 
 def _can_guard(made: object, kwargs: dict[str, Any] | None) -> bool:
