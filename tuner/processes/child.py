@@ -72,12 +72,13 @@ class Surroundings:
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     folder: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=search_path)
+    arguments: list[str] = field(default_factory=lambda: sys.argv[:])  # A module may parse them on import.
 
     def adopt(self) -> None:
         os.environ.clear()
         os.environ.update(self.environment | settings.CHILD_ENVIRONMENT)
         os.chdir(self.folder)
-        sys.path[:] = self.path
+        sys.path[:], sys.argv[:] = self.path, self.arguments
 
 
 @dataclass(frozen=True)
