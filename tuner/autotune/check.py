@@ -17,6 +17,7 @@ import torch
 from veritune.storage import settings
 from veritune.storage.errors import VerituneError
 from veritune.storage.values import key_of, words
+from veritune.storage.wording import counted
 from veritune.tuner.autotune import block
 from veritune.tuner.autotune.block import Block, Directions, Globs, KernelFilter
 from veritune.tuner.autotune.checks import CheckedLaunch, portable_call
@@ -157,6 +158,8 @@ def _report(call: AutotunedCall, launch: str, report: Report) -> None:
         block.record(call, "passed", where)
     for note in [report.failure.clause, *report.notes[1:]] if report.failure else report.notes:
         block.record(call, "unchecked", f"{where}: {note}")
+    if too_large := sum(trial.cause is Cause.DOES_NOT_FIT for trial in report.rejected):
+        block.record(call, "unchecked", f"{where}: {counted(too_large, 'config')} too large for this GPU")
     for trial in report.rejected:
-        if trial not in wrong and trial.cause is not Cause.NO_MAJORITY:
+        if trial not in wrong and trial.cause not in (Cause.NO_MAJORITY, Cause.DOES_NOT_FIT):
             block.record(call, "unchecked", f"{where}: {words(trial.config)}: {trial.reason}")

@@ -106,8 +106,14 @@ HELPERS = """
     def bench(run, quantiles):
         return [print("timed") or 1.0]
 
+    def refuse(arguments):
+        raise triton.OutOfResources(2, 1, "shared memory")
+
     def configs(faults):
-        return [triton.Config({"FAULT": fault, "BLOCK": 8 << n}) for n, fault in enumerate(faults)]
+        return [
+            triton.Config({"FAULT": fault, "BLOCK": 8 << n}, pre_hook=refuse if fault == "large" else None)
+            for n, fault in enumerate(faults)
+        ]
 """
 
 
@@ -132,9 +138,8 @@ def test_a_check_finds_a_fault_at_any_size_stores_nothing_and_can_be_reproduced(
     print(copies(fine), copies(uneven), copies(uneven, 7), copies(uneven, 7), copies(alone))
     sys.exit(int(os.environ.get("STATUS", 0)))
     """
-    command = program_with(
-        tmp_path, device, program, uneven=["odd", "", ""], fine=["does not compile", "", ""], alone=[""]
-    )
+    fine = ["does not compile", "", "", "large", "large"]
+    command = program_with(tmp_path, device, program, uneven=["odd", "", ""], fine=fine, alone=[""])
     done = veritune("run", "--check", "--results", "r.json", "--db", "none.db", *command, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "True True True True True\n"), done.stderr
     assert not (tmp_path / "none.db").exists()
@@ -144,6 +149,7 @@ def test_a_check_finds_a_fault_at_any_size_stores_nothing_and_can_be_reproduced(
     assert [each["config"]["FAULT"] for each in results["uneven"]["rejected"]] == ["odd"]
     assert "wrong uneven: its one key: 1 of 3 configs, on x [7], out [7], in tests/" in done.stderr
     assert "could not check fine: its one key: FAULT=does not compile" in done.stderr
+    assert "fine: its one key: 2 configs too large for this GPU" in done.stderr
 
     _, *words = shlex.split(done.stderr.partition("Reproduce with: ")[2])
     again = veritune(*words, cwd=tmp_path, env={"STATUS": "7"})
