@@ -8,11 +8,12 @@ doubt, a tensor is alive.
 import contextlib
 import functools
 import gc
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ _METADATA = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"),
 }
 _READS_ONLY_THE_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_Identity = tuple[int, int, int]
 
 
 @dataclass
@@ -50,7 +52,7 @@ class InputWatch:
     """Follows some inputs of one launch until they are read or freed. It keeps none of them alive."""
 
     def __init__(
-        self, kernel: str, inputs: Mapping[str, Any], history: _History, gateway: tuple[int, int] | None
+        self, kernel: str, inputs: Mapping[str, Any], history: _History, gateway: _Identity | None
     ) -> None:
         self._kernel, self._names, self._history, self._gateway = kernel, list(inputs), history, gateway
         self._tensors = [weakref.ref(each) for tensor in inputs.values() for each in _with_base(tensor)]
@@ -62,7 +64,7 @@ class InputWatch:
     def of(cls, kernel: str, key: Hashable, inputs: Mapping[str, Any]) -> "InputWatch | None":
         """A watch for the launch that is about to be made with `key`, or None if that would be blind."""
         frames = [frame for frame in _stack() if not _module(frame).startswith("veritune.tuner.")]
-        gateway = next((_identity(frame) for frame in frames if _module(frame) in _GATEWAYS), None)
+        gateway = next(map(_identity, filter(None, map(_gateway_at, frames))), None)
         is_in_a_hook = gateway is None and torch._C._current_graph_task_id() != -1
         if is_in_a_hook or not all(map(_is_sole_owner, inputs.values())):
             return None
@@ -272,6 +274,23 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _identity(frame: FrameType) -> tuple[int, int]:
-    """Stands for a running frame. The frame itself would keep its variables alive."""
-    return id(frame), id(frame.f_code)
+def _gateway_at(frame: FrameType) -> FrameType | None:
+    """The frame that waits while C++ runs the program's function, if this is either of the two."""
+    if _module(frame) in _GATEWAYS:
+        return frame
+    # Where `Function.apply` is C++, as in torch 2.16, it has no frame. Its caller's stands in.
+    has_no_frame = not inspect.ismethod(torch.autograd.Function.apply)
+    return frame.f_back if has_no_frame and _is_a_forward(frame.f_code) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_a_forward(code: CodeType) -> bool:
+    kinds = [torch.autograd.Function]
+    for kind in kinds:  # The list grows as it is walked.
+        kinds += kind.__subclasses__()
+    return any(getattr(inspect.unwrap(kind.forward), "__code__", None) == code for kind in kinds)
+
+
+def _identity(frame: FrameType) -> _Identity:
+    """Stands for a frame that waits in one call. The frame itself would keep its variables alive."""
+    return id(frame), id(frame.f_code), frame.f_lasti

@@ -93,29 +93,30 @@ def test_memory_that_something_else_can_reach_cannot_be_watched(hold):
     assert watch(work) is None, held
 
 
-@pytest.mark.parametrize("fate", ["dropped", "returned", "saved"])
+@pytest.mark.parametrize("fate", ["dropped", "returned", "saved", "dropped forward"])
 def test_in_a_custom_function_a_tensor_must_die_before_that_returns(fate):
     seen = []
 
     class Function(torch.autograd.Function):
         @staticmethod
         def forward(context, x):
-            if fate == "saved":
+            if fate in ("saved", "dropped forward"):
                 seen.append(watch(work := 3 * x))
+            if fate == "saved":
                 context.save_for_backward(work)
             return x.clone()
 
         @staticmethod
         def backward(context, seed):
             work = 3 * seed
-            if fate != "saved":
+            if fate in ("dropped", "returned"):
                 seen.append(watch(work))
             return work if fate == "returned" else seed
 
     x = torch.ones(4, requires_grad=True)
     Function.apply(2 * x).sum().backward()
     assert torch.equal(x.grad, torch.full((4,), 6.0 if fate == "returned" else 2.0))
-    assert (seen[0].is_decided, seen[0].is_dead) == (True, fate == "dropped")
+    assert (seen[0].is_decided, seen[0].is_dead) == (True, fate.startswith("dropped"))
 
 
 def test_a_tensor_is_watched_in_inference_mode():
