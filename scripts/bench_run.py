@@ -50,11 +50,13 @@ class Run:
 
     def first_call(self):
         self.start()
+        began = time.monotonic()
         with PeakMemory() as memory:
             if self._process.poll() is None:
                 self._process.stdin.write("\n")
                 self._until_it_waits()
         self.figures["peak_gb"] = memory.rise / 1e9
+        print(f"{self.program} under {self.tuner}: {time.monotonic() - began:.1f} s", flush=True)
 
     def later_steps(self):
         """A program that has failed is left with no figures, and the others go on."""
