@@ -101,22 +101,20 @@ class PeakMemory:
 
 
 def measure(programs, folder, side_by_side):
-    runs = {(p, tuner): Run(p, tuner, folder) for p in programs for tuner in ("veritune", "triton")}
-    if "gdn" in programs:
-        runs |= {("gdn", t): Run("gdn", t, folder) for t in ("ahead", "veritune-compiled", "triton-compiled")}
+    more = {"gdn": ("ahead", "veritune-compiled", "triton-compiled")}
+    runs = {(p, t): Run(p, t, folder) for p in programs for t in ("triton", "veritune", *more.get(p, ()))}
     large = [run for run in runs.values() if run.program not in SMALL]
     together = [run for run in large if side_by_side and run.tuner == "triton"]
     with ThreadPoolExecutor(len(runs)) as threads:
         list(threads.map(Run.start, large))
-        for run in runs.values():
-            if run.tuner.endswith("-compiled"):
-                run.copy_binaries_of(runs["gdn", "veritune"])
-            if run not in together:
-                run.first_call()
-                run.later_steps()
         list(threads.map(Run.first_call, together))
     for run in together:
         run.figures["peak_gb"] = math.nan
+        run.later_steps()
+    for run in (run for run in runs.values() if run not in together):
+        if run.tuner.endswith("-compiled"):
+            run.copy_binaries_of(runs["gdn", "veritune"])
+        run.first_call()
         run.later_steps()
     return {key: run.figures for key, run in runs.items()}
 
