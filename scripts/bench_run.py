@@ -1,6 +1,6 @@
 """The first call of whole programs under `veritune run --tune`, beside plain Triton. Needs a GPU.
 
-    python scripts/bench_run.py [--side-by-side] [PROGRAM ...]
+    python scripts/bench_run.py [--side-by-side] [--without BASELINE] [PROGRAM ...]
 
 The programs are those of library_programs.py. Each run is a new process with an empty compile cache and
 database. gdn also runs with threads that compile ahead, and with its binaries compiled already. Exit status 1
@@ -26,6 +26,7 @@ import pynvml
 LARGE = ("gla", "delta", "simple_gla", "rwkv6", "model")
 # These start only when it is their turn, so that veritune's own start-up has no more time than it would have.
 SMALL = ("l2norm", "dyt")
+TUNERS = ("triton", "veritune", "ahead", "veritune-compiled", "triton-compiled")
 TOLERANCE = 0.01  # Of a result's norm. bfloat16 rounds to 0.004.
 
 
@@ -72,8 +73,12 @@ class Run:
 
     def copy_binaries_of(self, other):
         """fla has Triton keep its timings beside the binaries. Those are left out, or it would not tune."""
-        timings = shutil.ignore_patterns("*.autotune.json")
-        shutil.copytree(other.folder / "cache", self.folder / "cache", ignore=timings, dirs_exist_ok=True)
+
+        def copy(source, target):  # To overwrite a library that the process has loaded would crash it.
+            if not (os.path.exists(target) or source.endswith(".autotune.json")):
+                shutil.copy(source, target)
+
+        shutil.copytree(other.folder / "cache", self.folder / "cache", copy_function=copy, dirs_exist_ok=True)
 
     def _until_it_waits(self):
         any(line == "waiting\n" for line in self._process.stdout)
@@ -100,9 +105,8 @@ class PeakMemory:
             time.sleep(0.02)
 
 
-def measure(programs, folder, side_by_side):
-    more = {"gdn": ("ahead", "veritune-compiled", "triton-compiled")}
-    runs = {(p, t): Run(p, t, folder) for p in programs for t in ("triton", "veritune", *more.get(p, ()))}
+def measure(programs, tuners, folder, side_by_side):
+    runs = {(p, t): Run(p, t, folder) for p in programs for t in tuners if p == "gdn" or t in TUNERS[:2]}
     large = [run for run in runs.values() if run.program not in SMALL]
     together = [run for run in large if side_by_side and run.tuner == "triton"]
     with ThreadPoolExecutor(len(runs)) as threads:
@@ -122,12 +126,11 @@ def measure(programs, folder, side_by_side):
 def report(figures):
     """Prints each run beside its baseline. Returns whether all ran, and their results agree."""
     pairs = [(program, "veritune", "triton") for program, tuner in figures if tuner == "veritune"]
-    if ("gdn", "ahead") in figures:
-        pairs += [("gdn", "veritune", "ahead"), ("gdn", "veritune-compiled", "triton-compiled")]
+    pairs += [("gdn", "veritune", "ahead"), ("gdn", "veritune-compiled", "triton-compiled")]
     print(f"\n{'':28}  first call: baseline  veritune  speed-up   later step  peak GB  difference")
     gains, agree = {}, all(figures.values())
     for program, tuner, baseline in pairs:
-        ours, theirs = figures[program, tuner], figures[program, baseline]
+        ours, theirs = figures.get((program, tuner)), figures.get((program, baseline))
         if not (ours and theirs):
             continue
         gains[program] = theirs["first_call_s"] / ours["first_call_s"]
@@ -150,6 +153,8 @@ if __name__ == "__main__":
     parser.add_argument(
         "--side-by-side", action="store_true", help="run Triton's first calls at once, as each uses one core"
     )
+    parser.add_argument("--without", action="append", default=[], choices=["triton", "ahead"])
     options = parser.parse_args()
+    tuners = [tuner for tuner in TUNERS if tuner not in options.without]
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(not report(measure(options.programs, Path(scratch), options.side_by_side)))
+        sys.exit(not report(measure(options.programs, tuners, Path(scratch), options.side_by_side)))

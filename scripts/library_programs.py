@@ -1,6 +1,6 @@
 """Ordinary users of fla and Liger, forward and backward. They know nothing of veritune.
 
-    python scripts/library_programs.py NAME ... [--ahead] [--tokens T]
+    python scripts/library_programs.py NAME ... [--ahead] [--tokens T] [--head-size D]
 
 It needs a GPU, and `pip install --no-deps fla-core flash-linear-attention liger-kernel einops transformers`.
 Run it bare, or under `veritune run`. For each program it prints a line of JSON, with the seconds of the first
@@ -224,8 +224,9 @@ if __name__ == "__main__":
     parser.add_argument("--ahead", action="store_true", help="compile in threads, and then let Triton tune")
     parser.add_argument("--wait", action="store_true", help="read a line before each measurement")
     parser.add_argument("--tokens", type=int, default=T, help="the length of fla's sequences")
+    parser.add_argument("--head-size", type=int, default=D, help="fla reports its miscompiles at 64")
     options = parser.parse_args()
-    T = options.tokens
+    T, D = options.tokens, options.head_size
     wait = functools.partial(input, "waiting\n") if options.wait else lambda: None
     for name in options.names:
         print(json.dumps(measure(name, options.ahead, wait)), flush=True)
