@@ -166,6 +166,8 @@ def _doubts_about_times(workload: Workload) -> list[str]:
         return [f"These are times in {interpreter.title}, not GPU times."]
     if workload.processes.is_gpu_shared():
         doubt = "Another process is using the GPU, so the times may be off."
-        log.warning("%s", doubt)
+        if not workload.processes.has_told_of_sharing:  # A whole program has dozens of jobs.
+            workload.processes.has_told_of_sharing = True
+            log.warning("%s", doubt)
         return [doubt]
     return []

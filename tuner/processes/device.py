@@ -29,6 +29,7 @@ class DeviceProcesses:
         device_name, device, uuid, memory: The device that the runner opened.
         compiles: Whether the loaded kernel has binaries for the pool to build.
         waited_s: How long the present job waited for another to leave the GPU.
+        has_told_of_sharing: Whether the user has been warned that another process is on the GPU.
     """
 
     def __init__(self, device: str | None, budget: Budget) -> None:
@@ -40,7 +41,7 @@ class DeviceProcesses:
         self.device_name, self.device, uuid, self.memory = self.runner.open(budget)
         # The slices of one GPU have their own cores and memory, so their jobs need not take turns.
         self.uuid = uuid and (devices.mig_slice(torch.device(self.device_name)) or uuid)
-        self.compiles, self.waited_s = False, 0.0
+        self.compiles, self.waited_s, self.has_told_of_sharing = False, 0.0, False
 
     def can_serve(self, kernel: Kernel, device: str | None) -> bool:
         """Whether the children are as new ones would be."""
