@@ -23,6 +23,7 @@ _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
 
 app = typer.Typer(
     help=veritune.__doc__,
+    epilog="Run `veritune COMMAND --help` for the options of a command.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,  # Typer's tracebacks print local variables, which may hold passwords.

@@ -46,7 +46,7 @@ _Listed = list[tuple[Entry, str | None]]  # Entries, each with the reason why it
 
 
 def get(
-    name: Annotated[str, Argument(help="The kernel's name in the database.")],
+    name: Annotated[str, Argument(metavar="KERNEL", help="The kernel's name in the database.")],
     sizes: arguments.Sizes = None,
     dtype: Annotated[str | None, Option(help="Only for this dtype, such as bfloat16 or bf16.")] = None,
     device: arguments.DeviceFilter = None,
@@ -84,7 +84,8 @@ def list_entries(
     name: Annotated[
         str | None,
         Argument(
-            help="Only this kernel. Written as file.py:name, it is loaded to tell exactly what is stale."
+            metavar="KERNEL",
+            help="Only this kernel. Given as file.py:name, it is loaded, to tell exactly what is stale.",
         ),
     ] = None,
     device: arguments.DeviceFilter = None,
@@ -125,7 +126,7 @@ def list_entries(
 
 
 def misses(
-    name: Annotated[str | None, Argument(help="Only this kernel.")] = None,
+    name: Annotated[str | None, Argument(metavar="KERNEL", help="Only this kernel.")] = None,
     device: arguments.DeviceFilter = None,
     everything: Annotated[
         bool, Option("--all", help="Also list the calls that have been tuned since.")

@@ -137,8 +137,8 @@ def jobs(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[cancel] [ID]...",
-            help="The jobs' ids, or the first characters of each.",
+            metavar="IDS",
+            help="The jobs' ids, or the first characters of each. Put `cancel` before them to cancel them.",
             show_default=False,
         ),
     ] = None,

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from veritune.storage.sharing.merging import Counts
 
 # The filters are lists, so that one that is given twice can be refused. Typer would keep the last.
-_Kernel = Annotated[list[str] | None, Option(help="Only this kernel.")]
-_Device = Annotated[list[str] | None, Option(help=DEVICE_FILTER_HELP)]
+_Kernel = Annotated[list[str] | None, Option(metavar="NAME", help="Only this kernel.")]
+_Device = Annotated[list[str] | None, Option(metavar="NAME", help=DEVICE_FILTER_HELP)]
 _Side = Annotated[str, Argument(help="A SQLite file, a Redis or http URL or an exported JSON file.")]
 _DryRun = Annotated[bool, Option("--dry-run", help="Say what would change, and change nothing.")]
 _ADDRESS_PREFIX = r"^(?:[^:]*\.py|\w+(?:\.\w+)+):(?!:)"  # `file.py:` or `package.module:`
@@ -29,10 +29,13 @@ _ADDRESS_PREFIX = r"^(?:[^:]*\.py|\w+(?:\.\w+)+):(?!:)"  # `file.py:` or `packag
 
 def export(
     file: Annotated[
-        str, Argument(help="The file to write, a folder for tables, or another database to add to.")
+        str,
+        Argument(
+            metavar="FILE", help="The file to write, a folder for tables, or another database to add to."
+        ),
     ],
     kernel: Annotated[
-        list[str] | None, Option(help="Only these kernels. Repeat the option, or use commas.")
+        list[str] | None, Option(metavar="NAME", help="Only these kernels. Repeat the option, or use commas.")
     ] = None,
     device: _Device = None,
     trials: Annotated[
@@ -45,7 +48,10 @@ def export(
     ] = None,
     only: Annotated[
         list[str] | None,
-        Option(help="Choose among winners that the format cannot tell apart, as in K=4096 or dtype=bf16."),
+        Option(
+            metavar="NAME=VALUE",
+            help="Choose among winners that the format cannot tell apart, as in K=4096 or dtype=bf16.",
+        ),
     ] = None,
     check: Annotated[
         bool,
@@ -91,14 +97,19 @@ def export(
 
 def import_files(
     files: Annotated[
-        list[str], Argument(help="Exports, databases, other tools' files, or folders of those.")
+        list[str],
+        Argument(metavar="FILES", help="Exports, databases, other tools' files, or folders of those."),
     ],
     kernel: Annotated[
         list[str] | None,
-        Option(help="Only this kernel. For another tool's file, the name to store its configs under."),
+        Option(
+            metavar="NAME",
+            help="Only this kernel. For another tool's file, the name to store its configs under.",
+        ),
     ] = None,
     device: Annotated[
-        list[str] | None, Option(help="Only this device. It is also the device of a file that names none.")
+        list[str] | None,
+        Option(metavar="NAME", help="Only this device. It is also the device of a file that names none."),
     ] = None,
     format: Annotated[
         str | None,

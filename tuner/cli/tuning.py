@@ -159,7 +159,8 @@ def check(
 def verify(
     address: Annotated[str | None, Argument(metavar="KERNEL", help=arguments.ADDRESS_HELP)] = None,
     sizes: Annotated[
-        list[str] | None, Argument(help="Values for sizes that an entry does not have, as in k=8.")
+        list[str] | None,
+        Argument(metavar="SIZES", help="Values for sizes that an entry does not have, as in k=8."),
     ] = None,
     check: Annotated[
         bool,
@@ -231,7 +232,7 @@ def replay(
     files: Annotated[
         list[str],
         Argument(
-            metavar="FILE...",
+            metavar="FILES",
             help="CSV files from `veritune tune --record`, Kernel Tuner caches or T4 files. They may be "
             "gzipped.",
         ),
