@@ -35,6 +35,7 @@ nav:
       - sharing.md
       - team.md
       - upgrades.md
+  - examples.md
   - troubleshooting.md
   - Reference:
       - python.md
@@ -42,6 +43,7 @@ nav:
       - http.md
       - checks.md
       - search.md
+      - timing.md
       - lookup.md
       - autotune-rules.md
       - service.md

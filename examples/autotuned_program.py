@@ -12,7 +12,7 @@ import triton.language as tl
 
 @triton.autotune([triton.Config({"BLOCK": block}) for block in (128, 256, 512)], key=["cols"])
 @triton.jit
-def row_sum(x, out, cols, BLOCK: tl.constexpr):
+def sum_rows(x, out, cols, BLOCK: tl.constexpr):
     row = tl.program_id(0)
     total = tl.zeros([BLOCK], tl.float32)
     for block in range(cols // BLOCK):  # The bug: this drops the end of a row that BLOCK does not divide.
@@ -22,5 +22,5 @@ def row_sum(x, out, cols, BLOCK: tl.constexpr):
 
 x = torch.randn(2, 768, device="cuda" if torch.cuda.is_available() else "cpu")
 out = x.new_empty(len(x))
-row_sum[(len(x),)](x, out, x.shape[1])
-print(f"{row_sum.best_config.kwargs} is off by {(out - x.sum(1)).abs().max():.4f}")
+sum_rows[(len(x),)](x, out, x.shape[1])
+print(f"{sum_rows.best_config.kwargs} is off by {(out - x.sum(1)).abs().max():.4f}")

@@ -1,6 +1,8 @@
 """The tutorial's kernel: a softmax in Triton, some of whose configs are wrong.
 
 veritune tune examples/softmax.py:softmax rows=4 cols=1000
+
+Without a GPU, set TRITON_INTERPRET=1.
 """
 
 import torch

@@ -73,7 +73,7 @@ def test_the_tutorial_goes_as_it_says(tmp_path):
 def test_the_example_programs_wrong_config_is_rejected():
     done = veritune("run", "--tune", "--", sys.executable, ROOT / "examples/autotuned_program.py")
     assert done.returncode == 0, done.stderr
-    assert "rejected row_sum: BLOCK=512" in done.stderr
+    assert "rejected sum_rows: BLOCK=512" in done.stderr
     assert "is off by 0.000" in done.stdout
 
 
