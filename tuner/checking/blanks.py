@@ -2,7 +2,8 @@
 
 A blank is an argument that hides faults: a tensor of one value throughout, of uninitialised memory or of no
 elements, a number that is zero, or a scale that is one. Blank data can be refilled with random values. Blank
-indices, offsets and lengths cannot, since only the caller knows what real ones are like.
+indices, offsets and lengths cannot, since only the caller knows what real ones are like. Indices that are the
+identity can be shuffled, as that keeps them in range.
 """
 
 import contextlib
@@ -33,6 +34,7 @@ class Fill(enum.Enum):
     NORMAL = enum.auto()
     SCALED = enum.auto()  # between a half and the whole of the old value, or of 1
     BINARY = enum.auto()  # zeros and ones, as in a mask
+    SHUFFLED = enum.auto()  # the old values in another order
 
 
 Fills = Mapping[Path, Fill]
@@ -59,12 +61,15 @@ class Blanks:
         writable = {p: t for p, t in self._data.items() if Layout.of(t).density != "overlapping"}
         self._writable = list(writable)
         self._constant = {path: tensor for path, tensor in writable.items() if _is_blank(tensor)}
-        self._zero_indices = [path for path, tensor in self._indices.items() if _is_zero(tensor)]
+        self._zero_indices = [p for p, t in self._indices.items() if _is_zero(t) or _is_padding(t)]
+        # Offsets must stay sorted. They have one element more than any axis, so they are not among these.
+        sizes = {size for tensor in self._data.values() for size in tensor.shape if size > 1}
+        self._identities = [p for p, t in self._indices.items() if t.numel() in sizes and _is_identity(t)]
         numbers = {path: leaf for path, leaf in leaves(read) if _is_blank_number(leaf)}
         self._numbers = {p: n for p, n in numbers.items() if self._keeps_shape(_lifted(arguments, [p]))}
 
     def __bool__(self) -> bool:
-        return bool(self._constant or self._empty or self._zero_indices or self._numbers)
+        return bool(self._constant or self._empty or self._zero_indices or self._identities or self._numbers)
 
     def is_flat(self, output: Output) -> bool:
         """Whether each part of the output has all its rows alike, or is an argument left as it was."""
@@ -77,6 +82,7 @@ class Blanks:
         blanks: Choices = {
             path: (Fill.SCALED,) for path, each in self._numbers.items() if type(each) is float
         }
+        blanks |= dict.fromkeys(self._identities, (Fill.SHUFFLED,))
         for path, tensor in self._constant.items():
             if self._is_state(path) and self._is_accumulator(path, output, evaluate):
                 continue
@@ -128,7 +134,8 @@ class Blanks:
         for path in self._zero_indices:
             with contextlib.suppress(Exception):
                 if self._indices[path].numel() > 1 and differs(_lifted(self._arguments, [path]), output):
-                    return f"{names_of([path])} is all zeros, and indices or lengths cannot be made up"
+                    what = _first(self._indices[path]) or "zeros"
+                    return f"{names_of([path])} is all {what}, and indices or lengths cannot be made up"
         zeros = [*self._zero_indices, *(path for path, each in self._numbers.items() if type(each) is int)]
         for path in (path for path in self._writable if zeros and not self._is_state(path)):
             with contextlib.suppress(Exception):
@@ -138,6 +145,24 @@ class Blanks:
                         return (
                             f"with zero in {names_of(zeros)}, {names_of([path])} has no effect on the output"
                         )
+        return self._why_a_copy(output, evaluate, zeros)
+
+    def _why_a_copy(
+        self, output: Output, evaluate: Callable[[Arguments], Output], zeros: list[Path]
+    ) -> str | None:
+        """Blames a count of zero, or indices with no elements, if the output only repeats arguments."""
+        parts, given = _tensors_of(output), dict(dense_tensors(self._arguments))
+        if not parts or not all(any(same_bits(part, given[path]) for path in self._data) for part in parts):
+            return None
+        if empty := [path for path in self._empty if not _is_float(given[path]) and given[path].itemsize > 1]:
+            return f"with no elements in {names_of(empty)}, the output is a copy of an argument"
+        with contextlib.suppress(Exception):
+            lifted = evaluate(_lifted(self._arguments, zeros)) if zeros else output
+            pairs = zip(parts, _tensors_of(lifted), strict=True)
+            # A kernel that does copy, from an offset, now gives fewer elements or reads the poison behind.
+            is_in_range = share_not_finite(lifted) <= share_not_finite(output)
+            if is_in_range and any(a.shape == b.shape and not same_bits(a, b) for a, b in pairs):
+                return f"with zero in {names_of(zeros)}, the output is a copy of an argument"
         return None
 
     def _is_accumulator(self, path: Path, output: Output, evaluate: Callable[[Arguments], Output]) -> bool:
@@ -212,6 +237,11 @@ def share_not_finite(output: Output) -> float:
 def _fill(tensor: torch.Tensor, fill: Fill, seed: int) -> None:
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     generator = torch.Generator(tensor.device).manual_seed(seed)
+    if fill is Fill.SHUFFLED:
+        order = torch.randperm(tensor.numel(), generator=generator, device=tensor.device)
+        values = tensor.flatten()  # Each takes the place of the next in that order, so none stays.
+        tensor.copy_(values.scatter(0, order, values[order.roll(1)]).view(tensor.shape))
+        return
     is_drawn_as_is = _is_float(tensor) and tensor.itemsize > 1
     noise = torch.empty(
         tensor.shape, dtype=tensor.dtype if is_drawn_as_is else torch.half, device=tensor.device
@@ -234,7 +264,7 @@ def _fill(tensor: torch.Tensor, fill: Fill, seed: int) -> None:
 def _lifted(arguments: Arguments, paths: list[Path]) -> Arguments:
     """A copy with these zeros lifted. They count up from 1, since two may be a range's start and end."""
     lifted = {path: number for number, path in enumerate(paths, 1)}
-    copy: Arguments = map_leaves(lambda at, leaf: leaf + lifted[at] if at in lifted else leaf, arguments)
+    copy: Arguments = map_leaves(lambda at, leaf: leaf * 0 + lifted[at] if at in lifted else leaf, arguments)
     return copy
 
 
@@ -288,6 +318,17 @@ def _is_void(tensor: torch.Tensor) -> bool:
 
 def _is_zero(tensor: torch.Tensor) -> bool:
     return _first(tensor) == 0 and _is_constant(tensor)
+
+
+def _is_padding(indices: torch.Tensor) -> bool:
+    """Whether all indices are one negative number, such as -1 for the slots of a dummy batch."""
+    return indices.numel() > 1 and _first(indices) < 0 and _is_constant(indices)
+
+
+def _is_identity(indices: torch.Tensor) -> bool:
+    if not indices.dtype.is_signed or _first(indices):  # Few ops take the wide unsigned dtypes.
+        return False
+    return _equal(indices.flatten(), torch.arange(indices.numel(), device=indices.device))
 
 
 def _is_constant(tensor: torch.Tensor) -> bool:

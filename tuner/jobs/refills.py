@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from veritune.storage.values import Config
 from veritune.tuner.budget import Budget
-from veritune.tuner.checking.blanks import Choices, Fills, names_of
+from veritune.tuner.checking.blanks import Choices, Fill, Fills, names_of
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.processes.child import Request
@@ -48,8 +48,8 @@ def choose_fills(
         raise BlindInputs(why)
     if left := [path for path in blanks if path and path not in chooser.fills]:
         workload.remark(
-            "It was checked on inputs of one value throughout, which show few faults: no config is right "
-            f"with other values in {names_of(left)}. Tune it on real data."
+            "It was checked on inputs of one value throughout, or on indices in order, which show few "
+            f"faults: no config is right with other values in {names_of(left)}. Tune it on real data."
         )
     return chooser.fills if chooser.fills or survey.is_tuned_flat else None
 
@@ -82,7 +82,8 @@ class _Chooser:
         if (fills := {**self.fills, **more}) in self._refused:
             return False
         outlook = self._workload.ask(Request(Harness.outlook, fills), self._budget, self._voters)
-        if outlook is Outlook.SPLIT:
+        # If the configs disagree on shuffled indices, the kernel most likely needs them in order.
+        if outlook is Outlook.SPLIT and Fill.SHUFFLED not in more.values():
             raise BlindInputs(
                 f"there is no reference, and with random values in {names_of(fills)} the configs disagree"
             )

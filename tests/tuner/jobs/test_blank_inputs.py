@@ -52,6 +52,7 @@ HIDDEN = {
     "an all-false mask": (lambda x, mask: x * mask, lambda x, mask: 2 * x * mask, (X, ZEROS.bool())),
     "bytes": (lambda x: x.int() * 3, lambda x: (x * 3).int(), (ZEROS.to(torch.int8),)),
     "an empty axis": (lambda x, a, b: 2 * x + a @ b, lambda x, a, b: 2 * x, (X, X[:, :0], W[:0])),
+    "indices in order": (lambda x, at: 2 * x[at], lambda x, at: 2 * x, (X, torch.arange(8))),
     "all NaN": (lambda x: x.log(), lambda x: x.log2(), (-X.abs(),)),
     "below a threshold": (lambda x: x * (x > 20), lambda x: x * 0, (X,)),
 }
@@ -84,6 +85,9 @@ NO_WORK = {
     "indices of zero": (lambda x, at: x + x[at], (X, torch.zeros(8, dtype=torch.int64)), '"at" is all zeros'),
     "a count of zero": (lambda x, w, n: x + w[:n].sum(), (X, W, torch.tensor(0)), '"w" has no effect'),
     "a number": (lambda x, n: x[:, :n].sum(1), (X, 0), 'with zero in "n"'),
+    "slots of -1": (lambda x, at: x + x * (at >= 0), (X, torch.full((16,), -1)), '"at" is all -1'),
+    "a copy": (lambda x, n: torch.cat([2 * x[:n], x[n:]]), (X, 0), '"n", the output is a copy'),
+    "no indices": (lambda x, at: x.index_fill(0, at, 1), (X, torch.arange(0)), '"at", the output is a copy'),
     "always NaN": (lambda x: x * math.nan, (X,), "all NaN"),
 }
 
@@ -109,6 +113,14 @@ STILL_TUNE = {
 def test_right_configs_are_not_lost(right, call):
     result = tune(contest(right, right), call)
     assert result.winner and not result.rejected
+
+
+def test_offsets_that_count_up_are_not_shuffled():
+    def totals(x, starts):
+        return torch.cat([torch.zeros(1), x.cumsum(0)])[starts].diff()
+
+    kernel = contest(lambda x, starts: sums(x, starts[1:]), totals)
+    assert not tune(kernel, (X[0].mul(8).round(), torch.arange(17))).rejected
 
 
 def test_a_config_may_decline_what_is_not_blank():
