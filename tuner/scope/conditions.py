@@ -75,12 +75,12 @@ def as_text(name: str, value: Any, *, is_argument: bool = False) -> str | None:
     value = _unwrapped(value)
     if name.startswith("$"):
         text = os.fsdecode(value or b"")
-        if value is None or _DEVICES.fullmatch(name) or (_OWN_FILES.search(name) and os.path.isabs(text)):
+        if value is None or _DEVICES.fullmatch(name) or (_OWN_FILES.search(name) and _PATH.fullmatch(text)):
             return UNSET
         return f'"{text}"' if _HARMLESS.fullmatch(text) and not _SECRET.search(name) else _hidden(text)
     if isinstance(value, CodeName):
         return str(value)
-    if is_path(value) or _is_rank(name, value):
+    if is_path(value) or is_rank(name, value):
         return None
     if isinstance(value, str) and _NUMBERED_GPU.fullmatch(value):
         value = torch.device(value)
@@ -217,7 +217,7 @@ def _spelt(value: Any) -> str:
     return value.type if isinstance(value, torch.device) else ascii(value)
 
 
-def _is_rank(name: str, value: object) -> bool:
+def is_rank(name: str, value: object) -> bool:
     """Whether a value is the process's rank or id. A bare `rank` may be a LoRA's, so its value must agree."""
     word = re.split(r"\W+", name.rstrip("']"))[-1].upper().lstrip("_")
     if type(value) is not int or not RANK_VARIABLES.fullmatch(word):

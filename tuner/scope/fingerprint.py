@@ -28,7 +28,7 @@ from veritune.storage.values import digest, from_numpy
 from veritune.tuner import compilers
 from veritune.tuner.compilers import headers
 from veritune.tuner.compilers.protocol import Compiler
-from veritune.tuner.scope import reads, references, sources
+from veritune.tuner.scope import conditions, reads, references, sources
 from veritune.tuner.scope.devices import Device
 from veritune.tuner.scope.references import Variable, attribute_of, is_platform
 
@@ -58,6 +58,7 @@ class Fingerprint:
         self.unknown_compilers, self._strings = set[str](), set[str]()
         # The keys that the code changes under any name, by variable, and by id, what such a container was.
         self._written, self._as_written = dict[str, set[str]](), dict[int, Any]()
+        self._ranked = set[int]()  # The ids of the values that a module has made from the process's rank.
         text = self._walk(roots)
         self._written = {
             name: keys for name, keys in self._reads.written().items() if name in self._containers
@@ -139,7 +140,9 @@ class Fingerprint:
         if id(value) in self._seen:
             return f"#{self._seen[id(value)][0]}"
         self._seen[id(value)] = len(self._seen), value
-        value = self._as_written.get(id(value), value)
+        is_ranked, value = id(value) in self._ranked, self._as_written.get(id(value), value)
+        if is_ranked and isinstance(value, dict):
+            value = {key: _on_first_rank(key, part) for key, part in value.items()}
         if isinstance(value, set | frozenset):
             # Objects are numbered as they are met, and the order of a set differs between processes.
             return f"{{{','.join(sorted(map(self._value, sorted(value, key=_sort_key))))}}}"
@@ -174,7 +177,9 @@ class Fingerprint:
             if (wrapped := attribute_of(value, attribute)) is not None:
                 return self._value(wrapped, decorators + isinstance(value, FunctionType))
         if _is_frozen(value):
-            return self._value((type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))))
+            fields = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+            is_ranked = id(value) in self._ranked
+            return self._value((type(value), *(_on_first_rank(*f) if is_ranked else f[1] for f in fields)))
         if not is_platform(type(value).__module__) or isinstance(value, torch.nn.Module):
             return self._value(type(value))
         # Functions of the platform, and a language's dtypes: `op = torch.sin` differs from `op = torch.cos`.
@@ -250,6 +255,9 @@ class Fingerprint:
         name, value, namespace = variable.name, variable.value, variable.namespace
         file = namespace.get("__file__", used_by.co_filename) if namespace is not None else None
         is_container = isinstance(value, _CONTAINERS)
+        if file and (isinstance(value, dict) or _is_frozen(value)):
+            names = sources.per_process_names(sources.read(file, self.snapshot), sources.RANK_VARIABLES)
+            self._ranked |= {id(value)} if name in names else set()
         if variable.identity not in self._state and not is_container:
             is_plain = isinstance(value, int | float | str)
             # All the ranks of a job must share one fingerprint.
@@ -317,6 +325,11 @@ def _before_any_call(container: Any, initial: ast.expr, written: set[str]) -> An
     if reads.ANY in written or not (isinstance(container, dict) and isinstance(literal, dict)):
         return literal
     return literal | {key: part for key, part in container.items() if key not in written}
+
+
+def _on_first_rank(name: object, value: object) -> object:
+    """An item or a field as the first rank has it, whose entries thus keep their digest and serve all."""
+    return 0 if isinstance(name, str) and conditions.is_rank(name, value) else value
 
 
 def _is_frozen(value: Any) -> bool:

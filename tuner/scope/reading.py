@@ -4,6 +4,7 @@ They are environment variables, and plain values in objects, classes and tables,
 the code itself writes is state, such as a counter or a cache, and is no condition.
 """
 
+import enum
 import logging
 import os
 import weakref
@@ -22,7 +23,8 @@ from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.modes import ModeUse
 from veritune.tuner.scope.probes import KeptIn, Place
 from veritune.tuner.scope.reads import ANY
-from veritune.tuner.scope.walk import data, functions, objects
+from veritune.tuner.scope.references import attribute_of
+from veritune.tuner.scope.walk import attributes, data, functions, objects
 from veritune.tuner.scope.walk.walker import Walker
 
 _MOST_WALKS = 64
@@ -86,6 +88,8 @@ class Reading:
             if (text := conditions.as_text(name, value, is_argument=bool(place.argument))) is None:
                 continue
             is_as_written = type(value) is type(place.written) and value == place.written
+            if is_as_written and name.startswith("$"):  # The kernel sets this value if there is none.
+                continue
             # What only an argument's methods read would make the process's conditions differ by call.
             is_local = self._base is not None and not place.argument and name not in self._base._found
             if place.kept is KeptIn.ENTRY or is_as_written or is_local:
@@ -106,6 +110,8 @@ def _look_at(walker: Walker, value: Any, place: Place) -> None:
         walker.visit(value(), place.part("()", None, kept)._replace(handles=handles))
     elif is_scalar(value):
         data.visit_scalar(walker, value, place)
+        if isinstance(value, enum.Enum):
+            objects.visit_members(walker, value, type(value), place)
     elif isinstance(value, torch.Tensor | np.ndarray):
         data.visit_opaque(walker, value, place)
     elif value is os.environ or value is os.environb:
@@ -126,6 +132,10 @@ def _look_at(walker: Walker, value: Any, place: Place) -> None:
             # A named tuple's class may hold instances of itself, which lead back to it.
             if walker.seen.setdefault((id(value), place.argument), mark := (None, value)) is mark:
                 objects.visit_members(walker, value, kind, place)
+                held = attribute_of(value, "__dict__")  # That of an AttrDict may be the table itself.
+                if isinstance(value, list | dict) and held and held is not value:
+                    kept = KeptIn.ENTRY if place.kept is KeptIn.CODE else place.kept
+                    attributes.visit_attributes(walker, value, place._replace(kept=kept))
         elif not functions.visit_code(walker, value, place):
             objects.visit_object(walker, value, kind, place)
 
@@ -140,5 +150,7 @@ def _read_environment(walker: Walker) -> set[str]:
         if not sources.RANK_VARIABLES.fullmatch(name):
             source = f"{walker.writer.constant(settings.raw_variable)}({os.fsencode(name)!r})"
             place = Place(f"${name}", source, frozenset(), KeptIn.SCOPE)
+            if (default := walker.accesses.default_of(name)) is not None:
+                place = place._replace(written=os.fsencode(default))
             walker.note(place, settings.raw_variable(os.fsencode(name)), source)
     return names | assigned

@@ -23,7 +23,7 @@ _BY_KEY = {"get", "setdefault", "pop"}
 _COPYING = {"copy", "deepcopy", "replace", "_replace", "model_copy", "dict", "list"}
 _GETENV = {"getenv", "getenvb", "expandvars"}
 _VIEWS = {"values", "items"}
-_REFLECTION = {"vars", "asdict", "astuple", "getattr", "fields"}
+_REFLECTION = {"vars", "asdict", "astuple", "getattr", "fields", "str", "repr"}
 _TEMPLATING = {"format", "render"}  # A template may name any attribute of what it is given.
 _FILLING = {"heappush", "heappop", "heappushpop", "heapreplace", "insort", "insort_left", "insort_right"}
 _PROFILING = {"record_function", "range_push"}
@@ -38,6 +38,7 @@ class Reads:
 
     Attributes:
         variables: The global and enclosing variables that are read.
+        loaded: Those that are read other than by `+=` and the like.
         attributes: The attributes that are read, of any object.
         reflected: The handles of the objects of which any attribute may be read, as by `vars(o)`.
         optional: Those that may be absent, as with `getattr(o, "name", None)`.
@@ -45,6 +46,7 @@ class Reads:
         steps: The keys and attributes that are read, by handle.
         writes: Those that are assigned or filled, by handle.
         defaulted: The keys that `setdefault` gives a fixed value, by handle. Others may have set them first.
+        defaults: Those values by key, where they are spelt out as strings.
         computed: The handles that are written under a key or an attribute whose name is computed.
         indexed: The handles that are read with brackets, which fills a defaultdict.
         copied: The handles of which a copy is made.
@@ -58,6 +60,7 @@ class Reads:
         self.variables, self.attributes, self.optional = set[str](), set[str](), set[str]()
         self.words, self.operations, self.reflected = set[str](), set[str](), set[str]()
         self.lazy, self.computed, self.indexed, self.copied, self.strings = (set[str]() for _ in range(5))
+        self.loaded, self.defaults = set[str](), defaultdict[str, set[str]](set)
         self.steps, self.writes = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
         self.defaulted, self.aliases = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
 
@@ -155,7 +158,9 @@ class _Scanner:
         if isinstance(node, ast.Name):
             return node.id if node.id in self._outer else self._renamed.get(node.id) or self._local(node.id)
         if link := _link(node):
-            return self._handle(link[0]) if link[1] == ANY else link[1]
+            return self._handle(link[0]) if link[1] in (ANY, "__class__") else link[1]
+        if isinstance(node, ast.Call) and _last_name(node.func) in ("type", "vars") and len(node.args) == 1:
+            return self._handle(node.args[0])
         if isinstance(node, ast.Call):
             return COPY if _last_name(node.func) in _COPYING else f"{_last_name(node.func)}()"
         return ""
@@ -177,6 +182,7 @@ class _Scanner:
             method = _last_name(node.func) if isinstance(node, ast.Call) else ""
             if method == "setdefault" and self._has_fixed_default(node):
                 reads.defaulted[self._handle(base)].add(own)
+                reads.defaults[own].update(map(_key, getattr(node, "args", [])[1:]))
             elif is_stored or method in ("setdefault", "pop", "setattr"):
                 reads.writes[self._handle(base)].add(own)
                 reads.computed |= {self._handle(base)} if own == ANY else set()
@@ -210,11 +216,15 @@ class _Scanner:
     def _note(self, node: ast.AST) -> None:
         reads = self.reads
         match node:
-            case ast.Name(id=name) if name in self._outer:
+            case ast.Name(id=name, ctx=use) if name in self._outer:
                 reads.variables.add(name)
+                reads.loaded |= {name} if isinstance(use, ast.Load) else set()
             case ast.BinOp(op=ast.MatMult()) | ast.AugAssign(op=ast.MatMult()):
                 reads.operations.add("matmul")
-            case ast.Attribute(value=owner, attr="__dict__" | "_asdict"):
+            case (
+                ast.Attribute(value=owner, attr="__dict__" | "_asdict" | "model_dump" | "to_dict")
+                | ast.FormattedValue(value=owner)
+            ):
                 reads.reflected.add(self._handle(owner))
             case ast.Match(subject=subject, cases=cases):
                 if any(isinstance(part, ast.MatchClass) for each in cases for part in ast.walk(each.pattern)):

@@ -8,7 +8,7 @@ import functools
 import linecache
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -295,8 +295,23 @@ def code_that_fills(name: str, text: str) -> str:
 
     It uses no values, because those may differ between ranks, and change as a script goes on.
     """
+    return _with_dependencies(name, text, lambda statement: _fills(statement, name))
+
+
+@functools.lru_cache(maxsize=256)
+def code_that_makes(name: str, text: str) -> str:
+    """The same, with the statements that assign the name. A `def` is none: its code is followed."""
+
+    def makes(statement: ast.stmt) -> bool:
+        is_assigned = not isinstance(statement, Definition) and name in _defined_names(statement)
+        return is_assigned or _fills(statement, name)
+
+    return _with_dependencies(name, text, makes)
+
+
+def _with_dependencies(name: str, text: str, is_wanted: Callable[[ast.stmt], bool]) -> str:
     statements = list(_run_on_import(parse(text)))
-    found = [statement for statement in statements if _fills(statement, name)]
+    found = list(filter(is_wanted, statements))
     for statement in found:  # The list grows as it is walked.
         named = {dotted[0] for dotted in dotted_names(statement)} - {name}
         found += [other for other in statements if named & _defined_names(other) and other not in found]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import textwrap
 
 import pytest
@@ -89,6 +90,9 @@ SETTINGS = [
     ("B = bytearray([2])", "B[0]", "B[0]", "B is"),
     ("B = array.array('i', [2])", "B[0]", "B[0]", "B is"),
     ("F = ctypes.c_int(2)", "F.value", "F.value", "F is 3"),
+    ("class T(dict): pass\nt = T(); t.f = 2", "t.f", "t.f", "t.f is 3"),
+    (CLASS + "  def __pow__(self, n): return self.f\ns = S(2)", "s**2", "s.f", "s.f is 3"),
+    (CLASS + "  def __str__(self): return str(self.f)\ns = S(2)", "f'int f = {s};'", "s.f", "s.f is 3"),
     ("T = {'f': 2}; get = T.get", "get('f')", "T['f']", "['f'] is 3"),
     (CLASS + "s = S(2); V = contextvars.ContextVar('V', default=s)", "V.get().f", "s.f", "V.f is 3"),
     (CLASS + "s = S(2); r = weakref.ref(s)", "r().f", "s.f", "r().f is 3"),
@@ -130,6 +134,10 @@ def test_a_setting_that_changes_is_a_miss_at_once(db, tmp_path, above, read, pla
         ("V = contextvars.ContextVar('V'); V.set(?)", "V.get()"),
         ("R = re.compile('a{?}')", "R.match('aa')"),
         ("P = configparser.ConfigParser(); P.read_dict({'a': {'f': ?}})", "P.getint('a', 'f')"),
+        ("N = ?\nF = torch.arange(N) * torch.randn(())", "F"),
+        ("F = '? * {}'.format", "F(1)"),
+        ("class E(enum.Enum):\n  A = 1\n  def f(self): return ?\nMODE = E.A", "MODE.f()"),
+        (CLASS + "s = S([torch.contiguous_format, torch.channels_last][? - 2])", "s.f"),
         (CLASS + "s = S(lambda: ?)", "s.f()"),
         (CLASS + "s = S([torch.sin, torch.cos][? - 2])", "s.f(x)"),
         ("os.environ['LORA_RANK'] = str(?)\nR = int(os.environ['LORA_RANK'])", "R"),
@@ -149,6 +157,7 @@ def test_an_edited_setting_is_a_miss(db, tmp_path, monkeypatch, above, read):
         ("", "os.path.expandvars('-DTILE=${TILE}')"),
         ("from os.path import expandvars as expand\nFLAG = '$TILE'", "expand(FLAG)"),
         ("", "os.environb[b'TILE']"),
+        ("", "os.environ.setdefault('TILE', '16')"),
         ("", "os.environ.copy()['TILE']"),
         ("", "os.getenvb(b'TILE')"),
         ("from os import environ as E", "'TILE' in E"),
@@ -179,6 +188,17 @@ def test_two_values_of_a_variable_each_have_their_entry(db, tmp_path, monkeypatc
         (CLASS + "s = S({})", "s.f[len(s.f)] = 1"),
         (CLASS + "s = S([])\ndef put(seen): seen.append(1)", "put(s.f)"),
         ("class S:\n  calls = 0", "S.calls += 1; S.calls"),
+        ("class S:\n  n = 0\n  def bump(self): type(self).n += 1; return self.n\ns = S()", "s.bump()"),
+        (CLASS + "  def __setitem__(self, k, v): self.f[k] = v\ns = S({})", "s[len(s.f)] = 1"),
+        (
+            CLASS + "  g = property(lambda s: s.f)\n  @g.setter\n  def g(self, v): self.f = v\ns = S(0)",
+            "s.g += s.g + 1",
+        ),
+        ("T = {'rank': int(os.environ['RANK']), 'f': 2}", "T['rank']"),
+        (
+            "D = dataclasses.make_dataclass('D', ['rank'], frozen=True)\nd = D(int(os.getenv('RANK')))",
+            "d.rank",
+        ),
         ("class S:\n  @functools.cached_property\n  def f(self): return time.time()\ns = S()", "s.f"),
         ("C = {}\ndef cache(): return C", "mine = cache(); mine[len(mine)] = 1"),
         ("C = collections.Counter()", "C['calls'] += 1"),
@@ -252,6 +272,38 @@ def test_the_reading_ends_on_objects_that_do_not(tmp_path):
 def test_what_is_found_by_name_in_python_itself_is_said_to_be_unseen(tmp_path, read):
     [unseen] = module(tmp_path, "", read).kernel.readings.reading({})[0].unseen
     assert read.startswith(unseen.split("`")[1])
+
+
+@pytest.mark.parametrize(
+    ("above", "read", "unseen"),
+    [
+        (CLASS + "s = S(2)", "s.f = s.f or 1", {"s.f (which it also sets)"}),
+        ("T = {'f': 2}", "T['f'] = T['f'] or 1", {"T['f'] (which it also sets)"}),
+        ("F = 2", "global F; F = F or 1", {"F (which it also sets)"}),
+        (CLASS + "s = S(0); N = 0; T = {'n': 0}", "global N; N += 1; s.f += 1; T['n'] += 1", set()),
+        ("FLAG = os.path.abspath('flag')", "os.path.exists(FLAG)", {"the path in FLAG"}),
+        (CLASS + "ALL = {S(2)}", "[s.f for s in ALL]", {"the objects in ALL"}),
+    ],
+)
+def test_what_may_be_a_setting_and_is_no_condition_is_said_to_be_unseen(tmp_path, above, read, unseen):
+    assert module(tmp_path, above, read).kernel.readings.reading({})[0].unseen == unseen
+
+
+def test_a_variable_that_the_kernel_gives_a_default_is_the_same_before_and_after(db, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILE", "")
+    del os.environ["TILE"]
+    store(db, kernel := module(tmp_path, "", "os.environ.setdefault('TILE', '16')").kernel, X)
+    assert [kernel(X), kernel(X), os.environ["TILE"]] == [2, 2, "16"]
+
+
+def test_the_default_dtype_counts_if_the_kernel_asks_for_it(db, tmp_path):
+    store(db, kernel := module(tmp_path, "", "torch.get_default_dtype()").kernel, X)
+    assert kernel(X) == 2
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert kernel(X) == 1 and "get_default_dtype() is torch.float64" in kernel.lookup(X).reason
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 OPTIONS = (

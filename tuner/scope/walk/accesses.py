@@ -65,11 +65,16 @@ class Accesses:
     def has_computed_writes(self, value: object) -> bool:
         return (id(value), _COMPUTED) in self._state
 
-    def keys_set_in(self, handles: Iterable[str]) -> set[str]:
-        """The keys that the code assigns in a table with any of these handles, or gives a default."""
-        return {
-            key for each in handles for key in (*self._writes.get(each, ()), *self._defaulted.get(each, ()))
-        }
+    def keys_set_in(self, handles: Collection[str]) -> set[str]:
+        """The keys that the code assigns in a table with these handles, or gives an unknown default."""
+        defaulted = {key for each in handles for key in self._defaulted.get(each, ())}
+        assigned = {key for each in handles for key in self._writes.get(each, ())}
+        return assigned | {key for key in defaulted if self.default_of(key) is None}
+
+    def default_of(self, key: str) -> str | None:
+        """The one string that `setdefault` gives a key."""
+        defaults = self.reads.defaults.get(key, set())
+        return min(defaults) if len(defaults) == 1 and ANY not in defaults else None
 
     def fills_on_read(self, table: object, place: Place) -> bool:
         is_indexed = isinstance(table, defaultdict) and place.handles & self._indexed

@@ -55,6 +55,8 @@ def visit_attributes(walker: Walker, value: Any, place: Place) -> None:
             walker.visit(layers[name], place.part(f".{name}", name, usual, f"._modules[{name!r}]"))
         elif not walker.accesses.is_state(value, kind, name):
             walker.visit(held[name], place.part(f".{name}", name, usual))
+        elif walker.accesses.is_written(value, name):
+            walker.note_state(f"{place.label}.{name}", held[name])
 
 
 def attributes_of(value: object) -> dict[str, Any]:

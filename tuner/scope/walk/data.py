@@ -33,6 +33,8 @@ _HOLDERS: dict[type, Callable[[Any], object]] = {
     io.StringIO: io.StringIO.getvalue,
     io.BytesIO: io.BytesIO.getvalue,
     ctypes._SimpleCData: operator.attrgetter("value"),
+    torch.memory_format: str,
+    np.dtype: operator.attrgetter("str"),
     ContextVar: conditions.value_in_context,
 }
 _SETTERS = {"set", "write", "writelines"}
@@ -52,6 +54,8 @@ def getter_of(kind: type) -> Callable[[Any], object] | None:
 def visit_scalar(walker: Walker, value: Any, place: Place) -> None:
     """Notes a plain value, unless a fingerprint or the call's scope has it already."""
     walker.reads.add_word(value)
+    if conditions.is_path(value) and not (place.is_described or walker.code.files):
+        walker.unseen.add(f"the path in {place.label}")
     if place.kept is KeptIn.CODE:
         walker.writer.guard_identity(place, value)
         if conditions.may_be_path(value):
@@ -101,7 +105,10 @@ def visit_container(walker: Walker, value: Any, place: Place) -> None:
         _table(walker, value, place)
     elif not place.is_described and is_plain(value):
         _plain(walker, value, place)
-    elif not isinstance(value, set | frozenset):
+    elif isinstance(value, set | frozenset):
+        if not all(is_scalar(part) or callable(part) for part in conditions.flattened(value)):
+            walker.unseen.add(f"the objects in {place.label}")
+    else:
         walker.writer.guard_type(place, value)
         walker.writer.guard(place, f"len({place.source}) == {len(value)}")
         for index, (part, name) in enumerate(itertools.zip_longest(value, getattr(value, "_fields", ()))):
@@ -116,6 +123,8 @@ def visit_container(walker: Walker, value: Any, place: Place) -> None:
 def _table(walker: Walker, table: Mapping[Any, Any], place: Place) -> None:
     writer, steps = walker.writer, walker.reads.steps_from(place.handles)
     keys = [key for key in list(table) if place.is_described or not walker.accesses.is_written(table, key)]
+    for key in (steps & {*table}) - {*keys} if place.handles & walker.reads.indexed else ():
+        walker.note_state(f"{place.label}[{key!r}]", table[key])
     is_whole = place.is_described or not steps or any(s == ANY or hasattr(type(table), s) for s in steps)
     is_whole |= isinstance(table, SectionProxy)  # Its keys are arguments of `getint` and the like.
     # Which keys it has is state if the code adds some. What the others hold may still be a setting.

@@ -2,8 +2,11 @@
 
 import functools
 import inspect
+import io
+import logging
 import os
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from argparse import Namespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,8 +22,10 @@ from veritune.tuner.scope.references import Variable, attribute_of, is_installed
 from veritune.tuner.scope.walk import attributes
 from veritune.tuner.scope.walk.walker import Walker
 
+_FOLLOWED = (FunctionType, type, ModuleType, SimpleNamespace, Namespace, functools.partial, torch.nn.Module)
 _BY_NAME = {"globals", "eval", "exec", "__import__"}
 _BY_NAME_IN_MODULES = {"sys": {"argv", "modules"}, "importlib": {"import_module"}}
+_DEFAULT_DTYPE = "torch.get_default_dtype()"
 TORCH_LAYERS = "torch.nn.modules."
 
 
@@ -150,6 +155,8 @@ def _variable(
         return
     walker.seen[variable.identity, handle] = None, None
     if walker.accesses.is_assigned(variable):
+        if handle in walker.reads.loaded and not _is_package(module):
+            walker.note_state(handle, value)
         if handle in walker.reads.lazy and name in namespace:
             source = f"{walker.writer.constant(namespace)}[{name!r}]"
             visit_singleton(walker, value, Place(handle, source, frozenset([handle]), KeptIn.ENTRY))
@@ -159,6 +166,11 @@ def _variable(
         text = sources.read(namespace["__file__"], walker.code.snapshot)
         if name in sources.per_process_names(text, sources.RANK_VARIABLES) | sources.rank_globals(text):
             return
+    if "__file__" in namespace and _is_opaque(walker, value) and not _is_package(module):
+        text = sources.code_that_makes(name, sources.read(namespace["__file__"], walker.code.snapshot))
+        if text:
+            place = Place(f"the code that makes {handle}", None, frozenset(), KeptIn.ENTRY)
+            walker.note(place, CodeName(digest(text.encode())[:12]))
     is_definition = (
         isinstance(value, ModuleType) or attribute_of(compilers.source_of(value), "__name__") == name
     )
@@ -177,6 +189,16 @@ def _variable(
     walker.queue.append((value, Place(handle, source, frozenset([handle]), kept)))
 
 
+def _is_opaque(walker: Walker, value: object) -> bool:
+    """Whether a library has made a value, such as a tensor, so that a walk cannot see all that it holds."""
+    module = type(value).__module__
+    is_followed = (
+        isinstance(value, (*CONTAINERS, *_FOLLOWED)) or is_scalar(value) or compilers.recognise(value)
+    )
+    is_a_record = isinstance(value, io.IOBase | logging.Logger | logging.LoggerAdapter)
+    return not (is_followed or is_a_record) and (is_platform(module) or walker.code.is_foreign(module))
+
+
 def visit_singleton(walker: Walker, value: object, place: Place) -> None:
     """Looks into an object that a getter has made on first use, as others may set its attributes."""
     if value is None:
@@ -192,6 +214,10 @@ def visit_module(walker: Walker, module: ModuleType, place: Place) -> None:
     if is_platform(module.__name__):
         names = steps & _BY_NAME_IN_MODULES.get(module.__name__, set())
         walker.unseen |= {f"whatever `{module.__name__}.{name}` gives" for name in names}
+        if module is torch and "get_default_dtype" in steps and _DEFAULT_DTYPE not in walker.found:
+            source = f"{walker.writer.constant(torch.get_default_dtype)}()"
+            setting = Place(_DEFAULT_DTYPE, source, frozenset(), KeptIn.ENTRY)
+            walker.note(setting, torch.get_default_dtype(), source)
         return
     walker.modules.add(module.__name__)
     walker.accesses.note_module(module, place.handles)

@@ -23,7 +23,7 @@ from veritune.tuner.scope.walk.walker import Walker
 _IMPLIED = re.compile(
     r"forward|backward|setup_context"
     r"|__(call|getattr|getitem|missing|get|iter|next|len|contains|bool|int|float|index|enter|exit)__"
-    r"|__r?(add|sub|mul|truediv|matmul)__"
+    r"|__r?(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|x?or|[lr]shift)__|__(neg|abs|[lg][te])__"
 )
 
 
@@ -57,11 +57,15 @@ def visit_members(walker: Walker, value: Any, kind: type, place: Place) -> None:
         has_code = issubclass(kind, torch.nn.Module) or not walker.code.is_foreign(base.__module__)
         for name, member in list(vars(base).items()):
             function = references.function_of(member)
+            if has_code and isinstance(member, property) and walker.accesses.is_written(value, name):
+                setter = Place(f"{base.__name__}.{name}'s setter", None, frozenset([name]), KeptIn.ENTRY)
+                walker.queue.append((member.fset, setter))
             if _is_method(function):
                 is_run = (
                     in_source(name) in walker.reads.attributes
                     or name in constructors
                     or _IMPLIED.fullmatch(name)
+                    or (name == "__setitem__" and walker.accesses.is_filled(value))
                 )
                 if has_code and is_run and not _is_generated(function):
                     kept = KeptIn.CODE if base in walker.code.classes else KeptIn.ENTRY
@@ -73,7 +77,7 @@ def visit_members(walker: Walker, value: Any, kind: type, place: Place) -> None:
             elif (
                 name not in shadowed
                 and walker.accesses.is_read(value, base, name)
-                and not _is_descriptor(member)
+                and not (_is_descriptor(member) or isinstance(value, enum.Enum))
             ):
                 walker.visit(member, _class_attribute(walker, place, base, name))
             elif value is kind and name not in shadowed and name in walker.reads.lazy:

@@ -82,6 +82,11 @@ class Walker:
         self.seen[key] = place.source, value
         return True
 
+    def note_state(self, label: str, value: object) -> None:
+        """For a value that the code both sets and reads. Unless it is a counter, others may set it too."""
+        if conditions.is_scalar(value):
+            self.unseen.add(f"{label} (which it also sets)")
+
     def note(self, place: Place, value: Any, source: str | None = None) -> None:
         """Notes a condition. With a `source`, the probe reads it, so it may change without a new reading."""
         parts = list(conditions.flattened(value)) if place.argument else []
