@@ -34,7 +34,7 @@ def summed(database: Queries, selection: Selection) -> list[MissedShape]:
     groups = defaultdict(list)
     for miss in database.miss_records(selection.kernel):
         if selection.admits(miss.scope):
-            groups[miss.scope.id, key_of(miss.shape)].append(miss)
+            groups[miss.scope.id, key_of(miss.shape), key_of(miss.assumed_values)].append(miss)
     tuned_scopes = defaultdict[object, dict[str, Scope]](dict)
     for index in database.indexes(selection.kernel) if groups else ():
         tuned_scopes[_call_on_device(index.scope)][index.scope.id] = index.scope
@@ -63,4 +63,5 @@ def _is_tuned(database: Queries, miss: Miss, scopes: Iterable[Scope]) -> bool:
         resolve.served(entry) and (scope.id == miss.scope.id or entry.origin.created > miss.created)
         for scope in scopes
         for entry in database.holding(scope, miss.shape)
+        if resolve.holds_under(miss, entry.assumed_values.get)
     )

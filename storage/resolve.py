@@ -56,9 +56,9 @@ def binding(revocation: Revocation, judge: Judge) -> bool:
     return revocation.judge is None or (judge is not None and revocation.judge == judge())
 
 
-def holds_under(revocation: Revocation, value_of: Callable[[str], str | None]) -> bool:
-    """Whether none of the conditions under which a fault was found is known to have another value."""
-    return all(value_of(name) in (None, was) for name, was in revocation.assumed_values.items())
+def holds_under(record: Record, value_of: Callable[[str], str | None]) -> bool:
+    """Whether none of the conditions under which a record was made is known to have another value."""
+    return all(value_of(name) in (None, was) for name, was in record.assumed_values.items())
 
 
 def rank(entry: Entry) -> tuple[int, tuple[int, int], bool, float, str]:

@@ -119,15 +119,20 @@ def _expect_the_same_call(kernel: Kernel, call: Call, missed: MissedShape) -> No
     ours, theirs = query.scope.arguments, missed.last.scope.arguments
     for name in sorted(name for name, _ in theirs.items() - ours.items() if is_attribute(name)):
         raise InputError(f'inputs cannot make "{name}" as {theirs[name]}. Give vt.tune real arguments')
+    if not resolve.holds_under(missed.last, query.value_of):
+        raise InputError("it was called with other objects than `inputs` makes. Give vt.tune real arguments")
     if ours != theirs or key_of(query.shape) != key_of(missed.last.shape):
         raise InputError("its arguments now make another shape or layout")
 
 
 def expect_the_same_settings(kernel: Kernel, miss: Miss) -> None:
     """A winner under this process's settings would not serve the one that missed under others."""
-    ours, theirs = kernel.readings.of_process().settings, miss.scope.conditions
-    if miss.scope.code == kernel.code.digest and ours != theirs:
-        names = listing(sorted({name for name, _ in ours.items() ^ theirs.items()}))
+    ours = kernel.readings.of_process()
+    differing = {name for name, _ in ours.settings.items() ^ miss.scope.conditions.items()}
+    for name, text in miss.assumed_values.items():
+        differing |= set() if kernel.readings.value_of(name, ours.implied) in (None, text) else {name}
+    if miss.scope.code == kernel.code.digest and differing:
+        names = listing(sorted(differing))
         raise InputError(f"it was called with other settings ({names}). Tune it in a process that has those")
 
 
@@ -144,6 +149,7 @@ def scope_here(kernel: Kernel, miss: Miss, device: Device) -> Scope:
 
 def has_winner(database: Database, kernel: Kernel, miss: Miss, device: Device) -> bool:
     entries = database.holding(scope_here(kernel, miss, device), miss.shape, kernel.judge_id)
+    entries = [entry for entry in entries if resolve.holds_under(miss, entry.assumed_values.get)]
     return any(resolve.served(e) and applies(kernel.declaration, e.config, miss.shape) for e in entries)
 
 

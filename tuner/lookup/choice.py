@@ -81,6 +81,7 @@ class Choice:
         passed_over: Why a stored config that came before this one does not run, as part of a sentence.
         follows_compile_error: That stored config no longer compiles.
         known_wrong: A default that came before this one, and is revoked on this shape.
+        other_values: If an entry was passed over for the values that it assumes, those that the call has.
     """
 
     config: Config
@@ -90,6 +91,7 @@ class Choice:
     passed_over: str | None = None
     follows_compile_error: bool = False
     known_wrong: Config | None = None
+    other_values: Mapping[str, str] | None = None
 
 
 def choices(query: Query, compile_errors: Mapping[str, str], database: Database) -> Iterator[Choice]:
@@ -100,17 +102,20 @@ def choices(query: Query, compile_errors: Mapping[str, str], database: Database)
     """
     declaration, shape = query.declaration, query.shape
     layers = LayeredDatabase(declaration, database)
-    passed_over, is_compile_error, known_wrong = None, False, None
+    passed_over, is_compile_error, known_wrong, values = None, False, None, None
     for source, entry, is_bundled in stored_entries(query, layers):
         config: Config = MappingProxyType(entry.config)
         if (change := query.why_not(entry)) is not None:
             passed_over = passed_over or (change if source == "exact" else None)
+            if source == "exact" and assumptions.changed_value(entry, query.readings, query.implied):
+                now = {name: query.value_of(name) for name in entry.assumed_values}
+                values = {name: text for name, text in now.items() if text is not None}
         elif entry.id in compile_errors:
             passed_over = f"the stored config {words(config)} no longer compiles ({compile_errors[entry.id]})"
             is_compile_error = True
         elif applies(declaration, config, shape):
             if source == "exact" or not revoked_here(query, layers, [config]):
-                yield Choice(config, source, entry, is_bundled, passed_over, is_compile_error)
+                yield Choice(config, source, entry, is_bundled, passed_over, is_compile_error, None, values)
                 passed_over, is_compile_error = f"it declined the stored config {words(config)}", False
                 break
         elif source == "exact":
@@ -119,7 +124,7 @@ def choices(query: Query, compile_errors: Mapping[str, str], database: Database)
         if revoked_here(query, layers, [config]):
             known_wrong = known_wrong or config
         else:
-            yield Choice(config, "default", None, False, passed_over, is_compile_error, known_wrong)
+            yield Choice(config, "default", None, False, passed_over, is_compile_error, known_wrong, values)
 
 
 def stored_entries(query: Query, layers: LayeredDatabase) -> Iterator[tuple[ConfigSource, Entry, bool]]:

@@ -192,10 +192,10 @@ class Dispatcher(serving.Cache):
             return
         choice, failure = plan.choice, plan.database.failure
         if plan.counter is None:
-            # Tuning cannot help a shape whose entry was passed over.
-            if settings.records_misses() and not choice.passed_over:
+            # Tuning cannot help a shape whose entry was passed over, unless that was for other values.
+            if settings.records_misses() and (choice.other_values or not choice.passed_over):
                 plan.counter = serving.miss_recorder(plan.database).counter(
-                    plan.query, plan.bucket, arguments
+                    plan.query, plan.bucket, arguments, choice.other_values or {}
                 )
             else:
                 plan.counter = _UNRECORDED

@@ -6,7 +6,7 @@ import logging
 import time
 import uuid
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from veritune.storage import partitions
 from veritune.storage.errors import DatabaseError
@@ -35,9 +35,12 @@ class MissCounter:
 
     __slots__ = ("__weakref__", "count", "fields", "scope", "since", "written", "written_at")
 
-    def __init__(self, query: Query, arguments: Arguments, address: str | None) -> None:
+    def __init__(
+        self, query: Query, arguments: Arguments, address: str | None, values: Mapping[str, str]
+    ) -> None:
         self.scope, self.count, self.written = query.scope, 0, 0
         fields = {"shape": dict(query.shape), "call": call_spec(arguments), "counter": uuid.uuid4().hex}
+        fields |= {"assumes": {"values": dict(values)}} if values else {}
         self.fields = json.dumps(fields | {"address": address})  # Text takes less memory.
         self.since = self.written_at = time.monotonic()
 
@@ -68,28 +71,31 @@ class MissRecorder:
         self._addresses = weakref.WeakKeyDictionary[Readings, str | None]()
         self._failures, self._retry_at = 0, 0.0
 
-    def counter(self, query: Query, bucket: Hashable, arguments: Arguments) -> MissCounter:
-        """The counter for a call that missed. `bucket` is the key of its declared bucket."""
+    def counter(
+        self, query: Query, bucket: Hashable, arguments: Arguments, values: Mapping[str, str]
+    ) -> MissCounter:
+        """The counter for a call that missed. `bucket` is its bucket's key, and `values` a `Choice`'s."""
+        make = functools.partial(self._new_counter, query, arguments, values)
         scope, key = query.scope, (*query.shape.values(),)
         buckets = self._kernels.setdefault(scope.kernel, {})
-        bucket = scope.id, bucket
+        bucket = scope.id, bucket, *values.items()
         if (shapes := buckets.get(bucket)) is None:
             if len(buckets) >= _BUCKETS:
                 overflow, place = self._overflow, (bucket, key)
-                return overflow.get(place) or overflow.setdefault(place, self._new_counter(query, arguments))
+                return overflow.get(place) or overflow.setdefault(place, make())
             shapes = buckets.setdefault(bucket, {})
         if key not in shapes:
             if len(shapes) >= _SHAPES_IN_A_BUCKET:
                 return [*shapes.values()][-1]
-            if shapes.setdefault(key, new := self._new_counter(query, arguments)) is new:
+            if shapes.setdefault(key, new := make()) is new:
                 self._counters.append(new)
             self.thread.start()
         return shapes[key]
 
-    def _new_counter(self, query: Query, arguments: Arguments) -> MissCounter:
+    def _new_counter(self, query: Query, arguments: Arguments, values: Mapping[str, str]) -> MissCounter:
         if query.readings not in self._addresses:  # Finding one looks at each variable of a module.
             self._addresses[query.readings] = address_of(query.declaration)
-        return MissCounter(query, arguments, self._addresses[query.readings])
+        return MissCounter(query, arguments, self._addresses[query.readings], values)
 
     def flush(self, limit: WaitLimit) -> None:
         """Writes every count that has grown, and waits for that within the limit."""

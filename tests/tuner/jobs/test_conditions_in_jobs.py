@@ -51,6 +51,13 @@ def test_a_job_sees_what_the_caller_set_and_what_reading_the_code_cannot(db, tmp
     assert '$MY_FACTOR is "2", tuned as "1"' in kernel.lookup(x).reason
     monkeypatch.setenv("MY_FACTOR", "1")
     assert kernel.lookup(x).source == "exact"
+    flush_misses()
+    tuner = MissTuner(db, Options())
+    tuner.tune(kernel, tuner.waiting(None))
+    assert "other settings ($MY_FACTOR)" in tuner.left[0]
+    monkeypatch.setenv("MY_FACTOR", "2")
+    tuner.tune(kernel, tuner.waiting(None))
+    assert kernel.lookup(x).source == "exact" and not tuner.waiting(None)
     del sys.modules["jobs_settings"]
 
 
