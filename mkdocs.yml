@@ -2,6 +2,7 @@ site_name: veritune
 site_dir: build/site
 strict: true
 theme: readthedocs
+extra_css: [site.css]
 validation:
   omitted_files: warn
   anchors: warn
