@@ -64,7 +64,9 @@ class Blanks:
         self._zero_indices = [p for p, t in self._indices.items() if _is_zero(t) or _is_padding(t)]
         # Offsets must stay sorted. They have one element more than any axis, so they are not among these.
         sizes = {size for tensor in self._data.values() for size in tensor.shape if size > 1}
-        self._identities = [p for p, t in self._indices.items() if t.numel() in sizes and _is_identity(t)]
+        lists = {path: tensor for path, tensor in self._indices.items() if tensor.numel() > 1}
+        lone = lists if len(lists) == 1 else {}  # Several must agree, as an MoE's experts and its slots do.
+        self._identities = [p for p, t in lone.items() if t.numel() in sizes and _is_identity(t)]
         numbers = {path: leaf for path, leaf in leaves(read) if _is_blank_number(leaf)}
         self._numbers = {p: n for p, n in numbers.items() if self._keeps_shape(_lifted(arguments, [p]))}
 

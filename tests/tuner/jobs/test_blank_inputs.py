@@ -123,6 +123,11 @@ def test_offsets_that_count_up_are_not_shuffled():
     assert not tune(kernel, (X[0].mul(8).round(), torch.arange(17))).rejected
 
 
+def test_indices_that_must_agree_with_others_are_not_shuffled():
+    kernel = contest(lambda x, to, back: 2 * x[back], lambda x, to, back: 2 * x[to.argsort()])
+    assert not tune(kernel, (X, torch.arange(8), torch.arange(8))).rejected
+
+
 def test_a_config_may_decline_what_is_not_blank():
     def without_beta(x, beta):
         if beta:
