@@ -83,10 +83,11 @@ def autotune(
         configs: The `triton.Config` objects to choose from.
         key: The names of the arguments whose values each get their own winner.
         prune_configs_by: As in Triton.
-        reset_to_zero: As in Triton.
-        restore_value: As in Triton.
-        pre_hook: As in Triton.
-        post_hook: As in Triton.
+        reset_to_zero: The names of arguments that the kernel adds to. Trials run on copies, so unlike in
+            Triton, your own tensors are never zeroed.
+        restore_value: The names of arguments that the kernel both reads and writes.
+        pre_hook: Called before a config's first trial run, in a child process and on its copies.
+        post_hook: Called after that run.
         warmup: Ignored, because veritune has its own timer.
         rep: Ignored.
         use_cuda_graph: Ignored.

@@ -7,6 +7,7 @@ Throughout this package, `tuner` is an `Autotuner`, `fn` is what it decorates, a
 import copy
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -68,6 +69,13 @@ def unwrap(fn: Any) -> tuple[Any, list[Heuristic]]:
         heuristics += fn.values.items()
         fn = fn.fn
     return fn, heuristics
+
+
+def heuristics_running(tuner: Any) -> list[Heuristic]:
+    """The heuristics above an autotuner, found on the stack of its launch, as it has no link to them."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is Heuristics.run.__code__)
+    stacks = (unwrap(frame.f_locals["self"]) for frame in frames)
+    return max((heuristics for inner, heuristics in stacks if inner is tuner), key=len, default=[])
 
 
 def why_unsupported(fn: Any) -> str | None:

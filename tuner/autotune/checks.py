@@ -7,14 +7,17 @@ and `LaunchChecks` turns what was found into a declaration.
 its fields or their order, would change the judge of entries that users have stored.
 """
 
+import functools
 import inspect
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any
 
 import torch
 
-from veritune.storage.values import Config, key_of
+from veritune.storage.values import Config, Shape, key_of
 from veritune.storage.wording import listing
 from veritune.tuner.autotune import autotuner
 from veritune.tuner.autotune.kernel import (
@@ -38,10 +41,11 @@ from veritune.tuner.declare.call import (
     call_by_name,
     declared_parameters,
     map_leaves,
+    parameters_of,
     tensors_in,
 )
 from veritune.tuner.declare.declaration import Function
-from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import references
 from veritune.tuner.scope.arguments import describe_arguments, device_of
@@ -122,9 +126,8 @@ class LaunchChecks:
         if options.reference is not None:
             checks["reference"] = Reference(options.reference, having("output", "patch", "updated", "sums"))
         if options.inputs is not None:
-            inputs = Inputs(options.inputs, self._call.allowed)
-            if name := self._differing_argument(inputs):
-                notes.append(f'The bucket was not checked: inputs makes "{name}" unlike that of this launch.')
+            if isinstance(inputs := self._inputs_like_the_launch(options.inputs), str):
+                notes.append(f"The bucket was not checked: {inputs}.")
             else:
                 checks["inputs"] = inputs
         # A reference may return a whole tensor, with the caller's values where the kernel does not write.
@@ -149,18 +152,44 @@ class LaunchChecks:
             poison_view(tensor, POISONS[0])
         return arguments
 
-    def _differing_argument(self, inputs: "Inputs") -> str | None:
-        """Names an argument for which `inputs` makes another dtype, layout or int than this launch has.
+    def _inputs_like_the_launch(self, function: Function) -> "Inputs | str":
+        """The author's `inputs` as a function of the key alone, or a clause on why it misses this launch.
 
-        Such a tensor cannot be converted to match, because the kernel takes its strides as arguments too.
+        A size that is not in the key, such as a sequence length, stays as it is in this launch. A tensor of
+        another dtype or layout cannot be converted, because the kernel takes its strides as arguments too.
         """
-        real, declaration = self._arguments, self._declaration
-        call = inputs(**declaration.shape_of(real), dtype=self.dtype, device=device_of(real))
-        made = declaration.signature.bind(call)
+        real, declaration, device = self._arguments, self._declaration, device_of(self._arguments)
+        given = {**declaration.shape_of(real), "dtype": self.dtype, "device": device}
+        known = {**sizes_among(real, function), **self._call.made_from}
+        others = {p.name: p.default for p in parameters_of(function) or () if p.name not in given}
+        sizes = {name: known[name] for name, default in others.items() if known.get(name, default) != default}
+        if absent := [n for n, default in others.items() if default is Parameter.empty and n not in sizes]:
+            return f"inputs takes {listing(absent)}, which is neither in the key nor an argument"
+        tuner = self._call.tuner
+        function = followed_by_heuristics(function, autotuner.heuristics_running(tuner), tuner.arg_names)
+        inputs = Inputs(functools.partial(function, **sizes) if sizes else function, self._call.allowed)
+        try:
+            with own_generators(device):
+                made = declaration.signature.bind(inputs(**given))
+        except NotApplicable as error:
+            return f"inputs declines this launch ({error})"
         have, want = describe_arguments(made), describe_arguments(real)
         ints = [str(path[0]) for path, value in differing_scalars(made, real).items() if type(value) is int]
         differing = [name for name in have | want if have.get(name) != want.get(name)] + ints
-        return differing[0] if differing else None
+        return f'inputs makes "{differing[0]}" unlike that of this launch' if differing else inputs
+
+
+def sizes_among(arguments: Arguments, inputs: Function) -> Shape:
+    """A launch's int arguments that `inputs` needs, by their names."""
+    needed = {
+        parameter.name for parameter in parameters_of(inputs) or () if parameter.default is Parameter.empty
+    }
+    return {name: v for name, v in triton_arguments(arguments).items() if name in needed and type(v) is int}
+
+
+def own_generators(device: torch.device) -> AbstractContextManager[None]:
+    """Within it, the author's functions may draw random numbers without changing those of the program."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 @dataclass(frozen=True)
@@ -248,6 +277,26 @@ def expect_launch(made: object) -> Call:
     if not isinstance(made, Call) or "grid" not in made.kwargs:
         raise DeclarationError("An autotuned kernel's inputs must return vt.Call(..., grid=grid).")
     return made
+
+
+def with_heuristics(heuristics: list[autotuner.Heuristic], names: list[str], launch: Call) -> Call:
+    """Adds to a launch the arguments that the heuristics above the autotuner supply."""
+    kwargs = dict(expect_launch(launch).kwargs)
+    for name, heuristic in heuristics:
+        kwargs[name] = heuristic(dict(zip(names, launch.args, strict=False)) | kwargs)
+    return Call(*launch.args, **kwargs)
+
+
+def followed_by_heuristics(
+    inputs: Function, heuristics: list[autotuner.Heuristic], names: list[str]
+) -> Function:
+    """The author's `inputs` makes a launch of the decorated function. This makes one of its autotuner."""
+
+    @functools.wraps(inputs)  # Its signature names the sizes.
+    def both(*args: Any, **sizes: Any) -> Any:
+        return with_heuristics(heuristics, names, inputs(*args, **sizes))
+
+    return both if heuristics else inputs
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,7 @@ class AutotunedCall:
         offered: A digest of each config in the autotuner's list, which a job stores with its entry.
         dead_inputs: The arguments that its caller is taken never to read again. They are part of its scope.
         disputed: The arguments that only some configs overwrite, which a job stores with its entry.
+        made_from: The sizes from which `inputs` made it, if it does not come from a program.
         first: The config to run if there is no winner.
         has_a_choice: False if there is one config and no reference, so nothing to look up, tune or check.
     """
@@ -126,6 +127,7 @@ class AutotunedCall:
         self.offered: list[str] | None = None
         self.dead_inputs: tuple[str, ...] = ()
         self.disputed: tuple[str, ...] = ()
+        self.made_from: Shape = {}
         self._kernels = kernels
         self.kernel = self._shared_kernel()
         self.first = timed[0]

@@ -19,8 +19,17 @@ from veritune.storage.errors import InputError
 from veritune.storage.formats.imported import size_names
 from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.values import Config, Shape, dtype_name, key_of, words
+from veritune.storage.wording import listing
 from veritune.tuner.autotune import autotuner
-from veritune.tuner.autotune.checks import Inputs, expect_launch, portable_call
+from veritune.tuner.autotune.checks import (
+    Inputs,
+    expect_launch,
+    followed_by_heuristics,
+    own_generators,
+    portable_call,
+    sizes_among,
+    with_heuristics,
+)
 from veritune.tuner.autotune.kernel import (
     AutotunedCall,
     KernelOptions,
@@ -32,8 +41,8 @@ from veritune.tuner.autotune.kernel import (
 from veritune.tuner.budget import LEAST_SHARE_S, Budget
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Call, call_by_name
-from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.declare.sizes import sizes_of
 from veritune.tuner.jobs.narrowing import allows
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs, Stored
@@ -80,8 +89,8 @@ class StandaloneKernel(KernelWithOwnJobs):
     def __init__(self, decorated: Any, options: KernelOptions) -> None:
         assert options.inputs is not None
         self._tuner, heuristics = autotuner.unwrap(decorated)
-        self._complete = functools.partial(_with_heuristics, heuristics, self._tuner.arg_names)
-        self._inputs = _followed_by(options.inputs, self._complete) if heuristics else options.inputs
+        self._complete = functools.partial(with_heuristics, heuristics, self._tuner.arg_names)
+        self._inputs = followed_by_heuristics(options.inputs, heuristics, self._tuner.arg_names)
         self._options = replace(options, inputs=self._inputs)
         whole = unpruned_kernel(decorated)
         # Its declaration says which sizes there are. Its jobs run on other kernels, so it needs no configs.
@@ -112,7 +121,9 @@ class StandaloneKernel(KernelWithOwnJobs):
                 if options.seconds is not None:
                     own = replace(own, seconds=max(budget.seconds_for(1, of=left), LEAST_SHARE_S))
                     own = replace(own, timeout=options.timeout_s)
-                call = self._describe(launch, options.buckets).for_search()
+                call = self._describe(
+                    launch, options.buckets, by_sizes.spec.sizes if by_sizes else None
+                ).for_search()
                 if options.space:  # The other configs must still count as new.
                     inside = (c for c in map(stored_config, self._tuner.configs) if allows(options.space, c))
                     call.offered = [config_digest(key_of(config)) for config in inside]
@@ -141,7 +152,7 @@ class StandaloneKernel(KernelWithOwnJobs):
         for launch, by_sizes, own, _ in self._launches(given, options):
             if isinstance(launch, Result):
                 continue
-            call = self._describe(launch, options.buckets)
+            call = self._describe(launch, options.buckets, by_sizes.spec.sizes if by_sizes else None)
             call.include_untimed()
             if isinstance(found := _survey(call, launch, own), str):
                 reports.append(Report(is_complete=False, **_without_trials(call, found)))
@@ -166,7 +177,7 @@ class StandaloneKernel(KernelWithOwnJobs):
             record = records[0]
             try:
                 launch = self._launch_for(record, sizes, calls, device, options)
-                call = self._describe(launch, options.buckets)
+                call = self._describe(launch, options.buckets, sizes)
                 # Verifying tries no other config, so those that were added must still count as new.
                 call.offered = record.origin.configs if isinstance(record, Entry) else None
                 surveyed = _survey(call, launch, options, dead_inputs_in(record.scope.conditions))
@@ -237,7 +248,8 @@ class StandaloneKernel(KernelWithOwnJobs):
             return self._complete(workload)
         # It was rebuilt from a miss, which does not record the grid that goes with its tensors.
         query = self.query(workload)
-        return self._make_like(query.scope, query.shape, device, options)
+        sizes = {**sizes_among(self.declaration.signature.bind(workload), self._inputs), **query.shape}
+        return self._make_like(query.scope, sizes, device, options)
 
     def _launch_for(
         self,
@@ -270,7 +282,9 @@ class StandaloneKernel(KernelWithOwnJobs):
         return launch
 
     def _make(self, sizes: Shape, dtype: str, device: torch.device, options: Options) -> Call:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        if absent := [name for name in sizes_of(self.declaration).required if name not in sizes]:
+            raise InputError(f"{self.name} needs a value for {listing(absent)}, which is not in its key.")
+        with own_generators(device):
             generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
             for each in filter(None, [torch.default_generator, generator]):
                 each.manual_seed(int(options.seed))
@@ -284,10 +298,12 @@ class StandaloneKernel(KernelWithOwnJobs):
         made = self._describe(launch, None).scope.arguments
         return next((name for name, kind in scope.arguments.items() if made.get(name, kind) != kind), None)
 
-    def _describe(self, launch: Call, bucket_rule: str | None) -> AutotunedCall:
+    def _describe(self, launch: Call, bucket_rule: str | None, sizes: Shape | None = None) -> AutotunedCall:
         kwargs = {name: value for name, value in launch.kwargs.items() if name != "grid"}
         kernels = self._tuner.veritune_adapter().kernels
-        return AutotunedCall(self._tuner, self._options, kernels, launch.args, kwargs, bucket_rule)
+        call = AutotunedCall(self._tuner, self._options, kernels, launch.args, kwargs, bucket_rule)
+        call.made_from = sizes or {}
+        return call
 
 
 def _survey(
@@ -316,19 +332,3 @@ def _survey(
 def _without_trials(call: AutotunedCall, why: str) -> dict[str, Any]:
     """The fields of a `Result` or a `Report` for a launch on which no job could be run."""
     return call.scope.headline() | {"shape": call.shape, "trials": [], "notes": [why]}
-
-
-def _with_heuristics(heuristics: list[autotuner.Heuristic], names: list[str], launch: Call) -> Call:
-    """Adds to a launch the arguments that the heuristics above the autotuner supply."""
-    kwargs = dict(expect_launch(launch).kwargs)
-    for name, heuristic in heuristics:
-        kwargs[name] = heuristic(dict(zip(names, launch.args, strict=False)) | kwargs)
-    return Call(*launch.args, **kwargs)
-
-
-def _followed_by(inputs: Function, then: Function) -> Function:
-    @functools.wraps(inputs)  # Its signature names the sizes.
-    def both(*args: Any, **sizes: Any) -> Any:
-        return then(inputs(*args, **sizes))
-
-    return both

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from fleets import Fleet
 from programs import load, veritune
 
@@ -42,6 +43,26 @@ SOURCE = """
 """
 
 
+# As in fla, the length is not in the key, and heuristics above the autotuner supply arguments.
+ROWS = """
+    import torch, triton, triton.language as tl, veritune as vt
+
+    def inputs(T, D, dtype, device):
+        x = torch.rand(T, D, dtype=dtype, device=device)
+        return vt.Call(x, torch.empty_like(x), T, D, grid=(1,))
+
+    @triton.heuristics({"BD": lambda args: triton.next_power_of_2(args["D"])})
+    @vt.autotune(
+        [triton.Config({"BT": rows}) for rows in (4, 8)], ["D"],
+        reference=lambda x: x, inputs=inputs, buckets="pow2",
+    )
+    @triton.jit
+    def copy(x, out, T, D, BD: tl.constexpr, BT: tl.constexpr):
+        at = tl.arange(0, BT * BD)
+        tl.store(out + at, tl.load(x + at, at < T * D), at < T * D)
+"""
+
+
 @pytest.fixture
 def module(tmp_path):
     return load(tmp_path / "doubling.py", SOURCE)
@@ -75,6 +96,23 @@ def test_it_is_tuned_served_warmed_up_and_verified_after_an_edit(module, tmp_pat
     assert edited.launch(3, device)["SKIP"] == 0
     assert vt.verify(edited.double, revoked=True) == []
     assert [each.status for each in vt.verify(module.double, revoked=True)] == ["revoked"]
+
+
+@pytest.mark.slow
+def test_inputs_may_take_a_size_that_is_not_in_the_key(tmp_path, device):
+    rows = load(tmp_path / "rows.py", ROWS)
+    [result] = vt.tune(rows.copy, [{"T": 2, "D": 4}])
+    assert result.entry.checked == [{"D": 4}, {"D": 3}]
+    [unchecked] = vt.verify(rows.copy)
+    assert unchecked.reason == "copy needs a value for T, which is not in its key."
+    assert vt.warmup(rows.copy) == 1
+
+    call = rows.inputs(3, 4, torch.float16, device)
+    state = torch.get_rng_state()
+    with vt.tuning() as results:
+        rows.copy[(1,)](*call.args)
+    assert results[0].entry.checked == [{"D": 4}, {"D": 3}]
+    assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.slow
