@@ -53,6 +53,10 @@ class Block(abc.ABC):
     def next_look(self, call: "AutotunedCall") -> float:
         """After how many launches of the call's key it must be asked again. 0 means at every launch."""
 
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Reports and stores what was still waiting to see how the program goes on."""
+
 
 class KernelFilter:
     """Chooses kernels by name: those that match a glob of `only`, if it has any, and none of `skip`."""

@@ -1,7 +1,7 @@
 """Serves a winner that uses an input as workspace, to the callers that never read that input again.
 
 Such a winner is stored in a scope of its own, whose conditions name the dead inputs. Any other caller gets
-the key's ordinary winner. docs/autotune.md has the rules.
+the key's ordinary winner. docs/autotune-rules.md has the rules.
 """
 
 import gc

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 from veritune.storage import settings
 
 Mode = Literal["serve", "tune", "check", "profile"]
-# What became of a key. If a key has several, the first in this order holds. docs/programs.md explains them.
+# What became of a key. Of several, the first in this order holds. docs/autotune-rules.md lists them.
 KeyStatus = Literal[
     "wrong", "passed", "unchecked", "tuned", "renewed", "unverified", "deferred", "served", "skipped", "left",
     "missed", "single", "unfinished",
@@ -59,12 +59,13 @@ class Tally(NamedTuple):
     place: tuple[str, int] | None = None
 
 
-def environment(folder: Path, mode: Mode, options: dict[str, Any]) -> dict[str, str]:
+def environment(folder: Path, mode: Mode, options: dict[str, Any], began: str) -> dict[str, str]:
     """Starts a log in `folder`, and returns the variable to set. `options` are arguments of `vt.tuning`."""
     (log := folder / _LOG).touch()
     # The program may have another release of veritune installed, so "journal" and "tuning" must not change.
     instructions = {"journal": str(log), "tuning": options if mode == "tune" else None}
-    return {"VERITUNE_RUN": json.dumps(instructions | {"mode": mode, "options": options, "in": str(folder)})}
+    added = {"mode": mode, "options": options, "in": str(folder), "began": began}
+    return {"VERITUNE_RUN": json.dumps(instructions | added)}
 
 
 def read(folder: Path) -> Iterator[Event]:
@@ -93,6 +94,11 @@ def mode() -> Mode | None:
 def options() -> dict[str, Any]:
     """The arguments of `vt.tuning` for this whole process, under --tune or --check."""
     return _instructions().get("options") or _instructions().get("tuning") or {}
+
+
+def began() -> str | None:
+    """When `veritune run` started its program, as a record's `created` would have it."""
+    return _instructions().get("began")
 
 
 def record(kernel: str, kind: Kind, text: str = "", identity: str = "", **facts: Any) -> None:

@@ -66,7 +66,8 @@ def tuning(
 
     Args:
         budget: The seconds for all of the block's tunes. They go to the keys with the most GPU time.
-        only, skip: A glob, or several, for the names of the kernels to tune, and of those not to.
+        only: A glob, or several. Only the kernels whose names match are tuned.
+        skip: A glob, or several. The kernels whose names match are not tuned.
     """
     options = dict(locals())
     del options["db"]
@@ -100,7 +101,9 @@ class TuningBlock(Block):
         is_whole_run: bool = False,
         **options: Any,
     ) -> None:
-        self.options, self._filter, self._began = options, KernelFilter(only, skip), now()
+        self.options, self._filter = options, KernelFilter(only, skip)
+        # `retune` spares what was tuned since, so all the processes of a run must have the same beginning.
+        self._began = (is_whole_run and event_log.began()) or now()
         self.results: list[Result] = []
         self._kernels: set[str] = set()
         self._settled: dict[str, Directions] = {}
@@ -285,23 +288,26 @@ def current_block() -> Block | None:
         return None
     if _blocks and mode != "check":
         return _blocks[-1]
-    return _block_of_the_run(mode)
+    return _block_of_the_run(mode, os.getpid()) if mode in ("tune", "check") else None
 
 
 @functools.cache
-def _block_of_the_run(mode: event_log.Mode | None) -> Block | None:
+def _block_of_the_run(mode: event_log.Mode, _process: int) -> Block:
+    """The block that lasts until this process ends. A forked child has its own."""
+    from multiprocessing.util import Finalize
+
+    whole: Block
     if mode == "check":
         from veritune.tuner.processes.forkserver import prestart
 
         prestart()
         from veritune.tuner.autotune.check import CheckBlock
 
-        atexit.register((checks := CheckBlock(**event_log.options())).close)
-        return checks
-    if mode != "tune":
-        return None
-    whole = TuningBlock(**event_log.options(), is_whole_run=True)
-    atexit.register(whole.close)
+        whole = CheckBlock(**event_log.options())
+    else:
+        whole = TuningBlock(**event_log.options(), is_whole_run=True)
+    # A forked child of multiprocessing runs its finalizers, but not atexit's functions. This one runs once.
+    atexit.register(Finalize(None, whole.close, exitpriority=0))
     return whole
 
 

@@ -99,7 +99,8 @@ def run(
 
     with tempfile.TemporaryDirectory(prefix="veritune-run-", ignore_cleanup_errors=True) as name:
         folder, began = Path(name), now()
-        status = _wait_for(command, _environment(mode, db) | event_log.environment(folder, mode, options))
+        instructions = event_log.environment(folder, mode, options, began)
+        status = _wait_for(command, _environment(mode, db) | instructions)
         events = list(event_log.read(folder))
         keys = run_results.key_results(events, mode)
         wrong = [*dict.fromkeys(key.kernel for key in keys if key.status == "wrong")]

@@ -43,7 +43,7 @@ def print_summary(keys: Sequence[KeyResult], events: Sequence[Event], mode: Mode
         say(f"  {line}")
     if mode != "check":
         _print_kernels(keys)
-        for line in _advice({key.status for key in keys}):
+        for line in _advice(keys, mode):
             say(line)
 
 
@@ -96,7 +96,19 @@ def _details(keys: Sequence[KeyResult]) -> Iterator[str]:
             if len(said) > most:
                 yield f"{heading} {kernel}: {len(said) - most} more keys"
         if status == "wrong":
-            yield from dict.fromkeys(f"rejected {e.kernel}: {e.text}" for key in keys for e in key.rejected)
+            yield from _rejected(keys)
+
+
+def _rejected(keys: Sequence[KeyResult]) -> Iterator[str]:
+    """A config may win at one key and be rejected at another, so a kernel with several has them named."""
+    for kernel, own in by_kernel(keys).items():
+        shapes = defaultdict[str, dict[str, None]](dict)
+        for key in own:
+            for event in key.rejected:
+                shapes[event.text][words(key.shape)] = None
+        has_several = len({words(key.shape) for key in own}) > 1
+        for text, at in shapes.items():
+            yield f"rejected {kernel}: {text}" + (f" At {'; '.join(at)}." if has_several else "")
 
 
 def _print_kernels(keys: Sequence[KeyResult]) -> None:
@@ -134,10 +146,18 @@ def _rejections(keys: Sequence[KeyResult]) -> str:
     return ", ".join(f"{count} {status}" for status, count in statuses.items()) or "-"
 
 
-def _advice(statuses: set[KeyStatus]) -> Iterator[str]:
+def _advice(keys: Sequence[KeyResult], mode: Mode) -> Iterator[str]:
+    statuses = {key.status for key in keys}
     if statuses & {"missed", "deferred"}:
         yield "A key with no entry ran its first config that works, unchecked. Triton's choice may be faster."
     if "deferred" in statuses:
-        yield "Run the same command again to tune the keys that were left over."
-    elif "missed" in statuses:
+        is_stuck = not statuses & {"tuned", "renewed", "unverified"}
+        larger = " No tune ended within this budget, so it may have to be larger." if is_stuck else ""
+        yield f"Run the same command again to tune the keys that were left over.{larger}"
+    elif "missed" in statuses and mode == "serve":
         yield "Run the same command with --tune to tune what has no entry."
+    if any(key.seconds and key.status in ("unverified", "left") for key in keys):
+        yield (
+            "Without --tune, a key that could not be tuned runs its first config, which may be slower than "
+            "Triton's choice. To serve the winners and leave other keys to Triton, pass --tune --skip '*'."
+        )

@@ -13,6 +13,9 @@ from facts import scope
 from programs import veritune, wait_for, write
 
 from veritune.storage.records import Miss
+from veritune.tuner.autotune.event_log import Event
+from veritune.tuner.cli.run_results import KeyResult
+from veritune.tuner.cli.run_summary import print_summary
 
 LIBRARY = """
     import torch, triton, triton.language as tl
@@ -177,6 +180,7 @@ def test_triton_gets_skipped_and_disputed_keys_and_results_outlive_a_killed_prog
     assert (results["skipped"]["status"], results["skipped"]["launches"]) == ("skipped", 10)
     assert (results["tied"]["status"], results["tied"]["rejected"]) == ("unverified", [])
     assert "1 to 1, with no majority. Triton tunes it, unchecked." in done.stderr
+    assert "leave other keys to Triton, pass --tune --skip '*'." in done.stderr
     assert '"tide" matches no autotuned kernel' in done.stderr
 
 
@@ -193,6 +197,61 @@ def test_a_budget_is_shared_by_a_programs_processes(tmp_path, device):
     assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
     assert results_in(tmp_path)["late"]["status"] == "deferred"
     assert "left over by the budget late: its one key" in done.stderr
+    assert "No tune ended within this budget" in done.stderr
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_a_forked_worker_reports_an_overwritten_input_that_it_read_again(tmp_path, device):
+    program = """
+    import multiprocessing
+
+    @triton.autotune([triton.Config({"BLOCK": block}) for block in (8, 16, 32)], [])
+    @triton.jit
+    def spoils(x, out, BLOCK: tl.constexpr):
+        tl.store(out, tl.load(x) + 1)
+        if BLOCK == 32:
+            tl.store(x, 0.0)
+
+    def work():
+        spoils[(1,)](x := torch.rand(1, device=DEVICE), torch.empty_like(x))
+        print(bool(x))
+
+    multiprocessing.get_context("fork").Process(target=work).start()
+    """
+    done = veritune("run", "--check", *program_with(tmp_path, device, program), cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "True\n"), done.stderr
+    assert "rejected spoils: BLOCK=32" in done.stderr
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+@pytest.mark.full
+def test_retune_spares_what_another_process_of_the_run_has_tuned(tmp_path, device):
+    program = """
+    from veritune.tuner.autotune import job
+
+    if os.fork():  # The parent goes second, and first looks when the child's winner is there.
+        os.wait()
+        job.tune_launch = None
+    print(copies(kernel))
+    """
+    done = veritune(
+        "run", "--retune", *program_with(tmp_path, device, program, kernel=["", ""]), cwd=tmp_path
+    )
+    assert (done.returncode, done.stdout) == (0, "True\nTrue\n"), done.stderr
+
+
+def test_the_summary_says_at_which_keys_a_config_was_rejected(capsys):
+    def key(n, rejected):
+        facts = {"config": {"B": 8}, "status": "wrong"}
+        events = [Event("k", "rejected", "B=8 (wrong): it is.", "", facts)] * rejected
+        return KeyResult("k", {"n": n}, {"missed": [f"n={n}"]}, rejected=events)
+
+    print_summary([key(1, True), key(2, False), key(3, True)], [], "tune")
+    summary = capsys.readouterr().err
+    assert "rejected k: B=8 (wrong): it is. At n=1; n=3." in summary
+    assert "with --tune" not in summary
 
 
 @pytest.mark.triton
