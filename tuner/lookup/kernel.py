@@ -215,7 +215,8 @@ def tunable(
         space: The configs to search, and the only required argument. It is a dict of value lists, a list of
             such dicts (their union), or a function of `(shape, device)` that returns either. Values are ints,
             finite floats, bools, strings or None. The device has `name`, `arch`, `sm_count` and
-            `shared_memory`.
+            `shared_memory`. A config's parameters come in the order of its dict, or sorted if the space is a
+            function.
         where: A function of `(config, shape)` that says whether a config may run on a shape. A call asks it
             again for each new shape.
         default: The config that runs until the kernel is tuned, or a function of the shape that returns one.
