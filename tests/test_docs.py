@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shlex
+import subprocess
 import sys
 import tomllib
 
@@ -12,6 +13,7 @@ from pages import PAGES, Page
 from programs import ROOT, forked, veritune, write
 from servers import RedisServer
 
+import veritune as vt
 from veritune.tuner.cli.app import app
 from veritune.tuner.cli.loading import load_kernel
 from veritune.tuner.jobs.job_file import read_job
@@ -120,6 +122,21 @@ def test_the_links_resolve():
             if not target.exists() or (anchor and anchor not in Page(target).anchors()):
                 broken.append(f"{page}: {link}")
     assert not broken
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_every_name_command_and_example(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    sections = {
+        "python": [f"veritune.{name}" for name in vt.__all__],
+        "cli": [f"veritune-{name}" for name in typer.main.get_command(app).commands],
+        "examples": [f"{file.stem}py" for file in (ROOT / "examples").glob("*.py")],
+    }
+    for page, names in sections.items():
+        html = (tmp_path / page / "index.html").read_text()
+        assert names and [name for name in names if f'id="{name}"' not in html] == []
 
 
 @pytest.fixture(scope="module")
