@@ -1,6 +1,6 @@
 """CUDA C++ through CuPy: a sum across blocks, which a config finishes by atomics or by a second launch.
 
-pip install -e '.[cuda]'
+pip install '.[cuda]'
 python examples/cuda_sum.py
 """
 

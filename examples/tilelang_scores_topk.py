@@ -1,6 +1,6 @@
 """TileLang: each query's k best keys, without writing the scores to memory. Swept at k=8 and k=16.
 
-pip install -e '.[tilelang]'
+pip install '.[tilelang]'
 python examples/tilelang_scores_topk.py
 """
 

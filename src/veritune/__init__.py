@@ -1,4 +1,4 @@
-"""Tune a GPU kernel once, prove the winner right, and use it on every machine of that kind."""
+"""Tune a GPU kernel once, check the winner, and use it on every machine of that kind."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -26,13 +26,26 @@ def quoted(trial: Trial) -> str:
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a job stands. `expected` and `seconds_left` are estimates where the search stops by itself."""
+    """Where a job stands.
+
+    Attributes:
+        kernel: The kernel's name.
+        shape: The sizes of the current workload.
+        number: That workload's place in the job, from 1.
+        workloads: The number of workloads in the job.
+        stage: "search", "finalists" or "check".
+        done: How many of this workload's configs have been tried.
+        expected: How many will be. It is an estimate if the search stops by itself.
+        rejected: How many were rejected.
+        best: The fastest trial so far, or None.
+        seconds_left: An estimate, or None.
+    """
 
     kernel: str
     shape: Shape
     number: int
     workloads: int
-    stage: str  # "search", "finalists" or "check"
+    stage: str
     done: int
     expected: int
     rejected: int
@@ -68,9 +81,14 @@ class Result(_WorkloadOutcome):
     """How the tuning of one workload ended.
 
     Attributes:
-        kernel, shape, dtype, device: The workload. `dtype` is None if it has no floats, or was declined.
+        kernel: The kernel's name.
+        shape: The workload's sizes.
+        dtype: Its dtype, or None if it has no floats or was declined.
+        device: The device that it ran on.
         winner: The fastest config that passed, which is now served unless `notes` say not; or None.
-        time_us, default_us, reference_us: The winner's time, the default's and the reference's, or None.
+        time_us: The winner's time in microseconds, or None.
+        default_us: The default config's time, or None.
+        reference_us: The reference's time, or None.
         trials: A `Trial` for each config that was tried, in this run or an earlier one.
         rejected: Those of the trials that neither passed nor declined.
         notes: Why there is no winner, why the entry covers less than its bucket, or why to doubt a time.
