@@ -91,14 +91,15 @@ def _why_not_bundled(query: Query, database: Database) -> Reason | None:
         return Reason(f"its bundle is ignored ({bundle.failure.rstrip('.')})")
     if bundle.holding(scope, shape):
         return None if layers.bundled(scope, query.judge, shape) else Reason("its bundled entry was revoked")
-    for other in (index.scope for index in bundle.indexes):
-        is_stale = other.hardware == scope.hardware and other.arguments == scope.arguments
-        if is_stale and bundle.holding(other, shape):
-            made_for = other.compiler if other.compiler != scope.compiler else "other settings"
-            made_for = made_for if other.code == scope.code else "other code"
-            command = hints.to_renew(query.declaration, bundled=True)
-            return Reason(f"its bundled entry is for {made_for} ({command} carries it over)", has_hint=True)
-    return None
+    here = (index.scope for index in bundle.indexes if index.scope.hardware == scope.hardware)
+    holding = [other for other in here if bundle.holding(other, shape)]
+    if stale := next((other for other in holding if other.arguments == scope.arguments), None):
+        made_for = stale.compiler if stale.compiler != scope.compiler else "other settings"
+        made_for = made_for if stale.code == scope.code else "other code"
+        command = hints.to_renew(query.declaration, bundled=True)
+        return Reason(f"its bundled entry is for {made_for} ({command} carries it over)", has_hint=True)
+    nearest = min((list(_differences(other, scope)) for other in holding), key=len, default=None)
+    return Reason(f"its bundled entry is for {_joined(' and ', *nearest).text}") if nearest else None
 
 
 def _joined(separator: str, *parts: Reason) -> Reason:
