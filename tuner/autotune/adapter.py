@@ -406,6 +406,10 @@ def _launch_best(
         """Raises NotApplicable to make the kernel go on to its next config."""
         if (config_key := key_of(config)) in failed_configs:
             raise NotApplicable("it failed while it was tuned")
+        if event_log.is_enabled() and call.entry() is None:
+            _record_choice(
+                call, config_key
+            )  # First, as a config that nothing has checked may end the process.
         try:
             with _undone_on_failure([call.args, call.kwargs]):
                 launched.append(launch(call.allowed[config_key]))

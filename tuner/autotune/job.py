@@ -8,7 +8,7 @@ the launch is tuned for both cases, and `TuningBlock` keeps the outcome that tur
 """
 
 import contextlib
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -112,11 +112,10 @@ class Dispute:
 
 @dataclass(frozen=True)
 class RoleSurvey:
-    """What the panel showed: how to check a launch, and the configs that failed, by their keys."""
+    """What the panel showed: how to check a launch."""
 
     launch: CheckedLaunch
     dtype: torch.dtype
-    failures: dict[str, Failure]
     dispute: Dispute | None
 
 
@@ -136,9 +135,8 @@ def survey(call: AutotunedCall, portable: Call, options: Options) -> RoleSurvey 
     """Finds out what a launch writes, and declares its checks. An outcome says why it can have none."""
     checks = LaunchChecks(call, portable)
     updated = [kernel_parameter(name) for name in (*call.tuner.reset_to_zero, *call.tuner.restore_value)]
-    roles, ran, failures = _find_roles(
-        call.kernel_with(precision=checks.precision), portable, updated, options
-    )
+    kernel = call.kernel_with(precision=checks.precision)
+    roles, ran = _find_roles(kernel, portable, updated, options, call.failures)
     if isinstance(roles, Failure):
         if roles.cause is Cause.OUT_OF_MEMORY:
             return TuneOutcome(problem=NO_ROOM)
@@ -147,7 +145,7 @@ def survey(call: AutotunedCall, portable: Call, options: Options) -> RoleSurvey 
         problem = "it writes to none of its arguments, so nothing can be checked"
         return TuneOutcome(problem=problem, is_blank=True)
     dispute = _dispute(call, checks, roles, ran, updated)
-    return RoleSurvey(checks.declare(roles.written, call), checks.dtype, failures, dispute)
+    return RoleSurvey(checks.declare(roles.written, call), checks.dtype, dispute)
 
 
 def _dispute(
@@ -280,7 +278,7 @@ def _run_job(
     result = renewed or run_tuning(launch.kernel, [launch.call], search, database)[0]
     result = replace(result, notes=[*result.notes, *launch.notes])
     if result.entry is None:
-        return _without_a_winner(result, call.timed.keys(), found.failures)
+        return _without_a_winner(result, call)
     if call.options.inputs is None:
         bucket = launch.kernel.declaration.buckets.of(result.entry.shape, override_rule(options.buckets))
         result = _widen(result, result.entry, bucket, database)
@@ -294,9 +292,9 @@ def _beside_added(call: AutotunedCall, last: Entry, database: Database) -> list[
 
 
 def _find_roles(
-    kernel: Kernel, call: Call, updated: list[str], options: Options
-) -> tuple[Roles | Failure, list[Config], dict[str, Failure]]:
-    """Returns the arguments' roles, the configs that showed them, and those that failed, by their keys.
+    kernel: Kernel, call: Call, updated: list[str], options: Options, failures: dict[str, Failure]
+) -> tuple[Roles | Failure, list[Config]]:
+    """Returns the arguments' roles and the configs that showed them. It adds the others to `failures`.
 
     `updated` are known to be both read and written. The job's vote runs the same panel of configs, so no
     compile is wasted.
@@ -305,24 +303,23 @@ def _find_roles(
     budget, share = Budget(options.seconds_to_deadline), Budget(options.seconds_to_share / 3)
     with processes_for(kernel, device, budget) as processes:
         workload = build_workload(kernel, spec, processes, options, budget)
-        ran, failures = _run_panel(workload, panel_of(workload)[: options.trials], budget, share)
+        ran = _run_panel(workload, panel_of(workload)[: options.trials], budget, share, failures)
         if not ran:
-            return next(iter(failures.values())), ran, failures
+            return next(iter(failures.values())), ran
         # Poison can crash or hang a kernel that reads indices or locks, so the second try goes without it.
         for poison in (True, False):
             roles = workload.ask(Request(Harness.find_roles, ran, updated, poison), budget, ran)
             if not isinstance(roles, Failure):
                 break
-        return roles, ran, failures
+        return roles, ran
 
 
 def _run_panel(
-    workload: Workload, panel: list[Config], budget: Budget, share: Budget
-) -> tuple[list[Config], dict[str, Failure]]:
+    workload: Workload, panel: list[Config], budget: Budget, share: Budget, failures: dict[str, Failure]
+) -> list[Config]:
     """Runs each config once, unchecked. It stops early when `share` is spent, provided that two have run."""
     workload.start_compiles(panel, budget)
     ran: list[Config] = []
-    failures: dict[str, Failure] = {}
     for config in panel:
         request = Request(Harness.run_unchecked, {**config, WITH_HOOKS: True})
         if isinstance(outcome := workload.run(config, request, budget), Failure):
@@ -332,7 +329,7 @@ def _run_panel(
         is_hopeless = not ran and sum(failure.ends_child for failure in failures.values()) >= _MOST_CRASHES
         if is_hopeless or (len(ran) > 1 and share.is_spent):
             break
-    return ran, failures
+    return ran
 
 
 def _renew(launch: CheckedLaunch, options: Options, database: Database) -> Result | None:
@@ -399,20 +396,18 @@ def _widen(result: Result, entry: Entry, bucket: Bucket, database: Database) -> 
     return replace(result, entry=widened, notes=corrected(result.notes))
 
 
-def _without_a_winner(result: Result, configs: Set[str], failed_in_panel: dict[str, Failure]) -> TuneOutcome:
-    """Says why none of `configs` won, and which of them the program should avoid."""
+def _without_a_winner(result: Result, call: AutotunedCall) -> TuneOutcome:
+    """Says why none of the call's configs won, and which of them the program should avoid."""
     rejected = (key_of(trial.config) for trial in result.rejected if _is_at_fault(trial))
-    excused = {
-        k for k, each in failed_in_panel.items() if each.was_killed or each.cause is Cause.OUT_OF_MEMORY
-    }
-    failed = frozenset({*failed_in_panel, *rejected} - excused)
+    excused = call.failures.keys() - call.faults().keys()
+    failed = frozenset({*call.failures, *rejected} - excused)
     if any(trial.cause is Cause.OUT_OF_MEMORY for trial in result.rejected):
         problem = NO_ROOM
     else:
         problem = result.failure.clause if result.failure else result.notes[0].rstrip(".")
     # If every config has failed, there is no better one to prefer.
     return TuneOutcome(
-        result, problem, failed if configs - failed else frozenset(), result.needs_other_inputs
+        result, problem, failed if call.timed.keys() - failed else frozenset(), result.needs_other_inputs
     )
 
 

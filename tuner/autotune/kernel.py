@@ -31,6 +31,7 @@ from veritune.tuner.declare.call import Arguments, Call, tensors_in
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.declare.validation import declare
+from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.choice import Lookup
 from veritune.tuner.lookup.kernel import Kernel, tunable
@@ -102,6 +103,7 @@ class AutotunedCall:
         dead_inputs: The arguments that its caller is taken never to read again. They are part of its scope.
         disputed: The arguments that only some configs overwrite, which a job stores with its entry.
         made_from: The sizes from which `inputs` made it, if it does not come from a program.
+        failures: Those of configs in a job's panel, by their keys. They outlast a job that is cancelled.
         first: The config to run if there is no winner.
         has_a_choice: False if there is one config and no reference, so nothing to look up, tune or check.
     """
@@ -128,6 +130,7 @@ class AutotunedCall:
         self.dead_inputs: tuple[str, ...] = ()
         self.disputed: tuple[str, ...] = ()
         self.made_from: Shape = {}
+        self.failures: dict[str, Failure] = {}
         self._kernels = kernels
         self.kernel = self._shared_kernel()
         self.first = timed[0]
@@ -159,6 +162,13 @@ class AutotunedCall:
         call = object.__new__(AutotunedCall)
         vars(call).update(name=self.name, shape=self.shape, identity=self.identity)
         return call
+
+    def faults(self) -> dict[str, Failure]:
+        """Those of its `failures` that are the config's own, and so a reason not to run it."""
+        found = self.failures.items()
+        return {
+            key: each for key, each in found if not (each.was_killed or each.cause is Cause.OUT_OF_MEMORY)
+        }
 
     def _shared_kernel(self) -> Kernel:
         key = (*self.allowed, "", *self.timed, "", *self.dead_inputs)

@@ -108,6 +108,7 @@ class TuningBlock(Block):
         self._kernels: set[str] = set()
         self._settled: dict[str, Directions] = {}
         self._left_over: dict[str, str] = {}
+        self._meanwhile: dict[str, Directions] = {}  # For keys whose tunes ran out of time.
         self._blank_launches = Counter[str]()
         self._verdicts, self._is_whole_run = Verdicts(), is_whole_run
         self._to_start: dict[str, InputWatch] = {}
@@ -138,7 +139,8 @@ class TuningBlock(Block):
         if self._budget is not None and not self._needs_tuning(call):
             self._budget.finish(call)
             self._left_over.pop(call.identity, None)
-        return replace(self._settled.get(call.identity, Directions()), watch=watch)
+        directions = self._settled.get(call.identity) or self._meanwhile.get(call.identity, Directions())
+        return replace(directions, watch=watch)
 
     def next_look(self, call: "AutotunedCall") -> float:
         """A tune that a graph capture or a blank launch has put off is tried again at the next launch."""
@@ -198,6 +200,18 @@ class TuningBlock(Block):
         self._budget.put_off(call, try_s)
         self._left_over[call.identity] = f"{call.name} at {call.shape_in_words}"
 
+    def _avoid_meanwhile(self, call: "AutotunedCall", outcome: "TuneOutcome | None") -> None:
+        """A config that has crashed a child must not run in the program because its tune was cut short."""
+        from veritune.tuner.autotune.kernel import stored_config
+        from veritune.tuner.jobs.trials import rejection
+
+        faults, earlier = call.faults(), self._meanwhile.get(call.identity, Directions())
+        avoid = earlier.avoid.union(faults, outcome.failed_configs if outcome else ())
+        self._meanwhile[call.identity] = Directions(avoid)
+        configs = (stored_config(call.timed[key]) for key in faults)
+        trials = (rejection(*pair, call.shape) for pair in zip(configs, faults.values(), strict=True))
+        block.record_rejections(call, trials)
+
     def _tune(self, call: "AutotunedCall", grid: Any, can_fall_back: bool) -> None:
         if self._budget is None:
             self._settle(call, self._run_job(call, grid, None), can_fall_back)
@@ -211,6 +225,7 @@ class TuningBlock(Block):
         entry = outcome and outcome.result and outcome.result.entry
         if not entry and took_s >= allowance:
             self._put_off(call, took_s)
+            self._avoid_meanwhile(call, outcome)
         elif self._settle(call, outcome, can_fall_back):
             self._budget.finish(call, took_s)
             if outcome and entry and entry.search is None and not outcome.is_renewed:

@@ -108,7 +108,8 @@ def _rejected(keys: Sequence[KeyResult]) -> Iterator[str]:
                 shapes[event.text][words(key.shape)] = None
         has_several = len({words(key.shape) for key in own}) > 1
         for text, at in shapes.items():
-            yield f"rejected {kernel}: {text}" + (f" At {'; '.join(at)}." if has_several else "")
+            where = f" At {'; '.join(at)}." if has_several else ""
+            yield f"rejected {kernel}: {text.removesuffix('.')}.{where}"
 
 
 def _print_kernels(keys: Sequence[KeyResult]) -> None:
@@ -156,8 +157,10 @@ def _advice(keys: Sequence[KeyResult], mode: Mode) -> Iterator[str]:
         yield f"Run the same command again to tune the keys that were left over.{larger}"
     elif "missed" in statuses and mode == "serve":
         yield "Run the same command with --tune to tune what has no entry."
-    if any(key.seconds and key.status in ("unverified", "left") for key in keys):
-        yield (
-            "Without --tune, a key that could not be tuned runs its first config, which may be slower than "
-            "Triton's choice. To serve the winners and leave other keys to Triton, pass --tune --skip '*'."
-        )
+    if untuned := [key for key in keys if key.seconds and key.status in ("unverified", "left")]:
+        lead = "Without --tune, a key that could not be tuned runs its first config"
+        if any(key.rejected for key in untuned):
+            yield f"{lead}, which may be slower than Triton's choice, or be one that was rejected here."
+        else:
+            yield f"{lead}, which may be slower than Triton's choice."
+            yield "To serve the winners and leave other keys to Triton, pass --tune --skip '*'."

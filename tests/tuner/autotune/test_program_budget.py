@@ -10,6 +10,8 @@ import triton.language as tl
 import veritune as vt
 from veritune.tuner.autotune import job, program_budget, tuning, usage
 from veritune.tuner.budget import Cancelled
+from veritune.tuner.failures import Cause, Failure
+from veritune.tuner.jobs.workload import Workload
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::veritune.MissWarning")]
 
@@ -97,6 +99,20 @@ def test_a_tune_that_hangs_ends_at_the_budget_and_blames_no_config(device, db, c
         named("stuck", pre_hook=lambda _: time.sleep(3000))[(1,)](out)
     assert (results, out.item(), db.workloads("stuck")) == ([], 1.0, [])
     assert "The budget left these untuned: stuck at its one key" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_config_that_crashed_before_time_ran_out_does_not_run_in_the_program(device, monkeypatch):
+    def run(_workload, config, *_):
+        if config["BLOCK"] == 1:
+            return Failure(Cause.CRASHED, "it was killed by SIGSEGV.")
+        raise Cancelled
+
+    monkeypatch.setattr(Workload, "run", run)
+    monkeypatch.setattr(program_budget.ProgramBudget, "charge", lambda *_: 9000.0)
+    with vt.tuning(budget=9000):
+        (kernel := named("crashes"))[(1,)](torch.zeros(1, device=device))
+    assert kernel.best_config.kwargs == {"BLOCK": 2}
 
 
 @pytest.mark.slow

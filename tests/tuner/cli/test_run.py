@@ -242,6 +242,17 @@ def test_retune_spares_what_another_process_of_the_run_has_tuned(tmp_path, devic
     assert (done.returncode, done.stdout) == (0, "True\nTrue\n"), done.stderr
 
 
+@pytest.mark.triton
+@pytest.mark.slow
+def test_the_summary_names_an_untuned_kernel_that_ended_the_program(tmp_path, device):
+    program = """
+    fatal.configs[0].pre_hook = lambda _: os._exit(9)
+    copies(fatal)
+    """
+    done = veritune("run", *program_with(tmp_path, device, program, fatal=["", ""]), cwd=tmp_path)
+    assert done.returncode == 9 and "no entry for fatal: its one key" in done.stderr
+
+
 def test_the_summary_says_at_which_keys_a_config_was_rejected(capsys):
     def key(n, rejected):
         facts = {"config": {"B": 8}, "status": "wrong"}
