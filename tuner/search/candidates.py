@@ -30,13 +30,16 @@ _ABSENT = object()
 _FIRST_LABEL = 2
 # Kernels have performance cliffs, so adjacent values differ by more than a smooth curve would predict.
 _ROUGHNESS = 0.5
+# Larger tiles and deeper pipelines pay until a resource runs out, so the best values tend to lie above the
+# legal configs' mean, by about this share of each range.
+_CENTRE_SHIFT = 0.12
 
 
 class CandidatePool:
     """All configs of a modest space, or a changing sample of a vast one, each known by its index.
 
     A config is open, and so can be chosen, once it has been offered and until it is taken. `configs`,
-    `points` and `non_pow2` have a row for each index.
+    `points`, `non_pow2` and `off_centre` have a row for each index.
     """
 
     def __init__(self, space: Space, seed: int) -> None:
@@ -45,6 +48,8 @@ class CandidatePool:
         self.configs: list[Config] = []
         self.points = self.encoder.points([])
         self.non_pow2: Array = np.zeros(0)
+        self.off_centre: Array = np.zeros(0)  # The squared distance from where the best config is expected.
+        self._centre: Array | None = None
         self._open = np.zeros(0, bool)
         self._index: dict[str, int] = {}
         self._taken: set[int] = set()
@@ -66,7 +71,12 @@ class CandidatePool:
             if indices[-1] == len(self.configs):
                 self.configs.append(config)
         if new := self.configs[known:]:
-            self.points = np.concatenate([self.points, self.encoder.points(new)])
+            points = self.encoder.points(new)
+            places = self.encoder.ordered_places(points)
+            if self._centre is None:  # The first configs are the whole space, or a random sample of it.
+                self._centre = places.mean(axis=0) + _CENTRE_SHIFT
+            self.points = np.concatenate([self.points, points])
+            self.off_centre = np.concatenate([self.off_centre, ((places - self._centre) ** 2).sum(axis=1)])
             self.non_pow2 = np.concatenate([self.non_pow2, self.encoder.count_non_pow2(new)])
             self._open = np.concatenate([self._open, np.zeros(len(new), bool)])
         return indices
@@ -170,11 +180,10 @@ class ConfigEncoder:
             points[:, column] = [axis.coordinate(config.get(name, _ABSENT)) for config in configs]
         return points
 
-    def off_centre(self, points: Array) -> Array:
-        """How far each point is from the middle of the ranges, where their author expects the best to be."""
+    def ordered_places(self, points: Array) -> Array:
+        """Where each point lies, from 0 to 1, in the range of each parameter with three numbers or more."""
         ordered = [axis.is_ordered for axis in self._axes.values()]
-        spread: Array = ((_places_and_labels(points[:, ordered])[0] - 0.5) ** 2).sum(axis=1)
-        return spread
+        return _places_and_labels(points[:, ordered])[0]
 
     def count_non_pow2(self, configs: Sequence[Config]) -> Array:
         """How many of each config's finely stepped sizes are not powers of two, which tend to be faster."""

@@ -1,6 +1,6 @@
 """The surrogate model: predicts what each untried config would gain, and what it would cost to compile.
 
-A config's score is its speed squared, shifted and scaled. The model takes it to be a weighted sum of the
+A config's score is a power of its speed, shifted and scaled. The model takes it to be a weighted sum of the
 priors' predictions, plus a Gaussian process with a length scale for each parameter.
 """
 
@@ -17,8 +17,8 @@ from veritune.tuner.search.evaluator import Prior, Trial
 _MAX_TRIALS = 256  # A forecast learns from at most this many trials, which bounds the cost of a long search.
 _FIT_STEPS = 4  # Each forecast takes this many gradient steps from the last one's covariance.
 # A config in flight is assumed to score this many deviations below its prediction. This spreads a batch out.
-_PESSIMISM = 0.7
-_SHARPNESS = 2  # Scores are speeds to this power, so that the differences among slow configs hardly count.
+_PESSIMISM = 0.25
+_SHARPNESS = 1.6  # Scores are speeds to this power, so that the differences among slow configs count less.
 
 _MAX_PRIORS, _MAX_PRIOR_TRIALS = 10, 96
 # Before any trial, the priors' total weight has this mean, as a share of the best score, and this deviation.
@@ -28,6 +28,7 @@ _INITIAL_WEIGHT, _INITIAL_NOISE = 0.9, 0.002  # A fit starts from these, and fro
 # How far the logarithms of the weights, the variance and the noise are expected to move from their start.
 _LOG_DEVIATIONS = (1.2, 0.7, 0.7)
 _ADDITIVE_VARIANCE = 1.5  # The variance of the part of a score that parameters add one by one.
+_ADDITIVE_WEIGHT = 0.4  # Each axis's weight in that part. It is small, so a trend carries to untried values.
 _MIN_NOISE = 1e-3  # Less noise would be unstable in float32.
 _LEARNING_RATE = 0.4
 _MAX_FIT_POINTS = 96  # A fit's cost is cubic in its points, and length scales converge with fewer than this.
@@ -179,6 +180,15 @@ class PriorModels:
         legal = ([c for c in model.fastest if c in self._pool.space] for model in self._models)
         return [configs[0] for configs in legal if configs]
 
+    def covariance(self) -> "Covariance":
+        """The covariance to start from. A parameter that mattered in the priors is likely to matter here."""
+        covariance = Covariance.initial(len(self._pool.encoder.names), is_additive=True)
+        if not self._models:
+            return covariance
+        logs = covariance.logs.copy()
+        logs[:-2] = np.mean([model.covariance.logs[:-2] for model in self._models], axis=0)
+        return replace(covariance, logs=logs, expected_logs=logs)
+
     def predicted(self) -> Array:
         """Predicted scores, with a row for each config of the pool and a column for each prior."""
         if len(new := self._pool.points[len(self._predicted) :]):
@@ -199,14 +209,14 @@ class _PriorModel:
         self.fastest = [trials[i].config for i in chosen[:8] if math.isfinite(time_of(trials[i]))]
         scores = scores[chosen]
         self._points = pool.encoder.points([trials[i].config for i in chosen])
-        self._covariance = Covariance.initial(self._points.shape[1]).fitted(self._points, scores, 12)
-        inner = self._covariance.between(self._points, self._points)
-        self._weights = np.linalg.solve(inner + self._covariance.noise * np.eye(len(scores)), scores)
+        self.covariance = Covariance.initial(self._points.shape[1]).fitted(self._points, scores, 12)
+        inner = self.covariance.between(self._points, self._points)
+        self._weights = np.linalg.solve(inner + self.covariance.noise * np.eye(len(scores)), scores)
         self._weights /= max(scores.max(), 1e-9)
 
     def predict(self, points: Array) -> Array:
         """About 1 at the prior's best config, and 0 at its worst and wherever it has no trials."""
-        return self._weights.astype(np.float32) @ self._covariance.between(self._points, points)
+        return self._weights.astype(np.float32) @ self.covariance.between(self._points, points)
 
 
 @dataclass(frozen=True)
@@ -214,18 +224,21 @@ class Covariance:
     """The covariance function of a Gaussian process, which says how alike two configs' scores are.
 
     It is the sum of two parts. In the joint part, configs are alike only if all their values are, which fits
-    parameters that interact. In the additive part each value counts alone, so what a trial shows about a
-    value carries over to configs that have nothing else in common with it.
+    parameters that interact. It is rational quadratic, which allows for both cliffs and long slopes. In the
+    additive part each value counts alone, so what a trial shows about a value carries over to configs that
+    have nothing else in common with it.
     """
 
     logs: Array  # the logarithms of each axis's weight, then of the variance and of the noise
+    expected_logs: Array  # what those are expected to be before any trial
     additive_variance: float = 0.0
 
     @classmethod
     def initial(cls, axes: int, *, is_additive: bool = False) -> "Covariance":
         # With many parameters each must matter less, or no two configs would seem alike.
         weight = _INITIAL_WEIGHT * min(1.0, 8 / max(axes, 1))
-        return cls(np.log([*[weight] * axes, 1.0, _INITIAL_NOISE]), _ADDITIVE_VARIANCE * is_additive)
+        logs = np.log([*[weight] * axes, 1.0, _INITIAL_NOISE])
+        return cls(logs, logs, _ADDITIVE_VARIANCE * is_additive)
 
     @property
     def variance(self) -> float:
@@ -244,8 +257,9 @@ class Covariance:
         apart = axis_distances(values[:, None], b.T[axes])
         has_value = (a[:, axes] == values).astype(np.float32)
         weights = np.exp(self.logs[axes]).astype(np.float32)
-        joint = self.variance * np.exp((has_value * weights / -2) @ apart)
-        return np.asarray(joint + has_value @ np.exp(-apart) * (self.additive_variance / a.shape[1]))
+        joint = self.variance / (1 + (has_value * weights / 2) @ apart)
+        additive = has_value @ np.exp(-_ADDITIVE_WEIGHT * apart)
+        return np.asarray(joint + additive * (self.additive_variance / a.shape[1]))
 
     def fitted(self, points: Array, scores: Array, steps: int, features: Array | None = None) -> "Covariance":
         """Takes gradient steps towards the covariance that is most probable, given the scores at `points`.
@@ -256,21 +270,22 @@ class Covariance:
         points, scores = points[chosen], scores[chosen]
         count, axes = points.shape
         apart = axis_distances(points.T[:, :, None], points.T[:, None, :]).reshape(axes, -1).astype(float)
-        fixed = self.additive_variance * np.exp(-apart).mean(axis=0).reshape(count, count)
+        fixed = self.additive_variance * np.exp(-_ADDITIVE_WEIGHT * apart).mean(axis=0).reshape(count, count)
         if features is not None:
             fixed += features[chosen] @ features[chosen].T
-        centre = self.initial(axes).logs
         deviations = np.repeat(_LOG_DEVIATIONS, (axes, 1, 1))
         logs = self.logs.copy()
         for step in range(steps):
-            weights, noise = np.exp(logs[:-2]), Covariance(logs).noise
-            smooth = np.exp(logs[-2] - weights @ apart / 2).reshape(count, count)
+            weights, noise = np.exp(logs[:-2]), replace(self, logs=logs).noise
+            alike = 1 / (1 + weights @ apart / 2)
+            smooth = math.exp(logs[-2]) * alike.reshape(count, count)
             inverse = np.linalg.inv(smooth + fixed + noise * np.eye(count))
             solved = inverse @ scores
             slope = (np.outer(solved, solved) - inverse) / 2
             scaled = (slope * smooth).ravel()
-            gradient = np.append(weights * (apart @ scaled) / -2, [scaled.sum(), noise * np.trace(slope)])
-            gradient -= (logs - centre) / deviations**2
+            by_weight = weights * (apart @ (scaled * alike)) / -2
+            gradient = np.append(by_weight, [scaled.sum(), noise * np.trace(slope)])
+            gradient -= (logs - self.expected_logs) / deviations**2
             logs += _LEARNING_RATE * (1 - step / (steps + 2)) * np.clip(gradient, -2, 2)
         return replace(self, logs=logs)
 

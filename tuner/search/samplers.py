@@ -20,17 +20,19 @@ from optuna.trial import FrozenTrial, TrialState
 from veritune.storage.values import Config, Value, canonical
 from veritune.tuner.search.candidates import Array, CandidatePool, axis_distances, is_numeric
 from veritune.tuner.search.evaluator import Prior, Trial
-from veritune.tuner.search.model import Covariance, Forecast, PriorModels, time_of
+from veritune.tuner.search.model import Forecast, PriorModels, time_of
 
 _STARTUP_TRIALS = 4  # The model is not used until this many trials have ended.
-_STARTUP_CHOICES = 64  # Until then, each config is the best of this many.
-_OFF_CENTRE_PENALTY = 6.0  # How much those first choices prefer middling values to values not yet tried.
+_STARTUP_CHOICES = 256  # Until then, each config is the best of this many.
+_STARTUP_OFF_CENTRE_PENALTY = 4.5  # How much those first choices prefer central values to untried ones.
 _CONTROL_EVERY = 4  # One in this many of those first choices ignores what the priors predict.
 # To explore, the first trials look for a gain of this many units of score. It falls to 0 at the horizon.
-_MARGIN, _HORIZON = 0.8, 28
-# What each size that is not a power of two takes off a config's log gain. It fades out by this many trials,
-# when the search has had time to find the best of the powers of two.
-_NON_POW2_PENALTY, _PENALTY_TRIALS = 4.0, 96
+_MARGIN, _HORIZON = 1.2, 28
+_NON_POW2_PENALTY = 4.0  # What each size that is not a power of two takes off a config's log gain.
+# What a config's distance from the centre takes off. The model is least sure of the corners of a space, and
+# would otherwise spend its trials there.
+_OFF_CENTRE_PENALTY = 1.2
+_PENALTY_TRIALS = 96  # Both fade out by this many trials, when the likelier configs have had their turn.
 _COMPILED_BONUS = 4.0  # What a config adds to its log gain by being compiled already.
 
 
@@ -97,8 +99,7 @@ class ModelSampler(ConfigSampler):
         self._prior_winners = np.array(pool.offer(self._priors.winners()), np.intp)
         self._compiled = np.array(compiled, np.intp)
         self._budget = budget
-        # Priors already predict what each value does alone, and learning that again would waste trials.
-        self._covariance = Covariance.initial(len(pool.encoder.names), is_additive=not self._priors)
+        self._covariance = self._priors.covariance()
         self._forecast: Forecast | None = None
         self._forecast_trials = 0  # How many trials had ended when the forecast was made.
         self._best_us = math.inf
@@ -141,14 +142,15 @@ class ModelSampler(ConfigSampler):
         count = len(self.ended)
         horizon = _HORIZON if self._budget is None else max(min(self._budget - _STARTUP_TRIALS, _HORIZON), 1)
         margin = _MARGIN * max(1 - count / horizon, 0)
-        non_pow2 = self.pool.non_pow2[forecast.indices] * np.clip(2 - 2 * count / _PENALTY_TRIALS, 0, 1)
-        merits: Array = forecast.log_gain(margin) - _NON_POW2_PENALTY * non_pow2
+        penalties = _NON_POW2_PENALTY * self.pool.non_pow2 + _OFF_CENTRE_PENALTY * self.pool.off_centre
+        fade = np.clip(2 - 2 * count / _PENALTY_TRIALS, 0, 1)
+        merits: Array = forecast.log_gain(margin) - fade * penalties[forecast.indices]
         if self._budget is None:  # A budget counts trials. Without one, the cost is the time spent compiling.
             merits += np.where(np.isin(forecast.indices, self._compiled), _COMPILED_BONUS, -forecast.log_cost)
         return merits
 
     def _choose_without_model(self) -> int:
-        """The priors' winners first, then configs whose values are untried, middling and powers of two."""
+        """The priors' winners first, then configs whose values are untried, central and powers of two."""
         pool = self.pool
         if len(winners := self._prior_winners[pool.is_open(self._prior_winners)]):
             return int(winners[0])
@@ -162,7 +164,7 @@ class ModelSampler(ConfigSampler):
         points = pool.points[choices]
         taken = pool.points[[*self.ended, *self.pending][-_STARTUP_CHOICES:]]
         repeats = (points[:, None] == taken[None]).sum(axis=(1, 2)) / 4
-        off_centre = _OFF_CENTRE_PENALTY * pool.encoder.off_centre(points)
+        off_centre = _STARTUP_OFF_CENTRE_PENALTY * pool.off_centre[choices]
         return int(choices[np.argmin(repeats + off_centre + _NON_POW2_PENALTY * pool.non_pow2[choices])])
 
 

@@ -15,8 +15,9 @@ from threadpoolctl import ThreadpoolController
 from veritune.storage.errors import InputError
 from veritune.storage.values import key_of
 from veritune.tuner.declare.space import Space, pow2
+from veritune.tuner.search.candidates import CandidatePool
 from veritune.tuner.search.evaluator import Prior, Trial
-from veritune.tuner.search.model import Covariance
+from veritune.tuner.search.model import Covariance, PriorModels
 from veritune.tuner.search.study import search
 
 SIZES = pow2(1, 128)
@@ -182,11 +183,29 @@ def test_one_config_of_the_first_batch_is_a_control_that_the_priors_did_not_choo
 
 
 def test_what_a_value_does_carries_over_to_configs_with_nothing_else_in_common():
-    covariance = Covariance(np.log([50.0, 50.0, 50.0, 1.0, 0.01]), additive_variance=1.0)  # rugged
-    [[itself, sharing, unrelated]] = covariance.between(
-        np.zeros((1, 3)), np.array([[0, 0, 0], [0, 1, 1], [1, 1, 1]])
+    rugged = np.log([50.0, 50.0, 50.0, 1.0, 0.01])
+    others = np.array([[0, 0, 0], [0, 1, 1], [1, 1, 1]])
+    [itself, sharing, unrelated], [_, joint_sharing, joint_unrelated] = (
+        Covariance(rugged, rugged, additive).between(others[:1], others)[0] for additive in (1.0, 0.0)
     )
-    assert itself > sharing > unrelated + 0.1 * itself
+    assert itself > sharing > unrelated
+    assert sharing - unrelated > 10 * (joint_sharing - joint_unrelated)
+
+
+def test_the_parameter_that_mattered_in_a_prior_is_expected_to_matter_again():
+    earlier = run(evaluator=Simulated(lambda config: bowl(config, {"b": 16})), trials=24).ended
+    pool = CandidatePool(CUBE, seed=0)
+    covariance = PriorModels([Prior({}, earlier)], pool).covariance()
+    # One trial says nothing of the parameters, so a fit to it must leave the expectation as it is.
+    a, b, c, d = np.exp(covariance.fitted(pool.points[:1], np.ones(1), steps=20).logs[:4])
+    assert b > 4 * max(a, c, d)
+
+
+def test_the_search_starts_a_little_above_the_middle_of_the_legal_configs():
+    space = Space.parse({"a": pow2(1, 256), "b": pow2(1, 256)}, "space")
+    narrowed = space.where(lambda config: config["a"] <= 16)
+    assert run(space, Simulated(arbitrary), trials=1).submitted == [{"a": 32, "b": 32}]
+    assert run(narrowed, Simulated(arbitrary), trials=1).submitted == [{"a": 8, "b": 32}]
 
 
 @pytest.mark.slow
