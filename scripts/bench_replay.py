@@ -113,13 +113,15 @@ def print_budgeted(kernels: Kernels, seeds: int) -> None:
     held_out = [name for name in kernels if name not in (*DEVELOPED_ON, "convolution")]
     if rows := [figures[name] for name in held_out for _ in kernels[name]]:
         line("held out", len(rows), [fmean(column) for column in zip(*rows, strict=True)])
-    few = fmean(
-        run.fraction
-        for name in kernels.keys() - {"convolution"}
+    jobs = [
+        [run.fraction for run in replay(files, trials=FEW_TRIALS, batch=BATCH, seed=seed, transfer=True)]
+        for name, files in kernels.items()
+        if name != "convolution"
         for seed in range(seeds)
-        for run in replay(kernels[name], trials=FEW_TRIALS, batch=BATCH, seed=seed, transfer=True)
-    )
+    ]
+    few, first = fmean(itertools.chain(*jobs)), fmean(fractions[0] for fractions in jobs)
     print(f"All but convolution, with transfer, after {FEW_TRIALS} trials: {few:.3f}  target: 0.97")
+    print(f"That includes each kernel's first file, which has nothing to start from: {first:.3f}")
 
 
 def print_self_stopping(kernels: Kernels, seeds: int) -> None:
