@@ -35,6 +35,11 @@ def test_a_bundled_entry_is_a_hit_for_its_bucket_and_is_in_no_database(db, kerne
     assert db.entries() == [] and db.best("scaled", {"rows": 16, "cols": 64}) is None
 
 
+def test_a_miss_says_how_its_arguments_differ_from_the_bundled_entrys(kernel):
+    assert "its bundled entry is for other dtype (x is float16" in kernel.lookup(X.half()).reason
+    assert "bundled" not in kernel.lookup(X[:2].half()).reason
+
+
 def test_the_users_entry_wins_though_it_is_wider_and_slower(db, kernel):
     own = winner(kernel, 2, X, bucket={"rows": [1, 1000]})
     db.add([type(own)(**own.model_dump() | {"time_us": 1000})])
