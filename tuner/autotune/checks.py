@@ -49,6 +49,8 @@ from veritune.tuner.declare.errors import DeclarationError, NotApplicable
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import references
 from veritune.tuner.scope.arguments import describe_arguments, device_of
+from veritune.tuner.scope.fingerprint import Fingerprint
+from veritune.tuner.scope.reading import Reading
 
 WITH_HOOKS = "with hooks"  # Added to a config, this makes the autotuner's own hooks run around it.
 _DOT_PRODUCTS = {"dot", "dot_scaled"}
@@ -120,6 +122,10 @@ class LaunchChecks:
             )
         if workspace:
             notes.append(f"Not compared, as each config lays it out its own way: {listing(workspace)}.")
+        if unwatched := self._read_only_by_hooks():
+            notes.append(
+                f"A config's pre_hook reads {listing(unwatched)}. After a change there, pass retune."
+            )
         if sums and options.compare is None:
             checks["compare"] = BySums(signature.names, (*outputs, *mutates), sums, bool(self.precision))
             notes.append(f"Compared by the total, as partial sums: {listing(sums)}.")
@@ -144,6 +150,14 @@ class LaunchChecks:
             return False
         before, after = (tensors_in([each[name] for name in names]) for each in (self._arguments, copies))
         return all(map(same_bits, before, after))
+
+    def _read_only_by_hooks(self) -> list[str]:
+        """The settings that only the configs' hooks read. They are no conditions, so nothing watches them."""
+        names: set[str] = set()
+        for hook in {id(c.pre_hook): c.pre_hook for c in self._call.allowed.values() if c.pre_hook}.values():
+            code = Fingerprint(hook, package=getattr(hook, "__module__", None) or "")
+            names.update(Reading(hook, code).conditions().settings)
+        return sorted(names.difference(self._call.scope.conditions)) if names else []
 
     def _poisoned(self, names: tuple[str, ...]) -> Arguments:
         """Poisons copies of partly written outputs, which might hold the right answer, or huge garbage."""

@@ -1,5 +1,6 @@
 """`with vt.tuning():`, with real child processes."""
 
+import os
 import threading
 
 import pytest
@@ -151,6 +152,18 @@ def test_a_restored_config_keeps_its_hook_and_a_bucket_without_inputs_says_what_
     assert result.notes[0] == "The entry covers rows=9-16, but was checked at rows=16 alone."
     assert [note for note in result.entry.notes if "covers" in note] == result.notes[:1]
     assert {"before 8", "before 16", "after None"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_a_setting_that_only_a_configs_hook_reads_is_named(device, monkeypatch):
+    def clear(arguments):
+        arguments["out"].fill_(float(os.environ["START"]))
+
+    monkeypatch.setenv("START", "1")
+    space = [triton.Config(each.kwargs, pre_hook=clear) for each in configs((64, ""), (32, ""))]
+    x = torch.rand(N, device=device)
+    with vt.tuning() as results:
+        vt.autotune(space, ["n"])(double)[grid_for(x)](x, torch.empty_like(x), None, N)
+    assert "A config's pre_hook reads $START. After a change there, pass retune." in results[0].notes
 
 
 def test_with_nothing_verified_the_program_goes_on_with_one_warning(device, db, caplog):
