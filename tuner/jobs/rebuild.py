@@ -51,8 +51,11 @@ def rebuild(
             raise InputError(f"its tensors take {needed / 2**30:.1f} GiB, too much to tune on here")
         models = {p.name: p.default for p in declaration.signature.parameters if p.default is not p.empty}
         if declaration.inputs is not None:
+            # A size that the shape leaves out, such as a sequence length, may be an argument of the call.
+            needs = (p.name for p in declaration.size_parameters() or () if p.default is p.empty)
+            sizes = {**{name: spec[name] for name in needs if type(spec.get(name)) is int}, **shape}
             with contextlib.suppress(Exception):  # It need not make every call that the kernel takes.
-                models |= declaration.make_arguments(shape, _dtype(dtype or "float32"), device)
+                models |= declaration.make_arguments(sizes, _dtype(dtype or "float32"), device)
         names = declaration.signature.names
         arguments = {name: _value(spec[name], models.get(name, _NO_MODEL), name, device) for name in names}
         if made_up := _made_up_integers(declaration, arguments, models):

@@ -132,6 +132,17 @@ def test_the_command_line_tunes_its_misses(module, device, db):
 
 
 @pytest.mark.slow
+@pytest.mark.full
+def test_a_miss_gives_inputs_the_size_that_is_not_in_its_key(tmp_path, device, db):
+    rows = load(tmp_path / "rows.py", ROWS)
+    rows.copy[(1,)](*rows.inputs(3, 4, torch.float32, device).args)
+    flush_misses()
+    done = veritune("tune", f"{rows.__file__}:copy", "--misses")
+    assert done.returncode == 0, done.stderr
+    assert db.best("copy", {"D": 4}, "float32") is not None
+
+
+@pytest.mark.slow
 def test_a_worker_tunes_what_is_submitted(module, device, tmp_path, monkeypatch):
     with Fleet(tmp_path, monkeypatch) as fleet:
         with pytest.raises(vt.InputError, match="Submit sizes"):
