@@ -268,7 +268,7 @@ class _WorkloadTuning:
             why = report.none_passed(workload, trials)
             with contextlib.suppress(Cancelled):
                 why += randomness(workload, self._job.whole) if report.are_all_wrong(trials) else ""
-        brief = f"{workload.kernel.name} has no winner at {words(workload.shape)}."
+        brief = f"{workload.kernel.name} has no winner at {words(workload.shape) or 'its one shape'}."
         log.warning("%s %s", brief, why, extra={"brief": brief})
         notes = [why, *report.hints(workload, trials, 0 if failure else self._earlier_trials)]
         fields["needs_other_inputs"] = isinstance(failure, NothingCouldFail)

@@ -70,7 +70,8 @@ class Query:
         return self.readings.value_of(name, self.implied)
 
     def __str__(self) -> str:
-        return f"{self.declaration.name} at {words(self.shape)} ({self.scope.dtype}, {self.device.name})"
+        where = f" at {words(self.shape)}" if self.shape else ""
+        return f"{self.declaration.name}{where} ({self.scope.dtype}, {self.device.name})"
 
 
 @dataclass(frozen=True)
