@@ -153,7 +153,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "--side-by-side", action="store_true", help="run Triton's first calls at once, as each uses one core"
     )
-    parser.add_argument("--without", action="append", default=[], choices=["triton", "ahead"])
+    parser.add_argument(
+        "--without", action="append", default=[], choices=["triton", "ahead"], help="leave out this baseline"
+    )
     options = parser.parse_args()
     tuners = [tuner for tuner in TUNERS if tuner not in options.without]
     with tempfile.TemporaryDirectory() as scratch:

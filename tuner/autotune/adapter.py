@@ -406,10 +406,9 @@ def _launch_best(
         """Raises NotApplicable to make the kernel go on to its next config."""
         if (config_key := key_of(config)) in failed_configs:
             raise NotApplicable("it failed while it was tuned")
+        # A miss is recorded before its launch, because an unchecked config may crash the process.
         if event_log.is_enabled() and call.entry() is None:
-            _record_choice(
-                call, config_key
-            )  # First, as a config that nothing has checked may end the process.
+            _record_choice(call, config_key)
         try:
             with _undone_on_failure([call.args, call.kwargs]):
                 launched.append(launch(call.allowed[config_key]))

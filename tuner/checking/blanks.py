@@ -61,7 +61,7 @@ class Blanks:
         writable = {p: t for p, t in self._data.items() if Layout.of(t).density != "overlapping"}
         self._writable = list(writable)
         self._constant = {path: tensor for path, tensor in writable.items() if _is_blank(tensor)}
-        self._zero_indices = [p for p, t in self._indices.items() if _is_zero(t) or _is_padding(t)]
+        self._blank_indices = [p for p, t in self._indices.items() if _is_zero(t) or _is_padding(t)]
         # Offsets must stay sorted. They have one element more than any axis, so they are not among these.
         sizes = {size for tensor in self._data.values() for size in tensor.shape if size > 1}
         lists = {path: tensor for path, tensor in self._indices.items() if tensor.numel() > 1}
@@ -71,7 +71,7 @@ class Blanks:
         self._numbers = {p: n for p, n in numbers.items() if self._keeps_shape(_lifted(arguments, [p]))}
 
     def __bool__(self) -> bool:
-        return bool(self._constant or self._empty or self._zero_indices or self._identities or self._numbers)
+        return any([self._constant, self._empty, self._blank_indices, self._identities, self._numbers])
 
     def is_flat(self, output: Output) -> bool:
         """Whether each part of the output has all its rows alike, or is an argument left as it was."""
@@ -133,12 +133,12 @@ class Blanks:
             return differs(refill(self._declaration, arguments, {path: Fill.NORMAL}, -1), before)
 
         # A kernel that refuses a one there has no other work to do.
-        for path in self._zero_indices:
+        for path in self._blank_indices:
             with contextlib.suppress(Exception):
                 if self._indices[path].numel() > 1 and differs(_lifted(self._arguments, [path]), output):
                     what = _first(self._indices[path]) or "zeros"
                     return f"{names_of([path])} is all {what}, and indices or lengths cannot be made up"
-        zeros = [*self._zero_indices, *(path for path, each in self._numbers.items() if type(each) is int)]
+        zeros = [*self._blank_indices, *(path for path, each in self._numbers.items() if type(each) is int)]
         for path in (path for path in self._writable if zeros and not self._is_state(path)):
             with contextlib.suppress(Exception):
                 if not reaches(path, self._arguments, output):

@@ -207,10 +207,10 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     if type(one) is not torch.Tensor or type(other) is not torch.Tensor:
         ones, others = ([tensor for _, tensor in dense_tensors(each)] for each in (one, other))
         return len(ones) == len(others) and all(map(same_bits, ones, others))
-    return torch.equal(*side_by_side(one, other))
+    return torch.equal(*comparable_bits(one, other))
 
 
-def side_by_side(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def comparable_bits(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of the bits of two like tensors, to compare. Where the layout allows, a word is eight bytes."""
     one, other = bits_of(one), bits_of(other)
     if one.numel() and one.is_contiguous() and other.is_contiguous() and one.nbytes % 8 == 0:

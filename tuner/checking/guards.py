@@ -21,11 +21,11 @@ from veritune.tuner.checking.copies import (
     Storage,
     bits_of,
     bytes_of,
+    comparable_bits,
     dense_tensors,
     map_tensors,
     placement,
     same_bits,
-    side_by_side,
     storage_key,
     view_of,
     without_repeats,
@@ -144,7 +144,7 @@ class _GuardedStorage:
         written = (view.copy for view in self.views if view.role != "inputs")
         if any(each.is_contiguous() and each.nbytes == self.source.nbytes for each in written):
             return None
-        return side_by_side(self.buffer.body, self.source)
+        return comparable_bits(self.buffer.body, self.source)
 
     def check(self) -> None:
         """Raises a `Mismatch` that describes the `changes`, if there were any."""

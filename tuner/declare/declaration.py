@@ -50,14 +50,15 @@ class Declaration:
     version: str | None
     bundled: Traversable | None
     shape_names: tuple[str, ...] | None  # The sizes that `shape` returns, if its source spells them out.
-    orders: dict[frozenset[str], list[str]]  # Each grid's parameters. It is empty if `space` is a function.
+    # The order of each grid's parameters, if `space` is no function. A child gets this, but not the space.
+    orders: dict[frozenset[str], list[str]]
 
     def run(self, arguments: Arguments, config: Config) -> Any:
         """Launches a config, with no lookup."""
         call = self.signature.unbind(arguments)
-        return self.function(*call.args, **call.kwargs, config=self.as_given(config))
+        return self.function(*call.args, **call.kwargs, config=self.in_order(config))
 
-    def as_given(self, config: Config) -> Config:
+    def in_order(self, config: Config) -> Config:
         """A config as the function gets it: in its grid's order, or else by name, wherever it came from.
 
         Records sort their parameters. Code that makes macros of `config.items()` would compile anew for that.

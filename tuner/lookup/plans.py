@@ -46,7 +46,7 @@ class LaunchPlan:
     ) -> None:
         self.query, self.situation, self.bucket = query, situation, bucket
         self.database, self._tuned = database, tuned
-        self.choice, self.config = choice, query.declaration.as_given(choice.config)
+        self.choice, self.config = choice, query.declaration.in_order(choice.config)
         self.is_miss = choice.source != "exact"
         self.policy: object = NotImplemented
         self.counter: Any = None

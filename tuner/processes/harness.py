@@ -385,7 +385,7 @@ class Harness:
             elif config is None and declaration.reference:
                 run = declaration.signature.prepare(declaration.reference, arguments)
             else:
-                frozen = declaration.as_given(config or {})
+                frozen = declaration.in_order(config or {})
                 run = functools.partial(declaration.function, *call.args, **call.kwargs, config=frozen)
             timed, began = TimedCall(run, reset), time.monotonic()
             with self._watcher():  # The first run may load code or grow the allocator.
