@@ -48,7 +48,7 @@ def both_ways(name, *inputs):
         output = function(*inputs)
         output = output[0] if isinstance(output, tuple) else output
         seeds[:] = seeds or [torch.randn_like(output)]
-        return [output, *torch.autograd.grad(output, leaves, seeds)]
+        return [output, *torch.autograd.grad(output, leaves, seeds, allow_unused=True)]
 
     return step
 
@@ -149,6 +149,33 @@ def liger(rows=8192, width=4096):
     return step
 
 
+def liger_ops(**ops):
+    """A step of several of Liger's ops, each given as its module's name, its function and its inputs."""
+    offer_launch_options()
+    steps = [both_ways(f"liger_kernel.ops.{name}.{op}", *inputs) for name, (op, *inputs) in ops.items()]
+    return lambda: [result for step in steps for result in step()]
+
+
+def liger_norms(rows=1024, width=4000):
+    return liger_ops(
+        group_norm=("LigerGroupNormFunction", randn(8, 32, width), randn(32), randn(32), 32, 8, 1e-6),
+        poly_norm=("LigerPolyNormFunction", randn(rows, width), randn(3), randn(1)),
+        softmax=("LigerSoftmaxFunction", randn(rows, width)),
+        geglu=("LigerGELUMulFunction", randn(rows, width), randn(rows, width)),
+    )
+
+
+def liger_losses(rows=256, words=32000):
+    def log_odds():
+        return randn(rows, words, dtype=torch.float32).log_softmax(-1)
+
+    return liger_ops(
+        kl_div=("LigerKLDivLossFunction", log_odds(), log_odds().exp()),
+        jsd=("LigerJSDFunction", log_odds(), log_odds()),
+        tvd=("LigerTVDLossFunction", log_odds().exp(), log_odds().exp()),
+    )
+
+
 # Each makes its inputs, and returns its step.
 PROGRAMS = {
     "gdn": gdn,
@@ -162,6 +189,8 @@ PROGRAMS = {
         "liger_kernel.ops.dyt.LigerDyTFunction", randn(2048, 4096), randn(1), randn(4096), randn(4096)
     ),
     "liger": liger,
+    "liger_norms": liger_norms,
+    "liger_losses": liger_losses,
     "liger_mlp": lambda: both_ways(
         "liger_kernel.ops.mlp.LigerMLPFunction", randn(2, 512, 256), *randn(2, 512, 256) / 16, randn(256, 512)
     ),
@@ -212,7 +241,7 @@ def measure(name, ahead, wait):
     step = PROGRAMS[name]()
     wait()
     first_s, results = seconds_of(lambda: (ahead and compile_ahead(step)) or step())
-    norms = [float(each.detach().float().norm()) for each in results]
+    norms = [float(each.detach().float().norm()) for each in results if each is not None]
     wait()
     step_s = statistics.median(seconds_of(step, 10)[0] for _ in range(9))
     return {"program": name, "first_call_s": first_s, "step_us": step_s * 1e6, "norms": norms}
