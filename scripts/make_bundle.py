@@ -1,26 +1,36 @@
-"""Tunes the built-in kernels on this GPU, and writes the winners that ship with them.
+"""Brings the winners that ship with the built-in kernels up to date for this GPU and this Triton.
 
-    python scripts/make_bundle.py [--db FILE] [--seconds N] [--out FOLDER]
+    python scripts/make_bundle.py [OPTION ...] [KERNEL ...]
 
-It takes the workloads of bench_kernels.py and then those of workloads/models.py, and leaves out what the
-database serves already. So it can go on from `bench_kernels.py --db FILE`, or from an earlier run. The
-bundle's other entries stay, as for another GPU or Triton, unless the kernel's code has changed.
+1. It renews this GPU's winners that are for other code or another Triton, as `veritune verify` does.
+2. It searches again for the kernels of --retune. A new winner must beat the renewed one.
+3. It tunes the workloads that still have no winner: those of bench_kernels.py, then of workloads/models.py.
+
+The bundle is written after each step of each kernel, so a later run goes on from there. Winners for other
+GPUs and Tritons stay. One for older code stays until it is renewed, since its GPU may get its turn later.
 """
 
 import argparse
-import importlib
+import contextlib
+import functools
+import json
 import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import veritune as vt
 from veritune.storage import resolve
 from veritune.storage.formats import database_file
 from veritune.storage.partitions import rows
 from veritune.storage.records import Entry
+from veritune.storage.values import words
+
+if TYPE_CHECKING:
+    from veritune.tuner.scope.devices import Device
+    from workloads import Workload
 
 FOLDER = Path(__file__).resolve().parents[1] / "kernels" / "bundle"
 # What a workload seldom takes more than, and the least that one is worth starting with.
@@ -34,35 +44,16 @@ def is_fit_to_ship(entry: Entry) -> bool:
     return entry.runs >= RUNS and entry.config.get("strategy") != "atomic"
 
 
-def groups() -> Iterator[tuple[str, list[Any]]]:
-    from veritune import kernels
-    from workloads.models import GROUPS
-
-    for name in kernels.__all__:
-        workloads = importlib.import_module(f"workloads.{name}").WORKLOADS
-        yield name, [workload for workload in workloads if not workload.is_nearby]
-    yield from GROUPS
+def is_current(entry: Entry, kernel: "vt.Kernel") -> bool:
+    """Whether an entry is for the kernel's present code and judge, on any GPU and Triton."""
+    return (entry.scope.code, entry.judge) == (kernel.code.digest, kernel.judge.digest)
 
 
-def uncovered(kernel: vt.Kernel, workloads: list[Any], database: vt.Database) -> list[vt.Call]:
-    """By the database's own entries: a lookup also finds those of the bundle that is being made again."""
-    own = {entry.id for entry in database.entries(kernel.name) if is_fit_to_ship(entry)}
-    flags = {"deterministic": True} if kernel.name == "reduce" else {}
-    calls = (vt.Call(*workload.make(), **flags) for workload in workloads)
-    return [call for call in calls if getattr(kernel.lookup(*call.args).entry, "id", None) not in own]
-
-
-def tune(kernel: vt.Kernel, calls: list[vt.Call], database: vt.Database, deadline: float) -> None:
-    """A job with no limit overlaps its workloads, so only the last ones get one, each for itself."""
-    while calls and (left := deadline - time.monotonic()) >= LEAST_S:
-        count = int(min(len(calls), left / AMPLE_S - 1))
-        batch, calls = calls[: max(count, 1)], calls[max(count, 1) :]
-        for result in vt.tune(
-            kernel, batch, db=database, seconds=None if count > 0 else left, timeout=AMPLE_S
-        ):
-            shape = " ".join(f"{name}={size}" for name, size in result.shape.items())
-            times = f"{result.time_us or math.nan:.1f} us, the default {result.default_us or math.nan:.1f}"
-            print(f"{kernel.name} {shape}: {times}.", *result.notes, flush=True)
+def bundled(kernel: "vt.Kernel") -> list[Entry]:
+    try:
+        return vt.Database(kernel.declaration.bundled).entries(kernel.name)
+    except vt.DatabaseError:
+        return []
 
 
 def anonymous(entry: Entry) -> Entry:
@@ -71,46 +62,167 @@ def anonymous(entry: Entry) -> Entry:
     return Entry(**entry.model_dump() | {"origin": origin, "notes": [], "replaces": []})
 
 
-def write(kernel: vt.Kernel, database: vt.Database, folder: Path) -> int:
-    try:
-        earlier = vt.Database(kernel.declaration.bundled).entries(kernel.name)
-    except vt.DatabaseError:
-        earlier = []
-    entries = (entry for entry in database.live(kernel.name, kernel.judge_id) if is_fit_to_ship(entry))
+def write(kernel: "vt.Kernel", database: vt.Database, folder: Path, *, drops_stale: bool = False) -> None:
+    """Writes the kernel's bundle into `folder`, with the database's winners in place of those it had."""
+    earlier, found = bundled(kernel), database.live(kernel.name, kernel.judge_id)
+    entries = (entry for entry in found if is_fit_to_ship(entry) and entry.scope.code == kernel.code.digest)
     # An earlier winner that has been found wrong since must go too.
     revocations = [each for entry in earlier for each in database.revocations(entry.scope, [entry.config])]
     newest_first = [*entries, *resolve.live(earlier, revocations, kernel.judge_id)]
     winners = resolve.winners(sorted(newest_first, key=lambda e: resolve.EVIDENCE_RANK[e.evidence])).values()
-    shipped = [anonymous(entry) for entry in winners if entry.scope.code == kernel.code.digest]
+    is_renewed = resolve.retuned_in(entry for entry in winners if is_current(entry, kernel))
+    shipped = [anonymous(e) for e in winners if is_current(e, kernel) or not (drops_stale or is_renewed(e))]
     (folder / f"{kernel.name}.json").write_bytes(b"".join(database_file.lines(rows(*shipped))))
-    return len(shipped)
 
 
-def main() -> None:
-    began = time.monotonic()
+class BundleMaker:
+    """Takes the three steps for one kernel. `deadline` is a time of the monotonic clock."""
+
+    def __init__(
+        self, kernel: "vt.Kernel", database: vt.Database, folder: Path, device: "Device", deadline: float
+    ) -> None:
+        self._kernel, self._database, self._device, self._deadline = kernel, database, device, deadline
+        self.write = functools.partial(write, kernel, database, folder)
+        if not (file := folder / f"{kernel.name}.json").exists():
+            self.write()
+        object.__setattr__(kernel.declaration, "bundled", file)  # Lookups and searches go by that file too.
+        self.write()
+        self._earlier = [entry for entry in bundled(kernel) if entry.scope.hardware == device.hardware]
+
+    def renew(self, workloads: Iterable["Workload"]) -> None:
+        """`workloads` supply the arguments that `inputs` cannot make, such as views with four axes."""
+        here = self._kernel.code.digest, self._kernel.code.compiler_version(self._device)
+        is_served = resolve.retuned_in(e for e in self._earlier if (e.scope.code, e.scope.compiler) == here)
+        if left := self._verify([entry for entry in self._earlier if not is_served(entry)], []):
+            self._verify(left, [call for call in self._calls(workloads) if self._is_among(call, left)])
+
+    def retune(self, workloads: Iterable["Workload"], **options: Any) -> None:
+        """Takes those that have had a winner, less those that have been searched into this database."""
+        searched = {entry.id for entry in self._database.entries(self._kernel.name) if entry.search}
+        calls = (call for call in self._calls(workloads) if self._is_among(call, self._earlier))
+        self._tune([call for call in calls if getattr(self._served(call), "id", 0) not in searched], options)
+
+    def cover(self, workloads: Iterable["Workload"], *, adds: bool) -> None:
+        """Tunes those that have lost their winner, and with `adds`, those that never had one."""
+        calls = (call for call in self._calls(workloads) if adds or self._is_among(call, self._earlier))
+        self._tune([call for call in calls if self._served(call) is None], {})
+
+    def _has_time(self) -> bool:
+        return self._deadline - time.monotonic() >= LEAST_S
+
+    def _calls(self, workloads: Iterable["Workload"]) -> Iterator[vt.Call]:
+        flags = {"deterministic": True} if self._kernel.name == "reduce" else {}
+        return (vt.Call(*workload.make(), **flags) for workload in workloads if self._has_time())
+
+    def _is_among(self, call: vt.Call, entries: Iterable[Entry]) -> bool:
+        """Whether one of the entries was tuned on such a call, with whatever code and Triton."""
+        query = self._kernel.query(call)
+        return any((e.scope.arguments, e.shape) == (query.scope.arguments, query.shape) for e in entries)
+
+    def _served(self, call: vt.Call) -> Entry | None:
+        found = self._kernel.lookup(*call.args, **call.kwargs)
+        entry = found.entry if found.source == "exact" else None
+        return entry if entry and is_fit_to_ship(entry) and is_current(entry, self._kernel) else None
+
+    def _verify(self, entries: list[Entry], calls: list[vt.Call]) -> list[Entry]:
+        """One job, which starts every entry's compiles before its first check. Returns the unchecked."""
+        # `vt.verify(bundled=True)` would check the entries that are served already too, and has no deadline.
+        from veritune.tuner.budget import Cancelled
+        from veritune.tuner.jobs.options import Options
+        from veritune.tuner.jobs.verify import verify_entries
+
+        found = []
+        if entries and self._has_time():
+            options = Options(retune=True, deadline=self._deadline)
+            with contextlib.suppress(Cancelled):  # The entries that it has renewed are stored.
+                found = verify_entries(self._kernel, entries, options, self._database, {}, calls)
+            self.write()
+        for each in found:
+            self._report(each.shape, each.status, each.time_us, each.default_us, each.reason or "")
+        return [each.entry for each in found if each.status == "unchecked"]
+
+    def _tune(self, calls: list[vt.Call], options: dict[str, Any]) -> None:
+        """A job with no limit overlaps its workloads, so only the last ones get one, each for itself."""
+        while calls and self._has_time():
+            left = self._deadline - time.monotonic()
+            count = int(min(len(calls), left / AMPLE_S - 1))
+            batch, calls = calls[: max(count, 1)], calls[max(count, 1) :]
+            seconds = None if count > 0 else left
+            for each in vt.tune(
+                self._kernel, batch, db=self._database, seconds=seconds, timeout=AMPLE_S, **options
+            ):
+                outcome = words(each.winner) if each.winner else "no winner"
+                self._report(each.shape, outcome, each.time_us, each.default_us, *each.notes)
+            self.write()
+
+    def _report(self, shape: Any, outcome: str, us: float | None, default: float | None, *notes: str) -> None:
+        times = f"{us or math.nan:.1f} us, the default {default or math.nan:.1f}"
+        print(f"{self._kernel.name} {words(shape)}: {outcome}; {times}.", *notes, flush=True)
+
+
+def summary(kernel: "vt.Kernel") -> str:
+    kinds = [
+        f"{entry.device}, {entry.scope.compiler}" + ("" if is_current(entry, kernel) else ", older code")
+        for entry in bundled(kernel)
+    ]
+    return f"{kernel.name}: " + "; ".join(f"{kinds.count(kind)} for {kind}" for kind in sorted(set(kinds)))
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--db", type=Path, help="the database to go on from, and tune into")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="a limit; with 0 it only writes")
-    parser.add_argument("--out", type=Path, default=FOLDER, help="in place of kernels/bundle")
-    arguments = parser.parse_args()
-    vt.prestart()
-    from veritune import kernels
+    add = parser.add_argument
+    add("kernels", nargs="*", help="all unless told")
+    add("--retune", action="append", default=[], metavar="KERNEL[:0,2]", help="numbers choose workloads")
+    add("--trials", type=int, help="for --retune, as for vt.tune")
+    add("--space", type=json.loads, help='for --retune, as in \'{"algorithm": "library"}\'')
+    add("--no-new", action="store_true", help="tune no workload that has never had a winner on this GPU")
+    add("--drop-stale", action="store_true", help="drop the winners for older code that are left at the end")
+    add("--db", type=Path, help="a database to tune into, or to go on from, as after bench_kernels.py --db")
+    add("--seconds", type=float, default=math.inf, help="a limit; with 0 it only writes")
+    add("--out", type=Path, default=FOLDER, help="a folder to write to, and to go on from")
+    return parser
 
+
+def main(given: Sequence[str] | None = None) -> None:
+    began, parser = time.monotonic(), make_parser()
+    arguments = parser.parse_args(given)
+    vt.prestart()
+    import workloads
+    from veritune import kernels
+    from veritune.tuner.scope import devices
+    from workloads.models import GROUPS
+
+    try:
+        known = dict(workloads.choose(name, GROUPS) for name in arguments.kernels or kernels.__all__)
+        retuned = [workloads.choose(text, GROUPS) for text in arguments.retune]
+    except ValueError as error:
+        parser.error(str(error))
+    known = dict(retuned) | known
+    headline = [(name, [w for w in workloads.choose(name)[1] if not w.is_nearby]) for name in known]
     arguments.out.mkdir(parents=True, exist_ok=True)
-    deadline = began + arguments.seconds
+    device, deadline = devices.describe(devices.serving_device(None)), began + arguments.seconds
     with tempfile.TemporaryDirectory() as folder:
         vt.use(database := vt.Database(arguments.db or f"{folder}/bundle.db"))
-        counts = {name: write(getattr(kernels, name), database, arguments.out) for name in kernels.__all__}
-        for name, workloads in groups():
-            if deadline - time.monotonic() < LEAST_S:
-                print(f"Time ran out at {name}, {workloads[0].label}.")
-                break
-            kernel = getattr(kernels, name)
-            tune(kernel, uncovered(kernel, workloads, database), database, deadline)
-            counts[name] = write(kernel, database, arguments.out)  # Now, so that being killed loses little.
-    print(f"Entries in {arguments.out}:", ", ".join(f"{name} {count}" for name, count in counts.items()))
+        makers = {
+            n: BundleMaker(getattr(kernels, n), database, arguments.out, device, deadline) for n in known
+        }
+        for name, maker in makers.items():
+            maker.renew(known[name])
+            print(f"Renewing {name} ended after {time.monotonic() - began:.0f} s.", flush=True)
+        for name, chosen in retuned:
+            makers[name].retune(chosen, trials=arguments.trials, space=arguments.space)
+        for name, maker in makers.items():
+            maker.cover(known[name], adds=False)
+        for name, group in [] if arguments.no_new else [*headline, *GROUPS]:
+            if name in makers:
+                makers[name].cover(group, adds=True)
+        for maker in makers.values():
+            maker.write(drops_stale=arguments.drop_stale)
+    ending = "Time ran out" if deadline - time.monotonic() < LEAST_S else "Done"
+    print(f"{ending} after {time.monotonic() - began:.0f} s. The entries in {arguments.out}:")
+    print(*(summary(getattr(kernels, name)) for name in known), sep="\n")
 
 
 if __name__ == "__main__":
