@@ -3,7 +3,8 @@
     python scripts/bench_kernels.py [OPTION ...] [KERNEL | KERNEL:0,2 ...]
 
 Each workload is tuned with default settings into an empty database; no search reads the bundle. The peers,
-the default and the winner are then timed in turns by an independent timer.
+the default and the winner are then timed in turns by an independent timer. Where the winner is the vendor's
+library, the workload is tuned once more without it. The column `Triton` has the best time without it.
 
 The floor is the time of an empty launch, plus the longer of moving the arguments and results once, and doing
 the operations, at this GPU's measured rates.
@@ -11,17 +12,17 @@ the operations, at this GPU's measured rates.
 
 import argparse
 import functools
-import importlib
 import json
 import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import veritune as vt
+from veritune.storage.values import words
 
 # Speed over PyTorch's: the geometric mean, and the worst workload.
 TARGETS = {
@@ -32,7 +33,7 @@ TARGETS = {
     "conv2d": (1.7, 0.9),
 }
 ROUNDS = 5
-COLUMNS = ("pytorch", "inductor", "default", "tuned", "floor")
+COLUMNS = ("pytorch", "inductor", "default", "tuned", "triton", "floor")
 
 
 def in_turns(*launches: Callable[[], object]) -> list[float]:
@@ -56,6 +57,25 @@ def ceilings() -> tuple[float, float, float]:
     return empty, *rates
 
 
+def is_library(config: Mapping[str, Any]) -> bool:
+    return config.get("algorithm") == "library"
+
+
+def winner_without_library(kernel: vt.Kernel, arguments: tuple[Any, ...], result: vt.Result) -> Any:
+    """A search that is led by the library may stop early, so the other algorithms get one of their own."""
+    axes = kernel.declaration.space_for(result.shape, kernel.query(vt.Call(*arguments)).device).axes
+    others = [name for name in axes["algorithm"] if name != "library"]
+    with tempfile.TemporaryDirectory() as folder:  # In the same database, the library would be its rival.
+        [second] = vt.tune(kernel, [arguments], db=f"{folder}/without.db", space={"algorithm": others})
+    return winner_of(second)
+
+
+def winner_of(result: vt.Result) -> Any:
+    if result.winner is None:
+        raise SystemExit(f"{result.kernel} has no winner at {result.shape}: {result.notes}\n{result.error}")
+    return result.winner
+
+
 def measure(kernel: vt.Kernel, workload: Any, db: str, *, with_inductor: bool) -> dict[str, Any]:
     import torch
 
@@ -65,17 +85,19 @@ def measure(kernel: vt.Kernel, workload: Any, db: str, *, with_inductor: bool) -
     arguments, began = workload.make(), time.monotonic()
     [result] = vt.tune(kernel, [arguments], db=db)
     found = {"kernel": kernel.name, "workload": workload.label, "seconds": time.monotonic() - began}
-    if result.winner is None:
-        raise SystemExit(f"{workload.label} has no winner: {result.notes}\n{result.error}")
     launch = functools.partial(kernel, *arguments)
     launches = {
         "pytorch": functools.partial(workload.pytorch, *arguments),
         "default": functools.partial(launch, config=kernel.declaration.default(result.shape)),
-        "tuned": functools.partial(launch, config=result.winner),
+        "tuned": functools.partial(launch, config=winner_of(result)),
     }
+    if is_library(result.winner):
+        found["without_library"] = dict(winner_without_library(kernel, arguments, result))
+        launches["triton"] = functools.partial(launch, config=found["without_library"])
     if with_inductor:
         launches["inductor"] = functools.partial(max_autotuned(workload.pytorch), *arguments)
     found |= zip(launches, in_turns(*launches.values()), strict=True)
+    found.setdefault("triton", found["tuned"])
     results = launch(config=result.winner)
     tensors = [*arguments, *(results if isinstance(results, tuple) else [results])]
     moved = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
@@ -89,22 +111,27 @@ def report(row: dict[str, Any]) -> None:
     times = " ".join(f"{row.get(name, math.nan):8.1f}" for name in COLUMNS)
     ratios = f"{row['pytorch'] / row['tuned']:7.2f}x {row['tuned'] / row['floor']:7.2f}x"
     print(f"{'~' * row['is_nearby'] + row['workload']:42} {times} {ratios}")
-    config = " ".join(f"{name}={value}" for name, value in result["winner"].items())
-    print(f"    {config}; {len(result['trials'])} trials in {row['seconds']:.1f} s")
+    print(f"    {words(result['winner'])}; {len(result['trials'])} trials in {row['seconds']:.1f} s")
+    if config := row.get("without_library"):
+        print(f"    without the library {row['pytorch'] / row['triton']:.2f}x: {words(config)}")
     rejected = [trial for trial in result["trials"] if trial["status"] not in ("ok", "skipped")]
     if rejected or result["notes"]:
         print(f"    {len(rejected)} rejected {str(rejected[:1])[:500]} {result['notes']}")
 
 
 def summarise(name: str, rows: list[dict[str, Any]]) -> None:
-    for title, is_nearby in (("", False), (", nearby (~)", True)):
-        if speeds := [row["pytorch"] / row["tuned"] for row in rows if row["is_nearby"] == is_nearby]:
-            mean, (mean_target, worst_target) = statistics.geometric_mean(speeds), TARGETS[name]
-            targets = "" if is_nearby else f" (targets {mean_target}x and {worst_target}x)"
-            print(f"{name}{title}: geometric mean {mean:.2f}x, worst {min(speeds):.2f}x{targets}")
-    if speeds := [row["inductor"] / row["tuned"] for row in rows if "inductor" in row]:
-        mean = statistics.geometric_mean(speeds)
-        print(f"{name}, beside Inductor: geometric mean {mean:.2f}x, worst {min(speeds):.2f}x")
+    def compare(title: str, rows: list[dict[str, Any]], peer: str, targets: str = "") -> None:
+        for column, which in [("tuned", targets), *[("triton", " without the library")] * bool(won)]:
+            if speeds := [row[peer] / row[column] for row in rows if peer in row]:
+                mean = statistics.geometric_mean(speeds)
+                print(f"{name}{title}: geometric mean {mean:.2f}x, worst {min(speeds):.2f}x{which}")
+
+    if won := [row["workload"] for row in rows if "without_library" in row]:
+        print(f"{name}: the library won {len(won)} of {len(rows)}: {'; '.join(won)}")
+    targets = " (targets {}x and {}x)".format(*TARGETS[name])
+    compare("", [row for row in rows if not row["is_nearby"]], "pytorch", targets)
+    compare(", nearby (~)", [row for row in rows if row["is_nearby"]], "pytorch")
+    compare(", beside Inductor", rows, "inductor")
 
 
 def main() -> None:
@@ -127,16 +154,17 @@ def main() -> None:
     import torch
 
     from veritune import kernels
+    from workloads import choose
 
+    try:  # Now, and not after minutes of the kernels before it.
+        chosen = [(*choose(text), ":" in text) for text in arguments.kernels or TARGETS]
+    except ValueError as error:
+        parser.error(str(error))
     print(f"{torch.cuda.get_device_name()}; times in us.")
     ceilings()
-    for name, _, numbers in (each.partition(":") for each in arguments.kernels or TARGETS):
-        workloads = importlib.import_module(f"workloads.{name}").WORKLOADS
-        if numbers:
-            workloads = [workloads[int(number)] for number in numbers.split(",")]
-        elif not arguments.nearby:
-            workloads = [workload for workload in workloads if not workload.is_nearby]
-        print(f"\n{name:42}  PyTorch Inductor  default    tuned    floor    speed of floor")
+    for name, listed, is_numbered in chosen:
+        workloads = [each for each in listed if is_numbered or arguments.nearby or not each.is_nearby]
+        print(f"\n{name:42}  PyTorch Inductor  default    tuned   Triton    floor    speed of floor")
         rows = []
         with tempfile.TemporaryDirectory() as folder:
             kernel, db = getattr(kernels, name), str(arguments.db or f"{folder}/bench.db")
