@@ -1,16 +1,32 @@
 """Kernels keep the fingerprints, judges, scopes and job ids that releases gave them.
 
 If one of these changes, what users have stored for such a kernel is no longer served.
+
+The promise is about unchanged source, and the built-in kernels do change. So each release's source of them is
+kept, and runs here on the present tuner:
+
+    git archive COMMIT kernels ':!kernels/bundle/*.json' | xz -9 > tests/release/sources/COMMIT.tar.xz
 """
 
+import tarfile
+
 import pytest
-from releases import RELEASES, breaks, describe_autotuned_kernels, describe_kernels, h, pinned, scope_here
+from releases import (
+    FOLDER,
+    RELEASES,
+    breaks,
+    describe_autotuned_kernels,
+    describe_kernels,
+    h,
+    pinned,
+    scope_here,
+)
 
 
-def changes(module, present):
+def changes(module, present, releases=RELEASES):
     """Scopes are compared by their ids, so one that has gained a field differs too."""
     found = []
-    for release in RELEASES:
+    for release in releases:
         for name, kernel in pinned(release, "kernels")[module].items():
             assert all(h(record["scope"]) == id for id, record in kernel["scopes"].items())
             records = [
@@ -31,8 +47,24 @@ def test_torch_kernels_are_the_same_kernels(tmp_path):
 
 
 @pytest.mark.triton
-def test_built_in_and_other_triton_kernels_are_the_same_kernels(tmp_path):
-    assert changes("triton_kernels", describe_kernels("triton_kernels", tmp_path)) == ""
+def test_a_releases_built_in_and_other_triton_kernels_are_the_same_kernels(release, tmp_path, monkeypatch):
+    with tarfile.open(FOLDER / "sources" / f"{release.name}.tar.xz") as archive:
+        archive.extractall(tmp_path / "source", filter="data")
+    monkeypatch.setenv("RELEASED_SOURCE", str(tmp_path / "source"))
+    assert changes("triton_kernels", describe_kernels("triton_kernels", tmp_path), [release]) == ""
+
+
+@pytest.mark.triton
+def test_todays_built_in_kernels_describe_calls_as_a_releases_did(release, tmp_path):
+    """Their code may differ. `verify` can then renew a user's entries, as long as the rest does not."""
+
+    def calls(kernel):
+        records = kernel["scopes"].values()
+        return {h(each | {"scope": scope_here(each["scope"]) | {"code": None}}) for each in records}
+
+    present = describe_kernels("triton_kernels", tmp_path)
+    for name, kernel in pinned(release, "kernels")["triton_kernels"].items():
+        assert calls(present[name]) == calls(kernel), present[name]["scopes"]
 
 
 @pytest.mark.triton
