@@ -25,6 +25,9 @@ _ROUND_US, _ROUND_READINGS = 5_000, 5
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 15
 # For normal noise, a median's standard error is this times the median absolute deviation, over sqrt(n).
 _ERROR_PER_MAD = 1.4826 * 1.2533
+# No more readings are taken once those of a trial span less than the first share of their time, or once the
+# standard error of each finalist's time is below the second.
+_STEADY_SPAN, _STEADY_ERROR = 0.01, 0.0025
 
 _GPU_BATCH = 16  # The most runs that are queued on the GPU at once.
 _GPU_IDLE_S = 0.5  # A GPU that has been idle this long is warmed up again.
@@ -33,11 +36,12 @@ _GPU_LONG_LEAD_S = 0.05  # A single run that outlasts a second sleep of this len
 
 
 def measure(read: Read, best_us: float | None) -> float:
-    """A trial's time, as a median. A config whose fastest reading is far behind `best_us` gets few."""
+    """A trial's time, as a median. With `best_us`, few readings do if they are steady or far behind it."""
     readings = read(1)
     if readings[0] < _SLOW_US:
         readings += read(2)
-    if best_us is None or min(readings) < _FAR_BEHIND * best_us:
+    is_steady = max(readings) < (1 + _STEADY_SPAN) * min(readings)
+    if best_us is None or (min(readings) < _FAR_BEHIND * best_us and not is_steady):
         wanted = min(_TRIAL_READINGS, max(3, int(_TRIAL_US / max(min(readings), 1.0))))
         readings += read(wanted - len(readings))
     return round(statistics.median(readings), 3)
@@ -47,7 +51,8 @@ def interleave(reads: Sequence[Read], seconds: float, limit: float) -> list[list
     """Times several configs in rounds, and returns each config's time in each round.
 
     The order is shuffled for one round and reversed for the next, so that drift favours no config. The rounds
-    take about `seconds`. If that leaves too few of them, they go on for up to `limit` seconds.
+    take about `seconds`, or less if the times are steady. If that leaves too few of them, they go on for up
+    to `limit` seconds.
     """
     began, rng = time.monotonic(), random.Random(0)
     times: list[list[float]] = [[] for _ in reads]
@@ -61,6 +66,8 @@ def interleave(reads: Sequence[Read], seconds: float, limit: float) -> list[list
         next_end = (time.monotonic() - began) * (done + 1) / done
         if next_end > (seconds if done >= _MIN_ROUNDS else limit):
             break
+        if done >= _MIN_ROUNDS and all(_error(t) < _STEADY_ERROR * statistics.median(t) for t in times):
+            break
     return times
 
 
@@ -73,8 +80,13 @@ def beats(times: Sequence[float], others: Sequence[float], floor: float) -> bool
     gain = statistics.median(gains)
     if len(gains) < 3:
         return gain > 10 * floor  # There are too few rounds to estimate the noise.
-    spread = statistics.median(abs(each - gain) for each in gains)
-    return gain > max(floor, 3 * _ERROR_PER_MAD * spread / math.sqrt(len(gains)))
+    return gain > max(floor, 3 * _error(gains))
+
+
+def _error(values: Sequence[float]) -> float:
+    """The standard error of their median."""
+    median = statistics.median(values)
+    return _ERROR_PER_MAD * statistics.median(abs(each - median) for each in values) / math.sqrt(len(values))
 
 
 @dataclass
