@@ -212,11 +212,8 @@ class Fingerprint:
             evaluated = sources.annotations_in(node) if any(c.evaluates_annotations for c in entered) else []
             # A JIT compiler reads annotations: they decide what is compiled in.
             jit = jit or bool(evaluated)
-            arguments = [arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
-            head = [[arg.arg, arg.annotation if jit else None] for arg in arguments]
-            applied = getattr(node, "decorator_list", [])[::-1][:decorators]
-            text = sources.normal_form([head, applied, node.body], annotations=jit)
-            dotted = [names for part in (node, *evaluated) for names in sources.dotted_names(part)]
+            text = sources.function_form(node, decorators, annotations=jit)
+            dotted = [names for part in (node, *evaluated) for names in sources.names_in(part)]
             # Under `from __future__ import annotations`, the bytecode does not name what they use.
             annotated = {names[0] for part in evaluated for names in sources.dotted_names(part)}
             annotated &= function.__globals__.keys() - {

@@ -58,7 +58,9 @@ def _definition(function: FunctionType, snapshot: sources.Snapshot) -> tuple[str
     if node is None or isinstance(node, ast.Lambda):
         return None
     tree = sources.parse(sources.read(code.co_filename, snapshot))
-    namesakes = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == code.co_name)
+    namesakes = (
+        n for n in sources.nodes_in(tree) if isinstance(n, ast.FunctionDef) and n.name == code.co_name
+    )
     return _file_of(function), code.co_qualname, sum(each.lineno < node.lineno for each in namesakes)
 
 

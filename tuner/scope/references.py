@@ -101,7 +101,7 @@ def variables(function: FunctionType, node: ast.AST | None) -> dict[str, Variabl
 def _imports(node: ast.AST, namespace: dict[str, Any]) -> dict[str, Variable]:
     """The variables that a function's own import statements bind. This imports those modules."""
     found = {}
-    for statement in ast.walk(node):
+    for statement in sources.nodes_in(node):
         for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
             # An optional import may fail in any way. If the function needs it, it will raise for itself.
             with contextlib.suppress(Exception):
@@ -121,14 +121,14 @@ def _imports(node: ast.AST, namespace: dict[str, Any]) -> dict[str, Variable]:
 def full_names(node: ast.AST, variables: dict[str, Variable]) -> Iterator[str]:
     """What a function takes from modules, by names such as "cupy.RawKernel", however it imported them."""
     roots = {name: full_name(variable.value) for name, variable in variables.items()}
-    for statement in ast.walk(node):
+    for statement in sources.nodes_in(node):
         if isinstance(statement, ast.ImportFrom) and not statement.level:
             roots |= {each.asname or each.name: f"{statement.module}.{each.name}" for each in statement.names}
         elif isinstance(statement, ast.Import):
             for each in statement.names:
                 name = each.name if each.asname else each.name.partition(".")[0]
                 roots[each.asname or name] = name
-    return (".".join([roots[name], *rest]) for name, *rest in sources.dotted_names(node) if name in roots)
+    return (".".join([roots[name], *rest]) for name, *rest in sources.names_in(node) if name in roots)
 
 
 def full_name(value: object) -> str:

@@ -61,6 +61,12 @@ def parse(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
+@functools.lru_cache(maxsize=1024)
+def nodes_in(node: ast.AST) -> tuple[ast.AST, ...]:
+    """`ast.walk`, for the trees that each job on a kernel goes over again."""
+    return tuple(ast.walk(node))
+
+
 def normal_form(node: object, *, annotations: bool) -> str:
     """A tree as text, without positions, docstrings, or the empty fields that new Pythons keep adding.
 
@@ -80,6 +86,15 @@ def normal_form(node: object, *, annotations: bool) -> str:
         if name not in ignored and value is not None and value != []
     )
     return f"{type(node).__name__}({','.join(fields)})"
+
+
+@functools.lru_cache(maxsize=1024)
+def function_form(node: Definition, decorators: int, *, annotations: bool) -> str:
+    """The normal form of a function's parameters, its innermost `decorators` and its body."""
+    arguments = [arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
+    head = [[arg.arg, arg.annotation if annotations else None] for arg in arguments]
+    applied = getattr(node, "decorator_list", [])[::-1][:decorators]
+    return normal_form([head, applied, node.body], annotations=annotations)
 
 
 def _is_docstring(node: object) -> bool:
@@ -111,7 +126,7 @@ def definition(code: CodeType, snapshot: Snapshot | None = None) -> Definition |
 def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
     """A file's functions, by name and first line."""
     found: dict[tuple[str, int], list[Definition]] = {}
-    for node in ast.walk(parse(text)):
+    for node in nodes_in(parse(text)):
         if isinstance(node, Definition):
             first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
             found.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
@@ -140,7 +155,7 @@ def class_body(name: str, filename: str, snapshot: Snapshot | None, *kinds: type
 
 @functools.lru_cache(maxsize=256)
 def _classes(text: str) -> list[ast.ClassDef]:
-    return [node for node in ast.walk(parse(text)) if isinstance(node, ast.ClassDef)]
+    return [node for node in nodes_in(parse(text)) if isinstance(node, ast.ClassDef)]
 
 
 # The names that a piece of code uses.
@@ -162,6 +177,12 @@ def dotted_names(node: ast.AST) -> Iterator[list[str]]:
                     yield from dotted_names(child)
 
 
+@functools.lru_cache(maxsize=1024)
+def names_in(node: ast.AST) -> tuple[list[str], ...]:
+    """All its `dotted_names`, worked out once."""
+    return tuple(dotted_names(node))
+
+
 def annotations_in(node: Definition) -> list[ast.expr]:
     """What `dotted_names` leaves out: all annotations, and the decorators of the functions inside."""
     inner = (
@@ -172,7 +193,7 @@ def annotations_in(node: Definition) -> list[ast.expr]:
 
 def mutated_names(node: ast.AST, methods: set[str] = MUTATING_METHODS) -> Iterator[list[str]]:
     """Each `a.b` whose contents are changed in place, as by `a.b[key] = 1` or `a.b.append(1)`."""
-    for part in ast.walk(node):
+    for part in nodes_in(node):
         match part:
             case ast.Subscript(value=target, ctx=ast.Store() | ast.Del()):
                 yield next(dotted_names(target), [""])
