@@ -67,6 +67,7 @@ class Cases:
         self._declaration, self._device, self._watch = kernel.declaration, device, watch
         self._inputs, self.policy = _InputMaker(kernel, spec, device), CheckPolicy()
         self._kept: dict[str, Case] = {}
+        self._on_loan: str | None = None  # The key of a case that is kept only until another is made.
         self._gradients = spec.gradients
 
     @functools.cached_property
@@ -102,6 +103,7 @@ class Cases:
         fills = (self.policy.fills or {}) if fills is None else fills
         if (key := f"fresh {turn} {fills}") in self._kept:
             return self._kept[key]
+        self._end_loan()
         declaration, tuned, made = self._declaration, self.tuned, None
         if declaration.inputs is not None:
             with contextlib.suppress(Exception):  # `inputs` may not know a real call's sizes.
@@ -117,6 +119,7 @@ class Cases:
         fills = for_other_shapes(self.policy.fills or {})
         if (key := f"{key_of(shape)} {fills}") in self._kept:
             return self._kept[key]
+        self._end_loan()
         return self._keep(key, refill(self._declaration, self._inputs.at(shape, 0), fills, 0))
 
     def outvoted(self) -> dict[str, dict[str, Any]]:
@@ -147,13 +150,22 @@ class Cases:
         return Case(declaration, arguments, self._watch, self.policy, recycle, zlib.crc32(key.encode()))
 
     def _keep(self, key: str, arguments: Arguments) -> Case:
-        """Makes a case, and keeps it for the next finalist if all that are kept take little of the memory."""
-        case = self._case(key, arguments)
+        """Makes a case, and keeps it for the next finalist if all that are kept take little of the memory.
+
+        A larger one is kept until another is made, as each trial of a search may ask for the same one.
+        """
+        case, free = self._case(key, arguments), free_memory(self._device)
         # With its copies and the reference in float64, a case takes about ten times its arguments.
-        needed = 10 * sum(bytes_in(each.arguments) for each in (case, *self._kept.values()))
-        if needed < free_memory(self._device) // 8:
+        own, *others = (10 * bytes_in(each.arguments) for each in (case, *self._kept.values()))
+        if own < free // 2:
             self._kept[key] = case
+            self._on_loan = None if own + sum(others) < free // 8 else key
         return case
+
+    def _end_loan(self) -> None:
+        if self._on_loan is not None:
+            del self._kept[self._on_loan]
+            self._on_loan = None
 
 
 class _InputMaker:
