@@ -5,7 +5,6 @@ whose role is unclear gets one under which it is compared.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -140,18 +139,30 @@ class _WriteTracker:
     def footprints(
         self, config: Config, names: Collection[str], kept: Collection[str]
     ) -> dict[str, _Footprint]:
-        """Poisons each of `names` in turn, to see what a config overwrites and whether it reads it.
+        """Poisons `names`, to see what a config overwrites and whether it reads it.
 
-        Those in `kept` are not poisoned, and are assumed to be read.
+        Most are not read, which one try with all of them shows. Otherwise each is poisoned in turn. Those in
+        `kept` are not poisoned, and are assumed to be read.
         """
         finals = self._run(config, names, lambda _: None)[1]
         written = {name: _changed(flatten(self.given[name]), finals[name]) for name in names}
-        read = set(kept)
-        for name, poison in itertools.product([name for name in names if name not in kept], POISONS):
-            before, after = self._run(config, names, functools.partial(_poison, name, finals[name], poison))
-            written[name] |= _changed(before[name], after[name])
-            if not all(_agree(after[each], finals[each], written[each], tf32=True) for each in names):
-                read.add(name)
+
+        def is_any_read(poisoned: Sequence[str]) -> bool:
+            masks, is_read = dict(written), False
+            for poison in POISONS:
+                before, after = self._run(config, names, functools.partial(_poison, poisoned, finals, poison))
+                masks |= {name: masks[name] | _changed(before[name], after[name]) for name in poisoned}
+                is_read |= not all(
+                    _agree(after[each], finals[each], masks[each], tf32=True) for each in names
+                )
+                if is_read and len(poisoned) > 1:
+                    return True  # The poison of one may have spread to the others.
+            written.update(masks)
+            return is_read
+
+        read, unknown = set(kept), [name for name in names if name not in kept]
+        if len(unknown) < 2 or is_any_read(unknown):
+            read |= {name for name in unknown if is_any_read([name])}
 
         def footprint(name: str) -> _Footprint:
             measure = functools.partial(self._sensitivity, config, name, finals[name])
@@ -193,15 +204,16 @@ class _WriteTracker:
         return before, {name: flatten(tensors[name]) for name in names}
 
 
-def _poison(name: str, final: torch.Tensor, poison: int, tensors: Tensors) -> None:
-    """Fills an argument with values that differ from the `final` ones which a config writes there."""
-    finals = final.split([tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors[name]])
-    for tensor, values in zip(tensors[name], finals, strict=True):
-        if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
-            poison_view(tensor, poison)
-        else:  # An integer may be an index, so it is set only one above or below its final value.
-            tensor.copy_(values.view(tensor.shape))
-            (bits_of(tensor).add_ if poison == POISONS[0] else bits_of(tensor).sub_)(1)
+def _poison(names: Sequence[str], finals: dict[str, torch.Tensor], poison: int, tensors: Tensors) -> None:
+    """Fills arguments with values that differ from the `finals` which a config writes there."""
+    for name in names:
+        parts = finals[name].split([tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors[name]])
+        for tensor, values in zip(tensors[name], parts, strict=True):
+            if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
+                poison_view(tensor, poison)
+            else:  # An integer may be an index, so it is set only one above or below its final value.
+                tensor.copy_(values.view(tensor.shape))
+                (bits_of(tensor).add_ if poison == POISONS[0] else bits_of(tensor).sub_)(1)
 
 
 def _perturb(tensors: Tensors, *, floats: bool) -> None:
