@@ -43,6 +43,8 @@ class CheckPolicy:
 
     # The configs that vote on the expected output or gradients, if no reference gives them.
     voters: Sequence[Config] = ()
+    # Whether the job still has to learn which voters are wrong, so that each one must run in every vote.
+    asks_all_voters: bool = True
     # Whether the kernel returns a result, so that a config which returns None is wrong.
     needs_result: bool = False
     # The random values that replace blanks in fresh inputs. Unless it is None, trials run on those too.
@@ -158,7 +160,9 @@ class Case:
 
     def vote(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
         """The output that most of `configs` give, and the indices of those that give it."""
-        decide = functools.partial(majority_vote, self.declaration, self.arguments)
+        decide = functools.partial(
+            majority_vote, self.declaration, self.arguments, ask_all=self._policy.asks_all_voters
+        )
         return self._vote(
             configs, lambda config: self._output_of(config, key_of(config)), self._twice, decide
         )

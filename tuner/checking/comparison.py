@@ -38,6 +38,7 @@ _STEEP = 32
 _VOTER_ROUNDS = 10  # Sets of jittered inputs. A voter runs twice on each.
 _VOTER_JITTER = 4  # In epsilons, so that a 16-bit input keeps its jitter when it is rounded.
 _CHUNK = 1 << 24  # Elements are compared this many at a time, so that temporaries stay small.
+_REMEMBERED_BYTES = 1 << 28  # The largest output of which a copy is kept once it has passed.
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The magnitudes of e2m1. A fourth bit is the sign.
 
 
@@ -61,6 +62,8 @@ class Comparator:
         self._parts, self._make_precise, self._tf32, self._input_eps = parts, make_precise, tf32, input_eps
         self._precise: PreciseReference | None = None
         self._rms: dict[str, float] = {}
+        # Most kernels give the same bits in every run, and to compare bits is many times quicker.
+        self._last_passed: dict[str, torch.Tensor] = {}
         self._measure_voter = measure_voter
         self._voter_sensitivity: dict[str, torch.Tensor] = {}
 
@@ -75,8 +78,13 @@ class Comparator:
                     raise Mismatch(f"{name} differs", f"got {value!r:.80}, expected {reference!r:.80}")
                 continue
             expect_like(name, value, reference)
-            if not same_bits(value, reference):
-                self._errors(name, value, reference).expect_none(f"{name} differs")
+            passed = self._last_passed.get(name)
+            if (passed is not None and same_bits(value, passed)) or same_bits(value, reference):
+                continue
+            copy = value.clone() if value.nbytes <= _REMEMBERED_BYTES else None  # Judging may overwrite it.
+            self._errors(name, value, reference).expect_none(f"{name} differs")
+            if copy is not None:
+                self._last_passed[name] = copy
 
     def prepare(self) -> None:
         """Does ahead of time the work that the first inexact output would need."""

@@ -203,11 +203,16 @@ class VotedOutput(ExpectedOutput):
 
 
 def majority_vote(
-    declaration: Declaration, arguments: Arguments, voters: Sequence[Voter]
+    declaration: Declaration, arguments: Arguments, voters: Sequence[Voter], *, ask_all: bool = True
 ) -> tuple[ExpectedOutput, list[int]]:
-    """The output on which more than half of the voters that run agree, and the indices of those voters."""
+    """The output on which more than half of the voters that run agree, and the indices of those voters.
+
+    Without `ask_all`, the vote ends when the voters that are left could not change it.
+    """
     groups: list[tuple[ExpectedOutput, list[int]]] = []
     for number, voter in enumerate(voters):
+        if not ask_all and any(2 * len(members) > len(voters) for _, members in groups):
+            break
         try:
             output = voter.run()
         except Exception:

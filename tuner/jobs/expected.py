@@ -53,7 +53,7 @@ def compute_expected(workload: Workload, budget: Budget) -> None:
     # Several voters are kept, because one of them may be wrong on another shape of the bucket.
     voters = [config for config in policy.voters if key_of(config) not in outvoted] or policy.voters
     voters = [*voters[:1], *random.Random(0).sample(voters[1:], min(len(voters[1:]), _VOTERS - 1))]
-    runner.set_policy(workload.spec, replace(policy, voters=voters, fills=fills))
+    runner.set_policy(workload.spec, replace(policy, voters=voters, asks_all_voters=False, fills=fills))
     if workload.gradients and (failure := plan_backward(workload, panel_of(workload), _VOTERS, budget)):
         raise NothingToCheckAgainst(failure)
     workload.early_failures = {key_of(config): each for config, each in runs if isinstance(each, Failure)}

@@ -66,6 +66,31 @@ def test_a_config_may_round_a_cancellation_differently_in_each_run():
     assert case.check_against_itself(config)
 
 
+@pytest.mark.parametrize(("asks_all", "runs"), [(True, 7), (False, 5)])
+def test_a_later_vote_ends_once_it_is_decided(asks_all, runs):
+    ran = []
+    ways = [lambda x, factor=factor: ran.append(factor) or x * factor for factor in (0, 2, 2, 2, 2, 2, 2)]
+    case, _ = case_of(ways, (x := torch.arange(8),), asks_all_voters=asks_all)
+    assert torch.equal(case.expected.output.result, 2 * x)
+    assert len(ran) == runs
+
+
+def test_an_output_that_has_passed_excuses_no_other():
+    args, spoilt = operands(), iter([False, False, True])
+
+    def sometimes_wrong(*args):
+        out = fused(*args)
+        out.view(-1)[-1] += 1000 * next(spoilt)
+        return out
+
+    case, configs = case_of([rounded, rounded, sometimes_wrong], args)
+    case.expected = case.vote(configs[:2])[0]
+    for poison in POISONS:
+        case.check(configs[2], poison)
+    with pytest.raises(Mismatch, match="differs in 1 of"):
+        case.check(configs[2], POISONS[0])
+
+
 def test_gradients_may_cancel_too():
     class Rotate(torch.autograd.Function):
         @staticmethod
