@@ -23,6 +23,7 @@ from veritune.storage import settings
 from veritune.storage.records import now
 from veritune.storage.values import words
 from veritune.storage.wording import listing
+from veritune.tuner import compilers
 from veritune.tuner.autotune import block, event_log
 from veritune.tuner.autotune.block import Block, Directions, Globs, KernelFilter
 from veritune.tuner.autotune.liveness import InputWatch, Verdicts
@@ -311,6 +312,8 @@ def _block_of_the_run(mode: event_log.Mode, _process: int) -> Block:
     """The block that lasts until this process ends. A forked child has its own."""
     from multiprocessing.util import Finalize
 
+    # The program's own first launch needs what the children do. It gets that while the first job runs.
+    compilers.KNOWN["triton"].preload(lambda work: threading.Thread(target=work).start())
     whole: Block
     if mode == "check":
         from veritune.tuner.processes.forkserver import prestart

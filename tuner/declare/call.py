@@ -18,6 +18,7 @@ Path = tuple[Any, ...]  # The keys that lead to a value inside containers, such 
 Arguments = dict[str, Any]  # Every argument of a call, by the name of its parameter.
 _PartsOf = Callable[[object], Mapping[Any, Any] | None]
 _NEVER_CONTAINERS = (torch.Tensor, type, ModuleType)
+PLAIN_LEAVES = frozenset({torch.Tensor, int, float, bool, str, type(None)})  # Most arguments, known at once.
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -167,6 +168,8 @@ def label(path: Path) -> str:
 
 def children(value: object) -> Mapping[Any, Any] | None:
     """The parts of a tuple, list, dict or dataclass, or another object's own tensors; else None."""
+    if type(value) in PLAIN_LEAVES:
+        return None
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
     if isinstance(value, Mapping):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from veritune.tuner.declare.call import Path, children, label, leaves
+from veritune.tuner.declare.call import PLAIN_LEAVES, Path, children, label, leaves
 from veritune.tuner.scope.symbols import is_traced
 
 
@@ -26,6 +26,8 @@ def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 def children_and_modules(value: object) -> Mapping[Any, Any] | None:
     """Like `children`, with the modules that an object holds. A scope leaves their parameters out."""
+    if type(value) in PLAIN_LEAVES:
+        return None
     if isinstance(value, Module):
         modules: dict[str, Any] = {"_modules": value._modules} if value._modules else {}
     elif isinstance(value, torch.Tensor | Mapping) or not isinstance(getattr(value, "__dict__", None), dict):
