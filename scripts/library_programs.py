@@ -83,6 +83,17 @@ def delta_with_every_warp_count():
     return delta()
 
 
+def comba():
+    allow_gated_backward()
+    return attention("comba.chunk_comba", unit(B, T, H, D), log_decay(B, T, H), randn(B, T, H).sigmoid())
+
+
+def comba_in_tiles_of_64():
+    """fla once used these tiles on Hopper, where its gated backward pass was miscompiled for them."""
+    importlib.import_module("fla.ops.common.chunk_o").check_shared_mem = lambda arch, _: arch == "ada"
+    return comba()
+
+
 def model():
     """The loss and gradients of a language model with two Gated DeltaNet blocks."""
     from fla.layers import GatedDeltaNet
@@ -124,16 +135,17 @@ def offer_launch_options():
     JITFunction.__getitem__ = with_options
 
 
-def liger(rows=8192, width=4096):
+def liger(width=4096):
     from liger_kernel.ops import cross_entropy, layer_norm, rms_norm, rope, swiglu
 
     offer_launch_options()
+    rows = 2 * T
     shapes = [(rows, width), (width,), (width,), (rows * 32, D), (D,), (rows, 14336), (rows, 14336)]
-    shapes += [(2, rows // 2, 32, D), (2, rows // 2, 8, D), (2048, 128256)]
+    shapes += [(2, rows // 2, 32, D), (2, rows // 2, 8, D), (rows // 4, 128256)]
     leaves = x, weight, bias, heads, head_weight, gate, up, q, k, logits = [
         randn(*shape).requires_grad_() for shape in shapes
     ]
-    cos, sin, target = *randn(2, 1, rows // 2, D), torch.randint(128256, (2048,), device="cuda")
+    cos, sin, target = *randn(2, 1, rows // 2, D), torch.randint(128256, (rows // 4,), device="cuda")
 
     def step():  # Several of these ops work in place, so they get clones.
         outputs = [
@@ -159,7 +171,7 @@ def liger_ops(**ops):
 def liger_norms(rows=1024, width=4000):
     return liger_ops(
         group_norm=("LigerGroupNormFunction", randn(8, 32, width), randn(32), randn(32), 32, 8, 1e-6),
-        poly_norm=("LigerPolyNormFunction", randn(rows, width), randn(3), randn(1)),
+        poly_norm=("LigerPolyNormFunction", randn(rows, width), randn(3), randn(1)[0]),
         softmax=("LigerSoftmaxFunction", randn(rows, width)),
         geglu=("LigerGELUMulFunction", randn(rows, width), randn(rows, width)),
     )
@@ -197,6 +209,8 @@ PROGRAMS = {
     "hgrn": lambda: both_ways("fla.ops.hgrn.chunk_hgrn", randn(B, T, 512), log_decay(B, T, 512)),
     "kda": lambda: attention("kda.chunk_kda", log_decay(B, T, H, D), randn(B, T, H).sigmoid()),
     "recurrent_gla": lambda: attention("gla.fused_recurrent_gla", log_decay(B, T, H, D)),
+    "comba": comba,
+    "comba_in_tiles_of_64": comba_in_tiles_of_64,
     "delta_with_every_warp_count": delta_with_every_warp_count,
 }
 
@@ -252,8 +266,8 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="+", choices=PROGRAMS)
     parser.add_argument("--ahead", action="store_true", help="compile in threads, and then let Triton tune")
     parser.add_argument("--wait", action="store_true", help="read a line before each measurement")
-    parser.add_argument("--tokens", type=int, default=T, help="the length of fla's sequences")
-    parser.add_argument("--head-size", type=int, default=D, help="fla reports its miscompiles at 64")
+    parser.add_argument("--tokens", type=int, default=T, help="the length of the sequences")
+    parser.add_argument("--head-size", type=int, default=D, help="some miscompiles show at only a few")
     options = parser.parse_args()
     T, D = options.tokens, options.head_size
     wait = functools.partial(input, "waiting\n") if options.wait else lambda: None
