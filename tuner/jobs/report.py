@@ -58,13 +58,19 @@ class ProgressReporter:
         self._options.progress(Progress(*where, done, expected, rejected, best, left_s))
 
     def _seconds_left(self, done: int, expected: int) -> float | None:
-        if done <= self._done_before:
+        """Configs compile side by side, so the pace shows only once a pool's worth of them have ended."""
+        now, processes, new = time.monotonic(), self._workload.processes, done - self._done_before
+        spent, on_this = now - self._began, now - self._workload_began
+        if new >= (processes.pool.size if processes.compiles else 1) or (new and done == expected):
+            for_this = on_this / new * (expected - done)
+            for_each = (spent + for_this) / self._number
+        elif self._number > 1:
+            for_each = (spent - on_this) / (self._number - 1)
+            for_this = max(for_each - on_this, 0.0)
+        else:
             return None
-        now = time.monotonic()
-        spent = now - self._began
-        for_this = (now - self._workload_began) / (done - self._done_before) * (expected - done)
-        for_the_rest = (spent + for_this) / self._number * (self._workloads - self._number)
-        return max(0.0, min(for_this + for_the_rest, (self._options.seconds or math.inf) - spent))
+        left = for_this + for_each * (self._workloads - self._number)
+        return max(0.0, min(left, (self._options.seconds or math.inf) - spent))
 
 
 def common_fields(workload: Workload, trials: Iterable[Trial]) -> dict[str, Any]:
