@@ -141,8 +141,8 @@ class _WriteTracker:
     ) -> dict[str, _Footprint]:
         """Poisons `names`, to see what a config overwrites and whether it reads it.
 
-        Most are not read, which one try with all of them shows. Otherwise each is poisoned in turn. Those in
-        `kept` are not poisoned, and are assumed to be read.
+        Most are not read, which one try with all the floats shows. Otherwise each is poisoned in turn. Those
+        in `kept` are not poisoned, and are assumed to be read.
         """
         finals = self._run(config, names, lambda _: None)[1]
         written = {name: _changed(flatten(self.given[name]), finals[name]) for name in names}
@@ -151,18 +151,19 @@ class _WriteTracker:
             masks, is_read = dict(written), False
             for poison in POISONS:
                 before, after = self._run(config, names, functools.partial(_poison, poisoned, finals, poison))
-                masks |= {name: masks[name] | _changed(before[name], after[name]) for name in poisoned}
-                is_read |= not all(
-                    _agree(after[each], finals[each], masks[each], tf32=True) for each in names
-                )
+                seen = {name: masks[name] | _changed(before[name], after[name]) for name in names}
+                masks |= {name: seen[name] for name in poisoned}
+                is_read |= not all(_agree(after[each], finals[each], seen[each], tf32=True) for each in names)
                 if is_read and len(poisoned) > 1:
                     return True  # The poison of one may have spread to the others.
             written.update(masks)
             return is_read
 
         read, unknown = set(kept), [name for name in names if name not in kept]
-        if len(unknown) < 2 or is_any_read(unknown):
-            read |= {name for name in unknown if is_any_read([name])}
+        floats = [name for name in unknown if finals[name].is_floating_point()]
+        if len(floats) > 1 and not is_any_read(floats):
+            unknown = [name for name in unknown if name not in floats]
+        read |= {name for name in unknown if is_any_read([name])}
 
         def footprint(name: str) -> _Footprint:
             measure = functools.partial(self._sensitivity, config, name, finals[name])
@@ -205,12 +206,15 @@ class _WriteTracker:
 
 
 def _poison(names: Sequence[str], finals: dict[str, torch.Tensor], poison: int, tensors: Tensors) -> None:
-    """Fills arguments with values that differ from the `finals` which a config writes there."""
-    for name in names:
+    """Fills arguments with values that differ from the `finals` which a config writes there.
+
+    Under the second poison each argument gets its own byte, or a copy from one to another would go unseen.
+    """
+    for number, name in enumerate(names):
         parts = finals[name].split([tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors[name]])
         for tensor, values in zip(tensors[name], parts, strict=True):
             if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
-                poison_view(tensor, poison)
+                poison_view(tensor, poison if poison == POISONS[0] else poison - number % 23)
             else:  # An integer may be an index, so it is set only one above or below its final value.
                 tensor.copy_(values.view(tensor.shape))
                 (bits_of(tensor).add_ if poison == POISONS[0] else bits_of(tensor).sub_)(1)

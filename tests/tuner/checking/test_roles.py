@@ -50,6 +50,18 @@ def test_an_argument_that_feeds_another_before_it_is_overwritten_is_updated():
     assert roles(swap, -X, garbage()) == {"out": "updated", "extra": "output"}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_saved_first", [True, False])
+def test_a_state_that_is_saved_over_an_equal_one_is_updated(dtype, is_saved_first):
+    def step(x, out, extra, _):
+        saved, state = (out, extra) if is_saved_first else (extra, out)
+        saved.copy_(state)
+        state.copy_(x)
+
+    found = roles(step, torch.zeros(64, dtype=dtype), torch.zeros(64, dtype=dtype))
+    assert [found["out"], found["extra"]] == ["output", "updated"][:: 1 if is_saved_first else -1]
+
+
 def test_a_part_is_a_patch_unless_the_rest_was_filled():
     def half(x, out, *_):
         out[:32] = x[:32]
