@@ -79,7 +79,7 @@ class Case:
     def expected(self) -> ExpectedOutput:
         """The reference's output, or the one that most voters give."""
         if self.declaration.reference is None:
-            return self.vote(self._voters())[0]
+            return self.vote(self._voters(), ask_all=self._policy.asks_all_voters)[0]
         return ExpectedOutput.from_reference(self.declaration, self.arguments)
 
     @property
@@ -158,11 +158,9 @@ class Case:
         first = ExpectedOutput(self.declaration, self.arguments, output, run_twice=self._twice(config))
         return self._run(config, self.arena.load(POISONS[1]), POISONS[1], first.check)
 
-    def vote(self, configs: Sequence[Config]) -> tuple[ExpectedOutput, list[int]]:
+    def vote(self, configs: Sequence[Config], *, ask_all: bool = True) -> tuple[ExpectedOutput, list[int]]:
         """The output that most of `configs` give, and the indices of those that give it."""
-        decide = functools.partial(
-            majority_vote, self.declaration, self.arguments, ask_all=self._policy.asks_all_voters
-        )
+        decide = functools.partial(majority_vote, self.declaration, self.arguments, ask_all=ask_all)
         return self._vote(
             configs, lambda config: self._output_of(config, key_of(config)), self._twice, decide
         )

@@ -75,6 +75,11 @@ def test_a_later_vote_ends_once_it_is_decided(asks_all, runs):
     assert len(ran) == runs
 
 
+def test_a_vote_that_chooses_the_voters_asks_every_config():
+    case, configs = case_of([lambda x: 2 * x] * 5, (torch.arange(8),), asks_all_voters=False)
+    assert case.vote(configs)[1] == [0, 1, 2, 3, 4]
+
+
 def test_an_output_that_has_passed_excuses_no_other():
     args, spoilt = operands(), iter([False, False, True])
 
