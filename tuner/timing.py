@@ -40,7 +40,7 @@ def measure(read: Read, best_us: float | None) -> float:
     readings = read(1)
     if readings[0] < _SLOW_US:
         readings += read(2)
-    is_steady = max(readings) < (1 + _STEADY_SPAN) * min(readings)
+    is_steady = len(readings) > 1 and max(readings) < (1 + _STEADY_SPAN) * min(readings)
     if best_us is None or (min(readings) < _FAR_BEHIND * best_us and not is_steady):
         wanted = min(_TRIAL_READINGS, max(3, int(_TRIAL_US / max(min(readings), 1.0))))
         readings += read(wanted - len(readings))

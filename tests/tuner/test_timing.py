@@ -30,6 +30,11 @@ def test_a_config_that_is_far_behind_or_steady_gets_few_readings():
     assert (readings(95, 0.1), readings(None, 0.1)) == (3, 15)
 
 
+def test_one_slow_reading_is_not_steady():
+    clock = iter([360_000.0, 290_000.0, 291_000.0])
+    assert measure(lambda count: list(itertools.islice(clock, count)), 300_000.0) == 291_000
+
+
 def test_a_race_ends_early_only_if_every_finalist_is_steady():
     def noisy(noise):
         clock = itertools.cycle([100 - noise, 100.0, 100 + noise])
