@@ -5,6 +5,7 @@ The helpers for viewing a tensor's raw memory, on which the copies are built, ar
 
 import functools
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,9 +66,20 @@ def map_tensors(
     Other tensors, NumPy arrays and generators are copied. An object that appears twice is still one object.
     The new tensors require grad if their labels are in `requiring_grad`, or with None, if the old ones did.
     """
-    copies: dict[int, Any] = {}
+    copier = _LeafCopier(replace, requiring_grad)
+    return map_leaves(copier, tree, (), children_and_modules)  # type: ignore[no-any-return]
 
-    def leaf(path: Path, value: Any) -> Any:
+
+@dataclass
+class _LeafCopier:
+    """Copies a leaf for `map_tensors`. A closure that called itself would hold the copies in a cycle."""
+
+    replace: Callable[[torch.Tensor], torch.Tensor]
+    requiring_grad: Collection[str] | None
+    copies: dict[int, Any] = field(default_factory=dict)
+
+    def __call__(self, path: Path, value: Any) -> Any:
+        copies, wanted = self.copies, self.requiring_grad
         if isinstance(value, np.ndarray):
             return copies.setdefault(id(value), value.copy("K"))
         if isinstance(value, torch.Generator):
@@ -77,19 +89,15 @@ def map_tensors(
         if id(value) not in copies:
             contents, wrap = unwrap(value)
             if isinstance(contents, dict):
-                copy = wrap(map_leaves(leaf, contents, path))
+                copy = wrap(map_leaves(self, contents, path))
             elif contents.layout is torch.strided and not (contents.is_conj() or contents.is_neg()):
-                copy = wrap(replace(contents))
+                copy = wrap(self.replace(contents))
             else:
                 copy = wrap(contents.clone())
             add_attributes(copy, vars(value))
-            is_wanted = label(path) in requiring_grad if requiring_grad else False
-            copies[id(value)] = copy.requires_grad_(
-                value.requires_grad if requiring_grad is None else is_wanted
-            )
+            is_wanted = label(path) in wanted if wanted else False
+            copies[id(value)] = copy.requires_grad_(value.requires_grad if wanted is None else is_wanted)
         return copies[id(value)]
-
-    return map_leaves(leaf, tree, (), children_and_modules)  # type: ignore[no-any-return]
 
 
 def dense_tensors(tree: object, path: Path = ()) -> Iterator[tuple[Path, torch.Tensor]]:

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import weakref
 
 import pytest
@@ -20,7 +21,13 @@ def test_a_case_is_kept_for_as_long_as_memory_allows(monkeypatch, free, is_reuse
     monkeypatch.setattr(cases, "free_memory", lambda device: free)
     spec = cases.WorkloadSpec({"N": 1000}, None, "float32", 0, "cold", 60.0)
     made = cases.Cases(double, spec, torch.device("cpu"), lambda voter=None: contextlib.nullcontext())
-    first = weakref.ref(made.fresh(2))
-    assert (made.fresh(2) is first()) == is_reused
-    made.at({"N": 900})
-    assert (first() is not None) == is_kept
+    gc.disable()  # Memory must be freed without it.
+    try:
+        (arena := made.fresh(2).arena).load(None)
+        first = weakref.ref(arena)
+        del arena
+        assert (made.fresh(2).arena is first()) == is_reused
+        made.at({"N": 900})
+        assert (first() is not None) == is_kept
+    finally:
+        gc.enable()
