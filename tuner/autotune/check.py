@@ -157,7 +157,7 @@ def _report(call: AutotunedCall, launch: str, report: Report) -> None:
     elif passed:
         block.record(call, "passed", where)
     for note in [report.failure.clause, *report.notes[1:]] if report.failure else report.notes:
-        block.record(call, "unchecked", f"{where}: {note}")
+        block.record(call, "note" if report.is_complete else "unchecked", f"{where}: {note}")
     if too_large := sum(trial.cause is Cause.DOES_NOT_FIT for trial in report.rejected):
         block.record(call, "unchecked", f"{where}: {counted(too_large, 'config')} too large for this GPU")
     for trial in report.rejected:

@@ -137,7 +137,7 @@ class Workload:
         """Adds a doubt about the checks to the notes, and logs it for a caller who reads no result."""
         if note not in self.notes:
             self.notes.append(note)
-            log.warning("%s at %s: %s", self.kernel.name, words(self.shape), note)
+            log.warning("%s%s: %s", self.kernel.name, _at(self.shape), note)
 
     def outvoted(self, budget: Budget) -> set[str]:
         """The keys of the configs that have lost a vote so far. If the default has, it says so."""
@@ -147,7 +147,7 @@ class Workload:
             return set()
         if (shape := shapes.get(key_of(self.default))) is not None:
             self.remark(
-                f"The vote went against the default, {words(self.default)}, at {words(shape)}. If it is "
+                f"The vote went against the default, {words(self.default)}{_at(shape, ',')}. If it is "
                 "right, most configs share a fault. Give the kernel a `reference` to settle it."
             )
         return set(shapes)
@@ -466,6 +466,11 @@ def _build(
         extra,
         observed,
     )
+
+
+def _at(shape: Shape, before: str = "") -> str:
+    """The words that place a remark. A kernel may have no sizes."""
+    return f"{before} at {words(shape)}" if shape else ""
 
 
 def _unless_empty(workload: Workload) -> Workload | Result:

@@ -153,6 +153,9 @@ def test_a_check_finds_a_fault_at_any_size_stores_nothing_and_can_be_reproduced(
     assert "wrong uneven: its one key: 1 of 3 configs, on x [7], out [7], in tests/" in done.stderr
     assert "could not check fine: its one key: FAULT=does not compile" in done.stderr
     assert "fine: its one key: 2 configs too large for this GPU" in done.stderr
+    assert re.search(
+        r"note on uneven: its one key: The vote went against the default, [^,]*=3\. If", done.stderr
+    )
 
     _, *words = shlex.split(done.stderr.partition("Reproduce with: ")[2])
     again = veritune(*words, cwd=tmp_path, env={"STATUS": "7"})
