@@ -13,7 +13,6 @@ import functools
 import importlib
 import json
 import os
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -257,7 +256,7 @@ def measure(name, ahead, wait):
     first_s, results = seconds_of(lambda: (ahead and compile_ahead(step)) or step())
     norms = [float(each.detach().float().norm()) for each in results if each is not None]
     wait()
-    step_s = statistics.median(seconds_of(step, 10)[0] for _ in range(9))
+    step_s = min(seconds_of(step, 10)[0] for _ in range(50))  # A busy host slows most rounds.
     return {"program": name, "first_call_s": first_s, "step_us": step_s * 1e6, "norms": norms}
 
 
