@@ -281,7 +281,7 @@ class Bench:
 def compile_seconds(outcome: float | Failure) -> float:
     if not isinstance(outcome, Failure):
         return outcome
-    return LONGEST_COMPILE_S if outcome.cause is Cause.TIMEOUT else 0.0
+    return LONGEST_COMPILE_S if outcome.cause is Cause.COMPILE_TIMEOUT else 0.0
 
 
 def parse_options(words: list[str]) -> argparse.Namespace:

@@ -30,10 +30,11 @@ class Cause(enum.Enum):
     DECLINED = enum.auto()  # It raised NotApplicable.
     RAISED = enum.auto()
     COMPILE_ERROR = enum.auto()
+    COMPILE_TIMEOUT = enum.auto()
     DOES_NOT_FIT = enum.auto()  # It needs more shared memory, threads or registers than the GPU has.
     OUT_OF_MEMORY = enum.auto()  # In its own run, or in the copies that its check makes.
     CRASHED = enum.auto()  # It ended its process, or left CUDA unusable.
-    TIMEOUT = enum.auto()
+    TIMEOUT = enum.auto()  # A run of it did not end.
     NO_MAJORITY = enum.auto()  # There is no reference, and the configs disagree.
     UNCHECKED = enum.auto()  # The inputs, the reference or the check itself failed.
 
@@ -46,6 +47,7 @@ _STATUSES: dict[Cause, Status] = {
     Cause.DECLINED: "skipped",
     Cause.CRASHED: "crashed",
     Cause.TIMEOUT: "timeout",
+    Cause.COMPILE_TIMEOUT: "timeout",
 }
 
 

@@ -136,8 +136,12 @@ class CompilePool:
         if built.cause is Cause.UNCHECKED:
             log.info("A binary could not be compiled in the pool, so its launch will. %s", built.reason)
             return 0.0
-        cause = Cause.COMPILE_ERROR if built.status == "failed" else built.cause
-        return replace(built, cause=cause, reason=f"its compile failed: {built.reason}", is_certain=True)
+        cause = {"failed": Cause.COMPILE_ERROR, "timeout": Cause.COMPILE_TIMEOUT}.get(
+            built.status, built.cause
+        )
+        # The child that a compile has ended is the pool's own concern. The runner goes on.
+        reason = f"its compile failed: {built.reason}"
+        return replace(built, cause=cause, reason=reason, is_certain=True, ends_child=False)
 
     def _ask(
         self, child: Child["_Builder"], binary: PackedBinary, timeout: float, is_cancelled: Callable[[], bool]

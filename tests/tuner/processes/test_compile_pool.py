@@ -66,7 +66,8 @@ PROGRAM = """
     slow = build(orders(BLOCK=2**17, GRID=1)[0], timeout=0.3).result()
     print(json.dumps({
         "orders": len(wanted), "compiles": len(set(futures)), "built": [seconds > 0 for seconds in built],
-        "left": len(orders(BLOCK=64, GRID=1)), "broken": [broken.status, broken.reason], "slow": slow.status,
+        "left": len(orders(BLOCK=64, GRID=1)), "broken": [broken.status, broken.reason],
+        "slow": [slow.status, slow.cause.name, slow.ends_child],
         "after": build(orders(BLOCK=128, GRID=1)[0]).result() > 0, "backward": backward,
     }))
 """
@@ -82,7 +83,7 @@ def test_a_scripts_binaries_are_found_without_launching_and_built_once_elsewhere
         "compiles": 2,
         "built": [True] * 4,
         "left": 0,
-        "slow": "timeout",
+        "slow": ["timeout", "COMPILE_TIMEOUT", False],
         "after": True,
         "backward": [0, 1],
     }
