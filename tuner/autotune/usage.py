@@ -22,6 +22,8 @@ from veritune.tuner.autotune import autotuner, event_log
 from veritune.tuner.autotune.kernel import AutotunedCall, stored_config
 from veritune.tuner.declare.errors import NotApplicable
 
+_LEAD_CYCLES = 2_000_000  # About a millisecond.
+
 
 class Usage:
     """How often this process has launched one key, and the `time_us` of one launch, once that is known."""
@@ -110,6 +112,8 @@ def _between_events() -> Iterator[list[torch.cuda.Event]]:
             if not events:
                 events.extend(torch.cuda.Event(enable_timing=True) for _ in chains)
                 events[1].record()  # An event is created by its first use, which must not be timed.
+            if not end:
+                torch.cuda._sleep(_LEAD_CYCLES)  # Or the host's time to launch would count as the kernel's.
             events[end].record()
 
     with contextlib.ExitStack() as stack:
