@@ -96,11 +96,10 @@ def poison_view(tensor: torch.Tensor, poison: int) -> None:
         tensor.copy_(element.view(tensor.dtype)[0])
 
 
-def _band_fills(poison: int, start: int) -> Iterator[int]:
-    """The byte for each buffer's bands.
+def poison_bytes(poison: int, start: int) -> Iterator[int]:
+    """A byte for each of several buffers.
 
-    Under the second poison they differ, or an unmasked copy from one buffer's band to another's would go
-    unseen.
+    Under the second poison they differ, or a copy from one buffer's poison to another's would go unseen.
     """
     return itertools.repeat(poison) if poison == 0xFF else (poison - n % 23 for n in itertools.count(start))
 
@@ -184,7 +183,7 @@ class Arena:
 
     def load(self, poison: int | None) -> Arguments:
         """The arguments for one run. They have the source's values, except for poison in the outputs."""
-        for guarded, fill in zip(self._storages.values(), _band_fills(poison or 0xFF, 0), strict=False):
+        for guarded, fill in zip(self._storages.values(), poison_bytes(poison or 0xFF, 0), strict=False):
             guarded.buffer.fill_bands(fill)
             if not self._is_intact:
                 guarded.buffer.body.copy_(guarded.source)
@@ -288,7 +287,7 @@ class GuardedAllocations(DispatchMode):
 
     def __init__(self, poison: int) -> None:
         super().__init__()
-        self._poison, self._fills = poison, _band_fills(poison, 11)
+        self._poison, self._fills = poison, poison_bytes(poison, 11)
         # Each buffer, with a weak reference that expires when the kernel drops its tensor.
         self._held: list[tuple[GuardedBuffer, StorageWeakRef]] = []
         self._unswept_bytes = 0

@@ -22,7 +22,7 @@ from veritune.tuner.checking.copies import (
     storage_key,
     without_repeats,
 )
-from veritune.tuner.checking.guards import POISONS, poison_view
+from veritune.tuner.checking.guards import POISONS, poison_bytes, poison_view
 from veritune.tuner.checking.mismatch import Mismatch
 from veritune.tuner.declare.call import Arguments, tensors_in
 from veritune.tuner.scope.arguments import Layout
@@ -206,15 +206,12 @@ class _WriteTracker:
 
 
 def _poison(names: Sequence[str], finals: dict[str, torch.Tensor], poison: int, tensors: Tensors) -> None:
-    """Fills arguments with values that differ from the `finals` which a config writes there.
-
-    Under the second poison each argument gets its own byte, or a copy from one to another would go unseen.
-    """
-    for number, name in enumerate(names):
+    """Fills arguments with values that differ from the `finals` which a config writes there."""
+    for name, byte in zip(names, poison_bytes(poison, 0), strict=False):
         parts = finals[name].split([tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors[name]])
         for tensor, values in zip(tensors[name], parts, strict=True):
             if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
-                poison_view(tensor, poison if poison == POISONS[0] else poison - number % 23)
+                poison_view(tensor, byte)
             else:  # An integer may be an index, so it is set only one above or below its final value.
                 tensor.copy_(values.view(tensor.shape))
                 (bits_of(tensor).add_ if poison == POISONS[0] else bits_of(tensor).sub_)(1)
