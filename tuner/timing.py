@@ -25,9 +25,8 @@ _ROUND_US, _ROUND_READINGS = 5_000, 5
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 15
 # For normal noise, a median's standard error is this times the median absolute deviation, over sqrt(n).
 _ERROR_PER_MAD = 1.4826 * 1.2533
-# No more readings are taken once those of a trial span less than the first share of their time, or once the
-# standard error of each finalist's time is below the second.
-_STEADY_SPAN, _STEADY_ERROR = 0.01, 0.0025
+_STEADY_SPAN = 0.01  # A trial's first readings are steady if they are within this share of each other.
+_STEADY_ERROR = 0.0025  # A finalist's time is steady if its standard error is below this share of it.
 
 _GPU_BATCH = 16  # The most runs that are queued on the GPU at once.
 _GPU_IDLE_S = 0.5  # A GPU that has been idle this long is warmed up again.
@@ -36,7 +35,7 @@ _GPU_LONG_LEAD_S = 0.05  # A single run that outlasts a second sleep of this len
 
 
 def measure(read: Read, best_us: float | None) -> float:
-    """A trial's time, as a median. With `best_us`, few readings do if they are steady or far behind it."""
+    """A trial's time, as a median. Given `best_us`, it stops early if readings are steady or far slower."""
     readings = read(1)
     if readings[0] < _SLOW_US:
         readings += read(2)

@@ -312,7 +312,7 @@ def _block_of_the_run(mode: event_log.Mode, _process: int) -> Block:
     """The block that lasts until this process ends. A forked child has its own."""
     from multiprocessing.util import Finalize
 
-    # The program's own first launch needs what the children do. It gets that while the first job runs.
+    # Before its first launch, Triton hashes its installation. Let threads do that while the first job runs.
     compilers.KNOWN["triton"].preload(lambda work: threading.Thread(target=work).start())
     whole: Block
     if mode == "check":
