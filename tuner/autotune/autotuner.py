@@ -5,10 +5,10 @@ Throughout this package, `tuner` is an `Autotuner`, `fn` is what it decorates, a
 """
 
 import copy
-import functools
 import inspect
 import traceback
 from collections.abc import Callable, Hashable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         return self._adapter.standalone(decorated)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return functools.partial(self._adapter.launch, grid)
+        return MethodType(self._adapter.launch, grid)  # Quicker than a partial, to make and to call.
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         return (self._adapter.compile if warmup else self._adapter.launch)(grid, *args, **kwargs)

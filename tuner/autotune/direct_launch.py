@@ -38,11 +38,12 @@ _runtime, _compilation = knobs.runtime, knobs.compilation
 _FLAG_TYPES = frozenset((bool, int, str, type(None)))
 _NO_TENSORS = (tl.dtype, tl.constexpr, torch.dtype, enum.Enum, triton.KernelInterface)
 
-_MOST_FORMS = 256
+_MOST_FORMS, _MOST_INTS = 256, 1024
 # A tensor's sizes are in no scope and no binary, so they are left out of the key.
-# This also finds its extent in bytes, n{0}.
+# This gives its alignment and any unusual layout, and finds its address, p{0}, and its extent in bytes, n{0}.
 _LAYOUT = (
-    "a{0}.is_contiguous() and (n{0} := a{0}.nbytes) < 2**31 or (layout(a{0}), (n{0} := extent(a{0})) < 0)"
+    "(p{0} := a{0}.data_ptr()) & 15 if a{0}.is_contiguous() and (n{0} := a{0}.nbytes) < 2**31 "
+    "else ((p{0} := a{0}.data_ptr()) & 15, layout(a{0}), (n{0} := extent(a{0})) < 0)"
 )
 _Layout = Callable[[torch.Tensor], Hashable]
 _Keyer = Callable[..., tuple[Hashable, tuple[Any, ...]]]
@@ -113,6 +114,7 @@ def _direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled
     rest = {p.name: settings.get(p.name, p.default) for p in jit.params if p.name not in given}
     blank, constants = dict.fromkeys(names) | rest, tuple(rest.values())
     places = [[*given, *rest].index(name) for name in names]
+    is_in_order = [*given, *rest] == names
     in_order = (
         operator.itemgetter(*places) if len(places) > 1 else lambda row: tuple(row[at] for at in places)
     )
@@ -141,7 +143,9 @@ def _direct(jit: Any, settings: dict[str, Any], args: Any, kwargs: Any, compiled
         for name, home, held, value in used:
             if home.get(name) is not held or getattr(held, "value", None) is not value:
                 return by_triton(grid, args, kwargs, raw)
-        row = in_order((raw if takes_addresses else (*args, *kwargs.values())) + constants)
+        row = (raw if takes_addresses else (*args, *kwargs.values())) + constants
+        if not is_in_order:
+            row = in_order(row)
         if callable(grid):
             grid = grid_of(grid, row, meta, args, kwargs)
         rank = len(grid)
@@ -249,11 +253,10 @@ class LaunchKeys:
             raw.append(f"p{number}" if issubclass(kind, torch.Tensor) else value)
             specialised = f"specialise(backend, {value}, False, True, True)"
             if issubclass(kind, torch.Tensor):
-                parts += [f"{value}.dtype", f"(p{number} := {value}.data_ptr()) & 15"]
-                parts += [f"{value}.get_device()", _LAYOUT.format(number)]
+                parts += [f"{value}.dtype", f"{value}.get_device()", _LAYOUT.format(number)]
                 parts += [] if is_by_alignment else [specialised]
             elif kind in (int, float) and name in self._specialised:
-                parts.append(specialised)
+                parts.append(f"specialise_int({value})" if kind is int else specialised)
             elif kind in (int, float, bool, str):
                 parts.append(value)
             elif kind is not type(None):
@@ -264,6 +267,9 @@ class LaunchKeys:
         source = f"lambda {', '.join(given)}: {guard}((form, device(), {_listed(parts)}), ({_listed(raw)}))"
         scope = {"form": object(), "device": device, "backend": backend, "describe": _describe}
         scope |= {f"type_{value}": kind for value, kind in zip(given, form[named:], strict=True)}
+        scope["specialise_int"] = functools.lru_cache(_MOST_INTS)(  # Asking Triton takes twice as long.
+            lambda number: str(native_specialize_impl(backend, number, False, True, True))
+        )
         scope |= {"extent": extent, "overlaps": functools.partial(_overlaps, names, self._written)}
         if len(self._keyers) >= _MOST_FORMS:
             self._keyers.clear()
