@@ -63,6 +63,11 @@ def words(values: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items())
 
 
+def at_shape(shape: Shape | None) -> str:
+    """` at rows=64`, to end a clause with. It is empty for a kernel that has no sizes."""
+    return f" at {words(shape)}" if shape else ""
+
+
 def power(text: str) -> int | None:
     """The number that `2^12` or `2**12` stands for; None for any other text."""
     found = _POWER.fullmatch(text)

@@ -31,13 +31,14 @@ from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Call
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.failures import NO_ROOM, Cause, Failure
+from veritune.tuner.jobs.building import build_workload, make_specs
 from veritune.tuner.jobs.expected import panel_of
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.qualify import WITHOUT_INPUTS, covers_alone, origin_of
 from veritune.tuner.jobs.results import Result
 from veritune.tuner.jobs.tune import run_tuning
 from veritune.tuner.jobs.verify import verify_entries
-from veritune.tuner.jobs.workload import Workload, build_workload, make_specs
+from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.lookup import serving
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.kernel import Kernel

@@ -216,7 +216,7 @@ class StandaloneKernel(KernelWithOwnJobs):
         self, given: Iterable[Any], options: Options
     ) -> Iterator[tuple[Call | Result, "Workload | None", Options, int]]:
         """Each workload's launch or refusal, its form if given by sizes, its options, and the number left."""
-        from veritune.tuner.jobs.workload import build_workloads, job_device, make_specs
+        from veritune.tuner.jobs.building import build_workloads, job_device, make_specs
         from veritune.tuner.processes.device import processes_for
 
         workloads = list(given)

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from veritune.storage.values import Shape, at_shape
 from veritune.tuner.scope.arguments import dtype_of
 
 
@@ -15,9 +16,9 @@ class Mismatch(AssertionError):
         self.what, self.detail = what, detail
         self.is_backward = False  # Whether the run is right without its backward pass.
 
-    def at(self, shape: str) -> str:
+    def at(self, shape: Shape | None) -> str:
         """The sentence for a rejection, with the shape on which the run was wrong."""
-        return self.what + (f" at {shape}" if shape else "") + (f"; {self.detail}." if self.detail else ".")
+        return self.what + at_shape(shape) + (f"; {self.detail}." if self.detail else ".")
 
 
 class Outvoted(Mismatch):

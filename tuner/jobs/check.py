@@ -11,13 +11,14 @@ from veritune.tuner.budget import Budget
 from veritune.tuner.declare.space import frozen_config
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs import narrowing, report
+from veritune.tuner.jobs.building import build_workloads, make_specs
 from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected, randomness
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
 from veritune.tuner.jobs.qualify import Qualified, qualify
 from veritune.tuner.jobs.results import Report
 from veritune.tuner.jobs.trials import rejection
-from veritune.tuner.jobs.workload import Workload, build_workloads, make_specs
+from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes.device import processes_for
 from veritune.tuner.search.evaluator import Trial

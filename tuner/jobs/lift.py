@@ -12,22 +12,19 @@ from veritune.storage.errors import InputError
 from veritune.storage.records import Entry, Revocation, Scope
 from veritune.storage.resolve import holds_under, reading_order
 from veritune.storage.values import Shape, key_of, words
-from veritune.tuner.budget import Budget
 from veritune.tuner.declare.call import Call
 from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.expected import NothingToCheckAgainst, compute_expected
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
-from veritune.tuner.jobs.qualify import origin_of, qualify
+from veritune.tuner.jobs.qualify import Qualified, origin_of, qualify
 from veritune.tuner.jobs.report import ProgressReporter, with_command
 from veritune.tuner.jobs.results import Verification, VerificationStatus
 from veritune.tuner.jobs.revocations import can_lift, check_again
+from veritune.tuner.jobs.stored_workloads import GIVE_CALLS, Rebuilder, rebuilding
 from veritune.tuner.jobs.trials import TrialLog
-from veritune.tuner.jobs.verify import GIVE_CALLS, Rebuilder
-from veritune.tuner.jobs.workload import Workload, job_device, make_specs
-from veritune.tuner.lookup import serving
+from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.lookup.kernel import Kernel
-from veritune.tuner.processes.device import processes_for
 
 log = logging.getLogger("veritune")
 
@@ -58,26 +55,15 @@ def _check_all(
             return _check_all(one, revocations, options, database, {}, [call])
 
         return kernel.verify(stored, options, sizes, calls, check_one)
-    specs, device = make_specs(kernel, calls, options) if calls else ([], job_device(options))
-    budget, groups = Budget(), defaultdict(list)
-    try:
-        with processes_for(kernel, device, budget) as processes:
-            here = (
-                kernel.code.digest,
-                kernel.code.compiler_version(processes.device),
-                processes.device.hardware,
-            )
-            for each in stored:
-                if (each.scope.code, each.scope.compiler, each.scope.hardware) == here:
-                    groups[each.scope.id, key_of(each.config), key_of(each.shape)].append(each)
-            rebuilder = Rebuilder(kernel, processes, options, sizes, specs, budget)
-            imported = [each for each in stored if each.scope.is_imported]
-            reporter = ProgressReporter(options, len(groups))
-            lifter = _Lifter(kernel, database, rebuilder, imported, reporter, budget)
-            return [lifter.check(group, number) for number, group in enumerate(groups.values(), 1)]
-    finally:
-        budget.cancel()  # Ends the compiles that were not needed.
-        serving.refresh()
+    with rebuilding(kernel, options, sizes, calls) as rebuilder:
+        device, groups = rebuilder.processes.device, defaultdict(list)
+        here = kernel.code.digest, kernel.code.compiler_version(device), device.hardware
+        for each in stored:
+            if (each.scope.code, each.scope.compiler, each.scope.hardware) == here:
+                groups[each.scope.id, key_of(each.config), key_of(each.shape)].append(each)
+        imported = [each for each in stored if each.scope.is_imported]
+        lifter = _Lifter(kernel, database, rebuilder, imported, ProgressReporter(options, len(groups)))
+        return [lifter.check(group, number) for number, group in enumerate(groups.values(), 1)]
 
 
 class _Lifter:
@@ -93,10 +79,9 @@ class _Lifter:
         rebuilder: Rebuilder,
         imported: Sequence[Revocation],
         reporter: ProgressReporter,
-        budget: Budget,
     ) -> None:
         self._kernel, self._database, self._rebuilder = kernel, database, rebuilder
-        self._imported, self._reporter, self._budget = imported, reporter, budget
+        self._imported, self._reporter = imported, reporter
         self._tuned_shapes: dict[str, dict[tuple[str, str], Shape]] = {}
 
     def check(self, revocations: Sequence[Revocation], number: int) -> Verification:
@@ -116,7 +101,7 @@ class _Lifter:
     def _check(
         self, revocations: Sequence[Revocation], workload: Workload
     ) -> tuple[VerificationStatus, str | None]:
-        first, budget = revocations[0], self._budget
+        first, budget = revocations[0], self._rebuilder.budget
         revocations = [each for each in revocations if holds_under(each, workload.value_of)]
         if workload.scope.id != first.scope.id or not revocations:
             return "unchecked", "It was revoked for other arguments or settings than could be made here."
@@ -126,12 +111,9 @@ class _Lifter:
             compute_expected(workload, budget)
         except NothingToCheckAgainst as error:
             return "unchecked", str(error)
-        outcome = qualify(first.config, workload, budget)
-        passed = (
-            outcome
-            if isinstance(outcome, Failure)
-            else check_again(first.config, first.shape, workload, budget)
-        )
+        passed: Qualified | Failure | bool = qualify(first.config, workload, budget)
+        if not isinstance(passed, Failure):
+            passed = check_again(first.config, first.shape, workload, budget)
         trials = TrialLog(workload, self._database)
         if isinstance(passed, Failure):
             [trial] = trials.record([(first.config, passed)])

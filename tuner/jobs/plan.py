@@ -15,12 +15,12 @@ from veritune.storage.wording import refuse_unknown_sizes
 from veritune.tuner.budget import LEAST_SHARE_S, Budget
 from veritune.tuner.declare.sizes import refuse_arguments, sizes_of
 from veritune.tuner.jobs import api
+from veritune.tuner.jobs.building import build_workloads, make_specs
 from veritune.tuner.jobs.given import MAX_WORKLOADS
 from veritune.tuner.jobs.job_file import JobSpec, KernelSpec, Sweep
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.rehearsal import check_narrowing, rehearse
 from veritune.tuner.jobs.results import CheckFailed, Interrupted, Progress, Report, Result
-from veritune.tuner.jobs.workload import build_workloads, make_specs
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes.device import processes_for
 from veritune.tuner.scope.devices import parse_device

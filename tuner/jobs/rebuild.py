@@ -18,6 +18,7 @@ from veritune.tuner.checking.inputs import conform
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Arguments, Call, Path, children, label, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.scope import modes
 from veritune.tuner.scope.arguments import Layout
 from veritune.tuner.scope.conditions import with_attributes
@@ -171,7 +172,10 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def as_described(made: Arguments, described: Mapping[str, str]) -> Arguments:
-    """Gives arguments that `inputs` made the dtypes, layouts, flags, attributes and overlaps of a scope."""
+    """Gives arguments that `inputs` made the dtypes, layouts, flags, attributes and overlaps of a scope.
+
+    Raises NotApplicable if a tensor has too few axes for its layout.
+    """
 
     def model(path: Path, value: Any) -> Any:
         first, *rest = (text := described.get(label(path), "")).split() or [""]
@@ -179,7 +183,12 @@ def as_described(made: Arguments, described: Mapping[str, str]) -> Arguments:
             return json.loads(text)
         dtype = vars(torch).get(first.removeprefix("torch."))
         if isinstance(dtype, torch.dtype) and isinstance(value, torch.Tensor):
-            return Layout.parse(rest).example(value.dim(), dtype)
+            if len((layout := Layout.parse(rest)).order) > value.dim():
+                raise NotApplicable(
+                    f'"{label(path)}" was tuned with {len(layout.order)} axes, in the order {layout.order}, '
+                    f"and `inputs` makes it with {value.dim()}"
+                )
+            return layout.example(value.dim(), dtype)
         return dtype if isinstance(dtype, torch.dtype) and first.startswith("torch.") else value
 
     models = map_leaves(model, made)

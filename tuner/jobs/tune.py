@@ -20,6 +20,7 @@ from veritune.storage.values import canonical, digest, key_of, words
 from veritune.tuner.budget import Budget, Cancelled
 from veritune.tuner.failures import Failure
 from veritune.tuner.jobs import narrowing, report
+from veritune.tuner.jobs.building import build_workloads, make_specs
 from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected, randomness
 from veritune.tuner.jobs.finals import Finals
 from veritune.tuner.jobs.options import Options
@@ -29,7 +30,7 @@ from veritune.tuner.jobs.qualify import make_entry
 from veritune.tuner.jobs.results import Interrupted, Result
 from veritune.tuner.jobs.search import HardwareSearch
 from veritune.tuner.jobs.trials import TrialLog, rejection
-from veritune.tuner.jobs.workload import Workload, build_workloads, make_specs
+from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.lookup import serving, staleness
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.kernel import Kernel

@@ -2,28 +2,20 @@
 
 import itertools
 import logging
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from inspect import Parameter
 from typing import Any
-
-import torch
 
 from veritune.storage import resolve
 from veritune.storage.bucket import Bucket
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
-from veritune.storage.formats.imported import size_names
-from veritune.storage.formats.table_rows import is_row
-from veritune.storage.records import Entry, Replacement, Revocation, Scope, now
+from veritune.storage.records import Entry, Replacement, Revocation, now
 from veritune.storage.selection import model_name
 from veritune.storage.stores.memory import DryRunStore
 from veritune.storage.stores.urls import Location
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
-from veritune.tuner.budget import Budget
-from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Call
 from veritune.tuner.failures import Cause, Failure
 from veritune.tuner.jobs.expected import NothingCouldFail, NothingToCheckAgainst, compute_expected
@@ -32,27 +24,21 @@ from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs
 from veritune.tuner.jobs.priors import fitted
 from veritune.tuner.jobs.qualify import Qualified, Winner, make_entry, qualify
-from veritune.tuner.jobs.rebuild import as_described
 from veritune.tuner.jobs.report import ProgressReporter, with_command
 from veritune.tuner.jobs.results import Verification, VerificationStatus
+from veritune.tuner.jobs.stored_workloads import Rebuilder, rebuilding
 from veritune.tuner.jobs.trials import TrialLog
-from veritune.tuner.jobs.workload import Workload, build_workload, job_device, make_specs, spec_for_sizes
+from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.lookup import bundles, serving, staleness
 from veritune.tuner.lookup.choice import applies
 from veritune.tuner.lookup.kernel import Kernel, expect_kernel
-from veritune.tuner.processes.cases import WorkloadSpec
-from veritune.tuner.processes.device import DeviceProcesses, processes_for
 from veritune.tuner.processes.harness import Timing
-from veritune.tuner.scope import modes
-from veritune.tuner.scope.conditions import is_attribute
 from veritune.tuner.scope.devices import Device
-from veritune.tuner.scope.overlaps import is_overlap
 from veritune.tuner.search.evaluator import Trial
 
 log = logging.getLogger("veritune")
 
 _WITNESSES = 3  # So many other configs are tried where one is wrong, to see whether the check is at fault.
-GIVE_CALLS = "Give vt.verify real arguments, as in calls=[(x,)]."
 _IF_NOT_WRITTEN: dict[str, VerificationStatus] = {"adopted": "stale", "slower": "stale", "revoked": "wrong"}
 
 
@@ -107,20 +93,13 @@ def verify_entries(
             return verify_entries(one, entries, options, database, {}, [call], is_dry_run=is_dry_run)
 
         return kernel.verify(stored, options, sizes, calls, verify_one)
-    specs, device = make_specs(kernel, calls, options) if calls else ([], job_device(options))
-    budget = Budget(options.seconds_to_deadline)
-    try:
-        with processes_for(kernel, device, budget) as processes:
-            if not is_dry_run:
-                staleness.save_sources(kernel)
-            rebuilder = Rebuilder(kernel, processes, options, sizes, specs, budget)
-            entries = _for_this_device(stored, kernel, processes.device)
-            found = list(_Verifier(kernel, database, options, stored, budget).verify(entries, rebuilder))
-            if entries and not found and not kernel.declaration.is_autotuned:  # That goes on to a search.
-                log.warning("All of %s's entries are known to be wrong here. Tune it.", kernel.name)
-    finally:
-        budget.cancel()  # Ends the compiles that were not needed.
-        serving.refresh()
+    with rebuilding(kernel, options, sizes, calls) as rebuilder:
+        if not is_dry_run:
+            staleness.save_sources(kernel)
+        entries = _for_this_device(stored, kernel, rebuilder.processes.device)
+        found = list(_Verifier(kernel, database, options, stored, rebuilder).verify(entries))
+        if entries and not found and not kernel.declaration.is_autotuned:  # That goes on to a search.
+            log.warning("All of %s's entries are known to be wrong here. Tune it.", kernel.name)
     return found
 
 
@@ -210,21 +189,27 @@ class _Verifier:
     """Takes the entries in turn. Outcomes are stored as trials, so configs are revoked as in a search."""
 
     def __init__(
-        self, kernel: Kernel, database: Database, options: Options, stored: Sequence[Entry], budget: Budget
+        self,
+        kernel: Kernel,
+        database: Database,
+        options: Options,
+        stored: Sequence[Entry],
+        rebuilder: Rebuilder,
     ) -> None:
-        self._kernel, self._database, self._options, self._budget = kernel, database, options, budget
+        self._kernel, self._database, self._options = kernel, database, options
+        self._rebuilder, self._budget = rebuilder, rebuilder.budget
         others = (e for e in stored if e.scope.code != kernel.code.digest and not e.scope.is_imported)
         self._other_code_tuned = max((entry.origin.created for entry in others), default="")
         self._adopted: dict[str, Bucket] = {}  # This job's new entries, with the buckets they were to cover.
 
-    def verify(self, entries: Sequence[Entry], rebuilder: "Rebuilder") -> Iterator[Verification]:
+    def verify(self, entries: Sequence[Entry]) -> Iterator[Verification]:
         def has_successor(entry: Entry, shape: Shape) -> bool:
             return any(resolve.supersedes(other, entry, shape) for other in entries)
 
         items = []
         for entry in entries:
             try:
-                item = _EntryToVerify.of(entry, rebuilder.workload(entry))
+                item = _EntryToVerify.of(entry, self._rebuilder.workload(entry))
             except InputError as error:
                 if not has_successor(entry, entry.shape):
                     why = str(error)
@@ -286,7 +271,7 @@ class _Verifier:
         try:
             compute_expected(workload, self._budget)
         except NothingToCheckAgainst as error:
-            if isinstance(error, NothingCouldFail) and self._was_checked_as_blindly(item):
+            if isinstance(error, NothingCouldFail) and self._was_tuned_on_blind_inputs(item):
                 self._database.add([Replacement(scope=entry.scope, entry=entry.id)])
                 return item.ended(
                     "unchecked",
@@ -307,12 +292,13 @@ class _Verifier:
             status = "unchecked"  # The kernel has lost its reference, and a vote does not end such an entry.
         return item.ended(status, with_command(trial, workload).reason)
 
-    def _was_checked_as_blindly(self, item: _EntryToVerify) -> bool:
-        """Whether the first release, which asked nothing of them, checked an entry on this very `inputs`."""
+    def _was_tuned_on_blind_inputs(self, item: _EntryToVerify) -> bool:
+        """Whether the first release tuned a served entry on this very `inputs`. It took any values."""
         entry, workload = item.entry, item.workload
-        is_early = not hasattr(entry.origin, "definition")
+        is_from_first_release = not hasattr(entry.origin, "definition")
         has_same_inputs = workload.spec.sizes is not None and entry.judge == self._kernel.judge_id()
-        return is_early and has_same_inputs and any(each.id == entry.id for each in self._served(workload))
+        is_served = any(each.id == entry.id for each in self._served(workload))
+        return is_from_first_release and has_same_inputs and is_served
 
     def _confirm(self, item: _EntryToVerify, winner: Winner, trials: TrialLog) -> Verification:
         """Ends the check of an entry that is served here already."""
@@ -399,100 +385,6 @@ class _Verifier:
         return list(filter(workload.is_served, holding))
 
     def _is_revoked(self, config: Config, workload: Workload, entry: Entry | None = None) -> bool:
-        """An `entry` for inference outlives a wrong gradient, until another config has got that right."""
+        """A wrong gradient ends an `entry` for inference only once another config has got it right."""
         found = filter(workload.is_bound_by, self._database.revocations(workload.scope, [config]))
         return any(not entry or entry.backward or resolve.binding(r, self._kernel.judge_id) for r in found)
-
-
-class Rebuilder:
-    """Makes a workload like the one that an entry was tuned on, for the kernel as it is now.
-
-    `sizes` fill in for those that an entry lacks. Real arguments in `calls` are used where they fit.
-    """
-
-    def __init__(
-        self,
-        kernel: Kernel,
-        processes: DeviceProcesses,
-        options: Options,
-        sizes: Shape,
-        calls: Sequence[WorkloadSpec],
-        budget: Budget,
-    ) -> None:
-        self._kernel, self._processes, self._options = kernel, processes, options
-        self._sizes, self._budget = sizes, budget
-        self._calls = [self._build(spec) for spec in calls]
-
-    def workload(self, entry: Entry) -> Workload:
-        """It has as much of the entry's bucket as the kernel allows. An InputError says why there is none."""
-        names = self._size_names(entry)
-        shape = {new: entry.shape[old] for old, new in names.items()}
-        bucket = Bucket({new: entry.bucket[old] for old, new in names.items() if old in entry.bucket})
-        fitting = (call for call in self._calls if _fits(call, entry.scope, bucket))
-        workload = min(fitting, key=lambda call: call.scope.arguments != entry.scope.arguments, default=None)
-        workload = workload or self._from_inputs(entry, {**self._sizes, **shape})
-        if not {*workload.gradients} >= {*entry.backward}:  # It was tuned on real ones that required grad.
-            workload = self._build(replace(workload.spec, gradients=(*entry.backward,), key=uuid.uuid4().hex))
-        if workload.scope.id == entry.scope.id and bucket.holds(workload.shape):
-            return replace(workload, bucket=bucket)
-        if entry.scope.is_imported:  # Of other tools' sizes, only the M of an MoE table is a range.
-            bucket = Bucket({"M": bucket.get("M")} if is_row(entry) else {})
-        rules = self._kernel.declaration.buckets
-        kept = [n for n, size in workload.shape.items() if bucket.admits({n: size}) and not rules.is_exact(n)]
-        return replace(workload, bucket=workload.bucket | {name: bucket[name] for name in kept})
-
-    def _size_names(self, entry: Entry) -> dict[str, str]:
-        free = [p for p in self._kernel.declaration.size_parameters() or () if p.name not in self._sizes]
-        needed = free if len(free) == len(entry.shape) else [p for p in free if p.default is Parameter.empty]
-        return size_names(entry.shape, [parameter.name for parameter in needed])
-
-    def _from_inputs(self, entry: Entry, sizes: dict[str, Any]) -> Workload:
-        declaration = self._kernel.declaration
-        if declaration.inputs is None:
-            raise InputError(f"{declaration.name} declares no `inputs`. {GIVE_CALLS}")
-        if (taken := declaration.size_parameters()) is not None:
-            sizes = {parameter.name: sizes[parameter.name] for parameter in taken if parameter.name in sizes}
-        options = replace(self._options, dtype=entry.dtype or self._options.dtype, cache=entry.cache)
-        in_modes = modes.among(entry.scope.arguments) or modes.current()
-        workload = self._build(replace(spec_for_sizes(declaration, sizes, options), modes=in_modes))
-        if not _differing_arguments(workload.scope, entry.scope):
-            return workload
-        # It was tuned on real arguments, such as views, which `inputs` does not make by itself.
-        try:
-            dtype, device = getattr(torch, workload.spec.dtype), torch.device(self._processes.device_name)
-            arguments = as_described(declaration.make_arguments(sizes, dtype, device), entry.scope.arguments)
-        except Exception as error:
-            raise InputError(f"Its arguments could not be made: {one_line(error)}.") from error
-        [spec], _ = make_specs(self._kernel, [declaration.signature.unbind(arguments)], options)
-        workload = self._build(replace(spec, modes=in_modes))
-        if differing := _differing_arguments(workload.scope, entry.scope):
-            wanted = entry.scope.arguments.get(differing[0], "it was")
-            raise InputError(f'inputs cannot make "{differing[0]}" as {wanted}. {GIVE_CALLS}')
-        return workload
-
-    def _build(self, spec: WorkloadSpec) -> Workload:
-        try:
-            return build_workload(self._kernel, spec, self._processes, self._options, self._budget)
-        finally:
-            self._processes.runner.release(spec)
-
-
-def _differing_arguments(scope: Scope, stored: Scope) -> list[str]:
-    """New code may have gained or lost arguments, which is no difference, and other tools record none.
-
-    Nor do earlier releases record attributes, overlaps or modes.
-    """
-    ours, theirs = scope.arguments, stored.arguments
-    gained = {
-        n for n in ours.keys() - theirs.keys() if not (is_attribute(n) or is_overlap(n) or modes.kind_of(n))
-    }
-    names = theirs.keys() | gained if scope.code == stored.code else ours.keys() & theirs.keys()
-    names |= set(filter(is_overlap, theirs))
-    return [] if stored.is_imported else sorted(name for name in names if ours.get(name) != theirs.get(name))
-
-
-def _fits(call: Workload, stored: Scope, bucket: Bucket) -> bool:
-    shared = {name: size for name, size in call.shape.items() if name in bucket}
-    is_inside = bucket.admits(shared) and bool(shared or not bucket)
-    is_alike = stored.dtype in (None, call.scope.dtype) and not _differing_arguments(call.scope, stored)
-    return is_inside and is_alike

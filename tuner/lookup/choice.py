@@ -9,7 +9,7 @@ from veritune.storage import resolve
 from veritune.storage.bucket import is_range, is_size
 from veritune.storage.database import Database
 from veritune.storage.records import Entry, Revocation, Scope
-from veritune.storage.values import Config, Shape, key_of, words
+from veritune.storage.values import Config, Shape, at_shape, key_of, words
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.lookup import assumptions, hints
@@ -70,8 +70,7 @@ class Query:
         return self.readings.value_of(name, self.implied)
 
     def __str__(self) -> str:
-        where = f" at {words(self.shape)}" if self.shape else ""
-        return f"{self.declaration.name}{where} ({self.scope.dtype}, {self.device.name})"
+        return f"{self.declaration.name}{at_shape(self.shape)} ({self.scope.dtype}, {self.device.name})"
 
 
 @dataclass(frozen=True)

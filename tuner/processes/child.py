@@ -26,7 +26,6 @@ import torch
 
 from veritune.storage import settings
 from veritune.storage.errors import InputError
-from veritune.storage.values import words
 from veritune.tuner import compilers
 from veritune.tuner.budget import Cancelled
 from veritune.tuner.checking.mismatch import Mismatch, Outvoted, Unchecked
@@ -276,8 +275,9 @@ def _failure_from(error: BaseException, watcher: Watcher) -> Failure:
     if isinstance(error, Mismatch):
         trace = _traceback(error.__cause__) if error.__cause__ else None
         cause = Cause.OUTVOTED if isinstance(error, Outvoted) else Cause.WRONG
-        reason = error.at(words(shape or {}))
-        return Failure(cause, reason, shape, trace, ends_child=is_dead, is_backward=error.is_backward)
+        return Failure(
+            cause, error.at(shape), shape, trace, ends_child=is_dead, is_backward=error.is_backward
+        )
     if isinstance(error, NotApplicable):
         return Failure(Cause.DECLINED, str(error) or "it declined", shape, is_certain=True)
     if isinstance(error, Unchecked | NoMajority):

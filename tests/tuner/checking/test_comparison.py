@@ -189,7 +189,7 @@ def test_a_rejection_names_the_result_the_count_and_the_worst():
     with pytest.raises(AssertionError) as raised:
         check(run, lambda x: (x, torch.arange(12).view(3, 4)), randn(2))
     assert (
-        raised.value.at("n=2")
+        raised.value.at({"n": 2})
         == "output 1 differs in 2 of 12 elements at n=2; worst at [2, 3]: got -1, expected 11."
     )
 

@@ -105,6 +105,20 @@ def test_an_entry_tuned_on_real_views_is_adopted_for_such_views(db):
     assert statuses(kernel, calls=[call]) == ["adopted"] and kernel.lookup(*call).source == "exact"
 
 
+@pytest.mark.slow
+def test_an_entry_tuned_on_more_axes_than_inputs_makes_needs_real_arguments(db, caplog):
+    def flattening(**declared):
+        return scaled_sum(shape=lambda x: {"rows": x[..., 0].numel(), "cols": x.shape[-1]}, **declared)
+
+    call = (torch.randn(4, 2, 64).transpose(0, 1),)
+    tune(flattening(buckets=None), call)
+    assert vt.warmup(flattening(buckets=None), device="cpu") == 0 and "stay cold" in caplog.text
+    [found] = verify(kernel := flattening(buckets=None, version=2))
+    assert found.status == "unchecked"
+    assert '"x" was tuned with 3 axes, in the order (1, 0, 2), and `inputs` makes it with 2' in found.reason
+    assert statuses(kernel, calls=[call]) == ["adopted"]
+
+
 def moe():
     def fused_moe(x, w, *, config):
         time.sleep(0.002 * (config["BLOCK"] == 1))
