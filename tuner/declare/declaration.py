@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from veritune.storage.values import Config, Shape, key_of
+from veritune.storage.values import Config, Shape, key_of, words
 from veritune.storage.wording import listing
 from veritune.tuner.declare.buckets import Buckets
 from veritune.tuner.declare.call import Arguments, Call, Signature, call_by_name, leaves, parameters_of
-from veritune.tuner.declare.errors import DeclarationError
+from veritune.tuner.declare.errors import DeclarationError, NotANumber
 from veritune.tuner.declare.space import Space, frozen_config, plain_value
 
 Function = Callable[..., Any]
@@ -91,6 +91,11 @@ class Declaration:
         declared = (*self.outputs, *self.mutates, *self.scratch)
         return frozenset(getattr(self.function, "may_write", ()) if self.is_autotuned else declared)
 
+    @property
+    def unread(self) -> tuple[str, ...]:
+        """The parameters whose contents before a launch mean nothing to it."""
+        return (*self.outputs, *self.scratch)
+
     def sizes_in(self, arguments: Arguments) -> Mapping[str, Any]:
         """A call's sizes as `shape` returns them, unchecked. Under torch.compile, some are symbols."""
         if self.shape is None:
@@ -128,7 +133,16 @@ class Declaration:
     def make_arguments(self, sizes: Shape, dtype: torch.dtype, device: torch.device) -> Arguments:
         """Calls `inputs`."""
         assert self.inputs is not None
-        made = call_by_name(self.inputs, {**sizes, "dtype": dtype, "device": device})
+        try:
+            made = call_by_name(self.inputs, {**sizes, "dtype": dtype, "device": device})
+        except TypeError as error:
+            for name in (p.name for p in self.size_parameters() or () if _is_mistyped(p, sizes.get(p.name))):
+                raise NotANumber(
+                    f'{self.name} has no call for {words(sizes)}: {name} is "{sizes[name]}", which is not a '
+                    "number, and `inputs` raised a TypeError.",
+                    name,
+                ) from error
+            raise
         if isinstance(made, torch.Tensor | tuple | list):
             made = Call(made) if isinstance(made, torch.Tensor) else Call(*made)
         if not isinstance(made, Call):
@@ -172,6 +186,15 @@ class Declaration:
             raise DeclarationError(
                 f"{self.name}'s {argument} reads {error}, but is given only {listing(names)}."
             ) from error
+
+
+def _is_mistyped(size: Parameter, value: object) -> bool:
+    """Whether a value is text, for a size that is annotated as a number, or that nothing says is text."""
+    if not isinstance(value, str):
+        return False
+    if size.annotation is Parameter.empty:
+        return value[:1].isdigit() and not isinstance(size.default, str)
+    return size.annotation in (int, float, "int", "float")
 
 
 def _walk(space: Space) -> Iterator[Config]:

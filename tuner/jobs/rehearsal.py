@@ -17,7 +17,8 @@ from veritune.tuner import compilers
 from veritune.tuner.checking.guards import DispatchMode
 from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.declare.errors import DeclarationError, NotApplicable
+from veritune.tuner.declare.errors import DeclarationError, NotANumber, NotApplicable
+from veritune.tuner.declare.sizes import sizes_of
 from veritune.tuner.declare.space import Space
 from veritune.tuner.jobs import narrowing
 from veritune.tuner.jobs.narrowing import Narrowing
@@ -51,15 +52,22 @@ def rehearse(kernel: Kernel, sizes: Shape, dtype: str, wanted: Narrowing | None 
 
     An error that may come from having no real values or no GPU is left for the job to find.
     """
+
+    def fails_everywhere() -> bool:
+        """`inputs` may insist on a device, so the sizes are at fault only if it fails on both."""
+        return all(_is_refused(build, torch.device(kind)) for kind in ("cuda", "cpu"))
+
     build = functools.partial(_build, kernel.declaration, sizes, getattr(torch, dtype), wanted)
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         try:
             build(_META)
         except NotApplicable as error:
             return f"{kernel.name} declines {words(sizes)}: {str(error).rstrip('.')}."
+        except NotANumber as error:
+            if error.size in sizes_of(kernel.declaration).kinds or fails_everywhere():
+                raise
         except Exception as error:
-            # `inputs` may insist on a device, so the sizes are at fault only if it fails on either.
-            if all(_is_refused(build, torch.device(kind)) for kind in ("cuda", "cpu")):
+            if fails_everywhere():
                 # torch's own words for a meta tensor of a negative size may name no cause.
                 is_negative = any(type(size) is int and size < 0 for size in sizes.values())
                 cause = compilers.one_line(error).rstrip(".") + ". A size is negative" * is_negative

@@ -163,6 +163,13 @@ def test_a_dry_run_refuses_the_rows_that_a_run_would(run, command):
     assert len(json.loads(run(command, "fussy.py:fussy", "n=8,64,66,68,70", "--dry-run", "--json")[1])) == 5
 
 
+@pytest.mark.parametrize("words", [["fussy.py:fussy", "n=4O96"], ["matmul", "M=4O96", "N=8", "K=8"]])
+def test_a_mistyped_number_is_named(run, words):
+    write(Path("fussy.py"), FUSSY)
+    with pytest.raises(vt.InputError, match=r'has no call for .*: [nM] is "4O96", which is not a number'):
+        run("tune", *words, "--dry-run")
+
+
 def test_a_recording_is_refused_before_tuning_if_it_would_replace_another_file(run):
     def record(*words):
         return run("tune", NEGATE, *words, "--record", "r.csv", "--dry-run")[0]
