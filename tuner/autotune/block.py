@@ -6,6 +6,7 @@ The command line imports this, so it imports nothing slow.
 import abc
 import contextlib
 import fnmatch
+import logging
 import math
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from veritune.tuner.autotune.kernel import AutotunedCall
     from veritune.tuner.autotune.liveness import InputWatch
     from veritune.tuner.search.evaluator import Trial
+
+log = logging.getLogger("veritune")
 
 Globs = str | Sequence[str] | None
 
@@ -100,6 +103,11 @@ def record_rejections(call: "AutotunedCall", trials: Iterable["Trial"]) -> None:
     for trial in trials:
         facts = {"config": dict(trial.config), "status": trial.status, "reason": trial.reason}
         record(call, "rejected", f"{words(trial.config)} ({trial.status}): {trial.reason}", **facts)
+
+
+def warn_of_wrong(call: "AutotunedCall", wrong: Sequence["Trial"]) -> None:
+    first = f"{words(wrong[0].config)}: {wrong[0].reason}"
+    log.warning("%d of %s's configs failed the check. %s", len(wrong), call.name, first)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ is checked again whenever its tensors have other shapes.
 """
 
 import functools
-import logging
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -31,8 +30,6 @@ from veritune.tuner.jobs.check import run_checks
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.results import Report
 from veritune.tuner.search.evaluator import Trial
-
-log = logging.getLogger("veritune")
 
 # An int may be a seed or a step, which is new in every launch. So only this many sets of them are checked
 # for each set of shapes.
@@ -152,8 +149,7 @@ def _report(call: AutotunedCall, launch: str, report: Report) -> None:
     if wrong:
         count = f"{len(wrong)} of {len(report.trials)} configs"
         block.record(call, "wrong", f"{where}: {count}, {launch}")
-        first = f"{words(wrong[0].config)}: {wrong[0].reason}"
-        log.warning("%d of %s's configs failed the check. %s", len(wrong), call.name, first)
+        block.warn_of_wrong(call, wrong)
     elif passed:
         block.record(call, "passed", where)
     for note in [report.failure.clause, *report.notes[1:]] if report.failure else report.notes:

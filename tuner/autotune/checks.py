@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from veritune.storage.values import Config, Shape, key_of
+from veritune.storage.values import Config, key_of
 from veritune.storage.wording import listing
 from veritune.tuner.autotune import autotuner
 from veritune.tuner.autotune.kernel import (
@@ -46,6 +46,7 @@ from veritune.tuner.declare.call import (
 )
 from veritune.tuner.declare.declaration import Function
 from veritune.tuner.declare.errors import DeclarationError, NotApplicable
+from veritune.tuner.declare.sizes import sizes_among
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import references
 from veritune.tuner.scope.arguments import describe_arguments, device_of
@@ -174,7 +175,7 @@ class LaunchChecks:
         """
         real, declaration, device = self._arguments, self._declaration, device_of(self._arguments)
         given = {**declaration.shape_of(real), "dtype": self.dtype, "device": device}
-        known = {**sizes_among(real, function), **self._call.made_from}
+        known = {**sizes_among(triton_arguments(real), function), **self._call.made_from}
         others = {p.name: p.default for p in parameters_of(function) or () if p.name not in given}
         sizes = {name: known[name] for name, default in others.items() if known.get(name, default) != default}
         if absent := [n for n, default in others.items() if default is Parameter.empty and n not in sizes]:
@@ -191,14 +192,6 @@ class LaunchChecks:
         ints = [str(path[0]) for path, value in differing_scalars(made, real).items() if type(value) is int]
         differing = [name for name in have | want if have.get(name) != want.get(name)] + ints
         return f'inputs makes "{differing[0]}" unlike that of this launch' if differing else inputs
-
-
-def sizes_among(arguments: Arguments, inputs: Function) -> Shape:
-    """A launch's int arguments that `inputs` needs, by their names."""
-    needed = {
-        parameter.name for parameter in parameters_of(inputs) or () if parameter.default is Parameter.empty
-    }
-    return {name: v for name, v in triton_arguments(arguments).items() if name in needed and type(v) is int}
 
 
 def own_generators(device: torch.device) -> AbstractContextManager[None]:

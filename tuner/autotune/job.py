@@ -205,7 +205,8 @@ def _tune(call: AutotunedCall, portable: Call, options: Options, database: Datab
         return found
 
     def tune(launch: CheckedLaunch, database: Database, jobs_left: int = 1) -> TuneOutcome:
-        own = _share_of(options, limit.seconds_for(1, of=jobs_left))
+        # A key's `seconds` are for its survey and all its jobs. A job has a third at least, to find a winner.
+        own = options.with_share(max(limit.seconds_for(1, of=jobs_left), (options.seconds or 0) / 3))
         return _run_job(call, found, own, launch, database, may_renew=not (served or added))
 
     if (dispute := found.dispute) is None:
@@ -225,13 +226,6 @@ def _tune(call: AutotunedCall, portable: Call, options: Options, database: Datab
             if (if_dead := _better_if_dead(strict, replace(lenient, store=held.commit))) is not None:
                 outcome = replace(outcome, if_dead=(dispute.inputs, if_dead))
     return outcome
-
-
-def _share_of(options: Options, seconds: float) -> Options:
-    """A key's `seconds` are for its survey and all its jobs. A job has a third at least, to find a winner."""
-    if options.seconds is None:
-        return options
-    return replace(options, seconds=max(seconds, options.seconds / 3), timeout=options.timeout_s)
 
 
 def with_rejections(strict: TuneOutcome, dispute: Dispute, database: Database) -> TuneOutcome:

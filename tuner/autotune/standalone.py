@@ -27,7 +27,6 @@ from veritune.tuner.autotune.checks import (
     followed_by_heuristics,
     own_generators,
     portable_call,
-    sizes_among,
     with_heuristics,
 )
 from veritune.tuner.autotune.kernel import (
@@ -36,17 +35,18 @@ from veritune.tuner.autotune.kernel import (
     Launch,
     config_digest,
     stored_config,
+    triton_arguments,
     unpruned_kernel,
 )
 from veritune.tuner.budget import LEAST_SHARE_S, Budget
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Call, call_by_name
 from veritune.tuner.declare.errors import NotApplicable
-from veritune.tuner.declare.sizes import sizes_of
+from veritune.tuner.declare.sizes import sizes_among, sizes_of
 from veritune.tuner.jobs.narrowing import allows
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs, Stored
-from veritune.tuner.jobs.results import Interrupted, Progress, Report, Result, Verification
+from veritune.tuner.jobs.results import Progress, Report, Result, Verification, kept_on_ctrl_c
 from veritune.tuner.lookup.choice import Lookup
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import devices
@@ -113,17 +113,14 @@ class StandaloneKernel(KernelWithOwnJobs):
 
         budget = Budget(options.seconds)
         results: list[Result] = []
-        try:
+        with kept_on_ctrl_c(results):
             for launch, by_sizes, own, left in self._launches(given, options):
                 if isinstance(launch, Result):
                     results.append(launch)
                     continue
-                if options.seconds is not None:
-                    own = replace(own, seconds=max(budget.seconds_for(1, of=left), LEAST_SHARE_S))
-                    own = replace(own, timeout=options.timeout_s)
-                call = self._describe(
-                    launch, options.buckets, by_sizes.spec.sizes if by_sizes else None
-                ).for_search()
+                own = own.with_share(max(budget.seconds_for(1, of=left), LEAST_SHARE_S))
+                sizes = by_sizes.spec.sizes if by_sizes else None
+                call = self._describe(launch, options.buckets, sizes).for_search()
                 if options.space:  # The other configs must still count as new.
                     inside = (c for c in map(stored_config, self._tuner.configs) if allows(options.space, c))
                     call.offered = [config_digest(key_of(config)) for config in inside]
@@ -139,8 +136,6 @@ class StandaloneKernel(KernelWithOwnJobs):
                     outcome.store()
                     result = outcome.result
                 results.append(found.completed(result, by_sizes))
-        except KeyboardInterrupt as interrupt:
-            raise Interrupted([*results, *getattr(interrupt, "results", ())]) from None
         return results
 
     def check(
@@ -247,8 +242,8 @@ class StandaloneKernel(KernelWithOwnJobs):
         if not isinstance(workload.kwargs["grid"], Launch):
             return self._complete(workload)
         # It was rebuilt from a miss, which does not record the grid that goes with its tensors.
-        query = self.query(workload)
-        sizes = {**sizes_among(self.declaration.signature.bind(workload), self._inputs), **query.shape}
+        query, arguments = self.query(workload), triton_arguments(self.declaration.signature.bind(workload))
+        sizes = {**sizes_among(arguments, self._inputs), **query.shape}
         return self._make_like(query.scope, sizes, device, options)
 
     def _launch_for(

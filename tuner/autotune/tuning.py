@@ -370,5 +370,4 @@ def _report(call: "AutotunedCall", outcome: "TuneOutcome", instead: str) -> None
     for note in result.notes:
         block.record(call, "note", note)
     if wrong := [trial for trial in rejected if trial.status != "failed"]:
-        first = f"{words(wrong[0].config)}: {wrong[0].reason}"
-        log.warning("%d of %s's configs failed the check. %s", len(wrong), name, first)
+        block.warn_of_wrong(call, wrong)

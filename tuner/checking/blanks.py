@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from veritune.storage.wording import listing
-from veritune.tuner.checking.copies import copy_arguments, dense_tensors, same_bits, without_repeats
+from veritune.tuner.checking.copies import copy_arguments, dense_tensors, is_float, same_bits, without_repeats
 from veritune.tuner.checking.reference import Output
 from veritune.tuner.declare.call import Arguments, Path, label, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
@@ -47,16 +47,13 @@ class Blanks:
 
     def __init__(self, declaration: Declaration, arguments: Arguments) -> None:
         self._declaration, self._arguments = declaration, arguments
-        unread = (*declaration.outputs, *declaration.scratch)
-        read = {name: value for name, value in arguments.items() if name not in unread}
+        read = {name: value for name, value in arguments.items() if name not in declaration.unread}
         tensors = {path: without_repeats(t) for path, t in dense_tensors(read) if t.numel()}
         self._empty = [path for path, tensor in dense_tensors(read) if not tensor.numel()]
         # Beside floats, integers of more than a byte are taken for indices. Alone, the largest are data.
-        self._has_floats = any(map(_is_float, tensors.values()))
+        self._has_floats = any(map(is_float, tensors.values()))
         most = math.inf if self._has_floats else max((t.numel() for t in tensors.values()), default=0)
-        self._data = {
-            p: t for p, t in tensors.items() if _is_float(t) or t.itemsize == 1 or t.numel() == most
-        }
+        self._data = {p: t for p, t in tensors.items() if is_float(t) or t.itemsize == 1 or t.numel() == most}
         self._indices = {p: t for p, t in tensors.items() if p not in self._data and not self._is_state(p)}
         writable = {p: t for p, t in self._data.items() if Layout.of(t).density != "overlapping"}
         self._writable = list(writable)
@@ -90,7 +87,7 @@ class Blanks:
                 continue
             if tensor.dtype is torch.bool:
                 blanks[path] = (Fill.BINARY,)
-            elif is_flat or not _is_float(tensor) or _is_void(tensor):
+            elif is_flat or not is_float(tensor) or _is_void(tensor):
                 blanks[path] = _ANY
             else:  # Beside real data, a config may rely on ones being a mask, or on a constant's sign.
                 may_be_mask = _first(tensor) == 1 and tensor.numel() > 1
@@ -99,7 +96,7 @@ class Blanks:
             with contextlib.suppress(RuntimeError):  # They may be too large, or of a dtype with no values.
                 if self._keeps_shape(refill(self._declaration, self._arguments, {_EMPTY: Fill.NORMAL}, 0)):
                     blanks[_EMPTY] = (Fill.NORMAL,)
-        floats = [path for path in self._writable if _is_float(self._data[path])]
+        floats = [path for path in self._writable if is_float(self._data[path])]
         return [blanks, dict.fromkeys(self._writable, (Fill.NORMAL,)), dict.fromkeys(floats, (Fill.WIDE,))]
 
     def why_blind(self, output: Output, evaluate: Callable[[Arguments], Output]) -> str | None:
@@ -114,7 +111,7 @@ class Blanks:
             return "the output has no elements"
         if all(map(self._is_unchanged, parts)):
             return "the call changes nothing"
-        if self._data and all(_is_float(part) and _values(part).isnan().all() for part in parts):
+        if self._data and all(is_float(part) and _values(part).isnan().all() for part in parts):
             return "the output is all NaN"
         void = [path for path, t in self._constant.items() if not self._is_state(path) and _is_void(t)]
         indices = [path for path, tensor in self._indices.items() if self._has_floats or _is_constant(tensor)]
@@ -156,7 +153,7 @@ class Blanks:
         parts, given = _tensors_of(output), dict(dense_tensors(self._arguments))
         if not parts or not all(any(same_bits(part, given[path]) for path in self._data) for part in parts):
             return None
-        if empty := [path for path in self._empty if not _is_float(given[path]) and given[path].itemsize > 1]:
+        if empty := [path for path in self._empty if not is_float(given[path]) and given[path].itemsize > 1]:
             return f"with no elements in {names_of(empty)}, the output is a copy of an argument"
         with contextlib.suppress(Exception):
             lifted = evaluate(_lifted(self._arguments, zeros)) if zeros else output
@@ -173,7 +170,7 @@ class Blanks:
         added = _values(dict(dense_tensors(arguments))[path]) - _values(self._constant[path])
 
         def only_adds(new: torch.Tensor, old: torch.Tensor) -> bool:
-            eps = max(torch.finfo(old.dtype).eps, 2.0**-16) if _is_float(old) else 0.0
+            eps = max(torch.finfo(old.dtype).eps, 2.0**-16) if is_float(old) else 0.0
             change, rounding = _values(new) - _values(old), 4 * eps * (_values(old).abs() + 4)
             has_changed = change.abs() > rounding
             if change.shape == added.shape:
@@ -204,10 +201,15 @@ def refill(declaration: Declaration, arguments: Arguments, fills: Fills, turn: i
     """A copy with random values where `fills` says, and other ones for each `turn`."""
     if not fills:
         return arguments
-    unread, grown = (*declaration.outputs, *declaration.scratch), {}
+    grown = {}
 
     def leaf(path: Path, value: Any) -> Any:
-        if _EMPTY in fills and path[0] not in unread and torch.is_tensor(value) and not value.numel():
+        if (
+            _EMPTY in fills
+            and path[0] not in declaration.unread
+            and torch.is_tensor(value)
+            and not value.numel()
+        ):
             grown[path] = fills[_EMPTY]
             return value.new_zeros([size or _GROWN for size in value.shape])
         return 0.75 if path in fills and type(value) is float else value
@@ -232,7 +234,7 @@ def names_of(paths: Iterable[Path]) -> str:
 def share_not_finite(output: Output) -> float:
     """The share of an output's elements that are NaN or infinite."""
     parts = _tensors_of(output)
-    count = sum(int(_values(part).isfinite().logical_not_().sum()) for part in parts if _is_float(part))
+    count = sum(int(_values(part).isfinite().logical_not_().sum()) for part in parts if is_float(part))
     return count / max(sum(part.numel() for part in parts), 1)
 
 
@@ -244,14 +246,14 @@ def _fill(tensor: torch.Tensor, fill: Fill, seed: int) -> None:
         values = tensor.flatten()  # Each takes the place of the next in that order, so none stays.
         tensor.copy_(values.scatter(0, order, values[order.roll(1)]).view(tensor.shape))
         return
-    is_drawn_as_is = _is_float(tensor) and tensor.itemsize > 1
+    is_drawn_as_is = is_float(tensor) and tensor.itemsize > 1
     noise = torch.empty(
         tensor.shape, dtype=tensor.dtype if is_drawn_as_is else torch.half, device=tensor.device
     )
     if fill is Fill.BINARY or tensor.dtype is torch.bool:
         noise.bernoulli_(0.5, generator=generator)
         torch.atleast_1d(noise)[..., 0] = 1  # A row that is masked whole has no defined result.
-    elif not _is_float(tensor):
+    elif not is_float(tensor):
         low = -127 if fill is Fill.NORMAL and tensor.dtype.is_signed else 0
         noise.random_(low, low + (255 if fill is Fill.NORMAL else 128), generator=generator)
     elif fill is Fill.SCALED:
@@ -281,7 +283,7 @@ def _agree(one: Output, other: Output) -> bool:
     def agree(a: torch.Tensor, b: torch.Tensor) -> bool:
         if same_bits(a, b):
             return True
-        return _is_float(a) and a.shape == b.shape and _values(a).allclose(_values(b), 1e-3, 1e-6, True)
+        return is_float(a) and a.shape == b.shape and _values(a).allclose(_values(b), 1e-3, 1e-6, True)
 
     return all(agree(a, b) for a, b in zip(_tensors_of(one), _tensors_of(other), strict=True))
 
@@ -306,7 +308,7 @@ def _is_blank_number(value: object) -> bool:
 
 def _is_void(tensor: torch.Tensor) -> bool:
     """Whether a tensor holds next to no data: it is zeros, infinities, uninitialised, or mostly padding."""
-    if not _is_float(tensor):
+    if not is_float(tensor):
         return _is_zero(tensor)
     sizes = _values(_sample(tensor)).abs()
     is_tiny = sizes <= 1e-30
@@ -357,7 +359,3 @@ def _first(tensor: torch.Tensor) -> float:
 def _values(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor in a dtype that every op takes."""
     return tensor if tensor.dtype is torch.float64 or tensor.is_complex() else tensor.float()
-
-
-def _is_float(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()

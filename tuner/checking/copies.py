@@ -22,6 +22,11 @@ CODED_FLOATS = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
 _Tree = TypeVar("_Tree")
 
 
+def is_float(tensor: torch.Tensor) -> bool:
+    """Whether it holds floats, real or complex."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def is_inexact(dtype: torch.dtype) -> bool:
     """Whether arithmetic is done in a dtype, and rounds."""
     return (dtype.is_floating_point or dtype.is_complex) and dtype not in CODED_FLOATS

@@ -19,6 +19,7 @@ from veritune.tuner.checking.copies import (
     bits_of,
     copy_arguments,
     dense_tensors,
+    is_float,
     map_tensors,
     same_bits,
     without_repeats,
@@ -54,13 +55,13 @@ def vary_values(arguments: Arguments, declaration: Declaration, turn: int) -> Ar
     """
     copies = copy_arguments(arguments)
     tensors = [without_repeats(t.detach()) for t in _read_by_kernel(copies, declaration) if t.numel()]
-    floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    floats = list(filter(is_float, tensors))
     has_variety = not all(map(_is_constant, floats))
     for tensor in floats or tensors:  # If there are floats, the integers are indices or lengths, and stay.
         if Layout.of(tensor).density == "overlapping":
             continue
         values = tensor.float() if floats and tensor.itemsize == 1 else tensor
-        if tensor.dim() and _can_rotate(values, is_float=bool(floats)):
+        if tensor.dim() and _can_rotate(values, has_floats=bool(floats)):
             values = values.roll([turn] * tensor.dim(), list(range(tensor.dim())))
         # Floats that are all whole numbers may be counts or a mask, which scaling would break.
         is_scaled = floats and not ((has_variety or values.numel() == 1) and _is_whole(values))
@@ -75,14 +76,13 @@ def same_values(one: Arguments, other: Arguments, declaration: Declaration) -> b
 
 
 def _read_by_kernel(arguments: Arguments, declaration: Declaration) -> list[torch.Tensor]:
-    unread = (*declaration.outputs, *declaration.scratch)
-    return [tensor for path, tensor in dense_tensors(arguments) if path[0] not in unread]
+    return [tensor for path, tensor in dense_tensors(arguments) if path[0] not in declaration.unread]
 
 
-def _can_rotate(values: torch.Tensor, *, is_float: bool) -> bool:
+def _can_rotate(values: torch.Tensor, *, has_floats: bool) -> bool:
     """Whether the positions of the values seem not to matter: they are not sorted, masked or sparse."""
     if values.is_complex() or (
-        is_float and not (values.isfinite().all() and values.count_nonzero() > 0.9 * values.numel())
+        has_floats and not (values.isfinite().all() and values.count_nonzero() > 0.9 * values.numel())
     ):
         return False
     ahead, behind = values[..., 1:], values[..., :-1]

@@ -18,6 +18,7 @@ from veritune.tuner.checking.copies import (
     bits_of,
     copy_arguments,
     dense_tensors,
+    is_float,
     same_bits,
     storage_key,
     without_repeats,
@@ -210,7 +211,7 @@ def _poison(names: Sequence[str], finals: dict[str, torch.Tensor], poison: int, 
     for name, byte in zip(names, poison_bytes(poison, 0), strict=False):
         parts = finals[name].split([tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors[name]])
         for tensor, values in zip(tensors[name], parts, strict=True):
-            if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
+            if is_float(tensor) or tensor.dtype is torch.bool:
                 poison_view(tensor, byte)
             else:  # An integer may be an index, so it is set only one above or below its final value.
                 tensor.copy_(values.view(tensor.shape))

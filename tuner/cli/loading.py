@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -54,12 +55,23 @@ def load_kernel(address: str, *, to_look_up: bool = False) -> "Kernel":
 
 
 def planned(request: "JobSpec", job: str | None) -> list["Task"]:
-    """Imports a request's kernels and lists their workloads. A job file may name modules in its folder."""
+    """Imports a request's kernels and lists their workloads."""
     from veritune.tuner.jobs.plan import plan
 
+    _search_beside(job)
+    return plan(request, load_kernel)
+
+
+def addressed_kernels(addresses: Sequence[str], job: str | None) -> dict[str, "Kernel"]:
+    """Imports the kernels that `planned` does, in another process. Returns them by address."""
+    _search_beside(job)
+    return {address: load_kernel(address) for address in dict.fromkeys(addresses)}
+
+
+def _search_beside(job: str | None) -> None:
+    """A job file may name modules in its own folder."""
     if job is not None:
         sys.path.append(str(Path(job).parent.resolve()))
-    return plan(request, load_kernel)
 
 
 def kernels_in(module: ModuleType) -> dict[str, "Kernel"]:

@@ -4,9 +4,7 @@ import contextlib
 import functools
 import logging
 import math
-import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,7 +14,14 @@ from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.wording import listing
 from veritune.tuner.cli.arguments import Db, Device, Gpus, Json, refuse_url
-from veritune.tuner.cli.loading import built_in_kernels, import_module, kernels_in, load_kernel, planned
+from veritune.tuner.cli.loading import (
+    addressed_kernels,
+    built_in_kernels,
+    import_module,
+    kernels_in,
+    load_kernel,
+    planned,
+)
 from veritune.tuner.cli.output import print_json, say
 from veritune.tuner.cli.queue import job_detail, orders_of
 
@@ -114,7 +119,7 @@ def tune_on_gpus(
     from veritune.tuner.service.worker.multi_gpu import MultiGpuJob
     from veritune.tuner.service.worker.slots import slots_for
 
-    load = functools.partial(_addressed_kernels, [part.address for part in request.parts], job)
+    load = functools.partial(addressed_kernels, [part.address for part in request.parts], job)
     setup = ExecutorSetup(load, request.db, rides_out_outages=False)
     with contextlib.closing(MultiGpuJob(slots_for(gpus, request.device), setup, request.seconds)) as spread:
         orders, refusals = [], []
@@ -127,11 +132,8 @@ def tune_on_gpus(
         return spread.tune(orders, progress)
 
 
-# The kernels that an executor may run. These functions are called in the executor.
-
-
 def allowed_kernels(allow: Sequence[str]) -> dict[str, "Kernel"]:
-    """The built-in kernels and those of each module, file or `module:name`, by name."""
+    """The built-in kernels and those of each module, file or `module:name`, by name. An executor calls it."""
     built_in = built_in_kernels()
     found: dict[str, tuple[Kernel, str]] = {}
     for where in allow:
@@ -149,10 +151,3 @@ def allowed_kernels(allow: Sequence[str]) -> dict[str, "Kernel"]:
     for name in sorted(found.keys() & built_in.keys()):
         log.warning("%s of %s takes the place of the built-in kernel.", name, found[name][1])
     return built_in | {name: kernel for name, (kernel, _) in found.items()}
-
-
-def _addressed_kernels(addresses: Sequence[str], job: str | None) -> dict[str, "Kernel"]:
-    """The kernels of a request by address, found as `planned` finds them."""
-    if job is not None:
-        sys.path.append(str(Path(job).parent.resolve()))
-    return {address: load_kernel(address) for address in dict.fromkeys(addresses)}

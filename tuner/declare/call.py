@@ -113,6 +113,12 @@ def parameters_of(function: Callable[..., Any]) -> list[Parameter] | None:
     return None if any(parameter.kind in _VARIADIC for parameter in parameters or ()) else parameters
 
 
+def required_names(function: Callable[..., Any] | None) -> list[str]:
+    """The names of those of `parameters_of` a function that have no default."""
+    parameters = parameters_of(function) if function else None
+    return [parameter.name for parameter in parameters or () if parameter.default is Parameter.empty]
+
+
 def call_by_name(function: Callable[..., Any], arguments: Arguments) -> Any:
     """Calls a function with those of the arguments that it names, or with all if it takes any keyword."""
     parameters = parameters_of(function)

@@ -1,11 +1,13 @@
 """The sizes by which a kernel can be tuned, as its `inputs` and its `shape` name them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from inspect import Parameter
+from typing import Any
 
 from veritune.storage.errors import InputError
 from veritune.storage.formats.shapes import DTYPE, DeclaredSizes
-from veritune.tuner.declare.declaration import Declaration
+from veritune.tuner.declare.call import required_names
+from veritune.tuner.declare.declaration import Declaration, Function
 
 _KINDS = (bool, int, float, str)
 
@@ -29,6 +31,11 @@ def sizes_of(declaration: Declaration) -> DeclaredSizes:
         bucketed=[name for name, rule in declaration.buckets.named.items() if rule != "exact"],
         is_closed=taken is not None,
     )
+
+
+def sizes_among(arguments: Mapping[str, Any], inputs: Function) -> dict[str, int]:
+    """The sizes that `inputs` needs and a call passes as ints, such as a length that its shape leaves out."""
+    return {name: arguments[name] for name in required_names(inputs) if type(arguments.get(name)) is int}
 
 
 def refuse_arguments(declaration: Declaration, given: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from veritune.storage.stores.urls import JSON_SUFFIXES
 from veritune.storage.wording import listing, suggestion
 from veritune.tuner.declare.buckets import Buckets
-from veritune.tuner.declare.call import Signature, parameters_of
+from veritune.tuner.declare.call import Signature, parameters_of, required_names
 from veritune.tuner.declare.declaration import Declaration, Function
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.declare.space import Space, frozen_config
@@ -113,22 +113,17 @@ def _check_arities(name: str, given: dict[str, Any]) -> None:
 def _check_parameters(declaration: Declaration) -> None:
     """Checks that the kernel has the arguments that `shape` and `reference` require."""
     kernel, names = declaration.name, declaration.signature.names
-    if unknown := [name for name in _required(declaration.shape) if name not in names]:
+    if unknown := [name for name in required_names(declaration.shape) if name not in names]:
         raise DeclarationError(
             f'{kernel}\'s `shape` takes "{unknown[0]}", but the kernel has no such argument. '
             f"Its arguments are {listing(names)}."
         )
-    required = _required(declaration.reference)
+    required = required_names(declaration.reference)
     if len(required) > len(names) and not declaration.signature.is_variadic:
         raise DeclarationError(
             f"{kernel}'s reference takes {listing(required)}, "
             f"but the kernel's arguments are {listing(names)}."
         )
-
-
-def _required(function: Function | None) -> list[str]:
-    parameters = parameters_of(function) if function else None
-    return [parameter.name for parameter in parameters or () if parameter.default is Parameter.empty]
 
 
 def _bundle_file(file: object, kernel: str) -> Traversable | None:

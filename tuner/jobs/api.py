@@ -81,11 +81,12 @@ def tune(
     from veritune.tuner.jobs.own_jobs import as_kernel
     from veritune.tuner.jobs.tune import run_tuning
 
-    rules = override_text(buckets)
     options = Options(
-        dtype, device, trials, seconds, timeout, seed, cache, retune, exhaustive, sampler, progress, rules
-    )
-    return run_tuning(as_kernel(kernel), swept(workloads), replace(options, space=space), db)
+        dtype=dtype, device=device, trials=trials, seconds=seconds, timeout=timeout, seed=seed, cache=cache,
+        retune=retune, exhaustive=exhaustive, space=space, buckets=override_text(buckets), sampler=sampler,
+        progress=progress,
+    )  # fmt: skip
+    return run_tuning(as_kernel(kernel), swept(workloads), options, db)
 
 
 def check(
@@ -134,11 +135,11 @@ def check(
     from veritune.tuner.jobs.given import swept
     from veritune.tuner.jobs.own_jobs import as_kernel
 
-    rules = override_text(buckets)
-    options = Options(dtype, device, trials, timeout=timeout, seed=seed, progress=progress, buckets=rules)
-    reports = run_checks(
-        as_kernel(kernel), swept(workloads), replace(options, space=space), config, quick=quick
-    )
+    options = Options(
+        dtype=dtype, device=device, trials=trials, timeout=timeout, seed=seed, space=space,
+        buckets=override_text(buckets), progress=progress,
+    )  # fmt: skip
+    reports = run_checks(as_kernel(kernel), swept(workloads), options, config, quick=quick)
     if not all(report.passed for report in reports):
         raise CheckFailed(reports)
     return reports

@@ -19,7 +19,7 @@ from veritune.tuner.declare.buckets import override_rule
 from veritune.tuner.declare.call import Call, tensors_in
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.rebuild import rebuild
-from veritune.tuner.jobs.results import Interrupted, Result
+from veritune.tuner.jobs.results import Result, kept_on_ctrl_c
 from veritune.tuner.lookup.choice import applies
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import devices
@@ -91,14 +91,11 @@ class MissTuner:
     def _run(self, kernel: Kernel, batch: list[tuple[MissedShape, Call]], misses_left: int) -> None:
         from veritune.tuner.jobs.tune import run_tuning  # It imports Optuna, which `submit` does not need.
 
-        options = self._options
-        if options.seconds is not None:
-            seconds = max(self._budget.seconds_for(len(batch), of=misses_left), LEAST_SHARE_S)
-            options = replace(options, seconds=seconds, timeout=options.timeout_s)
+        share = max(self._budget.seconds_for(len(batch), of=misses_left), LEAST_SHARE_S)
+        calls, options = [call for _, call in batch], self._options.with_share(share)
         try:
-            self.results += run_tuning(kernel, [call for _, call in batch], options, self._database)
-        except KeyboardInterrupt as interrupt:
-            raise Interrupted([*self.results, *getattr(interrupt, "results", ())]) from None
+            with kept_on_ctrl_c(self.results):
+                self.results += run_tuning(kernel, calls, options, self._database)
         except InputError as error:  # One call that the reference refuses must not hold up the rest.
             if len(batch) == 1:
                 self._leave(batch[0][0], error)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -57,6 +57,10 @@ class Options:
             raise InputError(f"progress must be a function of one argument, not {self.progress!r}.")
         if self.exhaustive and self.trials is not None:
             raise InputError("exhaustive tries every config, so it cannot be given with trials.")
+
+    def with_share(self, seconds: float) -> "Options":
+        """For a job that gets a share of the time. It keeps the timeout, as a compile takes no less."""
+        return self if self.seconds is None else replace(self, seconds=seconds, timeout=self.timeout_s)
 
     @property
     def seconds_to_deadline(self) -> float:

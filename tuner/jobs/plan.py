@@ -20,7 +20,7 @@ from veritune.tuner.jobs.given import MAX_WORKLOADS
 from veritune.tuner.jobs.job_file import JobSpec, KernelSpec, Sweep
 from veritune.tuner.jobs.options import Options
 from veritune.tuner.jobs.rehearsal import check_narrowing, rehearse
-from veritune.tuner.jobs.results import CheckFailed, Interrupted, Progress, Report, Result
+from veritune.tuner.jobs.results import CheckFailed, Progress, Report, Result, kept_on_ctrl_c
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.processes.device import processes_for
 from veritune.tuner.scope.devices import parse_device
@@ -136,7 +136,7 @@ def tune_job(job: JobSpec, tasks: Sequence[Task], database: Database, progress: 
     """Tunes the tasks in order. They share the job's `seconds` by their numbers of workloads."""
     budget, left = Budget(job.seconds), sum(len(task.workloads) for task in tasks)
     results: list[Result] = []
-    try:
+    with kept_on_ctrl_c(results):
         if _build_those_from_files(job, tasks):
             budget.allow_for_startup()
         for task, arguments in _calls(job, tasks, progress):
@@ -148,8 +148,6 @@ def tune_job(job: JobSpec, tasks: Sequence[Task], database: Database, progress: 
                 arguments |= {"seconds": min(share, limit), "timeout": timeout}
             results += api.tune(task.kernel, db=database, **arguments)
             left -= len(task.workloads)
-    except KeyboardInterrupt as interrupt:
-        raise Interrupted([*results, *getattr(interrupt, "results", ())]) from None
     return results
 
 

@@ -6,19 +6,20 @@ Anyone may have written those records, so nothing in them is taken for code.
 import contextlib
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import torch
 
 from veritune.storage.errors import InputError
 from veritune.storage.values import Shape
-from veritune.tuner.checking.copies import as_dtype, dense_tensors, map_tensors
+from veritune.tuner.checking.copies import as_dtype, dense_tensors, is_float, map_tensors
 from veritune.tuner.checking.inputs import conform
 from veritune.tuner.compilers import one_line
 from veritune.tuner.declare.call import Arguments, Call, Path, children, label, leaves, map_leaves
 from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
+from veritune.tuner.declare.sizes import sizes_among
 from veritune.tuner.scope import modes
 from veritune.tuner.scope.arguments import Layout
 from veritune.tuner.scope.conditions import with_attributes
@@ -47,14 +48,12 @@ def rebuild(
     if spec is None:
         raise InputError("its arguments were too many to record")
     try:
-        needed = sum(_bytes(each) for each in _tensors_in(spec))
+        needed = sum(_bytes(each) for each in sketches_in(*spec.values()) if each.get("is") == "tensor")
         if needed * _COPIES > free_memory(device):
             raise InputError(f"its tensors take {needed / 2**30:.1f} GiB, too much to tune on here")
         models = {p.name: p.default for p in declaration.signature.parameters if p.default is not p.empty}
         if declaration.inputs is not None:
-            # A size that the shape leaves out, such as a sequence length, may be an argument of the call.
-            needs = (p.name for p in declaration.size_parameters() or () if p.default is p.empty)
-            sizes = {**{name: spec[name] for name in needs if type(spec.get(name)) is int}, **shape}
+            sizes = {**sizes_among(spec, declaration.inputs), **shape}
             with contextlib.suppress(Exception):  # It need not make every call that the kernel takes.
                 models |= declaration.make_arguments(sizes, _dtype(dtype or "float32"), device)
         names = declaration.signature.names
@@ -76,15 +75,22 @@ def rebuild(
         raise InputError(f"its arguments do not fit the kernel as it is now: {one_line(error)}") from None
 
 
+def sketches_in(*values: Any) -> Iterator[Any]:
+    """The sketches among some values of a `call_spec`, and those nested in them. A plain value has none."""
+    for sketch in values:
+        if isinstance(sketch, Mapping):
+            yield sketch
+            parts = sketch.get("parts", [])
+            yield from sketches_in(*(parts.values() if isinstance(parts, Mapping) else parts))
+
+
 def _made_up_integers(declaration: Declaration, arguments: Arguments, models: Arguments) -> list[Path]:
     """The integer tensors that the kernel reads, and that `inputs` gave no values. Bytes are data."""
-    unread, modelled = (*declaration.outputs, *declaration.scratch), dict(dense_tensors(models))
+    modelled = dict(dense_tensors(models))
     return [
         path
         for path, tensor in dense_tensors(arguments)
-        if not (
-            tensor.is_floating_point() or tensor.is_complex() or tensor.itemsize == 1 or path[0] in unread
-        )
+        if not (is_float(tensor) or tensor.itemsize == 1 or path[0] in declaration.unread)
         and tensor.numel() not in (0, modelled[path].numel() if path in modelled else 0)
     ]
 
@@ -138,9 +144,11 @@ def _tensor(sketch: Mapping[str, Any], model: Any, name: str, device: torch.devi
     misalignment = sketch["misalignment"] % 16 // dtype.itemsize
     offset = misalignment + (16 if sketch["offset"] > misalignment else 0)
     length = offset + _bytes(sketch) // dtype.itemsize
-    is_float = dtype.is_floating_point or dtype.is_complex
+    has_floats = dtype.is_floating_point or dtype.is_complex
     high = 2 if dtype is torch.bool else 256
-    memory = torch.randn(length, device=device) if is_float else torch.randint(high, (length,), device=device)
+    memory = (
+        torch.randn(length, device=device) if has_floats else torch.randint(high, (length,), device=device)
+    )
     memory = as_dtype(memory, dtype)  # As e8m0, these are scales near 1, and none is NaN.
     view = memory.as_strided(sizes, strides, offset)
     if isinstance(model, torch.Tensor) and model.numel() == view.numel():
@@ -156,13 +164,6 @@ def _bytes(tensor: Mapping[str, Any]) -> int:
         raise ValueError("a size or a stride is not a whole number")
     extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
     return int(extent * _dtype(tensor["dtype"]).itemsize)
-
-
-def _tensors_in(sketch: Any) -> list[Any]:
-    if isinstance(sketch, Mapping) and sketch.get("is") == "tensor":
-        return [sketch]
-    parts = sketch.values() if isinstance(sketch, Mapping) else sketch if isinstance(sketch, list) else ()
-    return [tensor for part in parts for tensor in _tensors_in(part)]
 
 
 def _dtype(name: str) -> torch.dtype:

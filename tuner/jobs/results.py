@@ -1,5 +1,7 @@
 """What a job tells its caller, while it runs and when it ends."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -183,3 +185,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, results: list[Result]) -> None:
         super().__init__()
         self.results = results
+
+
+@contextlib.contextmanager
+def kept_on_ctrl_c(results: list[Result]) -> Iterator[None]:
+    """Goes around a series of jobs, so that Ctrl-C carries the `results` of the earlier ones too."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        raise Interrupted([*results, *getattr(interrupt, "results", ())]) from None

@@ -116,8 +116,7 @@ def _winners(kernel: Kernel, on: torch.device) -> list[Entry]:
 
     def read(database: Database) -> list[Entry]:
         layers = LayeredDatabase(kernel.declaration, database)
-        scopes = {index.scope.id: index.scope for index in layers.indexes()}.values()
-        ours = (scope for scope in scopes if scope.model_dump(exclude=free) == here.model_dump(exclude=free))
+        ours = (s for s in layers.scopes() if s.model_dump(exclude=free) == here.model_dump(exclude=free))
         return [entry for scope in ours for entry in layers.in_scope(scope, kernel.judge_id)]
 
     return list(resolve.winners(filter(resolve.served, serving.database().evaluate(read))).values())

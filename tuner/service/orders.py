@@ -10,12 +10,14 @@ import torch
 from veritune.storage.errors import InputError
 from veritune.storage.records import Miss
 from veritune.tuner import compilers
+from veritune.tuner.checking.copies import is_float
 from veritune.tuner.declare.buckets import override_rule, override_text
 from veritune.tuner.declare.call import tensors_in
 from veritune.tuner.declare.sizes import sizes_of
 from veritune.tuner.declare.space import Space
 from veritune.tuner.jobs.given import as_call, bind, sizes_and_dtype
 from veritune.tuner.jobs.options import Options
+from veritune.tuner.jobs.rebuild import sketches_in
 from veritune.tuner.jobs.rehearsal import rehearse
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope.arguments import call_spec
@@ -119,18 +121,16 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
         raise InputError(f"{kernel.name}'s arguments are too many to describe. {way_out}")
     defaults = {p.name: p.default for p in declaration.signature.parameters}
     for name, value in arguments.items() if declaration.inputs is None else ():
-        kinds = {part["is"] for part in _parts(spec[name])}
+        kinds = {part["is"] for part in sketches_in(spec[name])}
         is_like_default = type(value) is type(defaults.get(name)) and (
             "enum" in kinds or value is defaults[name]
         )
-        has_integers = any(
-            not (t.is_floating_point() or t.is_complex() or t.dtype is torch.bool) for t in tensors_in(value)
-        )
+        has_integers = any(not (is_float(t) or t.dtype is torch.bool) for t in tensors_in(value))
         if has_integers or (kinds & {"object", "enum"} and not is_like_default):
             raise InputError(
                 f'{kernel.name} declares no `inputs` from which a worker could make "{name}". {way_out}'
             )
-    tensors = [part for part in _parts(list(spec.values())) if part["is"] == "tensor"]
+    tensors = [part for part in sketches_in(*spec.values()) if part["is"] == "tensor"]
     places = {tensor["device"] for tensor in tensors}
     for tensor in tensors:  # A CPU tensor stays on the CPU only if others are on a GPU.
         if tensor["device"] != "cpu" or places == {"cpu"}:
@@ -139,13 +139,3 @@ def _by_arguments(kernel: Kernel, workload: object) -> tuple[dict[str, Any], str
     fields = {"shape": dict(query.shape), "call": spec, "arguments": query.scope.arguments}
     kind = "cuda" if "cuda" in places else "cpu" if places == {"cpu"} else ANY
     return fields | {"dtype": query.scope.dtype or "float32"}, kind
-
-
-def _parts(spec: Any) -> list[dict[str, Any]]:
-    """The `call_spec` of an argument, and those of everything inside it."""
-    if isinstance(spec, list):
-        return [part for each in spec for part in _parts(each)]
-    if not isinstance(spec, dict):
-        return []
-    inner = spec.get("parts", [])
-    return [spec, *_parts(list(inner.values()) if isinstance(inner, dict) else inner)]

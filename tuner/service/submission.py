@@ -165,18 +165,9 @@ def submit(
     queue = None if settings.is_child() else required_queue(job_database(db))
     refresh()  # The jobs are for the code as it is now.
     options = Options(
-        dtype,
-        device,
-        trials,
-        seconds,
-        timeout,
-        seed,
-        cache,
-        retune,
-        exhaustive,
-        buckets=override_text(buckets),
-        space=space,
-    )
+        dtype=dtype, device=device, trials=trials, seconds=seconds, timeout=timeout, seed=seed, cache=cache,
+        retune=retune, exhaustive=exhaustive, space=space, buckets=override_text(buckets),
+    )  # fmt: skip
     check_narrowing(kernel.declaration, options.space)
     orders = [make_order(kernel, workload, options) for workload in swept(workloads)]
     orders = without_declined([(order, declined(kernel, order)) for order in orders])
