@@ -1,5 +1,6 @@
 """Finds the mistakes in a workload's sizes with no device and no memory, for `--dry-run` and `submit`."""
 
+import contextlib
 import functools
 import sys
 import warnings
@@ -67,9 +68,12 @@ def rehearse(kernel: Kernel, sizes: Shape, dtype: str, wanted: Narrowing | None 
             if error.size in sizes_of(kernel.declaration).kinds or fails_everywhere():
                 raise
         except Exception as error:
+            # torch's own words for a meta tensor of a negative size may name no cause.
+            is_negative = any(type(size) is int and size < 0 for size in sizes.values())
+            if is_negative and (shape := _negative_shape(build)):
+                cause = f"it would need a tensor of shape {shape}, with a negative size"
+                raise InputError(f"{kernel.name} has no call for {words(sizes)}: {cause}.") from None
             if fails_everywhere():
-                # torch's own words for a meta tensor of a negative size may name no cause.
-                is_negative = any(type(size) is int and size < 0 for size in sizes.values())
                 cause = compilers.one_line(error).rstrip(".") + ". A size is negative" * is_negative
                 raise InputError(f"{kernel.name} has no call for {words(sizes)}: {cause}.") from None
     return None
@@ -107,6 +111,8 @@ class _Pretence(TorchFunctionMode):
             self.may_have_shown |= package == "torch.cuda" or compilers.language_of(package) is not None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.device:  # It only names a device, and shares its name with a tensor's attribute.
+            return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
         self.may_have_shown |= name in _ASK_FOR_THE_DEVICE
@@ -132,6 +138,26 @@ class _WatchForValues(DispatchMode):
             is_mixed = len({tensor.is_meta for tensor in tensors_in([args, kwargs])}) > 1
             self._pretence.may_have_shown |= is_mixed or bool(_NEED_VALUES.intersection(func.tags))
             raise
+
+
+class _WatchForNegativeShape(DispatchMode):
+    """Notes the shape of a new tensor that no device could make."""
+
+    shape: list[int] | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not tensors_in([args, kwargs]):  # In a view of a tensor, -1 has a meaning.
+            for parameter, value in zip(func._schema.arguments, args, strict=False):
+                if parameter.name == "size" and min(value, default=0) < 0:
+                    self.shape = list(value)
+        return func(*args, **(kwargs or {}))
+
+
+def _negative_shape(build: Callable[[torch.device], None]) -> list[int] | None:
+    watch = _WatchForNegativeShape()
+    with contextlib.suppress(Exception), watch:
+        build(_META)
+    return watch.shape
 
 
 def _is_refused(build: Callable[[torch.device], None], device: torch.device) -> bool:

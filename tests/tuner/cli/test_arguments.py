@@ -129,6 +129,7 @@ FUSSY = """
 import torch, veritune as vt
 
 def inputs(n, device, op="sum"):
+    device = torch.device(device)
     assert n != 13, "no GPU can allocate its metadata"
     if n == 7:
         raise vt.NotApplicable("seven")
@@ -168,6 +169,11 @@ def test_a_mistyped_number_is_named(run, words):
     write(Path("fussy.py"), FUSSY)
     with pytest.raises(vt.InputError, match=r'has no call for .*: [nM] is "4O96", which is not a number'):
         run("tune", *words, "--dry-run")
+
+
+def test_a_dry_run_refuses_a_negative_size_though_inputs_asks_about_the_interpreter(run):
+    with pytest.raises(vt.InputError, match=r"no call for M=-4 .* negative"):
+        run("tune", "matmul", "M=-4", "N=8", "K=8", "--dry-run")
 
 
 def test_a_recording_is_refused_before_tuning_if_it_would_replace_another_file(run):
