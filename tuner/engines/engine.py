@@ -149,8 +149,9 @@ class Sglang(Engine):
         "Qwen3Next",
         "MiniMaxM3",
         "BailingMoeV3For",
+        "MiniCPM5For",
     )
-    _FUSING_256 = ("DeepseekV3For", "GlmMoeDsa")
+    _FUSING_256 = ("DeepseekV3For", "GlmMoeDsa", "Dots3NoteFor")
 
     def name_sizes(self, layer: Layer) -> dict[str, Value]:
         packed = 2 if layer.quant == INT4_WEIGHTS else 1  # It takes N from the weights, two to a byte.

@@ -24,7 +24,7 @@ _SPELLINGS = {
         *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts"),
         *("moe_top_k", "moe_topk", "moe_k"),
     ),
-    "hidden_size": ("moe_latent_size", "hidden_size", "d_model", "dim"),
+    "hidden_size": ("moe_latent_size", "moe_hidden_size", "hidden_size", "d_model", "dim"),
     "intermediate_size": (
         *("moe_intermediate_size", "expert_hidden_dim", "expert_intermediate_size", "expert_ffn_hidden_size"),
         *("ffn_hidden_size", "intermediate_size"),
@@ -35,13 +35,22 @@ _SHARED_SIZE = (
     *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"),
     "share_expert_dim",
 )
-_DENSE_SIZE = ("dense_intermediate_size", "intermediate_size_mlp", "intermediate_size", "hidden_dim")
+_DENSE_SIZE = (
+    *("dense_intermediate_size", "first_dense_intermediate_size", "intermediate_size_mlp"),
+    *("intermediate_size", "hidden_dim", "ffn_hidden_size"),
+)
 # Any of these says that some layers of a mixture-of-experts model have no experts.
 _DENSE_LAYERS = (
     *("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", "mlp_only_layers"),
-    "dense_intermediate_size",
+    *("dense_intermediate_size", "expert_ffn_hidden_size"),
+)
+# Each is a number n, if every nth layer has experts, or a list that says so of each layer.
+_SPARSE_LAYERS = (
+    *("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period", "moe_layer_freq"),
+    "mlp_layer_types",
 )
 _NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config", "moe")
+_QUANT_KEYS = ("quantization_config", "compression_config", "quantization")
 _QUANT_FILE = "hf_quant_config.json"  # ModelOpt's checkpoints declare their quantisation here.
 _ALIASES = {"fp8": FP8, "int8": INT8, "int4": INT4_WEIGHTS}
 _SMALLEST_GROUP = 32
@@ -179,26 +188,38 @@ class ModelConfig:
             yield heads * (plain + rope), query_latent or hidden
             yield heads * (plain + value), latent
             yield hidden, heads * value
-            if query_latent and (index_heads := find("index_n_heads")):  # Each GPU has the whole indexer.
-                yield index_heads * (find("index_head_dim") or 128), query_latent
+            yield from self._indexer()
             return
         size = find("head_dim") or hidden // all_heads
+        if (query_latent := find("q_lora_rank")) and (output_latent := find("o_lora_rank")):
+            # One head of keys is also the values. The output's first half is no plain product.
+            yield query_latent + size, hidden
+            yield heads * size, query_latent
+            yield hidden, (find("o_groups") or 1) * output_latent // tp
+            yield from self._indexer()
+            return
+        value = find("v_head_dim") or size
         key_heads = max((find("num_key_value_heads", "n_kv_heads") or all_heads) // tp, 1)
         linear_keys, linear_values = (
             (find(f"linear_num_{part}_heads") or 0) * (find(f"linear_{part}_head_dim") or 0) // tp
             for part in ("key", "value")
         )
         has_gate = self._config.get("attn_output_gate", bool(linear_values))
-        yield (heads * (2 if has_gate else 1) + 2 * key_heads) * size, hidden
-        yield hidden, heads * size
+        yield heads * (2 if has_gate else 1) * size + key_heads * (size + value), hidden
+        yield hidden, heads * value
         if linear_values:  # Gated delta-rule layers alternate with attention.
             yield 2 * (linear_keys + linear_values), hidden
             yield hidden, linear_values
 
+    def _indexer(self) -> Iterator[tuple[int, int]]:
+        """Each GPU has the whole indexer of sparse attention."""
+        if (query_latent := self._find("q_lora_rank")) and (heads := self._find("index_n_heads")):
+            yield heads * (self._find("index_head_dim") or 128), query_latent
+
     def _feed_forward(self, experts: Sequence[Layer]) -> Iterator[tuple[int, int]]:
         """The N and K of the layers that have no experts, and of a shared expert that runs by itself."""
         config, hidden = self._config, self._dense_hidden
-        skips_layers = (self._find("decoder_sparse_step", "interleave_moe_layer_step") or 1) > 1
+        skips_layers = any(_skips_layers(config.get(name)) for name in _SPARSE_LAYERS)
         has_dense_layers = not experts or skips_layers or any(map(config.get, _DENSE_LAYERS))
         dense = self._find(*_DENSE_SIZE) if has_dense_layers else None
         shared = self._shared_size if experts and not experts[0].shared else None
@@ -212,9 +233,9 @@ class ModelConfig:
 
     @property
     def _shared_size(self) -> int:
-        return self._find(*_SHARED_SIZE) or (self._find(*_SHARED_COUNT) or 0) * self._size(
-            "intermediate_size"
-        )
+        is_implied = str(self._config.get("model_type")).startswith("llama4")  # Its config does not say so.
+        count = self._find(*_SHARED_COUNT) or int(is_implied)
+        return self._find(*_SHARED_SIZE) or count * self._size("intermediate_size")
 
     def _size(self, name: str) -> int:
         if size := getattr(self._options, name) or self._find(*_SPELLINGS[name]):
@@ -238,6 +259,12 @@ class ModelConfig:
         return size // gpus
 
 
+def _skips_layers(pattern: object) -> bool:
+    if isinstance(pattern, list):
+        return any(kind in (0, "dense") for kind in pattern)
+    return isinstance(pattern, int) and pattern > 1
+
+
 def _read_config(source: str) -> dict[str, Any]:
     path = Path(source).expanduser()
     with files.reported("read"):
@@ -246,10 +273,15 @@ def _read_config(source: str) -> dict[str, Any]:
         elif not (path.exists() or source.endswith(".json") or source.startswith((".", "/", "~"))):
             path = _download(source)
     config = _read_object(path)
-    if "quantization_config" not in config and (beside := path.with_name(_QUANT_FILE)).exists():
+    # Early compressed-tensors and Mistral's params.json have other names for it.
+    declared = next(filter(None, map(config.get, _QUANT_KEYS)), None)
+    if declared is None and (beside := path.with_name(_QUANT_FILE)).exists():
         declared = _read_object(beside)
-        config["quantization_config"] = declared.get("quantization", declared)
-    return config
+    if isinstance(declared, dict) and isinstance(declared.get("quantization"), dict):
+        declared = declared["quantization"]
+    if isinstance(declared, dict) and isinstance(method := declared.get("quant_method"), str):
+        declared["quant_method"] = method.lower().replace("compressed_", "compressed-")  # As the engines do.
+    return config | {"quantization_config": declared}
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -303,17 +335,13 @@ def _quantisation(config: Mapping[str, Any], options: ModelOptions) -> _Quantisa
         )
         found = {} if quant == "none" else {"quant": quant, **usual}
     if found is None:
-        method = config["quantization_config"]
-        method = (
-            method.get("quant_algo") or method.get("quant_method") if isinstance(method, dict) else method
-        )
         raise InputError(
-            f"its quantisation, {shown(config.get('expert_dtype') or method)}, is not one that the engines' "
+            f"its quantisation, {_described(config)}, is not one that the engines' "
             f"Triton kernels run. They run {listing(QUANTS)}. To tune for one of those, give --quant."
         )
     if options.block_shape is not None:
         found = _scaled(found, options.block_shape)
-    elif options.per_channel is not None:
+    elif options.per_channel not in (None, found.get("per_channel_quant", False)):
         found = {"quant": found.get("quant"), "per_channel_quant": options.per_channel}
     found |= {} if options.zero_points is None else {"zero_points": options.zero_points}
     layer = Layer(N=1, K=1, **found)
@@ -338,9 +366,11 @@ def _declared(config: Mapping[str, Any]) -> _Quantisation | None:
             return {}
         case _ if config.get("expert_dtype", "fp8") != "fp8":
             return None
-        case {"quant_method": "fp8" | "blockwise_int8" as method, "weight_block_size": [_, _] as block}:
+        case {"quant_method": "fp8" | "blockwise_int8" as method, "weight_block_size": block} if block:
             return _scaled({"quant": FP8 if method == "fp8" else INT8}, block)
-        case {"quant_method": "fp8"} | {"quant_algo": "FP8"}:
+        case {"qformat_weight": "fp8_e4m3", "qscheme_weight": "BLOCK"} as declared:
+            return _scaled({"quant": FP8}, [declared.get("block_size_out"), declared.get("block_size_in")])
+        case {"quant_method": "fp8"} | {"quant_algo": "FP8"} | {"qformat_weight": "fp8_e4m3"}:
             return {"quant": FP8}
         case {"quant_method": "fbgemm_fp8" | "w8a8_fp8" | "w8a8_int8" | "experts_int8" as method}:
             quant = {"w8a8_int8": INT8, "experts_int8": INT8_WEIGHTS}.get(method, FP8)
@@ -348,11 +378,34 @@ def _declared(config: Mapping[str, Any]) -> _Quantisation | None:
         case {"quant_method": "gptq" | "awq" | "auto-round" as method, "bits": 4 | 8 as bits} as declared:
             has_zeros = declared.get("zero_point", True) if method == "awq" else not declared.get("sym", True)
             return _weights_only(bits, declared.get("group_size", -1), has_zeros)
-        case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
-            schemes = [group for group in groups.values() if isinstance(group, dict)]
-            of_experts = [scheme for scheme in schemes if "expert" in str(scheme.get("targets"))]
-            return _compressed(next(iter(of_experts or schemes), {}))
+        case {"quant_method": "compressed-tensors"} as declared:
+            # With no scheme, only the KV cache is quantised.
+            return _compressed(scheme) if (scheme := _scheme_of_experts(declared)) else {}
     return None
+
+
+def _scheme_of_experts(declared: Mapping[str, Any]) -> Mapping[str, Any]:
+    groups = declared.get("config_groups")
+    schemes = [each for each in groups.values() if isinstance(each, dict)] if isinstance(groups, dict) else []
+    of_experts = [scheme for scheme in schemes if "expert" in str(scheme.get("targets"))]
+    return next(iter(of_experts or schemes), {})
+
+
+def _described(config: Mapping[str, Any]) -> str:
+    """Names a quantisation. A method such as GPTQ has several formats, so it also says which."""
+    declared = config["quantization_config"]
+    if config.get("expert_dtype", "fp8") != "fp8" or not isinstance(declared, dict):
+        return shown(config.get("expert_dtype") or declared)
+    method = declared.get("quant_algo") or declared.get("quant_method") or declared.get("qformat_weight")
+    name, scheme = shown(method) if method else "an unnamed method", _scheme_of_experts(declared)
+    match declared, scheme.get("weights"), scheme.get("input_activations"):
+        case {"bits": int(bits)}, _, _:
+            return f"{name} in {bits} bits"
+        case _, {"type": "int" | "float" as kind, "num_bits": int(bits)}, {"num_bits": int(token_bits)}:
+            return f"{name} with {bits}-bit {kind} weights and {token_bits}-bit activations"
+        case _, {"type": "int" | "float" as kind, "num_bits": int(bits)}, _:
+            return f"{name} with {bits}-bit {kind} weights and 16-bit activations"
+    return name
 
 
 def _compressed(scheme: Mapping[str, Any]) -> _Quantisation | None:

@@ -96,6 +96,7 @@ def sizes(table, *names):
             (128, 2048, 7168, 4),
         ),
         (QWEN | {"moe_latent_size": 1024}, (128, 384, 1024, 8)),
+        (QWEN | {"moe_hidden_size": 1024}, (128, 384, 1024, 8)),
     ],
 )
 def test_the_families_spell_their_sizes_in_many_ways(planned, config, expected):
@@ -147,6 +148,8 @@ def test_sglang_runs_the_shared_expert_as_one_more_unless_it_is_told_not_to(plan
         ({"architectures": ["BailingMoeV3ForCausalLM"], "moe_shared_expert_intermediate_size": 4096}, 256),
         ({"quantization_config": compressed({"type": "int", "num_bits": 4, "group_size": 32})}, 256),
         ({"quantization_config": {}}, 257),
+        ({"architectures": ["MiniCPM5ForCausalLM"], "n_routed_experts": 160}, 161),
+        ({"architectures": ["Dots3NoteForCausalLM"]}, 257),
     ],
 )
 def test_sglang_fuses_the_shared_expert_of_some_models_only(planned, changes, experts):
@@ -174,6 +177,10 @@ def test_a_dense_model_in_block_fp8_has_only_dense_tables(planned):
     [
         {"moe_layer_start_index": 1, "moe_num_shared_experts": 2},
         {"dense_intermediate_size": 6144, "shared_intermediate_size": 1536},
+        {"mlp_layer_types": ["dense", "sparse"], "n_shared_experts": 2},
+        {"moe_layer_freq": [0, 1, 1], "n_shared_experts": 2},
+        {"expert_layer_period": 2, "n_shared_experts": 2},
+        {"model_type": "llama4_text", "interleave_moe_layer_step": 2, "moe_intermediate_size": 1536},
     ],
 )
 def test_dense_layers_and_shared_experts_are_found_in_each_spelling(planned, spelling):
@@ -181,12 +188,47 @@ def test_dense_layers_and_shared_experts_are_found_in_each_spelling(planned, spe
     assert {(6144, 2048), (2048, 3072), (1536, 2048), (2048, 768)} < {sizes(t, "N", "K") for t in tables}
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"mlp_layer_types": ["sparse"], "moe_layer_freq": 1}, [(2560, 2048), (2048, 2048)]),
+        ({"head_dim": 192, "v_head_dim": 128}, [(3712, 2048), (2048, 2048)]),  # MiMo-V2
+        (  # DeepSeek-V4
+            {"head_dim": 512, "q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8, "index_n_heads": 32},
+            [(1536, 2048), (8192, 1024), (2048, 4096), (4096, 1024)],
+        ),
+    ],
+)
+def test_attention_has_the_products_of_its_own_kind(planned, changes, expected):
+    tables = planned(QWEN | changes | {"quantization_config": BLOCK_FP8}, tp=2, only="gemm")
+    assert [sizes(table, "N", "K") for table in tables] == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "quant"),
+    [
+        ({"compression_config": compressed({"type": "int", "num_bits": 4, "group_size": 32})}, "int4_w4a16"),
+        ({"quantization": {"qformat_weight": "fp8_e4m3"}}, "fp8_w8a8"),
+        ({"quantization_config": {"quantization": {"quant_algo": "FP8"}}}, "fp8_w8a8"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "fp8_w8a8"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {}}}, None),
+        ({"text_config": {"quantization_config": BLOCK_FP8}}, "fp8_w8a8"),
+    ],
+)
+def test_the_quantisation_is_found_wherever_it_was_saved(planned, changes, quant):
+    assert planned(QWEN | changes)[0].sizes.get("quant") == quant
+
+
+def test_an_option_that_repeats_the_model_changes_nothing(planned):
+    assert planned(DEEPSEEK, per_channel=False) == planned(DEEPSEEK)
+
+
 def test_modelopt_declares_its_quantisation_beside_the_config(planned, tmp_path):
     def declaring(algorithm):
         write(
             tmp_path / "model/hf_quant_config.json", json.dumps({"quantization": {"quant_algo": algorithm}})
         )
-        return planned(QWEN)[0].sizes.get("quant")
+        return planned(QWEN | {"quantization_config": None})[0].sizes.get("quant")
 
     assert (declaring("FP8"), declaring(None)) == ("fp8_w8a8", None)
     with pytest.raises(vt.InputError, match="its quantisation, 'NVFP4', is not"):
@@ -198,7 +240,16 @@ def test_modelopt_declares_its_quantisation_beside_the_config(planned, tmp_path)
     [
         ({"quant_method": "fp8"}, {"quant": "fp8_w8a8"}),
         (BLOCK_FP8, {"quant": "fp8_w8a8", "block_n": 128, "block_k": 128}),
-        ({"quant_method": "gptq", "bits": 8, "group_size": 64}, {"quant": "int8_w8a16", "block_k": 64}),
+        (
+            {
+                "qformat_weight": "fp8_e4m3",
+                "qscheme_weight": "BLOCK",
+                "block_size_out": 64,
+                "block_size_in": 128,
+            },
+            {"quant": "fp8_w8a8", "block_n": 64, "block_k": 128},
+        ),
+        ({"quant_method": "GPTQ", "bits": 8, "group_size": 64}, {"quant": "int8_w8a16", "block_k": 64}),
         (  # The engines halve a group that does not divide an expert.
             {"quant_method": "awq", "bits": 4, "group_size": 256},
             {"quant": "int4_w4a16", "block_k": 128, "zero_points": True},
@@ -232,6 +283,13 @@ def test_the_quantisation_is_read(planned, declared, expected):
         (QWEN, {"top_k": 200}, "has only 128"),
         (QWEN | {"quantization_config": BLOCK_FP8}, {"tp": 4}, "blocks of 128, which do not divide .* 192"),
         (QWEN | {"quantization_config": {"quant_method": "mxfp4"}}, {}, "its quantisation, 'mxfp4', is not"),
+        (QWEN | {"quantization_config": {"quant_method": "gptq", "bits": 3}}, {}, "'gptq' in 3 bits, is not"),
+        (
+            QWEN | {"quantization_config": compressed({"type": "float", "num_bits": 4}, {"num_bits": 4})},
+            {},
+            "with 4-bit float weights and 4-bit activations, is not",
+        ),
+        (QWEN | {"quantization_config": BLOCK_FP8 | {"weight_block_size": [128]}}, {}, "must be two sizes"),
         (DEEPSEEK | {"expert_dtype": "fp4"}, {}, "its quantisation, 'fp4', is not"),
         (QWEN, {"quant": "nf4"}, "--quant is one of"),
         (QWEN, {"block_shape": [128, 128]}, "need --quant"),
