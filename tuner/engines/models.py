@@ -1,22 +1,21 @@
-"""Reads a model's config.json into the layers that one GPU runs.
+"""Works out the layers that one GPU runs, from a model's config and the user's options.
 
 Families spell the same sizes differently. Each size has a list of spellings here, the most specific first,
 so a new family that keeps to the usual ones needs no change.
 """
 
-import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from veritune.storage.bucket import is_size
 from veritune.storage.errors import InputError, located
-from veritune.storage.formats import files
 from veritune.storage.values import dtype_name
 from veritune.storage.wording import listing, shown
-from veritune.tuner.engines.layers import FP8, INT4_WEIGHTS, INT8, INT8_WEIGHTS, QUANTS, Layer
+from veritune.tuner.engines.config_file import read_config
+from veritune.tuner.engines.layers import FP8, INT4_WEIGHTS, INT8, QUANTS, Layer
+from veritune.tuner.engines.quantisation import Quantisation, declared_in, described, with_blocks
 
 _SPELLINGS = {
     "experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
@@ -49,15 +48,8 @@ _SPARSE_LAYERS = (
     *("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period", "moe_layer_freq"),
     "mlp_layer_types",
 )
-_NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config", "moe")
-_QUANT_KEYS = ("quantization_config", "compression_config", "quantization")
-_QUANT_FILE = "hf_quant_config.json"  # ModelOpt's checkpoints declare their quantisation here.
 _ALIASES = {"fp8": FP8, "int8": INT8, "int4": INT4_WEIGHTS}
 _SMALLEST_GROUP = 32
-_MAX_BYTES = 16 << 20
-
-# The fields of a `Layer` that say how it is quantised.
-_Quantisation = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +87,7 @@ class ModelConfig:
 
     def __init__(self, source: str | os.PathLike[str] | None, options: ModelOptions) -> None:
         self._options, self._name = options, "The model" if source is None else os.fspath(source)
-        self._config = {} if source is None else _flattened(_read_config(self._name))
+        self._config = {} if source is None else read_config(self._name)
         with located(None if source is None else self._name):
             self._quantisation = _quantisation(self._config, options)
             self.dtype = _dtype(self._config, options)
@@ -265,57 +257,6 @@ def _skips_layers(pattern: object) -> bool:
     return isinstance(pattern, int) and pattern > 1
 
 
-def _read_config(source: str) -> dict[str, Any]:
-    path = Path(source).expanduser()
-    with files.reported("read"):
-        if path.is_dir():
-            path /= "config.json"
-        elif not (path.exists() or source.endswith(".json") or source.startswith((".", "/", "~"))):
-            path = _download(source)
-    config = _read_object(path)
-    # Early compressed-tensors and Mistral's params.json have other names for it.
-    declared = next(filter(None, map(config.get, _QUANT_KEYS)), None)
-    if declared is None and (beside := path.with_name(_QUANT_FILE)).exists():
-        declared = _read_object(beside)
-    if isinstance(declared, dict) and isinstance(declared.get("quantization"), dict):
-        declared = declared["quantization"]
-    if isinstance(declared, dict) and isinstance(method := declared.get("quant_method"), str):
-        declared["quant_method"] = method.lower().replace("compressed_", "compressed-")  # As the engines do.
-    return config | {"quantization_config": declared}
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    config = files.load_json(files.read_text(path, _MAX_BYTES, "a model's config"), str(path))
-    if not isinstance(config, dict) or not config:
-        raise InputError(f"{path} is no model's config: it must be a JSON object with the model's sizes.")
-    return config
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        path = Path(hf_hub_download(name, "config.json"))
-        with contextlib.suppress(EntryNotFoundError):
-            hf_hub_download(name, _QUANT_FILE)  # It lands beside the config.
-        return path
-    except Exception as error:  # The Hub's client passes on those of its HTTP library too.
-        why = " ".join(str(error).split())[:300].rstrip(".")
-        raise InputError(
-            f"{name} is no file or folder, and its config.json could not be fetched from Hugging Face: "
-            f"{type(error).__name__}: {why}."
-        ) from None
-
-
-def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The language model's values, with those of the model around it where it has none."""
-    flat = {name: value for name, value in config.items() if value is not None}
-    for part in map(config.get, _NESTED):
-        flat |= _flattened(part) if isinstance(part, dict) else {}
-    return flat
-
-
 def _dtype(config: Mapping[str, Any], options: ModelOptions) -> str:
     if options.dtype is None:  # The engines serve a float32 checkpoint in 16 bits.
         return "float16" if config.get("dtype", config.get("torch_dtype")) == "float16" else "bfloat16"
@@ -324,23 +265,23 @@ def _dtype(config: Mapping[str, Any], options: ModelOptions) -> str:
     return dtype
 
 
-def _quantisation(config: Mapping[str, Any], options: ModelOptions) -> _Quantisation:
+def _quantisation(config: Mapping[str, Any], options: ModelOptions) -> Quantisation:
     quant = _ALIASES.get(options.quant or "", options.quant)
     if quant not in (None, "none", *QUANTS):
         raise InputError(f"--quant is one of {listing(['none', *QUANTS])}, not {shown(quant)}.")
-    found = _declared(config)
+    found = declared_in(config)
     if quant is not None and quant != (found or {}).get("quant"):
-        usual: _Quantisation = (
+        usual: Quantisation = (
             {"block_k": 128} if quant == INT4_WEIGHTS else {"per_channel_quant": quant != FP8}
         )
         found = {} if quant == "none" else {"quant": quant, **usual}
     if found is None:
         raise InputError(
-            f"its quantisation, {_described(config)}, is not one that the engines' "
+            f"its quantisation, {described(config)}, is not one that the engines' "
             f"Triton kernels run. They run {listing(QUANTS)}. To tune for one of those, give --quant."
         )
     if options.block_shape is not None:
-        found = _scaled(found, options.block_shape)
+        found = with_blocks(found, options.block_shape)
     elif options.per_channel not in (None, found.get("per_channel_quant", False)):
         found = {"quant": found.get("quant"), "per_channel_quant": options.per_channel}
     found |= {} if options.zero_points is None else {"zero_points": options.zero_points}
@@ -357,84 +298,6 @@ def _quantisation(config: Mapping[str, Any], options: ModelOptions) -> _Quantisa
     if layer.zero_points and not layer.has_groups:
         raise InputError("The engines' Triton kernels take zero points only for groups of weights.")
     return {name: value for name, value in found.items() if value}
-
-
-def _declared(config: Mapping[str, Any]) -> _Quantisation | None:
-    """The quantisation that a config declares. None if the engines' Triton kernels do not run it."""
-    match config.get("quantization_config") or None:
-        case None | {"quant_algo": None}:  # ModelOpt may have quantised only the KV cache.
-            return {}
-        case _ if config.get("expert_dtype", "fp8") != "fp8":
-            return None
-        case {"quant_method": "fp8" | "blockwise_int8" as method, "weight_block_size": block} if block:
-            return _scaled({"quant": FP8 if method == "fp8" else INT8}, block)
-        case {"qformat_weight": "fp8_e4m3", "qscheme_weight": "BLOCK"} as declared:
-            return _scaled({"quant": FP8}, [declared.get("block_size_out"), declared.get("block_size_in")])
-        case {"quant_method": "fp8"} | {"quant_algo": "FP8"} | {"qformat_weight": "fp8_e4m3"}:
-            return {"quant": FP8}
-        case {"quant_method": "fbgemm_fp8" | "w8a8_fp8" | "w8a8_int8" | "experts_int8" as method}:
-            quant = {"w8a8_int8": INT8, "experts_int8": INT8_WEIGHTS}.get(method, FP8)
-            return {"quant": quant, "per_channel_quant": True}
-        case {"quant_method": "gptq" | "awq" | "auto-round" as method, "bits": 4 | 8 as bits} as declared:
-            has_zeros = declared.get("zero_point", True) if method == "awq" else not declared.get("sym", True)
-            return _weights_only(bits, declared.get("group_size", -1), has_zeros)
-        case {"quant_method": "compressed-tensors"} as declared:
-            # With no scheme, only the KV cache is quantised.
-            return _compressed(scheme) if (scheme := _scheme_of_experts(declared)) else {}
-    return None
-
-
-def _scheme_of_experts(declared: Mapping[str, Any]) -> Mapping[str, Any]:
-    groups = declared.get("config_groups")
-    schemes = [each for each in groups.values() if isinstance(each, dict)] if isinstance(groups, dict) else []
-    of_experts = [scheme for scheme in schemes if "expert" in str(scheme.get("targets"))]
-    return next(iter(of_experts or schemes), {})
-
-
-def _described(config: Mapping[str, Any]) -> str:
-    """Names a quantisation. A method such as GPTQ has several formats, so it also says which."""
-    declared = config["quantization_config"]
-    if config.get("expert_dtype", "fp8") != "fp8" or not isinstance(declared, dict):
-        return shown(config.get("expert_dtype") or declared)
-    method = declared.get("quant_algo") or declared.get("quant_method") or declared.get("qformat_weight")
-    name, scheme = shown(method) if method else "an unnamed method", _scheme_of_experts(declared)
-    match declared, scheme.get("weights"), scheme.get("input_activations"):
-        case {"bits": int(bits)}, _, _:
-            return f"{name} in {bits} bits"
-        case _, {"type": "int" | "float" as kind, "num_bits": int(bits)}, {"num_bits": int(token_bits)}:
-            return f"{name} with {bits}-bit {kind} weights and {token_bits}-bit activations"
-        case _, {"type": "int" | "float" as kind, "num_bits": int(bits)}, _:
-            return f"{name} with {bits}-bit {kind} weights and 16-bit activations"
-    return name
-
-
-def _compressed(scheme: Mapping[str, Any]) -> _Quantisation | None:
-    weights: Any = scheme.get("weights")
-    match weights, scheme.get("input_activations"):
-        case {"type": "int", "num_bits": 4 | 8 as bits}, None:
-            return _weights_only(bits, weights.get("group_size") or -1, not weights.get("symmetric", True))
-        case {"type": "float" | "int" as kind, "num_bits": 8}, {"num_bits": 8}:
-            found: _Quantisation = {"quant": FP8 if kind == "float" else INT8}
-            if weights.get("strategy") == "block":
-                return _scaled(found, weights.get("block_structure"))
-            if weights.get("strategy") in ("tensor", "channel"):
-                return found | {"per_channel_quant": weights["strategy"] == "channel"}
-    return None
-
-
-def _weights_only(bits: int, group: object, has_zeros: bool) -> _Quantisation:
-    found = {"quant": INT4_WEIGHTS if bits == 4 else INT8_WEIGHTS, "zero_points": bool(has_zeros)}
-    return found | {"per_channel_quant": True} if group == -1 else _scaled(found, [0, group])
-
-
-def _scaled(found: _Quantisation, block: object) -> _Quantisation:
-    """The same quantisation, with a scale for each block."""
-    match block:
-        case [int(n), int(k)] if n >= 0 and k >= 16 and k.bit_count() == 1:
-            return found | {"block_n": n, "block_k": k, "per_channel_quant": False}
-    raise InputError(
-        f"The block shape is {block!r:.60}. It must be two sizes such as 128,128, or 0,128 for groups."
-    )
 
 
 def _expect_size(value: Any, what: str) -> int:
