@@ -15,7 +15,7 @@ _MAX_BYTES = 16 << 20
 
 
 def read_config(source: str) -> dict[str, Any]:
-    """The language model's values, from a file, a folder or a Hub id. Any `quantization_config` is there."""
+    """The language model's values, from a file, a folder or a Hub id, with their `quantization_config`."""
     path = Path(source).expanduser()
     with files.reported("read"):
         if path.is_dir():
