@@ -31,6 +31,8 @@ def afflicted(folder):
                     subprocess.run([sys.executable, "-Sc", "import os; os.kill(os.getpid(), 9)"], check=True)
                 except subprocess.CalledProcessError:
                     raise RuntimeError("the assembler failed") from None
+            if fate == "SIGHUP":  # A suite that was started with nohup ignores it.
+                signal.signal(signal.SIGHUP, signal.SIG_DFL)
             os.kill(os.getpid(), signal.Signals[fate])
         return x.sum(-1)
 

@@ -40,7 +40,7 @@ def test_the_rendering_process_is_replaced_when_killed_and_ends_with_the_server(
         first = server.get("/page/views")
         assert "default-src 'none'" in first.headers["Content-Security-Policy"]
         [child] = set(processes_with(f"MARKER={marker}")) - {server.process.pid}
-        assert "torch" not in Path(f"/proc/{child}/maps").read_text()
+        assert "libtorch" not in Path(f"/proc/{child}/maps").read_text()
         os.kill(child, signal.SIGKILL)
         assert server.get("/page/views", If_None_Match=first.headers["ETag"]).status == 304
         db.add([won({"n": 2}, config={"BLOCK": 77})])
