@@ -6,6 +6,7 @@ Files are grouped into kernels by their names up to the first underscore.
 """
 
 import argparse
+import functools
 import heapq
 import itertools
 import time
@@ -26,6 +27,7 @@ DEVELOPED_ON = ("attention", "matmul", "qktopk", "softmax")
 TARGETS = {"convolution": "0.88, 0.92 with transfer", "other": "0.975, 0.99 with transfer"}
 TRIALS, FEW_TRIALS, BATCH = 32, 8, 4
 CORES, WIDTH, TIMING_S = 15, 18, 0.01
+PRIOR_SEEDS = 5  # Each file is searched in this many ways to serve as a prior.
 
 Kernels = dict[str, list[Recording]]
 
@@ -70,6 +72,22 @@ def job(recordings: Sequence[Recording], seed: int) -> tuple[float, int, float]:
         fractions.append(recording.fraction(machine.ended))
         compiles, seconds = compiles + machine.compiles, seconds + machine.now
     return fmean(fractions), compiles, seconds
+
+
+def guided(recordings: Sequence[Recording], place: int, seed: int) -> tuple[float, int, float]:
+    """Like `job` for one shape, with the others as priors but none of their binaries, as on a new device."""
+    others = [*recordings[place + 1 :], *recordings[:place]]
+    priors = [Prior({}, cold_trials(other, seed % PRIOR_SEEDS)) for other in others]
+    machine = SimulatedMachine(recordings[place], {})
+    search(recordings[place].space, machine, shape={}, priors=priors, seed=seed)
+    return recordings[place].fraction(machine.ended), machine.compiles, machine.now
+
+
+@functools.cache
+def cold_trials(recording: Recording, seed: int) -> list[Trial]:
+    machine = SimulatedMachine(recording, {})
+    search(recording.space, machine, shape={}, seed=seed)
+    return machine.ended
 
 
 def seeds_of(count: int, place: int) -> range:
@@ -130,8 +148,10 @@ def print_self_stopping(kernels: Kernels, seeds: int) -> None:
     for name, recordings in kernels.items():
         alone = [job([one], seed) for at, one in enumerate(recordings) for seed in seeds_of(seeds, at)]
         together = [job(recordings, seed) for seed in range(seeds)]
+        led = [guided(recordings, at, seed) for at in range(len(recordings)) for seed in seeds_of(seeds, at)]
         for title, runs, target in (
             (f"{name}, a shape", alone, "within 2%, in 7 s"),
+            (f"{name}, guided", led, ""),
             (f"{name}, all {len(recordings)}", together, "0.99, in 25 s"),
         ):
             fractions, compiles, seconds = zip(*runs, strict=True)

@@ -23,6 +23,8 @@ _SHARPNESS = 1.6  # Scores are speeds to this power, so that the differences amo
 _MAX_PRIORS, _MAX_PRIOR_TRIALS = 10, 96
 # Before any trial, the priors' total weight has this mean, as a share of the best score, and this deviation.
 _PRIOR_WEIGHT, _PRIOR_DEVIATION = 0.5, 1.5
+# From this many trials on, some prior's predictions must have this correlation with the measured speeds.
+_TRIALS_TO_JUDGE, _MIN_CORRELATION = 24, 0.5
 
 _INITIAL_WEIGHT, _INITIAL_NOISE = 0.9, 0.002  # A fit starts from these, and from a variance of 1.
 # How far the logarithms of the weights, the variance and the noise are expected to move from their start.
@@ -179,6 +181,14 @@ class PriorModels:
         """Each prior's best config that is legal here, the nearest prior's first."""
         legal = ([c for c in model.fastest if c in self._pool.space] for model in self._models)
         return [configs[0] for configs in legal if configs]
+
+    def mislead(self, ended: Mapping[int, Trial]) -> bool:
+        """Whether these trials, of which at least one ran, show that no prior predicts this workload."""
+        if not self._models or len(ended) < _TRIALS_TO_JUDGE:
+            return False
+        speeds, predicted = _speeds(list(ended.values())), self.predicted()[list(ended)]
+        covariances = (speeds - speeds.mean()) @ (predicted - predicted.mean(axis=0)) / len(ended)
+        return bool((covariances <= _MIN_CORRELATION * speeds.std() * predicted.std(axis=0)).all())
 
     def covariance(self) -> "Covariance":
         """The covariance to start from. A parameter that mattered in the priors is likely to matter here."""

@@ -128,6 +128,7 @@ class ModelSampler(ConfigSampler):
         if len(self.ended) < _STARTUP_TRIALS or self._best_us == math.inf:
             return None
         if self._forecast is None or not self.pool.is_open(self._forecast.indices).any():
+            self._drop_misleading_priors()
             self.pool.explore(sorted(self.ended, key=lambda index: time_of(self.ended[index]))[:2])
             self._forecast = Forecast(self.pool, self._priors, self.ended, self.pending, self._covariance)
             self._forecast_trials = len(self.ended)
@@ -136,6 +137,15 @@ class ModelSampler(ConfigSampler):
                 ranked = self._forecast.indices[np.argsort(-self._acquisition(self._forecast), kind="stable")]
                 self.pool.keep_best(ranked[~np.isin(ranked, self._compiled)])
         return self._forecast
+
+    def _drop_misleading_priors(self) -> None:
+        """A low weight is not enough: the priors would still say which parameters matter, and when to stop.
+
+        They stay if a budget leaves few trials to start again, or if compiled configs widen the search.
+        """
+        if self._budget is None and not len(self._compiled) and self._priors.mislead(self.ended):
+            self._priors, self.prior_strength = PriorModels((), self.pool), 0.0
+            self._covariance = self._priors.covariance()
 
     def _acquisition(self, forecast: Forecast) -> Array:
         """The merit of trying each of the forecast's configs: its log gain, less its penalties."""

@@ -194,8 +194,6 @@ class _StoppingRule:
         # A model is overconfident when it has seen few trials, so some are needed whatever it expects.
         by_size = _TRIALS_PER_ROOT * math.sqrt(sampler.pool.size)
         self._needed_without_priors = min(max(by_size, _SMALL_SPACE), _MAX_NEEDED)
-        saving = min(_SAVING_PER_PRIOR * sampler.prior_strength, _MAX_SAVING)
-        self._needed = self._needed_without_priors / (1 + saving)
 
     def has_converged(self) -> bool:
         """Whether no untried config is worth a compile."""
@@ -212,7 +210,9 @@ class _StoppingRule:
             return tried >= 4 * _MAX_NEEDED
         if since_best >= self._needed_without_priors:  # With noisy times, a model may always expect a gain.
             return True
-        if tried < self._needed or since_best < _PATIENCE * self._needed:
+        saving = min(_SAVING_PER_PRIOR * self._sampler.prior_strength, _MAX_SAVING)
+        needed = self._needed_without_priors / (1 + saving)
+        if tried < needed or since_best < _PATIENCE * needed:
             return False
         if not (forecast := self._sampler.forecast()):
             return False

@@ -175,6 +175,27 @@ def test_misleading_and_unrelated_priors_do_not_hide_the_optimum():
     assert run(priors=priors, trials=64).best == run(priors=priors).best == 10
 
 
+@pytest.mark.slow
+def test_only_a_prior_that_predicts_the_trials_shortens_the_search():
+    def trials_after(best):
+        earlier = run(evaluator=Simulated(lambda config: bowl(config, best)), trials=96).ended
+        return len(run(priors=[Prior({}, earlier)]).ended)
+
+    without_priors = 3.2 * math.sqrt(CUBE.bound)
+    assert trials_after(BEST | {"a": 32}) < 0.7 * without_priors
+    assert trials_after({"a": 1, "b": 128, "c": 1, "d": 1}) >= without_priors
+
+
+def test_priors_mislead_if_enough_trials_agree_with_none_of_them():
+    pool = CandidatePool(CUBE, seed=0)
+    ended = {index: trial(pool.configs[index], bowl(pool.configs[index])) for index in range(0, 1536, 37)}
+    right = Prior({}, list(ended.values()))
+    wrong = Prior({}, [trial(each.config, 1 / each.time_us) for each in right.trials])
+    assert PriorModels([wrong], pool).mislead(ended)
+    assert not PriorModels([wrong, right], pool).mislead(ended)
+    assert not PriorModels([wrong], pool).mislead(dict(list(ended.items())[:8]))
+
+
 def test_one_config_of_the_first_batch_is_a_control_that_the_priors_did_not_choose():
     corner = {"a": 1, "b": 128, "c": 1, "d": 1}
     prior = Prior({}, run(evaluator=Simulated(lambda config: bowl(config, corner)), trials=40).ended)
