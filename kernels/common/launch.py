@@ -33,7 +33,7 @@ def gpu_of(device: torch.device) -> Gpu:
     found = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Gpu(found.multi_processor_count, 64 * 1024, 0)
-    shared = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    shared = found.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
     return Gpu(found.multi_processor_count, shared, 10 * found.major + found.minor)
 
 

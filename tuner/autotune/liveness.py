@@ -197,7 +197,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 def _trade(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Swaps the C++ tensors of two objects, unless anything else refers to one of them."""
     with torch._C.DisableTorchFunctionSubclass(), contextlib.suppress(RuntimeError):
-        if one._use_count() == other._use_count() == 1:  # type: ignore[attr-defined]
+        if one._use_count() == other._use_count() == 1:  # type: ignore[attr-defined, unused-ignore]
             torch._C._swap_tensor_impl(one, other)
             return True
     return False
@@ -244,7 +244,7 @@ def _is_sole_owner(value: object) -> bool:
 
 def _owners(tensor: torch.Tensor) -> list[int]:
     storage = _owners_of(tensor.untyped_storage())
-    return [storage, *(each._use_count() for each in _with_base(tensor))]  # type: ignore[attr-defined]
+    return [storage, *(each._use_count() for each in _with_base(tensor))]  # type: ignore[attr-defined, unused-ignore]
 
 
 def _owners_of(storage: torch.UntypedStorage) -> int:

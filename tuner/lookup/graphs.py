@@ -155,7 +155,8 @@ def _any_holds(query: Query, sizes: Shape, buckets: list[Bucket]) -> bool:
     least: Any = 1
     for box in boxes:
         gaps = [low - size for size, low, _ in box] + [size - top for size, _, top in box if top is not None]
-        least = torch.sym_min(least, functools.reduce(torch.sym_max, gaps, 0))
+        widest: Any = functools.reduce(torch.sym_max, [0, *gaps])
+        least = torch.sym_min(least, widest)
     return bool(least <= 0)
 
 
