@@ -57,3 +57,15 @@ def along_last(one: tl.tensor, other: tl.tensor, WANTED: tl.constexpr = True) ->
     if WANTED:
         offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, 1]), [1, min(2, offsets.shape[1])])
     return offsets
+
+
+@triton.jit
+def _sum_with_no_hint(one: tl.tensor, other: tl.tensor, WANTED: tl.constexpr = True) -> tl.tensor:
+    return one + other
+
+
+# The contiguity that `along_last` claims is false. Triton 3.9 relies on it: a thread that holds two columns
+# takes the second's address to follow the first's, and reads the wrong element. That release lays threads
+# along the last axis by itself. So matmul and conv2d have other code, and other fingerprints, from 3.9 on.
+if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
+    along_last = _sum_with_no_hint

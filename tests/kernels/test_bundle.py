@@ -1,12 +1,13 @@
 """The winners that ship with the built-in kernels, and the script that makes them."""
 
+import functools
 import json
 import socket
 
 import make_bundle
 import pytest
 import torch
-from programs import python
+from programs import forked, python
 from serving import winner
 
 import veritune as vt
@@ -23,18 +24,34 @@ found, gpu = matmul.lookup(a, b), torch.cuda.get_device_properties()
 here = [gpu.name, gpu.multi_processor_count, f"triton {triton.__version__}"]
 print(json.dumps([here, found.source, found.reason, found.entry and found.entry.id]))
 """
+DIGESTS = """
+import json, sys, triton
+
+triton.__version__ = sys.argv[1]
+from veritune import kernels
+
+every = [getattr(kernels, name) for name in kernels.__all__]
+print(json.dumps({kernel.name: [kernel.code.digest, kernel.judge.digest] for kernel in every}))
+"""
 
 
 def bundled(name):
     return vt.Database(getattr(kernels, name).declaration.bundled).entries()
 
 
+@functools.cache
+def digests_under(compiler):
+    """A kernel's code may depend on Triton's version."""
+    done = forked("-c", DIGESTS, compiler.removeprefix("triton "))
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
 @pytest.mark.triton
 @pytest.mark.parametrize("name", kernels.__all__)
 def test_the_bundle_is_for_the_kernels_present_code_and_judge(name):
-    kernel = getattr(kernels, name)
-    stored = {(entry.scope.code, entry.judge) for entry in bundled(name)}
-    assert stored == {(kernel.code.digest, kernel.judge.digest)}, (
+    stored = {(entry.scope.compiler, entry.scope.code, entry.judge) for entry in bundled(name)}
+    assert stored == {(compiler, *digests_under(compiler)[name]) for compiler, *_ in stored}, (
         f"{name}'s code or judge has changed. Run scripts/make_bundle.py on a GPU, and commit what it writes."
     )
 

@@ -1,4 +1,6 @@
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -209,6 +211,15 @@ def test_every_algorithm_compiles(compiled, config, target):
     assert len(packs) == config.get("REPACK", False)
     if packs and target != "gfx942":
         assert "cp.async.cg" in product["loads"] and "ld.global" not in str(product["loads"])
+
+
+def test_no_gathered_element_is_taken_to_follow_its_neighbour(compiled):
+    """With this stride none does. Triton 3.9 would believe a hint that says so, and load at `address + 2`."""
+    [product] = compiled("conv2d", LAYER | {"stride": 2, "padding": 2}, config=CONFIGS["in place"])
+    offsets = re.findall(
+        r"ld\.global\.b16 .* \+ (\d+) \]", Path(product["files"]["gemm_kernel.ptx"]).read_text()
+    )
+    assert set(offsets) == {"0"}
 
 
 def test_channels_last_operands_are_not_repacked(compiled):
