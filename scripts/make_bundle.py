@@ -7,7 +7,8 @@
 3. It tunes the workloads that still have no winner: those of bench_kernels.py, then of workloads/models.py.
 
 The bundle is written after each step of each kernel, so a later run goes on from there. Winners for other
-GPUs and Tritons stay. One for older code stays until it is renewed, since its GPU may get its turn later.
+Tritons stay, since a kernel's code may differ there. One for older code on this Triton stays until it is
+renewed, since its GPU may get its turn later.
 """
 
 import argparse
@@ -45,8 +46,16 @@ def is_fit_to_ship(entry: Entry) -> bool:
 
 
 def is_current(entry: Entry, kernel: "vt.Kernel") -> bool:
-    """Whether an entry is for the kernel's present code and judge, on any GPU and Triton."""
+    """Whether an entry is for the kernel's present code and judge, on any GPU."""
     return (entry.scope.code, entry.judge) == (kernel.code.digest, kernel.judge.digest)
+
+
+def is_stale(entry: Entry, kernel: "vt.Kernel") -> bool:
+    """Whether an entry is for this Triton, and not current. Only its own Triton can tell."""
+    from veritune.tuner.scope import devices
+
+    compiler = kernel.code.compiler_version(devices.describe(devices.serving_device(None)))
+    return entry.scope.compiler == compiler and not is_current(entry, kernel)
 
 
 def bundled(kernel: "vt.Kernel") -> list[Entry]:
@@ -70,8 +79,10 @@ def write(kernel: "vt.Kernel", database: vt.Database, folder: Path, *, drops_sta
     revocations = [each for entry in earlier for each in database.revocations(entry.scope, [entry.config])]
     newest_first = [*entries, *resolve.live(earlier, revocations, kernel.judge_id)]
     winners = resolve.winners(sorted(newest_first, key=lambda e: resolve.EVIDENCE_RANK[e.evidence])).values()
-    is_renewed = resolve.retuned_in(entry for entry in winners if is_current(entry, kernel))
-    shipped = [anonymous(e) for e in winners if is_current(e, kernel) or not (drops_stale or is_renewed(e))]
+    stale = [entry for entry in winners if is_stale(entry, kernel)]
+    compilers = {entry.scope.compiler for entry in stale}
+    is_renewed = resolve.retuned_in(e for e in winners if e.scope.compiler in compilers and e not in stale)
+    shipped = [anonymous(e) for e in winners if not (e in stale and (drops_stale or is_renewed(e)))]
     (folder / f"{kernel.name}.json").write_bytes(b"".join(database_file.lines(rows(*shipped))))
 
 
@@ -162,7 +173,7 @@ class BundleMaker:
 
 def summary(kernel: "vt.Kernel") -> str:
     kinds = [
-        f"{entry.device}, {entry.scope.compiler}" + ("" if is_current(entry, kernel) else ", older code")
+        f"{entry.device}, {entry.scope.compiler}" + ", older code" * is_stale(entry, kernel)
         for entry in bundled(kernel)
     ]
     return f"{kernel.name}: " + "; ".join(f"{kinds.count(kind)} for {kind}" for kind in sorted(set(kinds)))
@@ -178,7 +189,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--trials", type=int, help="for --retune, as for vt.tune")
     add("--space", type=json.loads, help='for --retune, as in \'{"algorithm": "library"}\'')
     add("--no-new", action="store_true", help="tune no workload that has never had a winner on this GPU")
-    add("--drop-stale", action="store_true", help="drop the winners for older code that are left at the end")
+    add("--drop-stale", action="store_true", help="drop this Triton's winners for older code at the end")
     add("--db", type=Path, help="a database to tune into, or to go on from, as after bench_kernels.py --db")
     add("--seconds", type=float, default=math.inf, help="a limit; with 0 it only writes")
     add("--out", type=Path, default=FOLDER, help="a folder to write to, and to go on from")

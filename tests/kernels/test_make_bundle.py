@@ -83,6 +83,14 @@ def test_stale_winners_are_checked_and_renewed_and_only_one_that_fails_is_tuned(
     assert script("--no-new", "--drop-stale") == after
 
 
+def test_a_winner_for_another_compiler_stays_though_its_code_differs(script):
+    winners = [(2, "slow", {"compiler": OLD_COMPILER, "code": "other"})]
+    assert script("--no-new", "--drop-stale", winners=winners) == {
+        (2, "slow", "kept"),
+        (2, "slow", "renewed"),
+    }
+
+
 def test_retuning_takes_the_chosen_workloads_and_those_with_no_winner_are_tuned(script):
     after = script("--retune", "topk:1", winners=[(2, "slow", {}), (3, "slow", {})])
     assert after == {(2, "slow", "kept"), (3, "fast", "searched"), (4, "fast", "searched")}
