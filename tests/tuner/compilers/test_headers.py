@@ -81,6 +81,7 @@ UNKNOWN = """
 def test_a_kernel_that_uses_an_unknown_compiler_gets_a_note(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(write(tmp_path / "site-packages/other_language.py", OTHER_PACKAGE).parent)
     [result] = vt.tune(load(tmp_path / "unknown.py", UNKNOWN).double, [{"n": 8}], device="cpu")
-    [note] = result.notes
+    [note] = result.entry.notes  # On a busy machine, the result also remarks on gcc's times.
+    assert note in result.notes
     assert note.startswith("The kernel compiles with gcc, numba and other_language, which veritune does not")
     assert "change the kernel's `version`" in note
