@@ -50,12 +50,13 @@ def is_current(entry: Entry, kernel: "vt.Kernel") -> bool:
     return (entry.scope.code, entry.judge) == (kernel.code.digest, kernel.judge.digest)
 
 
-def is_stale(entry: Entry, kernel: "vt.Kernel") -> bool:
-    """Whether an entry is for this Triton, and not current. Only its own Triton can tell."""
+def current_and_stale(entries: Iterable[Entry], kernel: "vt.Kernel") -> tuple[list[Entry], list[Entry]]:
+    """Splits the entries for this Triton. Those for another are in neither list: its code may differ."""
     from veritune.tuner.scope import devices
 
     compiler = kernel.code.compiler_version(devices.describe(devices.serving_device(None)))
-    return entry.scope.compiler == compiler and not is_current(entry, kernel)
+    here = [entry for entry in entries if entry.scope.compiler == compiler]
+    return [e for e in here if is_current(e, kernel)], [e for e in here if not is_current(e, kernel)]
 
 
 def bundled(kernel: "vt.Kernel") -> list[Entry]:
@@ -79,10 +80,9 @@ def write(kernel: "vt.Kernel", database: vt.Database, folder: Path, *, drops_sta
     revocations = [each for entry in earlier for each in database.revocations(entry.scope, [entry.config])]
     newest_first = [*entries, *resolve.live(earlier, revocations, kernel.judge_id)]
     winners = resolve.winners(sorted(newest_first, key=lambda e: resolve.EVIDENCE_RANK[e.evidence])).values()
-    stale = [entry for entry in winners if is_stale(entry, kernel)]
-    compilers = {entry.scope.compiler for entry in stale}
-    is_renewed = resolve.retuned_in(e for e in winners if e.scope.compiler in compilers and e not in stale)
-    shipped = [anonymous(e) for e in winners if not (e in stale and (drops_stale or is_renewed(e)))]
+    current, stale = current_and_stale(winners, kernel)
+    dropped = stale if drops_stale else list(filter(resolve.retuned_in(current), stale))
+    shipped = [anonymous(entry) for entry in winners if entry not in dropped]
     (folder / f"{kernel.name}.json").write_bytes(b"".join(database_file.lines(rows(*shipped))))
 
 
@@ -172,10 +172,8 @@ class BundleMaker:
 
 
 def summary(kernel: "vt.Kernel") -> str:
-    kinds = [
-        f"{entry.device}, {entry.scope.compiler}" + ", older code" * is_stale(entry, kernel)
-        for entry in bundled(kernel)
-    ]
+    _, stale = current_and_stale(entries := bundled(kernel), kernel)
+    kinds = [f"{e.device}, {e.scope.compiler}" + ", older code" * (e in stale) for e in entries]
     return f"{kernel.name}: " + "; ".join(f"{kinds.count(kind)} for {kind}" for kind in sorted(set(kinds)))
 
 
