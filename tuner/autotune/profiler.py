@@ -20,8 +20,10 @@ from typing import Any
 
 from veritune.storage import settings
 from veritune.tuner.autotune import event_log
+from veritune.tuner.autotune.main_thread import MainThreadCall
 
 _WINDOW_S = 2.0  # The profiler's records are added up and dropped this often.
+_LONGEST_WINDOW_S = 10.0  # The main thread may be waiting for others, which launch the kernels.
 
 
 def watch_gpu(torch: ModuleType) -> None:
@@ -59,12 +61,15 @@ class GpuProfiler:
     never waits for the GPU, which would break a graph capture, so a kernel that is running as a window ends
     is not counted. A process can have only one profile. So this one stops while the program has its own,
     and then counts the kernels in that.
+
+    The main thread waits in Python while a window ends. If tracing stops in the middle of a thread's CUDA
+    call, that thread's later calls can share one id, and torch's profiler fails on them.
     """
 
     def __init__(self, **options: Any) -> None:
         import torch
 
-        self._options = options
+        self._options, self._main_thread_waits = options, MainThreadCall(self._wait_for_next_window)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         home, graph = torch.autograd.profiler, torch.cuda.CUDAGraph
@@ -95,7 +100,7 @@ class GpuProfiler:
 
     def _reset(self) -> None:
         self._changed, self._captures = threading.Condition(), 0
-        self._is_wanted, self._is_alive, self._is_recording = True, False, False
+        self._is_wanted, self._is_alive, self._is_recording, self._is_due = True, False, False, False
 
     def _pause(self) -> None:
         import torch
@@ -130,11 +135,8 @@ class GpuProfiler:
                     self._begin()
                     self._is_recording = True
                     self._changed.notify_all()
-                    while not self._changed.wait_for(lambda: not self._is_wanted, _WINDOW_S):
-                        if not self._captures:
-                            window = _disable_profiler()
-                            self._begin()  # First, so that few kernels fall between two windows.
-                            _count_kernels(window)
+                    while self._is_wanted:
+                        self._record_window()
                     _count_kernels(_disable_profiler())
                     self._is_recording = False
                     self._changed.notify_all()
@@ -142,6 +144,31 @@ class GpuProfiler:
                 _note_failure(error)
                 self._is_alive = self._is_recording = False
                 self._changed.notify_all()
+
+    def _record_window(self) -> None:
+        from torch._C._autograd import _disable_profiler
+
+        def is_over() -> bool:
+            return self._is_due or not self._is_wanted
+
+        if not self._changed.wait_for(is_over, _WINDOW_S):
+            self._main_thread_waits.request()
+            self._changed.wait_for(is_over, _LONGEST_WINDOW_S - _WINDOW_S)
+        if self._is_wanted and not self._captures:
+            window = _disable_profiler()
+            self._begin()  # First, so that few of other threads' kernels fall between two windows.
+            _count_kernels(window)
+        self._is_due = False
+        self._changed.notify_all()
+
+    def _wait_for_next_window(self) -> None:
+        with self._changed:
+            self._is_due = True
+            self._changed.notify_all()
+            try:
+                self._changed.wait_for(lambda: not (self._is_due and self._is_recording))
+            finally:
+                self._is_due = False
 
     def _begin(self) -> None:
         """Goes beneath `profile`, which waits for the GPU, and sets a flag that changes compiled code."""

@@ -27,6 +27,48 @@ TAKING_TURNS = """
         time.sleep(0.01)
 """
 
+IN_NATIVE_CODE = """
+    import threading, time
+    from veritune.tuner.autotune import profiler
+
+    windows, profiler._WINDOW_S, profiler._LONGEST_WINDOW_S = [], 0.01, 60
+    profiler._count_kernels = lambda _: windows.append(time.monotonic())
+    profiler.GpuProfiler(use_cpu=True).start()
+    began = time.monotonic()
+    time.sleep(1)
+    while len(windows) < 3:
+        time.sleep(0.01)
+    print(sum(began + 0.3 < ended < began + 1 for ended in windows))
+
+    # A main thread that never comes back does not hold a window open.
+    counted = threading.Event()
+    profiler._LONGEST_WINDOW_S, seen = 0.02, len(windows)
+    profiler._count_kernels = lambda _: windows.append(0) or len(windows) > seen + 3 and counted.set()
+    print(counted.wait(30))
+"""
+
+WAITING_FOR_THE_GPU = """
+    import torch, triton, triton.language as tl
+    from veritune.tuner.autotune import profiler
+
+    @triton.jit
+    def plain(out):
+        tl.store(out, 1.0)
+
+    profiler._WINDOW_S = 0.02
+    x = torch.ones(64, 64, device="cuda")
+    for _ in range(20):
+        torch.cuda._sleep(100_000_000)
+        (x @ x).sum().item()
+        plain[(1,)](x)
+        plain[(1,)](x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as own:
+        for _ in range(10):
+            plain[(1,)](x)
+        torch.cuda.synchronize()
+    print([event.count for event in own.key_averages() if event.key == "plain"])
+"""
+
 ON_A_GPU = """
     import time, torch, triton, triton.language as tl
 
@@ -75,6 +117,21 @@ ON_A_GPU = """
 def test_it_takes_turns_with_the_programs_own_profiler(tmp_path):
     done = forked(write(tmp_path / "program.py", TAKING_TURNS))
     assert (done.returncode, done.stdout) == (0, "[3]\n[1]\n"), done.stderr
+
+
+@pytest.mark.slow
+def test_a_window_waits_for_the_main_thread_to_leave_native_code(tmp_path):
+    done = forked(write(tmp_path / "program.py", IN_NATIVE_CODE))
+    assert (done.returncode, done.stdout) == (0, "0\nTrue\n"), done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.triton
+def test_a_program_that_is_mostly_inside_cuda_calls_is_profiled_to_its_end(tmp_path):
+    program = write(tmp_path / "program.py", WAITING_FOR_THE_GPU)
+    done = veritune("run", "--profile", "--", sys.executable, program)
+    assert (done.returncode, done.stdout) == (0, "[10]\n"), done.stderr
+    assert "profiler failed" not in done.stderr
 
 
 @pytest.mark.gpu
