@@ -235,7 +235,7 @@ def _module_stand_in() -> type[StandIn]:
 
 @functools.cache
 def _with_headers(source: _RawSource) -> _RawSource:
-    files = headers.included([source.code or ""], headers.paths_in(source.options))
+    files = headers.read_by([source.code or ""], source.options)
     return source._replace(options=(*source.options, *headers.cache_flags(files)))
 
 

@@ -191,8 +191,8 @@ def _describe(given: Mapping[str, Any], written: Mapping[str, str]) -> _Extensio
     # Headers may lie beside the files that `load_inline` wrote.
     flags["extra_include_paths"] = [*map(os.path.abspath, flags["extra_include_paths"])]
     flags["extra_include_paths"] += [os.path.abspath(given["build_directory"])] if texts else []
-    paths = headers.paths_in(flags["extra_cflags"] + flags["extra_cuda_cflags"])
-    read = headers.included(texts.values(), [*map(Path, files + flags["extra_include_paths"]), *paths])
+    paths = map(Path, files + flags["extra_include_paths"])
+    read = headers.read_by(texts.values(), flags["extra_cflags"] + flags["extra_cuda_cflags"], paths)
     tools = installed("torch"), torchs.get_cxx_compiler(), with_cuda and toolkit.NVCC.version(on_cpu=False)
     extension = _Extension(given["name"], "", texts, files, flags, with_cuda)
     key = digest(ascii([extension, headers.cache_flags(read), tools, sys.implementation.cache_tag]).encode())

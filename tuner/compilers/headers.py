@@ -3,19 +3,23 @@
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from veritune.storage.values import digest
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+_INCLUDED_FOLDER = re.compile(r'^([ \t]*#[ \t]*include[ \t]*["<])/[^">\n]*/', re.MULTILINE)
+_END_OF_INCLUDE = re.compile(r'/([^">\n]+)[">]')  # What follows the folder in f'#include "{HERE}/tile.cuh"'.
 _SOURCE_FILE = re.compile(r"[^\n]*\.(c|cc|cpp|cxx|cu|h|hh|hpp|cuh|inc|inl|ptx|cubin|fatbin)")
+_HEADER_NAME = re.compile(r"""[^\s="'<\\]+\.(?:h|hh|hpp|cuh|inc|inl)\b""")
 _FLAG = r"(?:-I|-isystem|-include|--include-path|--pre-include)[ =]?"
 _FLAGS = re.compile(rf"(?:^| ){_FLAG}(.+?)(?= -|$)")
 _ABSOLUTE_FLAG = re.compile(rf"(?:^|(?<= ))({_FLAG})/[^\n]*?(?= -|$)")
 # A folder with one of these belongs to the system, to CUDA or to torch, whose versions stand for it.
 _LANDMARKS = ("stdio.h", "cuda_runtime.h", "torch/extension.h")
 _MOST_STEPS = 3  # As in HERE / "csrc" / "include" / "tiles.cuh".
+_MOST_LEVELS_UP = 2  # From src/package to the checkout.
 
 
 def paths_in(flags: Iterable[str]) -> list[Path]:
@@ -24,8 +28,8 @@ def paths_in(flags: Iterable[str]) -> list[Path]:
 
 
 def without_paths(text: str) -> str:
-    """Flags as a fingerprint has them, since a checkout may be anywhere. Other text is returned as it is."""
-    return _ABSOLUTE_FLAG.sub(r"\1", text) if text.startswith("-") else text
+    """Flags or source as a fingerprint has them, without absolute paths: a checkout may be anywhere."""
+    return (_ABSOLUTE_FLAG if text.startswith("-") else _INCLUDED_FOLDER).sub(r"\1", text)
 
 
 def included(sources: Iterable[str], paths: Iterable[Path]) -> dict[Path, bytes]:
@@ -45,6 +49,12 @@ def included(sources: Iterable[str], paths: Iterable[Path]) -> dict[Path, bytes]
     return found
 
 
+def read_by(sources: Iterable[str], flags: Sequence[str], paths: Iterable[Path] = ()) -> dict[Path, bytes]:
+    """The files that a compile reads. Flags name headers too, as -include a.h and -DTILE="a.h" do."""
+    named = (f"#include <{name}>" for name in _HEADER_NAME.findall(" ".join(flags)))
+    return included([*sources, *named], [*paths, *paths_in(flags)])
+
+
 def named_by(strings: Collection[str], folders: Iterable[Path]) -> dict[Path, bytes]:
     """The files that code with these strings is likely to compile. `folders` hold that code.
 
@@ -53,8 +63,9 @@ def named_by(strings: Collection[str], folders: Iterable[Path]) -> dict[Path, by
     names = [each for each in strings if "\n" not in each and "\0" not in each and len(each) < 4096]
     flagged = [path for each in names if each.startswith("-") for path in paths_in([each])]
     steps = {re.sub(rf"^{_FLAG}", "", each).strip("/") for each in names} - {""}
+    steps |= {found[1] for found in map(_END_OF_INCLUDE.match, strings) if found}
     reached = {*flagged, *(Path(each) for each in names if os.path.isabs(each) and each != "/")}
-    reached |= {each for folder in folders for each in (folder, folder.parent)}
+    reached |= {each for folder in folders for each in (folder, *folder.parents[:_MOST_LEVELS_UP])}
     new = reached
     for _ in range(_MOST_STEPS):
         joined = (path / step for path in new if os.path.isdir(path) for step in steps)

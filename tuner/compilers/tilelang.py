@@ -7,6 +7,7 @@ they get poison and guards as any tensor does.
 import contextlib
 import functools
 import importlib
+import json
 import re
 import shutil
 import sys
@@ -146,7 +147,8 @@ class TileLang(Intercepting):
         def cached(cache: Any, func: Any = None, out_idx: Any = None, *args: Any, **given: Any) -> Any:
             if (context := given.get("backend_context")) is None or args or not self._is_called_by_a_kernel():
                 return original(cache, func, out_idx, *args, **given)
-            given["compile_flags"] = _with_headers(func, given.get("compile_flags"))
+            passes = given.get("pass_configs") or {}
+            given["compile_flags"] = _with_headers(func, given.get("compile_flags"), passes)
             kernel = None
 
             def uncached() -> Binary | None:
@@ -215,10 +217,17 @@ def _plain(options: Mapping[str, Any]) -> tuple[Any, ...]:
     return tuple((name, str(each) if "target" in name else each) for name, each in given)
 
 
-def _with_headers(prim_func: Any, flags: Any) -> Any:
-    """A kernel's `compile_flags`, with one more if they lead to the author's headers."""
-    listed = [flags] if isinstance(flags, str) else list(flags or ())
-    if not (paths := headers.paths_in(listed)):
-        return flags
-    imported = prim_func.script(show_meta=True).replace("\\n", "\n").replace('\\"', '"').replace('"#', "\n#")
-    return listed + headers.cache_flags(headers.included([imported], paths))
+def _with_headers(prim_func: Any, flags: Any, pass_configs: Mapping[Any, Any]) -> Any:
+    """A kernel's `compile_flags`, with one more if it includes the author's headers."""
+    from tilelang import tvm
+
+    # Its C++, such as a prelude, is among its strings. Its script has those escaped twice.
+    values = (node.get("data") for node in json.loads(tvm.ir.save_json(prim_func))["nodes"])
+    sources = [value for value in values if isinstance(value, str)]
+    all_flags = _listed(pass_configs.get("tl.device_compile_flags")) + _listed(flags)
+    added = headers.cache_flags(headers.read_by(sources, all_flags))
+    return _listed(flags) + added if added else flags
+
+
+def _listed(flags: Any) -> list[str]:
+    return [flags] if isinstance(flags, str) else list(map(str, flags or ()))

@@ -43,9 +43,9 @@ NVCC, NVRTC = Nvcc(), Nvrtc()
 def first_error(output: str) -> str | None:
     """The first error in what a C++ compiler or ptxas printed, without the folder of its file."""
     found = re.search(
-        r"^(?:\S*/)?(\S*[:)] (?:\w+ )?error[: ].*|(?:ptxas|nvcc) (?:error|fatal).*)", output, re.M
+        r"^(?:/[^\n:(]*/|\S*/)?(\S*[:)] (?:\w+ )?error[: ].*|(?:ptxas|nvcc) (?:error|fatal).*)", output, re.M
     )
-    return found and re.sub(r"^[0-9a-f]{32,}\.cubin", "kernel", " ".join(found[1].split()))
+    return found and re.sub(r"^[0-9a-f]{32,}(\.cubin)?", "kernel", " ".join(found[1].split()))
 
 
 @functools.cache

@@ -6,13 +6,14 @@ import pytest
 from programs import load, write
 
 import veritune as vt
-from veritune.tuner.compilers import headers
+from veritune.tuner.compilers import headers, toolkit
 from veritune.tuner.scope.fingerprint import Fingerprint
 
 LOADER = """
     import os, pathlib
     HERE = pathlib.Path(__file__).parent
     FLAGS = [f"-I{{HERE}}/csrc/include", "-O3"]
+    ABSOLUTE = f'#include "{{HERE}}/csrc/include/tile.cuh"'
 
     def build():
         from torch.utils import cpp_extension as extensions
@@ -28,6 +29,8 @@ INCLUDES = repr('#include <stdio.h>\n#include "tile.cuh"')
         (INCLUDES, "extra_cflags=['-I', os.path.join(os.path.dirname(__file__), 'csrc', 'include')]"),
         (INCLUDES, "extra_include_paths=[HERE / 'csrc' / 'include']"),
         ("(HERE / 'csrc/k.cu').read_text()", "verbose=True"),
+        ("ABSOLUTE", "verbose=True"),
+        ("""f'#include "{HERE}/csrc/include/tile.cuh"\\n'""", "verbose=True"),
     ],
 )
 def test_a_header_counts_by_its_contents_wherever_the_checkout_is(tmp_path, source, where):
@@ -45,6 +48,24 @@ def test_a_header_counts_by_its_contents_wherever_the_checkout_is(tmp_path, sour
     assert digest("a") == digest("b")
     write(tmp_path / "b/ops/csrc/include/sizes.h", "#define N 2")
     assert digest("a") != digest("b")
+
+
+def test_a_header_is_found_at_the_top_of_a_checkout_whose_package_is_under_src(tmp_path):
+    header = write(tmp_path / "include/tile.cuh", "")
+    where = "extra_include_paths=[HERE.parents[1] / 'include']"
+    module = load(tmp_path / "src/ops/loader.py", LOADER.format(source=INCLUDES, where=where))
+    assert list(Fingerprint(module.build).files) == [header]
+
+
+@pytest.mark.parametrize("flag", ["--pre-include=tile.cuh", "-include tile.cuh", '-DTILE="tile.cuh"'])
+def test_a_compile_reads_a_header_that_only_a_flag_names(tmp_path, flag):
+    header = write(tmp_path / "tile.cuh", "")
+    assert list(headers.read_by([""], [f"-I{tmp_path}", flag])) == [header]
+
+
+def test_the_first_error_is_found_after_a_warning_in_a_folder_with_a_space():
+    printed = '/my ops/a.h(1): warning #1105-D: unused\n/my ops/a.h(2): error: identifier "b" is undefined'
+    assert toolkit.first_error(printed) == 'a.h(2): error: identifier "b" is undefined'
 
 
 def test_the_toolkits_own_headers_are_left_to_its_version(tmp_path):

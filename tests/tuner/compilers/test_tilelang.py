@@ -94,11 +94,32 @@ PROGRAM = r"""
     digests.append(digest())
     eager.pass_configs = {"tl.enable_fast_math": True}
     digests.append(digest())
+
+    @vt.tunable(space={"way": [0]})
+    def includes(x, *, config):
+        flags = [f"-I{HERE}/include"]
+        header, options = [
+            ("own.cuh", {"compile_flags": flags}),
+            ("own.cuh", {"pass_configs": {tilelang.PassConfigKey.TL_DEVICE_COMPILE_FLAGS: flags}}),
+            (f"{HERE}/include/own.cuh", {}),
+        ][config["way"]]
+
+        @T.prim_func
+        def main(y: T.Tensor((100,), T.float32)):
+            with T.Kernel(1, threads=32, prelude=f'#include "{header}"\n'):
+                y[0] = 1
+
+        tilelang.compile(main, **options)(x)
+
+    def keys():
+        job.kernel, job.case.declaration = includes, includes.declaration
+        return {binary.key for way in range(3) for binary in job.trace(way=way)}
+
+    before = keys()
+    seen["before the edit"] = [len(before), keys() == before]
     (HERE / "include/own.cuh").write_text("// Edited.")
     seen["digests"] = len({*digests, digest()})
-    fresh = pickling.unpack(pickling.pack_kernel(copy, by_value=True))
-    job.kernel, job.case.declaration = fresh, fresh.declaration
-    seen["after the edit"] = len(job.trace(block=64, threads=32))
+    seen["after the edit"] = len(keys() - before)
     print(json.dumps(seen))
 """
 
@@ -115,4 +136,5 @@ def test_tilelangs_kernels_are_found_without_launching_and_built_with_no_gpu(tmp
     assert seen["scope"].startswith("tilelang 0.1.16, nvcc 13.0.")
     assert seen["copy"] == [True, True], "a kernel that has been called is sent without what it compiled"
     assert seen["digests"] == 5
-    assert seen["after the edit"] == 2, "TileLang's own key does not see a header"
+    assert seen["before the edit"] == [3, True]
+    assert seen["after the edit"] == 3, "TileLang's own key does not see a header"
