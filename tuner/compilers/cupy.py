@@ -95,13 +95,17 @@ class CuPy(Intercepting):
     def without_gpu(self, recipe: Any) -> Iterator[None]:
         from cupy.cuda import Module, compiler
 
-        _, _, arch, arch_flag = recipe
+        key, _, arch, arch_flag = recipe
         unloaded = type("UnloadedModule", (Module,), {"load": lambda module, cubin: None})
-        with replaced(
-            compiler,
-            function=SimpleNamespace(Module=unloaded),
-            _get_arch=lambda: arch,
-            _get_arch_for_options_for_nvrtc=lambda _=None: arch_flag,
+        with (
+            replaced(
+                compiler,
+                function=SimpleNamespace(Module=unloaded),
+                _get_arch=lambda: arch,
+                _get_arch_for_options_for_nvrtc=lambda _=None: arch_flag,
+            ),
+            # So that `clean_up` can tell its files. Not in `build`, which a warm-up runs in many threads.
+            replaced(tempfile, template=f"{key}.{os.getpid()}."),
         ):
             yield
 
@@ -111,8 +115,7 @@ class CuPy(Intercepting):
         key, source, arch, _ = recipe
         options = source._asdict()
         del options["path"]
-        with replaced(tempfile, template=f"{key}.{os.getpid()}."):  # So that `clean_up` can tell its files.
-            compile_with_cache(options.pop("code"), arch=arch, prepend_cupy_headers=False, **options)
+        compile_with_cache(options.pop("code"), arch=arch, prepend_cupy_headers=False, **options)
         return str(key)
 
     def clean_up(self, key: str, pid: int) -> None:

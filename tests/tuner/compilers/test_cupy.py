@@ -7,7 +7,7 @@ from programs import write
 pytestmark = pytest.mark.slow
 
 PROGRAM = r'''
-    import contextlib, functools, json, os, pathlib, languages
+    import contextlib, functools, json, os, pathlib, tempfile, languages
     calls = languages.pretend_gpu()
     import cupy, cuda_sum, torch, veritune as vt
     from cupy.cuda import compiler
@@ -47,11 +47,19 @@ PROGRAM = r'''
         cuda_sum.compiled(128, 2)
 
     [unfinished], cache = job.trace(n=64, threads=1)[:1], pathlib.Path(os.environ["CUPY_CACHE_DIR"])
+    recipe = pickling.unpack(unfinished.recipe)
     with contextlib.suppress(TypeError), replaced(os, replace=None):  # As if it were killed at that step.
-        compilers.KNOWN["cupy"].build(None, pickling.unpack(unfinished.recipe))
+        with compilers.KNOWN["cupy"].without_gpu(recipe):
+            compilers.KNOWN["cupy"].build(None, recipe)
     seen["half written"] = [sum(file.suffix != ".cubin" for file in cache.iterdir())]
     compilers.KNOWN["cupy"].clean_up(unfinished.key, os.getpid())
     seen["half written"].append(sum(file.suffix != ".cubin" for file in cache.iterdir()))
+
+    def note_prefix(*args):  # A warm-up builds in the threads of a serving process.
+        seen["prefix"] = tempfile.gettempprefix()
+
+    with replaced(compiler._kernel_cache_backend, save=note_prefix):
+        compilers.KNOWN["cupy"].build(None, recipe)
 
     calls.clear()
     compiler._compile_using_nvrtc_no_warning = None  # So the launches can only take what the pool built.
@@ -117,6 +125,7 @@ def test_cupys_kernels_are_found_without_launching_and_built_with_no_gpu(tmp_pat
     assert seen["traced again"] == [0, 4]
     assert "warm-up" in seen
     assert seen["half written"] == [1, 0]
+    assert seen["prefix"] == "tmp"
     for (status, reason), cause in [(seen["too much"], "too much shared data"), (seen["broken"], '"x"')]:
         assert (status, cause in reason, "\n" in reason) == ("failed", True, False), reason
     assert seen["half set up"][0] == "RAISED", "a refusal would be final, and the config is right"
