@@ -18,7 +18,7 @@ from veritune.tuner.lookup.assumptions import Observation, sketch
 from veritune.tuner.lookup.kernel import Kernel
 from veritune.tuner.scope import conditions, sources
 from veritune.tuner.scope.arguments import device_of
-from veritune.tuner.scope.references import is_installed, is_platform
+from veritune.tuner.scope.references import is_authors_library, is_installed, is_platform
 
 # The packages whose frames lie between a reader and what it reads.
 _IN_ENVIRON = {"os", "collections", "_collections_abc"}
@@ -96,7 +96,7 @@ class Recorder:
             self._files.add(details[0].name)
         elif event in ("subprocess.Popen", "os.system") and self._reader(_IN_START):
             self._compilers.update(found[0] for found in _BUILD_TOOL.findall(str(details[:2]))[:1])
-        elif event == "ctypes.dlopen" and _is_authors_library(details[0]) and self._reader(_IN_START):
+        elif event == "ctypes.dlopen" and is_authors_library(details[0]) and self._reader(_IN_START):
             self._compilers.add(f"the compiler of {os.path.basename(details[0])}")
 
     def _is_in_kernel(self) -> bool:
@@ -118,16 +118,6 @@ class Recorder:
             if frame.f_code in self.codes:
                 return reader
         return None
-
-
-def _is_authors_library(path: object) -> bool:
-    """Whether a library is neither found by its name, nor part of the system or of an installed package."""
-    text = str(path)
-    return (
-        "/" in text
-        and "-packages" not in text
-        and not text.startswith(("/usr/", "/lib", "/opt/", sys.prefix))
-    )
 
 
 def _module_of(frame: FrameType) -> str:

@@ -159,6 +159,8 @@ class Fingerprint:
             text = self._function(inner, jit=True) if isinstance(inner, FunctionType) else self._value(inner)
             return f"{found.compiler.name}({text},{self._value(found.options)})"
         self._note_compiler(references.full_name(value))
+        if (library := references.library_of(value)) and references.is_authors_library(library):
+            self.unknown_compilers.add(f"the compiler of {os.path.basename(library)}")
         if self._is_foreign_kernel(value):
             self.unknown_compilers.add(type(value).__module__.partition(".")[0])
         if isinstance(value, FunctionType) and not is_platform(value.__globals__.get("__name__")):
@@ -238,6 +240,14 @@ class Fingerprint:
             self.unknown_compilers.add(unknown)
         return compiler
 
+    def _note_kernels_in(self, table: object) -> None:
+        """A table that is filled on import counts by its code, which does not show its compilers."""
+        for found in filter(None, map(compilers.recognise, conditions.flattened(table))):
+            if found.compiler.includes_headers:
+                self.compilers.append(found.compiler)
+                parts = conditions.flattened((found.source, found.options))
+                self._strings.update(part for part in parts if isinstance(part, str))
+
     def _is_foreign_kernel(self, value: object) -> bool:
         """Whether another package has made an object of the author's function, as JIT compilers do."""
         module, held = type(value).__module__, attribute_of(value, "__dict__") or {}
@@ -279,6 +289,8 @@ class Fingerprint:
         filling = ""
         if file and is_container and id(value) not in self._mutated:  # A table that is filled on import.
             filling = sources.code_that_fills(name, sources.read(file, self.snapshot))
+        if filling:
+            self._note_kernels_in(value)
         if filling or not all(map(sources.is_empty_container, initial)):
             self.tables.add(id(value))
         return self._top_level_code(initial, namespace or {}, skip=name) + contents + filling
@@ -286,6 +298,10 @@ class Fingerprint:
     def _top_level_code(self, nodes: list[Any], namespace: dict[str, Any], skip: str = "") -> str:
         """Code at the top level of a module or a class, with the values that it names, except `skip`."""
         used = [dotted for node in nodes for dotted in sources.dotted_names(node) if dotted[0] in namespace]
+        full_names = (".".join([references.full_name(namespace[name]), *rest]) for name, *rest in used)
+        if list(filter(None, map(self._note_compiler, full_names))):
+            parts = (part for node in nodes for part in ast.walk(node) if isinstance(part, ast.Constant))
+            self._strings.update(part.value for part in parts if isinstance(part.value, str))
         named = (Variable.in_namespace(namespace, name).follow(rest) for name, *rest in used if name != skip)
         values = [self._value(each.value) for each in named if each.identity not in self._state]
         return f"{sources.normal_form(nodes, annotations=False)}{values}"

@@ -1,7 +1,9 @@
 """The live objects that a function refers to: its variables, and the author's code behind any wrapper."""
 
+import _ctypes
 import ast
 import contextlib
+import ctypes
 import dis
 import functools
 import gc
@@ -43,6 +45,23 @@ def is_platform(module: str | None) -> bool:
 def is_installed(module: str) -> bool:
     """Whether a module comes from site-packages."""
     return "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+def is_authors_library(path: object) -> bool:
+    """Whether a library is neither found by its name, nor part of the system or of an installed package."""
+    text = str(path)
+    return (
+        "/" in text
+        and "-packages" not in text
+        and not text.startswith(("/usr/", "/lib", "/opt/", sys.prefix))
+    )
+
+
+def library_of(value: object) -> str | None:
+    """The file of a library that ctypes has loaded, given that or one of its functions."""
+    if issubclass(type(value), _ctypes.CFuncPtr):
+        value = (attribute_of(value, "_objects") or {}).get("0")
+    return str(attribute_of(value, "_name")) if issubclass(type(value), ctypes.CDLL) else None
 
 
 def snapshot_of(*functions: object) -> sources.Snapshot:

@@ -95,6 +95,16 @@ PROGRAM = r'''
     seen["scope"] = compilers.version(two_launches.code.compilers, on_cpu=False)
     seen["files"] = sorted(file.name for file in two_launches.code.files)
 
+    TABLE = {}
+    for size in (1, 2):
+        TABLE[size] = cupy.RawKernel(SOURCE, "fill", (f"-I{HERE}/include",))
+
+    class Holder:
+        kernel = cupy.RawKernel(SOURCE, "fill", (f"-I{HERE}/include",))
+
+    held = Fingerprint(lambda: TABLE[1]), Fingerprint(lambda: Holder.kernel)
+    seen["held"] = [[compilers.version(code.compilers, on_cpu=False), len(code.files)] for code in held]
+
     def digest():
         return Fingerprint(two_launches.__wrapped__).digest
 
@@ -133,4 +143,5 @@ def test_cupys_kernels_are_found_without_launching_and_built_with_no_gpu(tmp_pat
     assert seen["after the edit"] == [False]
     assert seen["copy"] == 70000
     assert seen["scope"] == "cupy 14.2.0, nvrtc 13.0"
+    assert seen["held"] == [[seen["scope"], 2]] * 2
     assert (seen["files"], seen["digests"]) == (["inner.h", "scale.cuh"], 4)

@@ -1,6 +1,7 @@
 """Which of the author's C++ files a fingerprint finds, and what a job says of unknown compilers."""
 
 import shutil
+import subprocess
 
 import pytest
 from programs import load, write
@@ -71,6 +72,15 @@ def test_the_first_error_is_found_after_a_warning_in_a_folder_with_a_space():
 def test_the_toolkits_own_headers_are_left_to_its_version(tmp_path):
     write(tmp_path / "cuda/cuda_runtime.h", "")
     assert headers.included(["#include <cuda_runtime.h>"], headers.paths_in([f"-I{tmp_path}/cuda"])) == {}
+
+
+@pytest.mark.parametrize("held", ["library", "library.run"])
+def test_a_library_that_was_built_by_hand_and_loaded_on_import_is_of_an_unknown_compiler(tmp_path, held):
+    source, file = write(tmp_path / "mine.c", "void run() {}"), tmp_path / "mine.so"
+    subprocess.run(["gcc", "-shared", source, "-o", file], check=True)
+    program = f"import ctypes\nlibrary = ctypes.CDLL('{file}')\nheld = {held}\ndef launch(): return held"
+    code = Fingerprint(load(tmp_path / "by_hand.py", program).launch)
+    assert code.unknown_compilers == {"the compiler of mine.so"}
 
 
 OTHER_PACKAGE = """
