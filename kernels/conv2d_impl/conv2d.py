@@ -1,5 +1,6 @@
 """Declares conv2d, a two-dimensional convolution, with its algorithms and its reference."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +12,14 @@ from veritune.kernels.common.arguments import Config
 from veritune.kernels.conv2d_impl import shapes, space
 from veritune.kernels.conv2d_impl.direct import direct
 from veritune.kernels.conv2d_impl.implicit_gemm import implicit_gemm, uses_tf32
+from veritune.kernels.conv2d_impl.library import library
 from veritune.kernels.conv2d_impl.shapes import IntOrPair, Pair, as_pair, geometry_of
 
-ALGORITHMS = {"implicit_gemm": implicit_gemm, "direct": direct}
+ALGORITHMS: dict[str, Callable[..., Any]] = {
+    "implicit_gemm": implicit_gemm,
+    "direct": direct,
+    "library": library,
+}
 _LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
@@ -152,8 +158,11 @@ def conv2d(
 
     layout = torch.channels_last if g.is_channels_last else torch.contiguous_format
     sizes = (g.n, g.k if g.c else 0, g.p, g.q)  # As in torch, no channels in give no channels out.
-    y = torch.empty(sizes, dtype=images.dtype, device=x.device, memory_format=layout)
-    if y.numel():
-        with arguments.on_device_of(x):
-            algorithm(images, weight, bias, y, g, config)
+    if algorithm is library and 0 not in sizes:
+        y = library(images, weight, bias, g).contiguous(memory_format=layout)
+    else:
+        y = torch.empty(sizes, dtype=images.dtype, device=x.device, memory_format=layout)
+        if y.numel():
+            with arguments.on_device_of(x):
+                algorithm(images, weight, bias, y, g, config)
     return (y if x.dim() == 4 else y[0]).to(dtype)

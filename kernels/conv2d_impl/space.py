@@ -1,6 +1,7 @@
 """The space of conv2d: its configs, which of them suit a shape, and the default.
 
 algorithm     `implicit_gemm` uses tensor cores. `direct` is for depthwise layers and other small groups.
+              `library` is torch's own convolution, which has no parameters.
 BLOCK_K       The filters in a program.
 
 For `implicit_gemm`:
@@ -40,6 +41,7 @@ SPACE: list[dict[str, list[Any]]] = [
         "ROWS": [1, 2, 4, 7, 8, 14, 16],
         "num_warps": [2, 4, 8],
     },
+    {"algorithm": ["library"]},
 ]
 
 
@@ -70,6 +72,8 @@ def _work(shape: Shape) -> _Work:
 
 
 def applies(config: Config, shape: Shape) -> bool:
+    if config["algorithm"] == "library":
+        return True
     return (_direct_applies if config["algorithm"] == "direct" else _gemm_applies)(config, _work(shape))
 
 

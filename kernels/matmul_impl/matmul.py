@@ -7,11 +7,12 @@ from veritune.kernels import bundle
 from veritune.kernels.common import arguments, precision
 from veritune.kernels.common.arguments import Config
 from veritune.kernels.matmul_impl import space
+from veritune.kernels.matmul_impl.library import library
 from veritune.kernels.matmul_impl.operands import aligned, problem_of
 from veritune.kernels.matmul_impl.persistent import persistent
 from veritune.kernels.matmul_impl.pointers import plain, split_k
 
-ALGORITHMS = {"plain": plain, "split_k": split_k, "persistent": persistent}
+ALGORITHMS = {"plain": plain, "split_k": split_k, "persistent": persistent, "library": library}
 
 
 def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -67,4 +68,6 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, config: Config) -> torch.Tensor:
     if 0 in (problem.batch, problem.m, problem.n, problem.k):
         return a.new_zeros(problem.result_shape, dtype=dtype)
     with arguments.on_device_of(a):
-        return algorithm(*aligned(a, b, problem, config.get("REPACK", False)), config).to(dtype)
+        if algorithm is not library:
+            a, b, problem = aligned(a, b, problem, config.get("REPACK", False))
+        return algorithm(a, b, problem, config).to(dtype)

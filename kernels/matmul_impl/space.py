@@ -6,7 +6,8 @@ config, so a winner runs on every shape of its bucket.
 
 algorithm         `plain`: a program computes one tile. `split_k`: SPLIT programs share a tile's K, and a
                   second launch adds their sums in a fixed order. `persistent`, from sm_90: programs loop over
-                  tiles. Where tensor descriptors cannot be used, it runs the plain kernel.
+                  tiles. Where tensor descriptors cannot be used, it runs the plain kernel. `library`:
+                  torch's own product, which has no parameters.
 BLOCK_M, BLOCK_N  A tile's rows and columns, which are powers of two. For `persistent`, BLOCK_N may be a sum
                   of two, such as 288, so that the tiles fill the GPU in fewer waves.
 BLOCK_K           The step along K. float32 takes half of it.
@@ -79,12 +80,13 @@ def configs(shape: Shape, device: Any) -> list[Grid]:
             del plain[2:]
     memory = min(device.shared_memory, MOST_SHARED_MEMORY)
     may_straddle = math.prod(sizes) >= _LARGE and 8 in (sizes.m % 16, sizes.n % 16, sizes.k % 16)
-    return [
+    grids = [
         grid | ({"REPACK": [False, True]} if may_straddle else {})
         for algorithm, found in tilings.items()
         for tiling in found
         for grid in _grids(algorithm, tiling, sizes.k, count, memory)
     ]
+    return [*grids, {"algorithm": ["library"]}]
 
 
 def default(shape: Shape) -> dict[str, Any]:

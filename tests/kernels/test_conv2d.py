@@ -4,10 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from serving import winner
+from switches import cublas_switches
 from torch.nn import functional
 
 import veritune as vt
 from veritune.kernels import conv2d
+from veritune.kernels.conv2d_impl import library
 from veritune.kernels.conv2d_impl.conv2d import ALGORITHMS
 
 pytestmark = [
@@ -22,8 +25,10 @@ CONFIGS = {
     "repacked": {"algorithm": "implicit_gemm", "REPACK": True, **TILES},
     "direct": {"algorithm": "direct", "BLOCK_K": 8, "BLOCK_STRIPS": 64, "ROWS": 2, "num_warps": 4},
 }
+LIBRARY = {"algorithm": "library"}
 LAYER = {"N": 2, "C": 16, "H": 12, "W": 12, "K": 16, "R": 2, "S": 2}
 each_algorithm = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+with_library = pytest.mark.parametrize("config", [*CONFIGS.values(), LIBRARY], ids=[*CONFIGS, "library"])
 
 
 def make(sizes, device, dtype=torch.float16):
@@ -38,11 +43,14 @@ def assert_right(x, weight, bias=None, config=None, **options):
     got = conv2d(x, weight, bias, **options, config=config)
     exact = [None if tensor is None else tensor.cpu().double() for tensor in (x, weight, bias)]
     expected = functional.conv2d(*exact, **options).to(x)
-    torch.testing.assert_close(got, expected, rtol=torch.finfo(x.dtype).eps, atol=1e-4, equal_nan=True)
+    eps = torch.finfo(x.dtype).eps
+    # The library may round a sum before it adds the bias.
+    atol = 1e-4 + (eps * bias.abs().max().item() if config is LIBRARY and bias is not None else 0)
+    torch.testing.assert_close(got, expected, rtol=eps, atol=atol, equal_nan=True)
     return got
 
 
-@each_algorithm
+@with_library
 @pytest.mark.parametrize(
     ("x", "weight", "options"),
     [
@@ -57,6 +65,7 @@ def assert_right(x, weight, bias=None, config=None, **options):
         pytest.param(
             (2, 3, 7, 8), (6, 1, 3, 3), {"stride": 2, "padding": "valid", "groups": 3}, id="depthwise"
         ),
+        pytest.param((1, 2, 5, 6), (2, 2, 3, 2), {"padding": "same", "dilation": 3}, id="same, one side"),
         pytest.param((3, 5, 4, 6), (3, 5, 1, 1), {}, id="1 x 1"),
         pytest.param((2, 1, 1), (1, 2, 1, 1), {"padding": 2}, id="unbatched, mostly padding"),
     ],
@@ -65,7 +74,7 @@ def test_options_match_torch(device, config, x, weight, options):
     assert_right(make(x, device), make(weight, device), make(weight[:1], device), config, **options)
 
 
-@each_algorithm
+@with_library
 @pytest.mark.parametrize("groups", [1, 32])
 def test_channels_last_gives_channels_last(device, config, groups):
     x, weight = (
@@ -84,9 +93,10 @@ def test_the_layout_of_the_result_is_torchs(device, monkeypatch, channels, size,
         laid_out = [torch.empty_like(t, memory_format=f) for t, f in zip((x, weight), layouts, strict=True)]
         got, expected = conv2d(*laid_out, config=CONFIGS["direct"]), functional.conv2d(*laid_out)
         assert got.is_contiguous() == expected.is_contiguous(), layouts
+        assert conv2d(*laid_out, config=LIBRARY).is_contiguous() == expected.is_contiguous(), layouts
 
 
-@each_algorithm
+@with_library
 def test_views_are_read_through_their_strides(device, config):
     x = make((3, 5, 6, 7), device)[1:, 1::2, 1:, 1:].mT
     weight = make((4, 1, 3, 3), device)[1:, :, :, ::2].expand(-1, 2, -1, -1)
@@ -97,14 +107,14 @@ def test_a_filter_too_large_to_write_out_is_looped_over(device):
     assert_right(make((1, 1, 52, 3), device), make((1, 1, 49, 2), device), None, CONFIGS["direct"])
 
 
-@each_algorithm
+@with_library
 def test_float32_keeps_its_precision(device, config):
     assert_right(
         make((1, 3, 6, 7), device, torch.float32), make((5, 3, 2, 2), device, torch.float32), None, config
     )
 
 
-@each_algorithm
+@with_library
 def test_sums_accumulate_in_float32(device, config):
     x = torch.ones(1, 40, 1, 1, dtype=torch.bfloat16, device=device)
     weight = x.clone()
@@ -113,7 +123,7 @@ def test_sums_accumulate_in_float32(device, config):
     assert got.dtype is torch.bfloat16 and got.item() == 38
 
 
-@each_algorithm
+@with_library
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_nan_reaches_only_the_results_that_see_it(device, config):
     x, weight = make((2, 1, 4, 20), device), make((1, 1, 3, 1), device)
@@ -123,7 +133,24 @@ def test_nan_reaches_only_the_results_that_see_it(device, config):
 
 @pytest.mark.parametrize(("x", "weight"), [((0, 3, 5, 5), (4, 3, 3, 3)), ((2, 0, 5, 5), (4, 0, 3, 3))])
 def test_empty_input_gives_torchs_empty_result(device, x, weight):
-    assert_right(make(x, device), make(weight, device))
+    for config in (None, LIBRARY):
+        assert_right(make(x, device), make(weight, device), config=config)
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_the_library_is_deterministic_and_uses_tf32_only_if_matmuls_may(device, monkeypatch, precision):
+    asked, convolve = {}, library._convolve
+    monkeypatch.setattr(
+        library, "_convolve", lambda *args, **flags: asked.update(flags) or convolve(*args, **flags)
+    )
+    with cublas_switches(fp32_precision=precision):
+        x = make((1, 1, 2, 2), device, torch.float32)
+        conv2d(x, x, config=LIBRARY)
+        assert (asked["benchmark"], asked["deterministic"], asked["allow_tf32"]) == (
+            False,
+            True,
+            precision == "tf32",
+        )
 
 
 @pytest.mark.parametrize("groups", [1, 4])
@@ -140,6 +167,27 @@ def test_autocast_chooses_the_dtype_as_in_torch(device):
     x, weight = make((2, 1, 4, 20), device), make((1, 1, 3, 1), device, torch.float32)
     with torch.autocast(device, torch.float16):
         torch.testing.assert_close(conv2d(x, weight, config=CONFIGS["direct"]), functional.conv2d(x, weight))
+
+
+def test_a_scope_names_autocast_and_tf32_only_where_they_change_the_call(device):
+    def scopes():
+        return [conv2d.query(vt.Call(each, each)).scope for each in (half, half.float())]
+
+    half = make((2, 2, 3, 3), device)
+    usual = scopes()
+    with torch.autocast(device, torch.float16):
+        assert [new == old for new, old in zip(scopes(), usual, strict=True)] == [True, False]
+    with cublas_switches(fp32_precision="tf32"):
+        assert [new == old for new, old in zip(scopes(), usual, strict=True)] == [True, False]
+
+
+@pytest.mark.slow
+def test_the_library_runs_under_torch_compile_where_it_is_the_winner(device, db):
+    x = make((2, 2, 3, 3), device)
+    db.add([winner(conv2d, LIBRARY, x, x)])
+    assert conv2d.lookup(x, x).config == LIBRARY
+    compiled = torch.compile(lambda x: conv2d(x, x), fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), conv2d(x, x, config=LIBRARY))
 
 
 @each_algorithm
@@ -202,7 +250,7 @@ def test_every_layer_has_its_default_and_a_choice_of_others():
         shape = {"N": size, "C": c, "H": size, "W": size, "K": k, "R": r, "S": r, "groups": groups}
         shape |= {"stride": 1, "layout": layout}
         assert conv2d.declaration.applies(conv2d.declaration.default(shape), shape), shape
-        assert len(list(itertools.islice(conv2d.declaration.space_for(shape, None), 2))) == 2, shape
+        assert len(list(itertools.islice(conv2d.declaration.space_for(shape, None), 3))) == 3, shape
 
 
 @each_algorithm
@@ -228,7 +276,7 @@ def test_channels_last_operands_are_not_repacked(compiled):
 
 
 @pytest.mark.gpu
-@each_algorithm
+@with_library
 def test_every_algorithm_passes_the_checker(config):
     sizes = [LAYER | {"C": 4, "K": 8, "padding": 1, "bias": True}]
     vt.check(conv2d, sizes, config, dtype="bfloat16")
@@ -247,11 +295,12 @@ def test_offsets_past_32_bits(device, config):
 
 
 @pytest.mark.gpu
-def test_a_captured_graph_repacks_new_values(device):
+@pytest.mark.parametrize("config", [CONFIGS["repacked"], LIBRARY], ids=["repacked", "library"])
+def test_a_captured_graph_reads_new_values(device, config):
     x, weight, graph = make((2, 1, 4, 20), device), make((1, 1, 3, 1), device), torch.cuda.CUDAGraph()
-    expected = conv2d(x, weight, config=CONFIGS["repacked"])
+    expected = conv2d(x, weight, config=config)
     with torch.cuda.graph(graph):
-        got = conv2d(x, weight, config=CONFIGS["repacked"])
+        got = conv2d(x, weight, config=config)
     x.neg_()
     graph.replay()
     assert torch.equal(got, -expected)

@@ -3,11 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from serving import winner
+from switches import cublas_switches
 
 import veritune as vt
 from veritune.kernels import matmul
 from veritune.kernels.common.launch import gpu_of
-from veritune.kernels.matmul_impl import operands, persistent, pointers
+from veritune.kernels.matmul_impl import library, operands, persistent, pointers
 from veritune.kernels.matmul_impl.operands import problem_of
 
 pytestmark = [
@@ -26,11 +28,13 @@ CONFIGS = {
         "PER_SM": 1,
     },
 }
+LIBRARY = {"algorithm": "library"}
 LARGE = {"batch": 1, "M": 4096, "N": 4096, "K": 4096}
 each_algorithm = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+with_library = pytest.mark.parametrize("config", [*CONFIGS.values(), LIBRARY], ids=[*CONFIGS, "library"])
 # The plain product is split-K's kernel with one part.
 each_reader = pytest.mark.parametrize(
-    "config", [CONFIGS["split_k"], CONFIGS["persistent"]], ids=["pointers", "descriptors"]
+    "config", [CONFIGS["split_k"], CONFIGS["persistent"], LIBRARY], ids=["pointers", "descriptors", "library"]
 )
 
 
@@ -45,7 +49,7 @@ def assert_right(a, b, config=None):
     assert got.is_contiguous()
 
 
-@each_algorithm
+@with_library
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (37, 45, 77), (72, 104, 40), (136, 8, 168)])
 def test_awkward_sizes_match_torch(device, config, m, n, k):
     assert_right(make((m, k), device), make((k, n), device), config)
@@ -67,7 +71,7 @@ def test_vectors_and_batches_broadcast_as_in_torch(device, config, a, b):
     assert_right(make(a, device), make(b, device), config)
 
 
-@each_algorithm
+@with_library
 def test_keys_by_queries_over_a_batch_and_on_its_views(device, config):
     k, q = make((2, 2, 3, 40, 24), device)
     assert_right(k.mT, q, config)
@@ -128,7 +132,7 @@ def test_float32_keeps_its_precision(device, config):
     assert_right(make((24, 72), device, torch.float32), make((72, 40), device, torch.float32), config)
 
 
-@each_algorithm
+@with_library
 def test_products_accumulate_in_float32(device, config):
     a = torch.ones(8, 136, dtype=torch.float16, device=device)
     b = a.T.contiguous()
@@ -136,7 +140,7 @@ def test_products_accumulate_in_float32(device, config):
     assert matmul(a, b, config=config).eq(120).all()
 
 
-@each_algorithm
+@with_library
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_infinities_and_nan_stay_in_their_rows_and_columns(device, config):
     a, b = make((24, 40), device), make((40, 24), device)
@@ -154,10 +158,59 @@ def test_default_matches_torch(device, m, n, k):
     assert_right(make((m, k), device), make((k, n), device))
 
 
-def test_autocast_chooses_the_dtype_as_in_torch(device):
+@pytest.mark.parametrize("config", [CONFIGS["plain"], LIBRARY], ids=["plain", "library"])
+def test_autocast_chooses_the_dtype_as_in_torch(device, config):
     a, b = make((24, 40), device, torch.float32), make((40, 24), device)
     with torch.autocast(device, torch.float16):
-        torch.testing.assert_close(matmul(a, b, config=CONFIGS["plain"]), a @ b)
+        torch.testing.assert_close(matmul(a, b, config=config), a @ b)
+
+
+@pytest.mark.parametrize("reduction", [True, False, (False, False)])
+def test_the_library_may_not_add_in_16_bits_and_leaves_torchs_switches_as_they_were(
+    device, monkeypatch, reduction
+):
+    def switches():
+        names = "accumulation", "reduced_precision_reduction", "reduced_precision_reduction_split_k"
+        return [getattr(torch.backends.cuda.matmul, f"allow_fp16_{name}") for name in names]
+
+    def failing_product(a, b):
+        raise MemoryError(switches())
+
+    with cublas_switches(allow_fp16_accumulation=True, allow_fp16_reduced_precision_reduction=reduction):
+        a, before = make((8, 8), device), switches()
+        matmul(a, a, config=LIBRARY)
+        assert switches() == before
+        monkeypatch.setattr(library, "_product", failing_product)
+        with pytest.raises(MemoryError, match=r"\[False, False, "):
+            matmul(a, a, config=LIBRARY)
+        assert switches() == before
+
+
+def test_the_library_declines_a_size_past_32_bits(device):
+    a = make((1, 1), device).expand(1, 2**31)
+    with pytest.raises(vt.NotApplicable, match="at most 2147483647"):
+        matmul(a, a.T, config=LIBRARY)
+
+
+def test_a_scope_names_autocast_and_tf32_only_where_they_change_the_call(device):
+    def scopes():
+        return [matmul.query(vt.Call(each, each)).scope for each in (half, half.float())]
+
+    half = make((8, 8), device)
+    usual = scopes()
+    with torch.autocast(device, torch.float16):
+        assert [new == old for new, old in zip(scopes(), usual, strict=True)] == [True, False]
+    with cublas_switches(fp32_precision="tf32"):
+        assert [new == old for new, old in zip(scopes(), usual, strict=True)] == [True, False]
+
+
+@pytest.mark.slow
+def test_the_library_runs_under_torch_compile_where_it_is_the_winner(device, db):
+    x = make((8, 8), device)
+    db.add([winner(matmul, LIBRARY, x, x)])
+    assert matmul.lookup(x, x).config == LIBRARY
+    compiled = torch.compile(lambda x: matmul(x, x), fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), matmul(x, x, config=LIBRARY))
 
 
 def test_64_bit_arithmetic_gives_the_same_product(device, monkeypatch):
@@ -203,7 +256,12 @@ def test_every_shape_has_a_choice_of_configs_and_a_default_among_the_like():
 
 @pytest.mark.parametrize(("arch", "has_them"), [("sm_80", False), ("gfx942", False), ("sm_90", True)])
 def test_descriptors_are_tried_only_where_the_gpu_has_them(arch, has_them):
-    assert set(space_on(arch).axes["algorithm"]) == {"plain", "split_k", *["persistent"] * has_them}
+    assert set(space_on(arch).axes["algorithm"]) == {
+        "plain",
+        "split_k",
+        "library",
+        *["persistent"] * has_them,
+    }
 
 
 def test_uneven_tiles_are_tried_where_they_save_a_wave():
@@ -253,7 +311,7 @@ def test_float32_does_not_use_tf32_unasked(compiled):
 
 
 @pytest.mark.gpu
-@each_algorithm
+@with_library
 def test_every_algorithm_passes_the_checker(config):
     sizes = [{"M": 72, "N": 104, "K": 168}]
     vt.check(matmul, sizes, config, dtype="bfloat16")
@@ -268,16 +326,16 @@ def test_a_cut_last_wave_passes_the_checker(dtype):
 
 
 @pytest.mark.gpu
-def test_tf32_is_used_where_torch_allows_it_and_passes_the_checker(device, monkeypatch):
+def test_tf32_is_used_where_torch_allows_it_and_passes_the_checker(device):
     a = make((64, 64), device, torch.float32)
     exact = matmul(a, a)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert 1e-4 < (matmul(a, a) - exact).abs().max() < 0.2
-    vt.check(matmul, [(a, a)], matmul.lookup(a, a).config, quick=True)
+    with cublas_switches(fp32_precision="tf32"):
+        assert 1e-4 < (matmul(a, a) - exact).abs().max() < 0.2
+        vt.check(matmul, [(a, a)], matmul.lookup(a, a).config, quick=True)
 
 
 @pytest.mark.gpu
-@each_algorithm
+@with_library
 def test_offsets_past_32_bits(device, config):
     a, b = torch.zeros(2**24 + 8, 128, dtype=torch.float16, device=device), make((128, 128), device)
     a[-8:] = make((8, 128), device)
