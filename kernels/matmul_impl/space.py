@@ -40,8 +40,11 @@ _LARGE = 1 << 32
 # What a multiprocessor does in a cycle: multiplies in tiles of 64 rows or more, in smaller tiles, and loads.
 _FAST_MULTIPLIES, _SLOW_MULTIPLIES, _LOADS = 2048, 1200, 36
 _SECOND_LAUNCH_CYCLES = 5000
-# The largest tile: its accumulator takes 160 registers in each thread of eight warps.
+# The largest tile that is ranked: its accumulator takes 160 registers in each thread of eight warps.
 _MAX_AREA = 128 * 320
+# Rows that straddle sectors make loads dearer than the model has them. This tile loads the least for each
+# multiply, of those that fit the registers of a program that does not loop.
+_LEAST_LOADS = 256, 192
 
 
 class Sizes(NamedTuple):
@@ -71,15 +74,17 @@ def configs(shape: Shape, device: Any) -> list[Grid]:
     hopeful = [t for t in split[1:] if t.cycles < 1.2 * plain[0].cycles and t.tiles < count]
     tilings = {"plain": plain, "split_k": split[:1] + hopeful}
 
+    may_straddle = math.prod(sizes) >= _LARGE and 8 in (sizes.m % 16, sizes.n % 16, sizes.k % 16)
     generation = device.arch.removeprefix("sm_")
     if not device.is_gpu or (generation.isdigit() and int(generation) >= 90):
         even = ranked(sizes, count, _DESCRIBED_HEIGHTS, _DESCRIBED_WIDTHS)[:_TILINGS_EACH]
         uneven = ranked(sizes, count, _DESCRIBED_HEIGHTS, _UNEVEN_WIDTHS)[:_TILINGS_EACH]
         tilings["persistent"] = even + [t for t in uneven if t.cycles < 0.95 * even[0].cycles]
+        if may_straddle and (large := _tiling(sizes, count, *_LEAST_LOADS, 1)).cycles < 1.1 * even[0].cycles:
+            tilings["persistent"].append(large)
         if math.prod(sizes) >= _LARGE:
             del plain[2:]
     memory = min(device.shared_memory, MOST_SHARED_MEMORY)
-    may_straddle = math.prod(sizes) >= _LARGE and 8 in (sizes.m % 16, sizes.n % 16, sizes.k % 16)
     grids = [
         grid | ({"REPACK": [False, True]} if may_straddle else {})
         for algorithm, found in tilings.items()

@@ -269,6 +269,18 @@ def test_uneven_tiles_are_tried_where_they_save_a_wave():
     assert 288 not in space_on("sm_90").axes["BLOCK_N"]
 
 
+def test_the_tile_with_the_fewest_loads_is_tried_where_rows_straddle_sectors(device, compiled):
+    def largest(**sizes):
+        return [c for c in space_on("sm_90", **sizes) if (c.get("BLOCK_M"), c.get("BLOCK_N")) == (256, 192)]
+
+    sizes = {"M": 1800, "N": 2600, "K": 1000}
+    assert not largest(M=1792, N=2608, K=1008)
+    config = dict(max(largest(**sizes), key=lambda c: (c["BLOCK_K"], c["num_stages"], not c["REPACK"])))
+    [product] = compiled("matmul", sizes, "float16", config)
+    assert product["grid"] == [112]
+    assert_right(make((264, 72), device), make((72, 200), device), config)
+
+
 @pytest.mark.parametrize("pieces", [2, 4])
 @pytest.mark.parametrize("n", [72, 70], ids=["stored by descriptor", "by pointers"])
 def test_the_tiles_of_a_last_wave_are_cut_into_pieces(device, monkeypatch, pieces, n):
