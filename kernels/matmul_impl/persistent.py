@@ -171,7 +171,8 @@ def persistent_kernel(
     """
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N + EXTRA_N)
     batch = (batch_sizes, a_batch, b_batch)
-    trips = tl.cdiv(k, BLOCK_K)
+    # The assumption alone can leave a path that skips the loop, and ptxas then serializes the products.
+    trips = tl.maximum(tl.cdiv(k, BLOCK_K), 1)
     tl.assume(trips > 0)
     if PIECE_N:
         turns = tiles // tl.num_programs(0)
@@ -191,8 +192,8 @@ def persistent_kernel(
             right = _load(b, b_matrix, trip * BLOCK_K, column, B_FLIPPED)
             if EXTRA_N:
                 beside = _load(b_narrow, b_matrix, trip * BLOCK_K, column + BLOCK_N, B_FLIPPED)
-                extra = tl.dot(left, beside, extra, input_precision=PRECISION)
-            total = tl.dot(left, right, total, input_precision=PRECISION)
+                extra = _multiply(left, beside, extra, A_FLIPPED, B_FLIPPED, PRECISION)
+            total = _multiply(left, right, total, A_FLIPPED, B_FLIPPED, PRECISION)
 
         store_tile(c, total, matrix, row, column, m, n, C_VECTOR)
         if EXTRA_N:
@@ -208,7 +209,7 @@ def persistent_kernel(
             for trip in tl.range(trips, num_stages=PIECE_STAGES):
                 left = _load(a, a_matrix, row, trip * BLOCK_K, A_FLIPPED)
                 narrow = _load(b_narrow, b_matrix, trip * BLOCK_K, column, B_FLIPPED)
-                piece = tl.dot(left, narrow, piece, input_precision=PRECISION)
+                piece = _multiply(left, narrow, piece, A_FLIPPED, B_FLIPPED, PRECISION)
             store_tile(c_narrow, piece, matrix, row, column, m, n, C_VECTOR)
 
 
@@ -216,10 +217,23 @@ def persistent_kernel(
 def _load(
     source: tl.tensor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, FLIPPED: tl.constexpr
 ) -> tl.tensor:
-    """A tile of a matrix. With FLIPPED, `source` describes the transpose."""
+    """A tile of a matrix. With FLIPPED, `source` describes the transpose, and the tile is left so."""
     block = source.load([matrix, column, row] if FLIPPED else [matrix, row, column])
-    tile = block.reshape(block.shape[1], block.shape[2])
-    return tile.T if FLIPPED else tile
+    return block.reshape(block.shape[1], block.shape[2])
+
+
+@triton.jit
+def _multiply(
+    left: tl.tensor,
+    right: tl.tensor,
+    total: tl.tensor,
+    A_FLIPPED: tl.constexpr,
+    B_FLIPPED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Transposes only now, because loads with a transpose between them wait at separate barriers."""
+    left, right = left.T if A_FLIPPED else left, right.T if B_FLIPPED else right
+    return tl.dot(left, right, total, input_precision=PRECISION)
 
 
 @triton.jit

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from programs import ROOT, forked
 from serving import winner
 from switches import cublas_switches
 
@@ -295,6 +296,29 @@ def test_the_tiles_of_a_last_wave_are_cut_into_pieces(device, monkeypatch, piece
 def test_pieces_fit_in_the_memory_of_the_largest_pipeline(compiled):
     [product] = compiled("matmul", {"M": 3072, "N": 3072, "K": 3072})
     assert product["shared"] <= 227 * 1024
+
+
+TRANSPOSED_WEIGHT = """
+import subprocess, torch, triton
+import compile_kernels
+from veritune.kernels import matmul
+
+compile_kernels.compile_instead_of_launching()
+x = torch.empty(3072, 3072, dtype=torch.bfloat16, device="meta")
+tiles = {"BLOCK_M": 128, "BLOCK_N": 288, "BLOCK_K": 64, "num_warps": 8, "num_stages": 4}
+matmul(x, x.T, config={"algorithm": "persistent", "PER_SM": 0, **tiles})
+files = compile_kernels.binaries[0]["files"]
+print(open(files["persistent_kernel.ptx"]).read())
+print(subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", files["persistent_kernel.cubin"]]))
+"""
+
+
+@pytest.mark.slow
+def test_an_uneven_tile_of_a_transposed_weight_waits_once_a_step_and_overlaps_its_products():
+    done = forked("-c", TRANSPOSED_WEIGHT, env={"TRITON_INTERPRET": None}, cwd=ROOT / "tests" / "kernels")
+    assert done.returncode == 0, done.stderr
+    # Products are awaited once in the loop and once after it, unless ptxas waits after each.
+    assert [done.stdout.count(wait) for wait in ("mbarrier.try_wait", "WARPGROUP.DEPBAR")] == [1, 2]
 
 
 def test_results_go_in_strips_where_the_pipeline_needs_the_room(device):
