@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from veritune.kernels.common.arguments import Config
 from veritune.kernels.common.launch import INT32_MAX, Ints, cdiv, ceil_pow2, floor_pow2, gpu_of
-from veritune.kernels.common.pipeline import block_depth, smaller_tile, stages_fit, stages_that_fit
+from veritune.kernels.common.pipeline import block_depth, stages_fit, stages_that_fit
 from veritune.kernels.common.precision import allows_tf32
 from veritune.kernels.matmul_impl.operands import Operand, Problem
 from veritune.kernels.matmul_impl.pointers import plain
@@ -34,10 +34,10 @@ def persistent(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Confi
     precision = "tf32" if allows_tf32(a) else "ieee"
     block_m, block_n = config["BLOCK_M"], floor_pow2(config["BLOCK_N"])
     extra_n, block_k = config["BLOCK_N"] - block_n, block_depth(config["BLOCK_K"], a.dtype)
-    if a.dtype is torch.float32 and precision == "ieee":
-        (block_m, block_n), extra_n = smaller_tile(block_m, block_n, config["num_warps"]), 0
+    # Without tensor cores this kernel spills hundreds of registers from Triton 3.7 on, and `plain` none.
+    has_tensor_cores = a.dtype is not torch.float32 or precision == "tf32"
     tiles = batch * cdiv(m, block_m) * cdiv(n, block_n + extra_n)
-    if gpu.capability < 90 or not (left and right) or tiles > _MAX_SIZE:
+    if gpu.capability < 90 or not (left and right and has_tensor_cores) or tiles > _MAX_SIZE:
         return plain(a, b, problem, {**config, "BLOCK_M": block_m, "BLOCK_N": block_n})
 
     c, itemsize, per_sm = a.new_empty(problem.result_shape), a.element_size(), config["PER_SM"]

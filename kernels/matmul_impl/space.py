@@ -6,8 +6,8 @@ config, so a winner runs on every shape of its bucket.
 
 algorithm         `plain`: a program computes one tile. `split_k`: SPLIT programs share a tile's K, and a
                   second launch adds their sums in a fixed order. `persistent`, from sm_90: programs loop over
-                  tiles. Where tensor descriptors cannot be used, it runs the plain kernel. `library`:
-                  torch's own product, which has no parameters.
+                  tiles. Where tensor descriptors or tensor cores cannot be used, it runs the plain kernel.
+                  `library`: torch's own product, which has no parameters.
 BLOCK_M, BLOCK_N  A tile's rows and columns, which are powers of two. For `persistent`, BLOCK_N may be a sum
                   of two, such as 288, so that the tiles fill the GPU in fewer waves.
 BLOCK_K           The step along K. float32 takes half of it.

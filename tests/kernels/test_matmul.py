@@ -341,6 +341,11 @@ def test_the_largest_default_fits_the_smallest_gpu(compiled):
     assert compiled("matmul", LARGE, target="gfx942")
 
 
+def test_float32_without_tensor_cores_is_loaded_through_pointers(compiled):
+    [product] = compiled("matmul", {"M": 64, "N": 64, "K": 64}, "float32", CONFIGS["persistent"])
+    assert product["name"] == "product_kernel"
+
+
 def test_float32_does_not_use_tf32_unasked(compiled):
     [product] = compiled("matmul", {"M": 16, "N": 16, "K": 16}, "float32")
     assert not product["tf32"]
