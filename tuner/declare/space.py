@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -58,6 +59,13 @@ class Space:
         """Every value of every parameter, in the order declared. A config may lack some parameters."""
         names = dict.fromkeys(name for grid in self.grids for name in grid)
         return {name: _distinct(v for grid in self.grids for v in grid.get(name, ())) for name in names}
+
+    @property
+    def standalone(self) -> list[Config]:
+        """Each legal config that has a grid and a set of parameters to itself, such as a library's call."""
+        alike = Counter(map(frozenset, self.grids))
+        alone = tuple(grid for grid in self.grids if _size(grid) == 1 and alike[frozenset(grid)] == 1)
+        return list(replace(self, grids=alone))
 
     def __contains__(self, config: Config) -> bool:
         return any(_holds(grid, config) for grid in self.grids) and self._admits(config)

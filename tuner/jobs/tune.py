@@ -174,7 +174,8 @@ class _WorkloadTuning:
             self._search.recall()
             return
         began = time.monotonic()
-        first = [*self._rivals, *self._trials.to_repeat, *self._seeds]
+        # No other config's time says anything about a standalone one's, so it is not left to the model.
+        first = [*self._rivals, *self._workload.chosen.standalone, *self._trials.to_repeat, *self._seeds]
         self._search.run(first, priors.nearest(self._workload))
         if self._trials.eligible:
             priors.add(self._workload)

@@ -28,6 +28,12 @@ def test_trials_start_with_the_default_are_legal_never_repeat_and_count_earlier_
     assert [trial.time_us for trial in second.trials[:6]] == [trial.time_us for trial in first.trials]
 
 
+def test_an_algorithm_with_nothing_to_tune_is_tried_right_after_the_default():
+    tiled = [{"way": ["tiled"], "a": [a], "b": range(a)} for a in range(1, 30)]
+    kernel = napping([*tiled, {"way": ["library"]}], default={"way": "tiled", "a": 9, "b": 0})
+    assert [trial.config["way"] for trial in tune(kernel, trials=2).trials] == ["tiled", "library"]
+
+
 @pytest.mark.slow
 def test_a_limit_in_seconds_ends_a_search_that_could_go_on_for_hours():
     result = tune(
