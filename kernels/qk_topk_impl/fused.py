@@ -10,7 +10,7 @@ import triton.language as tl
 
 import veritune as vt
 from veritune.kernels.common.arguments import Config
-from veritune.kernels.common.launch import cdiv, ceil_pow2, grid_size
+from veritune.kernels.common.launch import can_launch_early, cdiv, ceil_pow2, early_launch, grid_size
 from veritune.kernels.common.ranks import EMPTY, EMPTY_PAIR, HIGHEST, pack, rank_of, store_pairs
 from veritune.kernels.qk_topk_impl.scoring import Problem, head_offset, hold_queries, locate, score_tile
 from veritune.kernels.topk_impl.rows import Results
@@ -44,6 +44,7 @@ def in_one_pass(problem: Problem, config: Config, redo: torch.Tensor | None = No
         SLOTS=slots,
         num_warps=config["num_warps"],
         num_stages=config["num_stages"],
+        **early_launch(redo is not None and can_launch_early(redo.device)),
     )
     if parts > 1:
         merge_runs(runs.values, S, None, span, results)
@@ -68,8 +69,11 @@ def fused_kernel(
     BLOCK_L: tl.constexpr,
     BLOCK_S: tl.constexpr,
     SLOTS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Selects for a block of queries among `span` keys. The grid is (blocks of queries, spans of keys)."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     batch, head, first = locate(tl.program_id(0), L, H, BLOCK_L)
     rows, part = first + tl.arange(0, BLOCK_L), tl.program_id(1)
     results, is_row = (batch * L + rows) * H + head, rows < L

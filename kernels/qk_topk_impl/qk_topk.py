@@ -12,6 +12,7 @@ from veritune.kernels.qk_topk_impl import space
 from veritune.kernels.qk_topk_impl.fused import in_one_pass
 from veritune.kernels.qk_topk_impl.scoring import Problem
 from veritune.kernels.qk_topk_impl.threshold import by_threshold
+from veritune.kernels.qk_topk_impl.tournament import by_tournament
 from veritune.kernels.qk_topk_impl.written import by_written_scores
 
 # D is limited because a program holds whole queries, and S because indices are int32.
@@ -21,6 +22,7 @@ ALGORITHMS: dict[str, Callable[[Problem, Config], None]] = {
     "insertion": in_one_pass,
     "bitonic": in_one_pass,
     "threshold": by_threshold,
+    "tournament": by_tournament,
     "written": by_written_scores,
 }
 

@@ -2,12 +2,13 @@
 
 algorithm         `threshold` suits many queries and k up to 64. It takes as much memory again as the results,
                   and at least 68 bytes a query. `insertion` suits small k, and `bitonic` few keys. `written`
-                  suits large k and small problems.
+                  suits large k and small problems. `tournament` suits few queries with many keys.
 BLOCK_L, BLOCK_S  The queries in a program, and the keys in a tile.
 SPLIT             For `insertion` and `bitonic` with few queries: the programs that share a query's keys. Each
                   has its own copy of the results.
 num_stages        The depth of the pipeline that loads 16-bit keys. If shared memory is too small, a launch
                   cuts the stages, and then the blocks.
+MEMBERS           For `tournament`: the neighbouring keys whose best score stands for them all.
 descriptors       Whether `threshold` loads keys by a tensor descriptor, where the GPU and the strides allow.
 """
 
@@ -16,7 +17,7 @@ from typing import Any
 import veritune as vt
 from veritune.kernels.common.arguments import Config, Shape
 from veritune.kernels.common.launch import FULL_WAVE, MOST_SHARED_MEMORY, ceil_pow2, clamp
-from veritune.kernels.qk_topk_impl import threshold
+from veritune.kernels.qk_topk_impl import threshold, tournament
 from veritune.kernels.qk_topk_impl.scoring import padded_depth, shared_memory
 
 _BLOCKS: dict[str, list[Any]] = {
@@ -37,6 +38,13 @@ SPACE: list[dict[str, list[Any]]] = [
         "descriptors": [False, True],
     },
     {"algorithm": ["written"], **_BLOCKS},
+    {
+        "algorithm": ["tournament"],
+        "BLOCK_L": [16, 32],
+        "BLOCK_S": [64, 128],
+        "num_warps": [2, 4],
+        "MEMBERS": vt.pow2(4, 64),
+    },
 ]
 # Splitting into more programs than this gains nothing.
 _MANY_PROGRAMS = 512
@@ -62,6 +70,8 @@ def applies(config: Config, shape: Shape) -> bool:
         fits = slots <= threshold.MAX_K and S >= 512 and shape["H"] <= threshold.MAX_H
         return bool(fits and threads // 2 <= rows <= threads and 4 * programs >= FULL_WAVE)
     is_small = heads * L * S <= 4 * _FEW_SCORES
+    if config["algorithm"] == "tournament":
+        return bool((is_small or L <= 32) and rows >= min(L, 32) and config["MEMBERS"] in _members(S, slots))
     if config["algorithm"] == "written":
         if not (is_small or slots > threshold.MAX_K or L <= 32):
             return False  # However fast, it would take far more memory than the results or the keys.
@@ -70,6 +80,13 @@ def applies(config: Config, shape: Shape) -> bool:
             4 <= scores <= 128 and threads >= 64 and (is_small or is_tall) and scores * 4 >= min(rows, 64)
         )
     return _one_pass_applies(config, S, slots, programs, scores) and (is_small or rows >= min(L, 32))
+
+
+def _members(S: int, slots: int) -> list[int]:
+    """The sizes of group that suit a tournament, starting with the one whose widest round is narrowest."""
+    widths = {members: tournament.plan(S, slots, members)[2] for members in (64, 32, 16, 8, 4)}
+    widest = min(4 * min(widths.values()), tournament.MAX_WIDTH, S // 2)
+    return sorted((members for members, width in widths.items() if width <= widest), key=widths.__getitem__)
 
 
 def _one_pass_applies(config: Config, S: int, slots: int, programs: int, scores: int) -> bool:
@@ -101,6 +118,9 @@ def default(shape: Shape) -> dict[str, Any]:
     # A tile of keys takes 32 KB at most, and so fits the shared memory of any GPU.
     widest = min(128, 16384 // padded_depth(shape["D"]))
     is_small = heads * L * S <= _FEW_SCORES
+    if is_small and L <= 32 and S >= 4096 and slots <= threshold.MAX_K:
+        blocks = {"BLOCK_L": max(L, 16), "BLOCK_S": 64, "num_warps": 4}
+        return {"algorithm": "tournament", **blocks, "MEMBERS": _members(S, slots)[0]}
     if is_small or slots > threshold.MAX_K:
         rows, columns = (
             clamp(L, 16, min(widest // 2, 32 if is_small else 64)),

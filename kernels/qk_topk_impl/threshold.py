@@ -16,7 +16,7 @@ import triton.language as tl
 
 import veritune as vt
 from veritune.kernels.common.arguments import Config
-from veritune.kernels.common.launch import cdiv, ceil_pow2, gpu_of, grid_size
+from veritune.kernels.common.launch import can_launch_early, cdiv, ceil_pow2, early_launch, gpu_of, grid_size
 from veritune.kernels.common.ranks import EMPTY_PAIR, pack, rank_of, store_pairs, value_of
 from veritune.kernels.qk_topk_impl.fused import in_one_pass
 from veritune.kernels.qk_topk_impl.scoring import Problem, head_offset, hold_queries, locate, score_tile
@@ -54,11 +54,13 @@ def by_threshold(problem: Problem, config: Config) -> None:
         BLOCK_L=block_l,
         BLOCK_S=block_s,
         WARPS=config["num_warps"],
+        STAGES=config["num_stages"],
         num_warps=config["num_warps"],
         num_stages=config["num_stages"],
         **_register_limit(problem, config),
     )
-    sort_kernel[(grid_size(cdiv(rows, 1024 // room)),)](*buffers, rows, k, spare, room, 1024 // room)
+    block, early = 1024 // room, early_launch(can_launch_early(counts.device))
+    sort_kernel[(grid_size(cdiv(rows, block)),)](*buffers, rows, k, spare, room, block, **early)
     in_one_pass(problem, _REDO, redo=counts)
 
 
@@ -90,6 +92,7 @@ def collect_kernel(
     BLOCK_L: tl.constexpr,
     BLOCK_S: tl.constexpr,
     WARPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Makes both passes for a block of queries, and stores each query's hits and their count."""
     batch, head, first = locate(tl.program_id(0), L, H, BLOCK_L)
@@ -101,11 +104,11 @@ def collect_kernel(
     head_keys = (keys, S, key_strides, batch.to(tl.int32), head.to(tl.int32))
 
     if GROUPS > BLOCK_S:
-        even = _group_maxima(block, head_keys, key_tiles, 0, GROUPS, D, BLOCK_S, BLOCK_S)
-        odd = _group_maxima(block, head_keys, key_tiles, BLOCK_S, GROUPS, D, BLOCK_S, BLOCK_S)
+        even = _group_maxima(block, head_keys, key_tiles, 0, GROUPS, D, BLOCK_S, BLOCK_S, STAGES)
+        odd = _group_maxima(block, head_keys, key_tiles, BLOCK_S, GROUPS, D, BLOCK_S, BLOCK_S, STAGES)
         maxima = tl.reshape(tl.join(even, odd), (BLOCK_L, GROUPS))
     else:
-        maxima = _group_maxima(block, head_keys, key_tiles, 0, BLOCK_S, D, BLOCK_S, GROUPS)
+        maxima = _group_maxima(block, head_keys, key_tiles, 0, BLOCK_S, D, BLOCK_S, GROUPS, STAGES)
     threshold = value_of(bisect(rank_of(maxima), K, K + (K // 16 if K <= 32 else 0)), tl.float32)
 
     # The second pass. Its vectors have one element for each share, and so four for each query.
@@ -114,26 +117,15 @@ def collect_kernel(
     result = (batch * L + first) * H + head
     values, spare_values = values + result * K, spare_values + (result * SPARE - K)
     indices, spare_indices = indices + result * K, spare_indices + (result * SPARE - K)
-    for start in range(0, S, BLOCK_S):
-        scores = _scores(block, head_keys, key_tiles, start, D, BLOCK_S)
-        shares, bits = hit_bits(scores, threshold, share, S - start, WARPS)
-        bits = tl.where(count <= K + SPARE, bits, 0)
-        hits = count_bits(bits)
-        before, total = prefix_sums(hits, share)
-        place, count = count + before, count + total
-        most = tl.max(hits)
-        if most > 0:  # Triton does not pipeline the loads of a loop that directly holds another.
-            for _ in range(most):
-                score, column = lowest_hit(shares, bits, share)
-                is_result, is_spare = (
-                    (bits != 0) & (place < K),
-                    (bits != 0) & (place >= K) & (place < K + SPARE),
-                )
-                tl.store(values + (query * H * K + place), score, is_result)
-                tl.store(indices + (query * H * K + place), start + column, is_result)
-                tl.store(spare_values + (query * H * SPARE + place), score, is_spare)
-                tl.store(spare_indices + (query * H * SPARE + place), start + column, is_spare)
-                bits, place = bits & (bits - 1), place + 1
+    for start in tl.range(0, S, BLOCK_S, num_stages=STAGES):
+        tile = None if key_tiles is None else _key_tile(key_tiles, head_keys, start)
+        if key_tiles is None or start < S:  # See _key_tile.
+            scores = _scores(block, head_keys, tile, start, D, BLOCK_S)
+            bits = hit_bits(scores, threshold, WARPS)
+            before, total = prefix_sums(count_bits(bits), share)
+            lists = (values, indices, spare_values, spare_indices, query * H)
+            _store_hits(lists, count + before, _shares(scores, WARPS), bits, share, start, K, SPARE)
+            count += total
     tl.store(counts + result + query * H, count, (first + query < L) & (share == 0))
 
 
@@ -147,38 +139,82 @@ def _group_maxima(
     D: tl.constexpr,
     BLOCK_S: tl.constexpr,
     GROUPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """The first pass: each query's largest score in each group, over the tiles at FIRST, FIRST + STEP, ..."""
     BLOCK_L: tl.constexpr = block[0].shape[0]
     maxima, S = tl.full((BLOCK_L, GROUPS), float("-inf"), tl.float32), head_keys[1]
-    for start in range(FIRST, S, STEP):
-        scores = _scores(block, head_keys, key_tiles, start, D, BLOCK_S)
-        if start + BLOCK_S > S:
-            scores = tl.where((tl.arange(0, BLOCK_S) < S - start)[None, :], scores, float("-inf"))
-        maxima = tl.maximum(maxima, tl.max(tl.reshape(scores, (BLOCK_L, BLOCK_S // GROUPS, GROUPS)), 1))
+    for start in tl.range(FIRST, S, STEP, num_stages=STAGES):
+        tile = None if key_tiles is None else _key_tile(key_tiles, head_keys, start)
+        if key_tiles is None or start < S:  # See _key_tile.
+            scores = _scores(block, head_keys, tile, start, D, BLOCK_S)
+            maxima = tl.maximum(maxima, tl.max(tl.reshape(scores, (BLOCK_L, BLOCK_S // GROUPS, GROUPS)), 1))
     return maxima
+
+
+@triton.jit
+def _key_tile(key_tiles: tl.tensor, head_keys: tl.tuple, start: tl.tensor) -> tl.tensor:
+    """Loads the tile of keys at `start` through the descriptor, with a key in each column.
+
+    Triton starts a later tile's load at the end of a loop's body, so with two stages the load overlaps
+    nothing. Only an `if` that ends the body comes after it, so the loops put all their work under one that
+    is always true. Triton would then add a third buffer, unless the tile has two products, as in `_scores`.
+    """
+    tile = key_tiles.load([head_keys[3], head_keys[4], start, 0])
+    return tl.trans(tl.reshape(tile, (tile.shape[2], tile.shape[3])))
 
 
 @triton.jit
 def _scores(
     block: tl.tuple,
     head_keys: tl.tuple,
-    key_tiles: tl.tensor,
+    tile: tl.tensor,
     start: tl.tensor,
     D: tl.constexpr,
     BLOCK_S: tl.constexpr,
 ) -> tl.tensor:
-    """The scores against the tile of keys at `start`, loaded through the descriptor if there is one."""
+    """The scores against the tile of keys at `start`, which are loaded here if `tile` is None.
+
+    Columns past the last key score -inf. If they are hits then so is every key, and they sort after the keys.
+    """
     held, queries, is_query, query_stride = block
-    keys, S, key_strides, batch, head = head_keys
-    if key_tiles is None:
-        columns = start + tl.arange(0, BLOCK_S)
-        starts = keys + columns.to(tl.int64) * key_strides[1]
-        scores = score_tile(held, queries, is_query, query_stride, starts, columns < S, key_strides[3], D)
+    keys, S, key_strides, _, _ = head_keys
+    is_key = tl.arange(0, BLOCK_S) < S - start
+    if tile is None:
+        starts = keys + (start + tl.arange(0, BLOCK_S)).to(tl.int64) * key_strides[1]
+        scores = score_tile(held, queries, is_query, query_stride, starts, is_key, key_strides[3], D)
+        if start + BLOCK_S > S:
+            scores = tl.where(is_key[None, :], scores, float("-inf"))
+    elif start + BLOCK_S > S:
+        scores = tl.where(is_key[None, :], tl.dot(held, tile), float("-inf"))
     else:
-        tile = key_tiles.load([batch, head, start, 0])
-        scores = tl.dot(held, tl.trans(tl.reshape(tile, (BLOCK_S, held.shape[1]))))
+        scores = tl.dot(held, tile)
     return scores
+
+
+@triton.jit
+def _store_hits(
+    lists: tl.tuple,
+    place: tl.tensor,
+    shares: tl.tensor,
+    bits: tl.tensor,
+    share: tl.tensor,
+    start: tl.tensor,
+    K: tl.constexpr,
+    SPARE: tl.constexpr,
+) -> None:
+    """Appends each share's hits to its query's list, from `place` on. The first K places are the results."""
+    values, indices, spare_values, spare_indices, row = lists
+    most = tl.max(tl.minimum(count_bits(bits), K + SPARE - place))
+    if most > 0:  # Triton does not pipeline the loads of a loop that directly holds another.
+        for _ in range(most):
+            score, column = lowest_hit(shares, bits, share)
+            is_result, is_spare = (bits != 0) & (place < K), (bits != 0) & (place >= K) & (place < K + SPARE)
+            tl.store(values + (row * K + place), score, is_result)
+            tl.store(indices + (row * K + place), start + column, is_result)
+            tl.store(spare_values + (row * SPARE + place), score, is_spare)
+            tl.store(spare_indices + (row * SPARE + place), start + column, is_spare)
+            bits, place = bits & (bits - 1), place + 1
 
 
 @triton.jit
@@ -191,14 +227,13 @@ def by_thread(numbers: tl.tensor, ROWS: tl.constexpr, WARPS: tl.constexpr) -> tu
 
 
 @triton.jit
-def hit_bits(
-    scores: tl.tensor, threshold: tl.tensor, share: tl.tensor, columns: tl.tensor, WARPS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the scores by share, and each share's bit mask of hits among the tile's first `columns`."""
-    is_below = _shares(scores < threshold[:, None], WARPS)  # NaN is never below, so it is a hit.
-    bits = tl.sum(tl.where(is_below, 0, 1 << tl.arange(0, is_below.shape[1])[None, :]), 1)
-    real = columns // 8 * 2 + tl.minimum(tl.maximum(columns % 8 - 2 * share, 0), 2)
-    return _shares(scores, WARPS), tl.where(real < 32, bits & ((1 << (real & 31)) - 1), bits)
+def hit_bits(scores: tl.tensor, threshold: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
+    """Each share's bit mask of hits. It is added up as floats, whose units are idle, 16 bits at a time."""
+    hits = tl.where(_shares(scores < threshold[:, None], WARPS), 0.0, 1.0)  # NaN is never below: it is a hit.
+    for level in tl.static_range(4):
+        even, odd = tl.split(tl.reshape(hits, (hits.shape[0], hits.shape[1] // 2, 2)))
+        hits = tl.fma(odd, 2.0 ** (1 << level), even)
+    return tl.sum(hits.to(tl.int32) << (16 * tl.arange(0, hits.shape[1]))[None, :], 1)
 
 
 @triton.jit
@@ -241,8 +276,11 @@ def sort_kernel(
     SPARE: tl.constexpr,
     ROOM: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Sorts each query's hits into the results, and replaces its count by whether it must be redone."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     found, places = tl.load(counts + rows, rows < count, other=0), tl.arange(0, ROOM)[None, :]
     is_result, is_spare = (

@@ -42,6 +42,13 @@ class Rows(NamedTuple):
         return 16 // self.data.element_size() if is_aligned and self.stride_n == 1 else 1
 
     @property
+    def pair(self) -> torch.dtype:
+        """The narrowest integer type that holds these rows' pairs."""
+        if not self.data.is_floating_point():
+            return self.data.dtype
+        return torch.int32 if self.data.element_size() == 2 and self.n <= 2**16 else torch.int64
+
+    @property
     def operands(self) -> tuple[Any, ...]:
         """The first arguments of a kernel: the data, its layout for `row_starts`, and a row's stride."""
         return self.data, (self.inner, self.stride_outer, self.stride_inner), self.stride_n
@@ -59,10 +66,9 @@ class Results(NamedTuple):
     inner: int = 1
 
     @classmethod
-    def pairs(cls, rows: int, width: int, source: torch.Tensor) -> "Results":
-        """Allocates a buffer for pairs that are selected from `source`. Short pairs stay short."""
-        dtype = torch.int64 if source.is_floating_point() else source.dtype
-        return cls(source.new_empty((rows, width), dtype=dtype), None, width)
+    def pairs(cls, rows: int, width: int, beside: torch.Tensor, pair: torch.dtype = torch.int64) -> "Results":
+        """Allocates a buffer for pairs, on the device of another tensor."""
+        return cls(beside.new_empty((rows, width), dtype=pair), None, width)
 
 
 @triton.jit
@@ -85,7 +91,14 @@ def load_pairs(
     LARGEST: tl.constexpr,
     PAIR: tl.constexpr,
 ) -> tl.tensor:
-    """Loads floats, and packs each with its column into a pair of the integer type PAIR."""
-    ranks = rank_of(tl.load(starts + columns * stride, mask), LARGEST)
-    pairs = pack_short(ranks, columns) if PAIR.is_int32() else pack(ranks, columns)
-    return tl.where(mask, pairs, empty_of(PAIR))
+    """Loads pairs of the integer type PAIR. Floats are packed with their columns."""
+    found = tl.load(starts + columns * stride, mask)
+    if found.dtype.is_floating():
+        found = pair_of(found, columns, LARGEST, PAIR)
+    return tl.where(mask, found, empty_of(PAIR))
+
+
+@triton.jit
+def pair_of(floats: tl.tensor, columns: tl.tensor, LARGEST: tl.constexpr, PAIR: tl.constexpr) -> tl.tensor:
+    ranks = rank_of(floats, LARGEST)
+    return pack_short(ranks, columns) if PAIR.is_int32() else pack(ranks, columns)

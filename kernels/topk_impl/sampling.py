@@ -11,12 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from veritune.kernels.common.launch import cdiv, ceil_pow2, clamp, grid_size
+from veritune.kernels.common.launch import can_launch_early, cdiv, ceil_pow2, clamp, early_launch, grid_size
 from veritune.kernels.common.ranks import empty_of
-from veritune.kernels.topk_impl.rows import Rows, load_pairs, row_starts
+from veritune.kernels.topk_impl.rows import Rows, load_pairs, pair_of, row_starts
 
 _DEVIATIONS = 5.0  # The safety margin on the number of candidates, in standard deviations.
-_EACH = tl.constexpr(16)  # The columns that each thread of collect_kernel reads.
 
 
 def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Rows:
@@ -27,8 +26,7 @@ def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Row
     if room >= source.n:
         return source
     empty, rows = source.data.new_empty, grid_size(source.rows)
-    pair = torch.int32 if source.data.element_size() == 2 and source.n <= 2**16 else torch.int64
-    thresholds, candidates = empty(rows, dtype=pair), empty((rows, room), dtype=pair)
+    thresholds, candidates = empty(rows, dtype=source.pair), empty((rows, room), dtype=source.pair)
     lengths = empty(rows, dtype=torch.int64)
     row = (*source.operands, source.n)
     threshold_kernel[(rows,)](
@@ -42,7 +40,7 @@ def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Row
         samples,
         num_warps=clamp(samples // 512, 1, 16),
     )
-    blocks = cdiv(source.n, block)
+    blocks, early = cdiv(source.n, block), early_launch(can_launch_early(source.data.device))
     collect_kernel[(grid_size(rows * blocks),)](
         *row,
         thresholds,
@@ -53,10 +51,11 @@ def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Row
         largest,
         block,
         source.vector,
-        num_warps=clamp(block // 512, 1, 8),
+        num_warps=clamp(block // 1024, 1, 8),
+        **early,
     )
     if every > 1:
-        repair_kernel[(rows,)](*row, lengths, candidates, room, k, largest, 2048, num_warps=8)
+        repair_kernel[(rows,)](*row, lengths, candidates, room, k, largest, 2048, num_warps=8, **early)
     return Rows.of(candidates, lengths)
 
 
@@ -111,32 +110,35 @@ def collect_kernel(
     LARGEST: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Appends the pairs that reach the threshold, in one block of a row, to that row's candidates."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     row, first = (tl.program_id(0) // blocks).to(tl.int64), (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
-    start = row_starts(x, layout, row)
-    columns = first + tl.arange(0, BLOCK)
+    start, within = row_starts(x, layout, row) + first * stride, tl.arange(0, BLOCK)
+    is_column = within < tl.minimum(n - first, BLOCK).to(tl.int32)
     PAIR: tl.constexpr = candidates.dtype.element_ty
-    pairs = load_pairs(start, stride, columns, columns < n, LARGEST, PAIR)
-    is_taken = pairs >= tl.maximum(tl.load(thresholds + row), empty_of(PAIR) + 1)
+    found = tl.load(start + within.to(tl.int64) * stride, is_column)
+    is_taken = is_column & (pair_of(found, first + within, LARGEST, PAIR) >= tl.load(thresholds + row))
 
     # Few pairs reach the threshold, so each thread marks its own in a bit mask, and reloads them one by one.
-    THREADS: tl.constexpr = BLOCK // _EACH
-    bit = tl.arange(0, BLOCK) // (THREADS * VECTOR) * VECTOR + tl.arange(0, BLOCK) % VECTOR
-    bits = tl.reshape(tl.where(is_taken, 1 << bit, 0), (_EACH // VECTOR, THREADS, VECTOR))
+    THREADS: tl.constexpr = max(BLOCK // 32, 32)
+    bit = within // (THREADS * VECTOR) * VECTOR + within % VECTOR
+    bits = tl.reshape(tl.where(is_taken, 1 << bit, 0), (BLOCK // (THREADS * VECTOR), THREADS, VECTOR))
     bits = tl.sum(tl.sum(bits, 2), 0)
     counts = count_bits(bits)
-    most = tl.max(counts)
-    if most > 0:
-        length = tl.atomic_add(lengths + row, tl.sum(counts).to(tl.int64), sem="relaxed")
-        places = length + (tl.cumsum(counts, 0) - counts)
-        for _ in range(most):
-            at = lowest_bit(bits)
-            taken = first + ((at // VECTOR * THREADS + tl.arange(0, THREADS)) * VECTOR + at % VECTOR)
-            is_kept = (bits != 0) & (places < room)
-            pair = load_pairs(start, stride, taken, is_kept, LARGEST, PAIR)
-            tl.store(candidates + row * room + places, pair, is_kept)
-            bits, places = bits & (bits - 1), places + 1
+    total = tl.sum(counts)
+    if total > 0:
+        length = tl.atomic_add(lengths + row, total.to(tl.int64), sem="relaxed")
+        if length + total <= room:  # Otherwise the row is redone.
+            places = candidates + (row * room + length) + (tl.cumsum(counts, 0) - counts)
+            for _ in range(tl.max(counts)):
+                at = lowest_bit(bits)
+                taken = (at // VECTOR * THREADS + tl.arange(0, THREADS)) * VECTOR + at % VECTOR
+                value = tl.load(start + taken.to(tl.int64) * stride, bits != 0)
+                tl.store(places, pair_of(value, first + taken, LARGEST, PAIR), bits != 0)
+                bits, places = bits & (bits - 1), places + 1
 
 
 @triton.jit(do_not_specialize=["n", "room", "k"])
@@ -151,8 +153,11 @@ def repair_kernel(
     k: tl.tensor,
     LARGEST: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Collects a row's candidates again, by bisection over all its values, if it got too few or too many."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     length = tl.load(lengths + row)
     if (length >= k) & (length <= room):
@@ -219,5 +224,5 @@ def count_bits(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def lowest_bit(bits: tl.tensor) -> tl.tensor:
-    """The position of the lowest set bit."""
-    return count_bits((bits - 1) & (bits ^ -1))
+    """The position of an int32's lowest set bit, which is that bit's exponent as a float."""
+    return (((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23) + 1) & 31

@@ -1,9 +1,9 @@
-"""The `groups` and `sort` algorithms: each program selects within one segment of a row, and a merge follows.
+"""The `groups` algorithm: each program selects within one segment of a row, and a merge follows.
 
 Column c of a segment belongs to group c % GROUPS. Whatever the data, the segment's best k values lie in the k
 groups with the best maxima. So the segment is read once, at one `max` an element, and only the maxima and the
-members of those k groups go through a sorting network. `sort` is the case of one member in each group, where
-the whole segment goes through the network.
+members of those k groups go through a sorting network. With one member in each group, that is the whole
+segment.
 """
 
 import triton
@@ -15,7 +15,6 @@ from veritune.kernels.common.ranks import (
     EMPTY_PAIR,
     HIGHEST,
     LOW_HALF,
-    empty_of,
     index_in,
     pack,
     pack_short,
@@ -44,7 +43,6 @@ def select_by_segments(
     runs = results if parts == 1 else Results.pairs(source.rows, parts * kept, source.data)
     segments_kernel[(grid_size(cdiv(source.rows, block_rows) * parts),)](
         *source.operands,
-        source.lengths,
         source.rows,
         source.n,
         parts,
@@ -55,18 +53,10 @@ def select_by_segments(
         GROUPS=groups,
         MEMBERS=members,
         SLOTS=ceil_pow2(kept),
-        EACH=max(groups // (32 * warps), 1),
         num_warps=warps,
     )
     if parts > 1:
-        merge_runs(runs.values, source.n, source.lengths, segment, results, largest)
-
-
-def sort_rows(source: Rows, results: Results, largest: bool, run: int, warps: int) -> None:
-    """Selects for any k, by sorting runs of up to `run` columns and merging them."""
-    groups = min(run, ceil_pow2(source.n))
-    block_rows = min(run // groups, ceil_pow2(source.rows))
-    select_by_segments(source, results, largest, groups=groups, block_rows=block_rows, warps=warps)
+        merge_runs(runs.values, source.n, None, segment, results, largest)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -74,7 +64,6 @@ def segments_kernel(
     x: tl.tensor,
     layout: tl.tuple,
     stride: tl.tensor,
-    lengths: tl.tensor,
     count: tl.tensor,
     n: tl.tensor,
     parts: tl.tensor,
@@ -88,7 +77,6 @@ def segments_kernel(
     GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr,
     SLOTS: tl.constexpr,
-    EACH: tl.constexpr,
 ) -> None:
     """For a block of rows, writes the best `kept` of one segment of each, in order."""
     IS_NARROW: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 16
@@ -96,12 +84,7 @@ def segments_kernel(
     rows = (tl.program_id(0) // parts).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     first = part * (GROUPS * MEMBERS)
     starts = row_starts(x, layout, rows) + first * stride
-    length = tl.where(rows < count, n - first, 0)
-    if lengths is not None:
-        length = tl.minimum(length, tl.load(lengths + rows, rows < count, other=0) - first)
-        if tl.max(length) <= 0:
-            return
-    length = tl.minimum(length, GROUPS * MEMBERS).to(tl.int32)
+    length = tl.minimum(tl.where(rows < count, n - first, 0), GROUPS * MEMBERS).to(tl.int32)
 
     columns = tl.arange(0, GROUPS)[None, :]
     if MEMBERS > 1:
@@ -113,13 +96,9 @@ def segments_kernel(
         columns = tl.reshape(columns, (BLOCK_ROWS, MEMBERS * SLOTS))
 
     found = tl.load(starts + columns.to(tl.int64) * stride, columns < length)
-    if found.dtype.is_int():
-        found = tl.where(columns < length, found, empty_of(found.dtype))
-        pairs = best_descending(_by_thread(found, EACH), SLOTS)
-    else:
-        keys = best_descending(_keys(rank_of(found, LARGEST), columns, columns < length, IS_NARROW), SLOTS)
-        ranks = keys | LOW_HALF if IS_NARROW else (keys >> 32).to(tl.int32)
-        pairs = pack(ranks, first + _column_in(keys))
+    keys = best_descending(_keys(rank_of(found, LARGEST), columns, columns < length, IS_NARROW), SLOTS)
+    ranks = keys | LOW_HALF if IS_NARROW else (keys >> 32).to(tl.int32)
+    pairs = pack(ranks, first + _column_in(keys))
     slots = tl.arange(0, SLOTS)[None, :]
     offsets = result_offsets(width, result_inner, rows, part * kept + slots)
     store_pairs(values, indices, offsets, pairs, (rows < count) & (slots < kept), LARGEST)
@@ -163,13 +142,3 @@ def _keys(ranks: tl.tensor, columns: tl.tensor, mask: tl.tensor, IS_NARROW: tl.c
 @triton.jit
 def _column_in(keys: tl.tensor) -> tl.tensor:
     return (keys ^ -1) & LOW_HALF if keys.dtype == tl.int32 else index_in(keys).to(tl.int32)
-
-
-@triton.jit
-def _by_thread(pairs: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
-    """Reorders pairs so that those of one thread are adjacent. Most exchanges then stay within a thread."""
-    VECTOR: tl.constexpr = 128 // pairs.dtype.primitive_bitwidth
-    if EACH > VECTOR:
-        loads = tl.reshape(pairs, (pairs.shape[0], EACH // VECTOR, pairs.shape[1] // EACH, VECTOR))
-        pairs = tl.reshape(tl.permute(loads, (0, 2, 1, 3)), pairs.shape)
-    return pairs

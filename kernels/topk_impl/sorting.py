@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from veritune.kernels.common.launch import cdiv, ceil_pow2, clamp, grid_size
+from veritune.kernels.common.launch import can_launch_early, cdiv, ceil_pow2, clamp, early_launch, grid_size
 from veritune.kernels.common.ranks import empty_of, store_pairs
 from veritune.kernels.topk_impl.rows import Results, result_offsets
 
@@ -38,7 +38,7 @@ def merge_runs(
         parts, kept = cdiv(n, span), min(k, span)
         ways = min(ceil_pow2(parts), 64 if runs.numel() * min(parts, 64) <= _FEW_SEARCHES else 8)
         merges, merged_kept = cdiv(parts, ways), min(k, span * ways)
-        merged = results if merges == 1 else Results.pairs(rows, merges * merged_kept, runs)
+        merged = results if merges == 1 else Results.pairs(rows, merges * merged_kept, runs, runs.dtype)
         block = min(_TILE // ways, 128, ceil_pow2(kept))
         blocks = cdiv(kept, block)
         merge_kernel[(grid_size(rows * parts * blocks),)](
@@ -56,6 +56,7 @@ def merge_runs(
             WAYS=ways,
             BLOCK=block,
             num_warps=clamp(ways * block // 64, 1, 4),
+            **early_launch(can_launch_early(runs.device)),
         )
         if merges == 1:
             return
@@ -80,8 +81,11 @@ def merge_kernel(
     LARGEST: tl.constexpr,
     WAYS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Merges WAYS neighbouring runs into one. A program places one block of the pairs of one run."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     first, part = (tl.program_id(0) % blocks).to(kept.dtype) * BLOCK, tl.program_id(0) // blocks % parts
     row, merge = (tl.program_id(0) // blocks // parts).to(tl.int64), (part // WAYS).to(tl.int64)
     columns = n.to(tl.int64) if lengths is None else tl.minimum(tl.load(lengths + row), n)

@@ -4,7 +4,7 @@ algorithm        `groups` suits k up to 256, `sample` a large k, and `sort` a k 
                  last two take up to 16 bytes of workspace for each value sorted, or 24 with several merges.
 GROUPS, MEMBERS  For `groups`: a program's segment of a row has this many groups of this many values.
 SAMPLES, BLOCK   For `sample`: the random values that give the threshold, and the columns in a program.
-RUN              The values that are sorted together before runs are merged.
+RUN              The values that are sorted together. If k is more, another launch merges the runs.
 BLOCK_ROWS       The rows in a program.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 
 import veritune as vt
 from veritune.kernels.common.arguments import Config, Shape
-from veritune.kernels.common.launch import ceil_pow2, clamp
+from veritune.kernels.common.launch import FULL_WAVE, ceil_pow2, clamp
 from veritune.kernels.topk_impl.segments import MAX_SEGMENT
 
 _MAX_GROUPED_K = 256
@@ -28,7 +28,7 @@ SPACE: list[dict[str, list[Any]]] = [
         "BLOCK_ROWS": vt.pow2(1, 256),
         "num_warps": _WARPS,
     },
-    {"algorithm": ["sample"], "SAMPLES": vt.pow2(256, _MAX_SAMPLES), "BLOCK": [512, 2048], **_SORTING},
+    {"algorithm": ["sample"], "SAMPLES": vt.pow2(256, _MAX_SAMPLES), "BLOCK": vt.pow2(512, 4096), **_SORTING},
     {"algorithm": ["sort"], **_SORTING},
 ]
 
@@ -38,9 +38,9 @@ def applies(config: Config, shape: Shape) -> bool:
         return True
     if config["algorithm"] == "groups":
         return _groups_apply(config, *_tops(shape), is_across="across" in shape)
-    _, cols, slots = _tops(shape)
+    rows, cols, slots = _tops(shape)
     # A sorting network is unrolled over a thread's elements, so limiting them limits the time in ptxas.
-    if config["RUN"] // (32 * config["num_warps"]) not in (4, 8):
+    if config["RUN"] // (32 * config["num_warps"]) not in ((4, 8, 16) if rows < FULL_WAVE else (8, 16, 32)):
         return False
     if config["algorithm"] == "sort":
         return bool(cols <= 8 * slots and config["RUN"] <= max(cols, 256))
@@ -48,9 +48,9 @@ def applies(config: Config, shape: Shape) -> bool:
     return bool(
         slots >= 64
         and cols >= max(2 * slots, 512)
-        and samples // 4 <= config["SAMPLES"] <= samples
+        and samples // 8 <= config["SAMPLES"] <= samples
         and config["BLOCK"] <= cols
-        and slots // 8 <= config["RUN"] * max(slots // _MAX_RUN, 1)
+        and min(slots, _MAX_RUN) // (8 if rows < FULL_WAVE else 2) <= config["RUN"]
         and config["RUN"] <= max(2 * slots, 512)
     )
 
@@ -84,13 +84,14 @@ def _groups_apply(config: Config, rows: int, cols: int, slots: int, is_across: b
 def default(shape: Shape) -> dict[str, Any]:
     rows, cols, slots = _tops(shape)
     if slots > _MAX_GROUPED_K // 2:
-        run = clamp(min(2 * slots, cols), 256, 1024)
-        sorting = {"RUN": run, "num_warps": run // 256}
+        # Many rows fill a GPU with one program for each. Few rows need shorter runs and more threads.
+        run = clamp(slots, 256, _MAX_RUN if rows >= FULL_WAVE else 1024)
+        sorting = {"RUN": run, "num_warps": max(run // (512 if rows >= FULL_WAVE else 128), 1)}
         if cols <= 2 * slots:
             return {"algorithm": "sort", **sorting}
         return {
             "algorithm": "sample",
-            "SAMPLES": clamp(cols // 4, 512, _MAX_SAMPLES),
+            "SAMPLES": clamp(cols // 8, 512, _MAX_SAMPLES),
             "BLOCK": 2048 if cols > 1024 else 512,
             **sorting,
         }

@@ -12,8 +12,9 @@ from veritune.kernels.common import arguments
 from veritune.kernels.common.arguments import Config
 from veritune.kernels.topk_impl import space
 from veritune.kernels.topk_impl.rows import Results, Rows
+from veritune.kernels.topk_impl.runs import sort_rows
 from veritune.kernels.topk_impl.sampling import narrow
-from veritune.kernels.topk_impl.segments import MAX_SEGMENT, select_by_segments, sort_rows
+from veritune.kernels.topk_impl.segments import MAX_SEGMENT, select_by_segments
 
 MAX_COLS = 2**32 - 1  # An index shares an int64 with its value.
 

@@ -1,11 +1,13 @@
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import veritune as vt
 from veritune.kernels import qk_topk
-from veritune.kernels.qk_topk_impl import threshold, written
+from veritune.kernels.qk_topk_impl import threshold, tournament, written
 
 pytestmark = [
     pytest.mark.triton,
@@ -19,6 +21,7 @@ CONFIGS = {
     "split": {"algorithm": "insertion", **BLOCKS, "SPLIT": 4},
     "threshold": {"algorithm": "threshold", **BLOCKS, "BLOCK_L": 64, "BLOCK_S": 64, "descriptors": True},
     "written": {"algorithm": "written", "BLOCK_L": 16, "BLOCK_S": 32, "num_warps": 4},
+    "tournament": {"algorithm": "tournament", "BLOCK_L": 16, "BLOCK_S": 32, "num_warps": 4, "MEMBERS": 4},
 }
 each_algorithm = pytest.mark.parametrize("algorithm", CONFIGS)
 
@@ -51,7 +54,7 @@ def test_awkward_sizes_match_torch(device, algorithm, sizes, k, dtype):
     assert_right(*make(*sizes, device, dtype), k, config(algorithm))
 
 
-@pytest.mark.parametrize("algorithm", ["insertion", "bitonic", "written"])
+@pytest.mark.parametrize("algorithm", ["insertion", "bitonic", "written", "tournament"])
 @pytest.mark.parametrize(("sizes", "k"), [((1, 1, 1, 1, 1), 1), ((1, 2, 19, 1, 256), 19)])
 def test_all_the_keys(device, algorithm, sizes, k):
     assert_right(*make(*sizes, device), k, config(algorithm))
@@ -61,10 +64,11 @@ def test_default_takes_a_k_beyond_registers(device):
     assert_right(*make(1, 1, 1100, 1, 16, device), 1030)
 
 
-def test_written_scores_go_in_slabs(device, monkeypatch):
+@pytest.mark.parametrize("algorithm", ["written", "tournament"])
+def test_written_scores_go_in_slabs(device, monkeypatch, algorithm):
     for slab in (64, 400):  # Part of a batch, and two batches.
         monkeypatch.setattr(written, "SLAB", slab)
-        assert_right(*make(3, 5, 20, 1, 16, device), 2, config("written"))
+        assert_right(*make(3, 5, 20, 1, 16, device), 2, config(algorithm))
 
 
 @pytest.mark.parametrize(("columns", "k"), [(128, 9), (64, 20)])
@@ -72,6 +76,30 @@ def test_a_threshold_with_more_or_fewer_groups_than_columns(device, monkeypatch,
     monkeypatch.setattr(threshold, "in_one_pass", lambda *given, redo: None)  # It would hide a fault.
     queries, keys = make(2, 70, 403, 2, 24, device)
     assert_right(queries.abs(), -keys.abs(), k, config("threshold", BLOCK_L=128, BLOCK_S=columns))
+
+
+@pytest.mark.parametrize("descriptors", [False, True])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_threshold_of_minus_infinity_takes_no_column_past_the_keys(device, descriptors):
+    queries, keys = make(1, 2, 63, 1, 16, device)
+    keys[0, 5:, 0, 0] = -torch.inf
+    assert_right(queries.abs(), keys, 60, config("threshold", descriptors=descriptors))
+
+
+@pytest.mark.parametrize(("S", "k", "members", "fold"), [(61, 7, 8, 1), (333, 7, 4, 4), (30, 9, 8, 1)])
+def test_a_tournament_finds_the_best_wherever_they_lie(device, S, k, members, fold):
+    groups, folded, _ = tournament.plan(S, k, members)
+    assert folded == fold
+    columns = torch.arange(S, device=device)
+    in_one_fold = columns // members % groups == 1
+    orders = [columns, -columns, -(columns % members), in_one_fold * columns, columns * 0]
+    keys = torch.stack(orders, 1).to(torch.float16)[None, :, :, None]
+    assert_right(torch.ones_like(keys[:, :1]), keys - 400, k, config("tournament", MEMBERS=members))
+
+
+def test_a_tournament_declines_a_round_too_wide_for_a_program(device):
+    with pytest.raises(vt.NotApplicable, match="gives a round of 8192"):
+        qk_topk(*make(1, 1, 300, 1, 8, device), 200, config=config("tournament", MEMBERS=32))
 
 
 def test_a_threshold_redoes_only_queries_whose_scores_tie(device, monkeypatch):
@@ -173,6 +201,15 @@ def test_default_applies_to_every_shape():
 def test_each_algorithm_compiles(compiled, algorithm, target):
     sizes = {"B": 1, "L": 64, "S": 128, "H": 1, "D": 16, "k": 2}
     assert compiled("qk_topk", sizes, config=config(algorithm), target=target)
+
+
+def test_a_threshold_loads_the_next_tile_before_each_product_with_two_buffers(compiled):
+    sizes = {"B": 1, "L": 64, "S": 512, "H": 1, "D": 64, "k": 2}
+    files = compiled("qk_topk", sizes, config=config("threshold", num_stages=2))[0]["files"]
+    code = Path(files["collect_kernel.ttgir"]).read_text()
+    steps = re.findall(r"ttng\.(async_tma_copy|warp_group_dot )", code)
+    assert steps == 2 * (2 * ["async_tma_copy"] + 2 * ["warp_group_dot "])
+    assert set(re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x", code)) == {"2"}
 
 
 @pytest.mark.gpu

@@ -75,6 +75,28 @@ def test_a_k_longer_than_a_run(device, cols, k, name):
     assert_right(randn(1, cols, device=device), k, config=CONFIGS[name])
 
 
+@pytest.mark.parametrize(
+    ("cols", "k", "run", "warps", "dtype", "largest"),
+    [
+        (500, 128, 128, 1, torch.float32, True),  # One program takes four tiles in turn.
+        (513, 100, 128, 2, torch.float16, False),  # A fifth tile needs a merge.
+        (1025, 1000, 1024, 1, torch.float16, True),
+        (300, 300, 512, 4, torch.float32, False),
+    ],
+)
+def test_long_runs_are_sorted_from_any_order(device, cols, k, run, warps, dtype, largest):
+    x = randn(3, cols, device=device, dtype=dtype)
+    x[0], x[1] = torch.arange(cols), x[1].round()
+    x[1, ::7], x[1, 1::7], x[1, 2::7] = math.nan, -math.inf, math.inf
+    assert_right(x, k, largest=largest, config={"algorithm": "sort", "RUN": run, "num_warps": warps})
+
+
+@pytest.mark.parametrize("block", [1024, 2048])
+def test_a_thread_collects_all_of_its_32_columns(device, block):
+    x = torch.arange(2100.0, device=device).flip(0)[None]
+    assert_right(x, block, config=CONFIGS["sample"] | {"SAMPLES": 4096, "BLOCK": block, "RUN": 2048})
+
+
 @pytest.mark.parametrize(("cols", "largest"), [(2**16, True), (2**16, False), (2**16 + 1, True)])
 def test_sampled_16_bit_values_keep_their_indices_around_16_bits(device, cols, largest):
     x, sign = randn(1, cols, device=device, dtype=torch.float16).round(), 1 if largest else -1
