@@ -25,7 +25,8 @@ from veritune.kernels.topk_impl.sorting import best_descending, log2
 
 MAX_K = 64
 MAX_H = 2**16  # Offsets among a block's results are int32.
-_REDO = {"algorithm": "insertion", "BLOCK_L": 16, "BLOCK_S": 64, "num_warps": 4, "num_stages": 1}
+# Nearly every program of a redo only reads its marks, so few and tall ones end soonest.
+_REDO = {"algorithm": "insertion", "BLOCK_L": 64, "BLOCK_S": 64, "num_warps": 4, "num_stages": 1}
 
 
 def by_threshold(problem: Problem, config: Config) -> None:
@@ -61,7 +62,7 @@ def by_threshold(problem: Problem, config: Config) -> None:
     )
     block, early = 1024 // room, early_launch(can_launch_early(counts.device))
     sort_kernel[(grid_size(cdiv(rows, block)),)](*buffers, rows, k, spare, room, block, **early)
-    in_one_pass(problem, _REDO, redo=counts)
+    in_one_pass(problem, problem.fitted(_REDO), redo=counts)
 
 
 def _register_limit(problem: Problem, config: Config) -> dict[str, int]:
