@@ -229,12 +229,13 @@ def by_thread(numbers: tl.tensor, ROWS: tl.constexpr, WARPS: tl.constexpr) -> tu
 
 @triton.jit
 def hit_bits(scores: tl.tensor, threshold: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
-    """Each share's bit mask of hits. It is added up as floats, whose units are idle, 16 bits at a time."""
+    """Each share's bit mask of hits. Each half is added up as a float, because those units are idle."""
     hits = tl.where(_shares(scores < threshold[:, None], WARPS), 0.0, 1.0)  # NaN is never below: it is a hit.
-    for level in tl.static_range(4):
+    HALF: tl.constexpr = hits.shape[1] // 2
+    for level in tl.static_range(log2(HALF)):
         even, odd = tl.split(tl.reshape(hits, (hits.shape[0], hits.shape[1] // 2, 2)))
         hits = tl.fma(odd, 2.0 ** (1 << level), even)
-    return tl.sum(hits.to(tl.int32) << (16 * tl.arange(0, hits.shape[1]))[None, :], 1)
+    return tl.sum(hits.to(tl.int32) << (tl.arange(0, 2)[None, :] * HALF), 1)
 
 
 @triton.jit
