@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from veritune.kernels.common.launch import gpu_of
 from veritune.kernels.common.ranks import empty_of, pack, pack_short, rank_of
 
 
@@ -52,6 +53,16 @@ class Rows(NamedTuple):
     def operands(self) -> tuple[Any, ...]:
         """The first arguments of a kernel: the data, its layout for `row_starts`, and a row's stride."""
         return self.data, (self.inner, self.stride_outer, self.stride_inner), self.stride_n
+
+    def launch_holding(self, pairs: int, warps: int) -> dict[str, int]:
+        """Launch options for a program that holds this many pairs in its registers.
+
+        With no limit, ptxas takes so many more for addresses that fewer programs share a multiprocessor.
+        """
+        words = pairs * self.pair.itemsize // (4 * 32 * warps)
+        registers = max(words * 3 // 2 + 32, 64)
+        is_limited = gpu_of(self.data.device).capability > 0 and registers <= min(128, 2048 // warps)
+        return {"num_warps": warps} | ({"maxnreg": registers} if is_limited else {})
 
 
 class Results(NamedTuple):

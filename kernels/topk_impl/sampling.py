@@ -38,7 +38,7 @@ def narrow(source: Rows, k: int, largest: bool, samples: int, block: int) -> Row
         most,
         largest,
         samples,
-        num_warps=clamp(samples // 512, 1, 16),
+        **source.launch_holding(samples, clamp(samples // 1024, 1, 16)),
     )
     blocks, early = cdiv(source.n, block), early_launch(can_launch_early(source.data.device))
     collect_kernel[(grid_size(rows * blocks),)](
@@ -88,11 +88,11 @@ def threshold_kernel(
     SAMPLES: tl.constexpr,
 ) -> None:
     """Samples one row, stores its threshold, and zeroes its count of candidates."""
-    row, draws = tl.program_id(0).to(tl.int64), tl.arange(0, SAMPLES)[None, :]
+    row, draws = tl.program_id(0).to(tl.int64), tl.arange(0, SAMPLES)
     columns = draws.to(tl.int64) * every + _draw(draws + 1, every)
     start = row_starts(x, layout, row)
     pairs = load_pairs(start, stride, columns, columns < n, LARGEST, thresholds.dtype.element_ty)
-    tl.store(thresholds + row, tl.max(bisect(pairs, least, most)))
+    tl.store(thresholds + row, _bisect(pairs, least, most))
     tl.store(lengths + row, 0)
 
 
@@ -167,7 +167,7 @@ def repair_kernel(
     low, high = tl.full((), empty_of(PAIR) + 1, PAIR), tl.full((), -(empty_of(PAIR) + 1), PAIR)
     length = n.to(tl.int64)
     while length > room:
-        middle, counts = midpoint(low, high), tl.zeros((BLOCK,), tl.int32)
+        middle, counts = _midpoint(low, high), tl.zeros((BLOCK,), tl.int32)
         for first in range(0, n.to(tl.int64), BLOCK):
             pairs = load_pairs(start, stride, first + within, first + within < n, LARGEST, PAIR)
             counts += (pairs >= middle).to(tl.int32)
@@ -194,21 +194,24 @@ def _draw(counter: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def bisect(keys: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """For each row, a threshold that from `least` to `most` of its keys reach. More may, if keys tie."""
-    low, high = tl.min(keys, 1), tl.max(keys, 1)
-    reaching = tl.full(low.shape, keys.shape[1], tl.int32)
-    while tl.max(((reaching > most) & (low < high)).to(tl.int32), 0) > 0:
-        middle = midpoint(low, high)
-        count = tl.sum((keys >= middle[:, None]).to(tl.int32), 1)
-        is_enough = count >= least
-        low, high = tl.where(is_enough, middle, low), tl.where(is_enough, high, middle - 1)
-        reaching = tl.where(is_enough, count, reaching)
+def _bisect(pairs: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """A threshold that from `least` to `most` of the pairs reach. More may, if it is their padding."""
+    low, high, reaching = tl.min(pairs), tl.max(pairs), pairs.shape[0]
+    # Most integers between two floats of opposite signs stand for tiny ones. So the first guess is at most
+    # 1/128 of all integers below the best pair, which is a factor of 16 in float32.
+    middle = high - tl.minimum(high - _midpoint(low, high), 1 << (pairs.dtype.primitive_bitwidth - 7))
+    while (reaching > most) & (low < high):
+        count = tl.sum((pairs >= middle).to(tl.int32))
+        if count >= least:
+            low, reaching = middle, count
+        else:
+            high = middle - 1
+        middle = _midpoint(low, high)
     return low
 
 
 @triton.jit
-def midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def _midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """The mean of two integers, rounded up and computed without overflow."""
     return (low | high) - ((low ^ high) >> 1)
 

@@ -1,5 +1,6 @@
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 import veritune as vt
 from veritune.kernels import topk
 from veritune.kernels.topk_impl import sampling
+from veritune.kernels.topk_impl.rows import Rows
 
 pytestmark = [
     pytest.mark.triton,
@@ -82,6 +84,7 @@ def test_a_k_longer_than_a_run(device, cols, k, name):
         (513, 100, 128, 2, torch.float16, False),  # A fifth tile needs a merge.
         (1025, 1000, 1024, 1, torch.float16, True),
         (300, 300, 512, 4, torch.float32, False),
+        (140, 64, 64, 1, torch.float32, True),  # A thread holds a single couple.
     ],
 )
 def test_long_runs_are_sorted_from_any_order(device, cols, k, run, warps, dtype, largest):
@@ -89,6 +92,17 @@ def test_long_runs_are_sorted_from_any_order(device, cols, k, run, warps, dtype,
     x[0], x[1] = torch.arange(cols), x[1].round()
     x[1, ::7], x[1, 1::7], x[1, 2::7] = math.nan, -math.inf, math.inf
     assert_right(x, k, largest=largest, config={"algorithm": "sort", "RUN": run, "num_warps": warps})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_threshold_is_found_on_either_side_of_the_first_guess(device, dtype):
+    x = randn(5, 512, device=device, dtype=dtype)
+    x[1], x[2], x[3, 5] = -x[1].abs(), 3, 6e4
+    x[4, :2] = torch.tensor([math.nan, -math.inf])
+    lengths = sampling.narrow(
+        Rows.of(x), 100, True, 512, 512
+    ).lengths  # All are sampled, so none is repaired.
+    assert ((lengths >= 100) & (lengths <= 103)).all()
 
 
 @pytest.mark.parametrize("block", [1024, 2048])
@@ -163,6 +177,13 @@ def test_every_shape_has_a_default_in_the_space_that_takes_its_k():
 @each_algorithm
 def test_each_algorithm_compiles(compiled, config, target):
     assert compiled("topk", {"rows": 64, "cols": 4096, "k": 2}, config=config, target=target)
+
+
+def test_a_run_moves_between_threads_only_to_trade_keys(compiled):
+    config = {"algorithm": "sort", "RUN": 512, "num_warps": 2}
+    [binary] = compiled("topk", {"rows": 64, "cols": 512, "k": 512}, "float16", config)
+    code = Path(binary["files"]["runs_kernel.ttgir"]).read_text()
+    assert code.count("ttg.convert_layout") <= 2 + 3 + 3 + 2  # Two loops, a merge of tiles, and two stores.
 
 
 def test_a_sample_of_float32_compiles_with_long_pairs(compiled):
