@@ -109,10 +109,12 @@ def score_tile(
     is_key: tl.tensor,
     key_stride: tl.tensor,
     D: tl.constexpr,
+    EVICTION: tl.constexpr = None,
 ) -> tl.tensor:
     """The dot products of a block of queries with a tile of keys.
 
     `held` comes from `hold_queries`. `queries` and `keys` point at the first element of each vector.
+    EVICTION is the cache's policy for 16-bit keys.
     """
     if held.dtype == tl.float32:
         # Without TF32 a product is unrolled into scalar code. Slices of D keep that short.
@@ -123,15 +125,19 @@ def score_tile(
             key_slice = _load_vectors(keys, is_key, dims, key_stride, D)
             scores = tl.dot(query_slice, tl.trans(key_slice), scores, input_precision="ieee")
     else:
-        scores = tl.dot(
-            held, tl.trans(_load_vectors(keys, is_key, tl.arange(0, held.shape[1]), key_stride, D))
-        )
+        tile = _load_vectors(keys, is_key, tl.arange(0, held.shape[1]), key_stride, D, EVICTION)
+        scores = tl.dot(held, tl.trans(tile))
     return scores
 
 
 @triton.jit
 def _load_vectors(
-    starts: tl.tensor, mask: tl.tensor, dims: tl.tensor, stride: tl.tensor, D: tl.constexpr
+    starts: tl.tensor,
+    mask: tl.tensor,
+    dims: tl.tensor,
+    stride: tl.tensor,
+    D: tl.constexpr,
+    EVICTION: tl.constexpr = None,
 ) -> tl.tensor:
     pointers = starts[:, None] + dims.to(tl.int64)[None, :] * stride
-    return tl.load(pointers, mask[:, None] & (dims < D)[None, :], other=0.0)
+    return tl.load(pointers, mask[:, None] & (dims < D)[None, :], other=0.0, eviction_policy=EVICTION)

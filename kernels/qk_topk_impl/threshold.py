@@ -20,7 +20,7 @@ from veritune.kernels.common.launch import can_launch_early, cdiv, ceil_pow2, ea
 from veritune.kernels.common.ranks import EMPTY_PAIR, pack, rank_of, store_pairs, value_of
 from veritune.kernels.qk_topk_impl.fused import in_one_pass
 from veritune.kernels.qk_topk_impl.scoring import Problem, head_offset, hold_queries, locate, score_tile
-from veritune.kernels.topk_impl.sampling import bisect, count_bits, lowest_bit
+from veritune.kernels.topk_impl.sampling import count_bits, lowest_bit, midpoint
 from veritune.kernels.topk_impl.sorting import best_descending, log2
 
 MAX_K = 64
@@ -110,7 +110,7 @@ def collect_kernel(
         maxima = tl.reshape(tl.join(even, odd), (BLOCK_L, GROUPS))
     else:
         maxima = _group_maxima(block, head_keys, key_tiles, 0, BLOCK_S, D, BLOCK_S, GROUPS, STAGES)
-    threshold = value_of(bisect(rank_of(maxima), K, K + (K // 16 if K <= 32 else 0)), tl.float32)
+    threshold = _bisect(maxima, K, K + (max(K // 16, 1) if K <= 32 else 0))
 
     # The second pass. Its vectors have one element for each share, and so four for each query.
     share, query = by_thread(tl.arange(0, 4 * BLOCK_L), BLOCK_L, WARPS)
@@ -123,10 +123,8 @@ def collect_kernel(
         if key_tiles is None or start < S:  # See _key_tile.
             scores = _scores(block, head_keys, tile, start, D, BLOCK_S)
             bits = hit_bits(scores, threshold, WARPS)
-            before, total = prefix_sums(count_bits(bits), share)
             lists = (values, indices, spare_values, spare_indices, query * H)
-            _store_hits(lists, count + before, _shares(scores, WARPS), bits, share, start, K, SPARE)
-            count += total
+            count += _store_hits(lists, count, _shares(scores, WARPS), bits, share, start, K, SPARE)
     tl.store(counts + result + query * H, count, (first + query < L) & (share == 0))
 
 
@@ -151,6 +149,23 @@ def _group_maxima(
             scores = _scores(block, head_keys, tile, start, D, BLOCK_S)
             maxima = tl.maximum(maxima, tl.max(tl.reshape(scores, (BLOCK_L, BLOCK_S // GROUPS, GROUPS)), 1))
     return maxima
+
+
+@triton.jit
+def _bisect(maxima: tl.tensor, LEAST: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
+    """For each row, a score that from LEAST to MOST of its maxima reach. More may, if they tie."""
+    low, high = rank_of(tl.min(maxima, 1)), rank_of(tl.max(maxima, 1))
+    reaching = tl.full(low.shape, maxima.shape[1], tl.int32)
+    while tl.max(((reaching > MOST) & (low < high)).to(tl.int32), 0) > 0:
+        for _ in range(3):  # Only the test above makes warps wait for each other.
+            middle = midpoint(low, high)
+            # The sign of a difference costs less than a comparison, as the units for floats are idle.
+            gaps = maxima - value_of(middle, tl.float32)[:, None]
+            count = maxima.shape[1] + tl.sum(gaps.to(tl.int32, bitcast=True) >> 31, 1)
+            is_enough = count >= LEAST
+            low, high = tl.where(is_enough, middle, low), tl.where(is_enough, high, middle - 1)
+            reaching = tl.where(is_enough, count, reaching)
+    return value_of(low, tl.float32)
 
 
 @triton.jit
@@ -196,17 +211,21 @@ def _scores(
 @triton.jit
 def _store_hits(
     lists: tl.tuple,
-    place: tl.tensor,
+    count: tl.tensor,
     shares: tl.tensor,
     bits: tl.tensor,
     share: tl.tensor,
     start: tl.tensor,
     K: tl.constexpr,
     SPARE: tl.constexpr,
-) -> None:
-    """Appends each share's hits to its query's list, from `place` on. The first K places are the results."""
+) -> tl.tensor:
+    """Appends each share's hits to the `count` in its query's list, and returns how many the query got.
+
+    The first K places of a list are the results.
+    """
     values, indices, spare_values, spare_indices, row = lists
-    most = tl.max(tl.minimum(count_bits(bits), K + SPARE - place))
+    before, total = prefix_sums(count_bits(bits), share)
+    place, most = count + before, tl.max(tl.minimum(count_bits(bits), K + SPARE - count))
     if most > 0:  # Triton does not pipeline the loads of a loop that directly holds another.
         for _ in range(most):
             score, column = lowest_hit(shares, bits, share)
@@ -216,6 +235,7 @@ def _store_hits(
             tl.store(spare_values + (row * SPARE + place), score, is_spare)
             tl.store(spare_indices + (row * SPARE + place), start + column, is_spare)
             bits, place = bits & (bits - 1), place + 1
+    return total
 
 
 @triton.jit
@@ -282,23 +302,15 @@ def sort_kernel(
 ) -> None:
     """Sorts each query's hits into the results, and replaces its count by whether it must be redone."""
     if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     found, places = tl.load(counts + rows, rows < count, other=0), tl.arange(0, ROOM)[None, :]
-    is_result, is_spare = (
-        (places < found) & (places < K),
-        (places < found) & (places >= K) & (places < K + SPARE),
-    )
+    is_result, is_spare = (rows < count) & (places < K), (rows < count) & (places >= K) & (places < K + SPARE)
     results, spares = rows * K + places, rows * SPARE + (places - K)
-    scores = tl.where(
-        is_result, tl.load(values + results, is_result), tl.load(spare_values + spares, is_spare)
-    )
-    columns = tl.where(
-        is_result, tl.load(indices + results, is_result), tl.load(spare_indices + spares, is_spare)
-    )
-    best = best_descending(
-        tl.where(is_result | is_spare, pack(rank_of(scores), columns), EMPTY_PAIR), ROOM // 2
-    )
+    scores = tl.load(values + results, is_result, tl.load(spare_values + spares, is_spare))
+    columns = tl.load(indices + results, is_result, tl.load(spare_indices + spares, is_spare))
+    best = best_descending(tl.where(places < found, pack(rank_of(scores), columns), EMPTY_PAIR), ROOM // 2)
     tl.debug_barrier()  # Every thread has read what is now overwritten.
     places = tl.arange(0, ROOM // 2)[None, :]
     store_pairs(values, indices, rows * K + places, best, (rows < count) & (places < K))

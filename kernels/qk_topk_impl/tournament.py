@@ -27,7 +27,6 @@ from veritune.kernels.qk_topk_impl.written import slabs, write_scores
 from veritune.kernels.topk_impl.sorting import best_descending, best_run
 
 MAX_WIDTH = 4096  # The most pairs in one sorting network.
-_EACH = 4  # The pairs that a thread holds in the widest network.
 
 
 def plan(S: int, k: int, members: int) -> tuple[int, int, int]:
@@ -61,7 +60,7 @@ def by_tournament(problem: Problem, config: Config) -> None:
             GROUPS=groups,
             FOLD=fold,
             MEMBERS=members,
-            num_warps=clamp(width // (32 * _EACH), 1, 16),
+            num_warps=clamp(width // 32, 1, 16),
             **early_launch(can_launch_early(scores.device)),
         )
         del scores  # Free this slab's scores before the next slab's are allocated.

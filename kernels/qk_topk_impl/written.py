@@ -18,6 +18,7 @@ from veritune.kernels.topk_impl.rows import Results, Rows
 from veritune.kernels.topk_impl.topk import ALGORITHMS
 
 SLAB = 2**26  # The most scores in a slab. It holds at least one position's, for all heads.
+_READ_ONCE = "evict_first"  # Keys that no other program reads should not push the scores out of the cache.
 
 
 def by_written_scores(problem: Problem, config: Config) -> None:
@@ -45,6 +46,7 @@ def write_scores(problem: Problem, config: Config, maxima: torch.Tensor | None =
         BLOCK_S=config["BLOCK_S"],
         MEMBERS=config.get("MEMBERS"),
         IS_ONE_BLOCK=config["BLOCK_L"] >= L,
+        EVICTION=_READ_ONCE if config["BLOCK_L"] >= L else None,
         WAKES_NEXT=maxima is not None and can_launch_early(scores.device),
         num_warps=config["num_warps"],
     )
@@ -88,6 +90,7 @@ def scores_kernel(
     BLOCK_S: tl.constexpr,
     MEMBERS: tl.constexpr,
     IS_ONE_BLOCK: tl.constexpr,
+    EVICTION: tl.constexpr,
     WAKES_NEXT: tl.constexpr,
 ) -> None:
     if WAKES_NEXT:
@@ -101,7 +104,9 @@ def scores_kernel(
     queries += head_offset(query_strides, batch, head) + rows * query_strides[1]
     keys += head_offset(key_strides, batch, head) + columns.to(tl.int64) * key_strides[1]
     held = hold_queries(queries, rows < L, query_strides[3], D)
-    tile = score_tile(held, queries, rows < L, query_strides[3], keys, columns < S, key_strides[3], D)
+    tile = score_tile(
+        held, queries, rows < L, query_strides[3], keys, columns < S, key_strides[3], D, EVICTION
+    )
     results, is_row = ((batch * L + rows) * H + head)[:, None], (rows < L)[:, None]
     tl.store(scores + results * pitch + columns[None, :], tile, is_row & (columns < pitch)[None, :])
     if maxima is not None:

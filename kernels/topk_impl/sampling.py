@@ -167,7 +167,7 @@ def repair_kernel(
     low, high = tl.full((), empty_of(PAIR) + 1, PAIR), tl.full((), -(empty_of(PAIR) + 1), PAIR)
     length = n.to(tl.int64)
     while length > room:
-        middle, counts = _midpoint(low, high), tl.zeros((BLOCK,), tl.int32)
+        middle, counts = midpoint(low, high), tl.zeros((BLOCK,), tl.int32)
         for first in range(0, n.to(tl.int64), BLOCK):
             pairs = load_pairs(start, stride, first + within, first + within < n, LARGEST, PAIR)
             counts += (pairs >= middle).to(tl.int32)
@@ -199,19 +199,19 @@ def _bisect(pairs: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
     low, high, reaching = tl.min(pairs), tl.max(pairs), pairs.shape[0]
     # Most integers between two floats of opposite signs stand for tiny ones. So the first guess is at most
     # 1/128 of all integers below the best pair, which is a factor of 16 in float32.
-    middle = high - tl.minimum(high - _midpoint(low, high), 1 << (pairs.dtype.primitive_bitwidth - 7))
+    middle = high - tl.minimum(high - midpoint(low, high), 1 << (pairs.dtype.primitive_bitwidth - 7))
     while (reaching > most) & (low < high):
         count = tl.sum((pairs >= middle).to(tl.int32))
         if count >= least:
             low, reaching = middle, count
         else:
             high = middle - 1
-        middle = _midpoint(low, high)
+        middle = midpoint(low, high)
     return low
 
 
 @triton.jit
-def _midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """The mean of two integers, rounded up and computed without overflow."""
     return (low | high) - ((low ^ high) >> 1)
 
