@@ -36,6 +36,8 @@ _PATIENCE = 0.3  # The best time must not have improved for this share of the ne
 _WORTH_TRYING, _WORTH_WAITING = math.log(1e-4), math.log(1e-3)
 # A compiled config costs little to try, so it is judged with the model's deviations multiplied by this.
 _COMPILED_DEVIATION = 2.0
+# Its trial counts as this share of a needed one: it teaches the model, but only where others have looked.
+_COMPILED_WORTH = 0.25
 
 
 def search(
@@ -184,7 +186,7 @@ class _AskTellLoop:
 class _StoppingRule:
     """Stops when enough configs were tried, the best has not improved lately, and the model expects no gain.
 
-    The `compiled` configs cost almost nothing to try, so their trials count towards none of this.
+    The `compiled` configs cost almost nothing to try, so their trials count for little in this.
     docs/search.md gives the rule.
     """
 
@@ -200,9 +202,9 @@ class _StoppingRule:
         pool = self._sampler.pool
         if pool.size <= _SMALL_SPACE:
             return False
-        best, tried, since_best = math.inf, 0, 0
+        best, tried, since_best = math.inf, 0.0, 0
         for index, trial in self._sampler.ended.items():
-            tried += index not in self._compiled_set
+            tried += _COMPILED_WORTH if index in self._compiled_set else 1
             since_best += index not in self._compiled_set
             if time_of(trial) < 0.99 * best:
                 best, since_best = time_of(trial), 0

@@ -240,6 +240,19 @@ def test_compiled_configs_are_tried_freely_and_spare_compiles():
 
 
 @pytest.mark.slow
+def test_trials_of_compiled_configs_stand_in_for_some_of_the_minimum(monkeypatch):
+    def compiles():
+        later = run(priors=[Prior({}, near.ended)], cheap=near.submitted)
+        assert later.best == 10
+        return sum(config not in near.submitted for config in later.submitted)
+
+    near = run(evaluator=Simulated(lambda config: bowl(config, BEST | {"a": 32})))
+    counted = compiles()
+    monkeypatch.setattr("veritune.tuner.search.study._COMPILED_WORTH", 0)
+    assert counted < compiles()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [6, 12])
 def test_a_vast_space_is_searched_without_being_listed(axes):
     best = {f"p{n}": 2 ** (n * 7 % 10) for n in range(axes)}
