@@ -19,6 +19,15 @@ _SHORTCUTS = {
     torch.float16: ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"),
 }
 _switching = threading.Lock()  # They are the whole process's, and a product lets other threads run.
+# From these sizes and multiplies on, padded copies are far quicker than cuBLAS is on unaligned lines.
+_LARGE_SIDE, _LARGE_WORK = 128, 1 << 30
+
+
+def is_slow_on(problem: Problem, dtype: torch.dtype) -> bool:
+    """Whether this is a large 16-bit product with a line that does not start at a multiple of 16 bytes."""
+    _, _, batch, m, n, k, left, right = problem
+    is_large = min(m, n, k) >= _LARGE_SIDE and batch * m * n * k >= _LARGE_WORK
+    return is_large and dtype is not torch.float32 and (min(left.vector, right.vector) < 8 or n % 8 != 0)
 
 
 def library(a: torch.Tensor, b: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:

@@ -7,8 +7,8 @@ from veritune.kernels import bundle
 from veritune.kernels.common import arguments, precision
 from veritune.kernels.common.arguments import Config
 from veritune.kernels.matmul_impl import space
-from veritune.kernels.matmul_impl.library import library
-from veritune.kernels.matmul_impl.operands import aligned, problem_of
+from veritune.kernels.matmul_impl.library import is_slow_on, library
+from veritune.kernels.matmul_impl.operands import Problem, aligned, problem_of
 from veritune.kernels.matmul_impl.persistent import persistent
 from veritune.kernels.matmul_impl.pointers import plain, split_k
 
@@ -29,7 +29,10 @@ def _result_dtype(a: torch.Tensor, b: torch.Tensor) -> torch.dtype:
 
 def _shape(a: torch.Tensor, b: torch.Tensor) -> dict[str, int]:
     _result_dtype(a, b)
-    problem = problem_of(a, b)
+    return _sizes(problem_of(a, b))
+
+
+def _sizes(problem: Problem) -> dict[str, int]:
     return {"batch": problem.batch, "M": problem.m, "N": problem.n, "K": problem.k}
 
 
@@ -67,6 +70,9 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, config: Config) -> torch.Tensor:
     algorithm = arguments.chosen("matmul", config, "algorithm", ALGORITHMS)
     if 0 in (problem.batch, problem.m, problem.n, problem.k):
         return a.new_zeros(problem.result_shape, dtype=dtype)
+    if algorithm is library and is_slow_on(problem, a.dtype):  # It may have won at another size.
+        config = space.default(_sizes(problem))
+        algorithm = ALGORITHMS[config["algorithm"]]
     with arguments.on_device_of(a):
         if algorithm is not library:
             a, b, problem = aligned(a, b, problem, config.get("REPACK", False))

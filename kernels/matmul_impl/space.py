@@ -7,7 +7,7 @@ config, so a winner runs on every shape of its bucket.
 algorithm         `plain`: a program computes one tile. `split_k`: SPLIT programs share a tile's K, and a
                   second launch adds their sums in a fixed order. `persistent`, from sm_90: programs loop over
                   tiles. Where tensor descriptors or tensor cores cannot be used, it runs the plain kernel.
-                  `library`: torch's own product, which has no parameters.
+                  `library`: torch's own product, or the default config on large unaligned operands.
 BLOCK_M, BLOCK_N  A tile's rows and columns, which are powers of two. For `persistent`, BLOCK_N may be a sum
                   of two, such as 288, so that the tiles fill the GPU in fewer waves.
 BLOCK_K           The step along K. float32 takes half of it.
@@ -17,6 +17,7 @@ REPACK            Whether to copy an operand whose rows are not a multiple of 32
 num_stages        The depth of the pipeline that loads tiles. A launch cuts it to fit shared memory.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -96,6 +97,11 @@ def configs(shape: Shape, device: Any) -> list[Grid]:
 
 def default(shape: Shape) -> dict[str, Any]:
     sizes = Sizes(*map(ceil_pow2, _sizes(shape)))  # One config for a bucket, and so few compiles.
+    return dict(_default_at(sizes))
+
+
+@functools.lru_cache(maxsize=1024)  # A launch of `library` may ask.
+def _default_at(sizes: Sizes) -> dict[str, Any]:
     _, rows, columns, split, tiles = ranked(sizes, _MULTIPROCESSORS, _BLOCKS, _BLOCKS, [1, *_SPLITS])[0]
     length = max(sizes.k // split, 32)
     if split == 1 and rows >= 64 and columns >= 64 and math.prod(sizes) >= _LARGE and length >= 64:

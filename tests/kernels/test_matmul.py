@@ -187,6 +187,21 @@ def test_the_library_may_not_add_in_16_bits_and_leaves_torchs_switches_as_they_w
         assert switches() == before
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "is_kept"),
+    [(129, 128, 128, torch.float16, True), (128, 129, 128, torch.float32, True)]
+    + [(128, n, k, torch.float16, False) for n, k in ((129, 128), (128, 130))],
+)
+def test_the_library_leaves_large_unaligned_products_to_the_default(
+    device, monkeypatch, m, n, k, dtype, is_kept
+):
+    calls = []
+    monkeypatch.setattr(library, "_LARGE_WORK", 128**3)
+    monkeypatch.setattr(library, "_product", lambda a, b: calls.append(1) or a @ b)
+    assert_right(make((m, k), device, dtype), make((k, n), device, dtype), LIBRARY)
+    assert len(calls) == is_kept
+
+
 def test_the_library_declines_a_size_past_32_bits(device):
     a = make((1, 1), device).expand(1, 2**31)
     with pytest.raises(vt.NotApplicable, match="at most 2147483647"):
