@@ -62,8 +62,8 @@ class GpuProfiler:
     is not counted. A process can have only one profile. So this one stops while the program has its own,
     and then counts the kernels in that.
 
-    The main thread waits in Python while a window ends. If tracing stops in the middle of a thread's CUDA
-    call, that thread's later calls can share one id, and torch's profiler fails on them.
+    The main thread waits in Python while a window ends. Stopping and starting torch's profiler during another
+    thread's CUDA calls can crash the process, or spoil all later profiles.
     """
 
     def __init__(self, **options: Any) -> None:

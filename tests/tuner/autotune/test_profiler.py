@@ -47,7 +47,7 @@ IN_NATIVE_CODE = """
     print(counted.wait(30))
 """
 
-WAITING_FOR_THE_GPU = """
+IN_CUDA_CALLS = """
     import torch, triton, triton.language as tl
     from veritune.tuner.autotune import profiler
 
@@ -55,13 +55,13 @@ WAITING_FOR_THE_GPU = """
     def plain(out):
         tl.store(out, 1.0)
 
-    profiler._WINDOW_S = 0.02
-    x = torch.ones(64, 64, device="cuda")
-    for _ in range(20):
-        torch.cuda._sleep(100_000_000)
+    profiler._WINDOW_S = 0.001
+    x = torch.ones(2048, 2048, device="cuda", dtype=torch.bfloat16)
+    for _ in range(1000):
+        plain[(1,)](x)
         (x @ x).sum().item()
-        plain[(1,)](x)
-        plain[(1,)](x)
+        torch.cuda.empty_cache()
+        x.softmax(0)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as own:
         for _ in range(10):
             plain[(1,)](x)
@@ -128,7 +128,7 @@ def test_a_window_waits_for_the_main_thread_to_leave_native_code(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.triton
 def test_a_program_that_is_mostly_inside_cuda_calls_is_profiled_to_its_end(tmp_path):
-    program = write(tmp_path / "program.py", WAITING_FOR_THE_GPU)
+    program = write(tmp_path / "program.py", IN_CUDA_CALLS)
     done = veritune("run", "--profile", "--", sys.executable, program)
     assert (done.returncode, done.stdout) == (0, "[10]\n"), done.stderr
     assert "profiler failed" not in done.stderr
