@@ -40,7 +40,7 @@ def applies(config: Config, shape: Shape) -> bool:
         return _groups_apply(config, *_tops(shape), is_across="across" in shape)
     rows, cols, slots = _tops(shape)
     # A sorting network is unrolled over a thread's elements, so limiting them limits the time in ptxas.
-    if config["RUN"] // (32 * config["num_warps"]) not in ((4, 8, 16) if rows < FULL_WAVE else (8, 16, 32)):
+    if not 4 <= config["RUN"] // (32 * config["num_warps"]) <= (16 if rows < FULL_WAVE else 32):
         return False
     if config["algorithm"] == "sort":
         return bool(cols <= 8 * slots and config["RUN"] <= max(cols, 256))
@@ -50,7 +50,7 @@ def applies(config: Config, shape: Shape) -> bool:
         and cols >= max(2 * slots, 512)
         and samples // 8 <= config["SAMPLES"] <= samples
         and config["BLOCK"] <= cols
-        and min(slots, _MAX_RUN) // (8 if rows < FULL_WAVE else 2) <= config["RUN"]
+        and min(slots, _MAX_RUN) // 8 <= config["RUN"]
         and config["RUN"] <= max(2 * slots, 512)
     )
 

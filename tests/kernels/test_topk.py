@@ -174,6 +174,13 @@ def test_every_shape_has_a_default_in_the_space_that_takes_its_k():
         assert default.get("GROUPS", math.inf) >= shape["k"], shape
 
 
+@pytest.mark.parametrize(("run", "warps"), [(2048, 16), (512, 2)])
+def test_a_config_that_the_first_release_could_store_still_applies(run, warps):
+    """`verify` fails an entry whose config does not. The first of these was a winner in that release."""
+    config = {"algorithm": "sample", "SAMPLES": 4096, "BLOCK": 512, "RUN": run, "num_warps": warps}
+    assert topk.declaration.applies(config, {"rows": 300, "cols": 30001, "k": 3000})
+
+
 @each_algorithm
 def test_each_algorithm_compiles(compiled, config, target):
     assert compiled("topk", {"rows": 64, "cols": 4096, "k": 2}, config=config, target=target)
