@@ -169,10 +169,8 @@ def _dispute(
         is_input = has_reference or 2 * sum(writers) <= len(writers) or not (writers[0] or name in updated)
         if is_input:
             del written[name]
-            cause, reason = (
-                Cause.WRONG,
-                f'it changes argument "{name}", an input that the program may read again.',
-            )
+            cause = Cause.WRONG
+            reason = f'it changes argument "{name}", an input that the program may read again.'
         else:
             cause, reason = Cause.OUTVOTED, f'it does not update argument "{name}", as most configs do.'
         for config, writes in zip(ran, writers, strict=True):

@@ -66,7 +66,7 @@ def _layer_of(name: TableName, engine: Engine, options: ModelOptions) -> Layer |
         K=options.hidden_size or _HIDDEN_SIZE, topk=min(options.top_k or _TOP_K, sizes["E"]), **sizes
     )
     if quant == INT4_WEIGHTS:
-        n = layer.N * (2 if engine.name == "sglang" else 1)
+        n = layer.N * engine.int4_packing
         return replace(layer, N=n, block_k=min(_GROUP, n & -n))
     return replace(layer, per_channel_quant=True) if quant and quant != FP8 and not layer.block_k else layer
 

@@ -31,6 +31,7 @@ class Engine(ABC):
         variable: It names a folder of mixture-of-experts tables. Dense tables have no such variable.
         folders: Where its package has the tables of each kind.
         names_triton_in: The kinds of table that have Triton's version among their keys.
+        int4_packing: How many of an int4 layer's N count as one in its table's name.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Engine(ABC):
     variable: str
     folders: Mapping[str, str]
     names_triton_in: tuple[str, ...] = ()
+    int4_packing = 1
 
     @abstractmethod
     def name_sizes(self, layer: Layer) -> dict[str, Value]:
@@ -60,7 +62,8 @@ class Engine(ABC):
         """Makes sure that the engine still finds its own tables when its variable names `out`."""
 
     def table_name(self, layer: Layer, device: str, *, down: bool = False) -> TableName:
-        sizes = {"N": layer.N, "quant": layer.quant, "down": down}
+        n = layer.N // self.int4_packing if layer.quant == INT4_WEIGHTS else layer.N
+        sizes = {"N": n, "quant": layer.quant, "down": down}
         sizes |= {"E": layer.E} if layer.E else {"K": layer.K}
         sizes |= {"block_n": layer.block_n, "block_k": layer.block_k} if layer.block_n else {}
         return TableName(layer.kind, device, sizes | self.name_sizes(layer))
@@ -139,6 +142,7 @@ class Sglang(Engine):
 
     name, title, known_to_work, variable = "sglang", "SGLang", "sglang 1.0", "SGLANG_MOE_CONFIG_DIR"
     folders = {"moe": "srt/layers/moe/moe_runner/triton_utils", "gemm": "kernels/ops/gemm/configs"}  # noqa: RUF012
+    int4_packing = 2  # It takes N from the weights, two to a byte.
     # The architectures that fuse a shared expert, by how their names start. Those that run on its DeepSeek-V3
     # code do so only at that model's size.
     _FUSING = (
@@ -154,11 +158,7 @@ class Sglang(Engine):
     _FUSING_256 = ("DeepseekV3For", "GlmMoeDsa", "Dots3NoteFor")
 
     def name_sizes(self, layer: Layer) -> dict[str, Value]:
-        packed = 2 if layer.quant == INT4_WEIGHTS else 1  # It takes N from the weights, two to a byte.
-        return {
-            "N": layer.N // packed,
-            "per_channel_quant": layer.per_channel_quant and layer.quantises_tokens,
-        }
+        return {"per_channel_quant": layer.per_channel_quant and layer.quantises_tokens}
 
     def reads_down_table(self, layer: Layer, dtype: str, device: str) -> bool:
         return bool(layer.E)

@@ -37,6 +37,7 @@ from veritune.tuner.engines.operands import Operand, expect_product, random_toke
 from veritune.tuner.engines.routing import BLOCKS, Routes, block_index
 
 _SORTED_BLOCKS = BLOCKS[4:]
+_Decorator = Callable[[Callable[..., Any]], vt.Kernel]
 
 
 @dataclass(frozen=True)
@@ -236,7 +237,7 @@ def expect_interface(module: ModuleType, **functions: str) -> None:
 # The declarations.
 
 
-def experts_kernel(launcher: Launcher) -> Callable[[Callable[..., Any]], vt.Kernel]:
+def experts_kernel(launcher: Launcher) -> _Decorator:
     """Declares a function of (like, operands, layer, engine) as the kernel of the experts' two products.
 
     `like` and `engine` are there for the scope, which so shows the outputs' dtype and the engine's version.
@@ -267,11 +268,17 @@ def experts_kernel(launcher: Launcher) -> Callable[[Callable[..., Any]], vt.Kern
         )
         return torch.randn(2, dtype=dtype, device=device), operands, layer, launcher.version
 
-    buckets = {"M": "pow2", "routing": ROUTINGS[-1:]}
-    return _tunable(launcher, launcher.moe, space, default, buckets, inputs, _exact_experts, _compare_experts)
+    return _tunable(launcher, launcher.moe)(
+        space=space,
+        default=default,
+        buckets={"M": "pow2", "routing": ROUTINGS[-1:]},
+        inputs=inputs,
+        reference=_exact_experts,
+        compare=_compare_experts,
+    )
 
 
-def dense_kernel(launcher: Launcher) -> Callable[[Callable[..., Any]], vt.Kernel]:
+def dense_kernel(launcher: Launcher) -> _Decorator:
     """Declares a function of (like, tokens, weights, layer, engine) as the kernel of a block-fp8 product."""
 
     def space(shape: Shape, device: spaces.Gpu) -> spaces.Grids:
@@ -294,18 +301,21 @@ def dense_kernel(launcher: Launcher) -> Callable[[Callable[..., Any]], vt.Kernel
         *_, layer, _ = arguments
         expect_product("the product", got, exact, layer, layer.K)
 
-    return _tunable(launcher, launcher.gemm, space, default, {"M": "pow2"}, inputs, reference, compare)
+    return _tunable(launcher, launcher.gemm)(
+        space=space,
+        default=default,
+        buckets={"M": "pow2"},
+        inputs=inputs,
+        reference=reference,
+        compare=compare,
+    )
 
 
-def _tunable(
-    launcher: Launcher, module: ModuleType, *parts: Any
-) -> Callable[[Callable[..., Any]], vt.Kernel]:
+def _tunable(launcher: Launcher, module: ModuleType) -> Callable[..., _Decorator]:
+    """`vt.tunable`, with the arguments that all of an engine's kernels share."""
     source = hashlib.sha256(inspect.getsource(module).encode()).hexdigest()
-    return vt.tunable(
-        **dict(zip(("space", "default", "buckets", "inputs", "reference", "compare"), parts, strict=True)),
-        shape=lambda layer: layer.sizes,
-        unscoped="layer",
-        version=f"{launcher.version} {source}",
+    return functools.partial(
+        vt.tunable, shape=lambda layer: layer.sizes, unscoped="layer", version=f"{launcher.version} {source}"
     )
 
 

@@ -68,11 +68,8 @@ def tables(
 
     The other arguments are those of `tune`.
     """
-    options, chosen, device = (
-        ModelOptions(**sizes),
-        engine_named(engine),
-        None if device is None else str(device),
-    )
+    options, chosen = ModelOptions(**sizes), engine_named(engine)
+    device = None if device is None else str(device)
     rows, folder = checked_batch_sizes(batch_sizes), None if out is None else Path(out).expanduser()
     checked_batch_sizes(None if max_batch_size is None else [max_batch_size], "--max-batch-size")
     if only not in (None, "moe", "gemm"):

@@ -124,10 +124,8 @@ class VllmLauncher(Launcher):
         pairs = layer.M, layer.topk
         first = multiply(operands.tokens, operands.up, (len(slots), 1) if is_sorted else pairs, True, up)
         if is_sorted:
-            hidden, down = (
-                operands.hidden_sorted_for(block, len(slots)),
-                without_tma(down) | {"BLOCK_SIZE_M": block},
-            )
+            hidden = operands.hidden_sorted_for(block, len(slots))
+            down = without_tma(down) | {"BLOCK_SIZE_M": block}
         second = multiply(hidden, operands.down, pairs, False, down if is_sorted else up)
         return ExpertOutputs(first, second, slots if is_sorted else None)
 

@@ -18,9 +18,8 @@ from veritune.tuner.lookup.threads import ForkSafeLock, WaitLimit
 
 log = logging.getLogger("veritune")
 
-_swap_lock = ForkSafeLock(
-    5.0
-)  # Keeps a background refresh from undoing `use` or `refresh`. No call takes it.
+# Keeps a background refresh from undoing `use` or `refresh`. No call takes it.
+_swap_lock = ForkSafeLock(5.0)
 _TIMEOUT_S = 0.9  # Calls give up sooner. This ends the threads that they leave waiting.
 
 

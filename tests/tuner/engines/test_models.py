@@ -307,6 +307,16 @@ def test_what_cannot_be_tuned_is_refused_with_its_cause(planned, config, options
         planned(config, **options)
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("quant", ["none", "fp8", "int4", "int8_w8a16"])
+def test_a_folder_is_checked_at_the_sizes_that_its_tables_were_made_for(planned, tmp_path, engine, quant):
+    table, *_ = planned(QWEN, engine=engine, quant=quant)
+    folder = write(tmp_path / "tables" / table.file, "{}").parent
+    options = {"engine": engine, "device": H100, "hidden_size": 2048, "top_k": 8}
+    found, *_ = vt.tables(out=folder, check=True, dry_run=True, **options)
+    assert (found.file, found.sizes) == (table.file, table.sizes)
+
+
 def test_an_unsupported_quantisation_can_be_overruled(planned):
     [table] = planned(QWEN | {"quantization_config": {"quant_method": "mxfp4"}}, quant="none")
     assert "quant" not in table.sizes

@@ -155,10 +155,8 @@ def _table(walker: Walker, table: Mapping[Any, Any], place: Place) -> None:
     for number, key in enumerate(keys):
         # The items of a subclass, such as an AttrDict, may be read as attributes.
         is_field = place.is_described and type(table) is not dict and key in walker.reads.attributes
-        step, kept = (
-            f"[{key!r}]" if is_plain(key) else f"[#{number}]",
-            KeptIn.FIELD if is_field else place.kept,
-        )
+        step = f"[{key!r}]" if is_plain(key) else f"[#{number}]"
+        kept = KeptIn.FIELD if is_field else place.kept
         part = place.part(step, key, kept, f"[{writer.constant(key)}]")
         walker.visit(table[key], part._replace(handles=part.handles | place.handles) if is_whole else part)
 
