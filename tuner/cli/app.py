@@ -86,8 +86,17 @@ def _narrowed(first: list[str]) -> typer.Typer:
 def _skip_needless_work() -> None:
     """For a command that only reads the database. Collecting garbage would double the time of `list`."""
     gc.disable()
-    atexit.register(gc.freeze)  # Collecting every module on the way out would take a fifth of the time.
+    atexit.register(_skip_last_collection)
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # Looking for them opens every installed package.
+
+
+def _skip_last_collection() -> None:
+    """Collecting every module on the way out would take a fifth of the time.
+
+    A kernel's imports must be collected, or extensions such as Triton's report their objects as leaked.
+    """
+    if "torch" not in sys.modules:
+        gc.freeze()
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 import sys
 
 import pytest
-from programs import write
+from programs import python, write
 
 from veritune.storage.errors import InputError
 from veritune.tuner.cli.loading import load_kernel
@@ -44,3 +44,11 @@ def test_a_triton_kernel_is_refused_with_the_command_that_tunes_it(tmp_path):
     write(tmp_path / "loaded.py", "import triton\n@triton.jit\ndef bare(x):\n    pass\n")
     with pytest.raises(InputError, match="veritune run --tune"):
         load_kernel("loaded.py:bare")
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_a_command_that_has_imported_triton_exits_without_a_report_of_leaks(tmp_path):
+    file = write(tmp_path / "loaded.py", f"    import triton{KERNELS}")
+    listed = python("-m", "veritune", "list", f"{file}:one", "--db", tmp_path / "tuned.sqlite")
+    assert (listed.returncode, "leaked" in listed.stderr) == (0, False)
