@@ -79,7 +79,8 @@ def _superseded(store: Store, scopes: Iterable[Scope], cutoff: str, stale: bool)
         stored = [ScopeRecords.of(store, partitions.place(scope)) for scope in group]
         successors = [entry for each in stored for entry in each.live if entry.origin.created <= cutoff]
         by_cell = _EntriesByCell(successors)
-        for records in (each for each in stored if each.entries):
+        # A scope with no live entry needs no successor. It must still be old: a lift may bring one back.
+        for records in (each for each in stored if each.entries and each.newest <= cutoff):
             last = max(records.entries, key=lambda entry: entry.origin.created)
             best = min(resolve.EVIDENCE_RANK[entry.evidence] for entry in records.entries)
             as_good = (new for new in successors if resolve.EVIDENCE_RANK[new.evidence] <= best)

@@ -5,7 +5,7 @@ from programs import load
 from servers import RedisServer
 
 import veritune as vt
-from veritune.storage.records import now
+from veritune.storage.records import Lift, now
 from veritune.storage.sharing.pruning import Pruned
 from veritune.tuner.lookup.staleness import Staleness
 from veritune.tuner.scope.lineage import lineage
@@ -46,6 +46,14 @@ def test_a_vote_is_no_successor_of_an_entry_that_passed_a_reference(db, stale):
         [entry(1, created="2020-01-01"), entry(2, scope=LATER, created="2020-02-02", evidence="consensus")]
     )
     assert db.prune(stale=stale) == Pruned()
+
+
+def test_a_revoked_entry_stays_until_it_is_old_so_that_a_lift_can_bring_it_back(db):
+    db.add([entry(1, created=now()), revoked := revocation(1), entry(2, scope=LATER, created="2020-02-02")])
+    assert db.prune() == db.prune(stale=True) == Pruned()
+    assert db.prune(days=0, dry_run=True) == Pruned(scopes=1, entries=1)
+    db.add([Lift.of(revoked)])
+    assert best(db) == 1
 
 
 def test_an_old_copy_does_not_bring_back_what_a_pruned_entry_replaced(new, kind):
