@@ -58,10 +58,10 @@ def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:
 
 def _compared(records: ScopeRecords) -> dict[object, Entry | Revocation]:
     """A scope's revocations by what they say, whenever they were made, and its winners by bucket."""
-    shown: dict[object, Entry | Revocation] = {
-        (key_of(each.config), key_of(each.shape), each.reason, each.judge): each
-        for each in records.revocations
-    }
+    shown: dict[object, Entry | Revocation] = {}
+    for each in records.revocations:
+        limits = each.judge, each.is_voted, key_of(each.assumed_values)  # On the entries that it ends.
+        shown[key_of(each.config), key_of(each.shape), each.reason, limits] = each
     shown.update(records.winners.items())
     return shown
 

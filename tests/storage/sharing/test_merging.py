@@ -203,3 +203,10 @@ def test_a_diff_tells_each_kind_of_change(new):
         ("revocation", "added"),
     ]
     assert a.diff(b, device="H20") == []
+
+
+@pytest.mark.parametrize("narrower", [{"voted": True}, {"assumes": {"values": {"MODE": "fast"}}}])
+def test_a_diff_tells_a_revocation_from_one_that_ends_fewer_entries(new, narrower):
+    ours = new("sqlite", revocation(1, **narrower))
+    assert {each.change for each in ours.diff(new("sqlite", revocation(1)))} == {"added", "removed"}
+    assert ours.diff(new("sqlite", revocation(1, created="2026-02-02", **narrower))) == []
