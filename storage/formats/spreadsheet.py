@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from veritune.storage.records import Entry
 from veritune.storage.values import Value
@@ -14,7 +14,10 @@ _FIRST_COLUMNS = ["kernel", "device", "compiler", "dtype", "arguments"]
 
 
 def text_of(entries: Sequence[Entry]) -> str:
-    """A row for each entry, with a column for each size and each parameter."""
+    """A row for each entry, with a column for each size and each parameter.
+
+    There are columns for conditions and gradients only if some entry has those.
+    """
     rows = [_row(entry) for entry in entries]
     names = dict.fromkeys(name for row in rows for name in row)
     columns = sorted(names, key=lambda name: (name.startswith("config."), name.startswith("shape.")))
@@ -32,21 +35,27 @@ def starts_one(text: str) -> bool:
 
 def _row(entry: Entry) -> dict[str, Value]:
     times = {"time_us": entry.time_us, "default_us": entry.default_us, "reference_us": entry.reference_us}
+    optional = {"conditions": _named(entry.scope.conditions), "backward": ", ".join(entry.backward)}
     return {
         "kernel": entry.kernel,
         "device": entry.device,
         "compiler": entry.scope.compiler,
         "dtype": entry.dtype or "",
-        "arguments": "; ".join(f"{name}: {words}" for name, words in entry.scope.arguments.items()),
+        "arguments": _named(entry.scope.arguments),
         "bucket": entry.bucket.label,
         **{name: "" if time is None else time for name, time in times.items()},
         "evidence": entry.evidence,
         "created": entry.origin.created,
         "code": entry.scope.code,
         "id": entry.id,
+        **{name: text for name, text in optional.items() if text},
         **{f"shape.{name}": value for name, value in entry.shape.items()},
         **{f"config.{name}": value for name, value in entry.config.items()},
     }
+
+
+def _named(texts: Mapping[str, str]) -> str:
+    return "; ".join(f"{name}: {text}" for name, text in texts.items())
 
 
 def _cell(value: Value) -> str | float:

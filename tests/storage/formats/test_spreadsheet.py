@@ -13,3 +13,16 @@ def test_no_csv_cell_can_become_a_formula(db, tmp_path):
     assert row["kernel"] == '\'=HYPERLINK("x")'
     parts = [part for cell in [*row, *row.values()] for line in cell.splitlines() for part in line.split(";")]
     assert not [part for part in parts if part.strip().startswith(("=", "+", "-", "@"))]
+
+
+def test_winners_that_differ_only_in_conditions_or_gradients_say_so(db, tmp_path):
+    def exported():
+        db.export(tmp_path / "winners.csv")
+        with (tmp_path / "winners.csv").open(encoding="utf-8-sig", newline="") as file:
+            return {row["config.BLOCK"]: row for row in csv.DictReader(file)}
+
+    db.add([entry(1)])
+    assert not {"conditions", "backward"} & exported()["1"].keys()
+    db.add([entry(2, scope=scope(conditions={"MODE": "fast"})), entry(3, backward=["x", "w"])])
+    found = {block: (row["conditions"], row["backward"]) for block, row in exported().items()}
+    assert found == {"1": ("", ""), "2": ("MODE: fast", ""), "3": ("", "x, w")}
