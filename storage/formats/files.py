@@ -1,5 +1,6 @@
 """Reads files as people save them, within limits on their size, and writes them whole or not at all."""
 
+import codecs
 import gzip
 import io
 import json
@@ -95,7 +96,10 @@ def decode(data: bytes) -> str:
     # Given a choice without a byte-order mark, it takes many a short table of numbers for Chinese text.
     unmarked = {0: "utf_16_be", 1: "utf_16_le"}.get(data[:2].find(0), "utf_8")
     found = from_bytes(data, cp_isolation=["utf_16", "utf_32", unmarked], threshold=math.inf).best()
-    return data.decode("cp1252", errors="replace") if found is None else str(found)
+    if found is not None:
+        return str(found)
+    # A UTF-8 file gets here if it is cut inside a character, or was joined with one in another encoding.
+    return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
 
 
 def too_large(source: str, limit: int, what: str = _ANY) -> InputError:

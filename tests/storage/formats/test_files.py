@@ -2,6 +2,7 @@ import gzip
 import tracemalloc
 
 import pytest
+from facts import entry, scope
 
 import veritune as vt
 from veritune.storage.formats.files import read_text
@@ -40,6 +41,16 @@ def test_a_text_is_read_as_it_was_saved(read, encoding):
 def test_a_byte_order_mark_is_dropped_before_any_script(read, encoding):
     for text in ["形状の表\nn\n1\n", "Размеры\nn\n1\n", "🚀\nn\n1\n"]:
         assert read(f"\ufeff{text}".encode(encoding)) == read(text.encode()) == text
+
+
+def test_a_byte_order_mark_is_dropped_from_a_file_with_a_line_in_another_encoding(read):
+    assert read("n\n1\n".encode("utf-8-sig") + "# é\n".encode("cp1252")) == "n\n1\n# é\n"
+
+
+@pytest.mark.parametrize("padding", range(3))
+def test_a_long_export_is_recognised_wherever_its_start_is_cut(db, tmp_path, padding):
+    db.add([entry(1, scope=scope(kernel="k" * padding + "形" * 6000))])
+    assert db.export(tmp_path / "winners.csv") == db.export(tmp_path / "winners.csv")
 
 
 @pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "cp1251"])
