@@ -58,9 +58,12 @@ class Batcher(Generic[K, T]):
 
 
 def read_partitions(store: Store, names: Iterable[str]) -> defaultdict[str, list[Row]]:
-    """Reads partitions in one round trip, and returns their rows by partition."""
+    """Reads partitions in one round trip, and returns their rows by partition.
+
+    They are sorted, which puts entries first and lifts before revocations, as `queries.DECIDING` demands.
+    """
     rows = defaultdict[str, list[Row]](list)
-    for row in store.read(list(names)):
+    for row in store.read(sorted(names)):
         rows[row.partition].append(row)
     return rows
 

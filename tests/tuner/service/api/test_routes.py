@@ -291,3 +291,11 @@ def test_the_description_is_whole_and_no_page_loads_a_cdn(server):
     for operation in (each for path in description["paths"].values() for each in path.values()):
         assert all(media["schema"] for media in operation["responses"]["200"]["content"].values())
     assert server.get("/docs").status == server.get("/redoc").status == 404
+
+
+def test_a_batch_reads_entries_first_and_lifts_before_revocations():
+    asked = []
+    store = types.SimpleNamespace(read=lambda names: asked.extend(names) or [])
+    names = [f"{kind}/{n}" for kind in ("entry", "lift", "revocation") for n in range(9)]
+    batching.read_partitions(store, set(names))
+    assert asked == names
