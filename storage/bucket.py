@@ -44,6 +44,10 @@ class Bucket(dict[str, Any]):
         """Whether this bucket holds every shape that the other does."""
         return self.keys() == other.keys() and all(_covers(self[name], other[name]) for name in self)
 
+    def overlaps(self, other: "Bucket") -> bool:
+        """Whether some shape lies in both."""
+        return self.keys() == other.keys() and all(_meet(self[name], other[name]) for name in self)
+
     @property
     def spans(self) -> dict[str, Range]:
         """The ranges that have more than one size."""
@@ -104,6 +108,12 @@ def _covers(outer: Any, inner: Any) -> bool:
     return bool(
         outer[0] <= inner[0] and (outer[1] is None or (inner[1] is not None and inner[1] <= outer[1]))
     )
+
+
+def _meet(one: Any, other: Any) -> bool:
+    if not (is_range(one) and is_range(other)):
+        return _covers(one, other)
+    return all(high is None or high >= max(one[0], other[0]) for high in (one[1], other[1]))
 
 
 def _describe(part: Any) -> str:

@@ -13,15 +13,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from veritune.storage.bucket import Applies, Steps, is_range, is_size
+from veritune.storage.bucket import Applies, Bucket, Steps, is_range
 from veritune.storage.formats import traits
 from veritune.storage.records import Entry
 from veritune.storage.values import Config
 
 log = logging.getLogger("veritune")
 
-# For each size: (lowest, highest, a number that divides it), or the one value that it may have.
-_Sizes = dict[str, Any]
 _APPLIES = TypeAdapter[Applies](Applies)
 
 _TITLE = "# Tuned kernel configs, written by `veritune export --format python`."
@@ -85,13 +83,13 @@ def _described(entry: Entry) -> Iterator[str]:
             yield "#     " + ascii(f"{name}: {text}")[1:-1]
 
 
-def _rows(ranked: Sequence[Entry]) -> list[tuple[_Sizes, Config | None]]:
+def _rows(ranked: Sequence[Entry]) -> list[tuple[Bucket, Config | None]]:
     """The rows of one scope. Times rank its entries, so only overlapping ones keep that order."""
-    rows: list[tuple[int, list[Any], str, _Sizes, Config | None]] = []
+    rows: list[tuple[int, list[Any], str, Bucket, Config | None]] = []
     for entry in ranked:
         config = dict(sorted(entry.config.items()))
         for sizes, is_known in _coverage(entry):
-            earlier = [(depth, other) for depth, _, _, other, _ in rows if _overlap(other, sizes)]
+            earlier = [(depth, other) for depth, _, _, other, _ in rows if other.overlaps(sizes)]
             if not any(_encloses(other, sizes) for _, other in earlier):
                 depth = max((depth + 1 for depth, _ in earlier), default=0)
                 lows = [part[0] for part in sizes.values() if is_range(part)]
@@ -99,19 +97,26 @@ def _rows(ranked: Sequence[Entry]) -> list[tuple[_Sizes, Config | None]]:
     return [row[3:] for row in sorted(rows, key=lambda row: row[:3])]
 
 
-def _coverage(entry: Entry) -> Iterator[tuple[_Sizes, bool]]:
-    """The sizes for which a lookup considers an entry, each with whether it is known to be served there."""
-    bucket = {name: (*part, 1) if is_range(part) else part for name, part in sorted(entry.bucket.items())}
+def _coverage(entry: Entry) -> Iterator[tuple[Bucket, bool]]:
+    """The sizes for which a lookup considers an entry, each with whether it is known to be served there.
+
+    The ranges of these buckets are `Steps`.
+    """
+    bucket = _with_steps(entry.bucket)
     if (applies := _applies(entry)) == "irregular":
         log.warning(
             "%s's `where` follows no simple rule in %s. There the module has only the checked shapes.",
             *(entry.kernel, entry.bucket.label),
         )
         for shape in filter(entry.bucket.holds, entry.checked):
-            yield {name: (v, v, 1) if is_size(v) else v for name, v in sorted(shape.items())}, True
+            yield _with_steps(Bucket.exact(shape)), True
         yield bucket, False
     else:
-        yield {name: applies.get(name, part) for name, part in bucket.items()}, True
+        yield bucket | {name: steps for name, steps in applies.items() if name in bucket}, True
+
+
+def _with_steps(bucket: Bucket) -> Bucket:
+    return Bucket({name: (*part, 1) if is_range(part) else part for name, part in sorted(bucket.items())})
 
 
 def _applies(entry: Entry) -> Applies:
@@ -134,18 +139,7 @@ def _as_checked(entry: Entry) -> dict[str, Steps]:
     return found
 
 
-def _overlap(one: _Sizes, other: _Sizes) -> bool:
-    def meet(a: Any, b: Any) -> bool:
-        if not (is_range(a) and is_range(b)):
-            return type(a) is type(b) and bool(a == b)
-        return all(high is None or high >= max(a[0], b[0]) for high in (a[1], b[1]))
-
-    return one.keys() == other.keys() and all(meet(one[name], other[name]) for name in one)
-
-
-def _encloses(outer: _Sizes, inner: _Sizes) -> bool:
-    """Of two that overlap, whether the first holds all of the second."""
-    return all(
-        a[0] <= b[0] and (a[1] is None or (b[1] is not None and b[1] <= a[1])) and b[2] % a[2] == 0
-        for a, b in ((outer[name], inner[name]) for name in outer if is_range(outer[name]))
-    )
+def _encloses(outer: Bucket, inner: Bucket) -> bool:
+    """Like `Bucket.encloses`, with the steps too."""
+    ranges = (name for name in outer if is_range(outer[name]))
+    return outer.encloses(inner) and all(inner[name][2] % outer[name][2] == 0 for name in ranges)

@@ -110,16 +110,9 @@ def _latest_rows(live: Sequence[Entry]) -> list[Entry]:
     tables = defaultdict[tuple[str, str], list[Entry]](list)
     for row in sorted(filter(is_row, live), key=lambda row: (row.origin.created, row.id), reverse=True):
         kept = tables[row.scope.id, subject(row)]
-        if not any(_overlap(row, other) for other in kept):
+        if not any(row.bucket.overlaps(other.bucket) for other in kept):
             kept.append(row)
     return [row for rows in tables.values() for row in rows]
-
-
-def _overlap(one: Entry, other: Entry) -> bool:
-    a, b = one.bucket.get("M"), other.bucket.get("M")
-    if not (isinstance(a, tuple) and isinstance(b, tuple)):
-        return False
-    return all(each.bucket.admits({"M": max(a[0], b[0])}) for each in (one, other))
 
 
 def _name_of(entry: Entry, engine: str) -> TableName | None:

@@ -28,6 +28,13 @@ def test_a_bucket_sorts_before_those_that_enclose_it():
         assert BUCKET.encloses(inner) and not inner.encloses(BUCKET) and inner.width < BUCKET.width
 
 
+def test_buckets_overlap_if_they_share_a_shape():
+    for change in [{"rows": (512, 600)}, {"rows": (1, 257)}, {"rows": (300, None)}, {"cols": (1, 2)}]:
+        assert BUCKET.overlaps(BUCKET | change) and (BUCKET | change).overlaps(BUCKET)
+    for change in [{"rows": (513, None)}, {"cols": (0, 1)}, {"op": "max"}, {"k": 8.0}, {"other": (1, 1)}]:
+        assert not BUCKET.overlaps(BUCKET | change) and not (BUCKET | change).overlaps(BUCKET)
+
+
 def test_a_bucket_is_labelled_with_its_ranges():
     assert BUCKET.label == "rows=257-512 cols=2+ k=8 op=sum"
     assert BUCKET.spans == {"rows": (257, 512), "cols": (2, None)}
