@@ -7,7 +7,7 @@ same way.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -99,6 +99,11 @@ def of_entries(index: EntryIndex, shape: Shape) -> str | None:
     return None if where is None else f"{of_scope('entry', index.scope)}/{_hash([index.grain, where])}"
 
 
+def of_lookup(indexes: Iterable[EntryIndex], shape: Shape) -> list[str]:
+    """The partitions under these indexes whose entries may hold a shape."""
+    return [name for index in indexes if (name := of_entries(index, shape))]
+
+
 def of_revocations(scope: Scope, config: Config) -> str:
     return f"{of_scope('revocation', scope)}/{_hash(dict(config))}"
 
@@ -118,6 +123,11 @@ def of_replacements(scope: Scope, entry: str) -> str:
 
 def kind_of(partition: str) -> str:
     return partition.partition("/")[0]
+
+
+def are_misses(rows: Sequence[Row]) -> bool:
+    """Whether a write has misses and nothing else, as those of a serving process do."""
+    return bool(rows) and all(row.partition.startswith("miss/") for row in rows)
 
 
 def place(scope: Scope) -> str:

@@ -88,13 +88,12 @@ class Queries:
                 if rows is not None and len(rows) <= _MOST_SCANNED:
                     return [entry.bucket for entry in self._parse(Entry, rows)]
             return None
-        names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
         cells = [
             Bucket.exact(shape)
             | {n: pow2_range(shape[n]) if i.grain[n] == "pow2" else (0, None) for n in varying}
             for i in indexes
         ]
-        return cells + [entry.bucket for entry in self._read(Entry, names)]
+        return cells + [entry.bucket for entry in self._read(Entry, partitions.of_lookup(indexes, shape))]
 
     def revocations(self, scope: Scope, configs: Iterable[Config] | None = None) -> list[Revocation]:
         """The revocations that are in force in a scope: of these configs, or of all configs."""
@@ -129,7 +128,7 @@ class Queries:
 
     def _holding(self, indexes: Iterable[EntryIndex], shape: Shape) -> list[Entry]:
         """The entries under these indexes that hold a shape, live or not."""
-        names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
+        names = partitions.of_lookup(indexes, shape)
         return [entry for entry in self._read(Entry, names) if entry.bucket.holds(shape)]
 
     def _live(self, entries: Sequence[Entry], judge: resolve.Judge = None) -> list[Entry]:
@@ -170,6 +169,16 @@ def parse(kind: type[R], row: Row, store: Store) -> R:
         raise unreadable(store.name, error) from None
 
 
+def parse_facts(rows: Iterable[Row], store: Store) -> list[Fact]:
+    """Rows of any kinds in `FACTS`, each as a record of its own kind."""
+    return [parse(FACTS[partitions.kind_of(row.partition)], row, store) for row in rows]
+
+
+def deciding_rows(store: Store, place: str) -> list[Row]:
+    """The rows that decide the winners of the scope with this `partitions.place`."""
+    return [row for kind in DECIDING for row in store.scan(f"{kind}/{place}/")]
+
+
 def partitions_ending(entries: Sequence[Entry]) -> list[str]:
     """The partitions of every record that bears on whether one of these entries is live."""
     names = [name for entry in entries for name in _partitions_revoking(entry.scope, entry.config)]
@@ -185,7 +194,6 @@ class ScopeRecords:
     """All that decides the winners of one scope. Its `revocations` are those that are in force."""
 
     def __init__(self, facts: Sequence[Record]) -> None:
-        self.facts = facts
         self.entries = [fact for fact in facts if isinstance(fact, Entry)]
         self.revocations = resolve.in_force(facts)
         self.replacements = [fact for fact in facts if isinstance(fact, Replacement)]
@@ -193,8 +201,7 @@ class ScopeRecords:
     @classmethod
     def of(cls, store: Store, place: str) -> "ScopeRecords":
         """Reads them. `place` is the scope's `partitions.place`."""
-        rows = [(kind, row) for kind in DECIDING for row in store.scan(f"{kind}/{place}/")]
-        return cls([parse(FACTS[kind], row, store) for kind, row in rows])
+        return cls(parse_facts(deciding_rows(store, place), store))
 
     @property
     def newest(self) -> str:

@@ -6,15 +6,15 @@ that is damaged counts as missing, so a good copy repairs it.
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
 from veritune.storage import partitions, resolve
 from veritune.storage.errors import DatabaseError, unreadable
 from veritune.storage.formats import database_file
 from veritune.storage.partitions import INDEXES, KIND, SCOPE
-from veritune.storage.queries import DECIDING, ScopeRecords, parse
-from veritune.storage.records import FACTS, Fact, Record
+from veritune.storage.queries import DECIDING, ScopeRecords, deciding_rows, parse, parse_facts
+from veritune.storage.records import Record
 from veritune.storage.selection import Selection
 from veritune.storage.stores.base import Row, Store, keys, kinds, tallies
 from veritune.storage.stores.json_file import JsonStore
@@ -97,9 +97,9 @@ class Merge:
         indexes = keys(self._before, "entry-index/") if by_place else ()
         known = {partitions.place_of(name) for name, _ in indexes}
         for place in filter(known.__contains__, by_place):
-            stored = (row for kind in DECIDING for row in self._before.scan(f"{kind}/{place}/"))
-            before = self._facts(row for row in stored if row.is_whole)
-            yield ScopeRecords(before), ScopeRecords([*before, *self._facts(by_place[place])])
+            whole = (row for row in deciding_rows(self._before, place) if row.is_whole)
+            before, added = (parse_facts(rows, self._before) for rows in (whole, by_place[place]))
+            yield ScopeRecords(before), ScopeRecords([*before, *added])
 
     def prove_writable(self) -> None:
         """Raises if `write` would be refused."""
@@ -126,9 +126,6 @@ class Merge:
         kept = [row for row in file.scan() if row.id not in self._repaired]
         database_file.expect_whole(kept, file.name)
         return [*kept, *self.rows]
-
-    def _facts(self, rows: Iterable[Row]) -> list[Fact]:
-        return [parse(FACTS[partitions.kind_of(row.partition)], row, self._before) for row in rows]
 
 
 def sync(

@@ -10,7 +10,7 @@ from veritune.storage import partitions, resolve
 from veritune.storage.compilers import is_behind
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.misses import highest, summed
-from veritune.storage.queries import Queries, ScopeRecords
+from veritune.storage.queries import Queries, ScopeRecords, parse
 from veritune.storage.records import Entry, Grain, Origin, Replacement, Scope, StoredTrial, TrialIndex
 from veritune.storage.selection import Selection
 from veritune.storage.stores.base import Key, Prunable, Row, Store
@@ -137,12 +137,12 @@ def _old_trials(store: Store, selection: Selection, cutoff: str) -> tuple[list[K
     """The keys of the old trials, and the index rows of the workloads that lose all their trials."""
     old, emptied = list[Key](), []
     for row in store.scan(partitions.of_kernel("trial-index", selection.kernel)):
-        index = TrialIndex.parse(row.id, row.body)
+        index = parse(TrialIndex, row, store)
         if selection.admits(scope := index.scope):
             # An imported trial has no time of its own, so that importing it again adds nothing.
             undated = ScopeRecords.of(store, partitions.place(scope)).newest if scope.is_imported else ""
             rows = store.read([partitions.of_trials(scope, index.shape)])
-            dropped = [r[:2] for r in rows if (StoredTrial.parse(r.id, r.body).created or undated) <= cutoff]
+            dropped = [r[:2] for r in rows if (parse(StoredTrial, r, store).created or undated) <= cutoff]
             old += dropped
             emptied += [row] if len(dropped) == len(rows) else []
     return old, emptied
@@ -169,7 +169,6 @@ def _restore_indexes(store: Store, removed: Sequence[Row]) -> None:
         for row in store.scan(name.replace("-index", "", 1) + "/"):
             filer.check(row)
     indexes = filer.indexes()
-    if lost := {*indexes} - {
-        *store.read([index.partition for index in indexes])
-    }:  # A full server takes no others.
+    stored = store.read([index.partition for index in indexes])
+    if lost := {*indexes} - {*stored}:  # A full server refuses even rows that it has.
         store.add(list(lost))

@@ -16,6 +16,7 @@ from urllib3.exceptions import HTTPError
 
 from veritune.storage import settings
 from veritune.storage.errors import DatabaseError, InputError, Outage
+from veritune.storage.partitions import are_misses
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.retry import RESTART, RetryPolicy
 from veritune.storage.stores.base import Key, Row, RowTally
@@ -41,11 +42,11 @@ class HttpStore:
         self.name, self.server = self.client.address.name, self.client.address.server
 
     def add(self, rows: Sequence[Row]) -> int:
-        are_misses = bool(rows) and all(row.partition.startswith("miss/") for row in rows)
-        if are_misses and not self.client.address.token:  # No server would accept them.
+        has_only_misses = are_misses(rows)
+        if has_only_misses and not self.client.address.token:  # No server would accept them.
             raise self.client.failure("cannot be written. It needs a token in VERITUNE_TOKEN")
-        added = self._write(rows, are_misses)
-        if not are_misses:
+        added = self._write(rows, has_only_misses)
+        if not has_only_misses:
             # Adding a row twice does no harm, so a job that has begun can wait for the server to restart.
             self.client.retry = replace(RESTART, total_s=min(self.client.timeout, RESTART.total_s))
             if (copy := LocalCopy(self.server)).is_usable():
@@ -94,12 +95,12 @@ class HttpStore:
         if page["more"]:  # A partial answer will not do: it might lack a revocation.
             raise self.client.failure("cannot be read: its answer was cut short")
 
-    def _write(self, rows: Sequence[Row], are_misses: bool) -> int:
+    def _write(self, rows: Sequence[Row], has_only_misses: bool) -> int:
         sizes, has_started_over = [len(row.partition) + len(row.body) for row in rows], False
         while True:
             parts = list(_split(rows, sizes, self._part_bytes))
             try:
-                if are_misses:  # Each count is valid by itself, so they need not be written together.
+                if has_only_misses:  # Each count is valid by itself, so they need not be written together.
                     return sum(self._post("/v1/misses", part, len(part)) for part in parts)
                 return self._upload(parts, len(rows))
             except Refused as refusal:

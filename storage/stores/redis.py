@@ -14,6 +14,7 @@ from redis.exceptions import MasterDownError
 from redis.retry import Retry
 
 from veritune.storage.errors import DatabaseError, Full, InputError, NotPrimary, Outage
+from veritune.storage.partitions import are_misses
 from veritune.storage.records import FORMAT, newer_format
 from veritune.storage.retry import FAILOVER, RESTART
 from veritune.storage.stores.base import Key, Row, RowTally, tally
@@ -137,7 +138,7 @@ class RedisStore:
 
     def _write(self, removed: Sequence[Key], rows: Sequence[Row]) -> int:
         added = self._failover.call(lambda: self._transact(removed, rows))
-        if not self._has_written and not (rows and rows[0].partition.startswith("miss/")):
+        if not self._has_written and not are_misses(rows):
             self._has_written = True
             with self._errors("written"):
                 self._warn_unless_durable()

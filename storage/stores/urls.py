@@ -53,9 +53,14 @@ def open_store(location: "Location | None", *, timeout: float = 60.0) -> Store:
 def existing_store(location: Location) -> Store:
     """A store to read from. A missing SQLite file is an error, or a misspelt name would read as empty."""
     store = open_store(location)
-    if isinstance(store, SqliteStore) and not Path(store.name).exists():
+    if is_missing_file(store):
         raise InputError(f"There is no file {store.name}.")
     return store
+
+
+def is_missing_file(store: Store) -> bool:
+    """Whether a store is a SQLite file that does not exist, and so reads as empty."""
+    return isinstance(store, SqliteStore) and not Path(store.name).exists()
 
 
 def _json_store(file: "Traversable") -> Store:

@@ -82,7 +82,7 @@ class Lookups(CachedDatabase):
         if (indexes := known.candidates.get((dtype, device))) is None:
             indexes = known.candidates.put((dtype, device), candidates(known.indexes, dtype, device))
         indexes, shape = by_flags(indexes, shape)
-        names = [name for index in indexes if (name := partitions.of_entries(index, shape))]
+        names = partitions.of_lookup(indexes, shape)
         cached = {n: each for n in names if (each := self._partitions.get(n)) and each.read_at > since}
         if stale := [name for name in names if name not in cached]:
             read = await self._partition_reader.run(stale)

@@ -18,6 +18,7 @@ from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, InputError
 from veritune.storage.formats import cells, database_file
 from veritune.storage.misses import summed
+from veritune.storage.partitions import are_misses
 from veritune.storage.selection import Selection
 from veritune.storage.sharing.merging import Counts, Merge
 from veritune.storage.stores.memory import MemoryStore
@@ -169,7 +170,7 @@ def record_router(database: Database, writer: Writer) -> APIRouter:
     def record_misses(body: schemas.Rows) -> schemas.Added:
         """Adds records of misses, as serving processes do. The read token may."""
         rows = body.stored()
-        if not rows or not all(row.partition.startswith("miss/") for row in rows):
+        if not are_misses(rows):
             raise RefusedRequest(
                 400, "This route takes records of misses, and no others. Nothing was stored."
             )

@@ -13,8 +13,8 @@ from typing import Literal
 from veritune.storage import misses, partitions, resolve
 from veritune.storage.database import CachedDatabase, Database
 from veritune.storage.misses import MissedShape
-from veritune.storage.queries import DECIDING, ScopeRecords, parse
-from veritune.storage.records import FACTS, Entry, Origin, Record, Revocation, Scope, TrialIndex, now
+from veritune.storage.queries import DECIDING, ScopeRecords, parse, parse_facts
+from veritune.storage.records import Entry, Origin, Record, Revocation, Scope, TrialIndex, now
 from veritune.storage.selection import (
     Selection,
     model_name,
@@ -148,7 +148,7 @@ def read_coverage(database: Database, selection: Selection) -> list[KernelCovera
     kinds = (*DECIDING, "entry-index", "miss", "trial-index")
     rows = {kind: list(database.store.scan(partitions.of_kernel(kind, selection.kernel))) for kind in kinds}
     store = MemoryStore(database.store.name, (row for some in rows.values() for row in some))
-    records = ScopeRecords([parse(FACTS[kind], row, store) for kind in DECIDING for row in rows[kind]])
+    records = ScopeRecords(parse_facts((row for kind in DECIDING for row in rows[kind]), store))
     workloads = [parse(TrialIndex, row, store) for row in rows["trial-index"]]
     winners = records.winners.values()
     staleness, found = Staleness(winners), dict[tuple[str, str], KernelCoverage]()

@@ -24,6 +24,7 @@ from veritune.storage.database import Database
 from veritune.storage.errors import DatabaseError, VerituneError
 from veritune.storage.records import now
 from veritune.storage.stores.base import keys
+from veritune.storage.stores.urls import is_missing_file
 from veritune.storage.values import digest
 from veritune.tuner.service.page import limits, rendering
 from veritune.tuner.service.page.coverage import to_reach
@@ -54,7 +55,7 @@ class LivePage:
 
     def __init__(self, database: Database, queue: Queue | None) -> None:
         self._database, self._queue, self._child = database, queue, RenderProcess(database)
-        self._has_existed = not rendering.is_missing_file(database)
+        self._has_existed = not is_missing_file(database.store)
         self._views, self._queues = _RenderCache(self._render_views), _RenderCache(self._render_queue)
 
     async def views(self, chosen: PageFilter) -> Rendering:
@@ -96,7 +97,7 @@ class LivePage:
 
     def _check_database(self) -> None:
         self._database.store.read([])
-        if not rendering.is_missing_file(self._database):
+        if not is_missing_file(self._database.store):
             self._has_existed = True
         elif self._has_existed:  # A deleted file would read as empty.
             raise DatabaseError(f"The database {self._database.store.name} is gone.")

@@ -17,7 +17,7 @@ from veritune.storage.formats import files
 from veritune.storage.records import now
 from veritune.storage.selection import Selection, model_name
 from veritune.storage.sharing.exporting import refuse_to_overwrite
-from veritune.storage.stores import sqlite
+from veritune.storage.stores.urls import is_missing_file
 from veritune.storage.wording import redact
 from veritune.tuner.service.page import charts, heat_maps, limits, templating
 from veritune.tuner.service.page.contents import read_contents
@@ -26,15 +26,12 @@ from veritune.tuner.service.page.filters import Choices, ShownJob
 from veritune.tuner.service.page.limits import Excerpt
 from veritune.tuner.service.page.templating import fill
 from veritune.tuner.service.queue.client import queue_of
-from veritune.tuner.service.queue.models import ACTIVE, STATUSES, Queue
+from veritune.tuner.service.queue.models import ACTIVE, ENDED, STATUSES, Queue
 
 log = logging.getLogger("veritune")
 
 _EVERYTHING = "veritune export all.json --trials writes every record."
-_JOB_LISTS = (
-    ("active", "Running and queued", ACTIVE),
-    ("ended", "Ended", tuple(status for status in STATUSES if status not in ACTIVE)),
-)
+_JOB_LISTS = (("active", "Running and queued", ACTIVE), ("ended", "Ended", ENDED))
 
 
 class Views(NamedTuple):
@@ -52,7 +49,7 @@ def write_report(database: Database, file: str, selection: Selection, *, force: 
     path = Path(os.path.expanduser(file))
     with files.reported("read"):
         # A missing file reads as empty, which would hide a misspelt name. Only the default may be missing.
-        if is_missing_file(database) and (database.location or settings.database()):
+        if is_missing_file(database.store) and (database.location or settings.database()):
             raise InputError(f"There is no file {database.store.name}.")
     refuse_to_overwrite(path, database.store.name, "a report", _starts_a_report, force=force)
     with files.replacing(path) as written:
@@ -173,7 +170,3 @@ def render_queue(queue: Queue | None, selection: Selection, *, live: bool, optio
 def render_unreadable_queue(error: VerituneError) -> Markup:
     """Renders an error in place of the queue. A Redis user may be allowed the records and not the queue."""
     return fill("queue.html", has_queue=True, trouble=str(error))
-
-
-def is_missing_file(database: Database) -> bool:
-    return isinstance(database.store, sqlite.SqliteStore) and not Path(database.store.name).exists()

@@ -25,9 +25,9 @@ from veritune.tuner.declare.buckets import rule_in
 from veritune.tuner.jobs.narrowing import Narrowing, parse_narrowing
 
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
-STATUSES: tuple[Status, ...] = ("running", "queued", "done", "failed", "cancelled")
 ACTIVE: tuple[Status, ...] = ("running", "queued")
 ENDED: tuple[Status, ...] = ("done", "failed", "cancelled")
+STATUSES = (*ACTIVE, *ENDED)
 ANY = "any"
 SET_ASIDE = "This miss was set aside. An idle worker goes on with it later."
 
