@@ -33,6 +33,11 @@ class Selection:
         """For example " for topk on H200", to append to a noun."""
         return f"{f' for {self.kernel}' if self.kernel else ''}{f' on {self.device}' if self.device else ''}"
 
+    @property
+    def is_filtered(self) -> bool:
+        """Whether it names a kernel or a device."""
+        return bool(self.kernel or self.device)
+
     def admits(self, scope: Scope) -> bool:
         return self.kernel in (None, scope.kernel) and is_on(scope, self.device)
 

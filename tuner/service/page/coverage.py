@@ -119,7 +119,9 @@ class KernelCoverage:
 
     def advice(self, database: Database) -> list[Advice]:
         """The five most useful commands for each state that needs attention."""
-        found, (first, options) = Counter[tuple[State, str | None, str]](), to_reach(database)
+        found, options = Counter[tuple[State, str | None, str]](), database_option(database)
+        is_export = isinstance(database.store, JsonStore)  # It cannot be written, so commands work on a copy.
+        first = f"veritune import {shlex.quote(database.store.name)} && " if is_export else ""
         for miss in (missed.last for missed in self.misses):
             note = None if hints.is_built_in(miss) else _UNTRUSTED
             found["missed", note, first + hints.for_miss(miss, options)] += 1
@@ -133,13 +135,11 @@ class KernelCoverage:
         return [line for state in STATES for line in [each for each in lines if each.state == state][:5]]
 
 
-def to_reach(database: Database) -> tuple[str, str]:
-    """What to put before a command, and among its options, so that it acts on this database's records."""
+def database_option(database: Database) -> str:
+    """` --db NAME`, for the commands that the page offers. It is empty for the default and for an export."""
     name = database.store.name
-    if isinstance(database.store, JsonStore):  # It cannot be written.
-        return f"veritune import {shlex.quote(name)} && ", ""
     is_nameable = database.location is not None and "***" not in name  # A password is never shown.
-    return "", f" --db {shlex.quote(name)}" * is_nameable
+    return f" --db {shlex.quote(name)}" if is_nameable and not isinstance(database.store, JsonStore) else ""
 
 
 def read_coverage(database: Database, selection: Selection) -> list[KernelCoverage]:

@@ -27,7 +27,7 @@ from veritune.storage.stores.base import keys
 from veritune.storage.stores.urls import is_missing_file
 from veritune.storage.values import digest
 from veritune.tuner.service.page import limits, rendering
-from veritune.tuner.service.page.coverage import to_reach
+from veritune.tuner.service.page.coverage import database_option
 from veritune.tuner.service.page.filters import PageFilter
 from veritune.tuner.service.queue.client import queue_of
 from veritune.tuner.service.queue.models import Queue
@@ -86,7 +86,7 @@ class LivePage:
 
     def _render_queue(self, chosen: PageFilter) -> tuple[Rendering, float]:
         self._check_database()
-        _, options = to_reach(self._database)
+        options = database_option(self._database)
         try:
             queue = _timed(lambda: [rendering.render_queue(self._queue, chosen, live=True, options=options)])
         except VerituneError as error:
@@ -146,7 +146,7 @@ class _RenderCache:
                     cached = _CachedRendering(error, time.monotonic())
                 # The unfiltered page is the slowest, and everyone starts there, so it is dropped last.
                 others = sorted(
-                    (e for e in self._cache.items() if e[0] != chosen), key=lambda e: not str(e[0])
+                    (e for e in self._cache.items() if e[0] != chosen), key=lambda e: not e[0].is_filtered
                 )
                 self._cache = dict([*others[1 - _CACHED_FILTERS :], (chosen, cached)])
             return cached

@@ -21,7 +21,7 @@ from veritune.storage.stores.urls import is_missing_file
 from veritune.storage.wording import redact
 from veritune.tuner.service.page import charts, heat_maps, limits, templating
 from veritune.tuner.service.page.contents import read_contents
-from veritune.tuner.service.page.coverage import read_scopes, to_reach
+from veritune.tuner.service.page.coverage import database_option, read_scopes
 from veritune.tuner.service.page.filters import Choices, ShownJob
 from veritune.tuner.service.page.limits import Excerpt
 from veritune.tuner.service.page.templating import fill
@@ -70,7 +70,7 @@ def render(database: Database, queue: Queue | None, *, live: bool, selection: Se
     selection = selection or Selection()
     views = render_views(database, queue, selection, live=live)
     try:
-        jobs = render_queue(queue, selection, live=live, options=to_reach(database)[1])
+        jobs = render_queue(queue, selection, live=live, options=database_option(database))
     except VerituneError as error:
         jobs = render_unreadable_queue(error)
     return render_document(database.store.name, views, jobs, live=live)
@@ -107,9 +107,9 @@ def render_views(database: Database, queue: Queue | None, selection: Selection, 
         jobs = queue.jobs(STATUSES, 2 * limits.JOBS_SEARCHED) if queue else []
     shown = Choices.of(contents.scopes, [job for job in jobs if ShownJob.of(job, []).is_in(selection)])
     # A live page is fetched again when a filter changes, so its filters also offer what it does not show.
-    needs_all = str(selection) and (live or not contents.sections.total)
+    needs_all = selection.is_filtered and (live or not contents.sections.total)
     known = Choices.of(read_scopes(database), jobs) if needs_all else shown
-    if str(selection) and not (live or contents.sections.total):
+    if selection.is_filtered and not (live or contents.sections.total):
         log.warning("There is no entry, trial or miss%s. %s", selection, known)
     narrow = "Choose a kernel and a device" if live else "Report on one --kernel and --device"
     values = {
@@ -117,7 +117,7 @@ def render_views(database: Database, queue: Queue | None, selection: Selection, 
         "contents": contents,
         "selection": selection,
         "known": known,
-        "reach": to_reach(database),
+        "options": database_option(database),
         "narrow": _EVERYTHING if selection.kernel and selection.device else f"{narrow} to see more.",
         "gain_levels": [f"<{heat_maps.GAIN_STEPS[0]:g}x", *(f"≥{step:g}x" for step in heat_maps.GAIN_STEPS)],
         "plot": charts,
@@ -147,7 +147,7 @@ def render_queue(queue: Queue | None, selection: Selection, *, live: bool, optio
     """
     if queue is None:
         return fill("queue.html", has_queue=False)
-    most, lists = limits.JOBS_SEARCHED if str(selection) else limits.JOBS, []
+    most, lists = limits.JOBS_SEARCHED if selection.is_filtered else limits.JOBS, []
     workers = queue.workers()
     for id, title, statuses in _JOB_LISTS:
         jobs = [ShownJob.of(job, workers) for job in queue.jobs(statuses, most + 1)]
