@@ -324,7 +324,8 @@ class HttpClient:
                 hint = "Name its authority's certificate, as in https://host?ssl_ca_certs=ca.pem"
                 raise self.failure(f"cannot be trusted: {why}. {hint}") from None
             why = str(cause) if isinstance(cause, OSError) else "its answer is cut short, or is not HTTP"
-            hint = ". If the server speaks no TLS, write http://" if "WRONG_VERSION" in why else ""
+            is_plain = getattr(cause, "reason", None) == "WRONG_VERSION_NUMBER"  # OpenSSL's code.
+            hint = ". If the server speaks no TLS, write http://" if is_plain else ""
             raise Outage(f"The database {self.address.name} cannot be reached: {why}{hint}.") from None
         except (ValueError, RecursionError):
             raise self.failure("gave an answer that is cut short, or is not JSON", Outage) from None

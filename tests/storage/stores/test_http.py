@@ -63,3 +63,8 @@ def test_a_closed_port_is_named_in_the_words_of_the_system():
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(vt.DatabaseError, match=r"cannot be reached: \[Errno \d+\] Connection refused\.$"):
             vt.Database(f"http://127.0.0.1:{closed.getsockname()[1]}").store.read(["a"])
+
+
+def test_https_to_a_plain_server_suggests_http():
+    with store_answered_by(HEAD) as (store, _), pytest.raises(vt.DatabaseError, match="speaks no TLS"):
+        vt.Database(store.name.replace("http:", "https:")).store.read(["a"])
