@@ -65,11 +65,11 @@ class RedisStore:
     """Keeps each partition in a hash, and their names in a sorted set. A write is one transaction."""
 
     def __init__(self, url: str, *, timeout: float) -> None:
-        self._address, self._timeout, self._has_written = RedisAddress(url), timeout, False
-        self._redis, self._failover = self._address.client(min(timeout, 5.0)), FAILOVER
-        self.name, self.server = self._address.name, self._address.server
+        self.address, self._timeout, self._has_written = RedisAddress(url), timeout, False
+        self._redis, self._failover = self.address.client(min(timeout, 5.0)), FAILOVER
+        self.name, self.server = self.address.name, self.address.server
         self._format, self._partitions, self._records = (
-            f"{self._address.prefix}:{key}" for key in ("format", "partitions", "records:")
+            f"{self.address.prefix}:{key}" for key in ("format", "partitions", "records:")
         )
 
     def add(self, rows: Sequence[Row]) -> int:
@@ -152,7 +152,7 @@ class RedisStore:
         self.read([])  # Checks the format.
         with self._errors("written"):
             extra_s = (len(rows) + len(removed)) // _ROWS_A_SECOND
-            transaction = (self._address.client(5.0 + extra_s) if extra_s else self._redis).pipeline()
+            transaction = (self.address.client(5.0 + extra_s) if extra_s else self._redis).pipeline()
             for row in rows:
                 put = transaction.hset if row.is_whole else transaction.hsetnx
                 put(self._records + row.partition, row.id, row.body)
@@ -166,7 +166,7 @@ class RedisStore:
     def _exchange_when_full(self, removed: Sequence[Key], added: Sequence[Row]) -> None:
         """Only adding needs the script, which a team's users may not be allowed to run."""
         with self._errors("written"):
-            client = self._address.client(5.0 + len(removed) // _ROWS_A_SECOND)
+            client = self.address.client(5.0 + len(removed) // _ROWS_A_SECOND)
             if added:
                 parts = (part for row in (*removed, *added) for part in row)
                 client.eval(_EXCHANGE_SCRIPT, 1, self._partitions, self._records, len(removed), *parts)
@@ -211,7 +211,7 @@ class RedisStore:
             log.warning("%s can lose records. To be a database it needs %s.", self.name, " and ".join(needs))
 
     def _errors(self, verb: str) -> AbstractContextManager[None]:
-        return self._address.errors(self._redis, verb)
+        return self.address.errors(self._redis, verb)
 
 
 def _span(prefix: str) -> tuple[bytes, bytes]:

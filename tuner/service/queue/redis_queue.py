@@ -51,7 +51,7 @@ class RedisQueue:
 
     def __init__(self, database: Database) -> None:
         assert isinstance(database.store, RedisStore)
-        self.database, self._address = database, database.store._address
+        self.database, self._address = database, database.store.address
         self.connection = _rq_connection(self._address)
 
     def submit(self, orders: Sequence[Order]) -> list[Job]:
