@@ -1,1 +1,1 @@
-"""The HTTP server of `veritune serve`. Start reading at `app.py`."""
+"""The HTTP server of `veritune serve`. Start reading at `server.py`."""

@@ -54,7 +54,7 @@ class _Headline(BaseModel):
     dtype: str | None
 
 
-# The JSON forms of `storage`'s own Entry, Missed and Tally.
+# The JSON forms of `storage`'s own Entry, MissedShape and RowTally.
 _ENTRY_FIELDS: dict[str, Any] = {
     name: (field.annotation, field) for name, field in records.Entry.model_fields.items()
 } | {"backward": (list[str], Field([], description="The arguments whose gradients were checked."))}

@@ -217,7 +217,7 @@ class Worker(_QueueModel):
     compiler: str = ""
     kernels: list[str] = []
     codes: dict[str, str] = Field(default={}, description="Each kernel's fingerprint.")
-    needs_gpu: list[str] = Field(default=[], description="On a plain CPU, the kernels that use Triton.")
+    needs_gpu: list[str] = Field(default=[], description="On a plain CPU, the kernels that need a GPU.")
     state: Literal["starting", "idle", "busy"] = "starting"
     job: str | None = None
     misses: bool = Field(default=False, description="Whether it tunes misses when it is idle.")
