@@ -79,7 +79,7 @@ def write(kernel: "vt.Kernel", database: vt.Database, folder: Path, *, drops_sta
     # An earlier winner that has been found wrong since must go too.
     revocations = [each for entry in earlier for each in database.revocations(entry.scope, [entry.config])]
     newest_first = [*entries, *resolve.live(earlier, revocations, kernel.judge_id)]
-    winners = resolve.winners(sorted(newest_first, key=lambda e: resolve.EVIDENCE_RANK[e.evidence])).values()
+    winners = resolve.winners(sorted(newest_first, key=lambda e: resolve.EVIDENCE_RANK[e.evidence]))
     current, stale = current_and_stale(winners, kernel)
     dropped = stale if drops_stale else list(filter(resolve.retuned_in(current), stale))
     shipped = [anonymous(entry) for entry in winners if entry not in dropped]

@@ -50,7 +50,7 @@ class Queries:
 
     def winning_entries(self, kernel: str | None = None) -> list[Entry]:
         """The best live entry of each scope and bucket, in the order in which lists show them."""
-        return sorted(resolve.winners(self.live(kernel)).values(), key=resolve.reading_order)
+        return sorted(resolve.winners(self.live(kernel)), key=resolve.reading_order)
 
     def kernels(self) -> list[str]:
         """The names of the kernels that have entries, sorted."""
@@ -213,5 +213,5 @@ class ScopeRecords:
         return resolve.live(self.entries, [*self.revocations, *self.replacements])
 
     @property
-    def winners(self) -> dict[tuple[str, str], Entry]:
+    def winners(self) -> list[Entry]:
         return resolve.winners(self.live)

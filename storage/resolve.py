@@ -77,12 +77,22 @@ def for_gradients(ranked: Iterable[Entry], needed: Collection[str]) -> list[Entr
     return sorted(ranked, key=lambda entry: len({*needed} - {*entry.backward}))
 
 
-def winners(ranked: Iterable[Entry]) -> dict[tuple[str, str], Entry]:
-    """The best entry of each scope, bucket and set of gradients, from live entries sorted best first."""
-    first: dict[tuple[str, str], Entry] = {}
+def contest(entry: Entry) -> tuple[str, ...]:
+    """What entries have in common that compete to be the winner: a scope, a bucket and a set of gradients."""
+    return entry.scope.id, key_of(entry.bucket), *entry.backward
+
+
+def winners(ranked: Iterable[Entry]) -> list[Entry]:
+    """The best entry of each `contest`, from live entries sorted best first.
+
+    An entry that assumes other values than the better ones wins too, since it serves where they do not.
+    """
+    found = defaultdict[tuple[str, ...], list[Entry]](list)
     for entry in ranked:
-        first.setdefault((entry.scope.id, " ".join([key_of(entry.bucket), *entry.backward])), entry)
-    return first
+        better = found[contest(entry)]
+        if not any(holds_under(other, entry.assumed_values.get) for other in better):
+            better.append(entry)
+    return [entry for some in found.values() for entry in some]
 
 
 def served(entry: Entry) -> bool:

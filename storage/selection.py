@@ -7,12 +7,13 @@ revives an entry.
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from veritune.storage import resolve, settings
 from veritune.storage.errors import InputError
-from veritune.storage.records import Entry, EntryIndex, Scope
+from veritune.storage.records import Entry, EntryIndex, Record, Scope
 from veritune.storage.values import Shape
 from veritune.storage.wording import listing, refuse_unknown_sizes
 
@@ -147,6 +148,20 @@ def varying_conditions(scopes: Sequence[Scope]) -> list[str]:
 def named_conditions(scope: Scope, names: Iterable[str]) -> list[str]:
     """`name: value` for each of these conditions."""
     return [f"{name}: {scope.conditions.get(name, 'unset')}" for name in names]
+
+
+def varying_values(records: Iterable[Record]) -> Callable[[Record], list[str]]:
+    """A function that gives `name: value` for those of a record's assumed values that vary in its scope."""
+    seen = defaultdict[tuple[str, str], set[str]](set)
+    for each in records:
+        for name, text in each.assumed_values.items():
+            seen[each.scope.id, name].add(text)
+
+    def named(record: Record) -> list[str]:
+        values = record.assumed_values.items()
+        return [f"{name}: {text}" for name, text in values if len(seen[record.scope.id, name]) > 1]
+
+    return named
 
 
 def varying_arguments(scopes: Sequence[Scope]) -> list[str]:

@@ -59,7 +59,8 @@ def text_of(live: Sequence[Entry]) -> str:
         # The newest come first, so that a refusal does not suggest shipping the winners of old code.
         by_age = sorted(entries, key=lambda entry: entry.origin.created, reverse=True)
         scopes = {entry.scope.id: entry for entry in by_age}.values()
-        traits.refuse_mixing([*map(traits.of_scope, scopes)], f"best({', '.join(map(repr, key))})")
+        traits.refuse_mixing([*map(traits.of_scope, scopes)], what := f"best({', '.join(map(repr, key))})")
+        traits.refuse_mixed_values(by_age, what)
         header += ["#", f"# {key!a}", *_described(entries[0])]
         body += [f"    {key!a}: [", *(f"        {row!a}," for row in _rows(entries)), "    ],"]
     # A size with the name of a parameter, such as a convolution's `kernel`, can only be given beside it.

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from veritune.storage.records import Entry
+from veritune.storage.selection import varying_values
 from veritune.storage.values import Value
 
 # Also the full-width forms, which some locales convert.
@@ -18,7 +19,8 @@ def text_of(entries: Sequence[Entry]) -> str:
 
     There are columns for conditions and gradients only if some entry has those.
     """
-    rows = [_row(entry) for entry in entries]
+    values_of = varying_values(entries)
+    rows = [_row(entry, values_of(entry)) for entry in entries]
     names = dict.fromkeys(name for row in rows for name in row)
     columns = sorted(names, key=lambda name: (name.startswith("config."), name.startswith("shape.")))
     text = io.StringIO()
@@ -33,15 +35,16 @@ def starts_one(text: str) -> bool:
     return re.split(r'["\s,;]+', text.lstrip('"'), maxsplit=5)[:5] == _FIRST_COLUMNS
 
 
-def _row(entry: Entry) -> dict[str, Value]:
+def _row(entry: Entry, values: Sequence[str]) -> dict[str, Value]:
     times = {"time_us": entry.time_us, "default_us": entry.default_us, "reference_us": entry.reference_us}
-    optional = {"conditions": _named(entry.scope.conditions), "backward": ", ".join(entry.backward)}
+    conditions = "; ".join([*_named(entry.scope.conditions), *values])
+    optional = {"conditions": conditions, "backward": ", ".join(entry.backward)}
     return {
         "kernel": entry.kernel,
         "device": entry.device,
         "compiler": entry.scope.compiler,
         "dtype": entry.dtype or "",
-        "arguments": _named(entry.scope.arguments),
+        "arguments": "; ".join(_named(entry.scope.arguments)),
         "bucket": entry.bucket.label,
         **{name: "" if time is None else time for name, time in times.items()},
         "evidence": entry.evidence,
@@ -54,8 +57,8 @@ def _row(entry: Entry) -> dict[str, Value]:
     }
 
 
-def _named(texts: Mapping[str, str]) -> str:
-    return "; ".join(f"{name}: {text}" for name, text in texts.items())
+def _named(texts: Mapping[str, str]) -> list[str]:
+    return [f"{name}: {text}" for name, text in texts.items()]
 
 
 def _cell(value: Value) -> str | float:

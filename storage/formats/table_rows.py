@@ -56,7 +56,7 @@ def read(table: Table, path: Path, labels: Labels, engine: str | None) -> Import
 
 def tables_of(live: Sequence[Entry], engine: str, target: Path) -> dict[Path, Table]:
     """The tables for a folder, or the one table for a file named *.json. `live` is sorted best first."""
-    winners = [*_latest_rows(live), *(e for e in resolve.winners(live).values() if not is_row(e))]
+    winners = [*_latest_rows(live), *(e for e in resolve.winners(live) if not is_row(e))]
     by_path, left_out = defaultdict(list), []
     for entry in winners:
         if name := _name_of(entry, engine):
@@ -178,7 +178,8 @@ def _refuse_mixing(entries: Sequence[Entry], name: TableName, path: Path) -> Non
         ignored += [] if resolve.served(entry) else ["device", "arch", "sm_count"]
         found = {trait: text for trait, text in traits.of_entry(entry).items() if trait not in ignored}
         (whole if resolve.served(entry) else partial).append(found)
-    traits.refuse_mixing(whole, f"{kernels.pop()}'s table {path}", partial)
+    traits.refuse_mixing(whole, what := f"{kernels.pop()}'s table {path}", partial)
+    traits.refuse_mixed_values(entries, what)
 
 
 def _one_import(entries: list[Entry], path: Path, engine: str) -> dict[Any, Entry]:

@@ -39,9 +39,10 @@ def of_entry(entry: Entry) -> Traits:
 def chosen(entries: Sequence[Entry], only: Mapping[str, object]) -> list[Entry]:
     """The entries that have no other value for these traits. An empty value chooses those that lack one."""
     for name, value in only.items():
-        found = [of_entry(entry).get(name) for entry in entries]
+        named = [entry.assumed_values | of_entry(entry) for entry in entries]
+        found = [traits.get(name) for traits in named]
         if entries and value != "" and not any(text and _fits(text, value) for text in found):
-            known = {trait for entry in entries for trait in of_entry(entry)}
+            known = {trait for traits in named for trait in traits}
             hint = f" They have {_values(found)}." if name in known else suggestion(name, known)
             raise InputError(f"No entry has {name}={value}.{hint}")
         entries = [e for e, text in zip(entries, found, strict=True) if text is None or _fits(text, value)]
@@ -65,6 +66,11 @@ def refuse_mixing(whole: Sequence[Traits], what: str, partial: Sequence[Traits] 
             f"{what} cannot tell apart winners that differ in {ways}. "
             f"Choose one, as with --only {shown(f'{name}={next(filter(None, texts))}')}."
         )
+
+
+def refuse_mixed_values(entries: Sequence[Entry], what: str) -> None:
+    """Raises if winners that would share a place assume different values of one condition."""
+    refuse_mixing([], what, [entry.assumed_values for entry in entries])
 
 
 def _fits(text: str, value: object) -> bool:

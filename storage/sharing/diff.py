@@ -1,5 +1,7 @@
 """Finds where two databases would serve differently."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,20 +52,32 @@ def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:
     found: list[Difference] = []
     for place in places:
         one, other = (_compared(ScopeRecords.of(store, place)) for store in (a, b))
-        pairs = ((one.get(key), other.get(key)) for key in {*one, *other})
-        found += (Difference(x, y) for x, y in pairs if not (x and y and _agree(x, y)))
+        found += (each for key in {*one, *other} for each in _differences(one[key], other[key]))
     found = [difference for difference in found if selection.admits(difference.record.scope)]
     return sorted(found, key=lambda each: (each.record.kind, resolve.reading_order(each.record)))
 
 
-def _compared(records: ScopeRecords) -> dict[object, Entry | Revocation]:
-    """A scope's revocations by what they say, whenever they were made, and its winners by bucket."""
-    shown: dict[object, Entry | Revocation] = {}
+def _compared(records: ScopeRecords) -> defaultdict[object, list[Entry | Revocation]]:
+    """A scope's revocations by what they say, whenever they were made, and its winners by their contests."""
+    shown = defaultdict[object, list[Entry | Revocation]](list)
     for each in records.revocations:
         limits = each.judge, each.is_voted, key_of(each.assumed_values)  # On the entries that it ends.
-        shown[key_of(each.config), key_of(each.shape), each.reason, limits] = each
-    shown.update(records.winners.items())
+        shown[key_of(each.config), key_of(each.shape), each.reason, limits] = [each]
+    for entry in records.winners:
+        shown[resolve.contest(entry)].append(entry)
     return shown
+
+
+def _differences(a: list[Entry | Revocation], b: list[Entry | Revocation]) -> Iterator[Difference]:
+    """Pairs up the records that only one side has. A record is never paired with one for other values."""
+    ours, theirs = (
+        [x for x in one if not any(_agree(x, y) for y in other)] for one, other in ((a, b), (b, a))
+    )
+    for x in ours:
+        if y := next((y for y in theirs if resolve.holds_under(y, x.assumed_values.get)), None):
+            theirs.remove(y)
+        yield Difference(x, y)
+    yield from (Difference(None, y) for y in theirs)
 
 
 def _agree(one: Entry | Revocation, other: Entry | Revocation) -> bool:

@@ -79,8 +79,8 @@ class Merge:
         """What the target will receive. Call it before `write`."""
         replaced = revoked = 0
         for before, after in self.changes():
-            still_win = {entry.id for entry in after.winners.values()}
-            lost = [entry for entry in before.winners.values() if entry.id not in still_win]
+            still_win = {entry.id for entry in after.winners}
+            lost = [entry for entry in before.winners if entry.id not in still_win]
             wrong = sum(not resolve.live([entry], after.revocations) for entry in lost)
             replaced, revoked = replaced + len(lost) - wrong, revoked + wrong
         by_kind = Counter(partitions.kind_of(row.partition) for row in self._rows.values())

@@ -1,4 +1,4 @@
-from facts import entry, scope
+from facts import entry, entry_for_tile, scope
 
 from veritune.storage import resolve
 from veritune.storage.bucket import Bucket
@@ -58,3 +58,9 @@ def test_a_vote_revokes_no_entry_that_passed_a_reference():
 def test_a_revocation_holds_for_entries_of_its_judge_whatever_their_extra_checks():
     ours, other = entry(1, judge="j+values"), entry(1, judge="k+values")
     assert resolve.live([ours, other], [revocation_of(ours, judge="j")]) == [other]
+
+
+def test_each_assumed_value_has_a_winner_unless_a_better_entry_assumes_none():
+    small, slower, large = entry_for_tile(1, "16"), entry_for_tile(2, "16"), entry_for_tile(3, "32")
+    assert resolve.winners([small, slower, large]) == [small, large]
+    assert resolve.winners([entry(4), small, large]) == [entry(4)]

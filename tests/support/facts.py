@@ -17,6 +17,11 @@ def entry(block, low=257, high=512, created="2026-01-01", origin=None, **fields)
     return Entry(**usual | fields, origin=Origin(tool="test", host="here", created=created, **origin or {}))
 
 
+def entry_for_tile(block, tile, **fields):
+    """One whose job saw the kernel read $TILE, which its scope leaves out."""
+    return entry(block, assumes={"values": {"$TILE": tile, "Sizes.WARP": "32"}}, **fields)
+
+
 def revocation(block, n=300, **fields):
     return Revocation(**{"scope": SCOPE} | fields, config={"BLOCK": block}, shape={"n": n}, reason="wrong")
 

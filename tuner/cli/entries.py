@@ -211,7 +211,7 @@ def _print_entries(kernels: Iterable[_Listed], db: str | None, bundled: bool) ->
         reasons.update((entry.kernel, stale) for entry, stale in shown if stale)
         if any(stale or entry.scope.is_imported for entry, stale in shown):
             commands.extend(hints.for_entries(shown, db, bundled))
-        dtypes = output.dtypes_and_flags([entry.scope for entry, _ in shown])
+        dtypes = output.dtypes_and_flags([entry for entry, _ in shown])
         for (entry, stale), dtype in zip(shown, dtypes, strict=True):
             yield [
                 *(entry.kernel, output.device_and_compiler(entry.scope), dtype),

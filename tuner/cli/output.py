@@ -19,12 +19,13 @@ import pydantic_core
 
 from veritune.storage import wording
 from veritune.storage.errors import VerituneError
-from veritune.storage.records import Scope
+from veritune.storage.records import Record, Scope
 from veritune.storage.selection import (
     named_conditions,
     unusual_arguments,
     varying_arguments,
     varying_conditions,
+    varying_values,
 )
 from veritune.storage.values import words
 from veritune.storage.wording import redact_text
@@ -196,10 +197,10 @@ def device_and_compiler(scope: Scope) -> str:
     return ", ".join(filter(None, [scope.device, scope.compiler])) or "-"
 
 
-def dtypes_and_flags(scopes: Sequence[Scope]) -> list[str]:
-    """Returns a table cell for each scope: its dtype, and the arguments and settings that set it apart."""
+def dtypes_and_flags(records: Sequence[Record]) -> list[str]:
+    """Returns a table cell for each record: its dtype, and the arguments and settings that set it apart."""
     groups = defaultdict(list)
-    for scope in {scope.id: scope for scope in scopes}.values():
+    for scope in {each.scope.id: each.scope for each in records}.values():
         groups[scope.kernel, scope.dtype, *sorted(scope.arguments)].append(scope)
     cells = {}
     for members in groups.values():
@@ -208,7 +209,8 @@ def dtypes_and_flags(scopes: Sequence[Scope]) -> list[str]:
             cells[scope.id] = ", ".join(
                 [scope.dtype or "-", *unusual_arguments(scope, arguments), *named_conditions(scope, settings)]
             )
-    return [cells[scope.id] for scope in scopes]
+    values_of = varying_values(records)
+    return [", ".join([cells[each.scope.id], *values_of(each)]) for each in records]
 
 
 @contextlib.contextmanager

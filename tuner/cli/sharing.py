@@ -167,7 +167,7 @@ def diff(a: _Side, b: _Side, kernel: _Kernel = None, device: _Device = None, as_
     filters = _filters(kernel, device)
     sides, selection = [Database(existing_store(side)) for side in (a, b)], Selection(**filters)
     differences = sides[0].diff(sides[1], **filters)
-    if not differences and str(selection):  # A misspelt filter must not look as if the two agreed.
+    if not differences and selection.is_filtered:  # A misspelt filter must not look as if the two agreed.
         scopes = [index.scope for side in sides for index in side.indexes(selection.kernel)]
         if not any(map(selection.admits, scopes)):
             hint = other_devices(scopes, selection.device, "They have entries")
@@ -176,7 +176,7 @@ def diff(a: _Side, b: _Side, kernel: _Kernel = None, device: _Device = None, as_
         print_json([difference.to_json() for difference in differences])
     elif differences:
         rows = []
-        dtypes = output.dtypes_and_flags([difference.record.scope for difference in differences])
+        dtypes = output.dtypes_and_flags([difference.record for difference in differences])
         for difference, dtype in zip(differences, dtypes, strict=True):
             record, scope = difference.record, difference.record.scope
             where = record.bucket.label if record.kind == "entry" else words(record.shape)

@@ -24,7 +24,7 @@ from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import NotApplicable
 from veritune.tuner.jobs.own_jobs import KernelWithOwnJobs, as_kernel
 from veritune.tuner.jobs.rebuild import as_described
-from veritune.tuner.lookup import serving
+from veritune.tuner.lookup import assumptions, serving
 from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.kernel import Kernel, expect_kernel
 from veritune.tuner.scope import devices
@@ -111,7 +111,8 @@ class _CompileBatch:
 
 
 def _winners(kernel: Kernel, on: torch.device) -> list[Entry]:
-    here = make_scope(kernel.name, kernel.code, devices.describe(on), {}, kernel.readings.of_process())
+    found = kernel.readings.of_process()
+    here = make_scope(kernel.name, kernel.code, devices.describe(on), {}, found)
     free = {"dtype", "arguments"}
 
     def read(database: Database) -> list[Entry]:
@@ -119,7 +120,10 @@ def _winners(kernel: Kernel, on: torch.device) -> list[Entry]:
         ours = (s for s in layers.scopes() if s.model_dump(exclude=free) == here.model_dump(exclude=free))
         return [entry for scope in ours for entry in layers.in_scope(scope, kernel.judge_id)]
 
-    return list(resolve.winners(filter(resolve.served, serving.database().evaluate(read))).values())
+    served = filter(resolve.served, serving.database().evaluate(read))
+    return resolve.winners(
+        e for e in served if not assumptions.changed_value(e, kernel.readings, found.implied)
+    )
 
 
 def _warm(kernel: Kernel, entries: list[Entry], on: torch.device) -> int:

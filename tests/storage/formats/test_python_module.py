@@ -4,7 +4,7 @@ import itertools
 import numpy
 import pytest
 import torch
-from facts import entry, scope
+from facts import entry, entry_for_tile, scope
 
 import veritune as vt
 from veritune.storage.bucket import Bucket
@@ -144,3 +144,10 @@ def test_a_tuned_winner_is_held_where_the_lookup_serves_it(exported):
 def test_a_refusal_suggests_the_newest_code(exported, old, new):
     with pytest.raises(vt.InputError, match=f"--only 'code={new}'"):
         exported(entry(1, scope=scope(code=old)), entry(2, scope=scope(code=new), created="2026-02-01"))
+
+
+def test_winners_for_two_assumed_values_are_refused_until_one_is_chosen(exported):
+    with pytest.raises(vt.InputError, match=r"differ in \$TILE \(16 or 32\)"):
+        exported(entry_for_tile(1, "16", time_us=5), entry_for_tile(2, "32"))
+    best, _ = exported(only={"$TILE": "32"})
+    assert best("k", "NVIDIA H200", "bfloat16", n=300) == {"BLOCK": 2}

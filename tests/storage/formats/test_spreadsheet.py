@@ -1,6 +1,6 @@
 import csv
 
-from facts import entry, scope
+from facts import entry, entry_for_tile, scope
 
 
 def test_no_csv_cell_can_become_a_formula(db, tmp_path):
@@ -26,3 +26,10 @@ def test_winners_that_differ_only_in_conditions_or_gradients_say_so(db, tmp_path
     db.add([entry(2, scope=scope(conditions={"MODE": "fast"})), entry(3, backward=["x", "w"])])
     found = {block: (row["conditions"], row["backward"]) for block, row in exported().items()}
     assert found == {"1": ("", ""), "2": ("MODE: fast", ""), "3": ("", "x, w")}
+
+
+def test_winners_for_two_assumed_values_each_have_a_row_that_names_its_own(db, tmp_path):
+    db.add([entry_for_tile(1, "16"), entry_for_tile(2, "32")])
+    db.export(tmp_path / "winners.csv")
+    rows = csv.DictReader((tmp_path / "winners.csv").read_text("utf-8-sig").splitlines())
+    assert {row["config.BLOCK"]: row["conditions"] for row in rows} == {"1": "$TILE: 16", "2": "$TILE: 32"}

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from facts import best, entry, revocation, rows, scope, trial
+from facts import best, entry, entry_for_tile, revocation, rows, scope, trial
 
 import veritune as vt
 from veritune.storage import partitions
@@ -210,3 +210,13 @@ def test_a_diff_tells_a_revocation_from_one_that_ends_fewer_entries(new, narrowe
     ours = new("sqlite", revocation(1, **narrower))
     assert {each.change for each in ours.diff(new("sqlite", revocation(1)))} == {"added", "removed"}
     assert ours.diff(new("sqlite", revocation(1, created="2026-02-02", **narrower))) == []
+
+
+def test_a_diff_compares_the_winners_of_each_assumed_value(new):
+    small, large, other = entry_for_tile(1, "16", time_us=5), entry_for_tile(2, "32"), entry_for_tile(3, "32")
+    ours = new("sqlite", small, large)
+    assert [(each.a, each.b) for each in ours.diff(new("sqlite", small, other))] == [(large, other)]
+    assert {(each.change, each.record.id) for each in ours.diff(new("sqlite", other))} == {
+        ("removed", small.id),
+        ("changed", large.id),
+    }

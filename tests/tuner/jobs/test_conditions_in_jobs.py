@@ -58,6 +58,8 @@ def test_a_job_sees_what_the_caller_set_and_what_reading_the_code_cannot(db, tmp
     monkeypatch.setenv("MY_FACTOR", "2")
     tuner.tune(kernel, tuner.waiting(None))
     assert kernel.lookup(x).source == "exact" and not tuner.waiting(None)
+    assert {each.assumed_values["$MY_FACTOR"] for each in db.entries("scale")} == {'"1"', '"2"'}
+    assert vt.warmup(kernel) == 1
     del sys.modules["jobs_settings"]
 
 

@@ -21,6 +21,7 @@ from veritune.storage.selection import (
     named_conditions,
     unusual_arguments,
     varying_conditions,
+    varying_values,
 )
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
@@ -111,11 +112,17 @@ class KernelCoverage:
     def _varying_conditions(self) -> list[str]:
         return varying_conditions([scope for scope in self.scopes if not scope.is_imported])
 
+    @cached_property
+    def values_of(self) -> Callable[[Record], list[str]]:
+        """Names the assumed values that tell a record from the winners of its scope."""
+        return varying_values(each.entry for each in self.winners)
+
     def describe(self, record: Record) -> str:
         """Names a record's dtype, and the arguments, conditions and gradients that set its calls apart."""
         scope, names = record.scope, [] if record.scope.is_imported else self._varying_conditions
         backward = record.backward and f"with backward to {', '.join(record.backward)}"
-        return joined([scope.dtype, *unusual_arguments(scope), *named_conditions(scope, names), backward])
+        conditions = *named_conditions(scope, names), *self.values_of(record)
+        return joined([scope.dtype, *unusual_arguments(scope), *conditions, backward])
 
     def advice(self, database: Database) -> list[Advice]:
         """The five most useful commands for each state that needs attention."""
@@ -150,7 +157,7 @@ def read_coverage(database: Database, selection: Selection) -> list[KernelCovera
     store = MemoryStore(database.store.name, (row for some in rows.values() for row in some))
     records = ScopeRecords(parse_facts((row for kind in DECIDING for row in rows[kind]), store))
     workloads = [parse(TrialIndex, row, store) for row in rows["trial-index"]]
-    winners = records.winners.values()
+    winners = records.winners
     staleness, found = Staleness(winners), dict[tuple[str, str], KernelCoverage]()
     failures = _FailureAges(database, staleness, records, workloads)
     by_scope: dict[str, KernelCoverage] = {}

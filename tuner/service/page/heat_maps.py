@@ -118,15 +118,21 @@ def marks_by_map(coverage: KernelCoverage) -> list[list[Mark]]:
     """Splits the entries and misses by the kind of call and its size names. The largest map comes first."""
     found = defaultdict[object, list[Mark]](list)
     for winner in coverage.current:
-        found[_map_key(winner.entry, winner.entry.bucket)].append(winner)
+        found[_map_key(coverage, winner.entry, winner.entry.bucket)].append(winner)
     for missed in coverage.misses:
-        found[_map_key(missed.last, missed.last.shape)].append(missed)
+        found[_map_key(coverage, missed.last, missed.last.shape)].append(missed)
     return sorted(found.values(), key=len, reverse=True)
 
 
-def _map_key(record: Record, shape: Shape) -> tuple[object, ...]:
+def _map_key(coverage: KernelCoverage, record: Record, shape: Shape) -> tuple[object, ...]:
     scope = record.scope
-    parts = scope.arguments.items(), scope.conditions.items(), record.backward, shape
+    parts = (
+        scope.arguments.items(),
+        scope.conditions.items(),
+        coverage.values_of(record),
+        record.backward,
+        shape,
+    )
     return scope.dtype, *(tuple(sorted(part)) for part in parts)
 
 
@@ -153,7 +159,7 @@ def heat_map(coverage: KernelCoverage, marks: Sequence[Mark], cells: int) -> Hea
         rows = [(tick,) for tick in filled]
     drawn = [(y, [_cell(grid[x, y]) if (x, y) in grid else None for x in columns]) for y in rows]
     return HeatMap(
-        id=templating.anchor(coverage.id, _map_key(first, (buckets or shapes)[0])),
+        id=templating.anchor(coverage.id, _map_key(coverage, first, (buckets or shapes)[0])),
         title=coverage.describe(first),
         fixed=" ".join(f"{name}={sizes[name][0].in_full}" for name in chosen.fixed),
         axes=chosen,

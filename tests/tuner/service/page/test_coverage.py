@@ -7,7 +7,7 @@ import shlex
 import shutil
 
 import pytest
-from facts import entry, revocation, scope, trial
+from facts import entry, entry_for_tile, revocation, scope, trial
 from programs import forked, veritune
 from shown import missed
 
@@ -205,3 +205,10 @@ def test_a_report_of_nothing_names_what_there_is(db, tmp_path, caplog):
 def test_a_tiny_ratio_keeps_its_digits(db, command):
     db.add([entry(64, time_us=10_000, default_us=31)])
     assert "0.0031x" in command("list").out and "0.0031x" in render(db, None, live=False)
+
+
+def test_the_page_and_list_name_the_assumed_value_that_tells_two_winners_apart(db, command):
+    db.add([entry_for_tile(1, "16"), entry_for_tile(2, "32")])
+    titles = {each.title for each in section_of(db).maps.shown}
+    assert titles == {"bfloat16 · $TILE: 16", "bfloat16 · $TILE: 32"}
+    assert set(re.findall(r"bfloat16, (\S+ \d+)", command("list").out)) == {"$TILE: 16", "$TILE: 32"}
