@@ -25,7 +25,7 @@ from veritune.storage.stores import sqlite
 from veritune.storage.stores.base import Store
 from veritune.storage.stores.json_file import JsonStore
 from veritune.storage.stores.memory import MemoryStore
-from veritune.storage.stores.urls import JSON_SUFFIXES, open_store
+from veritune.storage.stores.urls import JSON_SUFFIXES, missing_file_hint, open_store
 from veritune.storage.wording import counted
 
 log = logging.getLogger("veritune")
@@ -220,7 +220,7 @@ def _expect_some(
 
 def _nothing_to_export(database: Queries, selections: Sequence[Selection], outcome: str = "") -> str:
     scopes = (index.scope for each in selections for index in database.indexes(each.kernel))
-    hint = other_devices(scopes, selections[0].device)
+    hint = missing_file_hint(database.store) or other_devices(scopes, selections[0].device)
     return f"There is nothing{' or'.join(map(str, selections))} in {database.store.name}{outcome}.{hint}"
 
 

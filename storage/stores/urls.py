@@ -63,6 +63,11 @@ def is_missing_file(store: Store) -> bool:
     return isinstance(store, SqliteStore) and not Path(store.name).exists()
 
 
+def missing_file_hint(store: Store) -> str:
+    """A sentence to end a message that nothing was found, if that is because there is no file."""
+    return " That file does not exist." if is_missing_file(store) else ""
+
+
 def _json_store(file: "Traversable") -> Store:
     from veritune.storage.stores.json_file import JsonStore
 

@@ -24,6 +24,7 @@ from veritune.storage.selection import (
     unusual_arguments,
 )
 from veritune.storage.stores.memory import MemoryStore
+from veritune.storage.stores.urls import missing_file_hint
 from veritune.storage.values import Shape, dtype_name, words
 from veritune.storage.wording import counted, listing, suggestion
 from veritune.tuner.cli import arguments, output
@@ -47,7 +48,9 @@ _Listed = list[tuple[Entry, str | None]]  # Entries, each with the reason why it
 
 def get(
     name: Annotated[str, Argument(metavar="KERNEL", help="The kernel's name in the database.")],
-    sizes: arguments.Sizes = None,
+    sizes: Annotated[
+        list[str] | None, Argument(metavar="SIZES", help="The sizes, as in rows=64 cols=1024.")
+    ] = None,
     dtype: Annotated[str | None, Option(help="Only for this dtype, such as bfloat16 or bf16.")] = None,
     device: arguments.DeviceFilter = None,
     db: arguments.Db = None,
@@ -122,6 +125,7 @@ def list_entries(
         hint = other_devices((entry.scope for entry in database.entries(name)), device)
         if name and (known := database.kernels()) and name not in known:
             hint = suggestion(name, known) or f" It has entries for {listing(known)}."
+        hint = missing_file_hint(database.store) or hint
         say(f"There are no entries{selection} in {database.store.name}.{hint}")
 
 
@@ -149,7 +153,7 @@ def misses(
             say("\n  ".join(["To tune them, run these, for the code that you trust:", *commands]))
     else:
         scopes = (each.scope for each in database.miss_records(selection.kernel))
-        hint = other_devices(scopes, device, "It has misses")
+        hint = missing_file_hint(database.store) or other_devices(scopes, device, "It has misses")
         say(f"There are no misses{selection} in {database.store.name}.{hint}")
 
 
@@ -249,7 +253,7 @@ def _no_entry(database: Database, name: str, shape: Shape, dtype: str | None, de
     """Returns the message of a `get` that found nothing, with hints at what the user may have meant."""
     known = {index.scope.kernel for index in database.indexes()}
     scopes = [index.scope for index in database.indexes(name)]
-    hint = other_devices(scopes, device)
+    hint = missing_file_hint(database.store) or other_devices(scopes, device)
     if any(scope.is_imported for scope in scopes):
         hint += " Imported entries are served once they pass `veritune verify`."
     hint += _bundle_hint(name, shape, dtype, device) or ("" if scopes else suggestion(name, known))

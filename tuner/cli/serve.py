@@ -45,7 +45,9 @@ def serve(
     Other machines can use the server's URL as their VERITUNE_DB. Without a token, it is read-only.
     """
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise InputError(f"serve needs {listing(missing)}. Run `pip install 'veritune[serve]'`.")
+        raise InputError(
+            f"serve needs {listing(missing)}. In veritune's clone, run `pip install '.[serve]'`."
+        )
     from veritune.tuner.service.api import server
 
     token = _token("--token", token, token_file, "VERITUNE_TOKEN", settings.token())

@@ -9,7 +9,7 @@ from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.records import Entry, Revocation
 from veritune.storage.selection import Selection, is_on, other_devices
-from veritune.storage.stores.urls import existing_store
+from veritune.storage.stores.urls import existing_store, missing_file_hint
 from veritune.storage.values import words
 from veritune.storage.wording import counted, listing, redact, suggestion
 from veritune.tuner.cli import output
@@ -215,7 +215,7 @@ def prune(
     verb, trials = "would drop" if dry_run else "dropped", counted(pruned.trials, "trial")
     misses = f", {counted(pruned.misses, 'missed shape')}" if pruned.misses else ""
     scopes = f"{counted(pruned.scopes, 'superseded scope')} with {counted(pruned.entries, 'entry')}"
-    line = f"{database.store.name}: {verb} {trials}{misses}, and {scopes}."
+    line = f"{database.store.name}: {verb} {trials}{misses}, and {scopes}.{missing_file_hint(database.store)}"
     _print_outcome(pruned.to_json(), [line], dry_run, as_json)
 
 

@@ -13,7 +13,7 @@ from veritune.storage.errors import InputError
 from veritune.storage.records import Entry, Replacement, Revocation, now
 from veritune.storage.selection import model_name
 from veritune.storage.stores.memory import DryRunStore
-from veritune.storage.stores.urls import Location
+from veritune.storage.stores.urls import Location, missing_file_hint
 from veritune.storage.values import Config, Shape, key_of, words
 from veritune.storage.wording import listing, refuse_unknown_sizes
 from veritune.tuner.declare.call import Call
@@ -65,7 +65,7 @@ def run_verify(
     """The body of `vt.verify`."""
     source = bundles.database_of(kernel.declaration) if is_bundled else database
     if not (stored := _without_namesakes(kernel, source.live(kernel.name, kernel.judge_id))):
-        hint = _hint(kernel, source, is_bundled)
+        hint = missing_file_hint(source.store) + _hint(kernel, source, is_bundled)
         log.warning("%s has no entries in %s.%s", kernel.name, source.store.name, hint)
         return []
     found = verify_entries(kernel, stored, options, database, sizes, calls, is_dry_run=is_dry_run)

@@ -250,3 +250,18 @@ def test_a_filter_that_matches_nothing_passes_for_no_success(db):
     assert "nothing was compared. They have entries for NVIDIA H100 80GB HBM3." in said
     assert "k has no entries on H100." in said and "fit a table" not in said
     assert "Its bundle has entries for NVIDIA" in said
+
+
+@pytest.mark.parametrize(
+    "words", [["list"], ["get", "k", "n=1"], ["misses"], ["prune"], ["export", "out.json"]]
+)
+def test_a_command_that_finds_nothing_says_if_the_file_is_missing(words, tmp_path, monkeypatch, caplog):
+    def says_so():
+        caplog.clear()
+        printed = CliRunner().invoke(app, [*words, "--db", "tuned.db"]).output
+        return "That file does not exist." in printed + caplog.text
+
+    monkeypatch.chdir(tmp_path)
+    assert says_so()
+    vt.Database("tuned.db").add([entry(1, scope=scope(kernel="other"))])
+    assert not says_so()
