@@ -125,7 +125,8 @@ class LaunchChecks:
             notes.append(f"Not compared, as each config lays it out its own way: {listing(workspace)}.")
         if unwatched := self._read_only_by_hooks():
             notes.append(
-                f"A config's pre_hook reads {listing(unwatched)}. After a change there, pass retune."
+                f"A config's pre_hook reads {listing(unwatched)}. "
+                "After a change there, pass --retune (retune=True)."
             )
         if sums and options.compare is None:
             checks["compare"] = BySums(signature.names, (*outputs, *mutates), sums, bool(self.precision))

@@ -333,7 +333,10 @@ def _renew(launch: CheckedLaunch, options: Options, database: Database) -> Resul
     for found in verify_entries(kernel, [stale], replace(options, retune=True), database, {}, [call]):
         if (entry := found.stored) is not None:
             made = stale.scope.compiler if stale.scope.code == entry.scope.code else "other code"
-            note = f"The winner for {made} was checked here, with no search. Pass retune for a new one."
+            note = (
+                f"The winner for {made} was checked here, with no search. "
+                "Pass --retune (retune=True) for a new one."
+            )
             return Result(
                 kernel=kernel.name,
                 shape=entry.shape,

@@ -230,7 +230,11 @@ class TuningBlock(Block):
         elif self._settle(call, outcome, can_fall_back):
             self._budget.finish(call, took_s)
             if outcome and entry and entry.search is None and not outcome.is_renewed:
-                block.record(call, "note", "Time ran out during its search. Pass retune for a whole one.")
+                block.record(
+                    call,
+                    "note",
+                    "Time ran out during its search. Pass --retune (retune=True) for a whole one.",
+                )
 
     def _run_job(self, call: "AutotunedCall", grid: Any, deadline: float | None) -> "TuneOutcome | None":
         from veritune.tuner.processes.forkserver import prestart

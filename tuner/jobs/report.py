@@ -152,7 +152,7 @@ def are_all_wrong(trials: Iterable[Trial]) -> bool:
 def hints(workload: Workload, trials: Sequence[Trial], earlier: int) -> Iterator[str]:
     """What to try when there is no winner. `earlier` of the trials were stored by another run."""
     if earlier:
-        yield f"An earlier run gave {earlier} of these trials. Pass retune to run them again."
+        yield f"An earlier run gave {earlier} of these trials. Pass --retune (retune=True) to run them again."
     if interpreter := compilers.active_interpreter():
         yield from interpreter.hints(workload.scope.dtype, [str(trial.reason) for trial in trials])
 
@@ -164,7 +164,7 @@ def unsteady_times(trials: Sequence[Trial], entry: Entry) -> Iterator[str]:
     if fastest is not None and 3 * times[fastest] <= (entry.time_us or 0):
         yield (
             f"{fastest} took {duration(times[fastest])} in the search, and much longer when it was timed "
-            "again. If the machine was busy, pass retune when it is quiet."
+            "again. If the machine was busy, pass --retune (retune=True) when it is quiet."
         )
 
 

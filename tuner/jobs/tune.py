@@ -292,7 +292,7 @@ class _WorkloadTuning:
         if (self._options.dtype or dtype != "float32") and not has_dtype:
             yield f"The call has no tensor of {dtype}: the entry is for {workload.scope.dtype}."
         elif self._earlier_entry is not None:
-            yield "This search had ended before. Pass retune to measure afresh."
+            yield "This search had ended before. Pass --retune (retune=True) to measure afresh."
 
 
 def _can_overlap(one: Workload, other: Workload) -> bool:

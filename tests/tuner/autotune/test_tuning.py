@@ -163,7 +163,10 @@ def test_a_setting_that_only_a_configs_hook_reads_is_named(device, monkeypatch):
     x = torch.rand(N, device=device)
     with vt.tuning() as results:
         vt.autotune(space, ["n"])(double)[grid_for(x)](x, torch.empty_like(x), None, N)
-    assert "A config's pre_hook reads $START. After a change there, pass retune." in results[0].notes
+    assert (
+        "A config's pre_hook reads $START. After a change there, pass --retune (retune=True)."
+        in results[0].notes
+    )
 
 
 def test_with_nothing_verified_the_program_goes_on_with_one_warning(device, db, caplog):

@@ -86,7 +86,7 @@ def test_check_sweeps_and_tries_only_the_narrowed_space():
 
 @pytest.mark.slow
 def test_a_narrowed_search_neither_ends_the_whole_one_nor_displaces_its_winner():
-    kernel, ended = sleeper(), "This search had ended before. Pass retune to measure afresh."
+    kernel, ended = sleeper(), "This search had ended before. Pass --retune (retune=True) to measure afresh."
     slower = tune(kernel, space={"ms": [16], "parts": [2]})
     assert tried(slower) == [(8, None), (16, 2)] and slower.winner["ms"] == 8
     assert "No config with ms=16 parts=2 beat the default, so that is kept." in slower.notes
