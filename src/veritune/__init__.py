@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use: `veritune get` must not wait for torch, nor a serving process for Optuna.
 _HOMES = {
