@@ -49,7 +49,7 @@ class Queries:
         return resolve.live(entries, self._endings(rows), judge)
 
     def winning_entries(self, kernel: str | None = None) -> list[Entry]:
-        """The best live entry of each scope and bucket, in the order in which lists show them."""
+        """The `resolve.winners` among the live entries, in the order in which lists show them."""
         return sorted(resolve.winners(self.live(kernel)), key=resolve.reading_order)
 
     def kernels(self) -> list[str]:

@@ -77,19 +77,19 @@ def for_gradients(ranked: Iterable[Entry], needed: Collection[str]) -> list[Entr
     return sorted(ranked, key=lambda entry: len({*needed} - {*entry.backward}))
 
 
-def contest(entry: Entry) -> tuple[str, ...]:
-    """What entries have in common that compete to be the winner: a scope, a bucket and a set of gradients."""
+def winner_key(entry: Entry) -> tuple[str, ...]:
+    """Entries compete to be the winner if they share this: a scope, a bucket and a set of gradients."""
     return entry.scope.id, key_of(entry.bucket), *entry.backward
 
 
 def winners(ranked: Iterable[Entry]) -> list[Entry]:
-    """The best entry of each `contest`, from live entries sorted best first.
+    """The best entry for each `winner_key`, from live entries sorted best first.
 
     An entry that assumes other values than the better ones wins too, since it serves where they do not.
     """
     found = defaultdict[tuple[str, ...], list[Entry]](list)
     for entry in ranked:
-        better = found[contest(entry)]
+        better = found[winner_key(entry)]
         if not any(holds_under(other, entry.assumed_values.get) for other in better):
             better.append(entry)
     return [entry for some in found.values() for entry in some]

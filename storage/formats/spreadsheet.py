@@ -3,10 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from veritune.storage.records import Entry
-from veritune.storage.selection import varying_values
+from veritune.storage.selection import named_conditions, varying_values
 from veritune.storage.values import Value
 
 # Also the full-width forms, which some locales convert.
@@ -37,14 +37,14 @@ def starts_one(text: str) -> bool:
 
 def _row(entry: Entry, values: Sequence[str]) -> dict[str, Value]:
     times = {"time_us": entry.time_us, "default_us": entry.default_us, "reference_us": entry.reference_us}
-    conditions = "; ".join([*_named(entry.scope.conditions), *values])
+    conditions = "; ".join([*named_conditions(entry.scope, entry.scope.conditions), *values])
     optional = {"conditions": conditions, "backward": ", ".join(entry.backward)}
     return {
         "kernel": entry.kernel,
         "device": entry.device,
         "compiler": entry.scope.compiler,
         "dtype": entry.dtype or "",
-        "arguments": "; ".join(_named(entry.scope.arguments)),
+        "arguments": "; ".join(f"{name}: {words}" for name, words in entry.scope.arguments.items()),
         "bucket": entry.bucket.label,
         **{name: "" if time is None else time for name, time in times.items()},
         "evidence": entry.evidence,
@@ -55,10 +55,6 @@ def _row(entry: Entry, values: Sequence[str]) -> dict[str, Value]:
         **{f"shape.{name}": value for name, value in entry.shape.items()},
         **{f"config.{name}": value for name, value in entry.config.items()},
     }
-
-
-def _named(texts: Mapping[str, str]) -> list[str]:
-    return [f"{name}: {text}" for name, text in texts.items()]
 
 
 def _cell(value: Value) -> str | float:

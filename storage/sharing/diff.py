@@ -58,13 +58,13 @@ def diff(a: Store, b: Store, selection: Selection) -> list[Difference]:
 
 
 def _compared(records: ScopeRecords) -> defaultdict[object, list[Entry | Revocation]]:
-    """A scope's revocations by what they say, whenever they were made, and its winners by their contests."""
+    """A scope's revocations by what they say, whenever they were made, and its winners by `winner_key`."""
     shown = defaultdict[object, list[Entry | Revocation]](list)
     for each in records.revocations:
         limits = each.judge, each.is_voted, key_of(each.assumed_values)  # On the entries that it ends.
         shown[key_of(each.config), key_of(each.shape), each.reason, limits] = [each]
     for entry in records.winners:
-        shown[resolve.contest(entry)].append(entry)
+        shown[resolve.winner_key(entry)].append(entry)
     return shown
 
 
