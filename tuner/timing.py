@@ -160,12 +160,13 @@ class GpuClock:
         assert call.host_s is not None
         # Many runs of a kernel with many launches would fill the driver's queue, and block the host.
         count = max(1, min(count, int(0.004 / call.host_s)))
-        lead_s = 1.3 * call.host_s * count + 1e-4
+        lead_s = 1.5 * call.host_s * count + 1e-4
         for attempt in range(0 if call.synchronises else _GPU_ATTEMPTS):
             torch.cuda._sleep(int(lead_s * 4**attempt * self._cycles_per_s))
             self._started.record()
-            self._queue(call, count)
+            queued_s = self._queue(call, count)
             if not self._started.query():
+                call.host_s = queued_s / count  # The first run is the slowest, and would set long sleeps.
                 return self._elapsed(count)
             torch.cuda.synchronize()
             if attempt and count == 1 and lead_s * 4**attempt > _GPU_LONG_LEAD_S:
@@ -177,16 +178,17 @@ class GpuClock:
 
     def _queue(self, call: TimedCall, count: int) -> float:
         """Queues runs between pairs of events, and returns the seconds that this took the host."""
-        began = time.perf_counter()
+        # Finding the stream takes torch as long as a launch does, so it is not left to each event.
+        began, stream = time.perf_counter(), torch.cuda.current_stream()
         for start, end in self._events[:count]:
             if call.reset:
                 call.reset()
             if self.cold:
                 self._flush.max()  # Read, don't write: dirty lines would be charged to the kernel.
-            start.record()
+            start.record(stream)
             call.run()
             streams.join()
-            end.record()
+            end.record(stream)
         return time.perf_counter() - began
 
     def _elapsed(self, count: int) -> list[float]:

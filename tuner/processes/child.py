@@ -6,9 +6,11 @@ methods, and gets back the method's result or a `Failure`, whatever becomes of t
 
 import contextlib
 import faulthandler
+import functools
 import io
 import logging
 import os
+import pickle
 import resource
 import signal
 import sys
@@ -42,6 +44,8 @@ Parameters = ParamSpec("Parameters")
 
 # Imports, inputs and references are not the config's doing, so they get this long in place of its timeout.
 _SETUP_TIMEOUT_S = 600.0
+# It is slow to find out if a child is stopped, so that waits until it is silent for this share of a timeout.
+_SUSPECT_SHARE = 0.05
 
 
 class Request(Generic[Target, Answer]):
@@ -180,7 +184,7 @@ class Child(Generic[Target]):
                     return message
             elif self.is_paused:
                 pass
-            elif self._is_stopped():
+            elif waited + heartbeat.extra_s > _SUSPECT_SHARE * timeout and self._is_stopped():
                 stopped += elapsed
             else:
                 waited += elapsed
@@ -228,13 +232,18 @@ class Watcher:
     def __call__(self, extra_s: float = 0.0, *, voter: str | None = None) -> Iterator[None]:
         """Goes around a config's own code, which may take the timeout and `extra_s` more."""
         self.in_config = voter is None  # A voter's exception only means that it abstains.
-        self._channel.send(_Heartbeat(True, extra_s, voter))
+        self._channel.send_bytes(_pickled_heartbeat(True, extra_s, voter))
         yield
         self.leave_config()  # An exception skips this, so that it is still put down to the config.
 
     def leave_config(self) -> None:
         self.in_config = False
-        self._channel.send(_Heartbeat(in_config=False))
+        self._channel.send_bytes(_pickled_heartbeat(False))
+
+
+@functools.lru_cache(maxsize=16)  # Each run of a config sends two.
+def _pickled_heartbeat(in_config: bool, extra_s: float = 0.0, voter: str | None = None) -> bytes:
+    return pickle.dumps(_Heartbeat(in_config, extra_s, voter))
 
 
 def serve(channel: Connection) -> None:
