@@ -81,14 +81,13 @@ class Forecast:
         seconds = np.array([trial.compile_s or 0 for trial in ended.values()])
         self.log_cost = _log_compile_times(pool.points[list(ended)], seconds, points)
         self._best_with_pending = self._best
-        for place in range(len(self.indices) - len(pending), len(self.indices)):
-            self.add_pending(place)
+        self.add_pending(np.arange(len(self.indices) - len(pending), len(self.indices)))
 
-    def add_pending(self, place: int) -> None:
-        """Accounts for the config at this place in `indices` being in flight."""
-        self._posterior.assume(place, -_PESSIMISM)
-        assumed = float(self._prior_mean[place] + self._posterior.mean[place])
-        self._best_with_pending = max(self._best_with_pending, assumed)
+    def add_pending(self, places: Indices) -> None:
+        """Accounts for the configs at these places in `indices` being in flight."""
+        if len(places):
+            assumed = self._prior_mean[places] + self._posterior.assume(places, -_PESSIMISM)
+            self._best_with_pending = max(self._best_with_pending, float(assumed.max()))
 
     def log_gain(self, margin: float = 0.0) -> Array:
         """The log of the expected gain, as a share of the best speed. A `margin` favours long shots."""
@@ -328,12 +327,20 @@ class _Posterior:
     def deviation(self) -> Array:
         return np.asarray(np.sqrt(np.maximum(self._variance, 1e-6)))
 
-    def assume(self, index: int, deviations: float) -> None:
-        """Updates the posterior as if a point had been measured, this many deviations from its mean."""
-        row = self._covariance.between(self._points[index : index + 1], self._points)[0]
-        row += self._features @ self._features[index]
-        row -= self._factor[:, index] @ self._factor + self._assumed[:, index] @ self._assumed
-        row /= math.sqrt(max(self._variance[index], 0) + self._covariance.noise)
-        self._assumed = np.vstack([self._assumed, row])
-        self._variance -= row**2
-        self.mean = self.mean + deviations * row
+    def assume(self, indices: Indices, deviations: float) -> Array:
+        """Updates the posterior as if these points were measured in turn, `deviations` from their means.
+
+        Returns each point's mean just after its turn.
+        """
+        rows = self._covariance.between(self._points[indices], self._points)
+        rows += self._features[indices] @ self._features.T
+        rows -= self._factor[:, indices].T @ self._factor + self._assumed[:, indices].T @ self._assumed
+        means = np.empty(len(indices), np.float32)
+        for turn, (index, row) in enumerate(zip(indices, rows, strict=True)):
+            row -= rows[:turn, index] @ rows[:turn]
+            row /= math.sqrt(max(self._variance[index], 0) + self._covariance.noise)
+            self._variance -= row**2
+            self.mean = self.mean + deviations * row
+            means[turn] = self.mean[index]
+        self._assumed = np.vstack([self._assumed, rows])
+        return means

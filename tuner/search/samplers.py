@@ -114,8 +114,7 @@ class ModelSampler(ConfigSampler):
     def start(self, index: int) -> None:
         super().start(index)
         if self._forecast is not None:
-            for place in np.flatnonzero(self._forecast.indices == index):
-                self._forecast.add_pending(int(place))
+            self._forecast.add_pending(np.flatnonzero(self._forecast.indices == index))
 
     def end(self, index: int, trial: Trial) -> None:
         super().end(index, trial)
