@@ -2,7 +2,7 @@
 
 import math
 import queue
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import optuna
@@ -20,6 +20,7 @@ from veritune.tuner.search.study import search
 
 # Configs in flight beyond one for each core, so that no compiler is idle while configs wait to be timed.
 _WAITING_FOR_THE_GPU = 4
+_SAMPLE = 8  # So many of a prior's configs are traced to see whether its binaries serve another shape.
 
 
 class HardwareSearch:
@@ -109,9 +110,16 @@ class HardwareSearch:
         workload = self._workload
         if not workload.processes.compiles or self._options.trials or self._options.exhaustive:
             return []
-        ran = {key_of(t.config): t.config for prior in priors for t in prior.trials if t.status == "ok"}
-        legal = [config for config in ran.values() if config in workload.chosen]
-        return [config for config in legal if not workload.missing_binaries(config, self._budget)]
+
+        def is_compiled(config: Config) -> bool:
+            return not workload.missing_binaries(config, self._budget)
+
+        found: dict[str, Config] = {}
+        for prior in priors:
+            ran = (trial.config for trial in prior.trials if trial.status == "ok")
+            new = [config for config in ran if key_of(config) not in found and config in workload.chosen]
+            found |= {key_of(config): config for config in filter_by_sample(is_compiled, new)}
+        return list(found.values())
 
     def _time_to_beat(self) -> float | None:
         best = self._trials.best
@@ -146,3 +154,14 @@ class HardwareSearch:
     def _report(self, stage: str) -> None:
         if self._options.progress:
             self._reporter.tell(stage, self._trials.trials, self._trials.best)
+
+
+def filter_by_sample(is_compiled: Callable[[Config], bool], configs: Sequence[Config]) -> Sequence[Config]:
+    """The configs that are likely to be compiled. If a sample of them agree, it speaks for the rest.
+
+    Most kernels have binaries for all of a shape's configs or for none. A wrong guess costs only a compile.
+    """
+    answers = {is_compiled(config) for config in configs[:: max(len(configs) // _SAMPLE, 1)]}
+    if len(answers) > 1:
+        return list(filter(is_compiled, configs))
+    return configs if any(answers) else []

@@ -3,9 +3,10 @@
 import logging
 
 import pytest
-from toys import SHAPE, contest, row_sum, tune
+from toys import SHAPE, contest, matrix, row_sum, rows_and_cols, tune
 
 import veritune as vt
+from veritune.tuner.jobs.search import filter_by_sample
 from veritune.tuner.processes.compile_pool import CompilePool
 from veritune.tuner.processes.device import DeviceProcesses
 from veritune.tuner.scope import devices
@@ -40,3 +41,21 @@ def test_a_check_of_one_config_starts_every_workloads_compiles_before_its_first_
     reports = vt.check(contest(row_sum), [SHAPE, SHAPE | {"rows": 64}], config={"way": "fast"}, device="cpu")
     assert [report.passed for report in reports] == [True, True]
     assert "trace" in requests() and "trace" not in requests()[requests().index("check") :]
+
+
+def test_a_later_shape_traces_only_a_sample_of_the_configs_that_may_be_compiled(requests):
+    @vt.tunable(space={"a": range(32)}, shape=rows_and_cols, inputs=matrix, reference=row_sum)
+    def kernel(x, *, config):
+        return x.sum(-1)
+
+    tune(kernel)
+    before = len(requests())
+    tune(kernel, SHAPE | {"rows": 64})
+    later = requests()[before:]
+    # The sample has 8 configs, and the first batch has 20.
+    assert 20 <= later[: later.index("run_reference")].count("trace") <= 28
+
+
+@pytest.mark.parametrize("compiled", [range(100), range(0), range(50), range(0, 100, 5)])
+def test_every_config_is_traced_if_only_some_of_the_sample_are_compiled(compiled):
+    assert list(filter_by_sample(compiled.__contains__, range(100))) == list(compiled)
