@@ -40,6 +40,8 @@ class Finals:
         self._workload, self._trials, self._budget, self._is_last = workload, trials, budget, is_last
         self._default = key_of(workload.default)
         self._rivals = {self._default, *map(key_of, rivals)}
+        # These win a tie, in this order, because the fastest of many similar configs is partly lucky.
+        self._favoured = [self._default, *map(key_of, workload.chosen.standalone)]
         timed = {key_of(trial.config): trial for trial in trials.eligible if trial.time_us is not None}
         self.configs: dict[str, Config] = {key: trial.config for key, trial in timed.items()}
         # The configs that are right on the tuned shape so far, with their times, fastest first.
@@ -121,8 +123,8 @@ class Finals:
             fastest = min((key for key in admitted if key in race), key=race.time_us)
             if self._needs_another_race(admitted, fastest):
                 continue
-            if self._default in admitted and not race.beats(fastest, self._default):
-                fastest = self._default
+            raced = (key for key in self._favoured if key in admitted and key in race)
+            fastest = next((key for key in raced if not race.beats(fastest, key)), fastest)
             if isinstance(outcome := check(self.configs[fastest]), Qualified):
                 outcome = self._clear_of_revocations(outcome)
             if isinstance(outcome, Qualified):

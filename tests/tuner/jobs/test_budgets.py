@@ -6,6 +6,8 @@ import torch
 from toys import SHAPE, contest, matrix, row_sum, rows_and_cols, tune
 
 import veritune as vt
+from veritune.tuner.jobs.finals import Race
+from veritune.tuner.jobs.workload import Workload
 
 
 def napping(space, nap=lambda config: 0, **declared):
@@ -32,6 +34,22 @@ def test_an_algorithm_with_nothing_to_tune_is_tried_right_after_the_default():
     tiled = [{"way": ["tiled"], "a": [a], "b": range(a)} for a in range(1, 30)]
     kernel = napping([*tiled, {"way": ["library"]}], default={"way": "tiled", "a": 9, "b": 0})
     assert [trial.config["way"] for trial in tune(kernel, trials=2).trials] == ["tiled", "library"]
+
+
+@pytest.mark.parametrize(
+    ("default_us", "library_us", "winner"),
+    [(120, 110, {"tile": 2}), (120, 100.5, {"library": True}), (101, 100.5, {"tile": 1})],
+)
+def test_a_tie_goes_to_the_default_and_then_to_an_algorithm_with_nothing_to_tune(
+    default_us, library_us, winner, monkeypatch
+):
+    def race(workload, configs, *_):
+        times = {1: default_us, 2: 100, None: library_us}
+        return [[times[config.get("tile")] if config else 500] * 9 for config in configs]
+
+    monkeypatch.setattr(Workload, "race", race)
+    monkeypatch.setattr(Race, "finalists", lambda _, searched_us: list(searched_us))
+    assert tune(napping([{"tile": [1, 2]}, {"library": [True]}])).winner == winner
 
 
 @pytest.mark.slow
