@@ -102,6 +102,10 @@ class _Row:
         corners = [{"M": tokens} for tokens in self.covers] + [{"routing": ROUTINGS[-1]}] * bool(self.layer.E)
         return entry is not None and all(map(entry.bucket.admits, corners))
 
+    def is_finished_by(self, entry: "vt.Entry | None") -> bool:
+        """Whether an entry covers the row, and was timed beside the config that it is to replace."""
+        return entry is not None and entry.default_us is not None and self.is_covered_by(entry)
+
     def after(self, tuned: Tuned) -> "_Row":
         if tuned.entry is None or not self.is_covered_by(tuned.entry):
             return replace(self, notes=[*self.notes, *tuned.notes])
@@ -155,8 +159,8 @@ class TableTuning:
             seconds = max((self._deadline - time.monotonic()) * len(rows) / self._rows_left, _LEAST_SECONDS)
         self._rows_left -= len(rows)
         tuned = self._tune(rows, seconds=seconds)
-        # The time limit is for the search. A row that it left unchecked goes straight to its finalists.
-        late = [at for at, row in enumerate(rows) if seconds and not row.is_covered_by(tuned[at].entry)]
+        # The time limit is for the search. A row that it left unfinished goes straight to its finalists.
+        late = [at for at, row in enumerate(rows) if seconds and not row.is_finished_by(tuned[at].entry)]
         finished = self._tune([rows[at] for at in late], seconds=None, trials=1, retune=False) if late else []
         for at, each in zip(late, finished, strict=True):
             tuned[at] = each

@@ -59,7 +59,7 @@ class HardwareSearch:
                 history=self._trials.history,
                 priors=priors,
                 cheap=self._already_compiled(priors),
-                trials=options.trials,
+                trials=self._trials_allowed(),
                 exhaustive=options.exhaustive,
                 seed=int(options.seed),
                 sampler=options.sampler,
@@ -104,6 +104,12 @@ class HardwareSearch:
             self._leave_time_for_finals()
             for config in batch:
                 self.submit(config)
+
+    def _trials_allowed(self) -> int | None:
+        """If earlier runs used up `trials` without the default, it gets one more: a winner must beat it."""
+        if self._options.trials is None or self._workload.default in self._trials:
+            return self._options.trials
+        return max(self._options.trials, len(self._trials.eligible) + 1)
 
     def _already_compiled(self, priors: list[Prior]) -> list[Config]:
         """Binaries for the priors' shapes may serve this one. That matters if the search stops by itself."""

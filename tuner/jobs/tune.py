@@ -285,6 +285,8 @@ class _WorkloadTuning:
             if served.config != entry.config:
                 config, shape = words(served.config), words(served.shape)
                 yield f"Calls still run {config}, which won at {shape} and ranks higher."
+        if self._search.was_cut_short and workload.default not in self._trials:
+            yield "The search ended before the default config was timed, so that may be faster. Tune again."
         if not narrowing.allows(wanted := self._options.space or {}, entry.config):
             kept = "default" if key_of(entry.config) == key_of(workload.default) else "stored winner"
             yield f"No config with {narrowing.describe(wanted)} beat the {kept}, so that is kept."

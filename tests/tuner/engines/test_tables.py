@@ -6,8 +6,10 @@ import shlex
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+from facts import entry
 from layers import DENSE, TILE
 from programs import veritune
 from servers import RedisServer
@@ -147,3 +149,16 @@ def test_a_missing_engine_and_a_row_that_names_code_are_refused(tmp_path, monkey
     Table({1: TILE | {"down_num_warps": 4}}).save(path)
     with pytest.raises(vt.InputError, match="key 1: the engines have no parameter that starts with down_"):
         vt.tables(engine="vllm", check=True, out=tmp_path)
+
+
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_row_is_timed_beside_the_engines_choice_even_if_time_ran_out_before_that(engine, tmp_path):
+    def tune(kernel, workloads, *, seconds, **_):
+        [shape] = workloads
+        bucket = shape | {"M": [1, 2**20], "routing": [1, 9]}
+        made = entry(16, shape=shape, bucket=bucket, config=TILE, default_us=None if seconds else 30.0)
+        return [SimpleNamespace(entry=made, notes=[], trials=[])]
+
+    sizes = {"experts": 2, "top_k": 1, "hidden_size": 32, "intermediate_size": 16}
+    [table] = vt.tables(engine="vllm", batch_sizes=[2], seconds=5, out=tmp_path, tune=tune, **sizes)
+    assert [row.before_us for row in table.rows] == [30.0] and table.notes == []

@@ -1,12 +1,15 @@
 """The order of a job's requests where configs are compiled, with a kernel that has nothing to compile."""
 
 import logging
+import time
 
 import pytest
 from toys import SHAPE, contest, matrix, row_sum, rows_and_cols, tune
 
 import veritune as vt
+from veritune.tuner.budget import Cancelled
 from veritune.tuner.jobs.search import filter_by_sample
+from veritune.tuner.jobs.workload import Workload
 from veritune.tuner.processes.compile_pool import CompilePool
 from veritune.tuner.processes.device import DeviceProcesses
 from veritune.tuner.scope import devices
@@ -59,3 +62,21 @@ def test_a_later_shape_traces_only_a_sample_of_the_configs_that_may_be_compiled(
 @pytest.mark.parametrize("compiled", [range(100), range(0), range(50), range(0, 100, 5)])
 def test_every_config_is_traced_if_only_some_of_the_sample_are_compiled(compiled):
     assert list(filter_by_sample(compiled.__contains__, range(100))) == list(compiled)
+
+
+@pytest.mark.slow
+def test_a_default_that_there_was_no_time_for_is_named_and_is_tried_by_the_next_run(requests, monkeypatch):
+    def trial(workload, config, budget, best_us, real=Workload.trial):
+        while config == workload.default and workload.options.seconds:  # As if it were slow to compile.
+            if budget.is_spent:
+                raise Cancelled
+            time.sleep(0.01)
+        return real(workload, config, budget, best_us)
+
+    monkeypatch.setattr(Workload, "trial", trial)
+    kernel = contest(row_sum, default={"way": "fast"})
+    hurried = tune(kernel, seconds=1, timeout=60)
+    assert (hurried.winner, hurried.default_us) == ({"way": "slow"}, None)
+    assert any("before the default config was timed" in note for note in hurried.notes)
+    finished = tune(kernel, trials=1)
+    assert finished.winner == {"way": "fast"} and finished.notes == []
