@@ -131,6 +131,12 @@ class Origin(Model):
         return module if isinstance(module, str) else None
 
     @property
+    def defaults(self) -> dict[str, Any]:
+        """The sizes that have defaults in the kernel's `inputs`. Early entries have none."""
+        defaults = (self.model_extra or {}).get("defaults")
+        return defaults if isinstance(defaults, dict) else {}
+
+    @property
     def package(self) -> str | None:
         """The top package of that module: empty if it is in none, and None if the module is unknown."""
         if self.declared_in is None:

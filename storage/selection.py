@@ -112,24 +112,26 @@ class StoredSizes:
         refuse_unknown_sizes(self._kernel, [name for name in given if name in names], self._closest(given))
         return True
 
-    def completed(self, given: Shape, words: Shape) -> Shape:
-        """The shape, with the sizes that it lacks taken from `words`, which `shared_words` gives."""
+    def completed(self, given: Shape, implied: Shape) -> Shape:
+        """The shape, with the sizes that it lacks taken from `implied`, which `implied_sizes` gives."""
         sizes = self._closest(given)
-        if missing := [size for size in sizes if size not in given and size not in words]:
+        if missing := [size for size in sizes if size not in given and size not in implied]:
             raise InputError(
                 f"{self._kernel} needs a value for {listing(missing)}. Its sizes are {listing(sizes)}."
             )
-        return {**given, **{size: words[size] for size in sizes if size not in given}}
+        return {**given, **{size: implied[size] for size in sizes if size not in given}}
 
     def _closest(self, given: Shape) -> list[str]:
         return max(self._known.values(), key=lambda sizes: len(given.keys() & sizes))
 
 
-def shared_words(entries: Iterable[Entry]) -> Shape:
-    """The sizes that have the same string in all entries, such as op=sum. A user may leave those out."""
-    first, *others = [entry.shape for entry in entries if resolve.served(entry)] or [{}]
+def implied_sizes(entries: Iterable[Entry]) -> Shape:
+    """The sizes that a user may leave out: those with one string in all entries, and those with defaults."""
+    served = sorted(filter(resolve.served, entries), key=lambda entry: entry.origin.created)
+    defaults = {name: value for entry in served for name, value in entry.origin.defaults.items()}
+    first, *others = [entry.shape for entry in served] or [{}]
     words = {name: value for name, value in first.items() if isinstance(value, str)}
-    return {name: word for name, word in words.items() if all(shape.get(name) == word for shape in others)}
+    return defaults | {n: word for n, word in words.items() if all(shape.get(n) == word for shape in others)}
 
 
 def differences(scopes: Sequence[Scope]) -> list[str]:

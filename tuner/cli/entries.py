@@ -18,9 +18,9 @@ from veritune.storage.records import Entry
 from veritune.storage.selection import (
     Selection,
     StoredSizes,
+    implied_sizes,
     is_on,
     other_devices,
-    shared_words,
     unusual_arguments,
 )
 from veritune.storage.stores.memory import MemoryStore
@@ -66,7 +66,7 @@ def get(
     name = arguments.stored_name(name, database.indexes)
     shape: Shape = arguments.parse_shape(sizes, "get")
     if (named := StoredSizes(name, database.indexes(name))).are_lacking(shape):
-        shape = named.completed(shape, shared_words(database.entries(name)))
+        shape = named.completed(shape, implied_sizes(database.entries(name)))
     entry = database.best(name, shape, dtype, device)
     stale = Staleness().reason(entry) if entry else None
     if as_json:

@@ -154,10 +154,14 @@ def origin_of(declaration: Declaration, **more: str) -> Origin:
     module = getattr(declaration.function, "__module__", None)
     if module == "__main__":
         module = os.path.basename(getattr(sys.modules[module], "__file__", None) or module)
-    fields = {"tool": f"veritune {veritune.__version__}", "host": socket.gethostname(), "module": module}
+    tool = f"veritune {veritune.__version__}"
+    fields: dict[str, object] = {"tool": tool, "host": socket.gethostname(), "module": module}
     if not (declaration.is_autotuned or str(module).startswith("veritune.")):
         # Without `inputs`, a command cannot make the kernel's arguments.
         fields["address"] = hints.address_of(declaration) if declaration.inputs else None
+    sizes = declaration.size_parameters() or ()
+    if defaults := {size.name: size.default for size in sizes if type(size.default) in (bool, int, str)}:
+        fields["defaults"] = defaults
     return Origin.model_validate(fields | more | getattr(declaration.function, "origin_fields", {}))
 
 

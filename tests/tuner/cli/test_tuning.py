@@ -6,8 +6,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from programs import python, veritune, write
 from servers import RedisServer, free_port
+
+import veritune as vt
 
 KERNEL = """
     import os, time, torch, veritune as vt
@@ -167,3 +170,21 @@ def test_get_imports_neither_torch_nor_optuna():
     done = python("-X", "importtime", "-m", "veritune", "get", "negate", "n=8")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 1 and not imported & {"torch", "optuna", "triton", "numpy", "redis"}
+
+
+@pytest.mark.slow
+def test_get_needs_no_size_that_tune_needed_none_for():
+    @vt.tunable(
+        space={"way": [1]},
+        shape=lambda x: {"batch": x.shape[0], "n": x.shape[1]},
+        inputs=lambda n, device, batch=1: (torch.randn(batch, n, device=device),),
+        reference=torch.neg,
+        name="batched",
+    )
+    def batched(x, *, config):
+        return -x
+
+    vt.tune(batched, [{"n": 8}, {"n": 8, "batch": 4}], device="cpu")
+    found = [veritune("get", "batched", "n=8", *more, "--json") for more in ([], ["batch=4"])]
+    assert [json.loads(each.stdout)["shape"] for each in found] == [{"batch": b, "n": 8} for b in (1, 4)]
+    assert "batched needs a value for n." in veritune("get", "batched", "batch=4").stderr

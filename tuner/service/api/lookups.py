@@ -17,7 +17,7 @@ from veritune.storage.errors import DatabaseError
 from veritune.storage.queries import partitions_ending
 from veritune.storage.records import Entry, EntryIndex
 from veritune.storage.resolve import Ending
-from veritune.storage.selection import StoredSizes, by_flags, candidates, newest_first, shared_words
+from veritune.storage.selection import StoredSizes, by_flags, candidates, implied_sizes, newest_first
 from veritune.storage.stores.base import Row, Store
 from veritune.storage.values import Shape
 from veritune.tuner.service.api.batching import Batcher, read_partitions
@@ -34,7 +34,7 @@ class _CachedKernel:
     indexes: list[EntryIndex]
     sizes: StoredSizes
     damage: str | None = None
-    shared_words: asyncio.Future[Shape] | None = None
+    implied_sizes: asyncio.Future[Shape] | None = None
     candidates: Bounded[object, list[EntryIndex]] = field(default_factory=lambda: Bounded(64))
 
 
@@ -75,10 +75,10 @@ class Lookups(CachedDatabase):
         if known.damage:
             raise DatabaseError(known.damage)
         if known.sizes.are_lacking(shape):
-            known.shared_words = known.shared_words or asyncio.ensure_future(
-                asyncio.to_thread(self._shared_words, kernel)
+            known.implied_sizes = known.implied_sizes or asyncio.ensure_future(
+                asyncio.to_thread(self._implied_sizes, kernel)
             )
-            shape = known.sizes.completed(shape, await asyncio.shield(known.shared_words))
+            shape = known.sizes.completed(shape, await asyncio.shield(known.implied_sizes))
         if (indexes := known.candidates.get((dtype, device))) is None:
             indexes = known.candidates.put((dtype, device), candidates(known.indexes, dtype, device))
         indexes, shape = by_flags(indexes, shape)
@@ -89,8 +89,8 @@ class Lookups(CachedDatabase):
             cached |= {name: read[name] for name in stale}
         return _winners(cached.values(), shape)
 
-    def _shared_words(self, kernel: str) -> Shape:
-        return shared_words(Database(self.store).entries(kernel))
+    def _implied_sizes(self, kernel: str) -> Shape:
+        return implied_sizes(Database(self.store).entries(kernel))
 
     def _read_kernels(self, names: set[str]) -> dict[str, _CachedKernel]:
         return {name: self._kernels.put(name, self._read_kernel(name)) for name in names}
