@@ -116,6 +116,9 @@ def _with_code(function: FunctionType, code: CodeType) -> FunctionType:
 
 # Copies.
 
+# A global's module and name. Triton counts a constant once for each module that has imported it.
+_Global = tuple[str | None, str]
+
 
 @dataclass
 class _Original:
@@ -126,7 +129,7 @@ class _Original:
         from_file: What Triton read from its file, or was told in place of that.
         attributes: What it reads from modules, as (module, name, value). A child imports a module from disk,
             where these may be different.
-        tracked: The names of the globals that went into its key, if it has one.
+        tracked: The globals that went into its key, if it has one.
     """
 
     function: FunctionType
@@ -135,7 +138,7 @@ class _Original:
     names: dict[str, Any]
     from_file: dict[str, Any]
     attributes: Sequence[tuple[ModuleType, str, Any]] = ()
-    tracked: set[str] | None = None
+    tracked: set[_Global] | None = None
 
 
 def reduce(jit: Any, names: Mapping[str, Any], *, same_binaries: bool) -> tuple[Any, ...]:
@@ -146,7 +149,7 @@ def reduce(jit: Any, names: Mapping[str, Any], *, same_binaries: bool) -> tuple[
     original = _Original(function, jit.fn.__code__.co_filename, options_of(jit), dict(names), from_file)
     if same_binaries and not _is_interpreted(jit):
         original.attributes = list(_module_attributes(jit, function))
-        original.tracked = None if jit.hash is None else {name for name, _ in jit.used_global_vals}
+        original.tracked = None if jit.hash is None else set(map(_global_of, jit.used_global_vals.items()))
     # The object comes first and its contents after, because a function may refer to itself.
     return object.__new__, (type(jit),), original, None, None, _decorate
 
@@ -211,7 +214,7 @@ def _replace_modules(originals: list[_Original]) -> None:
             cell.cell_contents = own.get(id(cell.cell_contents), cell.cell_contents)
 
 
-def _hash(jit: Any, tracked: set[str], helpers: list[Any]) -> None:
+def _hash(jit: Any, tracked: set[_Global], helpers: list[Any]) -> None:
     """Has Triton derive a key, which is the original's if the source and the constants are.
 
     In Triton 3.6 a key lists the constants of just those helpers that had been hashed before. So the helpers
@@ -219,7 +222,13 @@ def _hash(jit: Any, tracked: set[str], helpers: list[Any]) -> None:
     """
     used = [helper.used_global_vals for helper in helpers]
     for helper, whole in zip(helpers, used, strict=True):
-        helper.used_global_vals = {key: value for key, value in whole.items() if key[0] in tracked}
+        helper.used_global_vals = dict(item for item in whole.items() if _global_of(item) in tracked)
     _ = jit.cache_key
     for helper, whole in zip(helpers, used, strict=True):
         helper.used_global_vals = whole
+
+
+def _global_of(item: tuple[tuple[str, int], tuple[Any, Mapping[str, Any]]]) -> _Global:
+    """Names an item of `used_global_vals` in a way that holds in another process."""
+    (name, _), (_, namespace) = item
+    return namespace.get("__name__"), name

@@ -2,6 +2,7 @@
 
 import pytest
 from compiling import run_compiling
+from programs import write
 
 pytestmark = pytest.mark.triton
 
@@ -87,3 +88,41 @@ def test_a_scripts_binaries_are_found_without_launching_and_built_once_elsewhere
         "after": True,
         "backward": [0, 1],
     }
+
+
+KEYS = """
+    import json, triton, triton.language as tl
+    from veritune import kernels
+    from veritune.tuner.processes import pickling
+    from limits import LIMIT, clamped
+
+    @triton.jit
+    def shares_a_constant(x):
+        tl.store(x, clamped(tl.load(x)) - LIMIT)
+
+    [getattr(kernels, name) for name in kernels.__all__]
+    modules = [module for name, module in sys.modules.items() if name.startswith("veritune.kernels.")]
+    built_in = [v for module in modules for v in vars(module).values() if isinstance(v, triton.JITFunction)]
+    jits, differing = {id(jit): jit for jit in [shares_a_constant, *built_in]}.values(), []
+    for jit in jits:
+        for each in jits:  # A key depends on which helpers have one already.
+            each.hash, each.used_global_vals = None, {}
+        if jit.cache_key != pickling.unpack(pickling.pack(jit, jit_by_value=True)).cache_key:
+            differing.append(jit.__name__)
+    print(json.dumps([len(jits), differing]))
+"""
+LIMITS = """
+    import triton, triton.language as tl
+    LIMIT = tl.constexpr(7)
+
+    @triton.jit
+    def clamped(v):
+        return tl.minimum(v, LIMIT)
+"""
+
+
+@pytest.mark.slow
+def test_the_pools_copy_has_the_key_that_the_launch_looks_for(tmp_path):
+    write(tmp_path / "limits.py", LIMITS)
+    (count, differing), _ = run_compiling(tmp_path, KEYS)
+    assert count > 50 and differing == []
