@@ -61,7 +61,7 @@ class CompilePool:
         self._idle: queue.SimpleQueue[Child[_Builder]] = queue.SimpleQueue()
         self._busy: set[Child[_Builder]] = set()
         self._lock = threading.Lock()
-        self._is_paused = False
+        self._is_paused = self._has_warned = False
         self._compiles: dict[str, tuple[Compile, list[Budget]]] = {}
 
     def start(self) -> None:
@@ -134,7 +134,7 @@ class CompilePool:
         if not isinstance(built, Failure):
             return built
         if built.cause is Cause.UNCHECKED:
-            log.info("A binary could not be compiled in the pool, so its launch will. %s", built.reason)
+            self._tell_of_fallback(built)
             return 0.0
         cause = {"failed": Cause.COMPILE_ERROR, "timeout": Cause.COMPILE_TIMEOUT}.get(
             built.status, built.cause
@@ -142,6 +142,13 @@ class CompilePool:
         # The child that a compile has ended is the pool's own concern. The runner goes on.
         reason = f"its compile failed: {built.reason}"
         return replace(built, cause=cause, reason=reason, is_certain=True, ends_child=False)
+
+    def _tell_of_fallback(self, failure: Failure) -> None:
+        """The launch will compile the binary, which makes a search several times slower. It is said once."""
+        with self._lock:
+            level, self._has_warned = logging.INFO if self._has_warned else logging.WARNING, True
+        why = failure.raised or failure.reason
+        log.log(level, "Some configs cannot be compiled in parallel, so tuning is slower: %s", why)
 
     def _ask(
         self, child: Child["_Builder"], binary: PackedBinary, timeout: float, is_cancelled: Callable[[], bool]

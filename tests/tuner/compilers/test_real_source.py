@@ -137,7 +137,8 @@ PROGRAM = """
 def test_children_compile_the_real_source_for_the_real_target_under_keys_of_their_own(tmp_path):
     write(tmp_path / "library.py", LIBRARY)
     write(tmp_path / "kernels.py", KERNELS)
-    seen, _ = run_compiling(tmp_path, PROGRAM)
+    seen, errors = run_compiling(tmp_path, PROGRAM)
+    assert errors.count("cannot be compiled in parallel") == 1
     assert seen == {
         "pool": [2001, 2002, 2003, 2005, 2006, 2007, 2008, 2009, 2010],
         "hits": True,
