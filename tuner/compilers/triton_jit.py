@@ -116,8 +116,8 @@ def _with_code(function: FunctionType, code: CodeType) -> FunctionType:
 
 # Copies.
 
-# A global's module and name. Triton counts a constant once for each module that has imported it.
-_Global = tuple[str | None, str]
+# A global's namespace and name. Triton counts a constant once for each module or closure that has it.
+_Global = tuple[str, str]
 
 
 @dataclass
@@ -191,7 +191,7 @@ def finish(copies: Sequence[Any]) -> None:
             return
         scope = jit.get_capture_scope()
         named = (scope.get(name) for name in (*jit.fn.__code__.co_names, *jit.fn.__code__.co_freevars))
-        for helper in (*named, *(value for *_, value in original.attributes)):
+        for helper in (*named, *(jit.fn.__defaults__ or ()), *(value for *_, value in original.attributes)):
             derive_key(helper)
         _hash(jit, original.tracked, hashed)
         hashed.append(jit)
@@ -231,4 +231,4 @@ def _hash(jit: Any, tracked: set[_Global], helpers: list[Any]) -> None:
 def _global_of(item: tuple[tuple[str, int], tuple[Any, Mapping[str, Any]]]) -> _Global:
     """Names an item of `used_global_vals` in a way that holds in another process."""
     (name, _), (_, namespace) = item
-    return namespace.get("__name__"), name
+    return namespace.get("__name__") or " ".join(namespace), name  # A closure is known by its variables.

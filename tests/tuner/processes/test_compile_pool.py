@@ -91,7 +91,7 @@ def test_a_scripts_binaries_are_found_without_launching_and_built_once_elsewhere
 
 
 KEYS = """
-    import json, triton, triton.language as tl
+    import itertools, json, triton, triton.language as tl
     from veritune import kernels
     from veritune.tuner.processes import pickling
     from limits import LIMIT, clamped
@@ -100,12 +100,29 @@ KEYS = """
     def shares_a_constant(x):
         tl.store(x, clamped(tl.load(x)) - LIMIT)
 
+    @triton.jit
+    def has_a_helper_as_default(x, F: tl.constexpr = shares_a_constant):
+        F(x)
+
+    def factory(STEP=tl.constexpr(2)):
+        @triton.jit
+        def step(v):
+            return v * STEP
+
+        @triton.jit
+        def shares_a_variable(x):
+            tl.store(x, step(tl.load(x)) + STEP)
+
+        return [step, shares_a_variable]
+
+    own = [clamped, shares_a_constant, has_a_helper_as_default, *factory()]
     [getattr(kernels, name) for name in kernels.__all__]
     modules = [module for name, module in sys.modules.items() if name.startswith("veritune.kernels.")]
     built_in = [v for module in modules for v in vars(module).values() if isinstance(v, triton.JITFunction)]
-    jits, differing = {id(jit): jit for jit in [shares_a_constant, *built_in]}.values(), []
-    for jit in jits:
-        for each in jits:  # A key depends on which helpers have one already.
+    jits, differing = {id(jit): jit for jit in [*own, *built_in]}.values(), []
+    # A key depends on which helpers have one already: none of them, or those that come earlier in the list.
+    for is_alone, jit in itertools.product([True, False], jits):
+        for each in jits if is_alone or jit is own[0] else ():
             each.hash, each.used_global_vals = None, {}
         if jit.cache_key != pickling.unpack(pickling.pack(jit, jit_by_value=True)).cache_key:
             differing.append(jit.__name__)
