@@ -4,7 +4,7 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from veritune.storage.records import Revocation
@@ -40,8 +40,6 @@ class Finals:
         self._workload, self._trials, self._budget, self._is_last = workload, trials, budget, is_last
         self._default = key_of(workload.default)
         self._rivals = {self._default, *map(key_of, rivals)}
-        # These win a tie, in this order, because the fastest of many similar configs is partly lucky.
-        self._favoured = [self._default, *map(key_of, workload.chosen.standalone)]
         timed = {key_of(trial.config): trial for trial in trials.eligible if trial.time_us is not None}
         self.configs: dict[str, Config] = {key: trial.config for key, trial in timed.items()}
         # The configs that are right on the tuned shape so far, with their times, fastest first.
@@ -123,8 +121,7 @@ class Finals:
             fastest = min((key for key in admitted if key in race), key=race.time_us)
             if self._needs_another_race(admitted, fastest):
                 continue
-            raced = (key for key in self._favoured if key in admitted and key in race)
-            fastest = next((key for key in raced if not race.beats(fastest, key)), fastest)
+            fastest = self._after_ties(fastest, admitted)
             if isinstance(outcome := check(self.configs[fastest]), Qualified):
                 outcome = self._clear_of_revocations(outcome)
             if isinstance(outcome, Qualified):
@@ -132,6 +129,19 @@ class Finals:
                 return Winner(outcome, race.time_us(fastest), default_us)
             self._reject(fastest, outcome)
         return None
+
+    def _after_ties(self, fastest: str, admitted: Collection[str]) -> str:
+        """The fastest of many similar configs is partly lucky, so a tie goes to a simpler choice."""
+        race = self._race
+
+        def beats_default(key: str) -> bool:
+            return self._default not in admitted or race.beats(key, self._default)
+
+        if not beats_default(fastest):
+            return self._default
+        raced = (key for key in map(key_of, self._workload.chosen.standalone) if key in race)
+        tied = (key for key in raced if key in admitted and not race.beats(fastest, key))
+        return next(filter(beats_default, tied), fastest)
 
     def _run_race(self, finalists: list[str]) -> None:
         rivals = [key for key in self._left if key in self._rivals and key not in finalists]

@@ -38,7 +38,12 @@ def test_an_algorithm_with_nothing_to_tune_is_tried_right_after_the_default():
 
 @pytest.mark.parametrize(
     ("default_us", "library_us", "winner"),
-    [(120, 110, {"tile": 2}), (120, 100.5, {"library": True}), (101, 100.5, {"tile": 1})],
+    [
+        (120, 110, {"tile": 2}),
+        (120, 100.5, {"library": True}),
+        (101, 100.5, {"tile": 1}),
+        (104, 102, {"tile": 2}),
+    ],
 )
 def test_a_tie_goes_to_the_default_and_then_to_an_algorithm_with_nothing_to_tune(
     default_us, library_us, winner, monkeypatch
