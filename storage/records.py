@@ -132,7 +132,7 @@ class Origin(Model):
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """The sizes that have defaults in the kernel's `inputs`. Early entries have none."""
+        """The entry's sizes that are the defaults of the kernel's `inputs`. Early entries name none."""
         defaults = (self.model_extra or {}).get("defaults")
         return defaults if isinstance(defaults, dict) else {}
 

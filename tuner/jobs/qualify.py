@@ -121,6 +121,7 @@ def make_entry(
         is_comparable = bool(other.backward) == bool(backward) or other.config == qualified.config
         return is_comparable and {*other.backward} <= {*backward}
 
+    ancestry = lineage(declaration.function, declaration.version, kernel.snapshot)
     entry = Entry(
         scope=workload.scope,
         bucket=qualified.bucket,
@@ -141,7 +142,7 @@ def make_entry(
             *workload.observed.notes,
             *_doubts_about_times(workload),
         ],
-        origin=origin_of(declaration, **lineage(declaration.function, declaration.version, kernel.snapshot)),
+        origin=origin_of(declaration, **ancestry, **_defaults_field(declaration, workload.shape)),
         replaces=resolve.replaced_by(qualified.bucket, evidence, filter(is_rival, beaten)),
     )
     applies = applicability(declaration, qualified.config, qualified.bucket, workload.shape)
@@ -150,19 +151,22 @@ def make_entry(
     return Entry.model_validate(entry.model_dump() | later_fields)
 
 
-def origin_of(declaration: Declaration, **more: str) -> Origin:
+def origin_of(declaration: Declaration, **more: object) -> Origin:
     module = getattr(declaration.function, "__module__", None)
     if module == "__main__":
         module = os.path.basename(getattr(sys.modules[module], "__file__", None) or module)
-    tool = f"veritune {veritune.__version__}"
-    fields: dict[str, object] = {"tool": tool, "host": socket.gethostname(), "module": module}
+    fields = {"tool": f"veritune {veritune.__version__}", "host": socket.gethostname(), "module": module}
     if not (declaration.is_autotuned or str(module).startswith("veritune.")):
         # Without `inputs`, a command cannot make the kernel's arguments.
         fields["address"] = hints.address_of(declaration) if declaration.inputs else None
-    sizes = declaration.size_parameters() or ()
-    if defaults := {size.name: size.default for size in sizes if type(size.default) in (bool, int, str)}:
-        fields["defaults"] = defaults
     return Origin.model_validate(fields | more | getattr(declaration.function, "origin_fields", {}))
+
+
+def _defaults_field(declaration: Declaration, shape: Shape) -> dict[str, Shape]:
+    """The defaults of `inputs` that a shape has. Any other may be no size, or stand for a derived one."""
+    plain = (p for p in declaration.size_parameters() or () if type(p.default) in (bool, int, str))
+    defaults = {p.name: p.default for p in plain if shape.get(p.name) == p.default}
+    return {"defaults": defaults} if defaults else {}
 
 
 def _doubts_about_times(workload: Workload) -> list[str]:

@@ -177,14 +177,15 @@ def test_get_needs_no_size_that_tune_needed_none_for():
     @vt.tunable(
         space={"way": [1]},
         shape=lambda x: {"batch": x.shape[0], "n": x.shape[1]},
-        inputs=lambda n, device, batch=1: (torch.randn(batch, n, device=device),),
+        inputs=lambda device, n=0, batch=1, folder="mine": (torch.randn(batch, n or batch, device=device),),
         reference=torch.neg,
         name="batched",
     )
     def batched(x, *, config):
         return -x
 
-    vt.tune(batched, [{"n": 8}, {"n": 8, "batch": 4}], device="cpu")
+    results = vt.tune(batched, [{"n": 8}, {"n": 8, "batch": 4}], device="cpu")
+    assert [result.entry.origin.defaults for result in results] == [{"batch": 1}, {}]
     found = [veritune("get", "batched", "n=8", *more, "--json") for more in ([], ["batch=4"])]
     assert [json.loads(each.stdout)["shape"] for each in found] == [{"batch": b, "n": 8} for b in (1, 4)]
     assert "batched needs a value for n." in veritune("get", "batched", "batch=4").stderr
