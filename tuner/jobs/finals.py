@@ -1,6 +1,7 @@
 """Picking the winner: the finalists are timed again, and then checked, fastest first, until one passes."""
 
 import contextlib
+import functools
 import math
 import statistics
 import time
@@ -131,9 +132,13 @@ class Finals:
         return None
 
     def _after_ties(self, fastest: str, admitted: Collection[str]) -> str:
-        """The fastest of many similar configs is partly lucky, so a tie goes to a simpler choice."""
+        """The config to check next. A tie goes to the default, and then to a standalone config.
+
+        The fastest of many similar configs owes part of its lead to luck.
+        """
         race = self._race
 
+        @functools.cache  # A close result takes more rounds, and the fastest may itself be standalone.
         def beats_default(key: str) -> bool:
             return self._default not in admitted or race.beats(key, self._default)
 
