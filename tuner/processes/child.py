@@ -44,8 +44,8 @@ Parameters = ParamSpec("Parameters")
 
 # Imports, inputs and references are not the config's doing, so they get this long in place of its timeout.
 _SETUP_TIMEOUT_S = 600.0
-# It is slow to find out if a child is stopped, so that waits until it is silent for this share of a timeout.
-_SUSPECT_SHARE = 0.05
+# Checking a child for SIGSTOP is slow, so it starts only after a silence of this share of the timeout.
+_SILENT_SHARE = 0.05
 
 
 class Request(Generic[Target, Answer]):
@@ -184,7 +184,7 @@ class Child(Generic[Target]):
                     return message
             elif self.is_paused:
                 pass
-            elif waited + heartbeat.extra_s > _SUSPECT_SHARE * timeout and self._is_stopped():
+            elif waited + heartbeat.extra_s > _SILENT_SHARE * timeout and self._is_stopped():
                 stopped += elapsed
             else:
                 waited += elapsed
