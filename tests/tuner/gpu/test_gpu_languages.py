@@ -1,8 +1,13 @@
 """TileLang and CUDA C++ on a GPU. Each runs as a script, so that this process imports neither."""
 
+import json
+
 import languages
 import pytest
 from programs import ROOT, python, write
+from servers import RedisServer
+
+import veritune as vt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -34,6 +39,51 @@ def test_an_example_runs_as_it_is(tmp_path, db, example, workloads):
     assert len(entries) == workloads, done.stdout + done.stderr
     assert [note for entry in entries for note in entry.notes if "`version`" in note] == []
     assert all("triton" not in entry.scope.compiler for entry in entries)
+
+
+SERVING = """
+    import importlib, inspect, json, sys, torch, veritune as vt
+
+    module, name, dtype, workloads = json.loads(sys.argv[1])
+    kernel = getattr(importlib.import_module(module), name)
+    inputs, seen = kernel.declaration.inputs, [vt.warmup(kernel)]
+    for sizes in workloads:
+        known = sizes | {"dtype": getattr(torch, dtype), "device": "cuda"}
+        arguments = inputs(*(known[parameter] for parameter in inspect.signature(inputs).parameters))
+        kernel(*arguments)
+        seen.append(kernel.lookup(*arguments).source)
+    print(json.dumps(seen))
+"""
+SCORES = {"rows": 64, "cols": 64, "dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("example", "name", "dtype", "missed", "queued"),
+    [
+        ("tilelang_scores_topk", "scores_topk", "float16", SCORES | {"k": 8}, SCORES | {"k": 16}),
+        ("cuda_sum", "total", "float32", {"n": 1000}, {"n": 100_000}),
+    ],
+    ids=["tilelang", "cupy"],
+)
+def test_a_missed_call_and_a_queued_job_are_tuned_and_served(tmp_path, example, name, dtype, missed, queued):
+    with RedisServer(tmp_path) as server:
+        kernel = f"{ROOT}/examples/{example}.py:{name}"
+
+        def served(*workloads):
+            request = json.dumps([example, name, dtype, workloads])
+            return languages.run(tmp_path, SERVING, request, VERITUNE_DB=server.url)
+
+        def veritune(*words):
+            done = python("-m", "veritune", *words, "--db", server.url, env=languages.environment(tmp_path))
+            assert done.returncode == 0, done.stdout + done.stderr
+
+        assert served(missed) == [0, "default"]
+        veritune("tune", kernel, "--misses", "--trials", 2)
+        sizes = [f"{size}={value}" for size, value in queued.items()]
+        veritune("submit", kernel, *sizes, "--dtype", dtype, "--trials", 2)
+        assert len(vt.Database(server.url).entries()) == 1
+        veritune("worker", "--burst", "--allow", kernel)
+        assert served(missed, queued) == [2, "exact", "exact"]
 
 
 UNFILLED = """
