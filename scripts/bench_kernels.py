@@ -95,7 +95,12 @@ def measure(kernel: vt.Kernel, workload: Any, db: str, *, with_inductor: bool) -
         found["without_library"] = dict(winner_without_library(kernel, arguments, result))
         launches["triton"] = functools.partial(launch, config=found["without_library"])
     if with_inductor:
-        launches["inductor"] = functools.partial(max_autotuned(workload.pytorch), *arguments)
+        compiled = functools.partial(max_autotuned(workload.pytorch), *arguments)
+        try:
+            compiled()
+            launches["inductor"] = compiled
+        except RuntimeError as error:
+            print(f"Inductor failed on {workload.label}, and is left out of its row: {error}")
     found |= zip(launches, in_turns(*launches.values()), strict=True)
     found.setdefault("triton", found["tuned"])
     results = launch(config=result.winner)

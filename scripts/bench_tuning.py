@@ -14,7 +14,8 @@ configs, by an independent timer.
     helion-language  Helion's tuner on a matmul in its own language, to its end
     inductor         torch.compile's max-autotune on torch.matmul
 
---quick leaves out the search of every config, and with it the winners' shares of the best speed.
+--quick leaves out the search of every config, and with it the winners' shares of the best speed. The file in
+--out is replaced after each step, so a run that is cut short keeps what it has measured.
 """
 
 import argparse
@@ -67,6 +68,8 @@ def run(part: str, seed: int, scratch: Path) -> Run | None:
     print(f"{part}: process {found['process']:.1f} s, call {found['seconds']:.1f} s", *found["notes"])
     if "trials" in found:
         print(f"    configs {found['trials']}")
+    if "time_us" in found:
+        print(f"    its winner takes {found['time_us']:.1f} us")
     if "stages" in found:
         stages = collections.Counter[str]()
         for of_workload in found["stages"]:
@@ -138,16 +141,21 @@ def main() -> None:
     parts |= {"ten"} if "verify" in parts else set()
     plan = [(part, seed) for part in PARTS if part in parts for seed in range(3 if part == "single" else 1)]
     plan += [] if arguments.quick else [("every", 0)]
+    runs: list[Run] = []
     with tempfile.TemporaryDirectory() as scratch:
-        runs = [found for part, seed in plan if (found := run(part, seed, Path(scratch)))]
+        for part, seed in plan:
+            runs += filter(None, [run(part, seed, Path(scratch))])
+            save(runs, arguments.out)
         by_part = {each["part"]: each for each in runs}
         if {"ten", "verify"} <= by_part.keys():
             report_verify(by_part["verify"], by_part["ten"])
-        save(runs, arguments.out)  # Timing the winners takes minutes, and may be cut short.
         if "every" in by_part:
             os.environ["TRITON_CACHE_DIR"] = f"{scratch}/every0/TRITON_CACHE_DIR"
-            report([each for each in runs if each["part"] != "verify"])
-    save(runs, arguments.out)
+            report_one_shape([each for each in runs if each["part"] not in ("ten", "verify")])
+            save(runs, arguments.out)
+            if "ten" in by_part:
+                report_ten_shapes(by_part["ten"])
+                save(runs, arguments.out)
     sys.exit(len(runs) < len(plan))
 
 
@@ -157,7 +165,7 @@ def save(runs: list[Run], folder: Path | None) -> None:
         (folder / "tuning.json").write_text(json.dumps(runs))
 
 
-def report(runs: list[Run]) -> None:
+def report_one_shape(runs: list[Run]) -> None:
     import torch
 
     from baselines.plain import MATMUL_SHAPES
@@ -172,12 +180,7 @@ def report(runs: list[Run]) -> None:
     print(
         f"rejected among all {every['trials'][0]} configs: {len(every['rejected'])} {every['rejected'][:2]}"
     )
-    for each in sorted(runs, key=lambda each: each["part"] == "ten"):  # Its shares take the longest.
-        if each["part"] == "ten":
-            pairs = zip(MATMUL_SHAPES, each["winners"], strict=True)
-            each["shares"] = [shares(shape, [winner], None)[0][0] for shape, winner in pairs]
-            each["share"] = statistics.mean(each["shares"])
-            print("ten shapes:", " ".join(f"{share:.3f}" for share in each["shares"]))
+    for each in runs:
         each["share"], each["best_us"] = each.get("share") or best / each["time_us"], best
         line = f"{each['part']:16} share of the best {each['share']:.3f}"
         for name, key in (("process", "process"), ("call", "seconds")):
@@ -185,6 +188,14 @@ def report(runs: list[Run]) -> None:
             line += f" (Helion's is {helion[key] / each[key]:.1f}x that)" if helion else ""
         print(line, flush=True)
     print("targets, by call: single 6x faster than Helion, at 0.99; ten in twice the time of single")
+
+
+def report_ten_shapes(ten: Run) -> None:
+    from baselines.plain import MATMUL_SHAPES
+
+    pairs = zip(MATMUL_SHAPES, ten["winners"], strict=True)
+    ten["shares"] = [shares(shape, [winner], None)[0][0] for shape, winner in pairs]
+    print("ten shapes' shares of the best:", *(f"{share:.3f}" for share in ten["shares"]))
 
 
 if __name__ == "__main__":

@@ -41,9 +41,10 @@ def on_the_plain_kernel() -> dict[str, Any]:
         name: PowerOfTwoFragment(MATMUL_SPACE[name][0], MATMUL_SPACE[name][-1], MATMUL_DEFAULT[name])
         for name in ("BM", "BN", "BK", "num_warps")
     } | {"GROUP": EnumFragment((8, 1)), "num_stages": IntegerFragment(2, 5, 3)}
+    # Helion cannot send a closure to its timing process, and would then leave out all of its second readings.
     best = autotune(
         tunables, compile_config, operands, baseline_fn=torch.matmul, algorithm="LFBOTreeSearch",
-        autotune_ignore_errors=True, autotune_progress_bar=False, autotune_log_level=40,
+        autotune_ignore_errors=True, autotune_progress_bar=False, autotune_benchmark_subprocess=False,
     )  # fmt: skip
     seconds = time.monotonic() - began
     curve: list[tuple[float, float]] = []
@@ -57,7 +58,7 @@ def on_the_plain_kernel() -> dict[str, Any]:
         "winners": [winner],
         "trials": [len(tried)],
         "curve": curve,
-        "notes": [],
+        "notes": [f"It tried its last new config after {curve[-1][0]:.1f} s."],
     }
 
 
@@ -74,7 +75,7 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def in_its_own_language() -> dict[str, Any]:
     began = time.monotonic()
     operands = _operands()
-    kernel = helion.kernel(_matmul, autotune_progress_bar=False, autotune_log_level=40)
+    kernel = helion.kernel(_matmul, autotune_progress_bar=False)
     kernel(*operands)
     seconds = time.monotonic() - began
     time_us = statistics.median(timed(functools.partial(kernel, *operands)) for _ in range(9))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.compile_fx  # Before any clock starts, like the other tuners' imports.
 
 from baselines.timer import timed
 
