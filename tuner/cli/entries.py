@@ -240,7 +240,7 @@ def _print_entries(kernels: Iterable[_Listed], db: str | None, bundled: bool) ->
                 ]
             )
         )
-    elif reasons:
+    elif reasons and not bundled:
         say("Newer entries have replaced them. `veritune prune` deletes them once they are old.")
     return True
 

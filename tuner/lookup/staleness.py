@@ -61,8 +61,14 @@ class Staleness:
         return self._reason(scope, latest if latest and _created(latest) > last_used.created else None)
 
     def _latest_version(self, origin: Origin, scope: Scope) -> Entry | None:
+        """Other releases of the compiler are left out, because a kernel may have other code for them."""
         return next(
-            (e for e in reversed(self._newest[scope.kernel]) if _are_versions(e.origin, origin)), None
+            (
+                entry
+                for entry in reversed(self._newest[scope.kernel])
+                if _are_versions(entry.origin, origin) and not _is_other_release(entry.scope, scope)
+            ),
+            None,
         )
 
     def _later_versions(self, scope: Scope, package: str, version: str) -> list[str]:
@@ -88,6 +94,10 @@ class Staleness:
 
 def _created(entry: Entry) -> str:
     return entry.origin.created
+
+
+def _is_other_release(one: Scope, other: Scope) -> bool:
+    return is_behind(one.compiler, other.compiler) or is_behind(other.compiler, one.compiler)
 
 
 def _source(entry: Entry) -> _Source:

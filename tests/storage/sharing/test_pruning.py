@@ -108,6 +108,19 @@ def test_a_namesake_in_another_module_does_not_hide_that_an_entry_is_stale():
     assert list(map(Staleness(entries).reason, entries)) == ["newer code was tuned", None, None]
 
 
+def test_other_code_for_another_release_of_the_compiler_is_no_newer_version():
+    made = [("A", "for 2", "toy 2.0"), ("B", "for 1", "toy 1.0"), ("C", "for 2", "toy 2.0")]
+    entries = [
+        entry(n, scope=scope(device=device, code=code, compiler=compiler), created=f"2020-0{n}-01")
+        for n, (device, code, compiler) in enumerate(made, 1)
+    ]
+    for some in (entries[:2], entries):
+        assert not any(map(Staleness(some).reason, some))
+    edited = entry(4, scope=scope(device="A", code="edited", compiler="toy 2.0"), created="2020-04-01")
+    reasons = list(map(Staleness([*entries, edited]).reason, entries))
+    assert reasons == ["newer code was tuned", None, "newer code was tuned"]
+
+
 NAMESAKES = """
 import torch, veritune as vt
 tunable = vt.tunable(space={"a": [1]}, name="k")
