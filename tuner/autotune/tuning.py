@@ -323,7 +323,7 @@ def _block_of_the_run(mode: event_log.Mode, _process: int) -> Block:
         from veritune.tuner.processes.forkserver import prestart
 
         prestart()
-        from veritune.tuner.autotune.check import CheckBlock
+        from veritune.tuner.autotune.check_block import CheckBlock
 
         whole = CheckBlock(**event_log.options())
     else:
