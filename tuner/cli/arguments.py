@@ -31,6 +31,7 @@ Db = Annotated[
         "else a file in your data folder]"
     ),
 ]
+QueueDb = Annotated[str | None, Option(help="The URL of the queue's database. [default: VERITUNE_DB]")]
 Force = Annotated[bool, Option("--force", help="Overwrite the output file, even if it is of another kind.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 

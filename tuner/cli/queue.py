@@ -19,11 +19,11 @@ from veritune.tuner.cli import arguments
 from veritune.tuner.cli.arguments import (
     Address,
     Cache,
-    Db,
     DryRun,
     Dtype,
     Exhaustive,
     Json,
+    QueueDb,
     Retune,
     Seed,
     Shapes,
@@ -83,7 +83,7 @@ def submit(
     exhaustive: Exhaustive = None,
     space: arguments.Space = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the jobs, and show their progress.")] = False,
-    db: Db = None,
+    db: QueueDb = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
@@ -158,7 +158,7 @@ def jobs(
         ),
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the jobs, and show their progress.")] = False,
-    db: Db = None,
+    db: QueueDb = None,
     as_json: Json = False,
 ) -> None:
     """List, show or cancel the jobs in the queue.
@@ -196,7 +196,7 @@ def jobs(
         say(_tally(found) + (f" --all lists more than {_MOST_LISTED}." if len(shown) < len(found) else ""))
 
 
-def workers(db: Db = None, as_json: Json = False) -> None:
+def workers(db: QueueDb = None, as_json: Json = False) -> None:
     """List the workers that are running."""
     found = _open_queue(db).workers()
     if as_json:

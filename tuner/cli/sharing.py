@@ -40,7 +40,7 @@ def export(
     device: _Device = None,
     trials: Annotated[
         bool,
-        Option("--trials", help="Also export every trial, so that searches can be resumed from the file."),
+        Option("--trials", help="Also export the misses and the trials, from which searches can resume."),
     ] = False,
     format: Annotated[
         str | None,

@@ -88,7 +88,8 @@ def tables(
     ] = None,
     dtype: Annotated[str | None, Option(help="The dtype of the activations: bfloat16 or float16.")] = None,
     quant: Annotated[
-        str | None, Option(help="The quantisation: none, fp8_w8a8, int8_w8a8, int8_w8a16 or int4_w4a16.")
+        str | None,
+        Option(help="The quantisation: none, fp8[_w8a8], int8[_w8a8], int8_w8a16 or int4[_w4a16]."),
     ] = None,
     block_shape: Annotated[
         str | None,

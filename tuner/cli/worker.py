@@ -13,7 +13,7 @@ from veritune.storage import settings
 from veritune.storage.database import Database
 from veritune.storage.errors import InputError
 from veritune.storage.wording import listing
-from veritune.tuner.cli.arguments import Db, Device, Gpus, Json, refuse_url
+from veritune.tuner.cli.arguments import Device, Gpus, Json, QueueDb, refuse_url
 from veritune.tuner.cli.loading import (
     addressed_kernels,
     built_in_kernels,
@@ -61,7 +61,7 @@ def worker(
             help="If this worker is not heard from for this many seconds, another takes over its job."
         ),
     ] = 15.0,
-    db: Db = None,
+    db: QueueDb = None,
     as_json: Json = False,
 ) -> None:
     """Run queued tuning jobs on this machine.

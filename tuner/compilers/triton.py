@@ -196,6 +196,8 @@ class Triton(Compiler):
         return Cause.COMPILE_ERROR if is_in_a_pass or is_instance(error, "errors", "TritonError") else None
 
     def summarise(self, error: BaseException) -> tuple[BaseException, str] | None:
+        if isinstance(error, RuntimeError) and str(error).startswith("0 active drivers"):
+            return error, "Triton sees no GPU. Set TRITON_INTERPRET=1 to use its interpreter."
         cause = error
         while type(cause).__name__ in ("CompilationError", "InterpreterError") and cause.__cause__:
             cause = cause.__cause__

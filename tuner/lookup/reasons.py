@@ -57,7 +57,7 @@ def explain(query: Query, choice: Choice, database: ServingDatabase, tuned_into:
 def why_none_runs(query: Query, database: Database) -> str:
     """The end of the message for a call that has no config at all."""
     if not (revocations := revoked_here(query, LayeredDatabase(query.declaration, database))):
-        return "none applies."
+        return "its `space` and `where` allow none for this shape."
     first = revocations[0]
     hint = " If the check is at fault, mend the reference or compare, and they run again."
     evidence = f"{words(first.config)}: {first.reason.rstrip('.')}."

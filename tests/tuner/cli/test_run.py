@@ -10,7 +10,7 @@ import sys
 
 import pytest
 from facts import scope
-from programs import veritune, wait_for, write
+from programs import ROOT, veritune, wait_for, write
 
 from veritune.storage.records import Miss
 from veritune.tuner.autotune.event_log import Event
@@ -58,6 +58,15 @@ PROGRAM = """
         library.idle[(1,)](x)
     print(int(sums.sum()), "optuna" in sys.modules, "veritune.tuner.jobs" in sys.modules)
 """
+
+
+@pytest.mark.triton
+def test_with_no_gpu_the_summary_names_the_interpreter(tmp_path):
+    hidden = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
+    program = ROOT / "examples/autotuned_program.py"
+    done = veritune("run", "--tune", "--", sys.executable, program, env=hidden, cwd=tmp_path)
+    assert done.returncode == 1
+    assert re.search(r"left to Triton sum_rows: .* Set TRITON_INTERPRET=1", done.stderr), done.stderr
 
 
 @pytest.mark.triton
