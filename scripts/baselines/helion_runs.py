@@ -41,7 +41,7 @@ def on_the_plain_kernel() -> dict[str, Any]:
         name: PowerOfTwoFragment(MATMUL_SPACE[name][0], MATMUL_SPACE[name][-1], MATMUL_DEFAULT[name])
         for name in ("BM", "BN", "BK", "num_warps")
     } | {"GROUP": EnumFragment((8, 1)), "num_stages": IntegerFragment(2, 5, 3)}
-    # Helion cannot send a closure to its timing process, and would then leave out all of its second readings.
+    # It must time in this process. Its subprocess cannot take a closure, so no finalist would be timed again.
     best = autotune(
         tunables, compile_config, operands, baseline_fn=torch.matmul, algorithm="LFBOTreeSearch",
         autotune_ignore_errors=True, autotune_progress_bar=False, autotune_benchmark_subprocess=False,
