@@ -19,7 +19,7 @@ from veritune.storage.wording import listing
 from veritune.tuner.declare.applicability import allows, bucket_shapes, refusals
 from veritune.tuner.declare.call import Arguments, declared_parameters
 from veritune.tuner.declare.declaration import Declaration
-from veritune.tuner.lookup.readings import Readings
+from veritune.tuner.lookup.reading_cache import ReadingCache
 from veritune.tuner.scope.arguments import dtype_of
 from veritune.tuner.scope.probes import PLAIN_TENSORS
 
@@ -94,7 +94,9 @@ class Observation:
         return [note] * bool(names) + [unknown] * bool(self.compilers)
 
 
-def record(entry: Entry, declaration: Declaration, readings: Readings, seen: Observation) -> dict[str, Any]:
+def record(
+    entry: Entry, declaration: Declaration, readings: ReadingCache, seen: Observation
+) -> dict[str, Any]:
     """The field `assumes` for a new entry, or no field."""
     fields: dict[str, Any] = {"values": readings.of_process().implied | seen.values}
     if not declaration.is_autotuned:  # Its `where` ignores the shape, and its `shape` is its key.
@@ -118,7 +120,7 @@ def sketch(declaration: Declaration, arguments: Arguments) -> dict[str, Any] | N
     return call if is_plain else None
 
 
-def changed_value(entry: Entry, readings: Readings, implied: Mapping[str, str]) -> str | None:
+def changed_value(entry: Entry, readings: ReadingCache, implied: Mapping[str, str]) -> str | None:
     """Names a condition that is not as the entry was checked, as a clause."""
     values = Assumptions.of(entry).values
     now = {name: readings.value_of(name, implied) for name in values}
@@ -131,7 +133,7 @@ def changed_value(entry: Entry, readings: Readings, implied: Mapping[str, str]) 
 
 
 def changed_declaration(
-    entry: Entry, declaration: Declaration, readings: Readings, shape: Shape | None = None
+    entry: Entry, declaration: Declaration, readings: ReadingCache, shape: Shape | None = None
 ) -> str | None:
     """Says how `shape` or `where` now lets an entry reach calls that it was not checked for, as a clause.
 
@@ -143,7 +145,7 @@ def changed_declaration(
     return None if change is None or (shape is not None and key_of(shape) in still_checked) else change
 
 
-def _change(entry: Entry, declaration: Declaration, readings: Readings) -> tuple[str | None, set[str]]:
+def _change(entry: Entry, declaration: Declaration, readings: ReadingCache) -> tuple[str | None, set[str]]:
     """What has changed, with the keys of the shapes for which the entry is known to hold all the same."""
     assumed = Assumptions.of(entry)
     is_edited = assumed.shape is not None and assumed.shape != readings.shape.digest

@@ -14,7 +14,7 @@ from veritune.tuner.declare.declaration import Declaration
 from veritune.tuner.declare.errors import DeclarationError
 from veritune.tuner.lookup import assumptions, hints
 from veritune.tuner.lookup.bundles import LayeredDatabase
-from veritune.tuner.lookup.readings import Readings
+from veritune.tuner.lookup.reading_cache import ReadingCache
 from veritune.tuner.scope.devices import Device
 
 ConfigSource = Literal["exact", "nearest", "borrowed", "default"]
@@ -49,7 +49,7 @@ class Query:
     device: Device
     scope: Scope
     shape: Shape
-    readings: Readings
+    readings: ReadingCache
     implied: Mapping[str, str]  # See `Conditions.implied`.
     gradients: tuple[str, ...] = field(default=(), kw_only=True)  # The arguments that need them.
 

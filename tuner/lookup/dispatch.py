@@ -33,7 +33,7 @@ from veritune.tuner.lookup.keys import (
     no_key,
 )
 from veritune.tuner.lookup.plans import LaunchPlan, Planner, situation_of
-from veritune.tuner.lookup.readings import Readings
+from veritune.tuner.lookup.reading_cache import ReadingCache
 from veritune.tuner.lookup.threads import parsing_lock
 from veritune.tuner.scope import devices
 from veritune.tuner.scope.arguments import describe_arguments, device_of, make_scope
@@ -338,7 +338,7 @@ class Dispatcher(serving.Cache):
 
     def _reset(self) -> None:
         # New objects, in this order: a thread that is under way then fills only caches that were dropped.
-        self.readings = Readings(self.declaration, self._snapshot)
+        self.readings = ReadingCache(self.declaration, self._snapshot)
         self.key: KeyFunction = no_key
         self._keys = _NO_KEYS
         self._scopes = Bounded[Hashable, Scope](512)

@@ -29,7 +29,7 @@ from veritune.tuner.lookup.bundles import LayeredDatabase
 from veritune.tuner.lookup.choice import Lookup, Query
 from veritune.tuner.lookup.dispatch import Dispatcher
 from veritune.tuner.lookup.plans import LaunchPlan
-from veritune.tuner.lookup.readings import Readings
+from veritune.tuner.lookup.reading_cache import ReadingCache
 from veritune.tuner.scope import devices, modes, sources
 from veritune.tuner.scope.arguments import make_scope
 from veritune.tuner.scope.fingerprint import Fingerprint
@@ -128,7 +128,7 @@ class Kernel:
         return self._dispatcher.judge
 
     @property
-    def readings(self) -> Readings:
+    def readings(self) -> ReadingCache:
         """What the code reads that its fingerprint does not hold."""
         return self._dispatcher.readings
 

@@ -17,7 +17,7 @@ from veritune.tuner.declare.call import Arguments
 from veritune.tuner.lookup.choice import Query
 from veritune.tuner.lookup.database import ServingDatabase
 from veritune.tuner.lookup.hints import address_of
-from veritune.tuner.lookup.readings import Readings
+from veritune.tuner.lookup.reading_cache import ReadingCache
 from veritune.tuner.lookup.threads import BackgroundThread, WaitLimit, parsing_lock
 from veritune.tuner.scope.arguments import call_spec
 
@@ -68,7 +68,7 @@ class MissRecorder:
         # A rare shape's counter is freed with its plan, so that endless shapes cannot fill memory.
         self._overflow = weakref.WeakValueDictionary[Hashable, MissCounter]()
         self._kept_overflow: set[MissCounter] = set()
-        self._addresses = weakref.WeakKeyDictionary[Readings, str | None]()
+        self._addresses = weakref.WeakKeyDictionary[ReadingCache, str | None]()
         self._failures, self._retry_at = 0, 0.0
 
     def counter(

@@ -28,7 +28,7 @@ from veritune.storage.values import digest, from_numpy
 from veritune.tuner import compilers
 from veritune.tuner.compilers import headers
 from veritune.tuner.compilers.protocol import Compiler
-from veritune.tuner.scope import conditions, reads, references, sources
+from veritune.tuner.scope import conditions, name_analysis, references, sources
 from veritune.tuner.scope.devices import Device
 from veritune.tuner.scope.references import Variable, attribute_of, is_platform
 
@@ -101,7 +101,7 @@ class Fingerprint:
         self._seen: dict[int, tuple[int, object]] = {}
         self._queue: deque[tuple[object, int]] = deque()
         self._registered: deque[object] = deque()
-        self._reads, self._containers = reads.Reads(), set[str]()
+        self._reads, self._containers = name_analysis.Reads(), set[str]()
         self.functions: list[FunctionType] = []
         self.variables, self.tables, self.classes = set[Hashable](), set[int](), dict[type, list[Any]]()
         self.compilers, self.unknown_compilers, self._strings = [], set(), set()
@@ -222,7 +222,8 @@ class Fingerprint:
                 n for c in references.codes(code) for n in c.co_varnames
             }
             variables = {n: Variable.in_namespace(function.__globals__, n) for n in annotated} | variables
-            self._reads.add(reads.Reads() if is_foreign or jit else reads.of_function(code, node, jit))
+            if not (is_foreign or jit):
+                self._reads.add(name_analysis.of_function(code, node, jit))
             for name, *rest in sources.mutated_names(node):
                 mutated = variables[name].follow(rest).value if name in variables else defaults.get(name)
                 self._mutated |= {id(mutated)} if isinstance(mutated, _CONTAINERS) else set()
@@ -335,7 +336,7 @@ def _before_any_call(container: Any, initial: ast.expr, written: set[str]) -> An
         literal = ast.literal_eval(initial)
     except (ValueError, TypeError):
         return container
-    if reads.ANY in written or not (isinstance(container, dict) and isinstance(literal, dict)):
+    if name_analysis.ANY in written or not (isinstance(container, dict) and isinstance(literal, dict)):
         return literal
     return literal | {key: part for key, part in container.items() if key not in written}
 

@@ -10,7 +10,7 @@ import torch
 
 from veritune.storage.values import dtype_name
 from veritune.tuner.declare.call import Call
-from veritune.tuner.scope.reads import Reads
+from veritune.tuner.scope.name_analysis import Reads
 
 Modes = Mapping[str, str]
 _AUTOCAST = {f"torch.autocast({kind})": kind for kind in ("cpu", "cuda")}

@@ -21,8 +21,8 @@ from veritune.tuner.scope import conditions, sources
 from veritune.tuner.scope.conditions import Conditions, is_scalar
 from veritune.tuner.scope.fingerprint import Fingerprint
 from veritune.tuner.scope.modes import ModeUse
+from veritune.tuner.scope.name_analysis import ANY
 from veritune.tuner.scope.probes import KeptIn, Place
-from veritune.tuner.scope.reads import ANY
 from veritune.tuner.scope.references import attribute_of
 from veritune.tuner.scope.walk import attributes, data, functions, objects
 from veritune.tuner.scope.walk.walker import Walker

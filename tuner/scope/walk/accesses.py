@@ -11,8 +11,8 @@ from collections.abc import Collection, Hashable, Iterable
 from types import ModuleType
 
 from veritune.tuner.scope import sources
+from veritune.tuner.scope.name_analysis import ANY, COPY, Reads
 from veritune.tuner.scope.probes import Place
-from veritune.tuner.scope.reads import ANY, COPY, Reads
 from veritune.tuner.scope.references import Variable, is_platform
 
 _WHOLE = "(whole)"  # Among the state, this marks an object that is read by reflection.

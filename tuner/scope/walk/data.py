@@ -18,8 +18,8 @@ import torch
 
 from veritune.tuner.scope import conditions
 from veritune.tuner.scope.conditions import CONTAINERS, is_plain, is_scalar
+from veritune.tuner.scope.name_analysis import ANY
 from veritune.tuner.scope.probes import KeptIn, Place, tensor_key
-from veritune.tuner.scope.reads import ANY
 from veritune.tuner.scope.walk.walker import Walker
 
 _MOST_NAMED = 16  # A table with more items is one condition.

@@ -14,10 +14,10 @@ import torch
 from veritune.storage.values import digest
 from veritune.tuner import compilers
 from veritune.tuner.compilers.protocol import Compiler
-from veritune.tuner.scope import reads, references, sources
+from veritune.tuner.scope import name_analysis, references, sources
 from veritune.tuner.scope.conditions import CONTAINERS, CodeName, is_scalar
+from veritune.tuner.scope.name_analysis import ANY, ENVIRONMENT
 from veritune.tuner.scope.probes import KeptIn, Place
-from veritune.tuner.scope.reads import ANY, ENVIRONMENT
 from veritune.tuner.scope.references import Variable, attribute_of, is_installed, is_platform
 from veritune.tuner.scope.walk import attributes
 from veritune.tuner.scope.walk.walker import Walker
@@ -133,7 +133,7 @@ def _scan(
     is_foreign: bool,
 ) -> None:
     """Of another package's function, only the JIT functions that it names are followed further."""
-    own = reads.of_function(function.__code__, node, jit is not None)
+    own = name_analysis.of_function(function.__code__, node, jit is not None)
     walker.reads.add(own)
     walker.reads.steps[ENVIRONMENT] |= jit.variables_read(own.attributes) if jit else set()
     walker.calls_unseen |= is_foreign

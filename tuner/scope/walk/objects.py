@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from veritune.tuner import compilers
-from veritune.tuner.scope import reads, references
+from veritune.tuner.scope import name_analysis, references
 from veritune.tuner.scope.conditions import CodeName, is_plain, is_scalar
 from veritune.tuner.scope.probes import NOT_WRITTEN, KeptIn, Place
 from veritune.tuner.scope.references import attribute_of, is_platform
@@ -48,7 +48,7 @@ def visit_object(walker: Walker, value: Any, kind: type, place: Place) -> None:
 def visit_members(walker: Walker, value: Any, kind: type, place: Place) -> None:
     """The methods that may run, and the attributes that an object takes from its class."""
     shadowed = set() if value is kind else set(attributes.attributes_of(value))
-    constructors = reads.CONSTRUCTORS if value is kind else ()
+    constructors = name_analysis.CONSTRUCTORS if value is kind else ()
     for base in kind.__mro__:
         is_layer = base.__module__.startswith(functions.TORCH_LAYERS) and base is not torch.nn.Module
         if is_platform(base.__module__) and not is_layer:

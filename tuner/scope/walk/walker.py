@@ -10,8 +10,8 @@ from typing import Any
 from veritune.tuner.declare.call import Arguments
 from veritune.tuner.scope import conditions
 from veritune.tuner.scope.fingerprint import Fingerprint
+from veritune.tuner.scope.name_analysis import ANY, ENVIRONMENT, Reads
 from veritune.tuner.scope.probes import KeptIn, Place, ProbeWriter
-from veritune.tuner.scope.reads import ANY, ENVIRONMENT, Reads
 from veritune.tuner.scope.references import Variable
 from veritune.tuner.scope.walk.accesses import Accesses
 

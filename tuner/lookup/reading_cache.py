@@ -16,9 +16,9 @@ from veritune.tuner.lookup.threads import parsing_lock
 from veritune.tuner.scope import conditions, modes
 from veritune.tuner.scope.conditions import Conditions
 from veritune.tuner.scope.fingerprint import Fingerprint
+from veritune.tuner.scope.name_analysis import ANY
 from veritune.tuner.scope.overlaps import describe_overlaps
 from veritune.tuner.scope.reading import Reading
-from veritune.tuner.scope.reads import ANY
 from veritune.tuner.scope.sources import Snapshot
 
 _MOST_READINGS = 32
@@ -31,7 +31,7 @@ class CallConditions(NamedTuple):
     reading: Reading
 
 
-class Readings:
+class ReadingCache:
     """One kernel's fingerprints and readings. Each is made on first use, when all its helpers are defined.
 
     Attributes:
