@@ -96,6 +96,13 @@ def test_retuning_takes_the_chosen_workloads_and_those_with_no_winner_are_tuned(
     assert after == {(2, "slow", "kept"), (3, "fast", "searched"), (4, "fast", "searched")}
 
 
+@pytest.mark.parametrize(("tried", "shipped"), [("fast", "fast"), ("slowest", "slow")])
+def test_retuning_one_value_replaces_a_winner_only_by_beating_it(script, tried, shipped):
+    space = f'{{"way": "{tried}"}}'
+    after = script("--retune", "topk:1", "--no-new", "--space", space, winners=[(3, "slow", {})])
+    assert after == {(3, shipped, "searched")}
+
+
 def test_with_no_time_no_winner_for_older_code_is_lost(script):
     assert script("--seconds", "0", winners=[(2, "slow", {"code": "older"})]) == {(2, "slow", "kept")}
 
