@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import socket
 
 import make_bundle
@@ -108,3 +109,16 @@ def test_every_kernel_ships_with_checked_winners_for_a_gpu(name):
         assert (entry.kernel, entry.evidence, entry.origin.host) == (name, "reference", "bundled")
         assert entry.scope.sm_count and make_bundle.is_fit_to_ship(entry)
         assert getattr(kernels, name).declaration.applies(entry.config, entry.shape)
+
+
+@pytest.mark.triton
+def test_no_bundled_winner_sends_an_unaligned_16_bit_product_to_the_library():
+    from veritune.kernels.matmul_impl import library
+
+    shipped = [e for e in bundled("matmul") if e.config["algorithm"] == "library"]
+    buckets = [entry.bucket for entry in shipped if entry.scope.dtype != "float32"]
+    assert buckets
+    for bucket in buckets:
+        least = [bucket[name][0] for name in "MNK"]
+        assert min(least) >= library._LARGE_SIDE, bucket
+        assert math.prod(least) * bucket["batch"][0] >= library._LARGE_WORK, bucket

@@ -97,7 +97,7 @@ def test_retuning_takes_the_chosen_workloads_and_those_with_no_winner_are_tuned(
 
 
 @pytest.mark.parametrize(("tried", "shipped"), [("fast", "fast"), ("slowest", "slow")])
-def test_retuning_one_value_replaces_a_winner_only_by_beating_it(script, tried, shipped):
+def test_retuning_one_value_keeps_the_winner_if_that_is_faster(script, tried, shipped):
     space = f'{{"way": "{tried}"}}'
     after = script("--retune", "topk:1", "--no-new", "--space", space, winners=[(3, "slow", {})])
     assert after == {(3, shipped, "searched")}
