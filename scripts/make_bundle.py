@@ -3,7 +3,7 @@
     python scripts/make_bundle.py [OPTION ...] [KERNEL ...]
 
 1. It renews this GPU's winners that are for other code or another Triton, as `veritune verify` does.
-2. It searches again for the kernels of --retune. A new winner must beat the renewed one.
+2. It searches again for the kernels of --retune. The renewed winners compete.
 3. It tunes the workloads that still have no winner: those of bench_kernels.py, then of workloads/models.py.
 
 The bundle is written after each step of each kernel, so a later run goes on from there. Winners for other

@@ -67,7 +67,7 @@ def tune(
         retune: Ignore the stored trials, and measure again.
         exhaustive: Try every config, and time each in full. It cannot be combined with `trials`.
         space: Try only these values of some parameters, as in `{"num_warps": [4, 8]}`. The default config and
-            the stored winner are still timed, and are kept unless they are beaten.
+            the stored winner are still timed, and either may win.
         buckets: A bucket rule, or a dict of rules by size, to use instead of the kernel's own. Sizes that the
             kernel declares as exact stay exact.
         sampler: An Optuna sampler to use instead of veritune's own.

@@ -31,8 +31,8 @@ _BINARIES_IN_A_BUCKET = 8  # Typically three sizes, each of which is a multiple 
 class Finals:
     """Decides among the configs that the search has timed. Configs are known by their keys.
 
-    `rivals` are stored winners. Like the default, they are in every race, so that a new winner has beaten
-    them. With `is_last`, no other workload's search needs the compile pool.
+    `rivals` are stored winners. Like the default, they are in every race, so that a new winner is at least
+    their equal. With `is_last`, no other workload's search needs the compile pool.
     """
 
     def __init__(

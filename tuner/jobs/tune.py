@@ -156,7 +156,7 @@ class _WorkloadTuning:
         self._share = job.finals.part(job.time_limit.seconds_for(1, of=left))
         scope, shape, judge = workload.scope, workload.shape, workload.kernel.judge_id
         self._incumbents = list(filter(workload.has_values_of, database.holding(scope, shape, judge)))
-        # Stored and bundled winners for this shape run again, so that a new one must beat them to be served.
+        # Stored and bundled winners for this shape run again, so that a slower config cannot replace them.
         bundled = LayeredDatabase(workload.declaration, database).bundled(scope, judge, shape)
         stored, default = (entry.config for entry in (*self._incumbents, *bundled)), key_of(workload.default)
         self._rivals = [config for config in stored if config in workload.space or key_of(config) == default]
