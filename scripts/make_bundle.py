@@ -8,7 +8,8 @@
 
 The bundle is written after each step of each kernel, so a later run goes on from there. Winners for other
 Tritons stay, since a kernel's code may differ there. One for older code on this Triton stays until it is
-renewed, since its GPU may get its turn later.
+renewed, since its GPU may get its turn later. The vendor's library ships only where it is clearly faster than
+the earlier winner, and never for a bucket in which it may be slow.
 """
 
 import argparse
@@ -18,15 +19,17 @@ import json
 import math
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import veritune as vt
 from veritune.storage import resolve
+from veritune.storage.bucket import Bucket
 from veritune.storage.formats import database_file
 from veritune.storage.partitions import rows
-from veritune.storage.records import Entry
+from veritune.storage.records import Entry, Scope
 from veritune.storage.values import words
 
 if TYPE_CHECKING:
@@ -36,12 +39,38 @@ if TYPE_CHECKING:
 FOLDER = Path(__file__).resolve().parents[1] / "kernels" / "bundle"
 # What a workload seldom takes more than, and the least that one is worth starting with.
 AMPLE_S, LEAST_S = 12, 5
+# By how much the library must beat an earlier winner. A search gives it a tie, but it varies with torch.
+LIBRARY_GAIN = 1.025
+
+
+def is_library(entry: Entry) -> bool:
+    return entry.config.get("algorithm") == "library"
+
+
+def bars_library(scope: Scope, bucket: Bucket) -> bool:
+    """Whether the bucket has 16-bit products so small that matmul would give cuBLAS the unaligned ones."""
+    from veritune.kernels.matmul_impl.library import _LARGE_SIDE, _LARGE_WORK
+
+    if scope.kernel != "matmul" or scope.dtype == "float32":
+        return False
+    batch, *sides = (bucket[name][0] for name in ("batch", "M", "N", "K"))
+    return min(sides) < _LARGE_SIDE or batch * math.prod(sides) < _LARGE_WORK
+
+
+def only_ties_with(entry: Entry, earlier: Entry) -> bool:
+    """Whether the library's entry would replace another algorithm's without being clearly faster."""
+    subjects = [(resolve.winner_key(each), each.shape, each.judge) for each in (entry, earlier)]
+    if subjects[0] != subjects[1] or not is_library(entry) or is_library(earlier):
+        return False
+    return LIBRARY_GAIN * (entry.time_us or math.inf) >= (earlier.time_us or math.inf)
 
 
 def is_fit_to_ship(entry: Entry) -> bool:
     """Not if its checks were cut short. Nor with atomics: a call that nobody tuned must be deterministic."""
     from veritune.tuner.jobs.workload import RUNS
 
+    if is_library(entry) and bars_library(entry.scope, entry.bucket):
+        return False
     return entry.runs >= RUNS and entry.config.get("strategy") != "atomic"
 
 
@@ -78,7 +107,8 @@ def write(kernel: "vt.Kernel", database: vt.Database, folder: Path, *, drops_sta
     entries = (entry for entry in found if is_fit_to_ship(entry) and entry.scope.code == kernel.code.digest)
     # An earlier winner that has been found wrong since must go too.
     revocations = [each for entry in earlier for each in database.revocations(entry.scope, [entry.config])]
-    newest_first = [*entries, *resolve.live(earlier, revocations, kernel.judge_id)]
+    earlier = resolve.live(earlier, revocations, kernel.judge_id)
+    newest_first = [*(new for new in entries if not any(only_ties_with(new, e) for e in earlier)), *earlier]
     winners = resolve.winners(sorted(newest_first, key=lambda e: resolve.EVIDENCE_RANK[e.evidence]))
     current, stale = current_and_stale(winners, kernel)
     dropped = stale if drops_stale else list(filter(resolve.retuned_in(current), stale))
@@ -107,16 +137,17 @@ class BundleMaker:
         if left := self._verify([entry for entry in self._earlier if not is_served(entry)], []):
             self._verify(left, [call for call in self._calls(workloads) if self._is_among(call, left)])
 
-    def retune(self, workloads: Iterable["Workload"], **options: Any) -> None:
+    def retune(self, workloads: Iterable["Workload"], trials: int | None, space: dict[str, Any]) -> None:
         """Takes those that have had a winner, less those that have been searched into this database."""
         searched = {entry.id for entry in self._database.entries(self._kernel.name) if entry.search}
         calls = (call for call in self._calls(workloads) if self._is_among(call, self._earlier))
-        self._tune([call for call in calls if getattr(self._served(call), "id", 0) not in searched], options)
+        calls = [call for call in calls if getattr(self._served(call), "id", 0) not in searched]
+        self._tune(calls, trials, space)
 
     def cover(self, workloads: Iterable["Workload"], *, adds: bool) -> None:
         """Tunes those that have lost their winner, and with `adds`, those that never had one."""
         calls = (call for call in self._calls(workloads) if adds or self._is_among(call, self._earlier))
-        self._tune([call for call in calls if self._served(call) is None], {})
+        self._tune([call for call in calls if self._served(call) is None], None, {})
 
     def _has_time(self) -> bool:
         return self._deadline - time.monotonic() >= LEAST_S
@@ -152,7 +183,22 @@ class BundleMaker:
             self._report(each.shape, each.status, each.time_us, each.default_us, each.reason or "")
         return [each.entry for each in found if each.status == "unchecked"]
 
-    def _tune(self, calls: list[vt.Call], options: dict[str, Any]) -> None:
+    def _shippable_space(self, call: vt.Call) -> dict[str, Any]:
+        """Leaves the library out where it cannot ship, so that the bucket gets another winner."""
+        query, declaration = self._kernel.query(call), self._kernel.declaration
+        if not bars_library(query.scope, declaration.buckets.of(query.shape)):
+            return {}
+        algorithms = declaration.space_for(query.shape, query.device).axes["algorithm"]
+        return {"algorithm": [name for name in algorithms if name != "library"]}
+
+    def _tune(self, calls: list[vt.Call], trials: int | None, space: dict[str, Any]) -> None:
+        by_space = defaultdict(list)
+        for call in calls:
+            by_space[json.dumps(self._shippable_space(call) | space)].append(call)
+        for text, alike in by_space.items():
+            self._tune_in_batches(alike, trials=trials, space=json.loads(text) or None)
+
+    def _tune_in_batches(self, calls: list[vt.Call], **options: Any) -> None:
         """A job with no limit overlaps its workloads, so only the last ones get one, each for itself."""
         while calls and self._has_time():
             left = self._deadline - time.monotonic()
@@ -185,7 +231,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("kernels", nargs="*", help="all unless told")
     add("--retune", action="append", default=[], metavar="KERNEL[:0,2]", help="numbers choose workloads")
     add("--trials", type=int, help="for --retune, as for vt.tune")
-    add("--space", type=json.loads, help='for --retune, as in \'{"algorithm": "library"}\'')
+    add("--space", type=json.loads, default={}, help='for --retune, as in \'{"algorithm": "library"}\'')
     add("--no-new", action="store_true", help="tune no workload that has never had a winner on this GPU")
     add("--drop-stale", action="store_true", help="drop this Triton's winners for older code at the end")
     add("--db", type=Path, help="a database to tune into, or to go on from, as after bench_kernels.py --db")
@@ -221,7 +267,7 @@ def main(given: Sequence[str] | None = None) -> None:
             maker.renew(known[name])
             print(f"Renewing {name} ended after {time.monotonic() - began:.0f} s.", flush=True)
         for name, chosen in retuned:
-            makers[name].retune(chosen, trials=arguments.trials, space=arguments.space)
+            makers[name].retune(chosen, arguments.trials, arguments.space)
         for name, maker in makers.items():
             maker.cover(known[name], adds=False)
         for name, group in [] if arguments.no_new else [*headline, *GROUPS]:

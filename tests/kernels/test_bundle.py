@@ -14,6 +14,7 @@ from serving import winner
 import veritune as vt
 from veritune import kernels
 from veritune.storage.records import Origin
+from workloads import Workload
 
 LAUNCH = """
 import json, torch, triton
@@ -87,6 +88,54 @@ def test_the_script_ships_no_host_or_path_and_nothing_atomic_stale_or_hurried(db
     [entry] = [entry for entry in shipped if entry.origin.tool == "test"]
     assert (entry.scope.id, entry.bucket, entry.config) == (good.scope.id, good.bucket, good.config)
     assert (entry.origin.host, entry.notes) == ("bundled", [])
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("side", "dtype", "library_us", "shipped"),
+    [
+        (2048, torch.bfloat16, 90.0, "library"),
+        (2048, torch.bfloat16, 99.0, "plain"),
+        (1024, torch.bfloat16, 90.0, "plain"),
+        (1024, torch.float32, 90.0, "library"),
+    ],
+)
+def test_the_script_ships_the_library_only_for_a_clear_gain_in_a_bucket_that_suits_it(
+    db, device, tmp_path, monkeypatch, side, dtype, library_us, shipped
+):
+    x = torch.empty(side, side, dtype=dtype, device=device)
+
+    def timed(algorithm, time_us):
+        entry = winner(kernels.matmul, {"algorithm": algorithm}, x, x)
+        return vt.Entry(**entry.model_dump() | {"runs": 64, "time_us": time_us})
+
+    monkeypatch.setattr(make_bundle, "bundled", lambda kernel: [timed("plain", 100.0)])
+    db.add([timed("library", library_us)])
+    make_bundle.write(kernels.matmul, db, tmp_path)
+    [entry] = vt.Database(tmp_path / "matmul.json").entries()
+    assert entry.config == {"algorithm": shipped}
+
+
+@pytest.mark.triton
+def test_the_script_searches_without_the_library_where_it_could_not_ship(db, device, tmp_path, monkeypatch):
+    from veritune.tuner.scope import devices
+
+    tried = {}
+
+    def tune(kernel, calls, *, space, **_):
+        tried.update({len(call.args[0]): space for call in calls})
+        return []
+
+    def square(side):
+        return Workload("", lambda: [torch.empty(side, side, dtype=torch.float16, device=device)] * 2, None)
+
+    monkeypatch.setattr(vt, "tune", tune)
+    monkeypatch.setitem(vars(kernels.matmul.declaration), "bundled", None)  # The script points it elsewhere.
+    here = devices.describe(devices.serving_device(None))
+    maker = make_bundle.BundleMaker(kernels.matmul, db, tmp_path, here, math.inf)
+    maker.cover([square(1024), square(2048)], adds=True)
+    assert tried[2048] is None
+    assert "plain" in tried[1024]["algorithm"] and "library" not in tried[1024]["algorithm"]
 
 
 @pytest.mark.gpu
