@@ -17,11 +17,12 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import veritune as vt
+from vendor_library import is_library, space_without_library
 from veritune.storage.values import words
 
 # Speed over PyTorch's: the geometric mean, and the worst workload.
@@ -57,16 +58,11 @@ def ceilings() -> tuple[float, float, float]:
     return empty, *rates
 
 
-def is_library(config: Mapping[str, Any]) -> bool:
-    return config.get("algorithm") == "library"
-
-
-def winner_without_library(kernel: vt.Kernel, arguments: tuple[Any, ...], result: vt.Result) -> Any:
+def winner_without_library(kernel: vt.Kernel, arguments: tuple[Any, ...]) -> Any:
     """A search that is led by the library may stop early, so the other algorithms get one of their own."""
-    axes = kernel.declaration.space_for(result.shape, kernel.query(vt.Call(*arguments)).device).axes
-    others = [name for name in axes["algorithm"] if name != "library"]
+    space = space_without_library(kernel, vt.Call(*arguments))
     with tempfile.TemporaryDirectory() as folder:  # In the same database, the library would be its rival.
-        [second] = vt.tune(kernel, [arguments], db=f"{folder}/without.db", space={"algorithm": others})
+        [second] = vt.tune(kernel, [arguments], db=f"{folder}/without.db", space=space)
     return winner_of(second)
 
 
@@ -92,7 +88,7 @@ def measure(kernel: vt.Kernel, workload: Any, db: str, *, with_inductor: bool) -
         "tuned": functools.partial(launch, config=winner_of(result)),
     }
     if is_library(result.winner):
-        found["without_library"] = dict(winner_without_library(kernel, arguments, result))
+        found["without_library"] = dict(winner_without_library(kernel, arguments))
         launches["triton"] = functools.partial(launch, config=found["without_library"])
     if with_inductor:
         compiled = functools.partial(max_autotuned(workload.pytorch), *arguments)

@@ -15,21 +15,21 @@ the earlier winner, and never for a bucket in which it may be slow.
 import argparse
 import contextlib
 import functools
+import itertools
 import json
 import math
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import veritune as vt
+from vendor_library import bars_library, is_library, only_ties_with, space_without_library
 from veritune.storage import resolve
-from veritune.storage.bucket import Bucket
 from veritune.storage.formats import database_file
 from veritune.storage.partitions import rows
-from veritune.storage.records import Entry, Scope
+from veritune.storage.records import Entry
 from veritune.storage.values import words
 
 if TYPE_CHECKING:
@@ -39,37 +39,13 @@ if TYPE_CHECKING:
 FOLDER = Path(__file__).resolve().parents[1] / "kernels" / "bundle"
 # What a workload seldom takes more than, and the least that one is worth starting with.
 AMPLE_S, LEAST_S = 12, 5
-# By how much the library must beat an earlier winner. A search gives it a tie, but it varies with torch.
-LIBRARY_GAIN = 1.025
-
-
-def is_library(entry: Entry) -> bool:
-    return entry.config.get("algorithm") == "library"
-
-
-def bars_library(scope: Scope, bucket: Bucket) -> bool:
-    """Whether the bucket has 16-bit products so small that matmul would give cuBLAS the unaligned ones."""
-    from veritune.kernels.matmul_impl.library import _LARGE_SIDE, _LARGE_WORK
-
-    if scope.kernel != "matmul" or scope.dtype == "float32":
-        return False
-    batch, *sides = (bucket[name][0] for name in ("batch", "M", "N", "K"))
-    return min(sides) < _LARGE_SIDE or batch * math.prod(sides) < _LARGE_WORK
-
-
-def only_ties_with(entry: Entry, earlier: Entry) -> bool:
-    """Whether the library's entry would replace another algorithm's without being clearly faster."""
-    subjects = [(resolve.winner_key(each), each.shape, each.judge) for each in (entry, earlier)]
-    if subjects[0] != subjects[1] or not is_library(entry) or is_library(earlier):
-        return False
-    return LIBRARY_GAIN * (entry.time_us or math.inf) >= (earlier.time_us or math.inf)
 
 
 def is_fit_to_ship(entry: Entry) -> bool:
     """Not if its checks were cut short. Nor with atomics: a call that nobody tuned must be deterministic."""
     from veritune.tuner.jobs.workload import RUNS
 
-    if is_library(entry) and bars_library(entry.scope, entry.bucket):
+    if is_library(entry.config) and bars_library(entry.scope, entry.bucket):
         return False
     return entry.runs >= RUNS and entry.config.get("strategy") != "atomic"
 
@@ -147,7 +123,7 @@ class BundleMaker:
     def cover(self, workloads: Iterable["Workload"], *, adds: bool) -> None:
         """Tunes those that have lost their winner, and with `adds`, those that never had one."""
         calls = (call for call in self._calls(workloads) if adds or self._is_among(call, self._earlier))
-        self._tune([call for call in calls if self._served(call) is None], None, {})
+        self._tune([call for call in calls if self._served(call) is None], trials=None, space={})
 
     def _has_time(self) -> bool:
         return self._deadline - time.monotonic() >= LEAST_S
@@ -185,18 +161,13 @@ class BundleMaker:
 
     def _shippable_space(self, call: vt.Call) -> dict[str, Any]:
         """Leaves the library out where it cannot ship, so that the bucket gets another winner."""
-        query, declaration = self._kernel.query(call), self._kernel.declaration
-        if not bars_library(query.scope, declaration.buckets.of(query.shape)):
-            return {}
-        algorithms = declaration.space_for(query.shape, query.device).axes["algorithm"]
-        return {"algorithm": [name for name in algorithms if name != "library"]}
+        query = self._kernel.query(call)
+        is_barred = bars_library(query.scope, self._kernel.declaration.buckets.of(query.shape))
+        return space_without_library(self._kernel, call) if is_barred else {}
 
     def _tune(self, calls: list[vt.Call], trials: int | None, space: dict[str, Any]) -> None:
-        by_space = defaultdict(list)
-        for call in calls:
-            by_space[json.dumps(self._shippable_space(call) | space)].append(call)
-        for text, alike in by_space.items():
-            self._tune_in_batches(alike, trials=trials, space=json.loads(text) or None)
+        for shippable, alike in itertools.groupby(calls, self._shippable_space):
+            self._tune_in_batches(list(alike), trials=trials, space=(shippable | space) or None)
 
     def _tune_in_batches(self, calls: list[vt.Call], **options: Any) -> None:
         """A job with no limit overlaps its workloads, so only the last ones get one, each for itself."""

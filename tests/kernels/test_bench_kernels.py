@@ -22,7 +22,7 @@ def test_the_winner_without_the_library_is_the_fastest_right_one_of_the_rest(db)
     arguments = (torch.randn(2, 8),)
     [result] = vt.tune(kernel, [arguments])
     assert bench_kernels.is_library(result.winner)
-    assert bench_kernels.winner_without_library(kernel, arguments, result) == {"algorithm": "slow"}
+    assert bench_kernels.winner_without_library(kernel, arguments) == {"algorithm": "slow"}
 
 
 def test_the_summary_says_where_the_library_won_and_gives_the_figures_without_it(capsys):
